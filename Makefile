@@ -1,0 +1,41 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/cpu/csrc/*)
+# Writes the stubs for proto/ under the folder $(1).
+protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ikvrelay/proto=proto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/v1/*.proto
+
+.PHONY: serve test setup check stubs
+
+serve: setup
+	@scripts/get-redis.sh || true
+	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
+
+test: setup
+	@scripts/get-redis.sh
+	$(BIN)/pytest $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: $(BUILD_INPUTS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvrelay needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	@echo "Installing kvrelay into .venv and building its kernels. The first time takes a few minutes."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@rm -f kvrelay/kernels/cpu/*.so
+	@$(BIN)/pip install -c constraints.txt -e '.[dev]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
+	@touch $@
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+		diff -rq -x __init__.py -x __pycache__ "$$fresh/kvrelay/proto" kvrelay/proto || \
+		{ echo "The generated stubs are out of date. Run: make stubs"; exit 1; }
+
+stubs: setup
+	$(call protoc,.)

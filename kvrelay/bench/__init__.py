@@ -1,0 +1,1 @@
+"""Internal. Load generation against any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Internal. The commands, and the supervisor behind `kvrelay serve`."""

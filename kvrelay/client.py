@@ -1,0 +1,64 @@
+"""A small client for the gRPC API. Failures raise grpc.RpcError, whose details() name the cause."""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
+
+__all__ = ["Client"]
+
+
+class Client:
+    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+        self._channel = grpc.insecure_channel(address)
+        self._stub = inference_pb2_grpc.InferenceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Sequence[Mapping[str, str]],
+        *,
+        request_id: str = "",
+        model: str = "",
+        cache_salt: str = "",
+        timeout_s: float | None = None,
+        **sampling: Any,
+    ) -> Generator[inference_pb2.GenerateResponse, None, None]:
+        """Streams the reply to a text, to token ids, or to chat messages.
+
+        `sampling` takes the fields of SamplingParams. Closing the generator cancels the request.
+        """
+        if isinstance(sampling.get("stop"), str):
+            sampling["stop"] = [sampling["stop"]]
+        fields: dict[str, Any] = {"sampling": sampling}
+        if isinstance(prompt, str):
+            fields["text"] = prompt
+        elif prompt and isinstance(prompt[0], Mapping):
+            fields["chat"] = {"messages": prompt}
+        else:
+            fields["token_ids"] = {"ids": prompt}
+        request = inference_pb2.GenerateRequest(
+            request_id=request_id, model=model, cache_salt=cache_salt, **fields
+        )
+        call = self._stub.Generate(request, timeout=timeout_s)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def abort(self, request_id: str) -> bool:
+        """Returns whether the request was still running."""
+        return self._stub.Abort(inference_pb2.AbortRequest(request_id=request_id)).found
+
+    def model_info(self) -> inference_pb2.ModelInfo:
+        return self._stub.GetModelInfo(inference_pb2.GetModelInfoRequest())

@@ -1,0 +1,1 @@
+"""Internal. Membership and block ownership in Redis."""

@@ -1,0 +1,71 @@
+"""What is kept in Redis, and how to reach it. All of it expires, and members write it anew."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from kvrelay.errors import StartError
+
+MEMBERS = "kvrelay:members"  # set of ids
+EVENTS = "kvrelay:events"  # stream of: id, seq, member, added, removed
+HEARTBEAT_S = 3.0
+EXPIRY_S = 10
+FAILURES = (RedisError, OSError)
+_START_WAIT_S = 3.0
+
+
+def member_key(member_id: str) -> str:
+    """A hash of `seq`, the number of its last event, and `member`, a Member as JSON."""
+    return f"kvrelay:member:{member_id}"
+
+
+def blocks_key(member_id: str) -> str:
+    """The set of page keys that a worker holds."""
+    return f"kvrelay:blocks:{member_id}"
+
+
+def handoffs_key(member_id: str) -> str:
+    """A hash of a decode worker's open handoffs, each with the worker that owns its pages now."""
+    return f"kvrelay:handoffs:{member_id}"
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    role: str
+    address: str
+    # By router id: open requests on a decode worker, and their prompt tokens on a prefill worker.
+    load: dict[str, int] = field(default_factory=dict)
+
+
+def without_password(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+async def connect(url: str) -> Any:
+    """A client that fails fast and never retries. Waits a little for a server that is starting."""
+    try:
+        client: Any = Redis.from_url(
+            url,
+            socket_timeout=2 * HEARTBEAT_S,
+            socket_connect_timeout=1,
+            retry=Retry(NoBackoff(), 0),
+        )
+    except ValueError as error:
+        raise StartError(f"--redis-url is not valid: {error}") from None
+    deadline = asyncio.get_running_loop().time() + _START_WAIT_S
+    while True:
+        try:
+            await client.ping()
+            return client
+        except FAILURES as error:
+            if asyncio.get_running_loop().time() > deadline:
+                raise StartError(f"Cannot use Redis at {without_password(url)}: {error}") from None
+        await asyncio.sleep(0.05)

@@ -1,0 +1,1 @@
+"""Internal. Scheduling, paged KV, the prefix cache and sampling."""

@@ -1,0 +1,54 @@
+"""What goes into the engine and what comes out, as plain data."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # with the model's EOS, unless that is ignored
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None  # how many alternatives to report; None: no logprobs at all
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str  # never reused, so it also names this attempt's handoff
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Finish(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    NOT_FINITE = auto()  # the model's logits were NaN or infinite, so there is no token
+
+
+@dataclass(frozen=True)
+class Output:
+    request_id: str
+    token: Token | None
+    finish: Finish | None
+    cached_tokens: int

@@ -1,0 +1,125 @@
+"""Continuous batching. Each request's computed count chases its length under a token budget.
+
+Prefill, decode and colocated serving are all this one loop: schedule, run, complete. A second
+step may be scheduled before the first completes; steps complete in order.
+"""
+
+from collections.abc import Mapping
+
+from kvrelay.engine.cache import Context, KvCache
+from kvrelay.engine.request import Finish, Output, Request, Token
+from kvrelay.engine.step import Chunk, Draw, Plan
+
+
+class Scheduler:
+    def __init__(self, cache: KvCache, max_sequences: int, max_step_tokens: int) -> None:
+        self.cache = cache
+        self.max_sequences = max_sequences
+        self.max_step_tokens = max_step_tokens
+        self.running: dict[str, Context] = {}  # oldest first
+        self.waiting: dict[str, Context] = {}
+        self.arriving = 0  # sequences whose KV is on its way, and which count against the limit
+        self.prompt_tokens_computed = 0
+        self.preemptions = 0
+        self._steps_in_flight = 0
+
+    def add(self, request: Request) -> None:
+        self.waiting[request.id] = self.cache.open(request)
+
+    def adopt(self, context: Context, token: Token, cached_tokens: int) -> Output:
+        """Goes on with a request whose prompt and first token were computed elsewhere."""
+        context.cached_tokens = cached_tokens
+        self.running[context.request.id] = context
+        self.cache.advance(context, len(context.tokens))
+        return self._append(context, token)
+
+    def cancel(self, request_id: str) -> None:
+        if context := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
+            self.cache.close(context)
+
+    @property
+    def has_free_seat(self) -> bool:
+        return len(self.running) + self.arriving < self.max_sequences
+
+    @property
+    def spare_pages(self) -> int:
+        """What a newcomer must leave available, so that it is not the next to be preempted."""
+        return len(self.running)
+
+    @property
+    def backlog_tokens(self) -> int:
+        contexts = (*self.running.values(), *self.waiting.values())
+        return sum(len(context.tokens) - context.scheduled for context in contexts)
+
+    def schedule(self) -> Plan:
+        chunks = []
+        budget = self.max_step_tokens
+        ready = [c for c in self.running.values() if c.scheduled < len(c.tokens)]
+        # Streams go before prompts, so that a long prompt cannot take their turn.
+        for context in sorted(ready, key=lambda c: len(c.tokens) - c.scheduled > 1):
+            if budget and context.tables and self._make_room(context):
+                chunks.append(self._take(context, budget))
+                budget -= len(chunks[-1].tokens)
+        while budget and self.waiting and self.has_free_seat:
+            context = next(iter(self.waiting.values()))
+            if not self.cache.admit(context, self.spare_pages):
+                break
+            if context.cached_tokens is None:
+                context.cached_tokens = context.computed
+            self.running[context.request.id] = self.waiting.pop(context.request.id)
+            chunks.append(self._take(context, budget))
+            budget -= len(chunks[-1].tokens)
+        self._steps_in_flight += bool(chunks)
+        return tuple(chunks)
+
+    def complete(self, plan: Plan, tokens: Mapping[str, Token | None]) -> list[Output]:
+        """`tokens` has an entry for each chunk that samples."""
+        self._steps_in_flight -= 1
+        outputs = []
+        for chunk in plan:
+            if context := self.running.get(chunk.request_id):
+                prompt_end = min(chunk.end, len(context.request.prompt))
+                self.prompt_tokens_computed += max(0, prompt_end - chunk.start)
+                self.cache.advance(context, chunk.end)
+                if chunk.samples:
+                    outputs.append(self._append(context, tokens[chunk.request_id]))
+            self.cache.release_tables(chunk.tables)
+        return outputs
+
+    def _make_room(self, context: Context) -> bool:
+        """Preempts younger requests until this one can grow. The youngest has to wait instead."""
+        while not self.cache.grow(context):
+            youngest = next(reversed(self.running.values()))
+            # Preempting frees nothing that a step holds, so wait for that step first.
+            if youngest is context or self._steps_in_flight:
+                return False
+            del self.running[youngest.request.id]
+            self.cache.close(youngest)
+            self.waiting = {youngest.request.id: youngest} | self.waiting
+            self.preemptions += 1
+        return True
+
+    def _take(self, context: Context, budget: int) -> Chunk:
+        request, start = context.request, context.scheduled
+        context.scheduled = end = min(len(context.tokens), start + budget)
+        draw = None
+        if end == len(context.tokens):
+            history = tuple(context.tokens) if request.sampling.penalizes else ()
+            draw = Draw(request.sampling, len(request.prompt), end, history)
+        tables = tuple(map(tuple, context.tables))
+        self.cache.retain_tables(tables)
+        return Chunk(request.id, start, tuple(context.tokens[start:end]), tables, draw)
+
+    def _append(self, context: Context, token: Token | None) -> Output:
+        request, finish = context.request, None
+        if token is None:
+            finish = Finish.NOT_FINITE
+        else:
+            context.tokens.append(token.id)
+            if token.id in request.sampling.stop_token_ids:
+                finish = Finish.STOP
+            elif len(context.tokens) - len(request.prompt) >= request.sampling.max_tokens:
+                finish = Finish.LENGTH
+        if finish:
+            self.cancel(request.id)
+        return Output(request.id, token, finish, context.cached_tokens or 0)

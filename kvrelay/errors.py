@@ -1,0 +1,25 @@
+"""Internal. Failures whose message is written for the user, and is shown without a traceback."""
+
+
+class StartError(Exception):
+    """A command cannot start or go on. The message gives the cause and what to do."""
+
+
+class RequestError(Exception):
+    """A request is wrong as it was sent. The message names the field or the limit."""
+
+
+class UnknownModelError(RequestError):
+    """A request names a model that is not served."""
+
+
+class DuplicateRequestError(RequestError):
+    """A request's id belongs to one that is still running."""
+
+
+class UnavailableError(Exception):
+    """A sound request cannot be served now, and may succeed if it is sent again."""
+
+
+class ModelError(Exception):
+    """The model gave no usable result for a request."""

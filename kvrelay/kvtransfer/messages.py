@@ -1,0 +1,68 @@
+"""What a prefill worker and a decode worker say to each other about one handoff.
+
+A handoff is named by its request's id, which is new for each attempt, and by the link that it is
+on, which joins one incarnation of each worker. A link delivers in order, until it breaks.
+"""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kvrelay.engine.cache import Slot
+from kvrelay.engine.request import Token
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Prefill is about to start this request."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The pages that decode lacks, and where in its pools they go."""
+
+    request_id: str
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Pushed:
+    """One write has landed. For counting only: nothing is read before the commit."""
+
+    request_id: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Every write has landed."""
+
+    request_id: str
+    token: Token
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Decode does not want the pages. Prefill answers Drained once that is true."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Drained:
+    """Prefill has given up, and no write of this handoff can still land."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A write ended in an error, so its bytes may land at any time."""
+
+    request_id: str
+
+
+ToReceiver: TypeAlias = Reserve | Pushed | Commit | Drained | Failed
+ToSender: TypeAlias = Grant | Abort

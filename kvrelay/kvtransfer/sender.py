@@ -1,0 +1,218 @@
+"""The prefill worker's side of a handoff: a transition table, with no I/O and no clock.
+
+A request takes no page here until decode has granted its own. Each write holds a reference to its
+source pages until it ends, whatever has become of the request.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Protocol
+
+from kvrelay.engine.cache import Slot
+from kvrelay.engine.request import Output, Request, Token
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.step import Chunk, Plan
+from kvrelay.kvtransfer import messages
+
+
+class State(Enum):
+    QUEUED = auto()
+    ASKED = auto()
+    COMPUTING = auto()
+    FLUSHING = auto()  # the first token is known; the commit waits for the writes
+    DRAINING = auto()  # given up; Drained waits for the writes
+    FAILED = auto()  # a write failed, so this handoff can never be called drained
+    CLOSED = auto()
+
+
+class Event(Enum):
+    TURN = auto()
+    GRANT = auto()
+    SAMPLED = auto()
+    QUIET = auto()  # no write is in flight
+    WRITE_FAILED = auto()
+    CANCEL = auto()  # from the router
+    ABORT = auto()  # from decode, or because there is no token to commit
+    LINK_LOST = auto()
+
+
+@dataclass(eq=False)
+class Handoff:
+    request: Request
+    target: str
+    state: State = State.QUEUED
+    unsent: tuple[Slot, ...] = ()
+    writes_in_flight: int = 0
+    output: Output | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    request_id: str
+    target: str
+    sources: tuple[Slot, ...]
+    destinations: tuple[Slot, ...]
+
+
+class Port(Protocol):
+    """The sender's way out."""
+
+    def send(self, target: str, message: messages.ToReceiver) -> None:
+        """Dropped if there is no link."""
+
+    def write(self, write: Write) -> None:
+        """Starts the write. Its end is reported later, to Sender.write_ended."""
+
+    def done(self, request_id: str, committed: bool) -> None:
+        """Called once for each request."""
+
+
+class Sender:
+    def __init__(self, scheduler: Scheduler, port: Port) -> None:
+        self.handoffs: dict[str, Handoff] = {}
+        self.bytes_sent = 0
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+        self._port = port
+
+    def submit(self, request: Request, target: str) -> None:
+        only_first_token = replace(request, sampling=replace(request.sampling, max_tokens=1))
+        self.handoffs[request.id] = Handoff(only_first_token, target)
+
+    def cancel(self, request_id: str) -> None:
+        if handoff := self.handoffs.get(request_id):
+            self._fire(handoff, Event.CANCEL)
+
+    def receive(self, target: str, message: messages.ToSender) -> None:
+        handoff = self.handoffs.get(message.request_id)
+        if handoff is None:
+            self._port.send(target, messages.Drained(message.request_id))
+        elif isinstance(message, messages.Grant):
+            handoff.unsent = message.slots
+            self._fire(handoff, Event.GRANT)
+        else:
+            self._fire(handoff, Event.ABORT)
+
+    def link_lost(self, target: str) -> None:
+        for handoff in [h for h in self.handoffs.values() if h.target == target]:
+            self._fire(handoff, Event.LINK_LOST)
+
+    def ask_ahead(self) -> None:
+        """Reserves for the next two steps: enough to keep busy, without tying up decode's pages.
+
+        What is asked of one decode worker counts against it alone, so a full one blocks no other.
+        """
+        room = 2 * self._scheduler.max_step_tokens - self._scheduler.backlog_tokens
+        asked: Counter[str] = Counter()
+        for handoff in self.handoffs.values():
+            if handoff.state is State.QUEUED and asked[handoff.target] < room:
+                self._fire(handoff, Event.TURN)
+            if handoff.state is State.ASKED:
+                asked[handoff.target] += len(handoff.request.prompt)
+
+    def complete(self, plan: Plan, tokens: Mapping[str, Token | None]) -> None:
+        """Scheduler.complete, with a push of every page that the step finished."""
+        for chunk in plan:
+            handoff = self.handoffs.get(chunk.request_id)
+            if handoff and handoff.state is State.COMPUTING:
+                self._push(handoff, chunk)
+        for output in self._scheduler.complete(plan, tokens):
+            handoff = self.handoffs[output.request_id]
+            handoff.output = output
+            self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
+
+    def write_ended(self, write: Write, size_bytes: int | None) -> None:
+        """`size_bytes` is None if the write failed."""
+        self._cache.release(write.sources)
+        handoff = self.handoffs[write.request_id]
+        handoff.writes_in_flight -= 1
+        if size_bytes is None:
+            self._fire(handoff, Event.WRITE_FAILED)
+            return
+        self.bytes_sent += size_bytes
+        self._port.send(write.target, messages.Pushed(write.request_id, size_bytes))
+        self._check_quiet(handoff)
+
+    def _push(self, handoff: Handoff, chunk: Chunk) -> None:
+        ready = len(chunk.tables[0]) if chunk.samples else chunk.end // self._cache.page_tokens
+        destinations = tuple(slot for slot in handoff.unsent if slot.place < ready)
+        if not destinations:
+            return
+        handoff.unsent = tuple(slot for slot in handoff.unsent if slot.place >= ready)
+        sources = tuple(s._replace(page=chunk.tables[s.group][s.place]) for s in destinations)
+        self._cache.retain(sources)
+        handoff.writes_in_flight += 1
+        self._port.write(Write(chunk.request_id, handoff.target, sources, destinations))
+
+    def _fire(self, handoff: Handoff, event: Event) -> None:
+        handoff.state, *actions = TRANSITIONS[handoff.state, event]
+        if handoff.state is State.CLOSED:
+            del self.handoffs[handoff.request.id]
+        for action in actions:
+            action(self, handoff)
+        self._check_quiet(handoff)
+
+    def _check_quiet(self, handoff: Handoff) -> None:
+        if handoff.state in (State.FLUSHING, State.DRAINING) and not handoff.writes_in_flight:
+            self._fire(handoff, Event.QUIET)
+
+    def _reserve(self, handoff: Handoff) -> None:
+        self._port.send(handoff.target, messages.Reserve(handoff.request.id))
+
+    def _compute(self, handoff: Handoff) -> None:
+        self._scheduler.add(handoff.request)
+
+    def _commit(self, handoff: Handoff) -> None:
+        output = handoff.output
+        assert output is not None and output.token is not None and not handoff.unsent
+        commit = messages.Commit(output.request_id, output.token, output.cached_tokens)
+        self._port.send(handoff.target, commit)
+        self._port.done(handoff.request.id, committed=True)
+
+    def _give_up(self, handoff: Handoff) -> None:
+        self._scheduler.cancel(handoff.request.id)
+        self._port.done(handoff.request.id, committed=False)
+
+    def _say_drained(self, handoff: Handoff) -> None:
+        self._port.send(handoff.target, messages.Drained(handoff.request.id))
+
+    def _say_failed(self, handoff: Handoff) -> None:
+        self._port.send(handoff.target, messages.Failed(handoff.request.id))
+        handoff.request = replace(handoff.request, prompt=())  # the record stays for good
+
+
+S, E, A = State, Event, Sender
+# The next state, then what to do. A pair that is not listed cannot happen, and raises.
+# Once decode has been asked, only decode ends a handoff, so the router's CANCEL does nothing.
+TRANSITIONS: dict[
+    tuple[State, Event], tuple[State, *tuple[Callable[[Sender, Handoff], None], ...]]
+] = {
+    (S.QUEUED, E.TURN): (S.ASKED, A._reserve),
+    (S.QUEUED, E.CANCEL): (S.CLOSED, A._give_up),
+    (S.QUEUED, E.LINK_LOST): (S.CLOSED, A._give_up),
+    (S.ASKED, E.GRANT): (S.COMPUTING, A._compute),
+    (S.ASKED, E.ABORT): (S.DRAINING, A._give_up),
+    (S.ASKED, E.LINK_LOST): (S.CLOSED, A._give_up),
+    (S.COMPUTING, E.SAMPLED): (S.FLUSHING,),
+    (S.FLUSHING, E.QUIET): (S.CLOSED, A._commit),
+    (S.DRAINING, E.QUIET): (S.CLOSED, A._say_drained),
+    (S.DRAINING, E.WRITE_FAILED): (S.FAILED, A._say_failed),
+    (S.FAILED, E.WRITE_FAILED): (S.FAILED,),
+    **{(state, E.CANCEL): (state,) for state in S if state not in (S.QUEUED, S.CLOSED)},
+    **{
+        (state, event): (S.DRAINING, A._give_up)
+        for state in (S.COMPUTING, S.FLUSHING)
+        for event in (E.ABORT, E.LINK_LOST)
+    },
+    **{
+        (state, E.WRITE_FAILED): (S.FAILED, A._give_up, A._say_failed)
+        for state in (S.COMPUTING, S.FLUSHING)
+    },
+    **{
+        (state, event): (state,)
+        for state in (S.DRAINING, S.FAILED)
+        for event in (E.ABORT, E.LINK_LOST)
+    },
+}

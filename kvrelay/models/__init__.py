@@ -1,0 +1,1 @@
+"""Internal. Model families, their configs and their checkpoints."""

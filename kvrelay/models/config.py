@@ -1,0 +1,62 @@
+"""The fields of config.json that decide what a model computes, in old and new spellings."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+
+from kvrelay.models.rope import RopeConfig
+
+
+class ModelConfig(BaseModel, frozen=True):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    max_position_embeddings: PositiveInt
+    rope_parameters: RopeConfig
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        fields = _without_nulls(raw)
+        heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
+        if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+            fields = {"num_key_value_heads": heads, "head_dim": hidden // heads} | fields
+        rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+        if isinstance(rope, dict):
+            outer = {key: fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+            newer = fields.get("rope_parameters")
+            if isinstance(newer, dict) and "rope_theta" in newer:
+                outer["rope_theta"] = newer["rope_theta"]
+            rope = _without_nulls(outer | {"rope_type": rope.get("type")}) | _without_nulls(rope)
+        return fields | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even for RoPE, and is {self.head_dim}")
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        return self
+
+    @property
+    def max_positions(self) -> int:
+        return self.rope_parameters.max_positions(self.max_position_embeddings)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}

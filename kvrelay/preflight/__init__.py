@@ -1,0 +1,1 @@
+"""Internal. What is worked out before a model is loaded."""

@@ -1,0 +1,66 @@
+"""Sizes a worker's KV pools for the memory that the host has."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kvrelay.errors import StartError
+from kvrelay.kernels.groups import PAGE_TOKENS
+from kvrelay.models.registry import Model
+from kvrelay.options import EngineOptions
+
+GIB = 1 << 30
+_RUNTIME_BYTES = GIB // 2  # Python, torch and a step's activations
+_DEFAULT_POOL_BYTES = 2 * GIB  # exceeded only to hold one request of full length
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    max_model_len: int
+
+    @property
+    def pages(self) -> int:
+        return self.kv_cache_tokens // PAGE_TOKENS
+
+
+def usable_memory_bytes() -> int:
+    limits = [Path(path).read_text().strip() for path in _CGROUP_LIMITS if Path(path).exists()]
+    return min([psutil.virtual_memory().available, *(int(x) for x in limits if x.isdigit())])
+
+
+def plan_memory(
+    model: Model, options: EngineOptions, workers: int, usable_bytes: int
+) -> MemoryPlan:
+    longest = model.config.max_positions
+    max_model_len = options.max_model_len or longest
+    if max_model_len > longest:
+        raise StartError(
+            f"--max-model-len {max_model_len} is more than the {longest} positions that the "
+            "model's config.json allows."
+        )
+    item_bytes = 4 if options.storage_dtype == "float32" else 2
+    weight_bytes = item_bytes * sum(math.prod(weight.shape) for weight in model.graph.weights)
+    page_bytes = item_bytes * sum(math.prod(group.page_shape) for group in model.layout.groups)
+    room_bytes = usable_bytes // workers - weight_bytes - _RUNTIME_BYTES
+
+    if options.kv_cache_tokens:
+        pages = -(-options.kv_cache_tokens // PAGE_TOKENS)
+    else:
+        one_request = -(-max_model_len // PAGE_TOKENS)
+        wanted = min(one_request * options.max_num_seqs, _DEFAULT_POOL_BYTES // page_bytes)
+        pages = max(1, min(max(wanted, one_request), room_bytes * 3 // 4 // page_bytes))
+    if pages * page_bytes > room_bytes:
+        fixes = ["a smaller --kv-cache-tokens"] if room_bytes >= page_bytes else []
+        fixes += ["fewer workers (--prefill-workers 0 runs one)"] if workers > 1 else []
+        raise StartError(
+            f"Not enough memory: {usable_bytes / GIB:.1f} GiB are usable, and each of {workers} "
+            f"worker(s) needs {weight_bytes / GIB:.1f} GiB for weights, "
+            f"{pages * page_bytes / GIB:.1f} for KV and {_RUNTIME_BYTES / GIB:.1f} to run. "
+            f"Use {' or '.join(fixes) or 'a smaller model'}."
+        )
+    return MemoryPlan(pages * PAGE_TOKENS, pages * page_bytes, max_model_len)

@@ -1,0 +1,1 @@
+"""Version 1. `inference` is the public API; `worker` is internal."""

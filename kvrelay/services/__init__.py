@@ -1,0 +1,1 @@
+"""Internal. The processes of a cluster."""

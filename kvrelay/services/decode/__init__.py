@@ -1,0 +1,1 @@
+"""The worker role that receives KV and generates tokens."""

@@ -1,0 +1,1 @@
+"""The OpenAI HTTP API, as a client of the router."""

@@ -1,0 +1,36 @@
+"""Failures in OpenAI's error shape."""
+
+from typing import Any
+
+import grpc
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from kvrelay.errors import RequestError, UnavailableError
+
+EXPECTED = (grpc.aio.AioRpcError, RequestError, UnavailableError, HTTPException)
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 413,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 503,
+}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    code = None
+    if isinstance(error, grpc.aio.AioRpcError):
+        status, message = _STATUSES.get(error.code(), 500), error.details() or error.code().name
+        code = "model_not_found" if status == 404 else None
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, body = describe(error)
+    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)

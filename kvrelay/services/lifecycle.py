@@ -1,0 +1,99 @@
+"""How a service's process starts, reports and ends."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from kvrelay.errors import StartError
+
+REPORT_FD_VARIABLE = "KVRELAY_REPORT_FD"
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter(logging.Handler):
+    """Tells the supervisor, if there is one, how the service is doing: a JSON line an event."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._fd = int(os.environ.pop(REPORT_FD_VARIABLE, -1))
+        self._percent = 0
+
+    def progress(self, fraction: float) -> None:
+        if int(fraction * 100) > self._percent:
+            self._percent = int(fraction * 100)
+            self._send("progress", str(self._percent))
+            if self._percent % 25 == 0:
+                logger.info("Loading weights: %d%%", self._percent)
+
+    def ready(self, address: str) -> None:
+        logger.info("Ready at %s", address)
+        self._send("ready", address)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send("warning", record.getMessage())
+
+    def fail(self, error: BaseException | None) -> NoReturn:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, StartError):
+            cause = str(error)
+        else:
+            traceback.print_exception(error)
+            cause = f"{type(error).__name__}: {error}"
+        print(f"kvrelay: {cause}", file=sys.stderr)
+        self._send("failed", cause)
+        _exit(1)
+
+    def _send(self, kind: str, text: str) -> None:
+        if self._fd >= 0:
+            os.write(self._fd, json.dumps({"kind": kind, "text": text}).encode() + b"\n")
+
+
+def run_service(name: str, main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
+    """Runs until SIGINT or SIGTERM. An error in any thread or callback ends the process, because a
+    service that has lost one of its parts would look healthy and serve nothing.
+    """
+    reporter = Reporter()
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
+    logging.getLogger("kvrelay").setLevel(logging.INFO)
+    logging.getLogger("kvrelay").addHandler(reporter)
+    threading.excepthook = lambda failure: reporter.fail(failure.exc_value)
+
+    def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "handle" in context and "exception" in context:
+            reporter.fail(context["exception"])
+        loop.default_exception_handler(context)
+
+    async def run() -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(on_loop_error)
+        service = asyncio.create_task(main(reporter))
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(signum, service.cancel)
+        try:
+            await service
+        except asyncio.CancelledError:
+            pass
+        except Exception as error:
+            reporter.fail(error)
+        _exit(0)
+
+    uvloop.run(run())
+    raise AssertionError("run() ends the process")
+
+
+def _exit(status: int) -> NoReturn:
+    """Skips the interpreter's shutdown, which would wait for a step and for NIXL's threads."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,136 @@
+"""Addresses, ports and the gRPC settings that all services share."""
+
+import asyncio
+import errno
+import ipaddress
+import socket
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from kvrelay.errors import StartError
+from kvrelay.options import Listen
+
+MAX_MESSAGE_BYTES = 64 << 20
+_SHARED = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # A peer that is frozen or cut off ends its calls within ten seconds.
+    ("grpc.keepalive_time_ms", 4000),
+    ("grpc.keepalive_timeout_ms", 6000),
+    ("grpc.http2.ping_timeout_ms", 6000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.bdp_probe", 0),
+]
+_SERVER = [
+    ("grpc.so_reuseport", 0),  # or two servers would share a port without a word
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+Message = TypeVar("Message")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(_resolve(host)[1]).is_loopback
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    family, address = _resolve(host)
+    try:
+        return socket.create_server((address, port), family=family, backlog=2048)
+    except OSError as error:
+        where = join_address(host, port)
+        if error.errno == errno.EADDRINUSE:
+            message = (
+                f"{where} is already in use. Stop what listens there, or choose another {flag}."
+            )
+        elif error.errno == errno.EADDRNOTAVAIL:
+            message = f"--host {host} is not an address of this machine."
+        else:
+            message = f"Cannot listen on {where}: {error.strerror}."
+        raise StartError(message) from None
+
+
+def open_server(listen: Listen) -> tuple[grpc.aio.Server, str]:
+    """A server that is bound and not yet started, and the address where others reach it."""
+    bind(listen.host, listen.port, "--grpc-port").close()  # gRPC would not say why it failed
+    server = grpc.aio.server(options=_SHARED + _SERVER)
+    port = server.add_insecure_port(join_address(listen.host, listen.port))
+    return server, join_address(listen.advertise_host or _own_address(listen.host), port)
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_SHARED + _CHANNEL)
+
+
+class Outbox(Generic[Message]):
+    """The sending side of a stream, for callers that cannot wait."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Message | None] = asyncio.Queue()
+
+    def put(self, message: Message) -> None:
+        self._queue.put_nowait(message)
+
+    def close(self) -> None:
+        self._queue.put_nowait(None)
+
+    async def __aiter__(self) -> AsyncIterator[Message]:
+        while (message := await self._queue.get()) is not None:
+            yield message
+
+
+async def converse(
+    incoming: AsyncIterator[Message],
+    handle: Callable[[Message], None],
+    outgoing: AsyncIterable[Any],
+    context: Any,
+) -> None:
+    """Serves both directions of a call until the caller hangs up."""
+
+    async def send() -> None:
+        # A write fails when the caller has gone, which also ends the reading below.
+        with suppress(grpc.aio.BaseError):
+            async for message in outgoing:
+                await context.write(message)
+
+    sending = asyncio.create_task(send())
+    try:
+        async for message in incoming:
+            handle(message)
+    finally:
+        sending.cancel()
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"Cannot resolve the host name {host!r}: {error}.") from None
+    family, *_, address = min(found)  # IPv4 first
+    return family, str(address[0])
+
+
+def _own_address(host: str) -> str:
+    if not is_wildcard(host):
+        return host
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return socket.gethostname()

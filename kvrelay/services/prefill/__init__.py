@@ -1,0 +1,1 @@
+"""The worker role that computes prompts and sends their KV."""

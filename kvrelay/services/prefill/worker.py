@@ -1,0 +1,112 @@
+"""The prefill worker: connects the sending state machine to routers, decode workers and NIXL."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+
+import grpc
+
+from kvrelay.engine.request import Token
+from kvrelay.engine.step import Plan
+from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.sender import Sender, State, Write
+from kvrelay.kvtransfer.transport import Agent, Endpoint, Region, Writer
+from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.services.network import Outbox, open_channel
+from kvrelay.services.worker import wire
+from kvrelay.services.worker.base import Worker
+from kvrelay.services.worker.load import Engine
+from kvrelay.services.worker.processes import process_table
+from kvrelay.services.worker.session import RouterSession
+
+logger = logging.getLogger(__name__)
+
+
+class PrefillWorker(Worker):
+    def __init__(self, engine: Engine, agent: Agent) -> None:
+        super().__init__(engine)
+        self._sender = Sender(engine.scheduler, self)
+        self._links: dict[str, Outbox[worker_pb2.ToReceiver]] = {}  # by decode worker
+        loop = asyncio.get_running_loop()
+        self._writer = Writer(
+            agent, lambda write, size: loop.call_soon_threadsafe(self._write_ended, write, size)
+        )
+
+    def obey(self, session: RouterSession, command: worker_pb2.Command) -> None:
+        if command.HasField("submit"):
+            request, target = wire.decode_request(command.submit.request), command.submit.peer_id
+            self.open_request(session, request.id, load=len(request.prompt))
+            if target not in self._links:
+                self._open_link(target, command.submit.peer_address)
+            self._sender.submit(request, target)
+        elif command.HasField("cancel"):
+            self._sender.cancel(command.cancel)
+
+    def complete(self, plan: Plan, tokens: Mapping[str, Token | None]) -> None:
+        self._sender.complete(plan, tokens)
+
+    def advance_handoffs(self) -> None:
+        self._sender.ask_ahead()
+
+    def describe_handoffs(self, status: inference_pb2.WorkerInfo) -> None:
+        unstarted = (State.QUEUED, State.ASKED)
+        status.waiting += sum(h.state in unstarted for h in self._sender.handoffs.values())
+        status.transfer.backend = "nixl"
+        status.transfer.bytes_sent = self._sender.bytes_sent
+
+    def send(self, target: str, message: messages.ToReceiver) -> None:
+        if link := self._links.get(target):
+            link.put(wire.encode_to_receiver(message))
+
+    def write(self, write: Write) -> None:
+        self._writer.write(write)
+
+    def done(self, request_id: str, committed: bool) -> None:
+        if session := self.session_of(request_id, close=True):
+            report = session.report()
+            (report.committed if committed else report.abandoned).append(request_id)
+
+    def _write_ended(self, write: Write, size_bytes: int | None) -> None:
+        self._sender.write_ended(write, size_bytes)
+        self.changed()
+
+    def _open_link(self, target: str, address: str) -> None:
+        self._links[target] = link = Outbox[worker_pb2.ToReceiver]()
+        hello = worker_pb2.Hello(
+            sender_id=self.id,
+            receiver_id=target,
+            fingerprint=self.engine.description.fingerprint,
+            pid=os.getpid(),
+            process_table=process_table(),
+        )
+        link.put(worker_pb2.ToReceiver(hello=hello))
+        self.tasks.create_task(self._follow_link(target, address))
+
+    async def _follow_link(self, target: str, address: str) -> None:
+        paired = False
+        async with open_channel(address) as channel:
+            try:
+                async for message in worker_pb2_grpc.HandoffStub(channel).Link(
+                    aiter(self._links[target])
+                ):
+                    if message.HasField("welcome"):
+                        paired = True
+                        self._writer.connect(target, _endpoint(message.welcome))
+                    else:
+                        self._sender.receive(target, wire.decode_to_sender(message))
+                        self.changed()
+            except grpc.aio.AioRpcError as error:
+                if any(h.target == target for h in self._sender.handoffs.values()):
+                    logger.warning("No handoff to %s at %s: %s", target, address, error.details())
+            self._links.pop(target).close()
+            self._writer.disconnect(target)
+            self._sender.link_lost(target)
+            self.changed()
+            if paired:  # if it still lives, it has quarantined pages to ask about
+                self._open_link(target, address)
+
+
+def _endpoint(welcome: worker_pb2.Welcome) -> Endpoint:
+    regions = tuple(Region(r.address, r.page_bytes, r.pages) for r in welcome.regions)
+    return Endpoint(welcome.nixl_metadata, regions)

@@ -1,0 +1,144 @@
+"""A worker process: the step loop, the sessions with routers, and the directory entry.
+
+Engine state changes on the event loop's thread only. Steps run on another, so a reservation, an
+abort or the end of a write is handled at once and never waits for a step.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+
+from kvrelay.directory import schema
+from kvrelay.directory.publisher import Publisher
+from kvrelay.engine.request import Token
+from kvrelay.engine.step import Plan
+from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.services.lifecycle import Reporter
+from kvrelay.services.network import converse
+from kvrelay.services.worker.load import Engine
+from kvrelay.services.worker.session import RouterSession
+
+
+class Worker(worker_pb2_grpc.WorkerServicer, ABC):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.id = engine.description.id
+        self.tasks = asyncio.TaskGroup()  # a failure in any of them ends the process
+        self._sessions: set[RouterSession] = set()
+        self._session_of: dict[str, RouterSession] = {}  # by open request
+        self._work_arrived = asyncio.Event()
+        self._publisher: Publisher | None = None
+
+    @abstractmethod
+    def obey(self, session: RouterSession, command: worker_pb2.Command) -> None: ...
+
+    @abstractmethod
+    def complete(self, plan: Plan, tokens: Mapping[str, Token | None]) -> None: ...
+
+    @abstractmethod
+    def advance_handoffs(self) -> None:
+        """Starts the handoffs that there is now room for."""
+
+    @abstractmethod
+    def describe_handoffs(self, status: inference_pb2.WorkerInfo) -> None: ...
+
+    def handoff_owners(self) -> dict[str, str]:
+        return {}
+
+    def start(self, server: grpc.aio.Server) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
+        self.tasks.create_task(self._step_forever())
+
+    async def serve(
+        self, server: grpc.aio.Server, address: str, redis: Any, reporter: Reporter
+    ) -> None:
+        async with self.tasks:
+            self.start(server)
+            await server.start()
+            if redis is not None:
+                await self._join_directory(redis, address)
+            reporter.ready(address)
+
+    def changed(self) -> None:
+        """To be called after anything but a step has changed the engine's state."""
+        self.advance_handoffs()
+        self._work_arrived.set()
+        if self._publisher:
+            self._publisher.touch()
+
+    def open_request(self, session: RouterSession, request_id: str, load: int) -> None:
+        self._session_of[request_id] = session
+        session.load[request_id] = load
+
+    def session_of(self, request_id: str, *, close: bool) -> RouterSession | None:
+        session = self._session_of.get(request_id)
+        if session and close:
+            del self._session_of[request_id], session.load[request_id]
+            if self._publisher:
+                self._publisher.touch()
+        return session
+
+    async def _step_forever(self) -> None:
+        loop = asyncio.get_running_loop()
+        compute = ThreadPoolExecutor(1, thread_name_prefix="step")
+        while True:
+            plan = self.engine.scheduler.schedule()
+            if not plan:
+                self._work_arrived.clear()
+                await self._work_arrived.wait()
+                continue
+            self.complete(plan, await loop.run_in_executor(compute, self.engine.runner.run, plan))
+            self.advance_handoffs()
+
+    async def _join_directory(self, redis: Any, address: str) -> None:
+        def member() -> schema.Member:
+            load = {session.router_id: sum(session.load.values()) for session in self._sessions}
+            return schema.Member(self.id, self.engine.description.role, address, load)
+
+        pool = self.engine.scheduler.cache.pools[0]
+        self._publisher = Publisher(redis, member, pool.keys, self.handoff_owners)
+        pool.on_key = self._publisher.block_changed
+        await self._publisher.publish()
+        self.tasks.create_task(self._publisher.run())
+
+    async def Describe(self, request: worker_pb2.Empty, context: Any) -> worker_pb2.Description:
+        return self.engine.description
+
+    async def GetTextFiles(self, request: worker_pb2.Empty, context: Any) -> worker_pb2.TextFiles:
+        return self.engine.text_files
+
+    async def GetStatus(self, request: worker_pb2.Empty, context: Any) -> inference_pb2.WorkerInfo:
+        scheduler = self.engine.scheduler
+        status = inference_pb2.WorkerInfo(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            preemptions=scheduler.preemptions,
+            kernels=self.engine.kernels,
+            blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts())),
+        )
+        self.describe_handoffs(status)
+        return status
+
+    async def Session(self, commands: AsyncIterator[worker_pb2.Command], context: Any) -> None:  # type: ignore[override]
+        first = await anext(commands, None)
+        if first is None:
+            return
+        session = RouterSession(first.router_id)
+
+        def handle(command: worker_pb2.Command) -> None:
+            self.obey(session, command)
+            self.changed()
+
+        self._sessions.add(session)
+        try:
+            await converse(commands, handle, session, context)
+        finally:
+            self._sessions.remove(session)
+            for request_id in list(session.load):
+                handle(worker_pb2.Command(cancel=request_id))

@@ -1,0 +1,97 @@
+"""From a model's name to an engine that is ready to step."""
+
+import logging
+import os
+import secrets
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay.engine.cache import KvCache
+from kvrelay.engine.runner import Runner, RunnerSettings
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kernels.choice import REFERENCE, SLOW_PATH_NOTICE, choose_kernels
+from kvrelay.kvtransfer.transport import Region
+from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.files import fetch_settings, fetch_weights
+from kvrelay.models.registry import describe_model
+from kvrelay.options import EngineOptions
+from kvrelay.preflight.memory import plan_memory, usable_memory_bytes
+from kvrelay.proto.v1 import inference_pb2, worker_pb2
+from kvrelay.services import fingerprint
+from kvrelay.services.lifecycle import Reporter
+from kvrelay.text.assets import read_assets
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Engine:
+    scheduler: Scheduler
+    runner: Runner
+    kernels: str
+    description: worker_pb2.Description
+    text_files: worker_pb2.TextFiles
+
+    @property
+    def regions(self) -> list[Region]:
+        return [Region(pool.data_ptr(), pool[0].nbytes, len(pool)) for pool in self.runner.pools]
+
+
+def load_engine(role: str, source: str, options: EngineOptions, reporter: Reporter) -> Engine:
+    kernels = choose_kernels(options.kernels)
+    if kernels == REFERENCE:
+        logger.warning(SLOW_PATH_NOTICE if options.kernels == "auto" else "Using the slow path.")
+    model = describe_model(fetch_settings(source))
+    assets = read_assets(model.folder, model.config.vocab_size)
+    memory = plan_memory(model, options, 1, usable_memory_bytes())
+    fetch_weights(source, model.folder)
+    checkpoint = Checkpoint(model, reporter.progress)
+
+    threads = len(os.sched_getaffinity(0))
+    torch.set_num_threads(threads)
+    dtype = options.storage_dtype
+    step_tokens = min(options.max_num_batched_tokens, memory.kv_cache_tokens)
+    settings = RunnerSettings(
+        kernels, dtype, memory.pages, memory.max_model_len, step_tokens, threads
+    )
+    runner = Runner(model, checkpoint.read, settings)
+
+    identity = {
+        "protocol": fingerprint.PROTOCOL_VERSION,
+        "weights": checkpoint.digest(),
+        "tokenizer": fingerprint.short_hash(assets.tokenizer_json),
+        "config": fingerprint.short_hash(model.config.model_dump_json(exclude={"rope_parameters"})),
+        "rope": model.config.rope_parameters.model_dump_json(exclude_defaults=True),
+        "dtype": dtype,
+        "page_layout": "plain" if kernels == REFERENCE else "cpu-packed",
+    }
+    cache = KvCache(
+        model.layout.groups,
+        memory.pages,
+        fingerprint.key_seed(identity),
+        reuse=options.enable_prefix_caching,
+    )
+    description = worker_pb2.Description(
+        id=f"{role}-{secrets.token_hex(6)}",  # names this incarnation, for NIXL too
+        role=role,
+        pid=os.getpid(),
+        fingerprint=identity,
+        model=inference_pb2.ModelInfo(
+            name=options.served_model_name or source,
+            max_model_len=min(memory.max_model_len, memory.kv_cache_tokens),
+            vocab_size=model.config.vocab_size,
+            dtype=dtype,
+            eos_token_ids=assets.eos_token_ids,
+        ),
+        kv_cache_tokens=memory.kv_cache_tokens,
+        prefix_caching=options.enable_prefix_caching,
+    )
+    text_files = worker_pb2.TextFiles(
+        tokenizer_json=assets.tokenizer_json,
+        chat_template=assets.chat_template,
+        special_tokens=assets.special_tokens,
+        sampling_defaults=assets.sampling_defaults,
+    )
+    scheduler = Scheduler(cache, options.max_num_seqs, step_tokens)
+    return Engine(scheduler, runner, kernels, description, text_files)

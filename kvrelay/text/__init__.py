@@ -1,0 +1,1 @@
+"""Internal. Between text and tokens."""

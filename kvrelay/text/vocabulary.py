@@ -1,0 +1,43 @@
+"""A tokenizer, with the facts about its tokens that serving needs."""
+
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_BY_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_json: str) -> None:
+        self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
+        self.longest_token_chars: int = max(map(len, tokenizer.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Empty for the padding rows that some models have beyond their tokenizer."""
+        spelling: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return spelling.encode()
+        if self._byte_level and all(letter in _BYTE_BY_LETTER for letter in spelling):
+            return bytes(_BYTE_BY_LETTER[letter] for letter in spelling)
+        if match := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        return spelling.replace("▁", " ").encode()
