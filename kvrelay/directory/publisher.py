@@ -48,14 +48,16 @@ class Publisher:
                 await asyncio.sleep(_BATCH_S if reachable else _RETRY_S)
                 if self._in_step:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._changed.wait(), schema.HEARTBEAT_S)
+                        async with asyncio.timeout(schema.HEARTBEAT_S):
+                            await self._changed.wait()
                 failure = await self.publish()
                 if failure and reachable:
                     logger.warning("Redis is unreachable, and serving goes on: %s", failure)
                 reachable = failure is None
         finally:
             with suppress(*schema.FAILURES):
-                await asyncio.wait_for(self._withdraw(), _RETRY_S)
+                async with asyncio.timeout(_RETRY_S):
+                    await self._withdraw()
 
     async def publish(self) -> Exception | None:
         """Sends what changed, or everything if Redis may have lost something."""

@@ -31,7 +31,7 @@ class PagePool:
         self.quarantined: set[int] = set()  # held for a writer that has not been heard from
         self.on_key: Callable[[bytes, bool], None] = lambda key, present: None
         self._references = [0] * (total + 1)
-        self._free = list(range(total, NULL_PAGE, -1))  # a stack, to reuse touched memory first
+        self._free = list(range(total, NULL_PAGE, -1))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently released first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}

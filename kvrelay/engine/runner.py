@@ -1,5 +1,6 @@
 """Runs a step's plan on a back end, and owns the memory behind the pages."""
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,6 +34,10 @@ class Runner:
         dtype = getattr(torch, settings.dtype)
         pages = settings.pages + 1  # and the null page
         self.pools = [allocate((pages, *group.page_shape), dtype) for group in model.layout.groups]
+        for pool in self.pools:
+            # Touched now: a first touch can take milliseconds on a virtual machine, and would stall
+            # a stream. A lack of memory shows at the start, too.
+            pool.view(-1).view(torch.uint8)[:: mmap.PAGESIZE] = 0
         program = Program(
             model.graph,
             model.layout,

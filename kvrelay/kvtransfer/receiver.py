@@ -106,12 +106,11 @@ class Receiver:
             self._fire(handoff, Event.WRITER_GONE)
 
     def tick(self, now_s: float) -> None:
-        for handoff in self.handoffs.values():
-            if handoff.state is State.DRAINING:
-                if handoff.aborted_at_s is None:
-                    handoff.aborted_at_s = now_s
-                elif now_s - handoff.aborted_at_s >= DRAIN_TIMEOUT_S:
-                    self._fire(handoff, Event.UNSURE)
+        for handoff in [h for h in self.handoffs.values() if h.state is State.DRAINING]:
+            if handoff.aborted_at_s is None:
+                handoff.aborted_at_s = now_s
+            elif now_s - handoff.aborted_at_s >= DRAIN_TIMEOUT_S:
+                self._fire(handoff, Event.UNSURE)
 
     def grant_pending(self) -> None:
         """Grants in order while there is room. Requests that wait here already go first."""
@@ -185,7 +184,6 @@ TRANSITIONS: dict[
     (S.EXPECTED, E.RESERVE): (S.QUEUED,),
     (S.EXPECTED, E.CANCEL): (S.CLOSED,),
     (S.EXPECTED, E.TAKE_OVER): (S.CLOSED, R._compute_here),
-    (S.EXPECTED, E.DRAINED): (S.CLOSED, R._compute_here),
     (S.EXPECTED, E.UNSURE): (S.CLOSED, R._compute_here),
     (S.QUEUED, E.ROOM): (S.WRITING, R._grant),
     (S.QUEUED, E.CANCEL): (S.CLOSED, R._abort),

@@ -73,11 +73,12 @@ def fetch_weights(model: str, folder: Path) -> None:
 def _download(model: str, names: Sequence[str], revision: str | None, *, progress: bool) -> Path:
     # Imported here because a start from a folder does not need it.
     from huggingface_hub import errors, snapshot_download
-    from tqdm import tqdm
+    from tqdm.asyncio import tqdm_asyncio
 
-    class Silent(tqdm):  # type: ignore[type-arg]
+    class Silent(tqdm_asyncio):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            super().__init__(*args, **kwargs)
 
     try:
         folder = snapshot_download(

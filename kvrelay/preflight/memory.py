@@ -13,7 +13,7 @@ from kvrelay.options import EngineOptions
 
 GIB = 1 << 30
 _RUNTIME_BYTES = GIB // 2  # Python, torch and a step's activations
-_DEFAULT_POOL_BYTES = 2 * GIB  # exceeded only to hold one request of full length
+_DEFAULT_POOL_BYTES = GIB  # exceeded only to hold one request of full length
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

@@ -16,6 +16,7 @@ import uvloop
 from kvrelay.errors import StartError
 
 REPORT_FD_VARIABLE = "KVRELAY_REPORT_FD"
+_STOP_TIMEOUT_S = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +79,13 @@ def run_service(name: str, main: Callable[[Reporter], Coroutine[Any, Any, None]]
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(on_loop_error)
         service = asyncio.create_task(main(reporter))
+
+        def stop() -> None:
+            service.cancel()
+            loop.call_later(_STOP_TIMEOUT_S, _exit, 0)  # a library may swallow the cancellation
+
         for signum in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(signum, service.cancel)
+            loop.add_signal_handler(signum, stop)
         try:
             await service
         except asyncio.CancelledError:

@@ -46,14 +46,16 @@ class Upstream:
         self._channel = self._stub = None
         if self._redis is not None:
             with suppress(*schema.FAILURES):
-                members = await asyncio.wait_for(read_members(self._redis), _CONNECT_TIMEOUT_S)
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    members = await read_members(self._redis)
                 self._addresses = [
                     m.address for m in members if m.role == "router"
                 ] or self._addresses
         for address in random.sample(self._addresses, len(self._addresses)):
             channel = open_channel(address)
             try:
-                await asyncio.wait_for(channel.channel_ready(), _CONNECT_TIMEOUT_S)
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    await channel.channel_ready()
             except TimeoutError:
                 await channel.close()
             else:

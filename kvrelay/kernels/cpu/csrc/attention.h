@@ -24,7 +24,14 @@ class Attention {
   // The part of a key block that a span can see, counted from the block's first key.
   struct Block {
     int64_t base, begin, end;
-    const char* keys[2 * kBlockPages];  // K tiles of this block, then of the next to prefetch
+    const char* keys[kBlockPages];   // K tiles
+    const char* ahead[kBlockPages];  // K tiles that will be read later, to prefetch
+  };
+
+  // The queries of one span that share one KV head, and the pages that they see.
+  struct Task {
+    const Span& span;
+    int64_t kv_head, first_page, last_page;
   };
 
  public:
@@ -37,12 +44,22 @@ class Attention {
 
   void run(Team& team) const {
     team.run(step_.spans, [&](int64_t span) { write(step_.span[span]); });
-    team.run(op_.kv_heads * step_.spans, [&](int64_t task) {
-      attend(step_.span[step_.spans - 1 - task % step_.spans], task / step_.spans);  // longest first
-    });
+    const int64_t tasks = op_.kv_heads * step_.spans;
+    // Threads claim tasks in turn, so this one's next is likely a team's size further on.
+    team.run(tasks, [&](int64_t i) { attend(task(i), task(std::min(i + team.size(), tasks - 1))); });
   }
 
  private:
+  Task task(int64_t index) const {
+    const Span& span = step_.span[step_.spans - 1 - index % step_.spans];  // longest first
+    return {span, index / step_.spans, first_key(span.position) / kPageTokens,
+            span.position / kPageTokens};
+  }
+
+  const char* key_tile(const Task& task, int64_t page_index) const {
+    return key_tile(task.span, std::clamp(page_index, task.first_page, task.last_page), task.kv_head);
+  }
+
   char* key_tile(const Span& span, int64_t page_index, int64_t kv_head) const {
     const int64_t page = step_.tables[op_.group * step_.table_stride + span.table + page_index];
     return op_.cache + page * op_.page_stride_bytes + kv_head * op_.head_stride_bytes;
@@ -95,8 +112,9 @@ class Attention {
     }
   }
 
-  // Every query of the span that shares this KV head, as rows of [token][head].
-  void attend(const Span& span, int64_t kv_head) const {
+  // The task's queries are rows of [token][head].
+  void attend(const Task& task, const Task& next) const {
+    const auto& [span, kv_head, first_page, last_page] = task;
     thread_local Scratch query_memory, output_memory, softmax_memory;
     const int64_t rows = span.count * sharing_;
     Operand* queries = query_memory.get<Operand>(rows * dims_);
@@ -115,16 +133,19 @@ class Attention {
       softmax[r] = {Vec{}, -1e30f, span.position + token};
     }
 
-    const int64_t first_page = first_key(span.position) / kPageTokens;
-    const int64_t last_page = span.position / kPageTokens, tiles = ceil_div(rows, kTileRows);
+    const int64_t tiles = ceil_div(rows, kTileRows);
+    const int64_t lead = std::min(kBlockPages, last_page - first_page + 1);
     for (int64_t page = first_page - first_page % kBlockPages; page <= last_page;
          page += kBlockPages) {
       Block block;
       block.base = page * kPageTokens;
       block.begin = std::max<int64_t>(0, first_page - page) * kPageTokens;
       block.end = std::min(kBlockKeys, span.position + span.count - block.base);
-      for (int64_t i = 0; i < 2 * kBlockPages; ++i) {
-        block.keys[i] = key_tile(span, std::clamp(page + i, first_page, last_page), kv_head);
+      for (int64_t i = 0; i < kBlockPages; ++i) {
+        const int64_t beyond = page + i + lead - (last_page + 1);
+        block.keys[i] = key_tile(task, page + i);
+        block.ahead[i] = beyond < 0 ? key_tile(task, page + i + lead)
+                                    : key_tile(next, next.first_page + beyond);
       }
       for (int64_t t = 0; t < tiles; ++t) {
         const int64_t r = cut(rows, tiles, t);
@@ -173,17 +194,18 @@ class Attention {
     }
 
     for_columns<Rows>(0, dims, [&](auto vecs, int64_t first) INLINED {
+      constexpr int kBytes = vecs() * kLanes * 4;
       Tile<Format, Rows, vecs()> tile;
       tile.each([&](Vec& s, int r, int column) INLINED {
         s = load(outputs + r * dims + first + column) * fade[r];
       });
       for (int64_t key = block.begin; key < block.end;) {
         const char* values = block.keys[key / kPageTokens] + tile_bytes + first * 4;
-        const char* next = block.keys[key / kPageTokens + kBlockPages] + first * 4;
+        const char* next = block.ahead[key / kPageTokens] + first * 4;
         const int64_t stop = std::min(block.end, key + kPageTokens);
         for (int64_t at = 0; key < stop; key += kPack, at += dims * 4) {
           if (cold) {
-            UNROLLED for (int i = 0; i < vecs() * kLanes * 4; i += 64) {
+            UNROLLED for (int i = 0; i < kBytes; i += 64) {
               __builtin_prefetch(next + at + i, 0, 2);
             }
           }

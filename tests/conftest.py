@@ -1,0 +1,37 @@
+import functools
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from kvrelay.models.files import fetch_settings, fetch_weights
+from support.processes import REAL_MODEL, Served
+from support.tiny import save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by its name in support.tiny.VARIANTS."""
+    return functools.cache(lambda name: save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def llama_copy(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def real_folder():
+    folder = fetch_settings(REAL_MODEL)
+    fetch_weights(REAL_MODEL, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def served():
+    """The real model on one prefill and one decode worker, with every prompt handed off."""
+    with Served(REAL_MODEL, "--disaggregate", "always", "--kv-cache-tokens", 16384) as cluster:
+        yield cluster

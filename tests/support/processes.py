@@ -1,0 +1,227 @@
+"""Real kvrelay processes on loopback, and ways to talk to them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import httpx
+import psutil
+import redis
+
+from kvrelay.cli.host import find_redis_server
+from kvrelay.client import Client
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KVRELAY = [sys.executable, "-P", "-m", "kvrelay"]
+ANY_PORTS = ["--port", "0", "--grpc-port", "0"]
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def run_kvrelay(*args):
+    return subprocess.run([*KVRELAY, *map(str, args)], capture_output=True, text=True, timeout=200)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, command, env=None, cwd=None):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.popen.terminate()
+        try:
+            self.popen.wait(10)
+        finally:
+            self.popen.kill()
+            print(self.output)  # pytest shows it if the test fails
+            self._log.close()
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def expect(self, pattern):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, f"it ended without printing {pattern!r}:\n{self.output}"
+            return match
+
+        return eventually(found, 200)
+
+    @property
+    def address(self):
+        return self.expect(r"Ready at (\S+)\n")[1]
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list
+    text: str
+    logprobs: list  # serialized, so that equal means equal in every bit
+    finish: int
+    cached_tokens: int = field(compare=False)
+
+    @classmethod
+    def of(cls, pieces):
+        pieces = list(pieces)
+        ids = [token for piece in pieces for token in piece.token_ids]
+        assert pieces[-1].usage.completion_tokens == len(ids)
+        return cls(
+            ids,
+            "".join(piece.text for piece in pieces),
+            [entry.SerializeToString() for piece in pieces for entry in piece.logprobs],
+            pieces[-1].finish_reason,
+            pieces[-1].usage.cached_tokens,
+        )
+
+
+class Front:
+    """A cluster as its clients see it."""
+
+    def __init__(self, grpc_address, url):
+        self.grpc_address, self.url = grpc_address, url
+        self.client = Client(grpc_address)
+        self.http = httpx.Client(base_url=url, timeout=120)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+
+    def stream(self, prompt, **options):
+        defaults = {"temperature": 0, "logprobs": 3, "ignore_eos": True, "max_tokens": 12}
+        return self.client.generate(prompt, timeout_s=120, **defaults | options)
+
+    def generate(self, prompt, **options):
+        return Reply.of(self.stream(prompt, **options))
+
+    def generate_together(self, requests):
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(lambda request: self.generate(**request), requests))
+
+    def cluster(self):
+        return self.http.get("/cluster").raise_for_status().json()
+
+    def workers(self, role=None):
+        return [w for w in self.cluster()["workers"] if role in (None, w["role"])]
+
+    def ready(self, role):
+        return [worker for worker in self.workers(role) if worker["state"] == "ready"]
+
+    def worker(self, role):
+        (worker,) = self.ready(role)
+        return worker
+
+    def settle(self):
+        """Waits until no worker holds a page for anything."""
+
+        def idle(worker):
+            blocks = worker["blocks"]
+            assert sum(blocks.values()) == 2 * blocks["total"]
+            busy = worker["running"] or worker["waiting"]
+            return not (busy or blocks["used"] or blocks["quarantined"])
+
+        eventually(lambda: all(map(idle, self.workers())))
+
+
+class Served(Front):
+    """`kvrelay serve`, started and ready."""
+
+    def __init__(self, model, *flags, command=KVRELAY, **options):
+        with ExitStack() as stack:
+            process = Process([*command, "serve", model, *ANY_PORTS, *flags], **options)
+            self.process = stack.enter_context(process)
+            match = process.expect(r"OpenAI +(\S+)/v1\n +gRPC +(\S+)\n")
+            super().__init__(match[2], match[1])
+            self._stack = stack.pop_all()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._stack.close()
+
+
+class RedisServer:
+    def __init__(self):
+        self._port = free_port()
+        self.url = f"redis://127.0.0.1:{self._port}"
+        self.client = redis.Redis.from_url(self.url)
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        server = find_redis_server()
+        assert server, "no Redis server: run the tests with `make test`"
+        self._process = Process([server, "--bind", "127.0.0.1", "--port", self._port, "--save", ""])
+        self._process.expect("Ready to accept")
+
+    def stop(self):
+        self._process.__exit__()
+
+
+class Services(ExitStack):
+    """Services started one by one, and joined through Redis."""
+
+    def __init__(self, env=None):
+        super().__init__()
+        self.redis = self.enter_context(RedisServer())
+        self._env = env
+
+    def start(self, *args):
+        command = [*KVRELAY, *args, "--redis-url", self.redis.url]
+        return self.enter_context(Process(command, self._env))
+
+    def start_workers(self, *commands):
+        workers = [self.start(*command) for command in commands]
+        assert all(worker.address for worker in workers)
+        return workers
+
+    def start_front(self, *router_flags):
+        router = self.start("router", "--grpc-port", 0, *router_flags)
+        gateway = self.enter_context(
+            Process([*KVRELAY, "gateway", "--port", 0, "--router", router.address])
+        )
+        front = self.enter_context(Front(router.address, f"http://{gateway.address}"))
+        front.router = router
+        return front

@@ -1,0 +1,357 @@
+"""The real scheduler and handoff machines in a seeded, hostile world.
+
+A page's memory holds, for each slot, the tokens that its KV was computed from. Every read checks
+them, so a stray write or a reused page shows at once. Steps run late and overlap. Writes land one
+page at a time, in any order, perhaps after they were reported failed, perhaps never, and read
+their source only as they land. Links break, and prefill workers die.
+"""
+
+import random
+import zlib
+from collections import Counter, deque
+
+from kvrelay.engine.cache import KvCache
+from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kernels.groups import CacheGroup
+from kvrelay.kvtransfer.receiver import Receiver
+from kvrelay.kvtransfer.sender import Sender
+
+PAGE = 2  # with a vocabulary of 2, this makes requests share pages all the time
+LONGEST = 16
+
+
+class ForeignReadError(AssertionError):
+    pass
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) >> 7 & 1
+
+
+def undisturbed(request):
+    tokens = list(request.prompt)
+    for _ in range(request.sampling.max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens[len(request.prompt) :]
+
+
+class Engine:
+    def __init__(self, world):
+        self.world = world
+        rng = world.rng
+        cache = KvCache(
+            world.groups, rng.randint(LONGEST // PAGE, 20), b"", reuse=rng.random() < 0.9
+        )
+        self.scheduler = Scheduler(cache, rng.randint(1, 5), rng.randint(1, 8))
+        self.memory = {}  # by (group, page)
+        self.steps = deque()
+        self.commands, self.command_pace = deque(), rng.choice([3, 0.5])
+
+    def moves(self):
+        if len(self.steps) < 2 and self.scheduler.backlog_tokens:
+            yield 3, self.launch
+        if self.steps:
+            yield 3, self.collect
+        if self.commands:
+            yield self.command_pace, lambda: self.commands.popleft()()
+
+    def launch(self):
+        if plan := self.scheduler.schedule():
+            assert sum(len(chunk.tokens) for chunk in plan) <= self.scheduler.max_step_tokens
+            self.steps.append(plan)
+
+    def collect(self):
+        plan = self.steps.popleft()
+        self.complete(plan, {chunk.request_id: self._run(chunk) for chunk in plan})
+
+    def _run(self, chunk):
+        request = self.world.requests[chunk.request_id]
+        tokens = (*request.prompt, *undisturbed(request))[: chunk.end]
+        assert chunk.tokens == tokens[chunk.start :]
+        for index, (group, table) in enumerate(zip(self.world.groups, chunk.tables, strict=True)):
+            for position in range(max(0, chunk.start - (group.window or 99) + 1), chunk.end):
+                assert table[position // PAGE] != 0
+                page = self.memory.setdefault((index, table[position // PAGE]), {})
+                content = (request.cache_salt, tokens[: position + 1])
+                if position >= chunk.start:
+                    page[position % PAGE] = content
+                elif page.get(position % PAGE) != content:
+                    raise ForeignReadError(f"{request.id} at {position}")
+        return Token(next_token(tokens))
+
+
+class Decode(Engine):
+    def __init__(self, world, name):
+        super().__init__(world)
+        self.name = name
+        self.receiver = Receiver(self.scheduler, self)
+        self.links = {}
+
+    def complete(self, plan, tokens):
+        for output in self.scheduler.complete(plan, tokens):
+            self.deliver(output)
+
+    def send(self, writer, message):
+        if link := self.links.get(writer):
+            link.to_sender.append(message)
+
+    def deliver(self, output):
+        self.world.on_output(output)
+
+
+class Prefill(Engine):
+    def __init__(self, world, name):
+        super().__init__(world)
+        self.name, self.alive = name, True
+        self.sender = Sender(self.scheduler, self)
+        self.links = {}
+
+    def complete(self, plan, tokens):
+        not_finite = self.world.faults and self.world.rng.random() < 0.04
+        self.sender.complete(plan, dict.fromkeys(tokens) if not_finite else tokens)
+
+    def connect(self, target):
+        if target not in self.links:
+            self.links[target] = Link(self, self.world.decoders[target])
+            self.world.links.append(self.links[target])
+
+    def send(self, target, message):
+        if (link := self.links.get(target)) and not link.broken:
+            link.to_receiver.append(message)
+
+    def write(self, write):
+        self.world.transfers.append(Transfer(self, write))
+
+    def done(self, request_id, committed):
+        self.world.on_done(request_id, committed)
+
+
+class Link:
+    """In order until it breaks. Then a tail of messages is lost, and each end finds out late."""
+
+    def __init__(self, prefill, decode):
+        self.prefill, self.decode = prefill, decode
+        self.to_receiver, self.to_sender = deque(), deque()
+        self.accepted = self.broken = False
+
+    @property
+    def open_at_decode(self):
+        return self.decode.links.get(self.prefill.name) is self
+
+    @property
+    def open_at_prefill(self):
+        return self.prefill.alive and self.prefill.links.get(self.decode.name) is self
+
+    def cut(self, rng):
+        self.broken = True
+        for _ in range(rng.randint(0, len(self.to_receiver))):
+            self.to_receiver.pop()
+
+    def moves(self):
+        writer, receiver, sender = self.prefill.name, self.decode.receiver, self.prefill.sender
+        if not self.accepted and not self.broken:
+            yield 3, self._accept
+        if self.open_at_decode and self.to_receiver:
+            yield 3, lambda: receiver.receive(writer, self.to_receiver.popleft())
+        elif self.open_at_decode and self.broken:
+            yield 1, self._close_at_decode
+        if self.open_at_prefill and self.broken:
+            yield 1, self._close_at_prefill
+        elif self.open_at_prefill and self.to_sender:
+            yield 3, lambda: sender.receive(self.decode.name, self.to_sender.popleft())
+
+    def _accept(self):
+        if self.prefill.name in self.decode.links:
+            self._close_at_decode()
+        self.accepted, self.decode.links[self.prefill.name] = True, self
+        self.decode.receiver.link_opened(self.prefill.name)
+
+    def _close_at_decode(self):
+        del self.decode.links[self.prefill.name]
+        self.decode.receiver.link_lost(self.prefill.name)
+
+    def _close_at_prefill(self):
+        del self.prefill.links[self.decode.name]
+        self.prefill.sender.link_lost(self.decode.name)
+        self.prefill.connect(self.decode.name)
+
+
+class Transfer:
+    def __init__(self, prefill, write):
+        self.prefill, self.write = prefill, write
+        self.pages = list(zip(write.sources, write.destinations, strict=True))
+        self.reported = False
+        self.pace = prefill.world.rng.choice([3, 3, 0.05])
+
+    def moves(self):
+        if self.pages:
+            yield self.pace, self._land
+        elif self.prefill.alive and not self.reported:
+            yield 3, lambda: self.report(len(self.write.sources))
+
+    def report(self, size):
+        self.reported = True
+        self.prefill.sender.write_ended(self.write, size)
+
+    def _land(self):
+        world = self.prefill.world
+        source, destination = self.pages.pop(world.rng.randrange(len(self.pages)))
+        lost = (self.reported or not self.prefill.alive) and world.rng.random() < 0.3
+        if not lost:
+            content = dict(self.prefill.memory[source.group, source.page])
+            world.decoders[self.write.target].memory[destination.group, destination.page] = content
+
+
+class World:
+    """Also plays the router. `cancel_at` cancels every open request at that move."""
+
+    def __init__(self, seed, *, faults=True, cancel_at=None, requests=14):
+        self.rng = rng = random.Random(seed)
+        self.faults, self.cancel_at = faults, cancel_at
+        windows = rng.choice([[None], [None], [None, 3], [4], [None, 5, 2]])
+        self.groups = [CacheGroup(1, 1, 1, window, PAGE) for window in windows]
+        self.decoders = {f"d{i}": Decode(self, f"d{i}") for i in range(rng.randint(1, 2))}
+        self.prefillers = [Prefill(self, f"p{i}") for i in range(rng.randint(1, 2))]
+        self.links, self.transfers, self.dead, self.eventful_moves = [], [], [], []
+        self.unsent, self.moves_made, self.now_s = requests, 0, 0.0
+        self.requests, self.open, self.received = {}, {}, {}
+        self.outcomes, self.prefill_reports = {}, Counter()
+
+    def run(self):
+        while self.unsent or self.open or not self._quiet():
+            assert self.moves_made < 30_000, "stuck"
+            if self.moves_made == self.cancel_at:
+                for request_id in list(self.open):
+                    self._cancel(request_id)
+            weights, moves = zip(*self._moves(), strict=True)
+            (move,) = self.rng.choices(moves, weights)
+            move()
+            self.moves_made += 1
+            if move != self._tick:
+                self.eventful_moves.append(self.moves_made)
+            for decode in self.decoders.values():
+                decode.receiver.grant_pending()
+            for prefill in self.prefillers:
+                prefill.sender.ask_ahead()
+        self._audit()
+        return self
+
+    def on_output(self, output):
+        assert self.outcomes.get(output.request_id) != "finished"
+        self.received[output.request_id].append(output.token.id)
+        if output.finish and self.open.pop(output.request_id, None):
+            self.outcomes[output.request_id] = "finished"
+
+    def on_done(self, request_id, committed):
+        self.prefill_reports[request_id] += 1
+        if not committed:
+            self._take_over(request_id)
+
+    def _moves(self):
+        self.links = [
+            x for x in self.links if x.open_at_decode or x.open_at_prefill or not x.broken
+        ]
+        self.transfers = [
+            t for t in self.transfers if t.pages or (t.prefill.alive and not t.reported)
+        ]
+        for part in (*self.decoders.values(), *self.prefillers, *self.links, *self.transfers):
+            yield from part.moves()
+        yield 0.5, self._tick
+        if self.unsent:
+            yield 0.4, self._submit
+        for prefill in self.dead:
+            if not any(transfer.prefill is prefill for transfer in self.transfers):
+                yield 0.3, lambda prefill=prefill: self._confirm_exit(prefill)
+        if not self.faults:
+            return
+        rng = self.rng
+        if self.open:
+            yield 0.1, lambda: self._cancel(rng.choice(list(self.open)))
+            yield 0.03, lambda: self._take_over(rng.choice(list(self.open)))
+            yield 0.01, lambda: self._kill(rng.choice(self.prefillers))
+            if self.links:
+                yield 0.05, lambda: rng.choice(self.links).cut(rng)
+        if pending := [t for t in self.transfers if t.prefill.alive and not t.reported]:
+            yield 0.05, lambda: rng.choice(pending).report(None)
+        # A failed write holds its pages until the writer ends, so in the end somebody restarts it.
+        for prefill in self.prefillers:
+            if any(h.state.name == "FAILED" for h in prefill.sender.handoffs.values()):
+                yield 0.05, lambda prefill=prefill: self._kill(prefill)
+
+    def _submit(self):
+        rng = self.rng
+        self.unsent -= 1
+        prompt = tuple(int(rng.random() < 0.2) for _ in range(rng.randint(1, LONGEST - 3)))
+        sampling = Sampling(max_tokens=rng.randint(1, LONGEST - len(prompt)))
+        request = Request(f"r{self.unsent}", prompt, sampling, rng.choice(["", "", "salt"]))
+        decode = rng.choice(list(self.decoders.values()))
+        prefill = rng.choice(self.prefillers) if rng.random() < 0.85 else None
+        self.requests[request.id], self.received[request.id] = request, []
+        self.open[request.id] = (decode, prefill)
+
+        def at_prefill():
+            prefill.connect(decode.name)
+            prefill.sender.submit(request, decode.name)
+
+        def at_decode():
+            decode.receiver.expect(request, prefill.name)
+            if request.id in self.open:
+                prefill.commands.append(at_prefill)
+
+        decode.commands.append(at_decode if prefill else lambda: decode.scheduler.add(request))
+
+    def _cancel(self, request_id):
+        decode, prefill = self.open.pop(request_id)
+        self.outcomes[request_id] = "cancelled"
+        decode.commands.append(lambda: decode.receiver.cancel(request_id))
+        if prefill:
+            prefill.commands.append(lambda: prefill.sender.cancel(request_id))
+
+    def _take_over(self, request_id):
+        if request_id in self.open:
+            decode, _ = self.open[request_id]
+            decode.commands.append(lambda: decode.receiver.take_over(request_id))
+
+    def _kill(self, prefill):
+        prefill.alive = False
+        self.dead.append(prefill)
+        self.prefillers[self.prefillers.index(prefill)] = Prefill(self, f"p@{self.moves_made}")
+        for link in prefill.links.values():
+            link.cut(self.rng)
+        for request_id, (_, assigned) in self.open.items():
+            if assigned is prefill:
+                self._take_over(request_id)
+
+    def _confirm_exit(self, prefill):
+        if not any(prefill.name in decode.links for decode in self.decoders.values()):
+            self.dead.remove(prefill)
+            for decode in self.decoders.values():
+                decode.receiver.writer_gone(prefill.name)
+
+    def _tick(self):
+        self.now_s += self.rng.choice([0.1, 10])
+        for decode in self.decoders.values():
+            decode.receiver.tick(self.now_s)
+
+    def _quiet(self):
+        engines = (*self.decoders.values(), *self.prefillers)
+        return not (
+            any(engine.steps or engine.commands for engine in engines)
+            or any(prefill.sender.handoffs for prefill in self.prefillers)
+            or any(decode.receiver.handoffs for decode in self.decoders.values())
+        )
+
+    def _audit(self):
+        assert self.outcomes.keys() == self.requests.keys()
+        assert set(self.prefill_reports.values()) <= {1}
+        for request_id, request in self.requests.items():
+            expected, got = undisturbed(request), self.received[request_id]
+            assert got == (
+                expected if self.outcomes[request_id] == "finished" else expected[: len(got)]
+            )
+        for engine in (*self.decoders.values(), *self.prefillers):
+            scheduler, counts = engine.scheduler, engine.scheduler.cache.counts()
+            assert not (scheduler.running or scheduler.waiting or scheduler.arriving)
+            assert counts.free + counts.cached == counts.total
+            assert counts.quarantined == 0

@@ -1,0 +1,105 @@
+"""Tiny models, built and saved by transformers, with weights large enough that position matters."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB_SIZE = 300
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "<|start|>assistant\n"
+)
+# No size is a multiple of a vector or of a panel.
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+}
+
+
+def _rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **fields}}
+
+
+_TRAINED = {"original_max_position_embeddings": 256}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-biased-tied": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama-3": (
+        "llama",
+        _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_TRAINED),
+    ),
+    "llama-linear": ("llama", _rope("linear", factor=4.0) | {"num_key_value_heads": 6}),
+    "llama-dynamic": ("llama", _rope("dynamic", factor=2.0) | {"num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mistral-window": ("mistral", {"sliding_window": 37}),
+    "qwen2": ("qwen2", {}),
+    "qwen2-yarn": ("qwen2", _rope("yarn", factor=4.0, **_TRAINED)),
+    "qwen2-some-windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3-yarn-wide": (
+        "qwen3",
+        _rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, truncate=False, **_TRAINED)
+        | {"head_dim": 128, "attention_bias": True},
+    ),
+}
+
+
+def save_model(folder, variant, seed=0, **overrides):
+    model_type, fields = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | fields | overrides)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(std=1.3 / parameter.shape[-1] ** 0.5)
+    model.save_pretrained(folder, max_shard_size="300KB")
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def byte_tokenizer():
+    """One token a byte, so a random model's output is full of broken and split characters."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    return tokenizer
+
+
+def load_oracle(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager"
+    ).requires_grad_(False)
+
+
+def edit_json(path, **changes):
+    """A value of ... removes the key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def random_ids(count, seed):
+    return random.Random(seed).choices(range(3, 256), k=count)

@@ -1,0 +1,71 @@
+import platform
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.kernels.choice import NATIVE, REFERENCE, library_path
+from support.forward import NATIVE_HERE, logits_at, open_runner
+from support.tiny import VARIANTS, load_oracle, random_ids, save_model
+
+SEQUENCES = [random_ids(600, 0), random_ids(45, 1), random_ids(3, 2)]
+CUTS = [[1, 16, 33, 255, 256, 257, 511, 599, 600], [43, 44, 45], [1, 2, 3]]
+PLACES = [(i, cut) for i, cuts in enumerate(CUTS) for cut in cuts]
+
+
+def test_every_library_was_built():
+    expected = NATIVE if platform.machine() == "x86_64" else ["cpu-portable"]
+    assert all(map(library_path, expected))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_agree_with_transformers(tiny, variant):
+    def theirs(dtype):
+        oracle = load_oracle(tiny(variant), dtype)
+        rows = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
+        return np.stack([rows[i][cut - 1] for i, cut in PLACES])
+
+    def ours(kernels, dtype):
+        results = logits_at(open_runner(tiny(variant), kernels, dtype), SEQUENCES, CUTS)
+        return np.stack([results[place] for place in PLACES])
+
+    exact = theirs(torch.float32)
+    their_rounding = np.linalg.norm(theirs(torch.bfloat16) - exact)
+    for kernels in [*NATIVE_HERE, REFERENCE]:
+        np.testing.assert_allclose(ours(kernels, "float32"), exact, atol=5e-4, err_msg=kernels)
+        assert np.linalg.norm(ours(kernels, "bfloat16") - exact) < 1.25 * their_rounding, kernels
+
+
+@pytest.mark.parametrize("kernels", NATIVE_HERE)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("variant", ["llama-biased-tied", "qwen2-some-windows", "qwen3-yarn-wide"])
+def test_logits_do_not_depend_on_batch_chunking_threads_or_pages(tiny, variant, dtype, kernels):
+    alone = {}
+    for i, tokens in enumerate(SEQUENCES):
+        runner = open_runner(tiny(variant), kernels, dtype, threads=1)
+        stepwise = logits_at(runner, [tokens], [range(1, len(tokens) + 1)])
+        alone |= {(i, cut): logits for (_, cut), logits in stepwise.items()}
+    for seed in range(6):
+        rng = random.Random(seed)
+        cuts = [
+            sorted({len(tokens), *rng.choices(range(1, len(tokens)), k=seed * 3)})
+            for tokens in SEQUENCES
+        ]
+        runner = open_runner(tiny(variant), kernels, dtype, threads=1 + seed % 3)
+        for place, logits in logits_at(runner, SEQUENCES, cuts, seed).items():
+            assert np.isfinite(logits).all()
+            assert logits.tobytes() == alone[place].tobytes(), place
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_wide_layers_agree_with_the_reference(tmp_path, dtype):
+    """Wide enough that a product is summed in several runs."""
+    wide = {"hidden_size": 1152, "intermediate_size": 4400, "num_hidden_layers": 2}
+    folder = save_model(tmp_path, "qwen3", head_dim=80, **wide)
+    run = ([SEQUENCES[0][:150]], [[140, 149, 150]])
+    expected = logits_at(open_runner(folder, REFERENCE, dtype), *run)
+    for kernels in NATIVE_HERE:
+        for place, logits in logits_at(open_runner(folder, kernels, dtype), *run).items():
+            tolerance = 1e-4 if dtype == "float32" else 0.1
+            np.testing.assert_allclose(logits, expected[place], atol=tolerance)

@@ -1,0 +1,77 @@
+from kvrelay.engine.cache import KvCache
+from kvrelay.engine.request import Finish, Request, Sampling, Token
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kernels.groups import CacheGroup
+
+
+def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b""):
+    groups = [CacheGroup(1, 1, 1, window, page_tokens=2) for window in windows]
+    return Scheduler(KvCache(groups, pages, fingerprint), 8, step_tokens)
+
+
+def step(scheduler):
+    plan = scheduler.schedule()
+    return plan, scheduler.complete(plan, {chunk.request_id: Token(9) for chunk in plan})
+
+
+def cached_tokens(scheduler, prompt, salt=""):
+    scheduler.add(Request("r", tuple(prompt), Sampling(1), salt))
+    return step(scheduler)[1][0].cached_tokens
+
+
+def test_a_hit_covers_whole_pages_and_leaves_the_last_token():
+    scheduler = make()
+    assert cached_tokens(scheduler, range(8)) == 0
+    assert cached_tokens(scheduler, range(8)) == 6
+    assert cached_tokens(scheduler, range(11)) == 8
+    assert cached_tokens(scheduler, [0, 1, 2, 7, 4, 5, 6]) == 2
+    assert cached_tokens(scheduler, range(8), salt="other") == 0
+
+
+def test_two_models_share_no_key():
+    first, second = make(fingerprint=b"a"), make(fingerprint=b"b")
+    cached_tokens(first, range(8)), cached_tokens(second, range(8))
+    assert len({*first.cache.pools[0].keys(), *second.cache.pools[0].keys()}) == 8
+
+
+def test_eviction_takes_the_end_of_a_prompt_first():
+    scheduler = make(pages=5)
+    cached_tokens(scheduler, range(8))
+    cached_tokens(scheduler, range(20, 26))
+    assert cached_tokens(scheduler, range(8)) == 4
+
+
+def test_a_hit_is_the_longest_that_every_group_can_serve():
+    scheduler = make(windows=(None, 3))
+    cached_tokens(scheduler, range(12))
+    window = scheduler.cache.pools[1]
+    keys = list(window.keys())
+    held = [window.find(keys[place]) for place in (2, 5)]
+    window.retain(held)
+    window.release([window.allocate() for _ in range(window.available)] + held)
+    assert cached_tokens(scheduler, range(13)) == 12
+    assert cached_tokens(scheduler, [*range(10), 99]) == 6
+
+
+def test_a_window_holds_only_the_pages_that_it_covers():
+    scheduler = make(windows=(4,))
+    scheduler.add(Request("r", (1, 2), Sampling(30)))
+    for _ in range(29):
+        step(scheduler)
+        assert 1 <= scheduler.cache.counts().used <= 2
+
+
+def test_a_long_prompt_is_chunked_and_never_takes_a_streams_turn():
+    scheduler = make(step_tokens=5)
+    scheduler.add(Request("stream", (1,), Sampling(10)))
+    step(scheduler)
+    scheduler.add(Request("long", tuple(range(10)), Sampling(1)))
+    sizes = [[len(chunk.tokens) for chunk in step(scheduler)[0]] for _ in range(4)]
+    assert sizes == [[1, 4], [1, 4], [1, 2], [1]]
+
+
+def test_a_stop_token_ends_a_request_and_frees_its_pages():
+    scheduler = make()
+    scheduler.add(Request("r", (1, 2, 3), Sampling(10, stop_token_ids=frozenset([9]))))
+    assert step(scheduler)[1][0].finish is Finish.STOP
+    assert scheduler.cache.counts().used == 0

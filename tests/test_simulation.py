@@ -1,0 +1,55 @@
+import pytest
+
+from kvrelay.kvtransfer import receiver, sender
+from support.simulator import ForeignReadError, World
+
+
+class Watched(dict):
+    def __init__(self, table):
+        super().__init__(table)
+        self.unused = set(table)
+
+    def __getitem__(self, key):
+        self.unused.discard(key)
+        return super().__getitem__(key)
+
+
+def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(monkeypatch):
+    tables = []
+    for machine in (receiver, sender):
+        tables.append(Watched(machine.TRANSITIONS))
+        monkeypatch.setattr(machine, "TRANSITIONS", tables[-1])
+    worlds = [World(seed).run() for seed in range(500)]
+    assert [table.unused for table in tables] == [set(), set()]
+    assert sum(d.scheduler.preemptions for world in worlds for d in world.decoders.values()) > 50
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cancellation_at_every_step(seed):
+    moves = World(seed, faults=False, requests=3).run().eventful_moves
+    worlds = [World(seed, faults=False, requests=3, cancel_at=at).run() for at in moves]
+    assert {"finished", "cancelled"} == {o for world in worlds for o in world.outcomes.values()}
+
+
+def test_without_faults_every_request_finishes():
+    for seed in range(100):
+        assert set(World(seed, faults=False).run().outcomes.values()) == {"finished"}
+
+
+def test_the_simulator_catches_pages_freed_on_a_timeout(monkeypatch):
+    key = (receiver.State.DRAINING, receiver.Event.UNSURE)
+    monkeypatch.setitem(
+        receiver.TRANSITIONS, key, (receiver.State.CLOSED, receiver.Receiver._unpin)
+    )
+    with pytest.raises(ForeignReadError):
+        for seed in range(500):
+            World(seed).run()
+
+
+def test_the_simulator_catches_a_commit_that_overtakes_its_writes(monkeypatch):
+    key = (sender.State.COMPUTING, sender.Event.SAMPLED)
+    monkeypatch.setitem(sender.TRANSITIONS, key, (sender.State.CLOSED, sender.Sender._commit))
+    monkeypatch.setattr(sender.Sender, "write_ended", lambda *_: None)
+    with pytest.raises(ForeignReadError):
+        for seed in range(50):
+            World(seed, faults=False).run()

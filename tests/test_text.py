@@ -1,0 +1,112 @@
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from kvrelay.errors import RequestError
+from kvrelay.text.assets import read_assets
+from kvrelay.text.chat import ChatTemplate
+from kvrelay.text.detokenizer import Detokenizer
+from kvrelay.text.stops import StopMatcher
+from kvrelay.text.vocabulary import Vocabulary
+
+
+@pytest.fixture(scope="module")
+def byte_level(real_folder):
+    return Vocabulary((real_folder / "tokenizer.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """Llama 2's and Mistral's kind: a marked leading space, and bytes for what it lacks."""
+    spellings = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    vocabulary = {spelling: i for i, spelling in enumerate(spellings)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return Vocabulary(tokenizer.to_str())
+
+
+def stream(vocabulary, ids, **options):
+    detokenizer = Detokenizer(vocabulary, **options)
+    return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
+
+
+TEXT = st.text("ab \né世界🙂\u2028", max_size=12)
+
+
+@given(first=TEXT.filter(bool), second=TEXT)
+def test_a_reply_continues_its_prompt_exactly(byte_level, sentencepiece, first, second):
+    for vocabulary in (byte_level, sentencepiece):
+        ids = vocabulary.encode(first + second, add_special_tokens=False)
+        assert stream(vocabulary, ids) == first + second
+        prompt = vocabulary.encode(first, add_special_tokens=False)
+        if ids[: len(prompt)] == prompt:
+            assert stream(vocabulary, ids[len(prompt) :], after=prompt) == second
+
+
+@given(ids=st.lists(st.integers(0, 260) | st.integers(0, 49_200), max_size=30))
+def test_any_tokens_stream_to_their_one_shot_decode(byte_level, ids):
+    assert stream(byte_level, ids, skip_special=False) == byte_level.decode(ids)
+    plain = [token for token in ids if token not in byte_level.special_ids]
+    assert stream(byte_level, ids) == byte_level.decode(plain)
+
+
+@given(text=TEXT.filter(bool))
+def test_token_bytes_join_up_to_the_text(byte_level, sentencepiece, text):
+    for vocabulary, lead in ((byte_level, ""), (sentencepiece, " ")):
+        ids = vocabulary.encode(text, add_special_tokens=False)
+        assert b"".join(map(vocabulary.token_bytes, ids)).decode() == lead + text
+
+
+@given(
+    pieces=st.lists(st.text("ab", max_size=4), max_size=8),
+    stops=st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
+    keep=st.booleans(),
+)
+def test_stops_are_found_however_the_text_is_split(pieces, stops, keep):
+    text = expected = "".join(pieces)
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end if keep else end - max(lengths)]
+            break
+    matcher, sent = StopMatcher(stops, keep_stop=keep), ""
+    for piece in pieces:
+        sent += matcher.push(piece)
+        if matcher.stopped:
+            break
+    assert sent + matcher.flush() == expected
+    assert matcher.stopped == any(stop in text for stop in stops)
+
+
+def test_only_what_may_become_a_stop_is_held_back():
+    matcher = StopMatcher(["END"])
+    assert [matcher.push(piece) for piece in ("the E", "N", "T", " END")] == [
+        "the ",
+        "",
+        "ENT",
+        " ",
+    ]
+
+
+def test_chats_become_the_tokens_that_transformers_gives(real_folder, byte_level):
+    assets = read_assets(real_folder, 49_152)
+    messages = [{"role": "user", "content": "Hé <b>"}, {"role": "assistant", "content": "世界"}]
+    text = ChatTemplate(assets.chat_template, assets.special_tokens).render(messages)
+    oracle = transformers.AutoTokenizer.from_pretrained(real_folder)
+    expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert byte_level.encode(text, add_special_tokens=False) == expected
+    assert assets.eos_token_ids == [oracle.eos_token_id]
+
+
+def test_templates_have_what_published_ones_use():
+    source = "{{ bos_token }}{% generation %}{{ messages[0] | tojson }}{% endgeneration %}"
+    assert ChatTemplate(source, {"bos_token": "^"}).render([{"a": "<é>"}]) == '^{"a": "<é>"}'
+    with pytest.raises(RequestError, match="roles must alternate"):
+        ChatTemplate("{{ raise_exception('roles must alternate') }}", {}).render([])
+    with pytest.raises(RequestError, match="no chat template"):
+        ChatTemplate("", {}).render([])
