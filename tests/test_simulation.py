@@ -49,7 +49,9 @@ def test_the_simulator_catches_pages_freed_on_a_timeout(monkeypatch):
 def test_the_simulator_catches_a_commit_that_overtakes_its_writes(monkeypatch):
     key = (sender.State.COMPUTING, sender.Event.SAMPLED)
     monkeypatch.setitem(sender.TRANSITIONS, key, (sender.State.CLOSED, sender.Sender._commit))
-    monkeypatch.setattr(sender.Sender, "write_ended", lambda *_: None)
+    monkeypatch.setattr(
+        sender.Sender, "write_ended", lambda self, write, _: self._cache.release(write.sources)
+    )
     with pytest.raises(ForeignReadError):
         for seed in range(50):
             World(seed, faults=False).run()
