@@ -87,7 +87,14 @@ def test_the_older_rope_spelling_means_the_same(llama_copy):
     edit_json(config, rope_parameters={"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0})
     newer = describe_model(llama_copy).config
     old = {"rope_theta": 500, "rope_scaling": {"type": "yarn", "factor": 4}}
-    edit_json(config, rope_parameters=..., head_dim=..., partial_rotary_factor=1.0, **old)
+    edit_json(
+        config,
+        rope_parameters=...,
+        head_dim=...,
+        hidden_size=72.0,
+        partial_rotary_factor=1.0,
+        **old,
+    )
     assert describe_model(llama_copy).config == newer
     assert newer.max_positions == 4096
 

@@ -31,9 +31,12 @@ class ModelConfig(BaseModel, frozen=True):
     @classmethod
     def _respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
         fields = _without_nulls(raw)
-        heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
-        if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
-            fields = {"num_key_value_heads": heads, "head_dim": hidden // heads} | fields
+        try:
+            heads, hidden = int(fields["num_attention_heads"]), int(fields["hidden_size"])
+            implied = {"num_key_value_heads": heads, "head_dim": hidden // heads}
+        except (KeyError, TypeError, ValueError, ArithmeticError):
+            implied = {"num_key_value_heads": 1, "head_dim": 2}  # the field at fault is named below
+        fields = implied | fields
         rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         if isinstance(rope, dict):
             outer = {key: fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
