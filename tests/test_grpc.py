@@ -63,6 +63,7 @@ def test_stop_tokens_and_special_tokens_show_only_when_asked_for(served):
         ({}, "INVALID_ARGUMENT", "no prompt"),
         ({"text": "x", "model": "other" * 9999}, "NOT_FOUND", "does not exist"),
         ({"token_ids": {"ids": [1] * 9000}}, "INVALID_ARGUMENT", "9000 tokens"),
+        ({"text": "x", "sampling": {"stop_token_ids": [1] * 2000}}, "INVALID_ARGUMENT", "size"),
         ({"text": "x", "sampling": {"top_p": 2}}, "INVALID_ARGUMENT", "top_p"),
     ],
 )

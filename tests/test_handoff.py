@@ -53,18 +53,16 @@ def test_cancelling_at_any_moment_leaks_no_page_and_disturbs_nobody(served):
     started = time.monotonic()
     served.generate(random_ids(300, 13), max_tokens=1)
     handoff_s = time.monotonic() - started
-    outcomes = set()
     with ThreadPoolExecutor() as pool:
         undisturbed = pool.submit(served.generate, **witness)
-        for i in range(24):  # deadlines from before the reservation to past the commit
-            deadline_s = handoff_s * (i + 0.1) / 12
-            prompt, tokens = random_ids(300, 100 + i), 0
+        for i in range(24):  # deadlines from before the reservation to about twice the commit
+            prompt, deadline_s = random_ids(300, 100 + i), handoff_s * (i + 0.1) / 12
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-                for _ in served.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True):
-                    tokens += 1
-            outcomes.add(tokens > 0)
+                list(served.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True))
+        past_the_commit = served.stream(random_ids(300, 99), max_tokens=5000)
+        next(past_the_commit)
+        past_the_commit.close()
         assert undisturbed.result() == expected
-    assert False in outcomes
     served.settle()
 
 
@@ -78,7 +76,7 @@ def test_an_idle_cluster_sleeps(served):
 
     before = busy_s()
     time.sleep(5)
-    assert busy_s() - before < 0.5  # catches a spinning thread; docs/performance.md has the figure
+    assert busy_s() - before < 0.2  # catches a spinning thread; docs/performance.md has the figure
 
 
 @pytest.mark.parametrize(
@@ -125,7 +123,8 @@ class TestLostWorkers:
         with Services() as services:
             self.prefill, self.decode = services.start_workers(
                 ["prefill", model, *SMALL, "--kernels=reference", "--max-num-batched-tokens=4"],
-                ["decode", model, *SMALL, "--kernels=reference"],
+                # Too small for the long prompt beside its own quarantined pages.
+                ["decode", model, "--kv-cache-tokens=1600", "--kernels=reference"],
             )
             yield services.start_front("--disaggregate", "always")
 
@@ -147,6 +146,19 @@ class TestLostWorkers:
             finally:
                 self.prefill.popen.send_signal(signal.SIGCONT)
         eventually(lambda: cluster.ready("prefill"))
+        cluster.settle()
+
+    def test_a_request_that_quarantine_shuts_out_fails_and_blocks_nobody(self, cluster):
+        with ThreadPoolExecutor() as pool:
+            reply = self.start_handoff(cluster, pool)
+            self.prefill.popen.send_signal(signal.SIGSTOP)
+            try:
+                eventually(lambda: cluster.worker("decode")["blocks"]["quarantined"])
+                assert len(cluster.generate([5, 6, 7]).ids) == 12
+                with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*quarantine"):
+                    reply.result()
+            finally:
+                self.prefill.popen.send_signal(signal.SIGCONT)
         cluster.settle()
 
     def test_decode_finishes_the_prompt_of_a_killed_prefill_worker(self, cluster):

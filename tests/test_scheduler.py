@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 from kvrelay.engine.cache import KvCache
 from kvrelay.engine.request import Finish, Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kernels.groups import CacheGroup
+from kvrelay.kvtransfer.messages import Grant, Reserve
+from kvrelay.kvtransfer.receiver import Receiver
 
 
 def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b""):
@@ -75,3 +79,18 @@ def test_a_stop_token_ends_a_request_and_frees_its_pages():
     scheduler.add(Request("r", (1, 2, 3), Sampling(10, stop_token_ids=frozenset([9]))))
     assert step(scheduler)[1][0].finish is Finish.STOP
     assert scheduler.cache.counts().used == 0
+
+
+def test_handoffs_and_local_requests_get_room_in_order_of_arrival():
+    scheduler, sent = make(step_tokens=1), []  # a step of one token leaves one seat
+    receiver = Receiver(scheduler, SimpleNamespace(send=lambda _, message: sent.append(message)))
+    scheduler.add(Request("early", (1,), Sampling(1)))
+    receiver.expect(Request("handoff", (2,), Sampling(1)), "prefill")
+    receiver.receive("prefill", Reserve("handoff"))
+    scheduler.add(Request("late", (3,), Sampling(1)))
+    receiver.grant_pending()
+    assert not sent
+    assert [chunk.request_id for chunk in step(scheduler)[0]] == ["early"]
+    assert not scheduler.schedule()
+    receiver.grant_pending()
+    assert [type(message) for message in sent] == [Grant]

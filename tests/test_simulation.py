@@ -20,6 +20,7 @@ def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(m
         tables.append(Watched(machine.TRANSITIONS))
         monkeypatch.setattr(machine, "TRANSITIONS", tables[-1])
     worlds = [World(seed).run() for seed in range(500)]
+    assert any("no room" in world.outcomes.values() for world in worlds)
     assert [table.unused for table in tables] == [set(), set()]
     assert sum(d.scheduler.preemptions for world in worlds for d in world.decoders.values()) > 50
 
@@ -28,7 +29,7 @@ def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(m
 def test_cancellation_at_every_step(seed):
     moves = World(seed, faults=False, requests=3).run().eventful_moves
     worlds = [World(seed, faults=False, requests=3, cancel_at=at).run() for at in moves]
-    assert {"finished", "cancelled"} == {o for world in worlds for o in world.outcomes.values()}
+    assert {"finished", "cancelled"} <= {o for world in worlds for o in world.outcomes.values()}
 
 
 def test_without_faults_every_request_finishes():

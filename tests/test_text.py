@@ -56,6 +56,16 @@ def test_any_tokens_stream_to_their_one_shot_decode(byte_level, ids):
     assert stream(byte_level, ids) == byte_level.decode(plain)
 
 
+@given(runs=st.lists(st.tuples(st.sampled_from(b"\x80\xf0\x9f\xe4a"), st.integers(1, 50))))
+def test_a_long_run_of_invalid_bytes_is_not_held_back(byte_level, runs):
+    token_of = {byte_level.token_bytes(token): token for token in range(300)}
+    data = b"".join(bytes([byte]) * count for byte, count in runs) + "🙂".encode()[:3]
+    detokenizer = Detokenizer(byte_level)
+    sent = "".join(detokenizer.push(token_of[bytes([byte])]) for byte in data)
+    assert len(detokenizer.flush()) <= 32
+    assert sent + detokenizer.flush() == data.decode(errors="replace")
+
+
 @given(text=TEXT.filter(bool))
 def test_token_bytes_join_up_to_the_text(byte_level, sentencepiece, text):
     for vocabulary, lead in ((byte_level, ""), (sentencepiece, " ")):

@@ -136,7 +136,7 @@ def _launch(
     http = "http://" + join_address(reachable, int(gateway.address.rpartition(":")[2]))
     everywhere = " (and on every interface, with no key)" if is_wildcard(args.host) else ""
     memory = checked.memory
-    context = min(memory.max_model_len, memory.kv_cache_tokens)
+    context = memory.context_tokens
     limited = ", limited by --kv-cache-tokens" if context < memory.max_model_len else ""
     facts = {
         "OpenAI": f"{http}/v1{everywhere}",

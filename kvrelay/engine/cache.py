@@ -1,5 +1,6 @@
 """Page tables: which pages a sequence holds. Every choice follows from CacheGroup.first_page."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Context:
     request: Request
     tokens: list[int]
     chain: KeyChain
+    arrival: int  # lower is earlier
     tables: list[list[int]] = field(default_factory=list)  # empty while it holds no pages
     scheduled: int = 0  # runs ahead of `computed` while a step is in flight
     computed: int = 0
@@ -41,13 +43,19 @@ class KvCache:
         self.page_tokens = groups[0].page_tokens
         self._fingerprint = fingerprint
         self._reuse = reuse
+        self._arrivals = itertools.count()
 
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools), PageCounts())
 
     def open(self, request: Request) -> Context:
         chain = KeyChain(self._fingerprint, request.cache_salt, self.page_tokens)
-        return Context(request, list(request.prompt), chain)
+        return Context(request, list(request.prompt), chain, next(self._arrivals))
+
+    def is_shut_out(self, context: Context) -> bool:
+        """Whether quarantine leaves too few pages for it, even if nothing else were running."""
+        pages = min(pool.total - len(pool.quarantined) for pool in self.pools)
+        return len(context.tokens) > pages * self.page_tokens
 
     def admit(self, context: Context, spare: int) -> bool:
         """Takes the longest prefix hit and pages for the rest, or nothing if they do not fit."""

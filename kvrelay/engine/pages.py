@@ -42,7 +42,7 @@ class PagePool:
 
     def counts(self) -> PageCounts:
         quarantined = len(self.quarantined)
-        used = self.total - self.available - quarantined
+        used = len(self._references) - self._references.count(0) - quarantined
         return PageCounts(self.total, len(self._free), len(self._cached), used, quarantined)
 
     def keys(self) -> Iterable[bytes]:

@@ -44,6 +44,7 @@ class Finish(Enum):
     STOP = auto()
     LENGTH = auto()
     NOT_FINITE = auto()  # the model's logits were NaN or infinite, so there is no token
+    NO_ROOM = auto()  # quarantine has left too few pages for too long; no token either
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from kvrelay.engine.step import Chunk, Draw, Plan
 class Scheduler:
     def __init__(self, cache: KvCache, max_sequences: int, max_step_tokens: int) -> None:
         self.cache = cache
-        self.max_sequences = max_sequences
+        self.max_sequences = min(max_sequences, max_step_tokens)  # each gets a token a step
         self.max_step_tokens = max_step_tokens
         self.running: dict[str, Context] = {}  # oldest first
         self.waiting: dict[str, Context] = {}
         self.arriving = 0  # sequences whose KV is on its way, and which count against the limit
+        self.asking: Context | None = None  # the first handoff that waits for room
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self._steps_in_flight = 0
@@ -51,6 +52,11 @@ class Scheduler:
         contexts = (*self.running.values(), *self.waiting.values())
         return sum(len(context.tokens) - context.scheduled for context in contexts)
 
+    def next_in_line(self) -> Context | None:
+        """Who gets room next: the earlier of the first waiting request and the first handoff."""
+        first = next((c for c in self.waiting.values() if not self.cache.is_shut_out(c)), None)
+        return min(filter(None, (first, self.asking)), key=lambda c: c.arrival, default=None)
+
     def schedule(self) -> Plan:
         chunks = []
         budget = self.max_step_tokens
@@ -61,13 +67,13 @@ class Scheduler:
                 chunks.append(self._take(context, budget))
                 budget -= len(chunks[-1].tokens)
         while budget and self.waiting and self.has_free_seat:
-            context = next(iter(self.waiting.values()))
-            if not self.cache.admit(context, self.spare_pages):
+            first = self.next_in_line()
+            if not first or first is self.asking or not self.cache.admit(first, self.spare_pages):
                 break
-            if context.cached_tokens is None:
-                context.cached_tokens = context.computed
-            self.running[context.request.id] = self.waiting.pop(context.request.id)
-            chunks.append(self._take(context, budget))
+            if first.cached_tokens is None:
+                first.cached_tokens = first.computed
+            self.running[first.request.id] = self.waiting.pop(first.request.id)
+            chunks.append(self._take(first, budget))
             budget -= len(chunks[-1].tokens)
         self._steps_in_flight += bool(chunks)
         return tuple(chunks)
@@ -89,15 +95,21 @@ class Scheduler:
     def _make_room(self, context: Context) -> bool:
         """Preempts younger requests until this one can grow. The youngest has to wait instead."""
         while not self.cache.grow(context):
+            if self.cache.is_shut_out(context):
+                self._preempt(context)
+                return False
             youngest = next(reversed(self.running.values()))
             # Preempting frees nothing that a step holds, so wait for that step first.
             if youngest is context or self._steps_in_flight:
                 return False
-            del self.running[youngest.request.id]
-            self.cache.close(youngest)
-            self.waiting = {youngest.request.id: youngest} | self.waiting
-            self.preemptions += 1
+            self._preempt(youngest)
         return True
+
+    def _preempt(self, context: Context) -> None:
+        del self.running[context.request.id]
+        self.cache.close(context)
+        self.waiting = {context.request.id: context} | self.waiting
+        self.preemptions += 1
 
     def _take(self, context: Context, budget: int) -> Chunk:
         request, start = context.request, context.scheduled

@@ -11,11 +11,12 @@ from enum import Enum, auto
 from typing import Protocol
 
 from kvrelay.engine.cache import Context, Slot
-from kvrelay.engine.request import Output, Request
+from kvrelay.engine.request import Finish, Output, Request
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kvtransfer import messages
 
 DRAIN_TIMEOUT_S = 5.0
+SHUT_OUT_TIMEOUT_S = 10.0
 
 
 class State(Enum):
@@ -65,6 +66,7 @@ class Receiver:
         self._cache = scheduler.cache
         self._port = port
         self._queue: dict[Handoff, None] = {}
+        self._shut_out_since_s: dict[str, float] = {}
 
     def expect(self, request: Request, writer: str) -> None:
         self.handoffs[request.id] = Handoff(self._cache.open(request), writer)
@@ -111,17 +113,34 @@ class Receiver:
                 handoff.aborted_at_s = now_s
             elif now_s - handoff.aborted_at_s >= DRAIN_TIMEOUT_S:
                 self._fire(handoff, Event.UNSURE)
+        self._fail_shut_out(now_s)
 
     def grant_pending(self) -> None:
-        """Grants in order while there is room. Requests that wait here already go first."""
+        """Grants in order while there is room, taking turns with the requests that wait here."""
         scheduler = self._scheduler
-        while self._queue and scheduler.has_free_seat and not scheduler.waiting:
+        while self._queue:
             handoff = next(iter(self._queue))
+            if self._cache.is_shut_out(handoff.context):
+                self._fire(handoff, Event.TAKE_OVER)  # to wait where it holds up nobody
+                continue
+            if not scheduler.has_free_seat or scheduler.next_in_line() is not handoff.context:
+                return
             slots = self._cache.reserve(handoff.context, scheduler.spare_pages + scheduler.arriving)
             if slots is None:
                 return
             handoff.slots = tuple(slots)
             self._fire(handoff, Event.ROOM)
+
+    def _fail_shut_out(self, now_s: float) -> None:
+        self._shut_out_since_s = {
+            request_id: self._shut_out_since_s.get(request_id, now_s)
+            for request_id, context in self._scheduler.waiting.items()
+            if self._cache.is_shut_out(context)
+        }
+        for request_id, since_s in self._shut_out_since_s.items():
+            if now_s - since_s >= SHUT_OUT_TIMEOUT_S:
+                self._scheduler.cancel(request_id)
+                self._port.deliver(Output(request_id, None, Finish.NO_ROOM, 0))
 
     def _from(self, writer: str) -> list[Handoff]:
         return [handoff for handoff in self.handoffs.values() if handoff.writer == writer]
@@ -132,6 +151,7 @@ class Receiver:
             self._queue[handoff] = None
         else:
             self._queue.pop(handoff, None)
+        self._scheduler.asking = next((first.context for first in self._queue), None)
         if handoff.state is State.CLOSED:
             del self.handoffs[handoff.context.request.id]
         for action in actions:

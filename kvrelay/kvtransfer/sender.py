@@ -34,7 +34,7 @@ class Event(Enum):
     QUIET = auto()  # no write is in flight
     WRITE_FAILED = auto()
     CANCEL = auto()  # from the router
-    ABORT = auto()  # from decode, or because there is no token to commit
+    ABORT = auto()  # from decode, or because there can be no commit
     LINK_LOST = auto()
 
 
@@ -124,12 +124,12 @@ class Sender:
             self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
 
     def write_ended(self, write: Write, size_bytes: int | None) -> None:
-        """`size_bytes` is None if the write failed."""
+        """`size_bytes` is 0 if the write never began, and None if it failed on the way."""
         self._cache.release(write.sources)
         handoff = self.handoffs[write.request_id]
         handoff.writes_in_flight -= 1
-        if size_bytes is None:
-            self._fire(handoff, Event.WRITE_FAILED)
+        if not size_bytes:
+            self._fire(handoff, Event.WRITE_FAILED if size_bytes is None else Event.ABORT)
             return
         self.bytes_sent += size_bytes
         self._port.send(write.target, messages.Pushed(write.request_id, size_bytes))

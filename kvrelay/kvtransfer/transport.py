@@ -68,7 +68,7 @@ class Agent:
 
 class Writer:
     """Carries out writes on a thread of its own: a same-host write blocks for the whole copy, and
-    an agent must not be used from two threads. `on_end` is called there, with None on failure.
+    an agent must not be used from two threads. `on_end`, a Sender.write_ended, is called there.
     """
 
     def __init__(self, agent: Agent, on_end: Callable[[Write, int | None], object]) -> None:
@@ -129,7 +129,7 @@ class Writer:
         except Exception as error:  # the bindings' errors share no base class
             logger.warning("A KV write to %s failed: %s", write.target, error)
             self._loaded.discard(write.target)
-            size_bytes = None
+            size_bytes = None if write in self._in_flight else 0
         if write in self._in_flight:
             try:
                 native.releaseXferReq(self._in_flight.pop(write))

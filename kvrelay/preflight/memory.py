@@ -27,6 +27,11 @@ class MemoryPlan:
     def pages(self) -> int:
         return self.kv_cache_tokens // PAGE_TOKENS
 
+    @property
+    def context_tokens(self) -> int:
+        """The longest request that can be served."""
+        return min(self.max_model_len, self.kv_cache_tokens)
+
 
 def usable_memory_bytes() -> int:
     limits = [Path(path).read_text().strip() for path in _CGROUP_LIMITS if Path(path).exists()]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kvrelay.text.vocabulary import Vocabulary
 
 _INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 8  # more than any character has bytes
 
 
 class Detokenizer:
@@ -19,21 +20,31 @@ class Detokenizer:
         self._skipped = vocabulary.special_ids if skip_special else frozenset()
         self._window: list[int] = []
         self._settled_tokens = self._sent_chars = 0
-        earlier = [token for token in after[-8:] if token not in self._skipped]
+        earlier = [token for token in after[-_CONTEXT_TOKENS:] if token not in self._skipped]
         for start in reversed(range(len(earlier))):
             if _INCOMPLETE not in vocabulary.decode(earlier[start:]):
                 self._restart(earlier[start:])
                 break
 
     def push(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self._skipped or not self._vocabulary.token_bytes(token):
             return ""
         self._window.append(token)
         text = self._vocabulary.decode(self._window)
-        new = text.rstrip(_INCOMPLETE)[self._sent_chars :]
+        open_chars = len(text) - len(text.rstrip(_INCOMPLETE))
+        if overgrown := len(self._window) > 4 * _CONTEXT_TOKENS:
+            open_chars = min(
+                3, open_chars
+            )  # a run of invalid bytes; only three can still be mended
+        new = text[self._sent_chars : len(text) - open_chars]
         self._sent_chars += len(new)
-        if new and not text.endswith(_INCOMPLETE):
+        if new and not open_chars:
             self._restart(self._window[self._settled_tokens :])
+        elif overgrown:
+            unsent_chars = len(text) - self._sent_chars
+            self._restart(self._window[-_CONTEXT_TOKENS:])
+            self._settled_tokens = 0
+            self._sent_chars -= unsent_chars
         return new
 
     def flush(self) -> str:

@@ -158,7 +158,7 @@ class Front:
             busy = worker["running"] or worker["waiting"]
             return not (busy or blocks["used"] or blocks["quarantined"])
 
-        eventually(lambda: all(map(idle, self.workers())))
+        eventually(lambda: (ready := self.ready(None)) and all(map(idle, ready)))
 
 
 class Served(Front):

@@ -192,6 +192,8 @@ class Transfer:
 
     def report(self, size):
         self.reported = True
+        if size is None and len(self.pages) == len(self.write.sources) > 2:
+            size, self.pages = 0, []  # it never began
         self.prefill.sender.write_ended(self.write, size)
 
     def _land(self):
@@ -238,10 +240,11 @@ class World:
         return self
 
     def on_output(self, output):
-        assert self.outcomes.get(output.request_id) != "finished"
-        self.received[output.request_id].append(output.token.id)
+        assert self.outcomes.get(output.request_id) in (None, "cancelled")
+        if output.token:
+            self.received[output.request_id].append(output.token.id)
         if output.finish and self.open.pop(output.request_id, None):
-            self.outcomes[output.request_id] = "finished"
+            self.outcomes[output.request_id] = "finished" if output.token else "no room"
 
     def on_done(self, request_id, committed):
         self.prefill_reports[request_id] += 1

@@ -138,4 +138,6 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
     async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._receiver.tick(time.monotonic())
+            if self._receiver.handoffs:
+                self._receiver.tick(time.monotonic())
+                self.changed()

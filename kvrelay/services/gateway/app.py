@@ -33,7 +33,9 @@ def create_app(upstream: Upstream) -> FastAPI:
         small = len(raw) <= _INLINE_BYTES
         body = kind.parse(raw) if small else await asyncio.to_thread(kind.parse, raw)
         shape = shape_kind(token_ids=body.return_token_ids)
-        request = body.to_proto(shape.id)
+        request = (
+            body.to_proto(shape.id) if small else await asyncio.to_thread(body.to_proto, shape.id)
+        )
         shape.model = body.model or (await upstream.model_info()).name
         return Relay(
             (await upstream.stub()).Generate(request),

@@ -1,15 +1,19 @@
 """OpenAI request bodies, and their translation for the router, which checks the ranges."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 
+Item = TypeVar("Item")
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]
+# pydantic would otherwise describe every bad item of a huge body, with all streams waiting.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+_MAX_KEYS = 1024
 _SAMPLING_FIELDS = set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name) - {"logprobs"}
 
 
@@ -22,6 +26,9 @@ class _Object(BaseModel, extra="forbid"):
     def _drop_defaults(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
+        for name, value in (("the object", raw), ("logit_bias", raw.get("logit_bias"))):
+            if isinstance(value, dict) and len(value) > _MAX_KEYS:
+                raise ValueError(f"{name} has more than {_MAX_KEYS} entries")
         return {k: v for k, v in raw.items() if v is not None and v not in cls.only.get(k, ())}
 
 
@@ -49,8 +56,8 @@ class _Generation(_Object):
     logit_bias: dict[Int64, float] | None = None
     seed: Int64 | None = None
     ignore_eos: bool | None = None
-    stop: list[str] | None = None
-    stop_token_ids: list[Int64] | None = None
+    stop: Items[str] | None = None
+    stop_token_ids: Items[Int64] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
@@ -89,7 +96,7 @@ class _Generation(_Object):
 
 class CompletionRequest(_Generation):
     only = {"n": (1,), "best_of": (1,), "echo": (False,), "suffix": ("",)}
-    prompt: str | list[TokenId]
+    prompt: str | Items[TokenId]
     max_tokens: Int64 | None = 16
     logprobs: Int64 | None = None
 
@@ -141,7 +148,7 @@ class ChatRequest(_Generation):
         "response_format": ({"type": "text"},),
         "store": (False,),
     }
-    messages: list[Message]
+    messages: Items[Message]
     max_completion_tokens: Int64 | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Mapping
 
 import grpc
@@ -19,6 +20,9 @@ from kvrelay.services.worker.base import Worker
 from kvrelay.services.worker.load import Engine
 from kvrelay.services.worker.processes import process_table
 from kvrelay.services.worker.session import RouterSession
+
+_RELINK_PAUSE_S = 1.0
+_RELINK_FOR_S = 600.0
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +42,8 @@ class PrefillWorker(Worker):
             request, target = wire.decode_request(command.submit.request), command.submit.peer_id
             self.open_request(session, request.id, load=len(request.prompt))
             if target not in self._links:
-                self._open_link(target, command.submit.peer_address)
+                self._greet(target)
+                self.tasks.create_task(self._keep_link(target, command.submit.peer_address))
             self._sender.submit(request, target)
         elif command.HasField("cancel"):
             self._sender.cancel(command.cancel)
@@ -71,7 +76,7 @@ class PrefillWorker(Worker):
         self._sender.write_ended(write, size_bytes)
         self.changed()
 
-    def _open_link(self, target: str, address: str) -> None:
+    def _greet(self, target: str) -> None:
         self._links[target] = link = Outbox[worker_pb2.ToReceiver]()
         hello = worker_pb2.Hello(
             sender_id=self.id,
@@ -81,15 +86,30 @@ class PrefillWorker(Worker):
             process_table=process_table(),
         )
         link.put(worker_pb2.ToReceiver(hello=hello))
-        self.tasks.create_task(self._follow_link(target, address))
 
-    async def _follow_link(self, target: str, address: str) -> None:
+    async def _keep_link(self, target: str, address: str) -> None:
+        """Opens a broken link again, because decode may have quarantined pages to ask about."""
+        give_up_at_s = 0.0
+        while True:
+            paired, refused = await self._follow_link(target, address)
+            self._links.pop(target).close()
+            self._writer.disconnect(target)
+            self._sender.link_lost(target)
+            self.changed()
+            if paired:
+                give_up_at_s = time.monotonic() + _RELINK_FOR_S
+            if refused or time.monotonic() > give_up_at_s:
+                return
+            self._greet(target)
+            await asyncio.sleep(_RELINK_PAUSE_S)
+
+    async def _follow_link(self, target: str, address: str) -> tuple[bool, bool]:
+        """Returns when the link ends: whether it was ever open, and whether decode refused it."""
         paired = False
         async with open_channel(address) as channel:
+            stub = worker_pb2_grpc.HandoffStub(channel)
             try:
-                async for message in worker_pb2_grpc.HandoffStub(channel).Link(
-                    aiter(self._links[target])
-                ):
+                async for message in stub.Link(aiter(self._links[target])):
                     if message.HasField("welcome"):
                         paired = True
                         self._writer.connect(target, _endpoint(message.welcome))
@@ -99,12 +119,8 @@ class PrefillWorker(Worker):
             except grpc.aio.AioRpcError as error:
                 if any(h.target == target for h in self._sender.handoffs.values()):
                     logger.warning("No handoff to %s at %s: %s", target, address, error.details())
-            self._links.pop(target).close()
-            self._writer.disconnect(target)
-            self._sender.link_lost(target)
-            self.changed()
-            if paired:  # if it still lives, it has quarantined pages to ask about
-                self._open_link(target, address)
+                return paired, error.code() == grpc.StatusCode.FAILED_PRECONDITION
+        return paired, False
 
 
 def _endpoint(welcome: worker_pb2.Welcome) -> Endpoint:

@@ -19,6 +19,8 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _MAX_BIAS = 100
+_MAX_TOKEN_LIST = 1024  # each entry costs time in every step, which all streams share
+_MAX_NAME_CHARS = 1024
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 1024
 _INLINE_BYTES = 2048  # a smaller request is quicker to do than to hand to a thread
 
@@ -40,6 +42,8 @@ async def admit(
 def _admit(
     request: inference_pb2.GenerateRequest, model: ServedModel, limit: int
 ) -> worker_pb2.Request:
+    for name in ("request_id", "cache_salt"):
+        _check_range(f"The length of {name}", len(getattr(request, name)), 0, _MAX_NAME_CHARS)
     sampling = _sampling(request.sampling, model)
     prompt = _prompt(request, model, limit)
     if not sampling.HasField("max_tokens"):
@@ -102,7 +106,10 @@ def _sampling(
     for name, neutral in _NEUTRAL.items():
         setattr(sampling, name, type(neutral)(model.sampling_defaults.get(name, neutral)))
     sampling.MergeFrom(given)
+    sampling.DiscardUnknownFields()  # nothing unchecked may reach a session that others share
 
+    for name in ("logit_bias", "stop_token_ids"):
+        _check_range(f"The size of {name}", len(getattr(sampling, name)), 0, _MAX_TOKEN_LIST)
     for name, (low, high) in _RANGES.items():
         _check_range(name, getattr(sampling, name), low, high)
     if sampling.top_k < -1:

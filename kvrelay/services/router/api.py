@@ -106,7 +106,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         if output is None:
             reply.abort(response)
         elif output.error:
-            raise errors.ModelError(output.error)
+            raise (errors.UnavailableError if output.may_pass else errors.ModelError)(output.error)
         else:
             reply.add(output, response)
         return not response.finish_reason

@@ -53,7 +53,7 @@ def load_engine(role: str, source: str, options: EngineOptions, reporter: Report
     dtype = options.storage_dtype
     step_tokens = min(options.max_num_batched_tokens, memory.kv_cache_tokens)
     settings = RunnerSettings(
-        kernels, dtype, memory.pages, memory.max_model_len, step_tokens, threads
+        kernels, dtype, memory.pages, memory.context_tokens, step_tokens, threads
     )
     runner = Runner(model, checkpoint.read, settings)
 
@@ -79,12 +79,11 @@ def load_engine(role: str, source: str, options: EngineOptions, reporter: Report
         fingerprint=identity,
         model=inference_pb2.ModelInfo(
             name=options.served_model_name or source,
-            max_model_len=min(memory.max_model_len, memory.kv_cache_tokens),
+            max_model_len=memory.context_tokens,
             vocab_size=model.config.vocab_size,
             dtype=dtype,
             eos_token_ids=assets.eos_token_ids,
         ),
-        kv_cache_tokens=memory.kv_cache_tokens,
         prefix_caching=options.enable_prefix_caching,
     )
     text_files = worker_pb2.TextFiles(

@@ -13,6 +13,10 @@ _FINISH_REASONS = {
     Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH,
 }
 _NOT_FINITE = "The model produced NaN or infinite logits. Its weights may be damaged."
+_NO_ROOM = (
+    "The decode worker has too few KV pages for this request, because it holds some in quarantine "
+    "for a prefill worker that stopped answering."
+)
 
 
 def decode_request(request: worker_pb2.Request) -> Request:
@@ -36,6 +40,8 @@ def decode_request(request: worker_pb2.Request) -> Request:
 
 
 def encode_output(output: Output) -> worker_pb2.Output:
+    if output.finish is Finish.NO_ROOM:
+        return worker_pb2.Output(request_id=output.request_id, error=_NO_ROOM, may_pass=True)
     if output.token is None:
         return worker_pb2.Output(request_id=output.request_id, error=_NOT_FINITE)
     return worker_pb2.Output(

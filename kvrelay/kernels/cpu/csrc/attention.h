@@ -223,8 +223,8 @@ class Attention {
     const int32_t first = first_key(softmax.position) - block.base;
     const int32_t last = softmax.position - block.base;
     const auto mask = [&](int32_t key) INLINED {
-      const Ints keys = lane_numbers() + key;
-      store(scores + key, (keys >= first) & (keys <= last) ? load(scores + key) : splat(-INFINITY));
+      const Ints keys = lane_numbers() + key, seen = (keys >= first) & (keys <= last);
+      store(scores + key, seen ? load(scores + key) : splat(-INFINITY));
     };
     for (int64_t key = block.begin; key < std::min<int64_t>(first, end); key += kLanes) mask(key);
     for (int64_t key = end - kLanes; key >= block.begin && key + kLanes > last + 1; key -= kLanes) {
