@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -75,18 +76,20 @@ def _download(model: str, names: Sequence[str], revision: str | None, *, progres
     from huggingface_hub import errors, snapshot_download
     from tqdm.asyncio import tqdm_asyncio
 
-    class Silent(tqdm_asyncio):  # type: ignore[type-arg]
+    bars = ExitStack()  # the hub leaves its bars open, and they would garble what is printed next
+
+    class Bar(tqdm_asyncio):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs["disable"] = True
+            kwargs.pop("name", None)  # meant for the hub's own subclass
+            kwargs.update(disable=not progress, leave=False)
             super().__init__(*args, **kwargs)
+            bars.callback(self.close)
 
     try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=list(names),
-            tqdm_class=None if progress else Silent,
-        )
+        with bars:
+            folder = snapshot_download(
+                model, revision=revision, allow_patterns=list(names), tqdm_class=Bar
+            )
     except errors.GatedRepoError:
         raise StartError(
             f"{model} is gated. Accept its terms on the hub, then set HF_TOKEN."
@@ -99,6 +102,7 @@ def _download(model: str, names: Sequence[str], revision: str | None, *, progres
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise StartError(
-            f"{model} is not a folder, and fetching it from the hub failed: {reason}"
+            f"{model} is not a folder, and fetching it from the hub failed: {reason}\n"
+            "Check the name and the network. A private or gated model needs HF_TOKEN."
         ) from None
     return Path(str(folder))

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import ipaddress
+import logging
 import socket
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
@@ -36,6 +37,8 @@ _CHANNEL = [
 ]
 
 Message = TypeVar("Message")
+
+logger = logging.getLogger(__name__)
 
 
 def join_address(host: str, port: int) -> str:
@@ -131,6 +134,9 @@ def _own_address(host: str) -> str:
     if not is_wildcard(host):
         return host
     try:
-        return socket.gethostbyname(socket.gethostname())
+        address = socket.gethostbyname(socket.gethostname())
     except OSError:
         return socket.gethostname()
+    if is_loopback(address):
+        logger.warning("Other hosts cannot reach %s. For them, give --advertise-host.", address)
+    return address
