@@ -8,6 +8,7 @@ import grpc
 import psutil
 import pytest
 
+from kvrelay.directory import schema
 from support.processes import Reply, Served, Services, eventually
 from support.tiny import random_ids, save_model
 
@@ -126,6 +127,7 @@ class TestLostWorkers:
                 # Too small for the long prompt beside its own quarantined pages.
                 ["decode", model, "--kv-cache-tokens=1600", "--kernels=reference"],
             )
+            self.redis = services.redis.client
             yield services.start_front("--disaggregate", "always")
 
     def start_handoff(self, cluster, pool, **options):
@@ -136,17 +138,21 @@ class TestLostWorkers:
     def test_a_stalled_writers_pages_wait_in_quarantine_until_it_drains(self, cluster):
         with ThreadPoolExecutor() as pool:
             reply = self.start_handoff(cluster, pool, request_id="stalled")
+            writer = cluster.worker("prefill")["id"]
             self.prefill.popen.send_signal(signal.SIGSTOP)
             try:
                 assert cluster.client.abort("stalled")
                 assert reply.result().ids == []  # the client does not wait for the writer
                 eventually(lambda: cluster.worker("decode")["blocks"]["quarantined"] == 63)
+                handoffs = schema.handoffs_key(cluster.worker("decode")["id"])
+                assert self.redis.hvals(handoffs) == [writer.encode()]
                 assert len(cluster.generate([5, 6, 7]).ids) == 12
                 assert cluster.worker("decode")["blocks"]["quarantined"] == 63
             finally:
                 self.prefill.popen.send_signal(signal.SIGCONT)
         eventually(lambda: cluster.ready("prefill"))
         cluster.settle()
+        eventually(lambda: not self.redis.exists(handoffs))
 
     def test_a_request_that_quarantine_shuts_out_fails_and_blocks_nobody(self, cluster):
         with ThreadPoolExecutor() as pool:
