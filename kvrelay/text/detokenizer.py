@@ -33,9 +33,8 @@ class Detokenizer:
         text = self._vocabulary.decode(self._window)
         open_chars = len(text) - len(text.rstrip(_INCOMPLETE))
         if overgrown := len(self._window) > 4 * _CONTEXT_TOKENS:
-            open_chars = min(
-                3, open_chars
-            )  # a run of invalid bytes; only three can still be mended
+            # A run of invalid bytes. Only the last three can still become a character.
+            open_chars = min(3, open_chars)
         new = text[self._sent_chars : len(text) - open_chars]
         self._sent_chars += len(new)
         if new and not open_chars:

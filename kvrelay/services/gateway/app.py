@@ -30,12 +30,16 @@ def create_app(upstream: Upstream) -> FastAPI:
         http: Request, kind: type[ChatRequest | CompletionRequest], shape_kind: type[Shape]
     ) -> Response:
         raw = await _read_body(http)
+
+        def translate() -> tuple[
+            ChatRequest | CompletionRequest, Shape, inference_pb2.GenerateRequest
+        ]:
+            body = kind.parse(raw)
+            shape = shape_kind(token_ids=body.return_token_ids)
+            return body, shape, body.to_proto(shape.id)
+
         small = len(raw) <= _INLINE_BYTES
-        body = kind.parse(raw) if small else await asyncio.to_thread(kind.parse, raw)
-        shape = shape_kind(token_ids=body.return_token_ids)
-        request = (
-            body.to_proto(shape.id) if small else await asyncio.to_thread(body.to_proto, shape.id)
-        )
+        body, shape, request = translate() if small else await asyncio.to_thread(translate)
         shape.model = body.model or (await upstream.model_info()).name
         return Relay(
             (await upstream.stub()).Generate(request),
