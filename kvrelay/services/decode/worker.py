@@ -138,6 +138,6 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
     async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            if self._receiver.handoffs:
-                self._receiver.tick(time.monotonic())
+            self._receiver.tick(time.monotonic())
+            if self._receiver.handoffs:  # an idle worker has nothing to publish
                 self.changed()
