@@ -4,6 +4,8 @@ The choice is a function of the logits, the earlier tokens, the seed and the pos
 is kept, so any worker can draw any token of any request.
 """
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 
@@ -21,7 +23,8 @@ def sample(
     """Returns None if the logits are not numbers, or if no token is allowed. Logprobs are the
     model's own, unadjusted.
     """
-    if not np.isfinite(logits.max()):
+    likeliest = int(logits.argmax())  # or the first NaN
+    if not math.isfinite(logits[likeliest]):
         return None
     sampling = draw.sampling
     scores = _adjust(logits, draw)
@@ -32,7 +35,7 @@ def sample(
         if scores.max() == -np.inf:
             return None
     if sampling.temperature < GREEDY_BELOW:
-        token = int(scores.argmax())
+        token = likeliest if scores is logits else int(scores.argmax())
     else:
         cumulative = _weights(scores, sampling).cumsum()
         point = uniform(sampling.seed, draw.position) * cumulative[-1]

@@ -37,6 +37,9 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if token in self._skipped or not self._vocabulary.token_bytes(token):
             return ""
+        if self._settled_tokens == len(self._window) and (text := self._vocabulary.own_text(token)):
+            self._window, self._settled_tokens, self._sent_chars = [token], 1, len(text)
+            return text
         self._window.append(token)
         text = self._vocabulary.decode(self._window)
         open_chars = len(text) - len(text.rstrip(_INCOMPLETE))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.
@@ -32,6 +32,7 @@ class Vocabulary:
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         self.longest_token_chars: int = max(map(len, tokenizer.get_vocab()))
         self.token_bytes = cache(self._token_bytes)
+        self.own_text = cache(self._own_text)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return encode(self._tokenizer, text, add_special_tokens)
@@ -46,6 +47,12 @@ class Vocabulary:
     def spelling(self, token_id: int) -> str:
         """As the tokenizer's file has it."""
         return self._tokenizer.id_to_token(token_id) or ""
+
+    def _own_text(self, token_id: int) -> str | None:
+        """The text that a token adds after any whole character. None unless that is one text."""
+        if not isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+            return None
+        return None if "\ufffd" in (text := self.decode([token_id])) else text
 
     def _token_bytes(self, token_id: int) -> bytes:
         """Empty for the padding rows that some models have beyond their tokenizer."""
