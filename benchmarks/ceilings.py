@@ -22,6 +22,10 @@ class Ceilings:
         rates = f"{self.bytes_per_s / 1e9:.1f} GB/s and {self.flops_per_s / 1e9:.0f} GFLOP/s"
         return f"{rates} ({self.instruction})"
 
+    def raised_to(self, other: "Ceilings") -> "Ceilings":
+        bytes_per_s = max(self.bytes_per_s, other.bytes_per_s)
+        return Ceilings(bytes_per_s, max(self.flops_per_s, other.flops_per_s), self.instruction)
+
 
 def measure_ceilings(march: str = "native") -> Ceilings:
     """The best of a dozen tries, on every core that this process may use."""

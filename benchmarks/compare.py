@@ -93,13 +93,13 @@ def main() -> None:
             raise StartError("There is no server to measure.")
         if args.against and args.against not in entrants:
             raise StartError(f"There is no {args.against}. There are: {', '.join(entrants)}.")
-        ceilings = measure_ceilings(args.march)
+        model, ceilings = describe_model(folder), measure_ceilings(args.march)
         command.say(f"Ceilings: {ceilings}")
         results = Results(
             machine=machine(),
             model=command.model_name(args),
             ceilings=ceilings,
-            limits=limits(describe_model(folder), ceilings),
+            limits=limits(model, ceilings),
             servers=entrants,
         )
         report.write(results, args.out)
@@ -118,6 +118,10 @@ def main() -> None:
                 report.write(results, args.out)
                 brief = ", ".join(f"{k} {v:.4g}" for k, v in figures.items() if "kv_" not in k)
                 command.say(f"Round {number}, {name}, {time.monotonic() - began_s:.0f} s: {brief}")
+            # A shared host has good and bad minutes, and a limit must hold for the good ones.
+            results.ceilings = results.ceilings.raised_to(measure_ceilings(args.march))
+            results.limits = limits(model, results.ceilings)
+            report.write(results, args.out)
     print(report.table(results, args.against))
     print(f"Wrote {args.out}.json and {args.out}.svg")
     if failures:
