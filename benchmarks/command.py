@@ -13,7 +13,8 @@ from pathlib import Path
 
 from benchmarks.servers import Server, kvrelay_server
 from kvrelay.errors import StartError
-from kvrelay.models.files import fetch_settings, fetch_weights, read_json
+from kvrelay.models.files import fetch_settings, fetch_weights
+from kvrelay.models.reading import read_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = {

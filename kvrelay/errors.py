@@ -40,9 +40,7 @@ class UnavailableError(Exception):
 class OverloadedError(Exception):
     """There is no room for a sound request now. It should be sent again after a pause."""
 
-    def __init__(self, message: str, retry_after_s: int = 1) -> None:
-        super().__init__(message)
-        self.retry_after_s = retry_after_s
+    retry_after_s = 1
 
 
 class DeadlineError(Exception):

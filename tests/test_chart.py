@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvrelay.cli import flags
 from support.containers import Network
 from support.faults import sampled
+from support.front import Front, eventually
 from support.metrics import Scrape
-from support.processes import Front, eventually
 from support.tools import ROOT, output_of, tool
 
 CHART = ROOT / "deploy/helm/kvrelay"

@@ -8,7 +8,8 @@ import openai
 import pytest
 import torch
 
-from support.processes import KVRELAY, Served, eventually
+from support.front import eventually
+from support.processes import KVRELAY, Served
 from support.scripted import REMARK, THOUGHT
 from support.tiny import load_oracle, random_ids
 

@@ -14,7 +14,7 @@ import yaml
 from kvrelay.cli import flags
 from support.containers import Network
 from support.faults import sampled
-from support.processes import Front, eventually
+from support.front import Front, eventually
 from support.tools import ROOT, output_of, tool
 
 DEPLOY = ROOT / "deploy"

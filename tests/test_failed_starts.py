@@ -15,7 +15,7 @@ from kvrelay.cli.doctor import locked_memory, shared_memory
 from kvrelay.cli.obituary import obituary
 from kvrelay.preflight.death import OomWatch
 from kvrelay.preflight.termination import root_cause
-from support import reports
+from support import broken, reports
 from support.processes import ANY_PORTS, KVRELAY, Served, free_port
 from support.quantize import GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.shapes import save_shape
@@ -71,7 +71,7 @@ def failures(findings):
 
 def test_a_model_too_large_for_its_gpus_is_refused_with_the_size_that_fits(failed_start, tmp_path):
     scout = save_shape(tmp_path / "scout", "llama-4-scout")
-    said = failed_start("--model", scout, *reports.SCOUT, **reports.two_gpus(tmp_path / "site"))
+    said = failed_start("--model", scout, *reports.SCOUT, **broken.two_gpus(tmp_path / "site"))
     assert "weights need 100.4 GiB a GPU, and 78.9 GiB are usable" in said
     assert "--tensor-parallel-size 4 fits on 4 x Pretend H100" in said
     assert "--disable-log-requests has no effect" in said
@@ -117,8 +117,8 @@ def test_where_two_replicas_do_not_fit_serve_says_so_and_runs_one(tiny):
 
 
 def test_a_missing_cuda_runtime_is_traced_to_its_package(failed_start, doctor, tiny, tmp_path):
-    major = reports.needing_cudart(site := tmp_path / "site", "nixl_cu12", "nixl_cu13")
-    reports.cuda_torch(site)
+    major = broken.needing_cudart(site := tmp_path / "site", "nixl_cu12", "nixl_cu13")
+    broken.cuda_torch(site)
     said = failed_start(tiny("llama"), *reports.GLM, "--max-model-len", 512)
     findings = doctor()
     assert failures(findings) == ["nixl"]
@@ -131,7 +131,7 @@ def test_a_missing_cuda_runtime_is_traced_to_its_package(failed_start, doctor, t
 
 def test_broken_packages_that_are_not_needed_do_not_stop_a_start(tiny, tmp_path):
     for name in ("nixl", "nixl_ep", "nixl_ep_cu13", "torch", "triton"):
-        reports.package(tmp_path, name, "import os\nos.abort()")
+        broken.package(tmp_path, name, "import os\nos.abort()")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     words = [*SMALL, "--disaggregate", "always"]
     with Served(tiny("llama"), *words, env={"PYTHONPATH": path}) as cluster:
@@ -148,7 +148,7 @@ def test_broken_packages_that_are_not_needed_do_not_stop_a_start(tiny, tmp_path)
     ],
 )
 def test_an_import_that_aborts_is_named(failed_start, tiny, tmp_path, name, command, words):
-    reports.aborting(tmp_path / "site", name)
+    broken.aborting(tmp_path / "site", name)
     said = failed_start(tiny("llama"), *SMALL, *words, command=command)
     assert f"Importing {name} failed: its process was killed by SIGABRT" in said
     assert said.count("SIGABRT") == 1 and "std::bad_alloc" in said
@@ -159,7 +159,7 @@ def test_an_import_that_aborts_is_named(failed_start, tiny, tmp_path, name, comm
 
 def test_an_import_that_hangs_is_named(failed_start, tiny, tmp_path):
     # The first that is tried, so that a slow machine cannot fail an honest one before it.
-    reports.package(tmp_path / "site", "pydantic_core", "import time\ntime.sleep(600)")
+    broken.package(tmp_path / "site", "pydantic_core", "import time\ntime.sleep(600)")
     said = failed_start(tiny("llama"), "--import-timeout", 1)
     assert "Importing pydantic_core failed: it hung for 1 s" in said
     assert "pydantic_core/__init__.py, line 2" in said
@@ -174,8 +174,8 @@ def test_doctor_passes_a_sound_environment_and_moves_real_bytes(doctor):
 
 
 def test_doctor_goes_on_after_an_abort_and_keeps_secrets(doctor, tmp_path):
-    reports.aborting(site := tmp_path / "site", "torch")
-    reports.package(site, "triton", "import os\nraise OSError(os.environ['HF_TOKEN'])")
+    broken.aborting(site := tmp_path / "site", "torch")
+    broken.package(site, "triton", "import os\nraise OSError(os.environ['HF_TOKEN'])")
     (stale := site / "nixl_cu13-0.9.0.dist-info").mkdir()
     (stale / "METADATA").write_text("Name: nixl-cu13\nVersion: 0.9.0\n")
     findings = doctor(
@@ -195,8 +195,8 @@ def test_doctor_goes_on_after_an_abort_and_keeps_secrets(doctor, tmp_path):
 
 
 def test_doctor_fails_gpus_that_torch_cannot_use_and_a_transfer_that_cannot_start(doctor, tmp_path):
-    reports.package(tmp_path / "site", "triton", "")
-    findings = doctor(**reports.two_gpus(tmp_path / "site"), UCX_TLS="nonesuch")
+    broken.package(tmp_path / "site", "triton", "")
+    findings = doctor(**broken.two_gpus(tmp_path / "site"), UCX_TLS="nonesuch")
     assert findings["Driver"].endswith("serves CUDA up to 12.8")
     assert findings["GPUs"] == "ok: 2 x Pretend H100 (sm_90, 79.6 GiB)"
     assert "built for CUDA 12.8, cannot use the GPUs" in findings["torch"]
@@ -236,7 +236,7 @@ def test_a_rank_that_crashes_while_loading_is_named_once(failed_start, tiny, tmp
     source += (
         "    sys.addaudithook(lambda _, a: a and str(a[0]).endswith('.safetensors') and os.abort())"
     )
-    reports.package(tmp_path / "site", "sitecustomize", source)
+    broken.package(tmp_path / "site", "sitecustomize", source)
     said = failed_start(tiny("llama"), *SMALL, "-tp", 2, "--prefill-workers", 0)
     assert re.search(r"kvrelay: decode-0 failed: rank 1 \(pid \d+\) was killed by SIGABRT", said)
     assert said.count("SIGABRT") == 1 and "  doomed" in said

@@ -8,8 +8,8 @@ import pytest
 
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay.services.gateway.feed import Streams
-from kvrelay.services.network import FEED_WINDOW
 from kvrelay.services.router.feed import FeedService
+from kvrelay.services.streams import FEED_WINDOW
 
 PIECES = 3 * FEED_WINDOW
 
@@ -49,9 +49,6 @@ async def scenario():
             async for piece in start(name):
                 received[name].append(piece.index)
 
-        await anext(holder := start("holder"))
-        while "probe" not in router.fed:
-            await read("probe")
         await anext(stalled := start("stalled"))
         with pytest.raises(grpc.aio.AioRpcError, match="at the end"):
             await read("fails")
@@ -60,9 +57,35 @@ async def scenario():
         assert all(indices == list(range(PIECES)) for indices in received.values())
         assert router.sent["stalled"] == 1 + FEED_WINDOW
         assert [piece.index async for piece in stalled] == list(range(1, PIECES))
-        await holder.aclose()
         await server.stop(grace=600)  # which an open feed would hold up
 
 
 def test_streams_keep_their_order_and_errors_and_a_stalled_one_holds_up_only_itself():
     asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+def test_a_router_without_a_feed_still_streams_and_one_that_is_gone_is_not_waited_for_twice():
+    async def read(streams):
+        return [p.index async for p in streams.generate(inference_pb2.GenerateRequest(), ())]
+
+    class Calls(grpc.aio.UnaryStreamClientInterceptor):
+        count = 0
+
+        async def intercept_unary_stream(self, continuation, details, request):
+            self.count += 1
+            return await continuation(details, request)
+
+    async def check():
+        server, calls = grpc.aio.server(), Calls()
+        inference_pb2_grpc.add_InferenceServicer_to_server(Counting(), server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        await server.start()
+        async with grpc.aio.insecure_channel(address, interceptors=[calls]) as channel:
+            streams = Streams(channel)
+            assert await read(streams) == list(range(PIECES))
+            await server.stop(grace=None)
+            with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
+                await read(streams)
+            assert calls.count == 1
+
+    asyncio.run(asyncio.wait_for(check(), 60))

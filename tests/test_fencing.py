@@ -12,7 +12,7 @@ from kvrelay.directory import schema
 from kvrelay.kvtransfer.inlet import why_unsound
 from support import saboteur
 from support.faults import Fragile, mid_stream, sampled, signalled
-from support.processes import eventually
+from support.front import eventually
 
 ROLES = ["prefill", "decode"]
 

@@ -7,7 +7,8 @@ import grpc
 import psutil
 import pytest
 
-from support.processes import Served, eventually
+from support.front import eventually
+from support.processes import Served
 from support.tiny import random_ids
 
 REAL_PAGE_BYTES = 16 * 30 * 3 * 64 * 2 * 2  # tokens, layers, KV heads, head size, K and V, bf16

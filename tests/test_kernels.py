@@ -11,7 +11,7 @@ import torch
 from kvrelay.kernels.choice import NATIVE, REFERENCE, library_path
 from kvrelay.kernels.cpu.lending import form_ring
 from support.forward import NATIVE_HERE, logits_at, open_model
-from support.processes import eventually
+from support.front import eventually
 from support.tiny import VARIANTS, load_oracle, random_ids
 
 SEQUENCES = [random_ids(600, 0), random_ids(45, 1), random_ids(3, 2)]

@@ -101,7 +101,6 @@ def test_files_saved_on_windows_load_as_clean_ones_do(tiny, llama_copy, encoding
     for path in llama_copy.glob("*.json"):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     assert describe_model(llama_copy).config == describe_model(tiny("llama")).config
-    odd, clean = (
-        read_assets(f, read_tokenizer(f), VOCAB_SIZE) for f in (llama_copy, tiny("llama"))
-    )
-    assert odd == clean
+    text = read_tokenizer(llama_copy)
+    assert text == read_tokenizer(tiny("llama"))
+    assert read_assets(llama_copy, text, VOCAB_SIZE) == read_assets(tiny("llama"), text, VOCAB_SIZE)

@@ -14,7 +14,7 @@ import pytest
 from kvrelay.directory import schema
 from support import saboteur
 from support.faults import Fragile, busy, mid_stream, sampled, signalled
-from support.processes import eventually
+from support.front import eventually
 
 EOS = 257
 

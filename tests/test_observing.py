@@ -18,8 +18,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from kvrelay.client import Client
 from support.faults import signalled
+from support.front import eventually
 from support.metrics import Scrape
-from support.processes import KVRELAY, Process, Services, eventually, free_port, run_kvrelay
+from support.processes import KVRELAY, Process, Services, free_port, run_kvrelay
 from support.tiny import random_ids, save_model
 
 JSON_LOGS = "--log-format=json"

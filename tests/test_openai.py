@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from support.processes import REAL_MODEL, eventually
+from support.front import eventually
+from support.processes import REAL_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": REAL_MODEL, "temperature": 0}

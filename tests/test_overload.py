@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from support.faults import Fragile, mid_stream, sampled, signalled
-from support.processes import Reply, eventually
+from support.front import Reply, eventually
 
 ENDLESS = {"prompt": [5], "max_tokens": 1000}  # four seconds or more
 

@@ -18,7 +18,8 @@ from kvrelay.models.split import Split
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
 from support.forward import NATIVE_HERE, logits_at, open_model
-from support.processes import Front, Served, Services, eventually, free_port, is_gone
+from support.front import Front, eventually
+from support.processes import Served, Services, free_port, is_gone
 from support.quantize import GROUPED_SIZES, quantize
 from support.tiny import random_ids, save_model
 

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from kvrelay.directory import schema
-from support.processes import Front, Services, eventually
+from support.front import Front, eventually
+from support.processes import Services
 from support.tiny import random_ids
 
 POOL = ["--kv-cache-tokens", 512]

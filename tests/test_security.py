@@ -20,7 +20,8 @@ from kvrelay.client import Client
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.services import network, security
-from support.processes import KVRELAY, Process, Served, eventually, free_port
+from support.front import eventually
+from support.processes import KVRELAY, Process, Served, free_port
 
 KEY, OTHER_KEY, PASSWORD = "sk-first-key", "sk-second-key", "redis-password"
 

@@ -14,6 +14,7 @@ from kvrelay.bench.target import Target, no_answer
 from kvrelay.bench.traces import read_trace
 from kvrelay.bench.workloads import WORKLOADS, Figures
 from kvrelay.errors import StartError
+from kvrelay.options.server import base_url
 
 _TIMEOUT = httpx.Timeout(600, connect=5)
 
@@ -21,7 +22,7 @@ Workload = Callable[[Target], Awaitable[Figures]]
 
 
 def bench(args: argparse.Namespace) -> None:
-    url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    url = base_url(args.url)
     failures: list[str] = []
     workloads = _trace(args, failures) if args.trace else _standard(args)
     try:

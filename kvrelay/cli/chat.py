@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -12,8 +11,8 @@ from typing import Any
 import httpx
 
 from kvrelay.errors import StartError
+from kvrelay.options.server import base_url, key_headers
 
-_KEY_VARIABLES = ("KVRELAY_API_KEY", "VLLM_API_KEY")
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not drive the terminal
 
@@ -23,9 +22,7 @@ class _Refused(StartError):
 
 
 def chat(args: argparse.Namespace) -> None:
-    keys = args.api_key or next(filter(None, map(os.environ.get, _KEY_VARIABLES)), "")
-    headers = {b"authorization": f"Bearer {keys.split()[0]}".encode()} if keys.strip() else {}
-    url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    url, headers = base_url(args.url), key_headers(args.api_key)
     timeout = httpx.Timeout(None, connect=5)
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=timeout) as client:

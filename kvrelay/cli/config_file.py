@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from kvrelay.errors import StartError
-from kvrelay.models.files import read_text
+from kvrelay.models.reading import read_text
 
 _TRUTH = yaml.SafeLoader.bool_values
 

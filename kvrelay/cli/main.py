@@ -13,7 +13,7 @@ from typing import NoReturn
 from kvrelay.cli import flags
 from kvrelay.errors import StartError
 from kvrelay.preflight import imports
-from kvrelay.preflight.termination import SUPERVISED_VARIABLE, root_cause, write_termination_log
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE, root_cause, write_termination_log
 from kvrelay.services.telemetry.logs import last_words
 
 _YOUNG_OBJECTS = 50_000  # so that the collector seldom runs during imports or between tokens
@@ -40,7 +40,7 @@ def main() -> None:
     except BrokenPipeError:  # as after `| head`
         os._exit(1)
     except Exception as error:
-        if SUPERVISED_VARIABLE in os.environ:  # the output is a log already
+        if REPORT_FD_VARIABLE in os.environ:  # the output is a log already
             traceback.print_exc()
             _fail(root_cause(error))
         _fail(root_cause(error) + _save_trace())
@@ -48,7 +48,7 @@ def main() -> None:
 
 def _import_with_care(args: argparse.Namespace) -> None:
     """A native library may abort or hang the process that imports it, so a child goes first."""
-    if args.command not in ("serve", "prefill", "decode") or SUPERVISED_VARIABLE in os.environ:
+    if args.command not in ("serve", "prefill", "decode") or REPORT_FD_VARIABLE in os.environ:
         return
     transfers = args.command != "serve" and not getattr(args, "colocated", False)
     probe = imports.Imports([*imports.CORE, *[imports.NIXL] * transfers], args.import_timeout)
@@ -70,7 +70,7 @@ def _save_trace() -> str:
 
 
 def _fail(cause: str) -> NoReturn:
-    if SUPERVISED_VARIABLE not in os.environ:
+    if REPORT_FD_VARIABLE not in os.environ:
         write_termination_log(f"kvrelay: {cause}")
     last_words(cause)
     sys.exit(1)

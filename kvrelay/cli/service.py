@@ -21,7 +21,7 @@ def service(args: argparse.Namespace) -> None:
     if args.command == "gateway":
         _gateway(args)
     start = _router if args.command == "router" else _worker
-    run_service(args.command, lambda reporter: start(args, reporter))
+    run_service(lambda reporter: start(args, reporter))
 
 
 def _gateway(args: argparse.Namespace) -> NoReturn:
@@ -32,7 +32,7 @@ def _gateway(args: argparse.Namespace) -> NoReturn:
     copies = Copies(Listen(args.host, args.port), options.api_server_count)
     where = (args.host, copies, args.router, args.redis_url)
     grace_s = args.shutdown_timeout
-    run_service(args.command, lambda reporter: run_gateway(reporter, *where, options, grace_s))
+    run_service(lambda reporter: run_gateway(reporter, *where, options, grace_s))
 
 
 async def _router(args: argparse.Namespace, reporter: Reporter) -> None:

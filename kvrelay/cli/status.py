@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import time
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -15,10 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kvrelay.errors import StartError
+from kvrelay.options.server import base_url, key_headers
 
 _WATCH_S = 1.0
 _TIMEOUT_S = 10.0
-_KEY_VARIABLES = ("KVRELAY_API_KEY", "VLLM_API_KEY")
 _STATE_STYLES = {"ready": "green", "draining": "yellow", "lost": "red"}
 _COUNTS = {
     "open": "open",
@@ -30,10 +29,7 @@ _COUNTS = {
 
 
 def status(args: argparse.Namespace) -> None:
-    url = args.url if "://" in args.url else f"http://{args.url}"
-    url = url.rstrip("/").removesuffix("/v1")
-    keys = args.api_key or next(filter(None, map(os.environ.get, _KEY_VARIABLES)), "")
-    headers = {b"authorization": f"Bearer {keys.split()[0]}".encode()} if keys.strip() else {}
+    url, headers = base_url(args.url), key_headers(args.api_key)
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 200  # a log has no edge to fit

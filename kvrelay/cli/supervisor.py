@@ -15,7 +15,7 @@ from typing import NoReturn
 from kvrelay.cli.obituary import obituary
 from kvrelay.cli.spawn import spawn
 from kvrelay.errors import StartError
-from kvrelay.services.lifecycle import REPORT_FD_VARIABLE
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE
 
 _STOP_TIMEOUT_S = 3.0
 _WATCH_S = 1.0

@@ -13,8 +13,7 @@ from kvrelay.engine.context import Context
 from kvrelay.engine.drafts import Drafter, Lookup
 from kvrelay.engine.request import Finish, Output, Request, Token
 from kvrelay.engine.step import UNSEEN, Chunk, Draw, Plan, Results
-
-MAX_SCORED_ROWS = 256  # in a step. Each is as wide as the vocabulary
+from kvrelay.kernels.groups import MAX_SCORED_ROWS
 
 
 class Scheduler:

@@ -7,6 +7,7 @@ from kvrelay.kernels import ops
 from kvrelay.kernels.graph import Graph
 
 PAGE_TOKENS = 16
+MAX_SCORED_ROWS = 256  # in a step. Each is as wide as the vocabulary
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 

@@ -12,7 +12,6 @@ import numpy.typing as npt
 from kvrelay.kernels import mappings
 
 Bytes = npt.NDArray[np.uint8]
-_HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,12 @@ class Pool:
 
 def allocate(size_bytes: int) -> Bytes:
     """Zeroed memory that costs nothing until touched, on huge pages where there are any."""
-    huge = size_bytes >= _HUGE_PAGE_BYTES
-    memory = mmap.mmap(-1, max(1, size_bytes) + huge * _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    huge = size_bytes >= mappings.HUGE_PAGE_BYTES
+    memory = mmap.mmap(
+        -1, max(1, size_bytes) + huge * mappings.HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE
+    )
     raw = _on_huge_pages(memory) if huge else np.frombuffer(memory, np.uint8)
-    return raw[-raw.ctypes.data % _HUGE_PAGE_BYTES if huge else 0 :][:size_bytes]
+    return raw[-raw.ctypes.data % mappings.HUGE_PAGE_BYTES if huge else 0 :][:size_bytes]
 
 
 def host_pool(page_bytes: int, pages: int, *, shared: bool) -> Pool:

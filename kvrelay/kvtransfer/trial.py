@@ -22,10 +22,10 @@ _PAGE_BYTES, _PAGES, _ROUNDS = 384 << 10, 128, 4
 _WRITE_ROW = re.compile(r"remote memory write by.*?\.\.inf *\|[^|]*\| *([^|]*?) *\|", re.DOTALL)
 
 
-def load() -> str:
-    """The build that workers would use."""
+def load() -> None:
+    """Imports the build that workers would use."""
     try:
-        return str(load_bindings().__name__).partition(".")[0]
+        load_bindings()
     except StartError:
         for package in filter(find_spec, usable_builds()):
             import_module(package)  # its own error says more
@@ -86,7 +86,7 @@ def _receive(link: "Connection[Any, Any]") -> None:
     from kvrelay.kernels.memory import host_pool
 
     pool = host_pool(_PAGE_BYTES, _PAGES, shared=True)
-    regions = [Region(pool.address, pool.page_bytes, pool.pages)]
+    regions = [Region.of(pool)]
     agent = Agent("trial-receiver", regions, loopback=True)
     link.send(agent.endpoint(regions))
     link.recv()

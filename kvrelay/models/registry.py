@@ -14,12 +14,12 @@ from kvrelay.kernels.groups import CacheLayout
 from kvrelay.kernels.ops import Node
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.deepseek import DeepseekConfig, deepseek
-from kvrelay.models.files import read_json
 from kvrelay.models.glm import GlmConfig, glm4_moe
 from kvrelay.models.llama import llama, mistral
 from kvrelay.models.llama4 import Llama4Config, llama4
 from kvrelay.models.qwen import QwenMoeConfig, qwen2, qwen3
 from kvrelay.models.qwen_next import QwenNextConfig, qwen3_next
+from kvrelay.models.reading import read_json
 from kvrelay.models.split import WHOLE, Split
 from kvrelay.models.weights.scheme import Scheme, read_scheme
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-SUPERVISED_VARIABLE = "KVRELAY_REPORT_FD"  # the pipe on which a child reports to `serve`
+REPORT_FD_VARIABLE = "KVRELAY_REPORT_FD"  # the pipe on which a child reports to `serve`
 _LOG_VARIABLE = "KVRELAY_TERMINATION_LOG"
 _KUBERNETES_LOG = "/dev/termination-log"
 _KUBERNETES_BYTES = 4096  # of a longer file it keeps the end, and the cause comes first

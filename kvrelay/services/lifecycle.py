@@ -15,10 +15,9 @@ from typing import Any, NoReturn
 import uvloop
 
 from kvrelay.errors import StartError
-from kvrelay.preflight.termination import SUPERVISED_VARIABLE, root_cause, write_termination_log
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE, root_cause, write_termination_log
 from kvrelay.services.telemetry import logs
 
-REPORT_FD_VARIABLE = SUPERVISED_VARIABLE
 _STOP_TIMEOUT_S = 1.0
 _ALIVE_S = 2.0
 
@@ -90,12 +89,11 @@ class Reporter(logging.Handler):
             os.write(self._fd, json.dumps({"kind": kind, "text": text}).encode() + b"\n")
 
 
-def run_service(name: str, main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
+def run_service(main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
     """Runs until SIGINT or SIGTERM. An error in any thread or callback ends the process, because a
     service that has lost one of its parts would look healthy and serve nothing.
     """
     reporter = Reporter()
-    logs.configure(name, "text")  # unless the command has chosen already
     logging.getLogger("kvrelay").addHandler(reporter)
     threading.excepthook = lambda failure: reporter.fail(failure.exc_value)
 

@@ -1,13 +1,9 @@
 """Addresses, ports and the gRPC settings that all services share."""
 
-import asyncio
 import errno
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
 
 import grpc
 
@@ -17,7 +13,6 @@ from kvrelay.services.credentials import KeyCheck, channel_tls, present_key, ser
 from kvrelay.services.security import policy
 
 MAX_MESSAGE_BYTES = 64 << 20
-FEED_KEY, FEED_WINDOW = "kvrelay-feed", 256  # a stream's entries that may wait in a gateway
 _PATIENCE_S = 8.0
 _SHARED = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -35,8 +30,6 @@ _CHANNEL = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-
-Message = TypeVar("Message")
 
 logger = logging.getLogger(__name__)
 
@@ -98,45 +91,6 @@ def warn_if_open(host: str) -> None:
         logger.warning(
             "Listening on %s with no %s, so whoever can reach it can use it.", host, policy().flag
         )
-
-
-class Outbox(Generic[Message]):
-    """The sending side of a stream, for callers that cannot wait."""
-
-    def __init__(self) -> None:
-        self._queue: asyncio.Queue[Message | None] = asyncio.Queue()
-
-    def put(self, message: Message) -> None:
-        self._queue.put_nowait(message)
-
-    def close(self) -> None:
-        self._queue.put_nowait(None)
-
-    async def __aiter__(self) -> AsyncIterator[Message]:
-        while (message := await self._queue.get()) is not None:
-            yield message
-
-
-async def converse(
-    incoming: AsyncIterator[Message],
-    handle: Callable[[Message], None],
-    outgoing: AsyncIterable[Any],
-    context: Any,
-) -> None:
-    """Serves both directions of a call until the caller hangs up."""
-
-    async def send() -> None:
-        # A write fails when the caller has gone, which also ends the reading below.
-        with suppress(grpc.aio.BaseError):
-            async for message in outgoing:
-                await context.write(message)
-
-    sending = asyncio.create_task(send())
-    try:
-        async for message in incoming:
-            handle(message)
-    finally:
-        sending.cancel()
 
 
 def _keepalive(patience_s: float) -> list[tuple[str, int]]:

@@ -11,25 +11,22 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvrelay.errors import StartError
-from kvrelay.models.files import read_json, read_text
+from kvrelay.models.reading import read_json, read_text
 from kvrelay.options.api import TextOptions
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
+from kvrelay.text.ranges import SAMPLING_RANGES
 from kvrelay.text.tools import registry
 
 _SAMPLING_DEFAULTS = {
-    "temperature": (0, 2),
+    **{n: SAMPLING_RANGES[n] for n in ("temperature", "top_p", "min_p", "repetition_penalty")},
     "top_k": (-1, 2**31),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
     "max_new_tokens": (1, 2**63),
 }
 
 
 @dataclass(frozen=True)
 class TextAssets:
-    tokenizer_json: str
     chat_template: str  # empty if the model has none
     tool_chat_template: str  # empty unless chats with tools have their own
     special_tokens: dict[str, str]
@@ -68,7 +65,6 @@ def read_assets(
     model_type, source = str(config.get("model_type")), templates[1] or templates[0]
     tools, thoughts = (kind.pick_format(model_type, source) for kind in (registry, reasoning))
     return TextAssets(
-        tokenizer_json,
         *templates,
         special_tokens,
         sorted({x for x in ids if isinstance(x, int) and 0 <= x < vocab_size}),

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from kvrelay.errors import StartError
-from kvrelay.models.files import read_json, read_text
+from kvrelay.models.reading import read_json, read_text
 from kvrelay.text.tiktoken_ranks import KIMI_PATTERN, KIMI_RESERVED_TOKENS, from_ranks
 
 

@@ -22,7 +22,8 @@ import psutil
 from kvrelay.client import Client
 from support import namespaces, saboteur
 from support.faults import sampled
-from support.processes import Services, eventually, free_port
+from support.front import eventually
+from support.processes import Services, free_port
 from support.tiny import save_model
 
 HANG = "--hang-timeout=3"

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from support import saboteur
 from support.faults import busy, sampled, signalled
-from support.processes import Services, eventually, free_port
+from support.front import eventually
+from support.processes import Services, free_port
 from support.tiny import save_model
 
 FAULTS = {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP, "hung step": saboteur.HANG}

@@ -5,7 +5,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from support.processes import Reply, Services, eventually, free_port
+from support.front import Reply, eventually
+from support.processes import Services, free_port
 from support.saboteur import SABOTEUR
 from support.tiny import random_ids
 

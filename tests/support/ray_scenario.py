@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from support.processes import ANY_PORTS, Reply, Served, eventually, run_kvrelay
+from support.front import Reply, eventually
+from support.processes import ANY_PORTS, Served, run_kvrelay
 from support.shapes import save_shape
 
 _SET_FLAGS, _UP = 0x8914, 1

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from kvrelay.cli.host import physical_cores, share_cores
 from kvrelay.cli.spawn import KVRELAY, spawn
 from kvrelay.preflight.death import Death, OomWatch
-from kvrelay.services.lifecycle import REPORT_FD_VARIABLE
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE
 
 
 class RankHost:

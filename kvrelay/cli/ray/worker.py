@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from kvrelay.cli.ranks import rank_environment
 from kvrelay.cli.ray.cluster import connect
 from kvrelay.cli.ray.host import RankHost
-from kvrelay.services.lifecycle import REPORT_FD_VARIABLE
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE
 
 _PASSED_ON = ("KVRELAY_", "HF_", "UCX_", "NCCL_", "NIXL_", "OTEL_")
 _RANK_ZERO_S = 3.0  # it knows the root cause, if it lives

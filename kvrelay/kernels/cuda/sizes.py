@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvrelay.kernels import ops
 from kvrelay.kernels.graph import Graph, matrices_of
-from kvrelay.kernels.groups import ITEM_BYTES, PAGE_TOKENS
+from kvrelay.kernels.groups import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
 from kvrelay.kernels.weights import Codec, Encoding
 
 NIBBLE_RUN = 128  # byte i of a run of 4-bit codes holds its inputs i and i + 64
@@ -16,7 +16,6 @@ SAMPLED_TOGETHER = 64  # rows; bounds the sampler's temporary memory
 CONTEXT_BYTES = 1 << 30
 _NCCL_BYTES = 1 << 30  # likewise
 _SAMPLER_BYTES_A_LOGIT = 64  # float64 scores, weights and sums, and a sort with its indices
-_MOST_SCORED_ROWS = 256
 
 EncodingOf = Callable[[ops.Weight], Encoding]
 
@@ -80,7 +79,7 @@ def working_bytes(
     """An estimate, on the high side, of all that a worker needs besides weights and pools."""
     item, sequences = ITEM_BYTES[dtype], min(max_sequences, max_tokens)
     vocabulary = graph.widths[graph.nodes[-1]]
-    sampled = min(max_tokens, sequences + _MOST_SCORED_ROWS)
+    sampled = min(max_tokens, sequences + MAX_SCORED_ROWS)
     # Half as much again, for what the allocator holds and cannot reuse.
     total = _step_bytes(graph, item, max_tokens, sampled, sequences) * 3 // 2
     total += min(sampled, SAMPLED_TOGETHER) * vocabulary * _SAMPLER_BYTES_A_LOGIT

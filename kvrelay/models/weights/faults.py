@@ -42,12 +42,12 @@ def by_pattern(problems: Iterable[Problem]) -> list[str]:
     return lines
 
 
-def spell_runs(numbers: Collection[int], most: int = 6) -> str:
+def spell_runs(numbers: Collection[int]) -> str:
     """0-3, 7"""
     starts = sorted(n for n in numbers if n - 1 not in numbers)
     stops = sorted(n for n in numbers if n + 1 not in numbers)
     runs = [f"{a}-{b}" if b > a else str(a) for a, b in zip(starts, stops, strict=True)]
-    return ", ".join(runs[:most] + ["..."] * (len(runs) > most))
+    return ", ".join(runs[:6] + ["..."] * (len(runs) > 6))
 
 
 def diagnosis(problems: Collection[Problem], names: Iterable[str], scheme: Scheme | None) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 
 from kvrelay.errors import CheckpointError
 from kvrelay.kernels.floats import BFLOAT16, Array
-from kvrelay.models.files import LFS_FIX, LFS_POINTER, shard_names
+from kvrelay.models.files import shard_names
+from kvrelay.models.reading import LFS_FIX, LFS_POINTER
 
 _DTYPES: dict[str, Any] = {
     "BF16": BFLOAT16,

@@ -17,8 +17,8 @@ from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.receiver import Receiver, State
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.fingerprint import difference
-from kvrelay.services.network import Outbox, converse
 from kvrelay.services.ranks.parts import Inlets
+from kvrelay.services.streams import Outbox, converse
 from kvrelay.services.worker import handoff_wire, wire
 from kvrelay.services.worker.base import Worker
 from kvrelay.services.worker.load import Engine

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from kvrelay.errors import StartError
 from kvrelay.options.listen import Listen
-from kvrelay.services.lifecycle import REPORT_FD_VARIABLE
+from kvrelay.preflight.termination import REPORT_FD_VARIABLE
 from kvrelay.services.network import bind
 
 _PR_SET_PDEATHSIG = 1

@@ -11,8 +11,9 @@ from kvrelay.engine.step import Plan, Results
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.sender import Sender, State, Write
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.network import Outbox, open_channel
+from kvrelay.services.network import open_channel
 from kvrelay.services.ranks.parts import Outlets
+from kvrelay.services.streams import Outbox
 from kvrelay.services.worker import handoff_wire, wire
 from kvrelay.services.worker.base import Worker
 from kvrelay.services.worker.load import Engine

@@ -11,8 +11,9 @@ from kvrelay.services.router.admission import admit, off_the_loop, tokenize
 from kvrelay.services.router.dispatch import Dispatcher
 from kvrelay.services.router.feed import FeedService
 from kvrelay.services.router.fleet import Fleet
-from kvrelay.services.router.generation import Generation, Send
+from kvrelay.services.router.generation import Generation
 from kvrelay.services.router.model import ServedModel
+from kvrelay.services.router.readers import Send
 from kvrelay.services.router.statuses import errors_as_status
 from kvrelay.services.telemetry.monitor import Call, Monitor
 

@@ -19,8 +19,6 @@ from kvrelay.services.router.peer import Peer
 from kvrelay.services.router.placement import Placer
 from kvrelay.services.router.readers import Readers
 
-__all__ = ["Dispatcher", "Flight"]
-
 _DIRECTORY_LAG_S = 10.0  # a queued prompt is listed only once it has been computed
 _MAX_FAILED_HANDOFFS = 2  # then decode computes the prompt
 # Requests that have lost this many workers start again one at a time, each until it has yielded a

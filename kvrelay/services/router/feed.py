@@ -9,8 +9,8 @@ from typing import Any
 
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc
-from kvrelay.services.network import FEED_KEY, FEED_WINDOW, converse
-from kvrelay.services.router.generation import Response, Send
+from kvrelay.services.router.readers import Response, Send
+from kvrelay.services.streams import FEED_KEY, FEED_WINDOW, converse
 
 _SMALL_BYTES = 4 << 10
 _BATCH_ENTRIES = 1024

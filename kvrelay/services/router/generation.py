@@ -7,12 +7,11 @@ from functools import partial
 from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.admission import Admitted, off_the_loop
-from kvrelay.services.router.dispatch import Dispatcher, Flight
+from kvrelay.services.router.dispatch import Dispatcher
+from kvrelay.services.router.flight import Flight
 from kvrelay.services.router.readers import Response, Send
 from kvrelay.services.router.reply import Reply
 from kvrelay.services.telemetry.monitor import Call
-
-__all__ = ["Generation", "Response", "Send"]
 
 _MAX_FLIGHTS = 128  # at a time, so that one batch does not fill every queue
 _MAX_MESSAGE_TOKENS = 256

@@ -5,9 +5,9 @@ import asyncio
 import grpc
 
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.network import Outbox
 from kvrelay.services.router.model import ServedModel
 from kvrelay.services.router.placement import Candidate
+from kvrelay.services.streams import Outbox
 
 _STATUS_TIMEOUT_S = 2.0
 

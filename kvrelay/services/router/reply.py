@@ -4,11 +4,11 @@ import secrets
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.admission import Admitted, Prompt
+from kvrelay.services.router.readers import Response
 from kvrelay.text.detokenizer import Detokenizer
 from kvrelay.text.reader import Parts
 from kvrelay.text.stops import StopMatcher
 
-Response = inference_pb2.GenerateResponse
 _STOP = inference_pb2.FINISH_REASON_STOP
 
 

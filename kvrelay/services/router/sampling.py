@@ -7,15 +7,8 @@ from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router import limits
 from kvrelay.services.router.limits import check_range, check_size, check_token_ids
 from kvrelay.services.router.model import ServedModel
+from kvrelay.text.ranges import SAMPLING_RANGES
 
-_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-}
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _MAX_BIAS = 100
 _NOT_FOR_WORKERS = ("n", "allowed_token_ids", "bad_words", "structured_output")
@@ -33,7 +26,7 @@ def complete_sampling(
     for name in _NOT_FOR_WORKERS:
         sampling.ClearField(name)  # type: ignore[arg-type]
 
-    for name, (low, high) in _RANGES.items():
+    for name, (low, high) in SAMPLING_RANGES.items():
         check_range(name, getattr(sampling, name), low, high)
     for name in ("logprobs", "prompt_logprobs"):
         check_range(name, getattr(sampling, name), 0, max_logprobs)

@@ -23,7 +23,7 @@ from kvrelay.engine.step import Plan, Results
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.lifecycle import Reporter
-from kvrelay.services.network import converse
+from kvrelay.services.streams import converse
 from kvrelay.services.telemetry.health import HealthCheck
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.ticks import ticks
@@ -144,6 +144,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             self.complete(plan, tokens)
             self._steps_done += 1
             self.advance_handoffs()
+            await asyncio.sleep(0)  # the reports go out before the next step takes the core
 
     def _progress(self) -> tuple[int, int] | None:
         """Changes for as long as a step is being worked on. None while there is no step."""
