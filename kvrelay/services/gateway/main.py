@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -20,9 +21,19 @@ from kvrelay.services.security import policy
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, terminated: asyncio.Future[Any]) -> None:
+        super().__init__(config)
+        self._terminated = terminated
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # run_service handles them
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. Only the Date header needs a tick."""
+        while not self._terminated.done():
+            await self.on_tick(0)
+            await asyncio.wait([self._terminated], timeout=1)
 
 
 async def run_gateway(
@@ -58,14 +69,14 @@ async def run_gateway(
     )
     config.load()
     warn_if_open(host)
-    server, terminated = _Server(config), reporter.terminated()
+    terminated = asyncio.ensure_future(reporter.terminated())
+    server = _Server(config, terminated)
     reporter.ready(join_address(host, copies.listener.getsockname()[1]))
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(server.serve([copies.listener]))
         watching = tasks.create_task(copies.watch())
-        await terminated
+        await terminated  # the server then takes no new connection, and waits for open requests
         watching.cancel()
-        server.should_exit = True  # takes no new connection, and waits for open requests
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await asyncio.gather(serving, copies.stop())
