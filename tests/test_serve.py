@@ -17,17 +17,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.cli.supervisor import Supervisor
-from support.processes import (
-    ANY_PORTS,
-    KVRELAY,
-    Process,
-    Reply,
-    Served,
-    eventually,
-    free_port,
-    is_gone,
-    run_kvrelay,
-)
+from support.front import Reply, eventually
+from support.processes import ANY_PORTS, KVRELAY, Process, Served, free_port, is_gone, run_kvrelay
 from support.tiny import edit_json
 
 SMALL = ["--kv-cache-tokens", 512]
@@ -51,9 +42,12 @@ def test_the_summarys_curl_line_works(served):
 
 
 def test_workers_have_their_own_cores_and_every_socket_is_on_loopback(served):
-    prefill, decode = (os.sched_getaffinity(worker["pid"]) for worker in served.workers())
+    pids = [served.worker(role)["pid"] for role in ("prefill", "decode")]
+    prefill, decode = map(os.sched_getaffinity, pids)
     assert prefill | decode == os.sched_getaffinity(0)
     assert not prefill & decode or len(prefill | decode) == 1
+    others = [c for c in children(served.process) if c.pid not in pids]
+    assert [os.sched_getaffinity(child.pid) for child in others] == [prefill] * 3
     hosts = {c.laddr.ip for child in children(served.process) for c in child.net_connections()}
     assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

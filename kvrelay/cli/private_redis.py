@@ -8,7 +8,9 @@ from kvrelay.cli.supervisor import Supervisor
 from kvrelay.services.network import bind, join_address
 
 
-def start_redis(supervisor: Supervisor, folder: Path, host: str | None) -> str | None:
+def start_redis(
+    supervisor: Supervisor, folder: Path, host: str | None, cores: list[int]
+) -> str | None:
     """Returns its URL, or None if there is no server. `host` is where other nodes reach it."""
     if (server := find_redis_server()) is None:
         return None
@@ -21,6 +23,6 @@ def start_redis(supervisor: Supervisor, folder: Path, host: str | None) -> str |
         settings = f"bind {host}\nport {port}\nrequirepass {password}"
     (folder / "redis.conf").write_text(settings + "\n")
     arguments = ["--unixsocket", str(socket), "--dir", str(folder), "--save", "", "--hz", "2"]
-    supervisor.start("redis", [server, str(folder / "redis.conf"), *arguments])
+    supervisor.start("redis", [server, str(folder / "redis.conf"), *arguments], cores)
     supervisor.watch(until=socket.exists, poll_s=0.01)
     return url

@@ -14,7 +14,7 @@ from kvrelay.cli.display import Display, summary
 from kvrelay.cli.private_redis import start_redis
 from kvrelay.cli.ray.cluster import RayCluster
 from kvrelay.cli.supervisor import Child, Supervisor
-from kvrelay.cli.workers import Place, places_here, places_on_ray, share_a_core
+from kvrelay.cli.workers import Place, beside_prefill, places_here, places_on_ray, share_a_core
 from kvrelay.directory import schema
 from kvrelay.options.api import REDIS_URL_VARIABLE, ClusterSecurity
 from kvrelay.options.declare import read, spell
@@ -25,7 +25,6 @@ from kvrelay.services.network import is_wildcard, join_address
 from kvrelay.services.telemetry.tracing import open_tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ANYWHERE = Place()
 _HUNG_CHILD_MARGIN_S = 22.0  # routers give up on it first, and it may yet come back
 _MAX_SOCKET_FOLDER_CHARS = 70  # a Unix socket's whole path must fit in 108 bytes
 
@@ -43,7 +42,7 @@ def serve(args: argparse.Namespace) -> None:
     logging.getLogger("kvrelay").addHandler(logging.StreamHandler())
     logging.getLogger("kvrelay").setLevel(logging.INFO)
     display = Display()
-    security.check(args)
+    security.check(args)  # before anything slow
     open_tracer(args.otlp_traces_endpoint)  # or the router would fail after the model has loaded
     ray = RayCluster(args) if args.distributed_executor_backend == "ray" else None
     if ray and (notice := ray.fit(args.prefill_workers, args.decode_workers)):
@@ -86,7 +85,8 @@ def _launch(
         places = places_on_ray(checked, ray)
     else:
         places = places_here(checked, folder, borrow_cores=args.borrow_cores)
-    redis_url = args.redis_url or start_redis(supervisor, folder, ray.address if ray else None)
+    aside, host = beside_prefill(checked, places), ray.address if ray else None
+    redis_url = args.redis_url or start_redis(supervisor, folder, host, aside.cores)
     if not redis_url:
         display.say(
             "No redis-server or valkey-server was found, so this runs without Redis. "
@@ -96,7 +96,7 @@ def _launch(
     cluster = read(args, ClusterSecurity).for_new_cluster()
     settled: dict[type, object] = {type(o): o for o in (checked.text, public, cluster)}
 
-    def start(name: str, service: str, arguments: list[str], place: Place = _ANYWHERE) -> Child:
+    def start(name: str, service: str, arguments: list[str], place: Place) -> Child:
         if service in checked.plan.sizes:
             settled[EngineOptions] = checked.options_for(service)
             settled[RankOptions] = checked.plan.setup.parallel.of_role(service)
@@ -134,10 +134,10 @@ def _launch(
     arguments = [f"--host={args.host}", f"--grpc-port={args.grpc_port}"]
     arguments += [f"--advertise-host={reachable}"]
     arguments += [f"--worker={worker.address}" for worker in workers]
-    router = start("router", "router", arguments)
+    router = start("router", "router", arguments, aside)
     supervisor.watch(until=lambda: router.address)
     arguments = [f"--host={args.host}", f"--port={args.port}", f"--router={router.address}"]
-    gateway = start("gateway", "gateway", arguments)
+    gateway = start("gateway", "gateway", arguments, aside)
     supervisor.watch(until=lambda: gateway.address)
 
     scheme = "https://" if public.ssl_certfile else "http://"

@@ -47,6 +47,12 @@ def places_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[P
     return [replace(place, environment=own) for place, own in zip(places, ring, strict=True)]
 
 
+def beside_prefill(checked: Checked, places: list[Place]) -> Place:
+    """For the router, the gateway and Redis. On decode's cores they would make its gaps uneven."""
+    pairs = zip(checked.plan.roles, places, strict=True)
+    return Place(cores=[core for role, place in pairs if role == "prefill" for core in place.cores])
+
+
 def share_a_core(places: list[Place]) -> bool:
     cores = [core for place in places for core in place.cores]
     return len(set(cores)) < len(cores)
