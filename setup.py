@@ -1,5 +1,7 @@
 """Builds the CPU kernels, one library an instruction set. The rest is in pyproject.toml."""
 
+import copy
+import os
 import platform
 from pathlib import Path
 
@@ -13,15 +15,21 @@ FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-pthread"]
 TARGETS = {"portable": []}
 if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma"]
-    TARGETS["avx512bf16"] = ["-mfma", *(f"-mavx512{part}" for part in "f bw dq vl bf16".split())]
+    TARGETS["avx512"] = ["-mfma", *(f"-mavx512{part}" for part in "f bw dq vl".split())]
+    TARGETS["avx512bf16"] = [*TARGETS["avx512"], "-mavx512bf16"]
 
 
-class BuildInTurn(build_ext):
-    """The libraries share a source file, and so an object file: they cannot build side by side."""
+class BuildSideBySide(build_ext):
+    """The libraries share a source file, so each needs a folder of its own for the object file."""
 
     def build_extensions(self):
-        self.parallel = None
+        self.parallel = len(os.sched_getaffinity(0))
         super().build_extensions()
+
+    def build_extension(self, ext):
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
 
 
 setup(
@@ -37,6 +45,6 @@ setup(
         )
         for name, flags in TARGETS.items()
     ],
-    cmdclass={"build_ext": BuildInTurn},
+    cmdclass={"build_ext": BuildSideBySide},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

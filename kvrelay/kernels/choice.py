@@ -25,6 +25,7 @@ _NO_TRITON = "Triton is not installed. Install kvrelay with its [cuda] extra"
 # Fastest first, each with the processor features that it needs.
 NATIVE = {
     "cpu-avx512bf16": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"},
+    "cpu-avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "cpu-avx2": {"avx2", "fma"},
     "cpu-portable": set(),
 }

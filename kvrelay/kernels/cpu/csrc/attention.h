@@ -41,8 +41,7 @@ class Attention {
     team.run(step.spans, [&](int64_t span) { kv_.write(step.span[span]); });
     const std::vector<Task> tasks = plan(team.size());
     const int64_t count = tasks.size();
-    // Threads claim tasks in turn, so this one's next is likely a team's size further on.
-    team.run(count, [&](int64_t i) { attend(tasks[i], tasks[std::min(i + team.size(), count - 1)]); });
+    team.run(count, [&](int64_t i) { attend(tasks[i], tasks[std::min(i + 1, count - 1)]); });
   }
 
  private:
@@ -119,8 +118,11 @@ class Attention {
          page += kBlockPages) {
       const Block block = block_at(page, task, next);
       for_tiles(rows, [&](auto height, int64_t r, int64_t tile) {
-        absorb<height()>(block, queries + r * dims, softmax + r, outputs + r * dims,
-                         tile == 0 && kv_.is_readable_in_place());
+        if (tile == 0 && kv_.is_readable_in_place()) {
+          absorb<height(), true>(block, queries, softmax, outputs);
+        } else {
+          absorb<height(), false>(block, queries + r * dims, softmax + r, outputs + r * dims);
+        }
       });
     }
 
@@ -131,10 +133,9 @@ class Attention {
     }
   }
 
-  // Folds one key block into the outputs of a few queries. `cold`: nothing has read it yet.
-  template <int Height>
-  void absorb(const Block& block, const Operand* queries, Softmax* softmax, float* outputs,
-              bool cold) const {
+  // Folds one key block into the outputs of a few queries. `Cold`: nothing has read it yet.
+  template <int Height, bool Cold>
+  void absorb(const Block& block, const Operand* queries, Softmax* softmax, float* outputs) const {
     alignas(64) float scores[Height * kBlockKeys];
     alignas(64) Operand weights[Height * kBlockKeys];
     const int64_t dims = kv_.dims, value_dims = kv_.value_dims, tile_bytes = kv_.key_bytes;
@@ -148,7 +149,7 @@ class Attention {
         keys[v] = block.keys[key / kPageTokens] + key % kPageTokens * 4;
       }
       for (int64_t d = 0, at = 0; d < dims; d += kPack, at += kPageTokens * 4) {
-        if (cold) {
+        if (Cold) {
           UNROLLED for (const char* key : keys) __builtin_prefetch(key + tile_bytes + at, 0, 2);
         }
         tile.step(queries + d, dims, [&](int column) INLINED { return keys[column / kLanes] + at; });
@@ -157,9 +158,8 @@ class Attention {
     });
 
     float fade[Height];
-    UNROLLED for (int r = 0; r < Height; ++r) {
-      fade[r] = weigh(block, end, scores + r * kBlockKeys, softmax[r], weights + r * kBlockKeys);
-    }
+    for (int r = 0; r < Height; ++r) mask(block, end, softmax[r].position, scores + r * kBlockKeys);
+    weigh<Height>(block.begin, end, scores, softmax, weights, fade);
 
     for_columns<Height>(0, value_dims, [&](auto vecs, int64_t first) INLINED {
       constexpr int kBytes = vecs() * kLanes * 4;
@@ -172,7 +172,7 @@ class Attention {
         const char* next = block.ahead[key / kPageTokens] + first * 4;
         const int64_t stop = std::min(block.end, key + kPageTokens);
         for (int64_t at = 0; key < stop; key += kPack, at += value_dims * 4) {
-          if (cold) {
+          if (Cold) {
             UNROLLED for (int i = 0; i < kBytes; i += 64) {
               __builtin_prefetch(next + at + i, 0, 2);
             }
@@ -185,35 +185,43 @@ class Attention {
     });
   }
 
-  // Turns one query's scores into weights. Returns the factor for what it had summed before.
-  INLINE float weigh(const Block& block, int64_t end, float* scores, Softmax& softmax,
-                     Operand* weights) const {
-    const int32_t first = first_key(softmax.position) - block.base;
-    const int32_t last = softmax.position - block.base;
-    const auto mask = [&](int32_t key) INLINED {
+  // Hides the keys that a query at this position does not see.
+  INLINE void mask(const Block& block, int64_t end, int64_t position, float* scores) const {
+    const int32_t first = first_key(position) - block.base, last = position - block.base;
+    const auto hide = [&](int32_t key) INLINED {
       const Ints keys = lane_numbers() + key, seen = (keys >= first) & (keys <= last);
       store(scores + key, seen ? load(scores + key) : splat(-INFINITY));
     };
-    for (int64_t key = block.begin; key < std::min<int64_t>(first, end); key += kLanes) mask(key);
+    for (int64_t key = block.begin; key < std::min<int64_t>(first, end); key += kLanes) hide(key);
     for (int64_t key = end - kLanes; key >= block.begin && key + kLanes > last + 1; key -= kLanes) {
-      mask(key);
+      hide(key);
     }
+  }
 
-    Vec peaks = splat(softmax.peak);
-    for (int64_t key = block.begin; key < end; key += kLanes) {
-      peaks = larger(peaks, load(scores + key));
+  // Turns scores into weights, and gives the factor for what each query had summed before. The
+  // queries go side by side, because each one's arithmetic is a chain that waits for itself.
+  template <int Height>
+  static INLINE void weigh(int64_t begin, int64_t end, const float* scores, Softmax* softmax,
+                           Operand* weights, float* fades) {
+    Vec peak[Height], total[Height];
+    UNROLLED for (int r = 0; r < Height; ++r) peak[r] = splat(softmax[r].peak);
+    for (int64_t key = begin; key < end; key += kLanes) {
+      UNROLLED for (int r = 0; r < Height; ++r) peak[r] = larger(peak[r], load(scores + r * kBlockKeys + key));
     }
-    const float peak = lane_max(peaks);
-    const Vec fade = pow2(splat(softmax.peak - peak));
-    Vec total = softmax.total * fade;
-    for (int64_t key = block.begin; key < end; key += kLanes) {
-      const Vec weight = Format::operand_pow2(load(scores + key) - peak);
-      total += weight;
-      Format::store_operands(weights + key, weight);
+    UNROLLED for (int r = 0; r < Height; ++r) {
+      peak[r] = splat(lane_max(peak[r]));
+      const Vec fade = pow2(softmax[r].peak - peak[r]);
+      total[r] = softmax[r].total * fade;
+      fades[r] = fade[0], softmax[r].peak = peak[r][0];
     }
-    softmax.total = total;
-    softmax.peak = peak;
-    return fade[0];
+    for (int64_t key = begin; key < end; key += kLanes) {
+      UNROLLED for (int r = 0; r < Height; ++r) {
+        const Vec weight = Format::operand_pow2(load(scores + r * kBlockKeys + key) - peak[r]);
+        total[r] += weight;
+        Format::store_operands(weights + r * kBlockKeys + key, weight);
+      }
+    }
+    UNROLLED for (int r = 0; r < Height; ++r) softmax[r].total = total[r];
   }
 
   const KvTiles<Format> kv_;

@@ -85,7 +85,7 @@ struct Nf4 {
 
   INLINE Vec value(Words codes, int i, Words) const {
     const Words code = from_input<4>(codes, i);
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
     return _mm512_permutexvar_ps((__m512i)code, load(levels));
 #elif defined(__AVX2__)
     const Vec low = _mm256_permutevar8x32_ps(load(levels), (__m256i)code);

@@ -6,7 +6,7 @@
 namespace {
 
 template <class Format>
-void execute(Team& team, const Op& op, const Step& step) {
+void execute(Team& team, const Op& op, const Op* end, const Step& step) {
   const int64_t rows = op.sampled ? step.sampled : step.tokens;
   if (rows == 0) return;
   team.muster();
@@ -27,7 +27,7 @@ void execute(Team& team, const Op& op, const Step& step) {
       return for_rows(team, rows, [&](int64_t row) { gate_row(op, row); });
     case kLinear:
     case kSwiGlu:
-      return linear<Format>(team, op, rows);
+      return linear<Format>(team, op, end, rows);
     case kExperts:
       return mix_experts<Format>(team, op, rows);
     case kAttention:
@@ -53,6 +53,6 @@ EXPORT void kvrelay_close(Team* team) { delete team; }
 EXPORT void kvrelay_run(Team* team, int64_t bfloat16, const Op* ops, int64_t count, const Step* step) {
   const auto run = bfloat16 ? execute<BFloat16> : execute<Float32>;
   team->begin_step();
-  for (int64_t i = 0; i < count; ++i) run(*team, ops[i], *step);
+  for (int64_t i = 0; i < count; ++i) run(*team, ops[i], ops + count, *step);
   team->end_step();
 }

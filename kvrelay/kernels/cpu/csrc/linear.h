@@ -1,5 +1,6 @@
 // Products with packed matrices, with the bias, the residual and SwiGLU applied on the way out.
 #pragma once
+#include <tuple>
 #include <vector>
 
 #include "panels.h"
@@ -19,45 +20,78 @@ class Products {
   using Operand = typename Format::Operand;
   static constexpr int64_t kBlockRows = 132;
 
-  // A block of a product's rows, times a run of its panels.
+  // A block of a product's rows, times one panel.
   struct Task {
     const Product* product;
-    int64_t first, rows, panel, end;
+    int64_t first, rows, panel;
+    const char* then;  // the panel that its thread is likely to need next
+
+    const char* weights() const { return panel_at<Format>(*product->matrix, panel); }
+  };
+
+  // The rows that a thread staged last, which its next task mostly needs again.
+  struct Stage {
+    Scratch memory;
+    Staged<Operand> rows;
+    std::tuple<int64_t, const float*, const int32_t*, const int32_t*, int64_t, int64_t, int64_t> source;
   };
 
  public:
-  static void run(Team& team, const std::vector<Product>& products) {
+  // `later` are the products that come next, if those are known.
+  static void run(Team& team, const std::vector<Product>& products, const std::vector<Product>& later = {}) {
+    static std::atomic<int64_t> calls;
     thread_local std::vector<Task> tasks;
     tasks.clear();
-    const bool plenty = int64_t(products.size()) >= 4 * team.size();
-    for (const Product& product : products) {
-      const int64_t panels = ceil_div(product.matrix->outputs, kPanel), rows = product.rows;
-      const int64_t blocks = ceil_div(rows, kBlockRows);
-      const int64_t shares = plenty ? 1 : std::min<int64_t>(panels, team.size());
-      for (int64_t b = 0; b < blocks; ++b) {
-        const int64_t first = cut(rows, blocks, b), count = cut(rows, blocks, b + 1) - first;
-        for (int64_t s = 0; s < shares; ++s) {
-          tasks.push_back({&product, first, count, cut(panels, shares, s), cut(panels, shares, s + 1)});
+    int64_t blocks = 0;
+    for (const Product& product : products) blocks = std::max(blocks, ceil_div(product.rows, kBlockRows));
+    for (int64_t b = 0; b < blocks; ++b) {
+      for (const Product& product : products) {
+        const int64_t own = ceil_div(product.rows, kBlockRows), first = cut(product.rows, own, b);
+        const int64_t rows = cut(product.rows, own, b + 1) - first;
+        for (int64_t panel = 0; b < own && panel < panels_of(product); ++panel) {
+          tasks.push_back({&product, first, rows, panel, nullptr});
         }
       }
     }
-    team.run(tasks.size(), [all = tasks.data()](int64_t i) { work(all[i]); });
+    const int64_t count = tasks.size();
+    for (int64_t i = 0; i < count; ++i) tasks[i].then = tasks[std::min(i + 1, count - 1)].weights();
+    for (int seat = 0; seat < team.size() && !later.empty(); ++seat) {
+      tasks[team.first_task(count, seat + 1) - 1].then = first_panel(team, seat, later);
+    }
+    team.run(count, [all = tasks.data(), call = ++calls](int64_t i) { work(all[i], call); });
   }
 
  private:
-  static void work(const Task& task) {
-    thread_local Scratch memory, up_memory;
-    const Matrix &matrix = *task.product->matrix, *up = task.product->up;
-    const Staged<Operand> a = stage(task, matrix, memory);
-    const bool alike = !up || (up->order == matrix.order && up->group == matrix.group);
-    const Staged<Operand> for_up = alike ? a : stage(task, *up, up_memory);
+  static int64_t panels_of(const Product& product) { return ceil_div(product.matrix->outputs, kPanel); }
+
+  static const char* first_panel(const Team& team, int seat, const std::vector<Product>& products) {
+    int64_t panels = 0;
+    for (const Product& product : products) panels += panels_of(product);
+    int64_t panel = team.first_task(panels * ceil_div(products[0].rows, kBlockRows), seat) % panels;
+    const Product* product = products.data();
+    while (panel >= panels_of(*product)) panel -= panels_of(*product++);
+    return panel_at<Format>(*product->matrix, panel);
+  }
+
+  static void work(const Task& task, int64_t call) {
+    thread_local Stage stages[2];
+    const Product& product = *task.product;
+    const Matrix &matrix = *product.matrix, *up = product.up;
+    const auto staged = [&](const Matrix& of, Stage& last) {
+      const decltype(last.source) source{call,     product.in.at + of.in_offset, product.pick, of.order,
+                                         of.group, of.inputs,                    task.first};
+      if (source != last.source) last.rows = stage(task, of, last.memory), last.source = source;
+      return last.rows;
+    };
     alignas(64) float sums[kBlockRows * kPanel], up_sums[kBlockRows * kPanel];
-    for (int64_t panel = task.panel; panel < task.end; ++panel) {
-      multiply_panel<Format>(matrix, panel, a, sums);
-      if (up) multiply_panel<Format>(*up, panel, for_up, up_sums);
-      for (int64_t r = 0; r < task.rows; ++r) {
-        finish(*task.product, panel * kPanel, task.first + r, sums + r * kPanel, up_sums + r * kPanel);
-      }
+    multiply_panel<Format>(matrix, task.panel, staged(matrix, stages[0]), sums,
+                           up ? panel_at<Format>(*up, task.panel) : task.then);
+    if (up) {
+      const bool alike = up->order == matrix.order && up->group == matrix.group;
+      multiply_panel<Format>(*up, task.panel, staged(*up, stages[!alike]), up_sums, task.then);
+    }
+    for (int64_t r = 0; r < task.rows; ++r) {
+      finish(product, task.panel * kPanel, task.first + r, sums + r * kPanel, up_sums + r * kPanel);
     }
   }
 
@@ -99,14 +133,20 @@ class Products {
   }
 };
 
-template <class Format>
-void linear(Team& team, const Op& op, int64_t rows) {
-  thread_local std::vector<Product> products;
+inline void list_products(const Op& op, int64_t rows, std::vector<Product>& products) {
   const auto* matrices = static_cast<const Matrix*>(op.details);
-  products.clear();
   if (op.kind == kSwiGlu) products.push_back({matrices, matrices + 1, op.in[0], op.out, {}, rows});
   for (int64_t i = 0; op.kind == kLinear && i < op.count; ++i) {
     products.push_back({matrices + i, nullptr, op.in[0], op.out, op.in[1], rows});
   }
-  Products<Format>::run(team, products);
+}
+
+// `end` is that of the list that holds `op`.
+template <class Format>
+void linear(Team& team, const Op& op, const Op* end, int64_t rows) {
+  thread_local std::vector<Product> products, later;
+  products.clear(), later.clear();
+  list_products(op, rows, products);
+  for (const Op* next = &op + 1; next < end && later.empty(); ++next) list_products(*next, rows, later);
+  Products<Format>::run(team, products, later);
 }

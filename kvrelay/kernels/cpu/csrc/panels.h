@@ -9,7 +9,19 @@ constexpr int64_t kLinesAhead = 32;        // how far a lone tile prefetches
 // A tile this low is alone, and reads each weight once. Kept out of the outer caches, the weights
 // leave there what the services need between two steps.
 template <int Height>
-constexpr int kLocality = Height < 3 ? 0 : 2;
+INLINE void prefetch_weights(const char* line) {
+  if (Height < 3 && kBypassIsFree) __builtin_prefetch(line, 0, 0);
+  else __builtin_prefetch(line, 0, 2);
+}
+
+template <class Format>
+const char* panel_at(const Matrix& matrix, int64_t panel) {
+  const int64_t bits = matrix.codec == kInt8 || matrix.codec == kFp8 ? 8 : 4;
+  const int64_t lines = matrix.codec == kDense
+                            ? ceil_div(matrix.inputs, Format::kPack)
+                            : ceil_div(matrix.inputs, matrix.group) * (1 + matrix.group * bits / 32);
+  return matrix.data + panel * lines * kLineBytes;
+}
 
 template <class Operand>
 struct Staged {
@@ -21,21 +33,22 @@ template <class Format>
 class DensePanel {
   using Operand = typename Format::Operand;
   static constexpr int kPack = Format::kPack;
-  static constexpr int64_t kRunWords = 1024;  // these and a block of rows stay in the L2 cache
 
  public:
-  static void multiply(const Matrix& matrix, int64_t panel, Staged<Operand> a, float* sums) {
-    const int64_t words = ceil_div(matrix.inputs, kPack);
-    const int64_t tiles = ceil_div(a.rows, kTileRows), runs = ceil_div(words, kRunWords);
-    for (int64_t run = 0; run < runs; ++run) {
-      const int64_t word = cut(words, runs, run), count = cut(words, runs, run + 1) - word;
-      const char* b = matrix.data + (panel * words + word) * kLineBytes;
-      // The tiles share the fetching of the next run, so that memory and arithmetic overlap.
-      // A lone tile reads each word once, and only needs to stay a little ahead of itself.
-      const int64_t pace = ceil_div(kLineBytes, tiles);
-      const char* ahead = b + (tiles == 1 ? kLinesAhead : count) * kLineBytes;
+  // The tiles take a run of words at a time, and share the fetching of the next run, so that memory
+  // and arithmetic overlap. After the last comes `then`.
+  static void multiply(const Matrix& matrix, int64_t panel, Staged<Operand> a, float* sums,
+                       const char* then) {
+    const int64_t words = ceil_div(matrix.inputs, kPack), tiles = ceil_div(a.rows, kTileRows);
+    // Few rows wait for memory, and keep a run in the L1 cache. Many keep it in the L2 cache.
+    const int64_t most = tiles == 1 ? (kBypassIsFree ? 32 : 64) : tiles <= 4 ? 96 : 1024;
+    const int64_t length = ceil_div(words, ceil_div(words, most)), pace = ceil_div(kLineBytes, tiles);
+    const char* b = panel_at<Format>(matrix, panel);
+    for (int64_t word = 0; word < words; word += length, b += length * kLineBytes) {
+      const int64_t count = std::min(length, words - word);
+      const char* ahead = word + count < words ? b + count * kLineBytes : then;
       for_tiles(a.rows, [&](auto height, int64_t row, int64_t t) {
-        sweep<height()>(a.at + row * a.stride + word * kPack, a.stride, b, count, run > 0,
+        sweep<height()>(a.at + row * a.stride + word * kPack, a.stride, b, count, word > 0,
                         sums + row * kPanel, ahead + t * pace * count, pace);
       });
     }
@@ -43,8 +56,8 @@ class DensePanel {
 
  private:
   template <int Height>
-  static void sweep(const Operand* a, int64_t stride, const char* b, int64_t count, bool resume,
-                    float* sums, const char* ahead, int64_t pace) {
+  static NOT_INLINED void sweep(const Operand* a, int64_t stride, const char* b, int64_t count, bool resume,
+                                float* sums, const char* ahead, int64_t pace) {
     for_columns<Height>(0, kPanel, [&](auto vecs, int64_t first) INLINED {
       constexpr int kLines = ceil_div(vecs() * kLanes, 16);
       Tile<Format, Height, vecs()> tile;
@@ -53,11 +66,9 @@ class DensePanel {
       });
       const char* fetch = ahead + pace * first / kPanel;
       for (int64_t w = 0; w < count; ++w, fetch += pace) {
-        __builtin_prefetch(fetch, 0, kLocality<Height>);
+        prefetch_weights<Height>(fetch);
         if (pace > 64) {
-          UNROLLED for (int line = 1; line < kLines; ++line) {
-            __builtin_prefetch(fetch + line * (pace / 4), 0, kLocality<Height>);
-          }
+          UNROLLED for (int line = 1; line < kLines; ++line) prefetch_weights<Height>(fetch + line * (pace / 4));
         }
         tile.step(a + w * kPack, stride,
                   [&](int column) INLINED { return b + w * kLineBytes + (first + column) * 4; });
@@ -125,7 +136,7 @@ class QuantizedPanel {
       constexpr int kVecs = vecs();
       const auto prefetch = [](const char* line) INLINED {
         UNROLLED for (int i = 0; i < kVecs * kLanes * 4; i += 64) {
-          __builtin_prefetch(line + kLinesAhead * kLineBytes + i, 0, kLocality<Height>);
+          prefetch_weights<Height>(line + kLinesAhead * kLineBytes + i);
         }
       };
       const Operand* x = a.at;
@@ -194,11 +205,11 @@ class QuantizedPanel {
 
 template <class Format>
 void multiply_panel(const Matrix& matrix, int64_t panel, Staged<typename Format::Operand> a,
-                    float* sums) {
+                    float* sums, const char* then) {
   using Quantized = QuantizedPanel<
       std::conditional_t<std::is_same_v<typename Format::Operand, float>, Float32, Format>>;
   switch (matrix.codec) {
-    case kDense: return DensePanel<Format>::multiply(matrix, panel, a, sums);
+    case kDense: return DensePanel<Format>::multiply(matrix, panel, a, sums, then);
     case kInt8: return Quantized::template multiply<Integers<8>>(matrix, panel, a, sums);
     case kInt4: return Quantized::template multiply<Integers<4>>(matrix, panel, a, sums);
     case kFp8: return Quantized::template multiply<Fp8>(matrix, panel, a, sums);

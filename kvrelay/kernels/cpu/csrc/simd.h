@@ -14,9 +14,10 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#define NOT_INLINED __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
@@ -24,6 +25,14 @@ constexpr int kLanes = 8, kAccumulators = 12;
 constexpr int kLanes = 4, kAccumulators = 24;
 #else
 constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+// Whether a prefetch that bypasses the outer caches is as fast as any other. On a Skylake Xeon it
+// gets 60% of the bandwidth.
+#if defined(__x86_64__)
+inline const bool kBypassIsFree = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool kBypassIsFree = false;
 #endif
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
@@ -45,9 +54,17 @@ INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Or the compiler may load it again for each use.
+INLINE Words in_register(Words words) {
+#if defined(__AVX2__)
+  asm("" : "+v"(words));
+#endif
+  return words;
+}
+
 // A byte in each lane.
 INLINE Words load_bytes(const void* from) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
   return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
@@ -75,7 +92,7 @@ INLINE void store_first(float* to, Vec v, int64_t valid) {
 }
 
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
@@ -89,7 +106,7 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }  // b where either is NaN
 
 INLINE float lane_sum(Vec v) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_reduce_add_ps(v);
 #else
   float sum = v[0];
@@ -99,7 +116,7 @@ INLINE float lane_sum(Vec v) {
 }
 
 INLINE float lane_max(Vec v) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_reduce_max_ps(v);
 #else
   float most = v[0];
@@ -133,15 +150,17 @@ INLINE Vec gated(Vec x, Vec gate) {
 }
 
 // A format says how weights and KV are stored: in 32-bit words that hold kPack neighbours along
-// the summed dimension. `Operand` is the type of the other factor of a product.
+// the summed dimension. `Operand` is the type of the other factor of a product. A word takes kParts
+// instructions, each on one `part` of it.
 struct Float32 {
-  static constexpr int kPack = 1;
+  static constexpr int kPack = 1, kParts = 1;
   using Stored = float;
   using Operand = float;
   static INLINE Stored narrow(float x) { return x; }
   static INLINE float widen(Stored x) { return x; }
   static INLINE void store_operands(Operand* to, Vec v) { store(to, v); }
   static INLINE Vec operand_pow2(Vec x) { return pow2(x); }
+  static INLINE Words part(Words b, int) { return b; }
   static INLINE Vec accumulate(Vec sum, const Operand* a, Words b) {
     return mul_add(splat(*a), (Vec)b, sum);
   }
@@ -160,6 +179,8 @@ struct BFloat16 {
   }
 #if defined(__AVX512BF16__)
   using Operand = uint16_t;
+  static constexpr int kParts = 1;
+  static INLINE Words part(Words b, int) { return b; }
   static INLINE void store_operands(Operand* to, Vec v) { store(to, _mm512_cvtneps_pbh(v)); }
   // As pow2, but good to 1e-4, since an operand is rounded to 4e-3.
   static INLINE Vec operand_pow2(Vec x) {
@@ -172,11 +193,12 @@ struct BFloat16 {
   }
 #else
   using Operand = float;
+  static constexpr int kParts = 2;
+  static INLINE Words part(Words b, int i) { return i ? b & 0xffff0000u : b << 16; }
   static INLINE void store_operands(Operand* to, Vec v) { store(to, v); }
   static INLINE Vec operand_pow2(Vec x) { return pow2(x); }
   static INLINE Vec accumulate(Vec sum, const Operand* a, Words b) {
-    sum = mul_add(splat(a[0]), (Vec)(b << 16), sum);
-    return mul_add(splat(a[1]), (Vec)(b & 0xffff0000u), sum);
+    return Float32::accumulate(sum, a, b);
   }
 #endif
 };

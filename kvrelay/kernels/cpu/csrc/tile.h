@@ -32,11 +32,16 @@ struct Tile {
   // One word of the summed dimension. `words(column)` is where that column's word lies.
   template <class Locate>
   INLINE void step(const typename Format::Operand* a, int64_t stride, const Locate& words) {
-    Words b[Vecs];
-    UNROLLED for (int v = 0; v < Vecs; ++v) b[v] = load<Words>(words(v * kLanes));
-    each([&](Vec& s, int r, int column) INLINED {
-      s = Format::accumulate(s, a + r * stride, b[column / kLanes]);
-    });
+    UNROLLED for (int part = 0; part < Format::kParts; ++part) {
+      Words b[Vecs];
+      UNROLLED for (int v = 0; v < Vecs; ++v) b[v] = in_register(Format::part(load<Words>(words(v * kLanes)), part));
+      each([&](Vec& s, int r, int column) INLINED {
+        s = Format::accumulate(s, a + r * stride, b[column / kLanes]);
+      });
+      ++a;
+      // Or the compiler keeps words and addresses for the next part, and runs out of registers.
+      if (Format::kParts > 1 && Height > 2) asm volatile("" : "+r"(a)::"memory");
+    }
   }
 };
 
