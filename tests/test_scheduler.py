@@ -4,8 +4,9 @@ from kvrelay.engine.cache import KvCache
 from kvrelay.engine.request import Finish, Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.kernels.groups import KvGroup
-from kvrelay.kvtransfer.messages import Grant, Reserve
+from kvrelay.kvtransfer.messages import Commit, Grant, Reserve
 from kvrelay.kvtransfer.receiver import Receiver
+from kvrelay.kvtransfer.sender import Sender
 
 
 def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b""):
@@ -96,3 +97,36 @@ def test_handoffs_and_local_requests_get_room_in_order_of_arrival():
     assert not scheduler.schedule()
     receiver.grant_pending()
     assert [type(message) for message in sent] == [Grant]
+
+
+def prefill(arrivals):
+    """Submits a prompt before each step. Returns the order of commits, and the tokens computed."""
+    scheduler, sent, committed = make(pages=200, step_tokens=4), [], []
+    port = SimpleNamespace(send=lambda _, message: sent.append(message), done=lambda *_, **__: None)
+    sender, arrivals = Sender(scheduler, port), list(enumerate(arrivals))
+    while arrivals or sender.handoffs:
+        if arrivals:
+            number, prompt = arrivals.pop(0)
+            sender.submit(Request(str(number), tuple(prompt), Sampling(1)), "decode")
+        sender.ask_ahead()
+        while sent:
+            if isinstance(message := sent.pop(0), Commit):
+                committed.append(int(message.request_id))
+            else:
+                sender.receive("decode", Grant(message.request_id, ()))
+        plan = scheduler.schedule()
+        sender.complete(plan, {chunk.request_id: [Token(9)] for chunk in plan})
+    return committed + [int(m.request_id) for m in sent], scheduler.prompt_tokens_computed
+
+
+def test_a_short_prompt_passes_a_long_one_that_has_begun():
+    assert prefill([range(40), range(100, 140), range(200, 204)]) == ([2, 0, 1], 84)
+
+
+def test_short_prompts_cannot_keep_a_long_one_waiting_for_ever():
+    order, _ = prefill([range(20), *([100 + n] * 4 for n in range(60))])
+    assert order.index(0) == 15  # those that came in its first 4 * (20 - 4) tokens of work
+
+
+def test_a_prompt_waits_for_the_pages_that_it_shares_with_a_longer_one():
+    assert prefill([range(40), [*range(20), 100, 101]]) == ([0, 1], 42)

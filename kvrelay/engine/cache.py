@@ -55,6 +55,11 @@ class KvCache:
         """How many of its tokens would not have to be computed, if it started now."""
         return self._hits(context)[0]
 
+    def key_after(self, context: Context, tokens: int) -> bytes | None:
+        """Of the page that follows so many tokens, if that can be shared."""
+        keys, place = self._keys(context), tokens // self.page_tokens
+        return keys[place] if place < len(keys) else None
+
     def admit(self, context: Context, spare: int) -> bool:
         """Takes the longest prefix hit and pages for the rest, or nothing if they do not fit."""
         hit, context.shared_tokens = self._hits(context)

@@ -15,6 +15,7 @@ class Context:
     tokens: list[int]
     chain: KeyChain
     arrival: int  # lower is earlier
+    due: int = 0  # of two prompts, the lower goes first. Only a prefill worker tells them apart
     tables: list[list[int]] = field(default_factory=list)  # empty while it holds no pages
     scheduled: int = 0  # runs ahead of `computed` while a step is in flight
     computed: int = 0

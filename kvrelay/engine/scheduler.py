@@ -5,6 +5,7 @@ step may be scheduled before the first completes; steps complete in order. A sch
 `runs_ahead` also gives that second step the tokens that the first has yet to draw.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -45,6 +46,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting[request.id] = self.cache.open(request)
 
+    def add_by_due(self, context: Context) -> None:
+        line = sorted([*self.waiting.values(), context], key=lambda c: c.due)
+        self.waiting = {c.request.id: c for c in line}
+
     def adopt(self, context: Context, token: Token, cached_tokens: int) -> Output:
         """Goes on with a request whose prompt and first token were computed elsewhere."""
         context.cached_tokens = cached_tokens
@@ -65,18 +70,13 @@ class Scheduler:
         """What a newcomer must leave available, so that it is not the next to be preempted."""
         return len(self.running)
 
-    @property
-    def backlog_tokens(self) -> int:
-        contexts = (*self.running.values(), *self.waiting.values())
-        return sum(max(0, len(context.tokens) - context.scheduled) for context in contexts)
-
     def next_in_line(self) -> Context | None:
         """Who gets room next: the earlier of the first waiting request and the first handoff."""
         first = next((c for c in self.waiting.values() if not self.cache.is_shut_out(c)), None)
         return min(filter(None, (first, self.asking)), key=lambda c: c.arrival, default=None)
 
     def schedule(self) -> Plan:
-        chunks = []
+        chunks: list[Chunk] = []
         budget, self._scored_rows = self.max_step_tokens, 0
         ready = [
             c
@@ -84,23 +84,30 @@ class Scheduler:
             if c.scheduled < len(c.tokens) or self._may_run_ahead(c)
         ]
         # Streams go before prompts, so that a long prompt cannot take their turn.
-        for context in sorted(ready, key=lambda c: len(c.tokens) - c.scheduled > 1):
+        for context in sorted(ready, key=lambda c: (len(c.tokens) - c.scheduled > 1, c.due)):
+            if context.due:
+                budget = self._start_waiting(chunks, budget, due_before=context.due)
             if self._may_take(context, budget) and context.tables and self._make_room(context):
                 chunks.append(self._take(context, budget))
                 budget -= len(chunks[-1].tokens)
+        self._start_waiting(chunks, budget)
+        self._steps_in_flight += bool(chunks)
+        return tuple(chunks)
+
+    def _start_waiting(self, chunks: list[Chunk], budget: int, due_before: float = math.inf) -> int:
+        """Returns the budget that is left."""
         while budget and self.waiting and self.has_free_seat:
             first = self.next_in_line()
             if not first or first is self.asking or not self._may_take(first, budget):
                 break
-            if not self.cache.admit(first, self.spare_pages):
+            if first.due >= due_before or not self.cache.admit(first, self.spare_pages):
                 break
             if first.cached_tokens is None:
                 first.cached_tokens = first.computed
             self.running[first.request.id] = self.waiting.pop(first.request.id)
             chunks.append(self._take(first, budget))
             budget -= len(chunks[-1].tokens)
-        self._steps_in_flight += bool(chunks)
-        return tuple(chunks)
+        return budget
 
     def complete(self, plan: Plan, results: Results) -> list[Output]:
         self._steps_in_flight -= 1

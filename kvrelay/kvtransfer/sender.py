@@ -11,10 +11,13 @@ from enum import Enum, auto
 from typing import Protocol
 
 from kvrelay.engine.cache import Slot
+from kvrelay.engine.context import Context
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.step import Chunk, Plan, Results
 from kvrelay.kvtransfer import messages
+
+_PATIENCE = 4  # a prompt gives way to shorter ones for this many times its own work
 
 
 class State(Enum):
@@ -40,12 +43,16 @@ class Event(Enum):
 
 @dataclass(eq=False)
 class Handoff:
-    request: Request
+    context: Context
     target: str
     state: State = State.QUEUED
     unsent: tuple[Slot, ...] = ()
     writes_in_flight: int = 0
     output: Output | None = None
+
+    @property
+    def request(self) -> Request:
+        return self.context.request
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +87,15 @@ class Sender:
 
     def submit(self, request: Request, target: str) -> None:
         one_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
-        self.handoffs[request.id] = Handoff(replace(request, sampling=one_token), target)
+        context = self._cache.open(replace(request, sampling=one_token))
+        hit = self._cache.hit_tokens(context)
+        work_tokens = len(context.tokens) - hit
+        context.due = self._scheduler.prompt_tokens_computed + _PATIENCE * work_tokens
+        if missing := self._cache.key_after(context, hit):
+            for other in self.handoffs.values():  # or both would compute the pages that they share
+                if self._cache.key_after(other.context, hit) == missing:
+                    context.due = max(context.due, other.context.due)
+        self.handoffs[request.id] = Handoff(context, target)
 
     def cancel(self, request_id: str) -> None:
         if handoff := self.handoffs.get(request_id):
@@ -112,9 +127,11 @@ class Sender:
 
         What is asked of one decode worker counts against it alone, so a full one blocks no other.
         """
-        room = 2 * self._scheduler.max_step_tokens - self._scheduler.backlog_tokens
+        room = 2 * self._scheduler.max_step_tokens
         asked: Counter[str] = Counter()
-        for handoff in self.handoffs.values():
+        for handoff in sorted(self.handoffs.values(), key=lambda h: h.context.due):
+            if handoff.state is State.COMPUTING:
+                room -= len(handoff.context.tokens) - handoff.context.scheduled
             if handoff.state is State.QUEUED and asked[handoff.target] < room:
                 self._fire(handoff, Event.TURN)
             if handoff.state is State.ASKED:
@@ -171,7 +188,7 @@ class Sender:
         self._port.send(handoff.target, messages.Reserve(handoff.request.id))
 
     def _compute(self, handoff: Handoff) -> None:
-        self._scheduler.add(handoff.request)
+        self._scheduler.add_by_due(handoff.context)
 
     def _commit(self, handoff: Handoff) -> None:
         output = handoff.output

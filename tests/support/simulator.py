@@ -58,7 +58,9 @@ class Engine:
         self.commands, self.command_pace = deque(), rng.choice([3, 0.5])
 
     def moves(self):
-        if len(self.steps) < 2 and (self.scheduler.backlog_tokens or self.steps):
+        contexts = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
+        backlog = any(c.scheduled < len(c.tokens) for c in contexts)
+        if len(self.steps) < 2 and (backlog or self.steps):
             yield 3, self.launch
         if self.steps:
             yield 3, self.collect
