@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -79,34 +79,44 @@ def _bare_writer(pool: Pool, remote: Endpoint) -> Callable[[int], None]:
     return write
 
 
-def _our_writer(pool: Pool, remote: Endpoint) -> Callable[[int], None]:
-    """A write for each chunk, between pages that are scattered at both ends."""
-    outlet = Outlet("outlet", Exposure([pool]), [Heads(1, pool.page_bytes)], loopback=True)
+def _our_writer(pool: Pool, remote: Endpoint, *, wait: bool) -> Callable[[int], None]:
+    """A write for each chunk, between pages that are scattered at both ends. `wait` begins each
+    only once the last has been reported, which a prefill worker does not do.
+    """
+    outlet = Outlet(f"outlet-{wait}", Exposure([pool]), [Heads(1, pool.page_bytes)], loopback=True)
     outlet.connect(_RECEIVER, [remote])
     ends = [[Slot(0, 0, p) for p in random.sample(range(pool.pages), pool.pages)] for _ in range(2)]
     chunk = EngineOptions().step_tokens // PAGE_TOKENS
 
     def write(prompt: int) -> None:
+        ended = []
         for at in range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk):
             sources, destinations = (tuple(slots[at : at + chunk]) for slots in ends)
-            outcome = outlet.write(Write("prompt", _RECEIVER, sources, destinations)).result()
-            if not Outcome.together([outcome]):
-                raise StartError("A write failed.")
+            ended.append(outlet.write(Write("prompt", _RECEIVER, sources, destinations)))
+            if wait:
+                ended[-1].result()
+        if not Outcome.together([future.result() for future in ended]):
+            raise StartError("A write failed.")
 
     return write
 
 
 def throughputs(size_bytes: int) -> dict[str, list[float]]:
-    """In GB/s. The two writers take turns, each with a receiver of its own."""
+    """In GB/s. The writers take turns, each with a receiver of its own."""
     pool = host_pool(size_bytes, _PROMPTS * _PAGES, shared=False)
     pool.memory[:] = 1
-    with _receiver(size_bytes) as first, _receiver(size_bytes) as second:
-        writers = {"bare write": _bare_writer(pool, first), "handoff": _our_writer(pool, second)}
+    with ExitStack() as stack:
+        remotes = [stack.enter_context(_receiver(size_bytes)) for _ in range(3)]
+        writers = {
+            "bare write": _bare_writer(pool, remotes[0]),
+            "handoff": _our_writer(pool, remotes[1], wait=False),
+            "handoff, one by one": _our_writer(pool, remotes[2], wait=True),
+        }
         rates: dict[str, list[float]] = {name: [] for name in writers}
         for turn in range(4 * _PROMPTS):
             for offset, (name, write) in enumerate(writers.items()):
                 began_s = time.perf_counter()
-                write((turn + offset * _PROMPTS // 2) % _PROMPTS)
+                write((turn + offset * _PROMPTS // 3) % _PROMPTS)
                 rates[name].append(_PAGES * size_bytes / (time.perf_counter() - began_s) / 1e9)
     return {name: values[_PROMPTS:] for name, values in rates.items()}
 

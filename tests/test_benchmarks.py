@@ -110,9 +110,10 @@ def test_a_replay_skips_idle_time_and_ends_once_it_has_failed(gap_s, late_and_se
     assert asyncio.run(goodput.replay(complete, arrivals, rate=0.001)) == late_and_sent
 
 
-def test_both_writers_fill_a_pool_in_another_process():
+def test_all_writers_fill_a_pool_in_another_process():
     rates = handoff.throughputs(size_bytes=4096)  # raises unless every page arrived
     assert {name: len(values) for name, values in rates.items()} == {
         "bare write": 24,
         "handoff": 24,
+        "handoff, one by one": 24,
     }
