@@ -129,4 +129,17 @@ def test_short_prompts_cannot_keep_a_long_one_waiting_for_ever():
 
 
 def test_a_prompt_waits_for_the_pages_that_it_shares_with_a_longer_one():
-    assert prefill([range(40), [*range(20), 100, 101]]) == ([0, 1], 42)
+    assert prefill([range(40), [*range(16), 100, 101]]) == ([0, 1], 42)
+
+
+def test_a_short_shared_opening_does_not_make_it_wait():
+    assert prefill([range(40), [*range(6), *range(100, 110)]])[0] == [1, 0]
+
+
+def test_prompts_that_come_longest_first_do_not_all_reserve_at_once():
+    asked = []
+    sender = Sender(make(step_tokens=4), SimpleNamespace(send=lambda _, m: asked.append(m)))
+    for length in range(40, 15, -1):
+        sender.submit(Request(str(length), (length,) * length, Sampling(1)), "decode")
+        sender.ask_ahead()
+    assert asked == [Reserve("40"), Reserve("20")]

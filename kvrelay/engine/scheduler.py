@@ -85,7 +85,7 @@ class Scheduler:
         ]
         # Streams go before prompts, so that a long prompt cannot take their turn.
         for context in sorted(ready, key=lambda c: (len(c.tokens) - c.scheduled > 1, c.due)):
-            if context.due:
+            if context.due and len(context.tokens) - context.scheduled > 1:
                 budget = self._start_waiting(chunks, budget, due_before=context.due)
             if self._may_take(context, budget) and context.tables and self._make_room(context):
                 chunks.append(self._take(context, budget))

@@ -4,7 +4,6 @@ A request takes no page here until decode has granted its own. Each write holds 
 source pages until it ends, whatever has become of the request.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -54,6 +53,13 @@ class Handoff:
     def request(self) -> Request:
         return self.context.request
 
+    def waits_for_tokens(self, other: "Handoff") -> int:
+        """It passes only one of twice its length, which bounds the pages that passed ones hold."""
+        own, theirs = self.context, other.context
+        passes = own.due < theirs.due and 2 * len(own.tokens) <= len(theirs.tokens)
+        elsewhere = other.state is State.ASKED and other.target != self.target
+        return 0 if passes or elsewhere else len(theirs.tokens) - theirs.scheduled
+
 
 @dataclass(frozen=True, eq=False)
 class Write:
@@ -91,10 +97,12 @@ class Sender:
         hit = self._cache.hit_tokens(context)
         work_tokens = len(context.tokens) - hit
         context.due = self._scheduler.prompt_tokens_computed + _PATIENCE * work_tokens
-        if missing := self._cache.key_after(context, hit):
-            for other in self.handoffs.values():  # or both would compute the pages that they share
-                if self._cache.key_after(other.context, hit) == missing:
-                    context.due = max(context.due, other.context.due)
+        # It follows one that will compute half of its pages, or both would compute them.
+        halfway = hit + work_tokens // 2
+        if not context.scoring and (key := self._cache.key_after(context, halfway)):
+            others = (handoff.context for handoff in self.handoffs.values())
+            dues = [other.due for other in others if self._cache.key_after(other, halfway) == key]
+            context.due = max(context.due, min(dues, default=0))
         self.handoffs[request.id] = Handoff(context, target)
 
     def cancel(self, request_id: str) -> None:
@@ -127,15 +135,17 @@ class Sender:
 
         What is asked of one decode worker counts against it alone, so a full one blocks no other.
         """
-        room = 2 * self._scheduler.max_step_tokens
-        asked: Counter[str] = Counter()
-        for handoff in sorted(self.handoffs.values(), key=lambda h: h.context.due):
-            if handoff.state is State.COMPUTING:
-                room -= len(handoff.context.tokens) - handoff.context.scheduled
-            if handoff.state is State.QUEUED and asked[handoff.target] < room:
+        handoffs, full = self.handoffs.values(), set()
+        begun = [h for h in handoffs if h.state in (State.ASKED, State.COMPUTING)]
+        queued = [h for h in handoffs if h.state is State.QUEUED]
+        for handoff in sorted(queued, key=lambda h: h.context.due):
+            if handoff.target in full:
+                continue
+            if sum(map(handoff.waits_for_tokens, begun)) < 2 * self._scheduler.max_step_tokens:
                 self._fire(handoff, Event.TURN)
-            if handoff.state is State.ASKED:
-                asked[handoff.target] += handoff.request.known_tokens
+                begun.append(handoff)
+            else:
+                full.add(handoff.target)
 
     def complete(self, plan: Plan, results: Results) -> None:
         """Scheduler.complete, with a push of every page that the step finished."""
