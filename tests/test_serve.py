@@ -46,7 +46,7 @@ def test_workers_have_their_own_cores_and_every_socket_is_on_loopback(served):
     prefill, decode = map(os.sched_getaffinity, pids)
     assert prefill | decode == os.sched_getaffinity(0)
     assert not prefill & decode or len(prefill | decode) == 1
-    others = [c for c in children(served.process) if c.pid not in pids]
+    others = [c for c in psutil.Process(served.process.popen.pid).children() if c.pid not in pids]
     assert [os.sched_getaffinity(child.pid) for child in others] == [prefill] * 3
     hosts = {c.laddr.ip for child in children(served.process) for c in child.net_connections()}
     assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
