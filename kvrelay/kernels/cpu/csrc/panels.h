@@ -6,12 +6,14 @@
 constexpr int64_t kLineBytes = kPanel * 4;  // one word for each output of a panel
 constexpr int64_t kLinesAhead = 32;        // how far a lone tile prefetches
 
-// A tile this low is alone, and reads each weight once. Kept out of the outer caches, the weights
-// leave there what the services need between two steps.
+// A tile under three rows high is alone, and reads each weight once.
 template <int Height>
-INLINE void prefetch_weights(const char* line) {
-  if (Height < 3 && kBypassIsFree) __builtin_prefetch(line, 0, 0);
-  else __builtin_prefetch(line, 0, 2);
+INLINE void prefetch_weights(const char* first, int lines, int64_t spacing) {
+  const Streaming how = Height < 3 ? kStreaming : Streaming::kEveryLine;
+  UNROLLED for (int line = 0; line < lines; ++line) {
+    if (how == Streaming::kPastCaches) __builtin_prefetch(first + line * spacing, 0, 0);
+    else if (how == Streaming::kEveryLine || !line) __builtin_prefetch(first + line * spacing, 0, 2);
+  }
 }
 
 template <class Format>
@@ -41,7 +43,8 @@ class DensePanel {
                        const char* then) {
     const int64_t words = ceil_div(matrix.inputs, kPack), tiles = ceil_div(a.rows, kTileRows);
     // Few rows wait for memory, and keep a run in the L1 cache. Many keep it in the L2 cache.
-    const int64_t most = tiles == 1 ? (kBypassIsFree ? 32 : 64) : tiles <= 4 ? 96 : 1024;
+    const int64_t lone = kStreaming == Streaming::kPastCaches ? 32 : 64;
+    const int64_t most = tiles == 1 ? lone : tiles <= 4 ? 96 : 1024;
     const int64_t length = ceil_div(words, ceil_div(words, most)), pace = ceil_div(kLineBytes, tiles);
     const char* b = panel_at<Format>(matrix, panel);
     for (int64_t word = 0; word < words; word += length, b += length * kLineBytes) {
@@ -66,10 +69,8 @@ class DensePanel {
       });
       const char* fetch = ahead + pace * first / kPanel;
       for (int64_t w = 0; w < count; ++w, fetch += pace) {
-        prefetch_weights<Height>(fetch);
-        if (pace > 64) {
-          UNROLLED for (int line = 1; line < kLines; ++line) prefetch_weights<Height>(fetch + line * (pace / 4));
-        }
+        if (pace > 64) prefetch_weights<Height>(fetch, kLines, pace / 4);
+        else prefetch_weights<Height>(fetch, 1, 0);
         tile.step(a + w * kPack, stride,
                   [&](int column) INLINED { return b + w * kLineBytes + (first + column) * 4; });
       }
@@ -135,9 +136,7 @@ class QuantizedPanel {
     for_columns<Height>(0, kPanel, [&](auto vecs, int64_t first) INLINED {
       constexpr int kVecs = vecs();
       const auto prefetch = [](const char* line) INLINED {
-        UNROLLED for (int i = 0; i < kVecs * kLanes * 4; i += 64) {
-          prefetch_weights<Height>(line + kLinesAhead * kLineBytes + i);
-        }
+        prefetch_weights<Height>(line + kLinesAhead * kLineBytes, ceil_div(kVecs * kLanes, 16), 64);
       };
       const Operand* x = a.at;
       const char* b = panel + first * 4;

@@ -6,6 +6,9 @@
 #include <cstring>
 #include <type_traits>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -27,13 +30,24 @@ constexpr int kLanes = 4, kAccumulators = 24;
 constexpr int kLanes = 4, kAccumulators = 12;
 #endif
 
-// Whether a prefetch that bypasses the outer caches is as fast as any other. On a Skylake Xeon it
-// gets 60% of the bandwidth.
+// How to prefetch weights that a step reads only once. Processors disagree:
+enum class Streaming {
+  kEveryLine,   // a Skylake Xeon gets 60% of its bandwidth with kPastCaches
+  kPastCaches,  // as fast on Zen 5, and leaves the caches to the services
+  kFirstLine,   // of each word. Zen 4 fetches the rest itself, and is a fifth slower if it is told to
+};
+
+inline const Streaming kStreaming = [] {
 #if defined(__x86_64__)
-inline const bool kBypassIsFree = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
-#else
-constexpr bool kBypassIsFree = false;
+  __builtin_cpu_init();
+  unsigned signature = 0, unused;
+  if (__builtin_cpu_is("amd") && __get_cpuid(1, &signature, &unused, &unused, &unused)) {
+    const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    return family >= 0x1a ? Streaming::kPastCaches : Streaming::kFirstLine;
+  }
 #endif
+  return Streaming::kEveryLine;
+}();
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
