@@ -129,7 +129,9 @@ class Attention {
     for (int64_t r = 0; r < rows; ++r) {
       float* out = kv_.op.out[span.row + r / task.heads] + (task.first_head + r % task.heads) * kv_.value_dim;
       const float share = 1.0f / lane_sum(softmax[r].total);
-      for (int64_t d = 0; d < kv_.value_dim; ++d) out[d] = outputs[r * dims + d] * share;
+      for_numbers(kv_.value_dim, [&](auto like, int64_t d) INLINED {
+        store(out + d, load<decltype(like)>(outputs + r * dims + d) * share);
+      });
     }
   }
 

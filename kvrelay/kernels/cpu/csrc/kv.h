@@ -62,11 +62,12 @@ class KvTiles {
     const int64_t half = heads.frequencies;
     const float *cos = heads.rope + position * 2 * half, *sin = cos + half;
     float* low = x + heads.latent_dim;
-    for (int64_t i = 0; i < half; ++i) {
-      const float a = low[i], b = low[half + i];
-      low[i] = a * cos[i] - b * sin[i];
-      low[half + i] = b * cos[i] + a * sin[i];
-    }
+    for_numbers(half, [&](auto like, int64_t i) INLINED {
+      using T = decltype(like);
+      const T a = load<T>(low + i), b = load<T>(low + half + i), c = load<T>(cos + i), s = load<T>(sin + i);
+      store(low + i, a * c - b * s);
+      store(low + half + i, b * c + a * s);
+    });
     std::fill(x + heads.head_dim, x + dims, 0.0f);
   }
 

@@ -84,11 +84,16 @@ class Products {
       return last.rows;
     };
     alignas(64) float sums[kBlockRows * kPanel], up_sums[kBlockRows * kPanel];
+    const auto corner = [&](Rows rows) {
+      if (rows.at) rows.at = rows[task.first] + matrix.out_offset + task.panel * kPanel;
+      return rows;
+    };
+    const Upcoming last{task.then, corner(product.out), corner(product.residual)};
     multiply_panel<Format>(matrix, task.panel, staged(matrix, stages[0]), sums,
-                           up ? panel_at<Format>(*up, task.panel) : task.then);
+                           up ? Upcoming{panel_at<Format>(*up, task.panel)} : last);
     if (up) {
       const bool alike = up->order == matrix.order && up->group == matrix.group;
-      multiply_panel<Format>(*up, task.panel, staged(*up, stages[!alike]), up_sums, task.then);
+      multiply_panel<Format>(*up, task.panel, staged(*up, stages[!alike]), up_sums, last);
     }
     for (int64_t r = 0; r < task.rows; ++r) {
       finish(product, task.panel * kPanel, task.first + r, sums + r * kPanel, up_sums + r * kPanel);

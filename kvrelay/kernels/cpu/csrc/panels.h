@@ -1,5 +1,7 @@
 // A block of staged rows times one panel of a matrix, into sums[row][kPanel].
 #pragma once
+#include <initializer_list>
+
 #include "codecs.h"
 #include "tile.h"
 
@@ -31,6 +33,20 @@ struct Staged {
   int64_t stride, rows;
 };
 
+// What the caller touches after a panel, for prefetching. The rows may be unset.
+struct Upcoming {
+  const char* weights;
+  Rows out, residual;  // from the block's first row and the panel's first output
+
+  INLINE void prefetch_rows(int64_t begin, int64_t end) const {
+    for (const Rows& rows : {out, residual}) {
+      for (int64_t r = begin; rows.at && r < end; ++r) {
+        UNROLLED for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(rows[r] + i, 0, 2);
+      }
+    }
+  }
+};
+
 template <class Format>
 class DensePanel {
   using Operand = typename Format::Operand;
@@ -40,7 +56,7 @@ class DensePanel {
   // The tiles take a run of words at a time, and share the fetching of the next run, so that memory
   // and arithmetic overlap. After the last comes `then`.
   static void multiply(const Matrix& matrix, int64_t panel, Staged<Operand> a, float* sums,
-                       const char* then) {
+                       const Upcoming& then) {
     const int64_t words = ceil_div(matrix.inputs, kPack), tiles = ceil_div(a.rows, kTileRows);
     // Few rows wait for memory, and keep a run in the L1 cache. Many keep it in the L2 cache.
     const int64_t lone = kStreaming == Streaming::kPastCaches ? 32 : 64;
@@ -49,8 +65,9 @@ class DensePanel {
     const char* b = panel_at<Format>(matrix, panel);
     for (int64_t word = 0; word < words; word += length, b += length * kLineBytes) {
       const int64_t count = std::min(length, words - word);
-      const char* ahead = word + count < words ? b + count * kLineBytes : then;
+      const char* ahead = word + count < words ? b + count * kLineBytes : then.weights;
       for_tiles(a.rows, [&](auto height, int64_t row, int64_t t) {
+        if (word == 0 && tiles > 4) then.prefetch_rows(row, row + height());
         sweep<height()>(a.at + row * a.stride + word * kPack, a.stride, b, count, word > 0,
                         sums + row * kPanel, ahead + t * pace * count, pace);
       });
@@ -204,7 +221,7 @@ class QuantizedPanel {
 
 template <class Format>
 void multiply_panel(const Matrix& matrix, int64_t panel, Staged<typename Format::Operand> a,
-                    float* sums, const char* then) {
+                    float* sums, const Upcoming& then) {
   using Quantized = QuantizedPanel<
       std::conditional_t<std::is_same_v<typename Format::Operand, float>, Float32, Format>>;
   switch (matrix.codec) {

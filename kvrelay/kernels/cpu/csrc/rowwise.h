@@ -27,7 +27,9 @@ INLINE float sum_of_squares(const float* in, int64_t width) {
 INLINE void rms_norm(const float* in, const Norm& norm, int64_t width, float* out) {
   if (!norm.gains) return void(std::copy_n(in, width, out));
   const float scale = 1.0f / std::sqrt(sum_of_squares(in, width) / width + float(norm.eps));
-  for (int64_t i = 0; i < width; ++i) out[i] = in[i] * scale * norm.gains[i];
+  for_numbers(width, [&, gains = norm.gains](auto like, int64_t i) INLINED {
+    store(out + i, load<decltype(like)>(in + i) * scale * load<decltype(like)>(gains + i));
+  });
 }
 
 inline void gate_row(const Op& op, int64_t row) {

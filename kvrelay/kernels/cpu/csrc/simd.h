@@ -105,6 +105,15 @@ INLINE void store_first(float* to, Vec v, int64_t valid) {
   else for (int64_t i = 0; i < valid; ++i) to[i] = v[i];
 }
 
+// Calls visit(T{}, i) with T a vector while a whole one is left, and then a float. Left to itself, the
+// compiler takes one number at a time wherever the arrays might overlap.
+template <class Visit>
+INLINE void for_numbers(int64_t count, const Visit& visit) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) visit(Vec{}, i);
+  for (; i < count; ++i) visit(0.0f, i);
+}
+
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
