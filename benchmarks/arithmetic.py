@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass
 
 from benchmarks.ceilings import Ceilings
-from kvrelay.kernels import ops
-from kvrelay.kernels.graph import matrices_of
-from kvrelay.kernels.groups import PAGE_TOKENS, KvGroup, page_bytes
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, page_bytes
+from kvrelay.graph.graph import matrices_of
 from kvrelay.models.registry import Model
 
 _ITEM_BYTES = 2

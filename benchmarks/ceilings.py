@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvrelay.cli.host import physical_cores
 from kvrelay.errors import StartError
+from kvrelay.launch.host import physical_cores
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from benchmarks.results import Entrant, Results
 from benchmarks.servers import Server, running
 from benchmarks.texts import TEXT_WORKLOADS
 from kvrelay.bench.workloads import WORKLOADS, Figures
+from kvrelay.config.declare import whole
 from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
-from kvrelay.options.declare import whole
 
 _TRANSFORMERS = "transformers"
 _ALL_WORKLOADS = [*WORKLOADS, *TEXT_WORKLOADS]

@@ -17,19 +17,19 @@ from benchmarks import command
 from benchmarks.probes import probed
 from benchmarks.results import rounded
 from benchmarks.servers import kvrelay_server, running
-from kvrelay.engine.cache import Slot
+from kvrelay.config.declare import whole
+from kvrelay.config.engine import EngineOptions
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.errors import StartError
-from kvrelay.kernels.groups import PAGE_TOKENS, page_bytes
+from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
 from kvrelay.kernels.memory import Pool, host_pool
-from kvrelay.kvtransfer.agent import Agent, Endpoint, Region
-from kvrelay.kvtransfer.exposure import Exposure
-from kvrelay.kvtransfer.inlet import Inlet
-from kvrelay.kvtransfer.outlet import Outcome, Outlet
+from kvrelay.kvtransfer.nixl.agent import Agent, Endpoint, Region
+from kvrelay.kvtransfer.nixl.endpoint import Inlet
+from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.nixl.writer import Outcome, Outlet
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.registry import describe_model
-from kvrelay.options.declare import whole
-from kvrelay.options.engine import EngineOptions
 
 _PROMPT_TOKENS = 2048
 _PAGES = _PROMPT_TOKENS // PAGE_TOKENS

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from steps import CONTEXT, STEP_TOKENS, load, segment
 
-from kvrelay.engine.sampler import score
-from kvrelay.options.declare import add_flags, read
-from kvrelay.options.engine import EngineOptions
+from kvrelay.config.declare import add_flags, read
+from kvrelay.config.engine import EngineOptions
+from kvrelay.engine.sampling.sampler import score
 from kvrelay.text.tokenizer_files import read_tokenizer
 from kvrelay.text.vocabulary import Vocabulary
 

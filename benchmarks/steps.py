@@ -7,14 +7,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvrelay.config.declare import add_flags, read
+from kvrelay.config.engine import EngineOptions
+from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Backend, Program, Settings
 from kvrelay.kernels.choice import choose_kernels, open_backend
-from kvrelay.kernels.groups import PAGE_TOKENS, KvGroup
 from kvrelay.models.files import fetch_settings, fetch_weights
+from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model, describe_model
-from kvrelay.models.weights.choice import open_weights
-from kvrelay.options.declare import add_flags, read
-from kvrelay.options.engine import EngineOptions
 
 STREAMS, CONTEXT, STEP_TOKENS = 16, 2048, 256
 

@@ -1,1 +1,1 @@
-"""Internal. Load generation against any OpenAI-compatible server."""
+"""`kvrelay bench` sends load to any OpenAI-compatible server."""

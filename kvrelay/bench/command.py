@@ -13,8 +13,8 @@ from kvrelay.bench.replay import replay
 from kvrelay.bench.target import Target, no_answer
 from kvrelay.bench.traces import read_trace
 from kvrelay.bench.workloads import WORKLOADS, Figures
+from kvrelay.config.server import base_url
 from kvrelay.errors import StartError
-from kvrelay.options.server import base_url
 
 _TIMEOUT = httpx.Timeout(600, connect=5)
 

@@ -1,1 +1,1 @@
-"""Internal. The commands, and the supervisor behind `kvrelay serve`."""
+"""The `kvrelay` command: a file for each subcommand, and the parsing of their flags."""

@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
+from kvrelay.config.server import base_url, key_headers
 from kvrelay.errors import StartError
-from kvrelay.options.server import base_url, key_headers
 
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not drive the terminal

@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
 
-from kvrelay.cli.scratch import temp_folder
+from kvrelay.config.api import REDIS_URL_VARIABLE
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import REFERENCE, SLOW_PATH_NOTICE
-from kvrelay.kernels.cuda.cards import OLDEST_ARCH
-from kvrelay.options.api import REDIS_URL_VARIABLE
-from kvrelay.preflight import packages
-from kvrelay.preflight.host import GIB, gib, host_memory
-from kvrelay.preflight.imports import CORE, NIXL, TRITON, Imports, Library
+from kvrelay.kernels.cuda.gpus import OLDEST_ARCH
+from kvrelay.launch.scratch import temp_folder
+from kvrelay.preflight.environment import packages
+from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, Imports, Library
+from kvrelay.preflight.memory.host import GIB, gib, host_memory
 
-_TRIALS = "kvrelay.cli.trials"
+_TRIALS = "kvrelay.cli.doctor_probes"
 _KERNELS = Library("kvrelay", _TRIALS, "cpu_kernels", "Loading the CPU kernels")
 _DRIVER = Library("", _TRIALS, "driver", "Asking the NVIDIA driver")
 _REDIS = Library("", _TRIALS, "redis", "Using Redis")

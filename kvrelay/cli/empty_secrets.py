@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from kvrelay.config.api import REDIS_URL_VARIABLE
 from kvrelay.errors import StartError
-from kvrelay.options.api import REDIS_URL_VARIABLE
 
 _VARIABLES = {
     "--api-key": ("KVRELAY_API_KEY", "VLLM_API_KEY"),

@@ -12,7 +12,7 @@ from itertools import chain
 from kvrelay.bench.flags import add_bench_flags, misuse
 from kvrelay.cli.parser import Parser
 from kvrelay.cli.vllm_flags import add_vllm_flags
-from kvrelay.options.api import (
+from kvrelay.config.api import (
     REDIS_URL_VARIABLE,
     ClusterSecurity,
     GatewayOptions,
@@ -20,12 +20,12 @@ from kvrelay.options.api import (
     RouterApiOptions,
     TextOptions,
 )
-from kvrelay.options.declare import add_flags, number, whole
-from kvrelay.options.engine import EngineOptions
-from kvrelay.options.faults import HangOptions, RoutingOptions, ShutdownOptions, WorkerOptions
-from kvrelay.options.parallel import ParallelOptions, RankOptions
-from kvrelay.options.telemetry import LogOptions, MonitorOptions
-from kvrelay.preflight.hardware import named_gpus
+from kvrelay.config.declare import add_flags, number, whole
+from kvrelay.config.engine import EngineOptions
+from kvrelay.config.faults import HangOptions, RoutingOptions, ShutdownOptions, WorkerOptions
+from kvrelay.config.parallel import ParallelOptions, RankOptions
+from kvrelay.config.telemetry import LogOptions, MonitorOptions
+from kvrelay.preflight.memory.hardware import named_gpus
 
 DEFAULT_PORTS = {"--port": 8000, "--grpc-port": 50051}
 

@@ -12,9 +12,13 @@ from typing import NoReturn
 
 from kvrelay.cli import flags
 from kvrelay.errors import StartError
-from kvrelay.preflight import imports
-from kvrelay.preflight.termination import REPORT_FD_VARIABLE, root_cause, write_termination_log
-from kvrelay.services import open_files
+from kvrelay.preflight.environment import imports
+from kvrelay.preflight.environment.fatal_log import (
+    REPORT_FD_VARIABLE,
+    root_cause,
+    write_termination_log,
+)
+from kvrelay.services.runtime import open_files
 from kvrelay.services.telemetry.logs import last_words
 
 _YOUNG_OBJECTS = 50_000  # so that the collector seldom runs during imports or between tokens

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from kvrelay.cli import empty_secrets
 from kvrelay.errors import StartError
-from kvrelay.preflight.termination import write_termination_log
+from kvrelay.preflight.environment.fatal_log import write_termination_log
 
 
 class Parser(argparse.ArgumentParser):

@@ -11,25 +11,25 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from kvrelay.cli import checks
 from kvrelay.cli.flags import DEFAULT_PORTS
-from kvrelay.cli.intent import notes, read_setup
-from kvrelay.cli.scratch import temp_folder
+from kvrelay.config.api import TextOptions
+from kvrelay.config.declare import read
+from kvrelay.config.parallel import RankOptions
 from kvrelay.errors import CheckpointError, StartError
+from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
 from kvrelay.kernels.choice import TRITON
-from kvrelay.kernels.groups import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
+from kvrelay.launch import checks
+from kvrelay.launch.resolved_config import notes, read_setup
+from kvrelay.launch.scratch import temp_folder
 from kvrelay.models.files import commit_of, has_tokenizer, has_weights
+from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model
-from kvrelay.models.weights.choice import open_weights
-from kvrelay.options.api import TextOptions
-from kvrelay.options.declare import read
-from kvrelay.options.parallel import RankOptions
-from kvrelay.preflight.advice import disaggregation_needs, suggestions, to_disaggregate
-from kvrelay.preflight.host import gib
-from kvrelay.preflight.plan import Plan, Planner
-from kvrelay.preflight.pools import WorkerSize
-from kvrelay.services import security
-from kvrelay.services.network import bind
+from kvrelay.preflight.memory.advice import disaggregation_needs, suggestions, to_disaggregate
+from kvrelay.preflight.memory.host import gib
+from kvrelay.preflight.memory.plan import Plan, Planner
+from kvrelay.preflight.memory.pools import WorkerSize
+from kvrelay.services.runtime import security
+from kvrelay.services.runtime.network import bind
 from kvrelay.services.telemetry.tracing import open_tracer
 from kvrelay.services.worker.text_files import describe_text, named
 from kvrelay.text.tokenizer_files import read_tokenizer

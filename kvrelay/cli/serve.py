@@ -8,21 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.cli import flags
-from kvrelay.cli.checks import Checked, check
-from kvrelay.cli.child_logs import LogFolder
-from kvrelay.cli.display import Display, summary
-from kvrelay.cli.private_redis import start_redis
-from kvrelay.cli.ray.cluster import RayCluster
-from kvrelay.cli.scratch import HeldSocket, private_folder, temp_folder
-from kvrelay.cli.supervisor import Child, Supervisor
-from kvrelay.cli.workers import Place, beside_prefill, places_here, places_on_ray, share_a_core
+from kvrelay.config.api import REDIS_URL_VARIABLE, ClusterSecurity, PublicSecurity
+from kvrelay.config.declare import read, spell
+from kvrelay.config.engine import EngineOptions
+from kvrelay.config.parallel import RankOptions
 from kvrelay.directory import schema
-from kvrelay.options.api import REDIS_URL_VARIABLE, ClusterSecurity, PublicSecurity
-from kvrelay.options.declare import read, spell
-from kvrelay.options.engine import EngineOptions
-from kvrelay.options.parallel import RankOptions
-from kvrelay.services import security
-from kvrelay.services.network import is_wildcard, join_address
+from kvrelay.launch.checks import Checked, check
+from kvrelay.launch.child_logs import LogFolder
+from kvrelay.launch.display import Display, summary
+from kvrelay.launch.private_redis import start_redis
+from kvrelay.launch.ray.cluster import RayCluster
+from kvrelay.launch.scratch import HeldSocket, private_folder, temp_folder
+from kvrelay.launch.supervisor import Child, Supervisor
+from kvrelay.launch.workers import Place, beside_prefill, places_here, places_on_ray, share_a_core
+from kvrelay.services.runtime import security
+from kvrelay.services.runtime.network import is_wildcard, join_address
 from kvrelay.services.telemetry.tracing import open_tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

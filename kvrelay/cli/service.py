@@ -4,14 +4,14 @@ import argparse
 from typing import NoReturn
 
 from kvrelay.cli.flags import OPTIONS
-from kvrelay.cli.spawn import KVRELAY
-from kvrelay.options import api, faults
-from kvrelay.options.declare import read, spell
-from kvrelay.options.engine import EngineOptions
-from kvrelay.options.listen import Listen
-from kvrelay.options.telemetry import MonitorOptions
-from kvrelay.services import security
-from kvrelay.services.lifecycle import Reporter, run_service
+from kvrelay.config import api, faults
+from kvrelay.config.declare import read, spell
+from kvrelay.config.engine import EngineOptions
+from kvrelay.config.listen import Listen
+from kvrelay.config.telemetry import MonitorOptions
+from kvrelay.launch.spawn import KVRELAY
+from kvrelay.services.runtime import security
+from kvrelay.services.runtime.lifecycle import Reporter, run_service
 from kvrelay.services.telemetry import logs
 
 
@@ -54,7 +54,7 @@ async def _router(args: argparse.Namespace, reporter: Reporter) -> None:
 
 
 async def _worker(args: argparse.Namespace, reporter: Reporter) -> None:
-    from kvrelay.cli.ranks import take_seat
+    from kvrelay.launch.ranks import take_seat
 
     receives = args.command == "decode" and not args.colocated
     given, secrets = spell(*(read(args, kind) for kind in OPTIONS[args.command]))

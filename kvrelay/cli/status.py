@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay.config.server import base_url, key_headers
 from kvrelay.errors import StartError
-from kvrelay.options.server import base_url, key_headers
 
 _WATCH_S = 1.0
 _TIMEOUT_S = 10.0

@@ -1,1 +1,1 @@
-"""Internal. Membership and block ownership in Redis."""
+"""Records the members of a cluster, and the blocks that each holds, in Redis."""

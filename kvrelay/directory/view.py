@@ -9,7 +9,7 @@ from typing import Any
 
 from kvrelay.directory import schema
 from kvrelay.directory.index import BlockIndex
-from kvrelay.engine.keys import KEY_BYTES
+from kvrelay.engine.cache.block_hash import KEY_BYTES
 
 _RETRY_S = 0.5
 

@@ -1,1 +1,1 @@
-"""Internal. Scheduling, paged KV, the prefix cache and sampling."""
+"""Schedules sequences into steps, and runs those steps on a back end."""

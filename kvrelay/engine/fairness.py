@@ -8,7 +8,7 @@ slot, to pages and to a row in each step. The rest are its further choices, and 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from kvrelay.engine.context import Context
+from kvrelay.engine.sequence import Context
 
 # One request may always have this many rows of a step. A step of so few rows is bound by reading
 # the weights, so it takes little longer than a step of one. The GPU's figure is an estimate.

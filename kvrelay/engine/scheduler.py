@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from kvrelay.engine import fairness
-from kvrelay.engine.cache import KvCache
-from kvrelay.engine.context import Context
-from kvrelay.engine.drafts import Drafter, Lookup
+from kvrelay.engine.batch import UNSEEN, Chunk, Draw, Plan, Results
+from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.request import Finish, Output, Request, Token
-from kvrelay.engine.step import UNSEEN, Chunk, Draw, Plan, Results
-from kvrelay.kernels.groups import MAX_SCORED_ROWS
+from kvrelay.engine.sequence import Context
+from kvrelay.engine.spec_decode.ngram import Drafter, Lookup
+from kvrelay.graph.cache_specs import MAX_SCORED_ROWS
 
 
 class Scheduler:

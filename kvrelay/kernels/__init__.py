@@ -1,1 +1,1 @@
-"""Internal. The operations that models are made of, and the back ends that run them."""
+"""The back ends that run a graph."""

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kvrelay.kernels.floats import Floats
-from kvrelay.kernels.graph import Graph
-from kvrelay.kernels.groups import CacheLayout, page_bytes
+from kvrelay.graph.cache_specs import CacheLayout, page_bytes
+from kvrelay.graph.floats import Floats
+from kvrelay.graph.graph import Graph
+from kvrelay.graph.ops import Attention, LatentAttention, Rope
+from kvrelay.graph.weights import WeightSource
 from kvrelay.kernels.memory import Pool, host_pool
-from kvrelay.kernels.ops import Attention, LatentAttention, Rope
-from kvrelay.kernels.weights import WeightSource
 
 
 class Ranks(Protocol):

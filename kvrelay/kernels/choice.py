@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.errors import StartError
-from kvrelay.kernels.cuda.cards import OLDEST_ARCH, visible_cards
+from kvrelay.kernels.cuda.gpus import OLDEST_ARCH, visible_cards
 
 if TYPE_CHECKING:
     from kvrelay.kernels.backend import Backend, Program

@@ -1,1 +1,1 @@
-"""Internal. The handoff of KV pages from a prefill worker to a decode worker."""
+"""Hands KV pages from one worker to another."""

@@ -8,7 +8,7 @@ Its end gives up all its handoffs on both sides, so no grant or commit outlives 
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvrelay.engine.cache import Slot
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.engine.request import Token
 
 

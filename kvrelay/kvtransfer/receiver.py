@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.cache import Slot
-from kvrelay.engine.context import Context
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.engine.request import Finish, Output, Request
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.sequence import Context
 from kvrelay.kvtransfer import messages
 
 SHUT_OUT_TIMEOUT_S = 10.0

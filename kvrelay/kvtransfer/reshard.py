@@ -6,8 +6,8 @@ A page begins with its heads, so a run of heads is one run of bytes.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.kernels.groups import CacheLayout, page_bytes
-from kvrelay.models.split import Split
+from kvrelay.graph.cache_specs import CacheLayout, page_bytes
+from kvrelay.models.shard import Split
 
 
 class Route(NamedTuple):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.cache import Slot
-from kvrelay.engine.context import Context
+from kvrelay.engine.batch import Chunk, Plan, Results
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.step import Chunk, Plan, Results
+from kvrelay.engine.sequence import Context
 from kvrelay.kvtransfer import messages
 
 _PATIENCE = 4  # a prompt gives way to shorter ones for this many times its own work

@@ -1,1 +1,1 @@
-"""Internal. Model families, their configs and their checkpoints."""
+"""Turns a model's folder into a graph of ops and a source of weights."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from kvrelay.kernels.ops import Rope
+from kvrelay.graph.ops import Rope
 from kvrelay.models.rope import RopeConfig
 
 # Of the keys that describe RoPE, older configs keep these beside `rope_scaling`.

@@ -9,21 +9,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvrelay.errors import StartError
-from kvrelay.kernels.graph import Graph
-from kvrelay.kernels.groups import CacheLayout
-from kvrelay.kernels.ops import Node
+from kvrelay.graph.cache_specs import CacheLayout
+from kvrelay.graph.graph import Graph
+from kvrelay.graph.ops import Node
 from kvrelay.models.config import ModelConfig, WindowedConfig
-from kvrelay.models.deepseek import DeepseekConfig, deepseek
+from kvrelay.models.families.deepseek import DeepseekConfig, deepseek
+from kvrelay.models.families.glm import GlmConfig, glm4_moe
+from kvrelay.models.families.llama import llama, mistral
+from kvrelay.models.families.llama4 import Llama4Config, llama4
+from kvrelay.models.families.qwen import QwenMoeConfig, qwen2, qwen3
+from kvrelay.models.families.qwen_next import QwenNextConfig, qwen3_next
 from kvrelay.models.files import ADAPTER
-from kvrelay.models.glm import GlmConfig, glm4_moe
-from kvrelay.models.llama import llama, mistral
-from kvrelay.models.llama4 import Llama4Config, llama4
-from kvrelay.models.qwen import QwenMoeConfig, qwen2, qwen3
-from kvrelay.models.qwen_next import QwenNextConfig, qwen3_next
+from kvrelay.models.loader.scheme import Scheme, read_scheme, read_scheme_file
 from kvrelay.models.reading import read_json
-from kvrelay.models.split import WHOLE, Split
+from kvrelay.models.shard import WHOLE, Split
 from kvrelay.models.unread import DTYPE_KEYS, check_keys
-from kvrelay.models.weights.scheme import Scheme, read_scheme, read_scheme_file
 
 
 @dataclass(frozen=True)

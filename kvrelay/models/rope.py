@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from kvrelay.kernels.ops import Rope
+from kvrelay.graph.ops import Rope
 
 
 class RopeConfig(BaseModel, frozen=True):

@@ -1,1 +1,1 @@
-"""Internal. What is worked out before a model is loaded."""
+"""Finds out, before a model is loaded, whether a start can succeed."""

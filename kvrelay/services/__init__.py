@@ -1,1 +1,1 @@
-"""Internal. The processes of a cluster."""
+"""The processes of a cluster: gateways, routers and workers."""

@@ -1,1 +1,1 @@
-"""Internal. Between text and tokens."""
+"""Converts between text and tokens: tokenizers, chat templates, stops and parsers."""

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from kvrelay.config.api import TextOptions
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
-from kvrelay.options.api import TextOptions
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.ranges import SAMPLING_RANGES

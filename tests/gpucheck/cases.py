@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from kvrelay.kernels import ops
-from kvrelay.kernels.cuda.trial import Noise, Trial, random_input
-from kvrelay.kernels.graph import Graph
-from kvrelay.kernels.weights import Codec, Encoding
+from kvrelay.graph import ops
+from kvrelay.graph.graph import Graph
+from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.kernels.cuda.probe import Noise, Trial, random_input
 
 
 def _norm(name, width, eps=1e-5):

@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 
 from gpucheck.cases import every_kind_of_layer
-from kvrelay.engine.device_runner import DeviceRunner
+from kvrelay.engine.batch import UNSEEN
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.step import UNSEEN
+from kvrelay.engine.runner.device_runner import DeviceRunner
+from kvrelay.graph.cache_specs import CacheLayout
+from kvrelay.graph.graph import Graph
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.opening import open_device
-from kvrelay.kernels.cuda.trial import Noise
-from kvrelay.kernels.graph import Graph
-from kvrelay.kernels.groups import CacheLayout
+from kvrelay.kernels.cuda.probe import Noise
 from support.stepping import assert_same_tokens, generate
 
 # They leave one by one, so steps of 5, 4, 3, 2 and 1 tokens use graphs of 6, 4, 4, 2 and 1.

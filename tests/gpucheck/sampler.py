@@ -5,10 +5,10 @@ import random
 import numpy as np
 import torch
 
-from kvrelay.engine.device_sampler import Row, Sampled
+from kvrelay.engine.batch import Draw
 from kvrelay.engine.request import Sampling
-from kvrelay.engine.sampler import sample, score
-from kvrelay.engine.step import Draw
+from kvrelay.engine.sampling.device_sampler import Row, Sampled
+from kvrelay.engine.sampling.sampler import sample, score
 from kvrelay.kernels.cuda.opening import open_device
 
 OPTIONS = {

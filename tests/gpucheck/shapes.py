@@ -7,8 +7,8 @@ from gpucheck.kernels import report
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.selfcheck import trials_for
+from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.weights.choice import open_weights
 from support.shapes import SHAPES, save_shape
 
 SMALL = {"hidden_size": 64, "intermediate_size": 320, "num_attention_heads": 2, "head_dim": 32}

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from gpucheck.shapes import SMALL, shaped
-from kvrelay.engine.device_runner import DeviceRunner
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.kernels import ops
+from kvrelay.engine.runner.device_runner import DeviceRunner
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
+from kvrelay.graph.graph import matrices_of
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.opening import Placement, open_triton
-from kvrelay.kernels.graph import matrices_of
-from kvrelay.kernels.groups import PAGE_TOKENS, page_bytes
-from kvrelay.models.weights.choice import open_weights
+from kvrelay.models.loader.choice import open_weights
 from support.shapes import SHAPES
 from support.stepping import steps
 

@@ -3,10 +3,10 @@
 import asyncio
 import json
 
-from kvrelay.options.api import RouterApiOptions
+from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
-from kvrelay.services.router.admission import admit
-from kvrelay.services.router.model import ServedModel
+from kvrelay.services.router.frontend.input_processor import admit
+from kvrelay.services.router.frontend.model import ServedModel
 from support.tiny import TEMPLATE, byte_tokenizer
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.cli.host import find_redis_server
+from kvrelay.launch.host import find_redis_server
 from support.processes import KVRELAY, Process
 from support.tools import lacking, output_of, tool
 

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import Piece, TritonBackend
 from kvrelay.kernels.cuda.device import COMPILER_OPTIONS, Device
-from kvrelay.models.weights.choice import open_weights
+from kvrelay.models.loader.choice import open_weights
 
 # The most that one block may ask for, from the CUDA programming guide's table.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 
+from kvrelay.engine.batch import Chunk, Draw
 from kvrelay.engine.request import Sampling
-from kvrelay.engine.step import Chunk, Draw
+from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.choice import NATIVE, available_kernels, open_backend
-from kvrelay.kernels.groups import StateGroup
+from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.weights.choice import open_weights
 
 PAGES, STATES = 128, 8
 NATIVE_HERE = [name for name in available_kernels() if name in NATIVE]

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import psutil
 import redis
 
-from kvrelay.cli.host import find_redis_server
+from kvrelay.launch.host import find_redis_server
 from support.front import Front, eventually
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,16 +12,16 @@ import zlib
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 
+from kvrelay.config.faults import RoutingOptions
 from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.request import Finish
 from kvrelay.errors import UnknownModelError
-from kvrelay.options.faults import RoutingOptions
-from kvrelay.services.fingerprint import PROTOCOL_VERSION
 from kvrelay.services.router.routing.dispatcher import Dispatcher, OutdatedRequestError
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import InFlightRequest, ParentRequest
 from kvrelay.services.router.routing.workers import ModelSettings, WorkerState
+from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
 
 OPTIONS = RoutingOptions(disaggregate="always")
 POISON = 999  # A prompt with this token kills the decode worker that runs it.

@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 
 def _sabotage():
     from kvrelay.kernels.cpu.native import NativeBackend
-    from kvrelay.kvtransfer.outlet import Outlet
+    from kvrelay.kvtransfer.nixl.writer import Outlet
 
     armed, held = set(), []
     for signum in (HANG, STOP_MID_PUSH):

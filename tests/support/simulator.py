@@ -12,11 +12,11 @@ import zlib
 from collections import Counter, deque
 from dataclasses import replace
 
-from kvrelay.engine.cache import KvCache
+from kvrelay.engine.batch import UNSEEN
+from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.step import UNSEEN
-from kvrelay.kernels.groups import KvGroup, StateGroup
+from kvrelay.graph.cache_specs import KvGroup, StateGroup
 from kvrelay.kvtransfer.receiver import Receiver
 from kvrelay.kvtransfer.sender import Sender
 

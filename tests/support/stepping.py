@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from kvrelay.engine.cache import KvCache
+from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.scheduler import Scheduler
 
 

@@ -1,1 +1,1 @@
-"""Internal. The native CPU back end."""
+"""The native CPU back end, whose kernels are the C++ in csrc/."""

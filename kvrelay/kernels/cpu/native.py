@@ -8,13 +8,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import PAGE_TOKENS
+from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cpu.abi import Step, open_library
 from kvrelay.kernels.cpu.lending import join_ring
 from kvrelay.kernels.cpu.recorder import Recorder
-from kvrelay.kernels.floats import Floats
-from kvrelay.kernels.groups import PAGE_TOKENS
 
 _SPAN_FIELDS = 5
 

@@ -9,13 +9,13 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import padded
+from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import Program, rope_table
 from kvrelay.kernels.cpu import abi
 from kvrelay.kernels.cpu.abi import Kind
 from kvrelay.kernels.cpu.weights import PackedWeights
-from kvrelay.kernels.floats import Floats
-from kvrelay.kernels.groups import padded
 from kvrelay.kernels.memory import Pool, allocate
 
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import ITEM_BYTES
+from kvrelay.graph.graph import Graph, matrices_of
+from kvrelay.graph.weights import DENSE, GROUP_UNIT, Encoding
 from kvrelay.kernels.cpu.abi import PANEL
-from kvrelay.kernels.graph import Graph, matrices_of
-from kvrelay.kernels.groups import ITEM_BYTES
-from kvrelay.kernels.weights import DENSE, GROUP_UNIT, Encoding
 
 _LONGEST_RUN = 256  # a row with one scale is cut into groups that fit the cache when decoded
 

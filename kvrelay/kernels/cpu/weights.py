@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.floats import Array, to_bfloat16, widen
+from kvrelay.graph.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_gains
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cpu import abi
 from kvrelay.kernels.cpu.abi import PANEL
 from kvrelay.kernels.cpu.sizes import matrix_bytes, packed_bytes, packed_group
-from kvrelay.kernels.floats import Array, to_bfloat16, widen
 from kvrelay.kernels.memory import allocate
-from kvrelay.kernels.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_gains
 
 
 class PackedWeights:

@@ -1,1 +1,1 @@
-"""Internal. The CUDA back end. Only `cards` and `sizes` can be imported without torch."""
+"""The CUDA back end. Only `gpus` and `sizes` can be imported without torch."""

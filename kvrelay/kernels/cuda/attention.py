@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.weights import norm_gains
 from kvrelay.kernels.cuda.batch import Batch
 from kvrelay.kernels.cuda.flash import PagedKv, attend
 from kvrelay.kernels.cuda.rope import place_heads, place_latents, rotate_tails
 from kvrelay.kernels.cuda.rowwise import ELEMENTS
 from kvrelay.kernels.cuda.tiles import block, blocks
 from kvrelay.kernels.cuda.weights import Weights
-from kvrelay.kernels.weights import norm_gains
 
 _NO_NORM = ops.Norm(None, 1.0)
 

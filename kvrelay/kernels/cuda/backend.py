@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, page_bytes
+from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda import rowwise, sizes
 from kvrelay.kernels.cuda.attention import Attention, LatentAttention
@@ -21,8 +23,6 @@ from kvrelay.kernels.cuda.flash import PagedKv
 from kvrelay.kernels.cuda.linear import Linear
 from kvrelay.kernels.cuda.tiles import blocks
 from kvrelay.kernels.cuda.weights import Weights
-from kvrelay.kernels.floats import Floats
-from kvrelay.kernels.groups import PAGE_TOKENS, KvGroup, page_bytes
 from kvrelay.kernels.memory import Pool
 
 Values = dict[ops.Node, Tensor]

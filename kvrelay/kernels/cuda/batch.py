@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import blocks
-from kvrelay.kernels.groups import PAGE_TOKENS, KvGroup
 
 SPAN_TOKENS = 128
 _COPIES = 2  # on the host: one step is written while the one before is still to be copied

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import padded
 from kvrelay.kernels.cuda.batch import Batch
 from kvrelay.kernels.cuda.delta_rule import delta_rule
 from kvrelay.kernels.cuda.rowwise import ELEMENTS, elements, sigmoid
 from kvrelay.kernels.cuda.tiles import block, blocks
 from kvrelay.kernels.cuda.weights import Weights
-from kvrelay.kernels.groups import padded
 
 _CHUNK_LEVELS = 4
 _VALUE_BLOCK = 32

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.errors import StartError
+from kvrelay.graph.floats import Array
 from kvrelay.kernels.cuda.tiles import tiles_for
-from kvrelay.kernels.floats import Array
 from kvrelay.kernels.memory import allocate
 
 GIB = 1 << 30

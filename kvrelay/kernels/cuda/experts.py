@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
 from kvrelay.kernels.cuda.linear import stacks_of
 from kvrelay.kernels.cuda.matmul import Picks, multiply
 from kvrelay.kernels.cuda.rowwise import ELEMENTS, elements, sigmoid, swiglu

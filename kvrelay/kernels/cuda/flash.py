@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.cuda.batch import SPAN_TOKENS, Batch
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import load_kv
 from kvrelay.kernels.cuda.rope import PAGE, slot_offsets
 from kvrelay.kernels.cuda.sizes import MOST_SPLITS
 from kvrelay.kernels.cuda.tiles import block, blocks, for_head
-from kvrelay.kernels.groups import KvGroup
 
 _MOST_PREFILL_VALUES = 256  # dimensions that one program sums. More would not fit its registers
 _PROGRAMS_A_PROCESSOR = 4

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.weights import Codec, WeightSource
 from kvrelay.kernels.cuda.matmul import multiply
 from kvrelay.kernels.cuda.weights import Stack, Weights
-from kvrelay.kernels.weights import Codec, WeightSource
 
 
 def stacks_of(

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.graph.weights import Codec
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import from_fp8
 from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
 from kvrelay.kernels.cuda.tiles import block, blocks
 from kvrelay.kernels.cuda.weights import Bank
-from kvrelay.kernels.weights import Codec
 
 _DEPTH = NIBBLE_RUN // 2  # inputs in one tl.dot
 _FEW_ROWS = 32  # for each matrix

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.cuda.fp8 import store_kv
-from kvrelay.kernels.groups import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 

@@ -5,12 +5,12 @@ from dataclasses import is_dataclass, replace
 from typing import Any
 
 from kvrelay.errors import StartError
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.graph import matrices_of
+from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.trial import Noise, Trial, random_input
-from kvrelay.kernels.graph import matrices_of
-from kvrelay.kernels.weights import DENSE, Encoding
+from kvrelay.kernels.cuda.probe import Noise, Trial, random_input
 
 _LONGEST_SIDE = 256  # of a matrix, about
 _DISTINCT_MATRICES = 23  # experts share them. No multiple of 3, so that neighbours differ

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from kvrelay.kernels import ops
-from kvrelay.kernels.graph import Graph, matrices_of
-from kvrelay.kernels.groups import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
-from kvrelay.kernels.weights import Codec, Encoding
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
+from kvrelay.graph.graph import Graph, matrices_of
+from kvrelay.graph.weights import Codec, Encoding
 
 NIBBLE_RUN = 128  # byte i of a run of 4-bit codes holds its inputs i and i + 64
 MOST_SPLITS = 32  # of one sequence's keys, in decode attention

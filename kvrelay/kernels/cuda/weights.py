@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.floats import BFLOAT16, Array
+from kvrelay.graph.graph import matrices_of
+from kvrelay.graph.weights import DENSE, NF4_LEVELS, Codec, Encoding, Quantized, norm_gains
 from kvrelay.kernels.backend import Program, rope_table
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.floats import BFLOAT16, Array
-from kvrelay.kernels.graph import matrices_of
-from kvrelay.kernels.weights import DENSE, NF4_LEVELS, Codec, Encoding, Quantized, norm_gains
 
 Stack = tuple[ops.Weight, ...]  # matrices of one encoding and input order, one below the other
 

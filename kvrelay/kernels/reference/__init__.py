@@ -1,1 +1,1 @@
-"""Internal. The reference back end: plain torch, slow, and the oracle for the others."""
+"""The reference back end runs a graph in plain torch, as the oracle for the others."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels import ops
-from kvrelay.kernels.floats import FP8_MAX, Floats
-from kvrelay.kernels.groups import KvGroup
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import KvGroup
+from kvrelay.graph.floats import FP8_MAX, Floats
 from kvrelay.kernels.reference.weights import Weights
 
 

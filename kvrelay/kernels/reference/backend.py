@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import KvGroup
+from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import Program, Segment
-from kvrelay.kernels.floats import Floats
-from kvrelay.kernels.groups import KvGroup
 from kvrelay.kernels.reference.attention import Pages, attention, latent_attention
 from kvrelay.kernels.reference.delta import delta_net
 from kvrelay.kernels.reference.experts import mix_experts

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels import ops
-from kvrelay.kernels.groups import padded
+from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import padded
 from kvrelay.kernels.reference.weights import Weights
 
 

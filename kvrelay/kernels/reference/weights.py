@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels import ops
+from kvrelay.graph import ops
 from kvrelay.kernels.backend import Program, rope_table
 
 

@@ -161,7 +161,7 @@ class Constraint(_message.Message):
     a bit a token, the highest bit of a byte first; empty allows all
     """
     bad_words: _builtins.bytes
-    """as engine/bad_words.py packs them"""
+    """as engine/sampling/bad_words.py packs them"""
     grammar_tier: _builtins.int
     """0 if the grammar was quick to compile in the router, more if not"""
     def __init__(

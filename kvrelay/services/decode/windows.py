@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import psutil
 
-from kvrelay.services.ranks.parts import Inlets
 from kvrelay.services.worker.processes import has_exited
+from kvrelay.services.worker.ranks.parts import Inlets
 
 EXIT_POLL_S = 0.5
 EXIT_GRACE_S = 2.0  # bytes in a socket's buffers can outlive their writer

@@ -10,21 +10,21 @@ from typing import Any
 import grpc
 import psutil
 
-from kvrelay.engine.cache import Slot
+from kvrelay.engine.batch import Plan, Results
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.engine.request import Output
-from kvrelay.engine.step import Plan, Results
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.receiver import Receiver, State
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.decode.windows import EXIT_GRACE_S, EXIT_POLL_S, Windows
-from kvrelay.services.fingerprint import difference
-from kvrelay.services.ranks.parts import Inlets
-from kvrelay.services.streams import Outbox, converse
+from kvrelay.services.runtime.fingerprint import difference
+from kvrelay.services.runtime.streams import Outbox, converse
 from kvrelay.services.worker import handoff_wire, wire
-from kvrelay.services.worker.base import Worker
 from kvrelay.services.worker.load import Engine
 from kvrelay.services.worker.processes import find_process, has_exited
+from kvrelay.services.worker.ranks.parts import Inlets
 from kvrelay.services.worker.session import RouterSession
+from kvrelay.services.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from google.protobuf.message import Message
 
-from kvrelay.options.api import GatewayOptions
+from kvrelay.config.api import GatewayOptions
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway import failures, metrics, openapi, page, requests, uploads
 from kvrelay.services.gateway.bodies import Body, read_body

@@ -12,11 +12,11 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kvrelay.services import open_files
 from kvrelay.services.gateway import uploads
 from kvrelay.services.gateway.budget import Standing
 from kvrelay.services.gateway.failures import Refusal, error_response, overloaded
 from kvrelay.services.gateway.uploads import Intake, Upload
+from kvrelay.services.runtime import open_files
 
 KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so they close first
 STALLED_AFTER_S = 1.0  # a client that is this far behind gives way to others

@@ -8,10 +8,10 @@ import socket
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
+from kvrelay.config.listen import Listen
 from kvrelay.errors import StartError
-from kvrelay.options.listen import Listen
-from kvrelay.preflight.termination import REPORT_FD_VARIABLE
-from kvrelay.services.network import BACKLOG, bind
+from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
+from kvrelay.services.runtime.network import BACKLOG, bind
 
 _PR_SET_PDEATHSIG = 1
 

@@ -13,7 +13,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.gateway.responses import Piece
-from kvrelay.services.streams import FEED_KEY, FEED_WINDOW, Outbox
+from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, Outbox
 
 Metadata = Sequence[tuple[str, str]]
 Entries = asyncio.Queue[feed_pb2.Entry | None]  # None: the feed has broken

@@ -12,13 +12,13 @@ import ssl
 import time
 from collections.abc import Callable
 
-from kvrelay.services import open_files
 from kvrelay.services.gateway.connections import (
     STALLED_AFTER_S,
     Connection,
     Connections,
     SizedReads,
 )
+from kvrelay.services.runtime import open_files
 
 _MAX_WAITING = 8192  # connections with no whole request to serve, however many files there are
 _BATCH = 32  # connections accepted, or closed, before other work has a turn

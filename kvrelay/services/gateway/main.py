@@ -10,20 +10,20 @@ from typing import Any
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 
+from kvrelay.config.api import GatewayOptions
 from kvrelay.directory import schema
-from kvrelay.options.api import GatewayOptions
 from kvrelay.services.gateway.app import create_app
+from kvrelay.services.gateway.auth import Guard
 from kvrelay.services.gateway.budget import return_freed_memory
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
 from kvrelay.services.gateway.copies import Copies
-from kvrelay.services.gateway.guard import Guard
 from kvrelay.services.gateway.listener import Listener
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.gateway.uploads import Intake, releasing_uploads
 from kvrelay.services.gateway.upstream import Upstream
-from kvrelay.services.lifecycle import Reporter
-from kvrelay.services.network import join_address, warn_if_open
-from kvrelay.services.security import policy
+from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.runtime.network import join_address, warn_if_open
+from kvrelay.services.runtime.security import policy
 
 
 class _Server(uvicorn.Server):

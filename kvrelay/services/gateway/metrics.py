@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import grpc
 
 from kvrelay.proto.v1 import metrics_pb2, metrics_pb2_grpc
-from kvrelay.services.network import open_channel
+from kvrelay.services.runtime.network import open_channel
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Together less than the 10 s for which Prometheus waits.

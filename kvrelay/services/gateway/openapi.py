@@ -8,8 +8,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from kvrelay.services.gateway.guard import PROBES
-from kvrelay.services.security import policy
+from kvrelay.services.gateway.auth import PROBES
+from kvrelay.services.runtime.security import policy
 
 _SCHEMAS = "#/components/schemas/"
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
-from kvrelay.options.api import GatewayOptions
+from kvrelay.config.api import GatewayOptions
 from kvrelay.services.gateway.failures import Refusal
-from kvrelay.services.network import is_loopback, is_wildcard
+from kvrelay.services.runtime.network import is_loopback, is_wildcard
 
 Headers = Mapping[bytes, bytes]
 

@@ -13,9 +13,9 @@ from kvrelay.directory import schema
 from kvrelay.directory.view import read_members
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
-from kvrelay.services.credentials import client_key
 from kvrelay.services.gateway.feed import Streams
-from kvrelay.services.network import open_channel
+from kvrelay.services.runtime.credentials import client_key
+from kvrelay.services.runtime.network import open_channel
 
 _CONNECT_TIMEOUT_S = 1.0
 # A query may wait behind a burst of requests. A router that is frozen or cut off is found out

@@ -7,18 +7,18 @@ import time
 
 import grpc
 
-from kvrelay.engine.step import Plan, Results
+from kvrelay.engine.batch import Plan, Results
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.sender import Sender, State, Write
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.network import open_channel
-from kvrelay.services.ranks.parts import Outlets
-from kvrelay.services.streams import Outbox
+from kvrelay.services.runtime.network import open_channel
+from kvrelay.services.runtime.streams import Outbox
 from kvrelay.services.worker import handoff_wire, wire
-from kvrelay.services.worker.base import Worker
 from kvrelay.services.worker.load import Engine
 from kvrelay.services.worker.processes import process_table
+from kvrelay.services.worker.ranks.parts import Outlets
 from kvrelay.services.worker.session import RouterSession
+from kvrelay.services.worker.worker import Worker
 
 _RELINK_PAUSE_S = 1.0
 _RELINK_FOR_S = 600.0

@@ -4,8 +4,8 @@ import asyncio
 from typing import TypeAlias
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.peer import Peer
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest, ParentRequest
+from kvrelay.services.router.worker_client import Peer
 from kvrelay.services.telemetry.timeline import Timeline
 
 # A finish reason by itself ends the choice without a further token.

@@ -7,13 +7,13 @@ from functools import partial
 
 from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.admission import Admitted, off_the_loop
 from kvrelay.services.router.choice import Choice, Event
-from kvrelay.services.router.fleet import Fleet
-from kvrelay.services.router.readers import Response, Send
-from kvrelay.services.router.reply import Reply
+from kvrelay.services.router.frontend.input_processor import Admitted, off_the_loop
+from kvrelay.services.router.frontend.output_processor import Reply
+from kvrelay.services.router.grpc.readers import Response, Send
 from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
+from kvrelay.services.router.worker_clients import Fleet
 from kvrelay.services.telemetry.monitor import Call
 
 Admit = Callable[[], Awaitable[tuple[Admitted, ParentRequest]]]

@@ -4,20 +4,20 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 
+from kvrelay.config.api import RouterApiOptions
+from kvrelay.config.faults import RoutingOptions
+from kvrelay.config.listen import Listen
+from kvrelay.config.telemetry import MonitorOptions
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
 from kvrelay.directory.view import DirectoryView
-from kvrelay.options.api import RouterApiOptions
-from kvrelay.options.faults import RoutingOptions
-from kvrelay.options.listen import Listen
-from kvrelay.options.telemetry import MonitorOptions
 from kvrelay.proto.v1 import metrics_pb2_grpc
-from kvrelay.services.lifecycle import Reporter
-from kvrelay.services.network import open_server
-from kvrelay.services.router import limits
-from kvrelay.services.router.fleet import Fleet
-from kvrelay.services.router.public import PublicServices
-from kvrelay.services.router.scrape import MetricsService
+from kvrelay.services.router.frontend import limits
+from kvrelay.services.router.grpc.public import PublicServices
+from kvrelay.services.router.grpc.scrape import MetricsService
+from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.runtime.network import open_server
 from kvrelay.services.telemetry.monitor import Monitor
 from kvrelay.services.telemetry.tracing import open_tracer
 

@@ -3,9 +3,9 @@
 from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 from kvrelay.services.router.choice import Choice
-from kvrelay.services.router.peer import Peer
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt
+from kvrelay.services.router.worker_client import Peer
 
 PeerDispatcher = Dispatcher[Peer, Choice]
 

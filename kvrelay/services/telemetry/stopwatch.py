@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from kvrelay.engine.step import Plan
+from kvrelay.engine.batch import Plan
 from kvrelay.proto.v1 import worker_pb2
 
 

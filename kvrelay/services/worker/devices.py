@@ -2,14 +2,14 @@
 
 import logging
 
-from kvrelay.engine.masks import Masks
-from kvrelay.engine.runner import Runner
+from kvrelay.config.engine import EngineOptions
+from kvrelay.engine.runner.runner import Runner
+from kvrelay.engine.sampling.masks import Masks
 from kvrelay.errors import StartError
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.choice import INTERPRETER, TRITON, open_backend, use_interpreter
-from kvrelay.kvtransfer.exposure import Exposure, why_unregistrable
-from kvrelay.options.engine import EngineOptions
-from kvrelay.preflight.host import GIB, host_memory
+from kvrelay.kvtransfer.nixl.registered_memory import Exposure, why_unregistrable
+from kvrelay.preflight.memory.host import GIB, host_memory
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def open_runner(
         return Runner(open_backend(kernels, program), masks)
     if kernels == INTERPRETER:
         use_interpreter()
-    from kvrelay.engine.device_runner import DeviceRunner
+    from kvrelay.engine.runner.device_runner import DeviceRunner
     from kvrelay.kernels.cuda.opening import Placement, open_triton
 
     placement = Placement(
@@ -40,8 +40,8 @@ def expose(name: str, runner: Runner, ranks: int, *, loopback: bool) -> Exposure
     """To be called on the thread that will register the pools. All ranks may share this host."""
     if runner.pools[0].card is None:
         return Exposure(runner.pools)
-    from kvrelay.engine.device_runner import DeviceRunner
-    from kvrelay.kvtransfer.staging import Staging
+    from kvrelay.engine.runner.device_runner import DeviceRunner
+    from kvrelay.kvtransfer.nixl.staging import Staging
 
     assert isinstance(runner, DeviceRunner)
     device = runner.backend.device

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from kvrelay.engine.masks import Compiled, Masks
+from kvrelay.engine.sampling.masks import Compiled, Masks
 from kvrelay.proto.v1 import worker_pb2
-from kvrelay.services.work_queue import WorkQueue
+from kvrelay.services.runtime.work_queue import WorkQueue
 
 # One for each of the tiers in which routers have tried the grammars, so that a cheap grammar never
 # waits for an expensive one. A router's own tiers pace the grammars, which bounds these queues.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import assert_never
 
-from kvrelay.engine.cache import Slot
+from kvrelay.engine.cache.kv_cache import Slot
 from kvrelay.kvtransfer import messages
-from kvrelay.kvtransfer.agent import Endpoint, Region
+from kvrelay.kvtransfer.nixl.agent import Endpoint, Region
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.worker.wire import decode_token, encode_token
 

@@ -6,16 +6,19 @@ import secrets
 import socket
 from dataclasses import dataclass
 
+from kvrelay.config.api import TextOptions
+from kvrelay.config.engine import EngineOptions
+from kvrelay.config.speculation import read_lookup
 from kvrelay.engine import fairness
-from kvrelay.engine.cache import KvCache
-from kvrelay.engine.drafts import Lookup
-from kvrelay.engine.masks import Masks
+from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.sampling.masks import Masks
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.spec_decode.ngram import Lookup
 from kvrelay.errors import StartError
+from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.choice import NATIVE, REFERENCE, SLOW_PATH_NOTICE, TRITON, choose_kernels
-from kvrelay.kernels.cuda.cards import visible_cards
-from kvrelay.kernels.groups import StateGroup
+from kvrelay.kernels.cuda.gpus import visible_cards
 from kvrelay.kvtransfer.reshard import Heads, heads_of
 from kvrelay.models.files import (
     REVISION_OF_A_FOLDER,
@@ -24,19 +27,16 @@ from kvrelay.models.files import (
     fetch_weights,
     needs_download,
 )
+from kvrelay.models.loader.choice import open_weights
+from kvrelay.models.loader.scheme import scheme_while_loading
 from kvrelay.models.registry import Model, describe_model
-from kvrelay.models.weights.choice import open_weights
-from kvrelay.models.weights.scheme import scheme_while_loading
-from kvrelay.options.api import TextOptions
-from kvrelay.options.engine import EngineOptions
-from kvrelay.options.speculation import read_lookup
-from kvrelay.preflight.worker import size_worker
+from kvrelay.preflight.memory.worker import size_worker
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
-from kvrelay.services import fingerprint
-from kvrelay.services.lifecycle import Reporter
-from kvrelay.services.ranks.crew import Crew
-from kvrelay.services.ranks.parts import Runners
+from kvrelay.services.runtime import fingerprint
+from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.devices import open_runner
+from kvrelay.services.worker.ranks.executor import Crew
+from kvrelay.services.worker.ranks.parts import Runners
 from kvrelay.services.worker.text_files import describe_text, named, settings_digest
 from kvrelay.text.tokenizer_files import read_tokenizer
 

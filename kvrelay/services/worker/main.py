@@ -5,25 +5,25 @@ import logging
 import os
 from pathlib import Path
 
+from kvrelay.config.api import TextOptions
+from kvrelay.config.engine import EngineOptions
+from kvrelay.config.faults import WorkerOptions
+from kvrelay.config.listen import Listen
 from kvrelay.directory import schema
 from kvrelay.kernels.choice import choose_kernels
-from kvrelay.kvtransfer import ucx
-from kvrelay.kvtransfer.inlet import Inlet, why_unsound
-from kvrelay.kvtransfer.outlet import Outlet
-from kvrelay.options.api import TextOptions
-from kvrelay.options.engine import EngineOptions
-from kvrelay.options.faults import WorkerOptions
-from kvrelay.options.listen import Listen
+from kvrelay.kvtransfer.nixl import ucx
+from kvrelay.kvtransfer.nixl.endpoint import Inlet, why_unsound
+from kvrelay.kvtransfer.nixl.writer import Outlet
 from kvrelay.services.decode.worker import DecodeWorker
-from kvrelay.services.lifecycle import Reporter
-from kvrelay.services.network import is_loopback, open_server
 from kvrelay.services.prefill.worker import PrefillWorker
-from kvrelay.services.ranks.crew import Crew
-from kvrelay.services.ranks.parts import Inlets, Outlets
-from kvrelay.services.ranks.seat import Seat
-from kvrelay.services.worker.base import Worker
+from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.runtime.network import is_loopback, open_server
 from kvrelay.services.worker.devices import expose
 from kvrelay.services.worker.load import load_engine
+from kvrelay.services.worker.ranks.executor import Crew
+from kvrelay.services.worker.ranks.parts import Inlets, Outlets
+from kvrelay.services.worker.ranks.rank_info import Seat
+from kvrelay.services.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ async def run_worker(
         redis = await schema.connect(redis_url) if redis_url else None
     crew = Crew(reporter)
     if seat.split.size > 1:
-        from kvrelay.services.ranks.muster import muster  # which imports torch
+        from kvrelay.services.worker.ranks.rendezvous import muster  # which imports torch
 
         choose_kernels(options.kernels, options.device)  # a refusal need not wait for the others
         crew = await asyncio.to_thread(muster, seat, reporter, on_gpu=options.on_gpu)

@@ -3,8 +3,8 @@
 import hashlib
 from dataclasses import replace
 
+from kvrelay.config.api import TextOptions
 from kvrelay.models.registry import Model
-from kvrelay.options.api import TextOptions
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.text.assets import read_assets
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from kvrelay.config.faults import RoutingOptions
 from kvrelay.engine.request import Finish
 from kvrelay.errors import DeadlineError, OverloadedError, UnavailableError
-from kvrelay.options.faults import RoutingOptions
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import Attempt, ParentRequest, Request

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from kvrelay.directory.index import BlockIndex
-from kvrelay.kernels.groups import PAGE_TOKENS
+from kvrelay.graph.cache_specs import PAGE_TOKENS
 
 _STREAM_COST = 256  # what one more open stream on a decode worker is worth avoiding
 # A token that is computed again costs more than one that is waited for: it also delays everybody

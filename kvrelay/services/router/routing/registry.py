@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Generic
 
 from kvrelay.errors import UnavailableError, UnknownModelError
-from kvrelay.services.fingerprint import PROTOCOL_VERSION, difference
 from kvrelay.services.router.routing.workers import ModelPool, Worker
+from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, difference
 
 
 class WorkerRegistry(Generic[Worker]):

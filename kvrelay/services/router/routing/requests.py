@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from kvrelay.engine.keys import KeyChain
-from kvrelay.kernels.groups import PAGE_TOKENS
+from kvrelay.engine.cache.block_hash import KeyChain
+from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.services.router.routing.workers import ModelSettings, Worker
 
 

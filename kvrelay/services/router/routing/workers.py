@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from kvrelay.services.fingerprint import key_seed
 from kvrelay.services.router.routing.placement import Candidate
+from kvrelay.services.runtime.fingerprint import key_seed
 
 
 @dataclass(frozen=True)

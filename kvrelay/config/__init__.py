@@ -1,0 +1,1 @@
+"""The options of every command and service. Each field is the flag of its name."""

@@ -1,0 +1,1 @@
+"""Runs a scheduled batch on a back end, and samples its tokens."""

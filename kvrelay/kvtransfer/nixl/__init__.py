@@ -1,0 +1,1 @@
+"""Moves the bytes of a handoff, with NIXL over UCX."""

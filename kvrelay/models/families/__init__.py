@@ -1,0 +1,1 @@
+"""Each model family is a function from its config to a graph."""

@@ -1,0 +1,1 @@
+"""Reads checkpoints of every supported format as one source of weights."""

@@ -1,1 +1,0 @@
-"""Internal. Checkpoints in every supported format, as one source of weights."""

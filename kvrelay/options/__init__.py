@@ -1,1 +1,0 @@
-"""Internal. The settings that commands hand to services. Each field is the flag of its name."""

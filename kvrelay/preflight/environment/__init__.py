@@ -1,0 +1,1 @@
+"""Tries native libraries in child processes, and explains their failures."""

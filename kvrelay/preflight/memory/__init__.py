@@ -1,0 +1,1 @@
+"""Plans how much memory each worker needs, and sizes its pools."""

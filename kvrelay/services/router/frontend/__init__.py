@@ -1,0 +1,1 @@
+"""Turns text into checked requests, and tokens back into text."""

@@ -1,0 +1,1 @@
+"""The gRPC services that a router offers to clients and gateways."""

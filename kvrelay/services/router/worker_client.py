@@ -1,0 +1,76 @@
+"""A worker as a router knows it."""
+
+import asyncio
+
+import grpc
+
+from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.services.router.frontend.model import ServedModel
+from kvrelay.services.router.routing.workers import ModelSettings, WorkerState
+from kvrelay.services.runtime.streams import Outbox
+
+_STATUS_TIMEOUT_S = 2.0
+
+
+class Peer(WorkerState):
+    """One session with one incarnation of a worker."""
+
+    def __init__(
+        self,
+        address: str,
+        description: worker_pb2.Description,
+        stub: "worker_pb2_grpc.WorkerAsyncStub",
+        *,
+        is_listed: bool,
+    ) -> None:
+        names = (description.model.name, *description.model.aliases)
+        super().__init__(
+            id=description.id,
+            max_tokens=description.model.max_model_len,
+            cache_pages=description.cache_pages,
+            arithmetic=description.arithmetic,
+            role=description.role,
+            fingerprint=dict(description.fingerprint),
+            settings=ModelSettings(names, description.settings_digest),
+            is_listed=is_listed,
+        )
+        self.address = address
+        self.description = description
+        self.stub = stub
+        self.commands = Outbox[worker_pb2.Command]()
+        self.model: ServedModel | None = None  # Only a decode worker brings one.
+        self.connected = False
+        self.heard_at_s = 0.0  # This is the time of the last sign that its engine lives.
+        self.loss = ""  # Once the session has ended, this says why.
+        self.told_refusal: str | None = None  # This is the verdict that the worker last heard.
+
+    async def status(self) -> inference_pb2.WorkerInfo:
+        status = inference_pb2.WorkerInfo()
+        problem = ""
+        if self.connected:
+            try:
+                status = await self.stub.GetStatus(worker_pb2.Empty(), timeout=_STATUS_TIMEOUT_S)
+            except grpc.aio.AioRpcError as error:
+                problem = f"no answer: {error.details()}"
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                problem = "no answer"  # its channel was closed meanwhile
+        status.id = self.id
+        status.role = self.role
+        status.pid = self.description.pid
+        status.model = self.description.model.name
+        status.arithmetic = self.arithmetic
+        if loss := self.loss or problem:
+            status.state = "lost"
+            status.problem = loss
+        elif self.draining:
+            status.state = "draining"
+        elif self.refusal:
+            status.state = "refused"
+            status.problem = self.refusal
+        else:
+            status.state = "ready"
+        if self.silent and not status.problem:
+            status.problem = "its engine is silent"
+        return status

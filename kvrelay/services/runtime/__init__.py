@@ -1,0 +1,1 @@
+"""What every service needs: its lifecycle, gRPC set-up and authentication."""

@@ -1,0 +1,66 @@
+"""Thousands of requests at once, at a cluster that was started with the usual 1,024 open files."""
+
+import asyncio
+from collections import Counter
+
+import grpc
+import pytest
+
+from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
+from kvrelay.services.runtime import open_files
+from support.crowds import all_at_once, get, post, with_file_limits
+from support.processes import KVRELAY, Served
+
+BURST = 5000
+QUEUE = 256  # the default would only take longer
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    open_files.raise_limit()  # for this process's own sockets
+    command = with_file_limits(1024, open_files.limit(), KVRELAY)
+    flags = ["--served-model-name=m", "--kv-cache-tokens=4096", f"--max-queued-requests={QUEUE}"]
+    with Served(tiny("llama"), *flags, command=command) as cluster:
+        yield cluster
+
+
+def test_every_http_request_is_served_or_told_to_wait(cluster):
+    kinds = [
+        post("/v1/completions", {"prompt": [5, 6], "max_tokens": 2, "stream": stream} | named)
+        for stream in (False, True)
+        for named in ({}, {"model": "m"})
+    ]
+    queries = [get("/health"), get("/ready"), get("/v1/models")] * 100
+    answers = all_at_once(cluster.url, kinds * (BURST // len(kinds)) + queries)
+
+    statuses = Counter(answer.status for answer in answers[:BURST])
+    assert statuses.keys() <= {200, 429} and statuses[200] >= QUEUE
+    for answer in answers[:BURST]:
+        if answer.status == 429:
+            assert answer.headers["retry-after"] and b"--max-queued-requests" in answer.body
+        else:
+            assert b'"model":"m"' in answer.body and b'"error"' not in answer.body
+    assert {answer.status for answer in answers[BURST:]} == {200}
+    cluster.settle()
+    assert cluster.counts()["open"] == 0
+
+
+def test_every_grpc_call_is_served_or_told_to_wait(cluster):
+    request = inference_pb2.GenerateRequest(token_ids={"ids": [5, 6]}, sampling={"max_tokens": 2})
+
+    async def generate(stub):
+        try:
+            pieces = [piece async for piece in stub.Generate(request, timeout=300)]
+        except grpc.aio.AioRpcError as error:
+            return "wait" if error.trailing_metadata().get("retry-after") else error.code()
+        return "served" if pieces[-1].finish_reason else "cut off"
+
+    async def burst():
+        async with grpc.aio.insecure_channel(cluster.grpc_address) as channel:
+            stub = inference_pb2_grpc.InferenceStub(channel)
+            return await asyncio.gather(*(generate(stub) for _ in range(BURST)))
+
+    outcomes = Counter(asyncio.run(burst()))
+    assert outcomes.keys() <= {"served", "wait"} and outcomes["served"] >= QUEUE
+    cluster.settle()
+    assert cluster.counts()["open"] == 0

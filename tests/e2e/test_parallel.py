@@ -1,0 +1,163 @@
+"""Workers of several ranks, as real processes that talk through Gloo and NIXL."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.errors import StartError
+from kvrelay.kvtransfer.reshard import Heads, routes
+from kvrelay.models.registry import describe_model
+from kvrelay.models.shard import Split
+from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
+from support.faults import mid_stream, sampled
+from support.forward import NATIVE_HERE, logits_at, open_model
+from support.front import Front, eventually
+from support.processes import Served, Services, free_port, is_gone
+from support.quantize import GROUPED_SIZES, quantize
+from support.tiny import random_ids, save_model
+
+SMALL = ["--kv-cache-tokens=1024", "--max-num-batched-tokens=50", "--dtype=float32"]
+
+
+def _sizes(heads):
+    return st.sampled_from([n for n in range(1, 17) if heads % n == 0 or n % heads == 0])
+
+
+@given(
+    data=st.data(), heads=st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16, 48]), size=st.integers(1, 5)
+)
+def test_resharding_writes_each_needed_byte_exactly_once(data, heads, size):
+    senders, receivers = data.draw(_sizes(heads)), data.draw(_sizes(heads))
+
+    def page(rank, ranks):
+        first = heads * rank // ranks
+        return list(range(first * size, (first + max(1, heads // ranks)) * size))
+
+    for target in range(receivers):
+        written = [[] for _ in page(target, receivers)]
+        for source in range(senders):
+            plan = routes([Heads(heads, size)], Split(source, senders), Split(target, receivers))
+            for source_offset, target_offset, size_bytes in plan.values():
+                for at in range(size_bytes):
+                    written[target_offset + at].append(page(source, senders)[source_offset + at])
+        assert written == [[byte] for byte in page(target, receivers)]
+
+
+def assert_agrees_with_one_rank(front, folder, salt=""):
+    for length in (70, 120):
+        prompt = random_ids(length, 0)
+        reply = front.generate(prompt, temperature=1, seed=length, cache_salt=salt)
+        cuts = range(length, length + len(reply.ids))
+        rows = logits_at(
+            open_model(folder, NATIVE_HERE[0], "float32"), [prompt + reply.ids], [cuts]
+        )
+        logits = np.stack(list(rows.values()))
+        expected = logits[range(len(cuts)), reply.ids] - np.log(np.exp(logits).sum(1))
+        np.testing.assert_allclose(reply.sampled_logprobs, expected, atol=3e-4)
+    assert reply.cached_tokens == 64
+
+
+def between(services, prefill, decode):
+    """A router that knows these two workers alone."""
+    workers = [f"--worker={worker.address}" for worker in (prefill, decode)]
+    router = services.start(
+        "router", "--grpc-port=0", "--disaggregate=always", *workers, redis=False
+    )
+    return services.enter_context(Front(router.address, url=""))
+
+
+def computed_prompt_tokens(worker):
+    with grpc.insecure_channel(worker.address) as channel:
+        status = worker_pb2_grpc.WorkerStub(channel).GetStatus(worker_pb2.Empty())
+    return status.prompt_tokens_computed
+
+
+@pytest.mark.parametrize("name", ["llama4-maverick", "deepseek-v3", "qwen3-next", "4-bit"])
+def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
+    """Prefill splits each expert, and decode deals them out."""
+    if name == "4-bit":
+        plain = save_model(
+            tmp_path / "plain", "glm4-moe", moe_intermediate_size=64, **GROUPED_SIZES
+        )
+    folder = quantize(plain, tmp_path, "awq")[0] if name == "4-bit" else tiny(name)
+    with Services() as services:
+        prefill = {n: services.start("prefill", folder, *SMALL, "-tp", n) for n in (1, 2)}
+        decode = {n: services.start("decode", folder, *SMALL, "-tp", n, "-ep") for n in (1, 2)}
+        for sizes in ((2, 1), (1, 2), (2, 2)):
+            front = between(services, prefill[sizes[0]], decode[sizes[1]])
+            assert_agrees_with_one_rank(front, folder, salt=str(sizes))
+        assert not any(map(computed_prompt_tokens, decode.values()))
+
+
+def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tiny):
+    folder = tiny("llama-dynamic")  # with one KV head
+    flags = ["--prefill-tensor-parallel-size=3", "--decode-tensor-parallel-size=2"]
+    with Served(folder, *SMALL, *flags, "--disaggregate=always") as cluster:
+        assert_agrees_with_one_rank(cluster, folder)
+        assert cluster.worker("decode")["prompt_tokens_computed"] == 0
+        request = sampled(1, max_tokens=300)
+        alone = cluster.generate(**request)
+        assert cluster.generate_together([request, sampled(2)])[0] == alone
+
+        worker = psutil.Process(cluster.worker("decode")["pid"])
+        (rank,) = worker.children()
+        with mid_stream(cluster, [request]) as replies:
+            rank.kill()
+            (moved,) = replies()
+        assert moved.ids == alone.ids
+        assert is_gone(worker)
+        assert cluster.counts()["migrations"] == 1
+        assert f"rank 1 (pid {rank.pid}) was killed by SIGKILL" in cluster.process.output
+        everyone = psutil.Process(cluster.process.popen.pid).children(recursive=True)
+    eventually(lambda: all(map(is_gone, everyone)))
+
+
+def test_a_worker_spans_launchers_and_ends_with_any_of_them(tiny):
+    folder = tiny("llama")
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "kvrelay"]
+    spread = ["decode", folder, *SMALL, "-tp=2", "--nnodes=2", f"--master-port={free_port()}"]
+    with Services() as services:
+        prefill = services.start("prefill", folder, *SMALL, "-tp=2", program=torchrun)
+        first, second = (services.start(*spread, f"--node-rank={node}") for node in (0, 1))
+        assert_agrees_with_one_rank(between(services, prefill, first), folder)
+        assert computed_prompt_tokens(first) == 0
+        second.popen.kill()
+        assert first.popen.wait(60) == 1
+        assert f"rank 1 (pid {second.popen.pid} on " in first.output
+
+
+def test_data_parallel_copies_share_the_load(tiny):
+    with Served(tiny("llama"), *SMALL, "--data-parallel-size=2", "--prefill-workers=0") as cluster:
+        cluster.generate_together([sampled(seed) for seed in range(6)])
+        assert [bool(w["prompt_tokens_computed"]) for w in cluster.workers()] == [True, True]
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused(tiny):
+    model = describe_model(tiny("llama"))
+    for size, message in ((4, "does not divide the model's 6 attention heads"), (3, "2 KV heads")):
+        with pytest.raises(StartError, match=message):
+            assert model.on_rank(Split(0, size)).graph
+
+
+def test_a_ray_cluster_serves_recovers_and_says_what_it_lacks(tiny):
+    scenario = [sys.executable, "-m", "support.ray_scenario", tiny("deepseek-v2")]
+    isolated = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("Ray looks for outside addresses, and no namespace can be made to confine it")
+    subprocess.run([*isolated, *scenario], cwd=Path(__file__).parents[1], check=True, timeout=280)

@@ -1,0 +1,216 @@
+"""Keys, the cluster token, TLS and what stays out of logs, on real clusters."""
+
+import re
+import ssl
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
+import httpx
+import openai
+import psutil
+import pytest
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvrelay.cli import flags
+from kvrelay.client import Client
+from kvrelay.errors import StartError
+from kvrelay.launch.host import find_redis_server
+from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
+from kvrelay.services.runtime import network, security
+from support.front import eventually
+from support.processes import KVRELAY, Process, Served, free_port
+
+KEY, OTHER_KEY, PASSWORD = "sk-first-key", "sk-second-key", "redis-password"
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    files = SimpleNamespace(ca=folder / "ca", cert=folder / "cert", key=folder / "key")
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(files.ca)
+    issued.cert_chain_pems[0].write_to_path(files.cert)
+    issued.private_key_pem.write_to_path(files.key)
+    files.flags = ["--ssl-certfile", files.cert, "--ssl-keyfile", files.key]
+    files.grpc = grpc.ssl_channel_credentials(files.ca.read_bytes())
+    files.context = ssl.create_default_context(cafile=files.ca)
+    return files
+
+
+@pytest.fixture(scope="module")
+def locked(scripted_folder, pem):
+    """With keys, TLS, two gateways, and a Redis that has a password and TLS."""
+    port = free_port()
+    settings = ["--bind", "127.0.0.1", "--port", 0, "--tls-port", port, "--requirepass", PASSWORD]
+    settings += ["--tls-cert-file", pem.cert, "--tls-key-file", pem.key, "--tls-auth-clients", "no"]
+    options = [*pem.flags, "--api-server-count", 2, "--allowed-origins", '["http://app.test"]']
+    options += ["--redis-url", f"rediss://:{PASSWORD}@127.0.0.1:{port}?ssl_ca_certs={pem.ca}"]
+    options += ["--kv-cache-tokens", 1024, "--api-key", KEY, OTHER_KEY]
+    with Process([find_redis_server(), *settings, "--save", ""]) as redis:
+        redis.expect("Ready to accept")
+        with Served(scripted_folder, *options) as cluster:
+            cluster.http.close()
+            cluster.http = httpx.Client(base_url=cluster.url, verify=pem.context, timeout=120)
+            cluster.children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
+            yield cluster
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def test_every_route_but_the_probes_needs_a_key(locked):
+    paths = locked.http.get("/openapi.json", headers=bearer(KEY)).json()["paths"]
+    routes = {(method, path) for path in paths for method in paths[path]}
+    routes |= {("get", path) for path in ("/openapi.json", "/metrics", "/health/../cluster")}
+    for headers in ({}, bearer("wrong"), bearer(KEY[:-1]), {"authorization": KEY}):
+        answered = {
+            p for m, p in routes if locked.http.request(m, p, headers=headers).status_code != 401
+        }
+        assert answered == {"/health", "/ready", "/ping"}
+    assert locked.http.get("/ready").status_code == 200
+
+
+def test_the_sdk_works_over_tls_with_either_key(locked, pem):
+    def models(key):
+        client = openai.DefaultHttpxClient(verify=pem.context)
+        with openai.OpenAI(base_url=f"{locked.url}/v1", api_key=key, http_client=client) as sdk:
+            return sdk.completions.create(model="", prompt="<think>", max_tokens=1).choices[0].text
+
+    assert models(KEY) == models(OTHER_KEY) == "I need"
+    with pytest.raises(openai.AuthenticationError) as failure:
+        models("wrong")
+    assert failure.value.code == "invalid_api_key"
+    assert locked.http.get("/cluster", headers=bearer(KEY)).json()["redis"] == "connected"
+
+
+@pytest.mark.parametrize(("origin", "status"), [("http://app.test", 200), ("http://no.test", 400)])
+def test_a_preflight_needs_no_key(locked, origin, status):
+    headers = {"origin": origin, "access-control-request-method": "POST"}
+    assert locked.http.options("/v1/completions", headers=headers).status_code == status
+
+
+def test_grpc_needs_tls_and_the_key_except_for_health(locked, pem):
+    def model_info(**options):
+        with Client(locked.grpc_address, **options) as client:
+            return client.model_info()
+
+    assert model_info(tls=pem.grpc, api_key=OTHER_KEY).vocab_size
+    with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+        model_info(tls=pem.grpc)
+    with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+        model_info(api_key=KEY)
+    with grpc.secure_channel(locked.grpc_address, pem.grpc) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health.SERVING
+
+
+def logs_of(cluster):
+    folder = Path(re.search(r"Logs +(\S+)", cluster.process.output)[1])
+    return {log.stem: log.read_text() for log in folder.glob("*.log")}
+
+
+def token_of(cluster):
+    (token,) = {child.environ().get("KVRELAY_CLUSTER_TOKEN") for child in cluster.children} - {None}
+    return token
+
+
+def test_a_worker_answers_only_to_the_cluster_token(locked):
+    address = re.search(r"Ready at (\S+)", logs_of(locked)["decode-0"])[1]
+    with grpc.insecure_channel(address) as channel:
+        worker, handoff = worker_pb2_grpc.WorkerStub(channel), worker_pb2_grpc.HandoffStub(channel)
+        proof = list(bearer(token_of(locked)).items())
+        assert worker.Describe(worker_pb2.Empty(), metadata=proof).role == "decode"
+        for metadata in ([], list(bearer(KEY).items())):
+            for call in (handoff.Link, worker.Session):
+                with pytest.raises(grpc.RpcError, match="--cluster-token"):
+                    next(call(iter([]), metadata=metadata))
+
+
+def test_secrets_and_prompts_are_in_no_log_and_no_childs_arguments(locked):
+    for fields in ({}, {"guided_regex": "(my diary"}, {"max_tokens": 9999}):
+        body = {"prompt": "my diary"} | fields
+        locked.http.post("/v1/completions", json=body, headers=bearer(KEY))
+    arguments = [word for child in locked.children for word in child.cmdline()]
+    seen = "\n".join([locked.process.output, *logs_of(locked).values(), *arguments])
+    assert "--api-server-count=2" in seen and "Ready at" in seen
+    for secret in (KEY, OTHER_KEY, PASSWORD, token_of(locked), "my diary"):
+        assert secret not in seen
+
+
+def test_both_gateways_take_connections(locked, pem):
+    gateways = [child for child in locked.children if "gateway" in child.cmdline()]
+    assert len(gateways) == 2
+    with ExitStack() as stack:
+        ports = set()
+        for _ in range(24):
+            client = stack.enter_context(httpx.Client(verify=pem.context, timeout=120))
+            stream = client.get(f"{locked.url}/ready").extensions["network_stream"]
+            ports.add(stream.get_extra_info("client_addr")[1])
+        for gateway in gateways:
+            assert ports & {c.raddr.port for c in gateway.net_connections("tcp") if c.raddr}
+
+
+def test_separate_services_use_secrets_from_the_environment_and_mutual_tls(scripted_folder, pem):
+    secrets = {"KVRELAY_CLUSTER_TOKEN": "shared", "VLLM_API_KEY": KEY}
+    mutual = [*pem.flags, "--ssl-ca-certs", pem.ca, "--ssl-cert-reqs", 2]
+    with ExitStack() as stack:
+
+        def start(*args, env=secrets):
+            return stack.enter_context(Process([*KVRELAY, *args], env))
+
+        decode = start("decode", scripted_folder, "--colocated", "--kv-cache-tokens", 1024)
+        router = ["router", "--grpc-port", 0, "--worker", decode.address]
+        stranger, router = start(*router, env={}), start(*router, *mutual)
+        behind = ["--router", router.address, "--router-ca-certs", pem.ca]
+        url = f"https://{start('gateway', '--port', 0, *behind, *mutual).address}/v1/models"
+        eventually(lambda: "--cluster-token" in stranger.output)
+
+        with pytest.raises(httpx.TransportError):
+            httpx.get(url, verify=pem.context)
+        with (
+            Client(router.address, api_key=KEY, tls=pem.grpc) as client,
+            pytest.raises(grpc.RpcError),
+        ):
+            client.model_info()
+        context = ssl.create_default_context(cafile=pem.ca)
+        context.load_cert_chain(pem.cert, pem.key)
+        assert httpx.get(url, verify=context, timeout=60).status_code == 401
+        eventually(
+            lambda: httpx.get(url, verify=context, headers=bearer(KEY), timeout=60).is_success
+        )
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warns"),
+    [("0.0.0.0", (), True), ("0.0.0.0", (KEY,), False), ("127.0.0.1", (), False)],
+)
+def test_listening_beyond_loopback_with_no_key_warns(host, keys, warns, monkeypatch, caplog):
+    monkeypatch.setattr(security, "_policy", security.Policy(keys))
+    network.warn_if_open(host)
+    assert ("with no --api-key" in caplog.text) == warns
+
+
+def test_bad_keys_and_certificates_stop_the_start(pem):
+    for given, cause in [
+        (["--api-key", "clé"], "printable ASCII"),
+        (["--cluster-token", "two words"], "no spaces"),
+        (["--ssl-certfile", pem.cert], "not a certificate with its private key"),
+        (["--ssl-certfile", pem.ca, "--ssl-keyfile", pem.key], "mismatch"),
+        (["--ssl-certfile", pem.cert, "--ssl-keyfile", "missing"], "Cannot read --ssl-keyfile"),
+        (["--ssl-keyfile", pem.key], "need --ssl-certfile"),
+        ([*pem.flags, "--ssl-cert-reqs", 2], "needs --ssl-ca-certs"),
+    ]:
+        with pytest.raises(StartError, match=cause):
+            security.check(flags.parse(["serve", "model", *map(str, given)]))
+
+
+def test_a_name_may_come_before_the_model_but_a_key_is_never_taken_for_one(capsys):
+    args = flags.parse(["serve", "--served-model-name", "a", "b", "org/model"])
+    assert (args.model, list(args.served_model_name)) == ("org/model", ["a", "b"])
+    with pytest.raises(SystemExit):
+        flags.parse(["serve", "--api-key", KEY, OTHER_KEY])
+    assert "sk-" not in capsys.readouterr().err

@@ -1,0 +1,85 @@
+import argparse
+import random
+
+import pytest
+
+from kvrelay.config.speculation import read_lookup
+from kvrelay.engine.spec_decode.ngram import Drafter, Lookup
+from support.processes import REAL_MODEL, Served
+from support.tiny import random_ids
+
+NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 7}']
+PASSAGE = (
+    "The lighthouse keeper climbed the stairs at dusk, counted the ships in the bay, and wrote "
+    "their names in a green book that nobody else was allowed to read. "
+)
+
+
+def drafts_along(tokens, streams=1):
+    drafter = Drafter(Lookup(5, 4, 2))
+    return [drafter.draft(tokens[:end], streams) for end in range(1, len(tokens))]
+
+
+def test_a_copy_is_drafted_and_noise_soon_is_not():
+    original = list(range(50))
+    assert drafts_along(original * 2)[70] == [21, 22, 23, 24, 25]
+    noise = random.Random(0).choices(range(8), k=1000)
+    assert sum(map(len, drafts_along(noise))) < 500
+    assert sum(map(len, drafts_along(noise, streams=16))) < 20
+
+
+def test_the_config_is_read_as_vllm_spells_it():
+    assert read_lookup('{"model": "ngram", "prompt_lookup_min": 6}') == Lookup(5, 6, 6)
+    assert read_lookup('{"method": "ngram", "prompt_lookup_max": 1}') == Lookup(5, 1, 1)
+    for text, message in (
+        ("ngram", "a JSON object"),
+        ('{"method": "eagle"}', "only method is ngram"),
+        ('{"method": "ngram", "num_speculative_tokens": "5"}', "whole number"),
+        ('{"method": "ngram", "depth": 5}', "depth is not one of"),
+    ):
+        with pytest.raises(argparse.ArgumentTypeError, match=message):
+            read_lookup(text)
+
+
+def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
+    copy = {"prompt": PASSAGE * 3, "max_tokens": 50}
+    schema = '{"type": "array", "items": {"const": "ship"}, "minItems": 8}'
+    requests = [
+        copy,
+        copy | {"temperature": 0.7, "seed": 1, "frequency_penalty": 0.2},
+        copy | {"stop": ["green"]},
+        *(copy | {"max_tokens": count} for count in (2, 3, 9)),
+        {
+            "prompt": "A list:",
+            "max_tokens": 50,
+            "ignore_eos": False,
+            "structured_output": {"json_schema": schema},
+        },
+    ]
+    expected = served.generate_together(requests)
+    with Served(REAL_MODEL, *NGRAM, "--kv-cache-tokens", 2048) as cluster:
+        assert cluster.generate(**copy) == expected[0]
+        assert cluster.worker("decode")["accepted_tokens"] > 25
+        assert cluster.generate_together(requests) == expected
+
+
+def test_wrong_guesses_leave_no_trace_in_chunks_or_under_preemption(tiny):
+    few = dict.fromkeys(range(10, 14), 30.0)  # so that a random model repeats itself
+    requests = [
+        {
+            "prompt": random_ids(n, n),
+            "max_tokens": 200,
+            "temperature": 0.3,
+            "seed": n,
+            "logit_bias": few,
+        }
+        for n in (5, 16, 40, 47)
+    ]
+    with Served(tiny("llama4-maverick"), "--prefill-workers", 0) as plain:
+        expected = plain.generate_together(requests)
+    with Served(tiny("llama4-maverick"), *NGRAM, "--kv-cache-tokens", 400) as cluster:
+        for _ in ("cold", "warm"):
+            assert cluster.generate_together(requests) == expected
+        worker = cluster.worker("decode")
+        assert worker["preemptions"] and 0 < worker["accepted_tokens"] < worker["drafted_tokens"]
+        cluster.settle()

@@ -1,0 +1,144 @@
+"""Every family, through real prefill and decode processes."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from kvrelay.engine.request import Request, Sampling
+from kvrelay.engine.runner.runner import Runner
+from kvrelay.kernels.choice import open_backend
+from kvrelay.models.registry import describe_model
+from support.forward import NATIVE_HERE, program_for
+from support.processes import Served
+from support.quantize import load_tensors, save_tensors
+from support.stepping import generate
+from support.tiny import FAMILIES, edit_json, load_oracle, random_ids
+
+# What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
+_PAGES, _LIVE_PAGES = 13, 1  # a chunk of 48 begins at token 192
+_KV = 16 * 2 * 2 * 32 * 4  # a layer's page: tokens, KV heads, K and V, head size, bytes
+_STATE = 2 * (3 * 12 * 32 + 256) * 4  # key heads; three states, and three inputs of 84 channels
+SENT = {
+    "deepseek-v2": _PAGES * 3 * 16 * (40 + 8) * 4,
+    "deepseek-v3": _PAGES * 3 * 16 * (40 + 8) * 4,
+    "glm4-moe": _PAGES * 3 * _KV,
+    "qwen3-moe": _PAGES * 3 * _KV,
+    "qwen3-next": _PAGES * _KV + 3 * _STATE,
+    "llama4-scout": _PAGES * _KV + _LIVE_PAGES * 3 * _KV,
+}
+
+
+def as_kimi(plain, folder):
+    save_tensors(folder, load_tensors(plain), plain)
+    rope = json.loads((plain / "config.json").read_text())["rope_parameters"]
+    older = {
+        "rope_theta": rope.pop("rope_theta"),
+        "rope_scaling": rope | {"type": rope.pop("rope_type")},
+    }
+    edit_json(folder / "config.json", model_type="kimi_k2", rope_parameters=..., **older)
+    (folder / "tokenizer.json").unlink()
+    ranks = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+    (folder / "tiktoken.model").write_text("".join(ranks))
+    edit_json(
+        folder / "tokenizer_config.json",
+        auto_map={"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        added_tokens_decoder={"256": {"content": "<|start|>"}, "257": {"content": "<|end|>"}},
+    )
+    (folder / "tokenization_kimi.py").write_text("raise SystemExit('this must not run')")
+    return folder
+
+
+def with_speculative_head(plain, folder):
+    extra = {"model.layers.3.eh_proj.weight": torch.ones(2, 2)}
+    save_tensors(folder, load_tensors(plain) | extra, plain)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    return folder
+
+
+def with_vision_tower(plain, folder):
+    text = load_oracle(plain)
+    vision = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "vision_output_dim": 16}
+    vision |= {"projector_input_dim": 16, "projector_output_dim": 16}
+    config = transformers.Llama4Config(text_config=text.config.to_dict(), vision_config=vision)
+    model = transformers.Llama4ForConditionalGeneration(config)
+    model.language_model.load_state_dict(text.state_dict())
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_bytes((plain / name).read_bytes())
+    return folder
+
+
+AS_PUBLISHED = {
+    "deepseek-v3": as_kimi,
+    "glm4-moe": with_speculative_head,
+    "llama4-scout": with_vision_tower,
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_logprobs_agree_with_transformers_cold_and_on_a_hit(tiny, tmp_path, family):
+    oracle = load_oracle(tiny(family))
+    folder = AS_PUBLISHED.get(family, lambda plain, _: plain)(tiny(family), tmp_path / "model")
+    flags = ["--dtype", "float32", "--disaggregate", "always", "--max-num-batched-tokens", 70]
+    with Served(folder, *flags, "--kv-cache-tokens", 2048) as cluster:
+
+        def cached_tokens(prompt):
+            reply = cluster.generate(prompt, max_tokens=60, temperature=1, seed=1)
+            rows = oracle(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1]
+            expected = rows.log_softmax(-1)[range(60), reply.ids]
+            np.testing.assert_allclose(reply.sampled_logprobs, expected, atol=1e-3)
+            return reply.cached_tokens
+
+        prompt = random_ids(200, 1)
+        assert cached_tokens(prompt) == 0
+        assert cluster.worker("prefill")["transfer"]["bytes_sent"] == SENT[family]
+        assert cached_tokens(prompt) == 192
+        assert cached_tokens(prompt + random_ids(90, 2)) == 192
+        assert cluster.worker("decode")["prompt_tokens_computed"] == 0
+        if family == "llama4-scout":
+            image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+            body = {"messages": [{"role": "user", "content": [image]}]}
+            response = cluster.http.post("/v1/chat/completions", json=body)
+            assert response.status_code == 400
+            assert "image" in response.json()["error"]["message"]
+        cluster.settle()
+
+
+def colocated(folder, kv_dtype, prompts):
+    """One engine in this process, with room for all. Each reply's tokens and logprobs."""
+    program = program_for(describe_model(folder), "bfloat16", kv_dtype, threads=1)
+    requests = [
+        Request(str(seed), tuple(prompt), Sampling(200, seed=seed, temperature=1, logprobs=0))
+        for seed, prompt in enumerate(prompts)
+    ]
+    replies, _ = generate(Runner(open_backend(NATIVE_HERE[0], program)), program, requests)
+    return [([t.id for t in reply], [t.logprob for t in reply]) for reply in replies.values()]
+
+
+@pytest.mark.parametrize(
+    ("family", "kv_dtype"),
+    [
+        *((family, "bfloat16") for family in FAMILIES),
+        *((family, "fp8") for family in ("deepseek-v3", "qwen3-next", "llama4-scout")),
+    ],
+)
+def test_handed_off_and_preempted_replies_equal_the_colocated_ones(tiny, family, kv_dtype):
+    prompts = [random_ids(length, length) for length in (1, 16, 33, 47, 48, 97)]
+    expected = colocated(tiny(family), kv_dtype, prompts)
+    requests = [
+        {"prompt": prompt, "max_tokens": 200, "temperature": 1, "seed": seed}
+        for seed, prompt in enumerate(prompts)
+    ]
+    flags = ["--kv-cache-tokens", 400, "--max-num-batched-tokens", 23, "--disaggregate", "always"]
+    with Served(tiny(family), *flags, *["--kv-cache-dtype=fp8"] * (kv_dtype == "fp8")) as cluster:
+        for _ in ("cold", "warm"):
+            replies = cluster.generate_together(requests)
+            assert [(reply.ids, reply.sampled_logprobs) for reply in replies] == expected
+        assert cluster.worker("decode")["preemptions"] > 0
+        assert cluster.worker("decode")["transfer"]["bytes_received"] > 0
+        cluster.settle()

@@ -1,0 +1,129 @@
+"""Whole models on the Triton back end, interpreted, through the scheduler and the device runner."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from kvrelay.config.engine import EngineOptions
+from kvrelay.engine.request import Request, Sampling
+from kvrelay.engine.spec_decode.ngram import Lookup
+from kvrelay.errors import StartError
+from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
+from kvrelay.models.registry import describe_model
+from kvrelay.models.shard import Split
+from kvrelay.services.worker.devices import open_runner
+from support.forward import program_for
+from support.stepping import assert_same_tokens, generate
+
+pytestmark = pytest.mark.triton
+
+_TWO = {"num_hidden_layers": 2}
+# The fewest layers that have each kind, and windows and chunks that a short prompt outgrows.
+MODELS = {
+    "llama-biased-tied": {"num_hidden_layers": 1},
+    "mistral-window": {"num_hidden_layers": 1, "sliding_window": 5},
+    "qwen2-some-windows": _TWO | {"sliding_window": 5},
+    "qwen3-moe": _TWO,
+    "qwen3-next": _TWO | {"layer_types": ["linear_attention", "full_attention"]},
+    "deepseek-v2": _TWO,
+    "deepseek-v3": _TWO,
+    "glm4-moe": _TWO,
+    "llama4-scout": _TWO | {"no_rope_layers": [1, 0], "attention_chunk_size": 7, "floor_scale": 5},
+}
+REQUESTS = [
+    Request("long", tuple(range(40, 58)), Sampling(2, logprobs=0)),
+    Request("short", (7,), Sampling(2, logprobs=0, temperature=0.8, seed=3)),
+]
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """Calls a function in another process: Triton is told to interpret as it is imported."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, initializer=use_interpreter) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+def tiny_model(folder, name):
+    from support.tiny import save_model  # not at the top: the other process needs no transformers
+
+    return save_model(folder, name, **MODELS[name])
+
+
+def small_program(folder, **options):
+    program = program_for(describe_model(folder), "float32", threads=1, **options)
+    return replace(program, settings=replace(program.settings, max_tokens=16))
+
+
+def tokens_of(kernels, folder, requests, options={}, lookup=None):  # noqa: B006
+    program = small_program(folder, **options)
+    runner = open_runner(kernels, program, EngineOptions(max_num_seqs=4), None)
+    return generate(runner, program, requests, lookup)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_generates_the_references_tokens(interpreted, tmp_path, name):
+    folder = tiny_model(tmp_path, name)
+    got, _ = interpreted(tokens_of, INTERPRETER, folder, REQUESTS)
+    assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS)[0])
+
+
+def test_weights_quantized_while_loading_and_fp8_kv(interpreted, tmp_path):
+    folder = tiny_model(tmp_path, "llama-biased-tied")
+    options = {"quantization": "bitsandbytes", "kv_dtype": "fp8"}
+    got, _ = interpreted(tokens_of, INTERPRETER, folder, REQUESTS, options)
+    assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS, options)[0])
+
+
+def test_right_and_wrong_guesses_change_no_token(interpreted, tmp_path):
+    folder = tiny_model(tmp_path, "llama-biased-tied")
+    two_tokens = Sampling(12, logprobs=0, temperature=30, logit_bias=((5, 900.0), (6, 900.0)))
+    requests = [Request("r", (5, 6, 5, 5, 6, 6, 5), replace(two_tokens, frequency_penalty=2.0))]
+    got, plans = interpreted(tokens_of, INTERPRETER, folder, requests, {}, Lookup(3, 2, 1))
+    assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, requests)[0])
+    assert 0 < 12 - len(plans) < sum(chunk.drafted for (chunk,) in plans)
+
+
+def logits_of_rank(kernels, folder):
+    """Of rank 1 of 2, beside a rank whose rows are half of its own."""
+    import torch
+
+    from support.forward import logits_at
+
+    class Ranks:
+        def sum(self, rows):
+            rows *= 1.5
+
+        def join(self, rows, widths):
+            return torch.cat([rows.new_full((len(rows), widths[0]), 0.5), rows], 1)
+
+    program = program_for(describe_model(folder).on_rank(Split(1, 2, True)), "float32", threads=1)
+    options = EngineOptions(max_num_seqs=1)
+    backend = open_runner(kernels, replace(program, ranks=Ranks()), options, None).backend
+    backend.groups = program.layout.groups
+    return logits_at(backend, [[3, 299, 200]], [[3]])[0, 3]
+
+
+def test_a_rank_computes_its_share_and_calls_the_collectives(interpreted, tmp_path):
+    folder = tiny_model(tmp_path, "glm4-moe")
+    got, expected = (interpreted(logits_of_rank, k, folder) for k in (INTERPRETER, REFERENCE))
+    assert got == pytest.approx(expected, abs=1e-4)
+
+
+def start_with_a_wrong_kernel(folder):
+    from kvrelay.kernels.cuda.device import Device
+    from kvrelay.kernels.cuda.selfcheck import check_kernels
+
+    class Faulty(Device):
+        def launch(self, kernel, grid, *arguments, **settings):
+            wrong = {"WINDOW": settings["WINDOW"] + 1} if settings.get("WINDOW") else {}
+            super().launch(kernel, grid, *arguments, **settings | wrong)
+
+    check_kernels(program_for(describe_model(folder), "float16", threads=1), Faulty("float16"))
+
+
+def test_the_self_check_refuses_a_window_that_is_one_key_off(interpreted, tmp_path):
+    with pytest.raises(StartError, match="kernels for Attention in float16 are off"):
+        interpreted(start_with_a_wrong_kernel, tiny_model(tmp_path, "mistral-window"))

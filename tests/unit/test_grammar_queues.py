@@ -1,0 +1,204 @@
+"""Cheap grammars never wait for expensive ones, in the router or in a worker."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import wait
+
+import pytest
+from llguidance import LLTokenizer
+
+from kvrelay.engine.sampling.masks import Masks
+from kvrelay.errors import OverloadedError, RequestError
+from kvrelay.proto.v1 import worker_pb2
+from kvrelay.services.router.frontend.grammar_checks import GrammarChecks, Tier
+from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
+from kvrelay.services.worker.grammars import GrammarGate
+from kvrelay.text import grammar, grammar_probe
+from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
+from support.admitting import admitted, admitting, served_model
+from support.tiny import byte_tokenizer
+
+TIERS = [Tier(0.05, 48, waiting=100, niceness=0), Tier(1, 160, waiting=2, niceness=0)]
+
+
+def expensive(number):
+    return [Candidate(grammar.from_regex(r"\w*" * 5000 + str(number)), "The regex")]
+
+
+def cheap(word):
+    return [Candidate(grammar.from_choices([word, "no"]), "The choice")]
+
+
+def test_a_cheap_grammar_passes_any_number_of_expensive_ones_and_their_queue_is_bounded():
+    async def scenario():
+        checks = GrammarChecks(TIERS)
+        flood = [asyncio.create_task(checks.check(expensive(n), 1)) for n in range(12)]
+        first = await checks.check(cheap("yes"), 1)
+        assert (first.verdict.problem, first.tier) == ("", 0)
+        assert sum(task.done() for task in flood) <= 1
+        await asyncio.wait(flood, return_when=asyncio.FIRST_EXCEPTION)
+        assert not (await checks.check(cheap("maybe"), 1)).verdict.problem
+        assert not all(task.done() for task in flood)
+        return await asyncio.gather(*flood, return_exceptions=True)
+
+    results = asyncio.run(scenario())
+    tried = [result for result in results if not isinstance(result, OverloadedError)]
+    assert 3 <= len(tried) < len(results)
+    assert all("more than 1 s to compile" in checked.verdict.problem for checked in tried)
+
+
+def test_requests_with_one_grammar_share_its_trial_though_the_first_leaves(monkeypatch):
+    trials = []
+    judge = TrialServer.judge
+    monkeypatch.setattr(TrialServer, "judge", lambda *args: trials.append(1) or judge(*args))
+
+    async def scenario():
+        checks = GrammarChecks(TIERS[1:])
+        first, *rest = [asyncio.create_task(checks.check(cheap("yes"), 1)) for _ in range(20)]
+        await asyncio.sleep(0)
+        first.cancel()
+        return [*await asyncio.gather(*rest), await checks.check(cheap("yes"), 1)]
+
+    assert {checked.verdict.problem for checked in asyncio.run(scenario())} == {""}
+    assert len(trials) == 1
+
+
+def test_a_trial_has_an_allowance_of_time_and_of_memory():
+    one = [Candidate(grammar.from_regex(r"\w*" * 100), "The regex")]
+    server = TrialServer(cpu_s=0.25, memory_bytes=1 << 30)
+    assert server.judge(expensive(0)) is None
+    assert not server.judge(one).problem
+    large = [Candidate(grammar.from_regex(r"\w*" * 1000), "The regex")]
+    assert TrialServer(cpu_s=60, memory_bytes=24 << 20).judge(large) is None
+    assert not TrialServer(cpu_s=60, memory_bytes=160 << 20).judge(large).problem
+
+
+def tool(name, strict=False, **more):
+    properties = {name: {"type": "string"}, "limit": {"type": "integer", "maximum": 1000}, **more}
+    schema = {"properties": properties, "required": list(more), "additionalProperties": False}
+    return {"name": name, "parameters_json": json.dumps(schema), "strict": strict}
+
+
+def forced_call(tools):
+    messages = [{"role": "user", "content": "Go"}]
+    chat = {"messages": messages, "tools": tools, "tool_choice": "TOOL_CHOICE_REQUIRED"}
+    return {"chat": chat, "truncate_prompt_tokens": 8}
+
+
+def test_a_burst_of_forced_calls_with_many_tools_is_admitted():
+    model = served_model()
+    counts = [64] * 100 + [1024] * 10
+
+    async def scenario():
+        requests = [
+            forced_call([tool(f"t{number}_{index}") for index in range(count)])
+            for number, count in enumerate(counts)
+        ]
+        return await asyncio.gather(*(admitting(model, **request) for request in requests))
+
+    assert len({one.structure.grammar for one in asyncio.run(scenario())}) == len(counts)
+
+
+def test_tools_are_compiled_together_even_if_they_are_strict(monkeypatch):
+    compiled = []
+    compile_one = grammar_probe._compile
+    monkeypatch.setattr(
+        grammar_probe, "_compile", lambda *args: compiled.append(1) or compile_one(*args)
+    )
+    strict = [tool(f"t{index}", strict=True) for index in range(50)]
+    loose = tool("loose", tags={"type": "array", "uniqueItems": True})
+    for tools, compilations in ((strict, 1), ([*strict, loose], 2)):
+        compiled.clear()
+        candidates = admitted(served_model(), **forced_call(tools)).structure.candidates
+        assert grammar_probe._judge(candidates, LLTokenizer("byte")) == Verdict()
+        assert len(compiled) == compilations
+
+
+@pytest.mark.parametrize(
+    ("culprit", "cause"),
+    [
+        (tool("bad", strict=True, tags={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (tool("bad", size={"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+    ],
+)
+def test_the_tool_that_cannot_be_enforced_is_named_among_many(culprit, cause):
+    tools = [
+        tool(f"t{index}", strict=True, day={"type": "string", "format": f"unknown{index}"})
+        for index in range(300)
+    ]
+    tools.insert(0, tool("loose", tags={"type": "array", "uniqueItems": True}))
+    tools.insert(277, culprit)
+    with pytest.raises(RequestError, match=f"the tool 'bad' cannot be enforced: .*{cause}"):
+        admitted(served_model(), **forced_call(tools))
+
+
+def test_a_worker_compiles_a_cheap_grammar_while_expensive_ones_wait(monkeypatch):
+    model = served_model()
+
+    def submit(name, regex):
+        sampling = {"structured_output": {"regex": regex}}
+        request = admitted(model, text="Go", sampling=sampling).prompts[0].request
+        request.id = name
+        return worker_pb2.Command(submit={"request": request})
+
+    slow = [submit(f"slow{n}", r"\w*" * 400 + f"slow{n}") for n in range(5)]
+    quick = submit("quick", "a|b")
+    masks = Masks(byte_tokenizer().to_str(), 258, [257])
+    prepare = masks.prepare
+    may_finish = threading.Event()
+
+    def held_up(text):
+        assert "slow" not in text or may_finish.wait(60)
+        return prepare(text)
+
+    monkeypatch.setattr(masks, "prepare", held_up)
+
+    async def scenario():
+        obeyed = asyncio.Queue()
+        gate = GrammarGate(masks, obeyed.put_nowait)
+        for command in (*slow, quick):
+            gate.handle(command)
+        try:
+            assert await asyncio.wait_for(obeyed.get(), 30) == quick
+        finally:
+            may_finish.set()
+        names = {(await obeyed.get()).submit.request.id for _ in slow}
+        assert names == {f"slow{n}" for n in range(5)}
+
+    asyncio.run(scenario())
+
+
+@pytest.fixture
+def busy_queue():
+    """A queue whose thread is held up until the test sets the event."""
+    queue = WorkQueue("test", Capacity(jobs=5, held_bytes=100, refusal="Full."))
+    began = threading.Event()
+    release = threading.Event()
+    queue.submit(lambda: began.set() or release.wait(60), cost=0)
+    assert began.wait(60)
+    yield queue, release
+    release.set()
+
+
+def test_the_newest_the_oldest_and_the_cheapest_job_take_turns(busy_queue):
+    queue, release = busy_queue
+    order = []
+    jobs = [queue.submit(lambda c=cost: order.append(c), cost) for cost in (7, 8, 1, 9, 6, 5)]
+    release.set()
+    wait(jobs)
+    assert order[:3] == [5, 7, 1]
+    assert sorted(order) == [1, 5, 6, 7, 8, 9]
+
+
+def test_a_full_queue_refuses_the_largest_job_at_once(busy_queue):
+    queue, release = busy_queue
+    large, small, newcomer = (queue.submit(int, 0, held) for held in (60, 30, 20))
+    with pytest.raises(OverloadedError, match="Full"):
+        large.result(timeout=0)
+    assert small.cancel()
+    equals = [queue.submit(int, 0, 20) for _ in range(5)]
+    assert [job.done() for job in equals] == [False] * 4 + [True]
+    admitted_earlier = queue.submit(int, 0)
+    release.set()
+    assert newcomer.result(60) == admitted_earlier.result(60) == 0

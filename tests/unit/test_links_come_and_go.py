@@ -1,0 +1,127 @@
+"""A worker's memory does not grow with the number of links and peers that it has had."""
+
+import asyncio
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+from kvrelay.engine.cache.kv_cache import KvCache, Slot
+from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.graph.cache_specs import KvGroup
+from kvrelay.kernels.memory import host_pool
+from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.nixl.endpoint import Inlet
+from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.sender import Sender
+from kvrelay.services.decode.windows import MAX_COVERED_WINDOWS, Windows
+from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.worker.ranks.executor import Crew
+from kvrelay.services.worker.ranks.parts import Inlets
+
+PAGE_BYTES = 1 << 16
+# Its source page cannot be read, so it crashes just as it copies that into the receiver's queue.
+CRASHING_WRITER = f"""
+import ctypes, pickle, resource, sys
+from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.kernels.memory import host_pool
+from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.nixl.writer import Outlet
+from kvrelay.kvtransfer.reshard import Heads
+from kvrelay.kvtransfer.sender import Write
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+pool = host_pool({PAGE_BYTES}, 1, shared=False)
+outlet = Outlet("writer", Exposure([pool]), [Heads(1, {PAGE_BYTES})], loopback=True)
+outlet.connect("receiver", pickle.load(sys.stdin.buffer))
+write = Write("request", "receiver", (Slot(0, 0, 0),), (Slot(0, 0, 0),))
+outlet.write(write).result()
+ctypes.CDLL(None).mprotect(ctypes.c_void_p(pool.address), {PAGE_BYTES}, 0)
+outlet.write(write).result()
+"""
+# In a process of its own, because NIXL's thread spins for good once its queue is blocked.
+BLOCKED_RECEIVER = "import test_links_come_and_go as test; test.receive_from_a_crashing_writer()"
+
+
+def open_inlet():
+    exposure = Exposure([host_pool(PAGE_BYTES, 1, shared=True)])
+    return Inlets(Crew(Reporter()), Inlet("receiver", exposure, loopback=True))
+
+
+def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
+    cache = KvCache([KvGroup(1, 1, 1, None, page_tokens=2)], [8], b"", reuse=False)
+    scheduler = Scheduler(cache, 4, 8)
+    last = SimpleNamespace()
+    port = SimpleNamespace(
+        send=lambda target, message: setattr(last, "message", message),
+        write=lambda write: setattr(last, "write", write),
+        done=lambda request_id, committed: None,
+    )
+    sender = Sender(scheduler, port)
+
+    def fail_a_write(number):
+        request_id, target = f"{number:032}", f"decode-{number}"
+        sender.submit(Request(request_id, (1, 2), Sampling(max_tokens=1)), target)
+        sender.ask_ahead()
+        sender.receive(target, messages.Grant(request_id, (Slot(0, 0, 1),)))
+        sender.complete(scheduler.schedule(), {request_id: [Token(1)]})
+        sender.write_ended(last.write, None)
+        sender.link_lost(target)
+
+    def answer(request_id):
+        sender.receive("decode", messages.Abort(request_id))
+        return type(last.message)
+
+    tracemalloc.start()
+    try:
+        for number in range(4000):
+            fail_a_write(number)
+        gc.collect()  # which empties the free lists
+        held_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held_bytes < 200_000
+    assert {answer(f"{number:032}") for number in range(4000)} == {messages.Failed}
+    others = [answer(f"other-{number}") for number in range(1000)]
+    assert others.count(messages.Drained) > 980
+
+
+def test_a_worker_drains_rather_than_keep_ever_more_windows_of_unseen_writers():
+    inlet = open_inlet()
+    causes = []
+    windows = Windows(inlet, causes.append)
+
+    async def lose_writers(epochs):
+        await asyncio.gather(*map(inlet.open, epochs))
+        await asyncio.gather(*map(inlet.fence, epochs))
+        for epoch in epochs:
+            await windows.release_after_exit(epoch, "prefill", None)
+
+    asyncio.run(lose_writers(range(MAX_COVERED_WINDOWS)))
+    assert causes == []
+    asyncio.run(lose_writers([MAX_COVERED_WINDOWS]))
+    assert "address space" in causes[0]
+
+
+def receive_from_a_crashing_writer():
+    inlet = open_inlet()
+    windows = Windows(inlet, lambda cause: print(cause, flush=True))
+    endpoints = asyncio.run(inlet.open(1))
+    subprocess.run([sys.executable, "-c", CRASHING_WRITER], input=pickle.dumps(endpoints))
+    asyncio.run(windows.check_queue("The writer"))
+    os._exit(0)
+
+
+def test_a_worker_drains_when_a_writers_crash_has_blocked_the_shared_queue():
+    environment = {"UCX_TLS": "posix,self", "PYTHONPATH": os.pathsep.join(sys.path)}
+    said = subprocess.check_output(
+        [sys.executable, "-c", BLOCKED_RECEIVER],
+        env=os.environ | environment,
+        text=True,
+        timeout=100,
+    )
+    assert "The writer was lost in the middle of a write" in said

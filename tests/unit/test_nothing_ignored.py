@@ -1,0 +1,325 @@
+"""Every config key and tensor of a checkpoint is used, known to be harmless, or refused by name."""
+
+import copy
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from kvrelay.errors import StartError
+from kvrelay.models.loader.choice import open_weights
+from kvrelay.models.registry import describe_model
+from support.forward import NATIVE_HERE, logits_at, open_model
+from support.quantize import FORMATS, GROUPED_SIZES, load_tensors, quantize, save_tensors
+from support.reports import planned
+from support.shapes import FP8_BY_ROW, INT4_BY_32, compressed, save_shape
+from support.tiny import SHAPE, VARIANTS, edit_json, load_oracle, random_ids, save_model
+
+TOKENS = random_ids(60, 0)
+ONE_OF_EACH_TYPE = {model_type: name for name, (model_type, _) in VARIANTS.items()}
+
+
+def saved_config(variant):
+    model_type, fields = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def described(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return describe_model(folder)
+
+
+def arithmetic(model):
+    """The whole graph, in a form that can be compared."""
+    nodes = model.graph.nodes
+    return [
+        {name: nodes.index(value) if value in nodes else value for name, value in vars(n).items()}
+        for n in nodes
+    ]
+
+
+def assert_agrees_with_transformers(folder, like=None):
+    got = logits_at(open_model(folder, NATIVE_HERE[0], "float32"), [TOKENS], [[60]])[0, 60]
+    expected = load_oracle(like or folder)(torch.tensor([TOKENS])).logits[0, -1]
+    np.testing.assert_allclose(got, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", ONE_OF_EACH_TYPE.values())
+def test_a_key_that_is_left_out_means_what_it_means_to_transformers(tmp_path, variant):
+    whole = saved_config(variant)
+    assert not described(tmp_path, whole).remarks  # every key of transformers' class is known
+    if "n_group" in whole:
+        whole["n_routed_experts"] = 16  # room for the default number of groups
+    kind = type(transformers.AutoConfig.for_model(whole["model_type"]))
+    compared = 0
+    # A wrong value for these shows in the tensors' names or shapes, and is refused there.
+    seen_in_tensors = {"num_key_value_heads", "q_lora_rank", "n_shared_experts"}
+    for key in whole.keys() - {"model_type", *seen_in_tensors}:
+        partial = {name: value for name, value in whole.items() if name != key}
+        try:
+            ours = arithmetic(described(tmp_path, partial))
+        except StartError:
+            continue
+        filled = json.loads(kind(**copy.deepcopy(partial)).to_json_string(use_diff=False))
+        assert ours == arithmetic(described(tmp_path, filled)), key
+        compared += 1
+    assert compared > len(whole) / 2
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("qwen2-yarn", {"original_max_position_embeddings": 32}),
+        ("deepseek-v3", {"norm_topk_prob": None, "rope_interleave": None}),
+        (
+            "deepseek-v3",
+            {"routed_scaling_factor": ..., "n_routed_experts": ..., "num_local_experts": 12},
+        ),
+        ("llama", {"rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ],
+)
+def test_rare_spellings_give_the_logits_of_transformers(tiny, tmp_path, variant, changes):
+    folder = shutil.copytree(tiny(variant), tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    assert_agrees_with_transformers(folder)
+
+
+_BY_LAYER = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "named"),
+    [
+        ("qwen3", {"rope_parameters": _BY_LAYER}, "rope_parameters.full_attention is {"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "rope_scaling.alpha"),
+        ("llama", {"layer_types": ["sliding_attention"] * 3}, "layer_types has 'sliding"),
+        ("qwen3-next", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3-moe", {"num_experts": 10, "num_local_experts": 9}, "num_experts and num_local"),
+        (
+            "qwen3-moe",
+            {"use_sliding_window": True, "layer_types": ["full_attention"] * 3},
+            "layer_types has full_attention",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, variant, changes, named):
+    with pytest.raises(StartError, match=re.escape(named)):
+        described(tmp_path, saved_config(variant) | changes)
+
+
+@pytest.mark.parametrize(
+    ("variant", "key", "value"),
+    [
+        ("llama", "is_causal", False),
+        ("llama", "sliding_window", 16),
+        ("llama", "attention_multiplier", 1.0),
+        ("llama", "logit_scale", 0.5),
+        ("llama", "final_logit_softcapping", 30.0),
+        ("llama", "rope_interleaved", True),
+        ("llama", "use_qk_norm", True),
+        ("llama", "no_rope_layers", [1, 1, 0]),
+        ("llama", "per_layer_config", {"1": {"rms_norm_eps": 0.1}}),
+        ("llama", "transformers_weights", "other.safetensors"),
+        ("llama", "text_config", {"rms_norm_eps": 0.1}),
+        ("llama", "quantization", {"bits": 4, "group_size": 64}),
+        ("llama", "gamma", 0.7),
+        ("mistral", "llama_4_scaling", {"beta": 0.1}),
+        ("qwen2", "attention_chunk_size", 16),
+        ("qwen3-next", "attn_output_gate", False),
+        ("deepseek-v3", "index_topk", 2048),
+        ("glm4-moe", "swiglu_limit", 7.0),
+    ],
+)
+def test_a_key_of_another_architecture_is_refused_with_a_flag_that_works(
+    tmp_path, variant, key, value
+):
+    (tmp_path / "config.json").write_text(json.dumps(saved_config(variant) | {key: value}))
+    (problem,) = planned(tmp_path)["problems"]
+    assert f"{key} is {json.dumps(value)}" in problem
+    assert planned(tmp_path, *re.search(r"(--hf-overrides) '(.*)'", problem).groups())["fits"]
+
+
+def test_keys_in_and_beside_text_config_are_checked_and_overridden(tmp_path):
+    save_shape(tmp_path, "llama-4-scout", attn_logit_softcapping=50.0)
+    edit_json(tmp_path / "config.json", rope_theta=1.0, hidden_size=5120, vision_config={"a": 1})
+    with pytest.raises(StartError) as raised:
+        describe_model(tmp_path)
+    faults = str(raised.value).splitlines()[1:-1]
+    assert faults == [
+        "  text_config.attn_logit_softcapping is 50.0",
+        "  rope_theta is 1.0, outside text_config",
+    ]
+    overrides = json.loads(re.search(r"'(.*)'\.$", str(raised.value))[1])
+    overrides["text_config"]["num_hidden_layers"] = 2
+    assert describe_model(tmp_path, overrides).config.num_hidden_layers == 2
+
+
+def test_metadata_changes_nothing_and_what_is_unknown_is_named(tmp_path):
+    plain = saved_config("llama-3")
+    known = {
+        "unsloth_fixed": True,
+        "unsloth_version": "2025.1",
+        "_name_or_path": "a/b",
+        "is_llama_config": True,
+        "rope_interleaved": False,
+        "use_mrope": False,
+        "sliding_window": 16,
+        "use_sliding_window": False,
+        "max_window_layers": 21,
+        "num_train_epochs": 3,
+        "learning_rate": 1e-5,
+        "max_seq_length": 4096,
+        "top_k": 50,
+        "aux_loss_alpha": 0.001,
+        "seq_aux": True,
+        "ep_size": 1,
+        "logit_scale": 1.0,
+        "transformers.js_config": {"kv_cache_dtype": "float16"},
+        "image_token_id": 5,
+    }
+    model = described(tmp_path, plain | known | {"tuned_by": "us", "recipe": {"rounds": 2}})
+    assert model.remarks == (
+        "These keys of config.json are taken to be metadata: tuned_by, recipe.",
+    )
+    assert model.remarks[0] in planned(tmp_path)["notes"]
+    assert model.config == described(tmp_path, plain).config
+
+
+_GPTQ = FORMATS["gptq"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (_GPTQ | {"format": "marlin"}, "format is 'marlin'"),
+        (_GPTQ | {"is_marlin_format": True}, "is_marlin_format is true"),
+        (_GPTQ | {"rotation": "hadamard"}, 'rotation is "hadamard"'),
+        (FORMATS["awq"][0] | {"format": "gemv"}, "format is 'gemv'"),
+        (FORMATS["awq"][0] | {"backend": "llm-awq"}, "backend is 'llm-awq'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        (compressed(INT4_BY_32 | {"sub_block_structure": [1, 8]}), "sub_block_structure is"),
+        (
+            compressed(FP8_BY_ROW) | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "sparsity_config.format is",
+        ),
+    ],
+)
+def test_a_quantization_key_that_is_not_implemented_is_refused(tmp_path, config, named):
+    save_shape(tmp_path, "qwen3-0.6b", quantization_config=config)
+    with pytest.raises(StartError, match=named):
+        describe_model(tmp_path)
+
+
+def test_what_the_quantizers_write_is_all_known(tmp_path):
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+
+    groups = {"group_0": preset_name_to_scheme("W8A8", ["Linear"])}
+    for config in (
+        transformers.GPTQConfig(4, dataset="c4", model_seqlen=2048).to_dict(),
+        transformers.AwqConfig().to_dict(),
+        transformers.FineGrainedFP8Config().to_dict(),
+        transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict(),
+        QuantizationConfig(config_groups=groups, format="int-quantized").model_dump(mode="json"),
+    ):
+        assert describe_model(save_shape(tmp_path, "qwen3-0.6b", quantization_config=config)).scheme
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("grouped"), "llama", **GROUPED_SIZES)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        (
+            "fp8-tensor",
+            "hf_quant_config.json",
+            {"producer": {}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}},
+        ),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        (
+            "gptq-v2-8bit",
+            "quantize_config.json",
+            {"bits": 8, "group_size": 32, "format": "gptq_v2"},
+        ),
+    ],
+)
+def test_a_scheme_in_a_file_of_its_own_is_used(grouped, tmp_path, name, file, content):
+    folder, dequantized = quantize(grouped, tmp_path, name)
+    edit_json(folder / "config.json", quantization_config=...)
+    (folder / file).write_text(json.dumps(content))
+    assert_agrees_with_transformers(folder, like=dequantized)
+    from_headers = planned(folder)["weight_bytes_per_gpu"]
+    (folder / "model.safetensors").unlink()
+    assert planned(folder)["weight_bytes_per_gpu"] == from_headers
+
+
+def test_a_zero_point_that_the_scheme_denies_must_be_zero(grouped, tmp_path):
+    folder, _ = quantize(grouped, tmp_path, "w8a8")
+    name = "model.layers.0.mlp.up_proj.weight_zero_point"
+    zeros = torch.zeros(160, 1, dtype=torch.int8)
+    tensors = load_tensors(folder)
+    open_weights(describe_model(save_tensors(tmp_path / "a", tensors | {name: zeros}, folder)))
+    shifted = save_tensors(tmp_path / "b", tensors | {name: zeros + 3}, folder)
+    with pytest.raises(StartError, match=f"{name} .* is not zero"):
+        open_weights(describe_model(shifted))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lm_head.bias",
+        "logit_scale",
+        "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight",
+        "model.layers.0.self_attn.rotary_emb.learned_phase",
+        "model.layers.0.mlp.k_scale",
+        "language_model.model.norm.weight",
+    ],
+)
+def test_a_tensor_that_would_go_unused_is_refused(tiny, tmp_path, name):
+    tensors = load_tensors(tiny("llama")) | {name: torch.ones(72)}
+    folder = save_tensors(tmp_path / "model", tensors, tiny("llama"))
+    with pytest.raises(StartError, match=name.removeprefix("language_model.")):
+        open_weights(describe_model(folder))
+
+
+def test_harmless_tensors_and_a_copy_of_a_tied_head_load_and_another_head_does_not(tiny, tmp_path):
+    plain = tiny("llama-biased-tied")
+    tensors = load_tensors(plain)
+    table = tensors["model.embed_tokens.weight"]
+    harmless = (
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+        "model.layers.0.self_attn.k_scale",
+        "model.layers.0.mlp.up_proj.input_scale",
+        "mtp.fc.weight",
+        "vision_model.class_embedding",
+        "v_head.summary.weight",
+    )
+    extra = dict.fromkeys(harmless, torch.ones(1)) | {"lm_head.weight": table.double()}
+    padded = save_tensors(tmp_path / "padded", tensors | extra, plain)
+    digests = {open_weights(describe_model(folder)).digest_share() for folder in (plain, padded)}
+    assert len(digests) == 1
+
+    head = table.clone()
+    head[-1, -1] += 1
+    untied = save_tensors(tmp_path / "untied", tensors | {"lm_head.weight": head}, plain)
+    problems = "\n".join(planned(untied)["problems"])
+    assert "lm_head.weight differs from the embedding" in problems
+    assert planned(untied, *re.search(r"(--hf-overrides) '(.*)'", problems).groups())["fits"]
+
+
+def test_files_that_would_go_unused_are_refused(llama_copy):
+    save_file(load_tensors(llama_copy), llama_copy / "model.safetensors")
+    with pytest.raises(StartError, match=r"has model\.safetensors, and a .* that lists other"):
+        open_weights(describe_model(llama_copy))
+    (llama_copy / "adapter_config.json").write_text("{}")
+    with pytest.raises(StartError, match=r"adapter_config\.json, and adapters are not applied"):
+        describe_model(llama_copy)

@@ -1,0 +1,139 @@
+"""`plan` says what `serve` would say, and both choose what the checkpoint and the GPUs call for."""
+
+import json
+import socket
+
+import pytest
+import torch
+
+from kvrelay.cli import flags
+from kvrelay.errors import StartError
+from kvrelay.launch.checks import check
+from kvrelay.launch.display import Display
+from kvrelay.preflight.memory.hardware import named_gpus
+from kvrelay.services.runtime import security
+from support.quantize import load_tensors, save_tensors
+from support.reports import planned
+from support.shapes import FP8_BY_ROW, compressed, save_shape
+from support.tiny import edit_json
+
+
+def checked(*words, hardware=None):
+    """What `serve` does before it starts a process."""
+    args = flags.parse(["serve", "--port=0", "--grpc-port=0", *map(str, words)])
+    security.check(args)
+    return check(args, Display(), hardware)
+
+
+def refusal(*words):
+    with pytest.raises(StartError) as raised:
+        checked(*words)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--tool-call-parser", "nonsense"],
+        ["--reasoning-parser", "nonsense"],
+        ["--chat-template", "{% if %}"],
+        ["--chat-template", "no-such-file.jinja"],
+        ["--generation-config", "no-such-folder"],
+        ["--override-generation-config", '{"temperature": -1}'],
+        ["--api-key", "two words"],
+        ["--ssl-certfile", "no-such-file.pem"],
+        ["--port", 5, "--grpc-port", 5],
+        ["--redis-url", "nonsense"],
+        pytest.param(["--kernels", "triton-interpreter"], marks=pytest.mark.triton),
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_flag_that_serve_refuses_is_refused_from_a_config_alone(tiny, tmp_path, words):
+    (tmp_path / "config.json").write_bytes((tiny("llama") / "config.json").read_bytes())
+    assert refusal(tiny("llama"), *words) in planned(tmp_path, *words)["problems"]
+
+
+def test_a_taken_port_and_a_missing_tokenizer_are_problems(llama_copy):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = [llama_copy, "--grpc-port", taken.getsockname()[1]]
+        assert planned(*words)["problems"] == [refusal(*words)]
+    (llama_copy / "tokenizer.json").unlink()
+    assert planned(llama_copy)["problems"] == [refusal(llama_copy)]
+    for path in llama_copy.glob("*.safetensors*"):
+        path.unlink()
+    report = planned(llama_copy)
+    assert report["fits"] and not report["tokenizer_checked"]
+
+
+def test_a_scheme_that_only_hf_quant_config_names_is_refused(tmp_path):
+    folder = save_shape(tmp_path, "qwen3-0.6b")
+    scheme = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    assert "hf_quant_config.json cannot be served: quant_algo is 'NVFP4'" in refusal(folder)
+    assert planned(folder, "--gpus", "8xH200")["problems"] == [refusal(folder)]
+
+
+def test_kv_scales_matter_only_to_an_fp8_cache(tiny, tmp_path):
+    tensors = load_tensors(tiny("llama")) | {"model.layers.2.self_attn.v_scale": torch.tensor(-1.0)}
+    folder = save_tensors(tmp_path / "model", tensors, tiny("llama"))
+    words = [folder, "--kv-cache-dtype", "fp8"]
+    assert planned(folder)["fits"]
+    assert "layers.2.self_attn.v_scale is not a positive number" in refusal(*words)
+    assert planned(*words)["problems"] == [refusal(*words)]
+    for_int8 = compressed(FP8_BY_ROW) | {"kv_cache_scheme": {"type": "int", "num_bits": 8}}
+    edit_json(folder / "config.json", quantization_config=for_int8)
+    assert "KV scales are for int8" in planned(*words)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "words", "dtype"),
+    [
+        ({"torch_dtype": "float16"}, ["--gpus", "H100"], "float16"),
+        ({"dtype": "float16"}, ["--gpus", "H100", "--dtype", "bfloat16"], "bfloat16"),
+        ({"dtype": "float16"}, ["--device", "cpu"], "bfloat16"),
+        ({"dtype": "float32"}, ["--gpus", "H100"], "bfloat16"),
+        ({"dtype": "bfloat16"}, ["--gpus", "H100"], "bfloat16"),
+    ],
+)
+def test_auto_keeps_a_checkpoints_float16_on_a_gpu(tmp_path, saved, words, dtype):
+    assert planned(save_shape(tmp_path, "qwen3-0.6b", **saved), *words)["dtype"] == dtype
+
+
+def test_workers_are_given_the_tensors_float16_where_the_config_is_silent(tiny, tmp_path):
+    halves = {name: tensor.half() for name, tensor in load_tensors(tiny("llama")).items()}
+    folder = save_tensors(tmp_path / "model", halves, tiny("llama"))
+    edit_json(folder / "config.json", dtype=...)
+    on_gpu = checked(folder, "--prefill-workers", 0, hardware=named_gpus("H100"))
+    assert on_gpu.options_for("decode").dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("words", "prefills", "decodes", "shared"),
+    [
+        (["1xH100"], 0, 1, False),
+        (["2xH100"], 1, 1, False),
+        (["1xH100", "--decode-workers", 1], 0, 1, False),
+        (["2xH100", "--decode-workers", 2], 0, 2, False),
+        (["3xH100", "--decode-workers", 2], 1, 2, False),
+        (["3xH100", "-tp", 2], 0, 1, False),
+        (["2xH100", "-dp", 2], 0, 2, False),
+        (["1xH100", "--prefill-workers", 1], 1, 1, True),
+        (["1xH100", "--decode-workers", 2], 0, 2, True),
+    ],
+)
+def test_workers_share_a_gpu_only_when_asked_to(tmp_path, words, prefills, decodes, shared):
+    report = planned(save_shape(tmp_path, "qwen3-0.6b"), "--gpus", *words)
+    counts = {role: worker["count"] for role, worker in report["workers"].items()}
+    notes = " ".join(report["notes"])
+    assert report["fits"]
+    assert (counts.get("prefill", 0), counts["decode"]) == (prefills, decodes)
+    assert ("2 workers share a GPU" in notes) == shared
+    assert ("no GPU left for a prefill worker, so serving is colocated" in notes) == (not prefills)
+
+
+def test_an_unusable_temp_folder_is_a_problem_only_for_this_host(tiny, tmp_path, monkeypatch):
+    folder = tiny("llama")
+    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [str(tmp_path / "gone")])
+    assert "set TMPDIR" in planned(folder)["problems"][0]
+    assert planned(folder, "--gpus", "H100")["fits"]
