@@ -31,7 +31,7 @@ def step(model: Model, streams: int, start: int, tokens: int) -> Work:
         each = 1 if node in model.graph.sampled else tokens
         weights = sum(math.prod(weight.shape) for weight in matrices_of(node))
         if isinstance(node, ops.LatentAttention):
-            weights = math.prod(node.expansion.shape)
+            weights = math.prod(node.kv_b_proj.shape)
         picked = node.routing.top_k / len(node.experts) if isinstance(node, ops.Experts) else 1
         flops += 2 * streams * each * weights * picked
         items += weights * (1 - (1 - picked) ** (streams * each))  # if routing is uniform
@@ -74,4 +74,4 @@ def _pairs(group: KvGroup, start: int, end: int) -> int:
 def _products_a_pair(node: ops.Attention | ops.LatentAttention) -> int:
     if isinstance(node, ops.Attention):
         return node.heads * 2 * node.head_dim
-    return node.heads * (node.plain_dim + node.rotary_dim + node.value_dim)
+    return node.heads * (node.qk_nope_head_dim + node.rotary_dim + node.value_dim)

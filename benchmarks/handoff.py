@@ -19,14 +19,14 @@ from benchmarks.results import rounded
 from benchmarks.servers import kvrelay_server, running
 from kvrelay.config.declare import whole
 from kvrelay.config.engine import EngineOptions
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
 from kvrelay.kernels.memory import Pool, host_pool
-from kvrelay.kvtransfer.nixl.agent import Agent, Endpoint, Region
-from kvrelay.kvtransfer.nixl.endpoint import Inlet
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure
-from kvrelay.kvtransfer.nixl.writer import Outcome, Outlet
+from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
+from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
+from kvrelay.kvtransfer.nixl.writer import KvWriter, Outcome
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.registry import describe_model
@@ -39,14 +39,14 @@ _RECEIVER = "receiver"
 
 def _receive(pipe: Connection, size_bytes: int) -> None:
     pool = host_pool(size_bytes, _PROMPTS * _PAGES, shared=True)
-    inlet = Inlet(_RECEIVER, Exposure([pool]), loopback=True)
-    pipe.send(inlet.open(1).result())
+    kv_endpoint = KvEndpoint(_RECEIVER, RegisteredMemory([pool]), loopback=True)
+    pipe.send(kv_endpoint.open(1).result())
     pipe.recv()
     pipe.send(int(pool.memory.min()))
 
 
 @contextmanager
-def _receiver(size_bytes: int) -> Iterator[Endpoint]:
+def _receiver(size_bytes: int) -> Iterator[RemoteEndpoint]:
     """A pool in another process, as a decode worker has it. All of it must get written."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -60,7 +60,7 @@ def _receiver(size_bytes: int) -> Iterator[Endpoint]:
     process.join()
 
 
-def _bare_writer(pool: Pool, remote: Endpoint) -> Callable[[int], None]:
+def _bare_writer(pool: Pool, remote: RemoteEndpoint) -> Callable[[int], None]:
     """One descriptor for the whole prompt, and a spin until it has landed."""
     agent = Agent("bare", [Region(pool.address, pool.page_bytes, pool.pages)], loopback=True)
     native, nixl, size_bytes = agent.native, agent.nixl, _PAGES * pool.page_bytes
@@ -79,20 +79,24 @@ def _bare_writer(pool: Pool, remote: Endpoint) -> Callable[[int], None]:
     return write
 
 
-def _our_writer(pool: Pool, remote: Endpoint, *, wait: bool) -> Callable[[int], None]:
+def _our_writer(pool: Pool, remote: RemoteEndpoint, *, wait: bool) -> Callable[[int], None]:
     """A write for each chunk, between pages that are scattered at both ends. `wait` begins each
     only once the last has been reported, which a prefill worker does not do.
     """
-    outlet = Outlet(f"outlet-{wait}", Exposure([pool]), [Heads(1, pool.page_bytes)], loopback=True)
-    outlet.connect(_RECEIVER, [remote])
-    ends = [[Slot(0, 0, p) for p in random.sample(range(pool.pages), pool.pages)] for _ in range(2)]
+    kv_writer = KvWriter(
+        f"outlet-{wait}", RegisteredMemory([pool]), [Heads(1, pool.page_bytes)], loopback=True
+    )
+    kv_writer.connect(_RECEIVER, [remote])
+    ends = [
+        [PageRef(0, 0, p) for p in random.sample(range(pool.pages), pool.pages)] for _ in range(2)
+    ]
     chunk = EngineOptions().step_tokens // PAGE_TOKENS
 
     def write(prompt: int) -> None:
         ended = []
         for at in range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk):
             sources, destinations = (tuple(slots[at : at + chunk]) for slots in ends)
-            ended.append(outlet.write(Write("prompt", _RECEIVER, sources, destinations)))
+            ended.append(kv_writer.write(Write("prompt", _RECEIVER, sources, destinations)))
             if wait:
                 ended[-1].result()
         if not Outcome.together([future.result() for future in ended]):

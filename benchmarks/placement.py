@@ -7,13 +7,13 @@ import tracemalloc
 
 from kvrelay.config.faults import RoutingOptions
 from kvrelay.directory.view import DirectoryView
-from kvrelay.engine.cache.block_hash import KeyChain
+from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
 from kvrelay.services.router.choice import Choice
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_client import Peer
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_client import WorkerClient
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
 
 WORKERS, BLOCKS_EACH = 1000, 1000
@@ -23,7 +23,7 @@ OPENING = rng.choices(range(30_000), k=512)  # which every worker holds, and eve
 
 
 def keys_of(tokens):
-    return KeyChain(key_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
+    return BlockHasher(key_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
 
 
 def join(fleet, index):
@@ -35,7 +35,7 @@ def join(fleet, index):
         cache_pages=BLOCKS_EACH,
         fingerprint=FINGERPRINT,
     )
-    peer = Peer(description.id, description, None, is_listed=False)
+    peer = WorkerClient(description.id, description, None, is_listed=False)
     peer.other_load = rng.randrange(8 if role == "decode" else 4000)
     fleet.dispatcher.on_worker_joined(peer)
     return peer
@@ -43,7 +43,7 @@ def join(fleet, index):
 
 def main():
     directory = DirectoryView(None)
-    fleet = Fleet("router", (), directory, None, RoutingOptions(), hang_timeout_s=8)
+    fleet = WorkerClients("router", (), directory, None, RoutingOptions(), hang_timeout_s=8)
     dispatcher = fleet.dispatcher
     blocks = directory.blocks
     peers = [join(fleet, index) for index in range(WORKERS)]

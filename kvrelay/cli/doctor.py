@@ -103,7 +103,7 @@ def _examine(timeout_s: float) -> Iterator[Finding]:
     else:
         yield _transfer(timeout_s)
     yield _redis(light)
-    gpus = len((heavy.outcome(_DRIVER).value or {}).get("cards", []))
+    gpus = len((heavy.outcome(_DRIVER).value or {}).get("gpus", []))
     yield Finding("Host memory", f"{host_memory()}; {len(os.sched_getaffinity(0))} CPU(s)")
     yield _temp_folder()
     yield shared_memory(Path("/dev/shm"), gpus)
@@ -131,21 +131,21 @@ def _cpu_kernels(imports: Imports) -> Finding:
 
 def _gpus(imports: Imports) -> Iterator[Finding]:
     driver, torch, triton = map(imports.outcome, (_DRIVER, _TORCH, TRITON))
-    cards = driver.value["cards"] if driver.value else []
+    gpus = driver.value["gpus"] if driver.value else []
     if driver.failure:
         yield Finding("Driver", driver.failure, "failed")
     else:
         cuda = driver.value["cuda"]
         serves = f"{_driver_version()}serves CUDA up to {cuda // 1000}.{cuda % 1000 // 10}"
         yield Finding("Driver", serves) if cuda else Finding("Driver", "none", "skipped")
-        yield _cards(cards, has_driver=bool(cuda))
+        yield _each_gpu(gpus, has_driver=bool(cuda))
 
     if torch.failure:
         yield Finding("torch", torch.failure, "failed")
     else:
         cuda = torch.value["cuda"]
         built = f"{torch.value['version']}, built {f'for CUDA {cuda}' if cuda else 'without CUDA'}"
-        if cards and not torch.value["gpus"]:
+        if gpus and not torch.value["gpus"]:
             fix = "Install a build of torch for a CUDA that the driver serves."
             yield Finding("torch", f"{built}, cannot use the GPUs. {fix}", "failed")
         else:
@@ -153,21 +153,21 @@ def _gpus(imports: Imports) -> Iterator[Finding]:
 
     if not triton.failure:
         yield Finding("Triton", str(packages.version("triton")))
-    elif cards or packages.version("triton"):
+    elif gpus or packages.version("triton"):
         yield Finding("Triton", triton.failure, "failed")
     else:
         yield Finding("Triton", "not installed; only GPUs need it", "skipped")
 
 
-def _cards(cards: list[tuple[str, int, int]], *, has_driver: bool) -> Finding:
-    if not cards:
+def _each_gpu(gpus: list[tuple[str, int, int]], *, has_driver: bool) -> Finding:
+    if not gpus:
         why_none = "the driver finds none" if has_driver else "there is no NVIDIA driver"
         if has_driver and (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             why_none = f"CUDA_VISIBLE_DEVICES is {listed!r}"
         return Finding("GPUs", f"No GPU is visible: {why_none}. The CPU will serve.", "warning")
-    kinds = Counter(f"{name} (sm_{arch}, {gib(size)})" for name, arch, size in cards)
+    kinds = Counter(f"{name} (sm_{arch}, {gib(size)})" for name, arch, size in gpus)
     text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    if min(arch for _, arch, _ in cards) < OLDEST_ARCH:
+    if min(arch for _, arch, _ in gpus) < OLDEST_ARCH:
         return Finding("GPUs", f"{text}. The kernels need sm_{OLDEST_ARCH} or later.", "failed")
     return Finding("GPUs", text)
 

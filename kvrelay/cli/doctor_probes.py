@@ -13,13 +13,13 @@ from kvrelay.errors import StartError
 def driver() -> dict[str, Any]:
     import ctypes
 
-    from kvrelay.kernels.cuda.gpus import visible_cards
+    from kvrelay.kernels.cuda.gpus import visible_gpus
 
     cuda = ctypes.c_int()
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
-    cards = [(card.name, card.arch, card.total_bytes) for card in visible_cards()]
-    return {"cuda": cuda.value, "cards": cards}
+    gpus = [(gpu.name, gpu.arch, gpu.total_bytes) for gpu in visible_gpus()]
+    return {"cuda": cuda.value, "gpus": gpus}
 
 
 def torch() -> dict[str, Any]:

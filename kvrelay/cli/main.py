@@ -19,7 +19,7 @@ from kvrelay.preflight.environment.fatal_log import (
     write_termination_log,
 )
 from kvrelay.services.runtime import open_files
-from kvrelay.services.telemetry.logs import last_words
+from kvrelay.services.telemetry.logs import fatal_log
 
 _YOUNG_OBJECTS = 50_000  # so that the collector seldom runs during imports or between tokens
 _HOMES = {"bench": "kvrelay.bench.command"}  # the others are modules of their names, in kvrelay.cli
@@ -81,5 +81,5 @@ def _save_trace() -> str:
 def _fail(cause: str) -> NoReturn:
     if REPORT_FD_VARIABLE not in os.environ:
         write_termination_log(f"kvrelay: {cause}")
-    last_words(cause)
+    fatal_log(cause)
     sys.exit(1)

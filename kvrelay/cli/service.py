@@ -54,13 +54,13 @@ async def _router(args: argparse.Namespace, reporter: Reporter) -> None:
 
 
 async def _worker(args: argparse.Namespace, reporter: Reporter) -> None:
-    from kvrelay.launch.ranks import take_seat
+    from kvrelay.launch.ranks import find_rank
 
     receives = args.command == "decode" and not args.colocated
     given, secrets = spell(*(read(args, kind) for kind in OPTIONS[args.command]))
     given += [f"--model={args.model}", f"--host={args.host}"]
     given += ["--colocated"] * (args.command == "decode" and args.colocated)
-    seat = take_seat(args, reporter, [*KVRELAY, args.command, *given], secrets)
+    rank_info = find_rank(args, reporter, [*KVRELAY, args.command, *given], secrets)
 
     from kvrelay.services.worker.main import run_worker
 
@@ -72,7 +72,7 @@ async def _worker(args: argparse.Namespace, reporter: Reporter) -> None:
         read(args, api.TextOptions),
         Listen(args.host, args.grpc_port, args.advertise_host),
         args.redis_url,
-        seat,
+        rank_info,
         hang_timeout_s=args.hang_timeout,
         grace_s=args.shutdown_timeout,
         receiving=read(args, faults.WorkerOptions) if receives else None,

@@ -3,13 +3,13 @@
 import argparse
 import json
 
-from kvrelay.engine.spec_decode.ngram import Lookup
+from kvrelay.engine.spec_decode.ngram import NgramConfig
 
 _EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 5}'
 _MOST = 32
 
 
-def read_lookup(text: str) -> Lookup:
+def read_ngram_config(text: str) -> NgramConfig:
     try:
         given = dict(json.loads(text))
     except (ValueError, TypeError):
@@ -26,10 +26,10 @@ def read_lookup(text: str) -> Lookup:
     if shortest > longest and len(given.keys() - {"num_speculative_tokens"}) == 2:
         raise argparse.ArgumentTypeError("prompt_lookup_min is more than prompt_lookup_max")
     if "prompt_lookup_min" in given:
-        return Lookup(tokens, max(longest, shortest), shortest)
-    return Lookup(tokens, longest, min(longest, shortest))
+        return NgramConfig(tokens, max(longest, shortest), shortest)
+    return NgramConfig(tokens, longest, min(longest, shortest))
 
 
 def speculative_config(text: str) -> str:
-    read_lookup(text)
+    read_ngram_config(text)
     return text

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvrelay.directory import schema
 from kvrelay.directory.index import BlockIndex
-from kvrelay.engine.cache.block_hash import KEY_BYTES
+from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
 
 _RETRY_S = 0.5
 
@@ -123,4 +123,4 @@ def _parse(record: bytes | None) -> schema.Member | None:
 
 
 def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+    return [keys[at : at + BLOCK_HASH_BYTES] for at in range(0, len(keys), BLOCK_HASH_BYTES)]

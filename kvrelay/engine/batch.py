@@ -7,11 +7,11 @@ from typing import TypeAlias
 from kvrelay.engine.request import Sampling, Token
 
 # In place of a chunk's only token: the one that the step before draws for the same request.
-UNSEEN = -1
+PLACEHOLDER = -1
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingMetadata:
     """All that decides a token, besides the logits."""
 
     sampling: Sampling
@@ -19,20 +19,20 @@ class Draw:
     position: int
     history: tuple[int, ...]  # every earlier token if the sampling needs them, else empty
 
-    def after(self, token: int) -> "Draw":
+    def after(self, token: int) -> "SamplingMetadata":
         history = self.history and (*self.history, token)
         return replace(self, position=self.position + 1, history=history)
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ScheduledSequence:
     """The tokens of one request that a step computes."""
 
     request_id: str
     start: int
     tokens: tuple[int, ...]
     tables: tuple[tuple[int, ...], ...]  # for each cache group, the request's pages in order
-    draw: Draw | None  # set when the chunk reaches the request's last token
+    draw: SamplingMetadata | None  # set when the chunk reaches the request's last token
     # For prompt logprobs: the prompt token after each of `tokens`, and how many alternatives.
     scored: tuple[int, ...] = ()
     alternatives: int = 0
@@ -56,7 +56,7 @@ class Chunk:
         return len(self.scored) + self.samples + self.drafted
 
 
-Plan: TypeAlias = tuple[Chunk, ...]
+ScheduledBatch: TypeAlias = tuple[ScheduledSequence, ...]
 # By request: a token for each wanted row, or None where the logits were not numbers.
 # Those after a wrong guess are left out.
-Results: TypeAlias = Mapping[str, Sequence[Token | None]]
+StepResults: TypeAlias = Mapping[str, Sequence[Token | None]]

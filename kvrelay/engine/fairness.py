@@ -8,7 +8,7 @@ slot, to pages and to a row in each step. The rest are its further choices, and 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from kvrelay.engine.sequence import Context
+from kvrelay.engine.sequence import Sequence
 
 # One request may always have this many rows of a step. A step of so few rows is bound by reading
 # the weights, so it takes little longer than a step of one. The GPU's figure is an estimate.
@@ -19,17 +19,17 @@ GPU_SHARE = 64
 _LINGERING_STEPS = 8
 
 
-def count_choices(sequences: Iterable[Context]) -> Counter[str]:
+def count_choices(sequences: Iterable[Sequence]) -> Counter[str]:
     """Counts the sequences of each request that has several choices."""
-    parent_ids = (context.request.parent_id for context in sequences)
+    parent_ids = (sequence.request.parent_id for sequence in sequences)
     return Counter(filter(None, parent_ids))
 
 
-def choice_to_preempt(running: Collection[Context]) -> Context | None:
+def choice_to_preempt(running: Collection[Sequence]) -> Sequence | None:
     """Returns the youngest choice of the request that runs the most, if any runs more than one."""
     for parent_id, count in count_choices(running).most_common(1):
         if count > 1:
-            return [context for context in running if context.request.parent_id == parent_id][-1]
+            return [sequence for sequence in running if sequence.request.parent_id == parent_id][-1]
     return None
 
 
@@ -45,17 +45,17 @@ class StepShares:
         self._last_share = least_share
         self._lingering_steps = 0
 
-    def select(self, ready: list[Context]) -> list[Context]:
+    def select(self, ready: list[Sequence]) -> list[Sequence]:
         """Leaves out the choices that exceed their request's share of the next step."""
         is_lingering = self._lingering_steps > 0
         if is_lingering:
             self._lingering_steps -= 1
-        if not any(context.request.parent_id for context in ready):
+        if not any(sequence.request.parent_id for sequence in ready):
             return ready
 
-        by_request: dict[str, list[Context]] = defaultdict(list)
-        for context in ready:
-            by_request[context.request.parent_id or context.request.id].append(context)
+        by_request: dict[str, list[Sequence]] = defaultdict(list)
+        for sequence in ready:
+            by_request[sequence.request.parent_id or sequence.request.id].append(sequence)
         sizes = [len(choices) for choices in by_request.values()]
         share = max(min(sizes), len(sizes), self._least_share)
         if is_lingering and share > self._last_share:
@@ -64,8 +64,8 @@ class StepShares:
             self._last_share = share
             self._lingering_steps = _LINGERING_STEPS
 
-        resting: set[Context] = set()
+        resting: set[Sequence] = set()
         for choices in by_request.values():
-            choices.sort(key=lambda context: context.last_step)
+            choices.sort(key=lambda sequence: sequence.last_step)
             resting.update(choices[share:])
-        return [context for context in ready if context not in resting]
+        return [sequence for sequence in ready if sequence not in resting]

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.engine.cache.block_hash import KeyChain
+from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.engine.request import Request, Token
 from kvrelay.engine.spec_decode.ngram import Drafter
 
 
 @dataclass(eq=False)
-class Context:
+class Sequence:
     """A request's tokens so far, and the pages that hold their KV."""
 
     request: Request
     tokens: list[int]
-    chain: KeyChain
+    chain: BlockHasher
     arrival: int  # lower is earlier
     due: int = 0  # of two prompts, the lower goes first. Only a prefill worker tells them apart
     tables: list[list[int]] = field(default_factory=list)  # empty while it holds no pages

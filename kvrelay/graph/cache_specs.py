@@ -99,7 +99,10 @@ def _one_layer(node: ops.Cached) -> CacheGroup:
     if isinstance(node, ops.LatentAttention):
         return KvGroup(1, 1, node.latent_dim + node.rotary_dim, planes=1)
     # [value head][key dim][value dim, padded], then the convolution's [earlier token][channel].
-    floats = node.fan * node.key_dim * padded(node.value_dim) + (node.taps - 1) * node.channels
+    floats = (
+        node.fan * node.key_dim * padded(node.value_dim)
+        + (node.conv_kernel_size - 1) * node.channels
+    )
     return StateGroup(1, node.key_heads, padded(floats))
 
 

@@ -59,9 +59,9 @@ class Graph:
                 return node.heads * node.value_dim
             case ops.DeltaNet():
                 return node.key_heads * node.fan * node.value_dim
-            case ops.JoinRanks():
+            case ops.AllGather():
                 return sum(node.widths)
-            case ops.RmsNorm() | ops.Gate() | ops.Experts() | ops.SampledRows() | ops.SumRanks():
+            case ops.RmsNorm() | ops.Gate() | ops.Experts() | ops.SampledRows() | ops.AllReduce():
                 return self.widths[node.x]
             case _:
                 assert_never(node)

@@ -47,7 +47,7 @@ class Projection:
 class Norm:
     """x / sqrt(mean(x^2) + eps) * (gains + offset). Without gains, the last factor is 1."""
 
-    gains: Weight | None
+    weight: Weight | None
     eps: float
     offset: float = 0.0
 
@@ -186,19 +186,19 @@ class Attention:
 class LatentAttention:
     """Multi-head latent attention. x is, for each head, [plain_dim | rotary part].
 
-    `latent` is [latent_dim | rotary part], which is normed, rotated and cached. `expansion` maps
+    `latent` is [latent_dim | rotary part], which is normed, rotated and cached. `kv_b_proj` maps
     the normed latent to each head's [plain part of its key | value].
     """
 
     x: Node
     latent: Node
     heads: int
-    plain_dim: int
+    qk_nope_head_dim: int
     value_dim: int
     latent_dim: int
     rope: Rope
     norm: Norm
-    expansion: Weight  # [heads * (plain_dim + value_dim), latent_dim]
+    kv_b_proj: Weight  # [heads * (plain_dim + value_dim), latent_dim]
     scale: float  # of the scores
     kv_scales: KvScales | None = None
 
@@ -231,7 +231,7 @@ class DeltaNet:
         return 2 * self.key_dim + self.fan * self.value_dim
 
     @property
-    def taps(self) -> int:
+    def conv_kernel_size(self) -> int:
         return self.convolution.shape[-1]
 
 
@@ -243,14 +243,14 @@ class SampledRows:
 
 
 @dataclass(frozen=True, eq=False)
-class SumRanks:
+class AllReduce:
     """The sum of every rank's x."""
 
     x: Node
 
 
 @dataclass(frozen=True, eq=False)
-class JoinRanks:
+class AllGather:
     """Every rank's x, side by side."""
 
     x: Node
@@ -258,7 +258,7 @@ class JoinRanks:
 
 
 Cached: TypeAlias = Attention | LatentAttention | DeltaNet
-Collective: TypeAlias = SumRanks | JoinRanks
+Collective: TypeAlias = AllReduce | AllGather
 Node: TypeAlias = (
     Embed | RmsNorm | Linear | SwiGlu | Gate | Experts | Cached | SampledRows | Collective
 )

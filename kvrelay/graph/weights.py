@@ -12,7 +12,7 @@ from kvrelay.graph.floats import FP8_LEVELS, Array, Floats
 from kvrelay.graph.ops import KvScales, Norm, Weight
 
 GROUP_UNIT = 8  # a group of inputs is a multiple of this, unless it is the whole row
-SLAB_UNIT = 64  # and so are the rows of each slab but the last
+ROW_CHUNK_UNIT = 64  # and so are the rows of each slab but the last
 
 # The quantiles of NormalFloat4 (Dettmers et al., "QLoRA", 2023).
 NF4_LEVELS = np.array(
@@ -75,9 +75,9 @@ class Quantized:
 
 class WeightSource(Protocol):
     def encoding(self, weight: Weight) -> Encoding:
-        """How `slabs` will give this matrix."""
+        """How `row_chunks` will give this matrix."""
 
-    def slabs(self, weight: Weight) -> Iterator[Array | Quantized]:
+    def row_chunks(self, weight: Weight) -> Iterator[Array | Quantized]:
         """A matrix's rows, a few MB at a time. A dense slab has any float type, or BFLOAT16."""
 
     def order(self, weight: Weight) -> npt.NDArray[np.int32] | None:
@@ -90,7 +90,7 @@ class WeightSource(Protocol):
         """[KV head, key | value]. Ones, if the checkpoint has none."""
 
 
-def norm_gains(source: WeightSource, norm: Norm, width: int) -> Floats:
-    if norm.gains is None:
+def norm_weight(source: WeightSource, norm: Norm, width: int) -> Floats:
+    if norm.weight is None:
         return np.ones(width, np.float32)
-    return source.floats(norm.gains) + np.float32(norm.offset)
+    return source.floats(norm.weight) + np.float32(norm.offset)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.errors import StartError
-from kvrelay.kernels.cuda.gpus import OLDEST_ARCH, visible_cards
+from kvrelay.kernels.cuda.gpus import OLDEST_ARCH, visible_gpus
 
 if TYPE_CHECKING:
     from kvrelay.kernels.backend import Backend, Program
@@ -48,11 +48,11 @@ def available_kernels() -> list[str]:
 @functools.cache
 def why_no_cuda() -> str:
     """Empty if the CUDA back end can run here."""
-    if not (cards := visible_cards()):
+    if not (gpus := visible_gpus()):
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if hidden is None else f" (CUDA_VISIBLE_DEVICES is {hidden!r})"
         return f"no NVIDIA GPU is visible{hint}"
-    if (oldest := min(cards, key=lambda card: card.arch)).arch < OLDEST_ARCH:
+    if (oldest := min(gpus, key=lambda gpu: gpu.arch)).arch < OLDEST_ARCH:
         return (
             f"the {oldest.name} is sm_{oldest.arch}, and sm_{OLDEST_ARCH} or later is needed "
             "(CUDA_VISIBLE_DEVICES can hide it)"
@@ -81,7 +81,7 @@ def choose_kernels(wanted: str, device: str = "auto") -> str:
         if cause := why_no_cuda():
             raise StartError(f"The GPU cannot be used: {cause}.")
         return TRITON
-    if (wanted, device) == ("auto", "auto") and visible_cards():
+    if (wanted, device) == ("auto", "auto") and visible_gpus():
         logger.warning("Running on the CPU, although there is a GPU: %s.", why_no_cuda())
     if wanted == INTERPRETER:
         if not find_spec("triton"):

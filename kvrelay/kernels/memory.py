@@ -23,7 +23,7 @@ class Pool:
     pages: int
     memory: Bytes  # [page, byte]
     fd: int | None = None  # of the memfd that holds it from offset 0, if there is one
-    card: int | None = None  # the GPU that `address` is on. `memory` is then empty
+    gpu: int | None = None  # the GPU that `address` is on. `memory` is then empty
 
 
 def allocate(size_bytes: int) -> Bytes:

@@ -8,7 +8,7 @@ Its end gives up all its handoffs on both sides, so no grant or commit outlives 
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.request import Token
 
 
@@ -24,7 +24,7 @@ class Grant:
     """The pages that decode lacks, and where in its pools they go."""
 
     request_id: str
-    slots: tuple[Slot, ...]
+    slots: tuple[PageRef, ...]
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,16 @@ writes succeed, so a window is fenced only after its link has ended, when no com
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.request import Finish, Output, Request
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.sequence import Context
+from kvrelay.engine.sequence import Sequence
 from kvrelay.kvtransfer import messages
 
 SHUT_OUT_TIMEOUT_S = 10.0
@@ -45,10 +46,10 @@ class Event(Enum):
 
 @dataclass(eq=False)
 class Handoff:
-    context: Context
+    sequence: Sequence
     writer: str
     state: State = State.EXPECTED
-    slots: tuple[Slot, ...] = ()
+    slots: tuple[PageRef, ...] = ()
     epoch: int | None = None  # of the link that the grant went out on
     aborted_at_s: float | None = None
     commit: messages.Commit | None = None
@@ -62,7 +63,7 @@ class Port(Protocol):
 
     def deliver(self, output: Output) -> None: ...
 
-    def landed(self, slots: Sequence[Slot]) -> None:
+    def landed(self, slots: abc.Sequence[PageRef]) -> None:
         """These pages are complete, and steps are about to read them."""
 
     def give_back(self, request_id: str) -> None:
@@ -82,17 +83,17 @@ class Receiver:
         self._drain_timeout_s = drain_timeout_s
         self._epochs = itertools.count(1)
         self._epoch_of: dict[str, int] = {}  # by linked writer
-        self._queue: dict[Context, Handoff] = {}
+        self._queue: dict[Sequence, Handoff] = {}
         scheduler.asking = self._queue.keys()
         self._shut_out_since_s: dict[str, float] = {}
 
     def expect(self, request: Request, writer: str, keep_tokens: int) -> bool:
         """Returns False if so little is missing that the prompt is computed here instead."""
-        context = self._cache.open(request)
-        if keep_tokens and len(context.tokens) - self._cache.hit_tokens(context) <= keep_tokens:
+        sequence = self._cache.open(request)
+        if keep_tokens and len(sequence.tokens) - self._cache.hit_tokens(sequence) <= keep_tokens:
             self._scheduler.add(request)
             return False
-        self.handoffs[request.id] = Handoff(context, writer)
+        self.handoffs[request.id] = Handoff(sequence, writer)
         return True
 
     def cancel(self, request_id: str) -> None:
@@ -166,8 +167,8 @@ class Receiver:
     def _fail_shut_out(self, now_s: float) -> None:
         self._shut_out_since_s = {
             request_id: self._shut_out_since_s.get(request_id, now_s)
-            for request_id, context in self._scheduler.waiting.items()
-            if self._cache.is_shut_out(context)
+            for request_id, sequence in self._scheduler.waiting.items()
+            if self._cache.is_shut_out(sequence)
         }
         for request_id, since_s in self._shut_out_since_s.items():
             if now_s - since_s >= SHUT_OUT_TIMEOUT_S:
@@ -180,40 +181,40 @@ class Receiver:
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]
         if handoff.state is State.QUEUED:
-            self._queue[handoff.context] = handoff
+            self._queue[handoff.sequence] = handoff
         else:
-            self._queue.pop(handoff.context, None)
+            self._queue.pop(handoff.sequence, None)
         if handoff.state is State.CLOSED:
-            del self.handoffs[handoff.context.request.id]
+            del self.handoffs[handoff.sequence.request.id]
         for action in actions:
             action(self, handoff)
 
     def _grant(self, handoff: Handoff) -> None:
         handoff.epoch = self._epoch_of[handoff.writer]
         self._cache.retain(handoff.slots)
-        self._scheduler.arriving.add(handoff.context)
-        self._port.send(handoff.writer, messages.Grant(handoff.context.request.id, handoff.slots))
+        self._scheduler.arriving.add(handoff.sequence)
+        self._port.send(handoff.writer, messages.Grant(handoff.sequence.request.id, handoff.slots))
 
     def _adopt(self, handoff: Handoff) -> None:
         assert handoff.commit is not None
         self._port.landed(handoff.slots)
-        self._scheduler.arriving.remove(handoff.context)
+        self._scheduler.arriving.remove(handoff.sequence)
         token, cached_tokens = handoff.commit.token, handoff.commit.cached_tokens
-        self._port.deliver(self._scheduler.adopt(handoff.context, token, cached_tokens))
+        self._port.deliver(self._scheduler.adopt(handoff.sequence, token, cached_tokens))
 
     def _abort(self, handoff: Handoff) -> None:
-        self._port.send(handoff.writer, messages.Abort(handoff.context.request.id))
+        self._port.send(handoff.writer, messages.Abort(handoff.sequence.request.id))
 
     def _vacate(self, handoff: Handoff) -> None:
         """Ends the request's references. The writer's remain."""
-        self._scheduler.arriving.remove(handoff.context)
-        self._cache.close(handoff.context)
+        self._scheduler.arriving.remove(handoff.sequence)
+        self._cache.close(handoff.sequence)
 
     def _compute_here(self, handoff: Handoff) -> None:
-        self._scheduler.add(handoff.context.request)
+        self._scheduler.add(handoff.sequence.request)
 
     def _give_back(self, handoff: Handoff) -> None:
-        self._port.give_back(handoff.context.request.id)
+        self._port.give_back(handoff.sequence.request.id)
 
     def _quarantine(self, handoff: Handoff) -> None:
         assert handoff.epoch is not None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.graph.cache_specs import CacheLayout, page_bytes
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
 class Route(NamedTuple):
@@ -25,11 +25,11 @@ class Heads(NamedTuple):
     size_bytes: int  # of one, in a page
 
 
-def routes(groups: Sequence[Heads], source: Split, target: Split) -> dict[int, Route]:
+def routes(groups: Sequence[Heads], source: Shard, target: Shard) -> dict[int, Route]:
     """By group. Where several sending ranks hold copies of a head, they take receivers in turn."""
     found = {}
     for index, (total, size_bytes) in enumerate(groups):
-        have, need = (split.shared_heads(total, "heads") for split in (source, target))
+        have, need = (shard.shared_heads(total, "heads") for shard in (source, target))
         first, end = max(have.start, need.start), min(have.stop, need.stop)
         copies = max(1, source.size // total)
         if first < end and source.rank % copies == target.rank % copies:

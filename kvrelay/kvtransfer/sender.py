@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.batch import Chunk, Plan, Results
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence, StepResults
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.sequence import Context
+from kvrelay.engine.sequence import Sequence
 from kvrelay.kvtransfer import messages
 
 _PATIENCE = 4  # a prompt gives way to shorter ones for this many times its own work
@@ -43,22 +43,22 @@ class Event(Enum):
 
 @dataclass(eq=False)
 class Handoff:
-    context: Context
+    sequence: Sequence
     target: str
     parent_id: str = ""
     is_further_choice: bool = False  # An earlier choice of its request is still here.
     state: State = State.QUEUED
-    unsent: tuple[Slot, ...] = ()
+    unsent: tuple[PageRef, ...] = ()
     writes_in_flight: int = 0
     output: Output | None = None
 
     @property
     def request(self) -> Request:
-        return self.context.request
+        return self.sequence.request
 
     def waits_for_tokens(self, other: "Handoff") -> int:
         """It passes only one of twice its length, which bounds the pages that passed ones hold."""
-        own, theirs = self.context, other.context
+        own, theirs = self.sequence, other.sequence
         passes = own.due < theirs.due and 2 * len(own.tokens) <= len(theirs.tokens)
         elsewhere = other.state is State.ASKED and other.target != self.target
         # Decode may keep another request's choice waiting for as long as its siblings run.
@@ -71,8 +71,8 @@ class Handoff:
 class Write:
     request_id: str
     target: str
-    sources: tuple[Slot, ...]
-    destinations: tuple[Slot, ...]
+    sources: tuple[PageRef, ...]
+    destinations: tuple[PageRef, ...]
 
 
 class Port(Protocol):
@@ -122,24 +122,24 @@ class Sender:
     def submit(self, request: Request, target: str) -> None:
         one_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
         # The order of choices is decided here, so the scheduler is not told their parent.
-        context = self._cache.open(replace(request, sampling=one_token, parent_id=""))
-        hit = self._cache.hit_tokens(context)
-        work_tokens = len(context.tokens) - hit
+        sequence = self._cache.open(replace(request, sampling=one_token, parent_id=""))
+        hit = self._cache.hit_tokens(sequence)
+        work_tokens = len(sequence.tokens) - hit
         # A request's choices line up behind each other, so that other requests come in between.
         sibling_dues = [
-            handoff.context.due
+            handoff.sequence.due
             for handoff in (self.handoffs.values() if request.parent_id else ())
             if handoff.parent_id == request.parent_id
         ]
         start = max([self._scheduler.prompt_tokens_computed, *sibling_dues])
-        context.due = start + _PATIENCE * work_tokens
+        sequence.due = start + _PATIENCE * work_tokens
         # It follows one that will compute half of its pages, or both would compute them.
         halfway = hit + work_tokens // 2
-        if not context.scoring and (key := self._cache.key_after(context, halfway)):
-            others = (handoff.context for handoff in self.handoffs.values())
+        if not sequence.scoring and (key := self._cache.key_after(sequence, halfway)):
+            others = (handoff.sequence for handoff in self.handoffs.values())
             dues = [other.due for other in others if self._cache.key_after(other, halfway) == key]
-            context.due = max(context.due, min(dues, default=0))
-        self.handoffs[request.id] = Handoff(context, target, request.parent_id)
+            sequence.due = max(sequence.due, min(dues, default=0))
+        self.handoffs[request.id] = Handoff(sequence, target, request.parent_id)
 
     def cancel(self, request_id: str) -> None:
         if handoff := self.handoffs.get(request_id):
@@ -177,7 +177,7 @@ class Sender:
         full_for_further_choices: set[str] = set()
         begun = [h for h in handoffs if h.state in (State.ASKED, State.COMPUTING)]
         queued = [h for h in handoffs if h.state is State.QUEUED]
-        for handoff in sorted(queued, key=lambda h: h.context.due):
+        for handoff in sorted(queued, key=lambda h: h.sequence.due):
             blocked = full_for_further_choices if handoff.is_further_choice else full
             if handoff.target in blocked:
                 continue
@@ -188,7 +188,7 @@ class Sender:
                 blocked.add(handoff.target)
                 full_for_further_choices.add(handoff.target)
 
-    def complete(self, plan: Plan, results: Results) -> None:
+    def complete(self, plan: ScheduledBatch, results: StepResults) -> None:
         """Scheduler.complete, with a push of every page that the step finished."""
         for chunk in plan:
             handoff = self.handoffs.get(chunk.request_id)
@@ -218,7 +218,7 @@ class Sender:
                 handoff.is_further_choice = handoff.parent_id in seen
                 seen.add(handoff.parent_id)
 
-    def _push(self, handoff: Handoff, chunk: Chunk) -> None:
+    def _push(self, handoff: Handoff, chunk: ScheduledSequence) -> None:
         finished = {s: self._cache.is_finished(s, chunk) for s in handoff.unsent}
         destinations = tuple(slot for slot in finished if finished[slot])
         if not destinations:
@@ -246,7 +246,7 @@ class Sender:
         self._port.send(handoff.target, messages.Reserve(handoff.request.id))
 
     def _compute(self, handoff: Handoff) -> None:
-        self._scheduler.add_by_due(handoff.context)
+        self._scheduler.add_by_due(handoff.sequence)
 
     def _commit(self, handoff: Handoff) -> None:
         output = handoff.output

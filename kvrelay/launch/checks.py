@@ -27,7 +27,7 @@ from kvrelay.models.files import (
     needs_download,
 )
 from kvrelay.models.loader.choice import open_weights
-from kvrelay.models.loader.source import Weights
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model, describe_model
 from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, Imports
 from kvrelay.preflight.memory.advice import refusal
@@ -132,7 +132,7 @@ def revision_notes(source: str, model: Model, engine: EngineOptions) -> list[str
     return [REVISION_OF_A_FOLDER] if is_idle else []
 
 
-def check_number_formats(engine: EngineOptions, weights: Weights) -> None:
+def check_number_formats(engine: EngineOptions, weights: WeightLoader) -> None:
     """Finds now what would stop a worker as it opens its back end."""
     engine = engine.for_checkpoint(weights.dtype)
     if engine.kernels == INTERPRETER:

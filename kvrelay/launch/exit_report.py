@@ -10,7 +10,7 @@ _CAUSE_LINES_SHOWN = 12
 _oom = OomWatch()  # counts from the supervisor's start
 
 
-def obituary(
+def exit_report(
     name: str, process: subprocess.Popen[bytes], cause: str, output: str, log: Path
 ) -> str:
     """`cause` is what the child said of its failure, if anything."""

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import choose_device
-from kvrelay.kernels.cuda.gpus import visible_cards
+from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.spawn import spawn
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from kvrelay.preflight.environment.process_exit import Death, OomWatch
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import bind, is_wildcard
-from kvrelay.services.worker.ranks.rank_info import Seat
+from kvrelay.services.worker.ranks.rank_info import RankInfo
 
 _THIS_HOST = ("127.0.0.1", "::1", "localhost")
 _STORE_FD_VARIABLE = "KVRELAY_STORE_FD"
@@ -29,44 +29,44 @@ def rank_environment(rank: int, size: int, local_rank: int, host: str, port: int
     return dict(zip(names, map(str, (rank, size, local_rank, host, port)), strict=True))
 
 
-def take_seat(
+def find_rank(
     args: argparse.Namespace, reporter: Reporter, command: Sequence[str], secrets: Mapping[str, str]
-) -> Seat:
+) -> RankInfo:
     """`command` starts another rank of this worker."""
     size, nodes = args.tensor_parallel_size, args.nnodes
     if "RANK" in os.environ and (size > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
-        return _given_seat(args)
+        return _given_rank_info(args)
     if size % nodes or args.node_rank >= nodes:
         raise StartError(
             f"--nnodes {nodes} must divide --tensor-parallel-size ({size}), "
             f"and be more than --node-rank ({args.node_rank})."
         )
     if size == 1:
-        return Seat()
+        return RankInfo()
     here, host, port = size // nodes, args.master_addr, args.master_port if nodes > 1 else 0
-    if choose_device(args.device, args.kernels) == "cuda" and 0 < len(visible_cards()) < here:
+    if choose_device(args.device, args.kernels) == "cuda" and 0 < len(visible_gpus()) < here:
         raise StartError(
             f"This host is to run {here} ranks, each on its own GPU, "
-            f"and sees {len(visible_cards())}. Check CUDA_VISIBLE_DEVICES, or give --nnodes."
+            f"and sees {len(visible_gpus())}. Check CUDA_VISIBLE_DEVICES, or give --nnodes."
         )
     first = args.node_rank * here
     # Ranks that all descend from this process meet in a file, which no other user can open.
     store_fd = os.memfd_create("kvrelay-store") if nodes == 1 else None
-    seat = _seat(args, first, 0, host, port, store_fd)
+    rank_info = _rank_info(args, first, 0, host, port, store_fd)
     inherited = [] if store_fd is None else [store_fd]
     shares, oom = share_cores(physical_cores(), here), OomWatch()
     for local in range(1, here):
-        place = rank_environment(first + local, size, local, host, seat.master_port)
+        place = rank_environment(first + local, size, local, host, rank_info.master_port)
         if store_fd is not None:
             place[_STORE_FD_VARIABLE] = str(store_fd)
         process = spawn(command, {**secrets, **place}, shares[local], pass_fds=inherited)
         watch = (first + local, process, oom, reporter)
         threading.Thread(target=_mourn, args=watch, daemon=True).start()
     os.sched_setaffinity(0, shares[0])
-    return seat
+    return rank_info
 
 
-def _given_seat(args: argparse.Namespace) -> Seat:
+def _given_rank_info(args: argparse.Namespace) -> RankInfo:
     try:
         rank, size, port = (int(os.environ[key]) for key in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
         host, local_rank = os.environ["MASTER_ADDR"], int(os.environ.get("LOCAL_RANK", "0"))
@@ -80,20 +80,20 @@ def _given_seat(args: argparse.Namespace) -> Seat:
             f"and --tensor-parallel-size is {args.tensor_parallel_size}."
         )
     store_fd = int(os.environ[_STORE_FD_VARIABLE]) if _STORE_FD_VARIABLE in os.environ else None
-    return _seat(args, rank, local_rank, host, port, store_fd) if size > 1 else Seat()
+    return _rank_info(args, rank, local_rank, host, port, store_fd) if size > 1 else RankInfo()
 
 
-def _seat(
+def _rank_info(
     args: argparse.Namespace, rank: int, local_rank: int, host: str, port: int, store_fd: int | None
-) -> Seat:
-    split, listener = Split(rank, args.tensor_parallel_size, args.enable_expert_parallel), None
+) -> RankInfo:
+    shard, listener = Shard(rank, args.tensor_parallel_size, args.enable_expert_parallel), None
     # The name by which the other hosts know this one may mean nothing here, or loopback.
     listen_host = args.host if is_wildcard(args.host) and host not in _THIS_HOST else host
     has_store = store_fd is not None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if rank == 0 and not has_store:
         listener = bind(listen_host, port, "--master-port")
         port = listener.getsockname()[1]
-    return Seat(split, local_rank, host, port, listen_host, listener, store_fd)
+    return RankInfo(shard, local_rank, host, port, listen_host, listener, store_fd)
 
 
 def _mourn(rank: int, process: subprocess.Popen[bytes], oom: OomWatch, reporter: Reporter) -> None:

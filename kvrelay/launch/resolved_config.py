@@ -7,7 +7,7 @@ from kvrelay.config.declare import read
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.kernels.choice import why_no_cuda
-from kvrelay.kernels.cuda.gpus import visible_cards
+from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.preflight.memory.advice import disaggregation_needs
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
 from kvrelay.preflight.memory.plan import Plan, Planner, Setup
@@ -59,6 +59,6 @@ def _cpu_notes(plan: Plan) -> list[str]:
     idle = ", ".join(f"--{name.replace('_', '-')}" for name in changed if name in _GPU_ONLY)
     ignored = [f"Without effect on the CPU: {idle}."] if idle else []
     expected_gpu = idle or not plan.fits or plan.setup.ranks("decode") > 1
-    if (engine.device, engine.kernels) == ("auto", "auto") and (expected_gpu or visible_cards()):
+    if (engine.device, engine.kernels) == ("auto", "auto") and (expected_gpu or visible_gpus()):
         return [" ".join([f"This is for the CPU, since {why_no_cuda()}.", *ignored])]
     return ignored

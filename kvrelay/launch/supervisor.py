@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from kvrelay.errors import StartError
 from kvrelay.launch.child_logs import ChildLog, LogFolder
-from kvrelay.launch.exit_report import obituary
+from kvrelay.launch.exit_report import exit_report
 from kvrelay.launch.scratch import HeldSocket
 from kvrelay.launch.spawn import spawn
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
@@ -193,4 +193,4 @@ class Supervisor:
 def _why_it_ended(child: Child) -> str:
     child.process.wait()
     output = child.log.take_tail()
-    return obituary(child.name, child.process, child.cause, output, child.log.path)
+    return exit_report(child.name, child.process, child.cause, output, child.log.path)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvrelay.kernels.choice import NATIVE
 from kvrelay.kernels.cpu.lending import form_ring
-from kvrelay.kernels.cuda.gpus import card_environment
+from kvrelay.kernels.cuda.gpus import gpu_environment
 from kvrelay.launch.checks import Checked
 from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.ray.cluster import RayCluster
@@ -31,14 +31,14 @@ def places_on_ray(checked: Checked, cluster: RayCluster) -> list[Place]:
 
 
 def places_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[Place]:
-    ranks, cards = _ranks(checked), checked.plan.setup.hardware.gpus
+    ranks, gpus = _ranks(checked), checked.plan.setup.hardware.gpus
     by_rank, places = share_cores(physical_cores(), sum(ranks)), []
     for count, end in zip(ranks, accumulate(ranks), strict=True):
         cores = sorted(set(chain(*by_rank[end - count : end])))
         place = Place(f"on CPU {_spell(cores)}", cores=cores)
-        if cards:
-            own = _spell([rank % cards for rank in range(end - count, end)])
-            place = Place(f"on GPU {own}", KVRELAY, cores, card_environment(end - count, cards))
+        if gpus:
+            own = _spell([rank % gpus for rank in range(end - count, end)])
+            place = Place(f"on GPU {own}", KVRELAY, cores, gpu_environment(end - count, gpus))
         places.append(place)
     lone_ranks = 1 < len(ranks) == sum(ranks)
     if not (borrow_cores and checked.kernels in NATIVE and lone_ranks) or share_a_core(places):

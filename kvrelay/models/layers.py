@@ -6,7 +6,7 @@ from typing import Any
 
 from kvrelay.graph import ops
 from kvrelay.models.config import ModelConfig
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 Mixed = tuple[ops.Node, ops.Projection]  # a token mixer's heads, and the projection that follows
 
@@ -44,7 +44,7 @@ def unpaired(start: int, width: int) -> list[range]:
 @dataclass(frozen=True)
 class Blocks:
     config: ModelConfig
-    split: Split
+    shard: Shard
     norm_offset: float = 0.0
 
     def norm(self, name: str, width: int) -> ops.Norm:
@@ -55,7 +55,7 @@ class Blocks:
         hidden = self.config.hidden_size
         return ops.Projection(
             weight(f"{name}.weight", hidden, inputs, columns=held),
-            weight(f"{name}.bias", hidden) if bias and self.split.rank == 0 else None,
+            weight(f"{name}.bias", hidden) if bias and self.shard.rank == 0 else None,
         )
 
     def attention(
@@ -73,8 +73,8 @@ class Blocks:
         """`gated`: q_proj also holds a gate for each head. `particular` are fields of the node."""
         config, dim = self.config, self.config.head_dim
         all_heads, all_kv_heads = config.num_attention_heads, config.num_key_value_heads
-        heads = self.split.heads(all_heads, "attention heads")
-        kv_heads = self.split.shared_heads(all_kv_heads, "KV heads")
+        heads = self.shard.heads(all_heads, "attention heads")
+        kv_heads = self.shard.shared_heads(all_kv_heads, "KV heads")
         stride = 2 * dim if gated else dim
 
         def part(letter: str, total: int, starts: range, paired: bool) -> ops.Projection:
@@ -111,7 +111,7 @@ class Blocks:
         bias: bool = False,
         gate: ops.Node | None = None,
     ) -> ops.Node:
-        held = self.split.run(inner, "MLP units")
+        held = self.shard.run(inner, "MLP units")
         parts = (
             projection(f"{name}.{part}_proj", inner, self.config.hidden_size, [held], bias)
             for part in ("gate", "up")
@@ -133,17 +133,17 @@ class Blocks:
         float32_router: bool = False,
     ) -> ops.Node:
         hidden, held, units = self.config.hidden_size, range(count), range(inner)
-        if self.split.expert_parallel:
-            held = self.split.run(count, "experts", units=(1,))
+        if self.shard.expert_parallel:
+            held = self.shard.run(count, "experts", units=(1,))
         else:
-            units = self.split.run(inner, "units in an expert")
+            units = self.shard.run(inner, "units in an expert")
         experts = tuple(
             ops.Expert(
                 weight(f"{name}.experts.{index}.gate_proj.weight", inner, hidden, rows=[units]),
                 weight(f"{name}.experts.{index}.up_proj.weight", inner, hidden, rows=[units]),
                 weight(f"{name}.experts.{index}.down_proj.weight", hidden, inner, columns=units),
             )
-            for index in (held[:1] if self.split.sketch else held)
+            for index in (held[:1] if self.shard.sketch else held)
         )
         scores = ops.Weight(f"{name}.{router}.weight", (count, hidden), float32=float32_router)
         logits = ops.Linear(x, (ops.Projection(scores),))
@@ -157,21 +157,21 @@ class Blocks:
         """The logits of a pre-norm decoder. `mix` and `feed` are given their input, the layer's
         name and its index. `feed` also gets the residual to add.
         """
-        config, split, hidden = self.config, self.split, self.config.hidden_size
+        config, shard, hidden = self.config, self.shard, self.config.hidden_size
 
         def normed(x: ops.Node, name: str) -> ops.Node:
             return ops.RmsNorm(x, self.norm(name, hidden))
 
         def summed(x: ops.Node) -> ops.Node:
-            return ops.SumRanks(x) if split.size > 1 else x
+            return ops.AllReduce(x) if shard.size > 1 else x
 
         def once(x: ops.Node) -> ops.Node | None:
-            return x if split.rank == 0 else None
+            return x if shard.rank == 0 else None
 
         shares = [
-            replace(split, rank=r).run(config.vocab_size, "tokens") for r in range(split.size)
+            replace(shard, rank=r).run(config.vocab_size, "tokens") for r in range(shard.size)
         ]
-        tokens = [shares[split.rank]]
+        tokens = [shares[shard.rank]]
         table = weight("model.embed_tokens.weight", config.vocab_size, hidden, rows=tokens)
         x = summed(ops.Embed(table))
         for index in range(config.num_hidden_layers):
@@ -187,4 +187,4 @@ class Blocks:
             normed(x, "model.norm"),
             (ops.Projection(table) if config.tie_word_embeddings else head,),
         )
-        return ops.JoinRanks(logits, tuple(map(len, shares))) if split.size > 1 else logits
+        return ops.AllGather(logits, tuple(map(len, shares))) if shard.size > 1 else logits

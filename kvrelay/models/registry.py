@@ -22,14 +22,14 @@ from kvrelay.models.families.qwen_next import QwenNextConfig, qwen3_next
 from kvrelay.models.files import ADAPTER
 from kvrelay.models.loader.scheme import Scheme, read_scheme, read_scheme_file
 from kvrelay.models.reading import read_json
-from kvrelay.models.shard import WHOLE, Split
+from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.models.unread import DTYPE_KEYS, check_keys
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    build: Callable[[Any, Split], Node]
+    build: Callable[[Any, Shard], Node]
     config: type[ModelConfig] = ModelConfig
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that a config leaves out
     fixed: dict[str, Any] = field(default_factory=dict)  # keys that can have only this value
@@ -84,21 +84,21 @@ class Model:
     scheme: Scheme | None  # how the checkpoint says that it is quantized
     dtype: str | None  # that config.json says it was saved in
     remarks: tuple[str, ...]
-    split: Split = WHOLE
+    shard: Shard = UNSHARDED
 
     @cached_property
     def graph(self) -> Graph:
         """Raises StartError if the model cannot be split that way."""
-        return Graph(self.family.build(self.config, self.split))
+        return Graph(self.family.build(self.config, self.shard))
 
     @cached_property
     def layout(self) -> CacheLayout:
         return CacheLayout.of(self.graph)
 
-    def on_rank(self, split: Split) -> "Model":
-        if split == self.split:
+    def on_rank(self, shard: Shard) -> "Model":
+        if shard == self.shard:
             return self
-        return replace(self, split=split)
+        return replace(self, shard=shard)
 
 
 def describe_model(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model:

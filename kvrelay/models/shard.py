@@ -6,7 +6,7 @@ from kvrelay.errors import StartError
 
 
 @dataclass(frozen=True)
-class Split:
+class Shard:
     rank: int = 0
     size: int = 1
     expert_parallel: bool = False  # a rank holds some experts whole, and not a part of each
@@ -36,4 +36,4 @@ class Split:
         return StartError(f"A tensor-parallel size of {self.size} {why}.")
 
 
-WHOLE = Split()
+UNSHARDED = Shard()

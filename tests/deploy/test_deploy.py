@@ -190,11 +190,11 @@ def test_every_query_of_the_dashboard_finds_data_in_prometheus(up):
     assert [query for query in queries if not set(values(query)) - {"NaN"}] == []
 
 
-def test_the_gpu_override_gives_each_worker_its_own_cards_and_ports_stay_on_loopback():
+def test_the_gpu_override_gives_each_worker_its_own_gpus_and_ports_stay_on_loopback():
     services = compose("compose.yaml", "compose.gpu.yaml", DECODE_GPUS="2,3")["services"]
     assert [services[role]["build"]["target"] for role in ROLES] == ["cuda", "cuda", "cpu", "cpu"]
-    for role, cards in (("prefill", "0"), ("decode", "2,3")):
-        assert services[role]["environment"]["CUDA_VISIBLE_DEVICES"] == cards
+    for role, gpus in (("prefill", "0"), ("decode", "2,3")):
+        assert services[role]["environment"]["CUDA_VISIBLE_DEVICES"] == gpus
         assert services[role]["deploy"]["resources"]["reservations"]["devices"]
         assert "ports" not in services[role]
     for role in ROLES:

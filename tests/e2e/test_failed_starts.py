@@ -13,7 +13,7 @@ import pytest
 
 from kvrelay.cli.doctor import locked_memory, shared_memory
 from kvrelay.launch.child_logs import ChildLog, LogFolder
-from kvrelay.launch.exit_report import obituary
+from kvrelay.launch.exit_report import exit_report
 from kvrelay.preflight.environment.fatal_log import root_cause
 from kvrelay.preflight.environment.process_exit import OomWatch
 from support import broken, reports
@@ -227,7 +227,7 @@ def test_a_crash_in_native_code_is_told_by_its_last_words_and_its_caller(tmp_pat
         command = [sys.executable, "-u", "-X", "faulthandler", script]
         child = subprocess.Popen(command, stdout=log.fd, stderr=log.fd)
         child.wait()
-        assert obituary("decode-0", child, "", log.take_tail(), log.path).splitlines() == [
+        assert exit_report("decode-0", child, "", log.take_tail(), log.path).splitlines() == [
             f"decode-0 (pid {child.pid}) was killed by SIGABRT.",
             f"  {words}",
             f"It was in step() in {script}, line 4.",
@@ -259,7 +259,7 @@ def test_the_kernels_kill_for_memory_is_told_from_any_other(tmp_path):
 
     child = subprocess.Popen(["sleep", "600"])
     child.send_signal(signal.SIGKILL)
-    said = obituary("decode-0", child, "", "", tmp_path / "no.log")
+    said = exit_report("decode-0", child, "", "", tmp_path / "no.log")
     assert "killed by SIGKILL" in said and "The kernel killed it" not in said
 
 

@@ -234,8 +234,8 @@ def test_opentelemetry_is_imported_only_when_asked_for_and_missed_plainly():
     with Process([*KVRELAY, *router], listing) as plain, Process(traced) as failing:
         assert plain.address and failing.popen.wait(60) == 1
         assert "redis" in plain.output and not re.search(r"(?m) opentelemetry$", plain.output)
-        last_words = json.loads(failing.output)
-    assert last_words["level"] == "critical" and "'.[otel]'" in last_words["message"]
+        fatal_log = json.loads(failing.output)
+    assert fatal_log["level"] == "critical" and "'.[otel]'" in fatal_log["message"]
 
 
 def test_status_and_probe_show_the_workers(cluster):

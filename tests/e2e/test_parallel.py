@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvrelay.errors import StartError
 from kvrelay.kvtransfer.reshard import Heads, routes
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
 from support.forward import NATIVE_HERE, logits_at, open_model
@@ -43,7 +43,7 @@ def test_resharding_writes_each_needed_byte_exactly_once(data, heads, size):
     for target in range(receivers):
         written = [[] for _ in page(target, receivers)]
         for source in range(senders):
-            plan = routes([Heads(heads, size)], Split(source, senders), Split(target, receivers))
+            plan = routes([Heads(heads, size)], Shard(source, senders), Shard(target, receivers))
             for source_offset, target_offset, size_bytes in plan.values():
                 for at in range(size_bytes):
                     written[target_offset + at].append(page(source, senders)[source_offset + at])
@@ -144,7 +144,7 @@ def test_a_size_that_does_not_divide_the_model_is_refused(tiny):
     model = describe_model(tiny("llama"))
     for size, message in ((4, "does not divide the model's 6 attention heads"), (3, "2 KV heads")):
         with pytest.raises(StartError, match=message):
-            assert model.on_rank(Split(0, size)).graph
+            assert model.on_rank(Shard(0, size)).graph
 
 
 def test_a_ray_cluster_serves_recovers_and_says_what_it_lacks(tiny):

@@ -10,13 +10,13 @@ import redis
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
 from kvrelay.directory.view import DirectoryView
-from kvrelay.engine.cache.block_hash import KEY_BYTES
+from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
 from kvrelay.errors import StartError
 from kvrelay.launch.host import find_redis_server
 from support.front import eventually
 from support.processes import Process, free_port
 
-BLOCK = bytes(KEY_BYTES)
+BLOCK = bytes(BLOCK_HASH_BYTES)
 
 
 @contextmanager

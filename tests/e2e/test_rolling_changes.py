@@ -85,7 +85,7 @@ def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(clust
                 cluster.add(cluster.shown(worker)["role"], model, *new)
                 if index == 0:
                     listed = front.http.get("/v1/models").json()["data"]
-                    assert [card["id"] for card in listed] == ["old", "m", "new"]
+                    assert [gpu["id"] for gpu in listed] == ["old", "m", "new"]
                 cluster.remove(worker, signal.SIGTERM)
         finally:
             over.set()

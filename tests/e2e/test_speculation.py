@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from kvrelay.config.speculation import read_lookup
-from kvrelay.engine.spec_decode.ngram import Drafter, Lookup
+from kvrelay.config.speculation import read_ngram_config
+from kvrelay.engine.spec_decode.ngram import Drafter, NgramConfig
 from support.processes import REAL_MODEL, Served
 from support.tiny import random_ids
 
@@ -16,7 +16,7 @@ PASSAGE = (
 
 
 def drafts_along(tokens, streams=1):
-    drafter = Drafter(Lookup(5, 4, 2))
+    drafter = Drafter(NgramConfig(5, 4, 2))
     return [drafter.draft(tokens[:end], streams) for end in range(1, len(tokens))]
 
 
@@ -29,8 +29,8 @@ def test_a_copy_is_drafted_and_noise_soon_is_not():
 
 
 def test_the_config_is_read_as_vllm_spells_it():
-    assert read_lookup('{"model": "ngram", "prompt_lookup_min": 6}') == Lookup(5, 6, 6)
-    assert read_lookup('{"method": "ngram", "prompt_lookup_max": 1}') == Lookup(5, 1, 1)
+    assert read_ngram_config('{"model": "ngram", "prompt_lookup_min": 6}') == NgramConfig(5, 6, 6)
+    assert read_ngram_config('{"method": "ngram", "prompt_lookup_max": 1}') == NgramConfig(5, 1, 1)
     for text, message in (
         ("ngram", "a JSON object"),
         ('{"method": "eagle"}', "only method is ngram"),
@@ -38,7 +38,7 @@ def test_the_config_is_read_as_vllm_spells_it():
         ('{"method": "ngram", "depth": 5}', "depth is not one of"),
     ):
         with pytest.raises(argparse.ArgumentTypeError, match=message):
-            read_lookup(text)
+            read_ngram_config(text)
 
 
 def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):

@@ -33,9 +33,9 @@ def _attention(heads, kv_heads, dim, pairs):
 
 def _latent(heads, dim, pairs):
     x, latent = random_input("x", heads * (20 + 2 * pairs)), random_input("c", dim + 2 * pairs)
-    expansion = ops.Weight("expansion", (heads * (20 + 14), dim))
+    kv_b_proj = ops.Weight("expansion", (heads * (20 + 14), dim))
     rope, norm = _rope(pairs), _norm("c", dim)
-    return ops.LatentAttention(x, latent, heads, 20, 14, dim, rope, norm, expansion, scale=0.2)
+    return ops.LatentAttention(x, latent, heads, 20, 14, dim, rope, norm, kv_b_proj, scale=0.2)
 
 
 def _scaled(node, kv_heads):

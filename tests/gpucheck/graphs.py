@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from gpucheck.cases import every_kind_of_layer
-from kvrelay.engine.batch import UNSEEN
+from kvrelay.engine.batch import PLACEHOLDER
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.device_runner import DeviceRunner
 from kvrelay.graph.cache_specs import CacheLayout
@@ -27,8 +27,8 @@ REQUESTS = [
 ]
 
 
-def check_graphs(card):
-    device, graph = open_device("float32", card), Graph(every_kind_of_layer())
+def check_graphs(gpu):
+    device, graph = open_device("float32", gpu), Graph(every_kind_of_layer())
     layout = CacheLayout.of(graph)
     settings = Settings("float32", "float32", (16,) * len(layout.groups), 64, 32, 1)
     program = Program(graph, layout, Noise(), settings)
@@ -41,14 +41,14 @@ def check_graphs(card):
     captured.warm_up()
     for pages in captured.backend.pages:
         pages.fill_(0xFF)
-    if card is not None:
+    if gpu is not None:
         torch.cuda.set_sync_debug_mode("error")  # torch raises if a step waits for the device
     got, plans = generate(captured, program, REQUESTS)
-    if card is not None:
+    if gpu is not None:
         torch.cuda.set_sync_debug_mode("default")
 
     assert_same_tokens(got, expected)
-    fed = [plan for plan in plans if all(chunk.tokens == (UNSEEN,) for chunk in plan)]
+    fed = [plan for plan in plans if all(chunk.tokens == (PLACEHOLDER,) for chunk in plan)]
     assert any(len(plan) == 3 for plan in fed), "no step was both padded and fed by the device"
     for group, pages in enumerate(captured.backend.pages):
         given = {page for plan in plans for chunk in plan for page in chunk.tables[group]}

@@ -12,8 +12,8 @@ LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 STAGED = "KV goes through pinned host memory"
 
 
-def check_handoff(card, without_cuda_transports):
-    flags = ["--kernels", "triton-interpreter"] if card is None else ["--device", "cuda"]
+def check_handoff(gpu, without_cuda_transports):
+    flags = ["--kernels", "triton-interpreter"] if gpu is None else ["--device", "cuda"]
     flags += ["--dtype", "float32", "--disaggregate", "always", "--kv-cache-tokens", 512]
     flags += ["--max-num-batched-tokens", 32, "--max-num-seqs", 4, "--hang-timeout", 60]
     flags += ["--prefill-workers", 1]  # on a single card too
@@ -37,7 +37,7 @@ def check_handoff(card, without_cuda_transports):
             cluster.settle()
             logs = Path(cluster.process.expect(r"Logs +(\S+)\n")[1])
             notices = [log.read_text().count(STAGED) for log in logs.glob("*-0.log")]
-    if card is None or without_cuda_transports:
+    if gpu is None or without_cuda_transports:
         assert notices == [1, 1]
     way = "through host memory" if any(notices) else "from GPU to GPU"
     print(f"{decode['transfer']['bytes_received']:,} bytes of KV and state went {way}")

@@ -28,8 +28,8 @@ def report(trials, device):
     return failed
 
 
-def check_cases(card, dtype):
-    device = open_device(dtype, card)
+def check_cases(gpu, dtype):
+    device = open_device(dtype, gpu)
     trials = [(name, trial, {}) for name, trial in CASES.items()]
     trials += [
         (f"{name}, offloaded", CASES[name], {"offload_bytes": 1 << 30}) for name in OFFLOADED

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling
 from kvrelay.engine.sampling.device_sampler import Row, Sampled
 from kvrelay.engine.sampling.sampler import sample, score
@@ -35,7 +35,7 @@ def random_row(rng, logits, names):
     history, allowed = tuple(rng.choices(best, k=rng.randint(4, 12))), None
     if "masked" in names and rng.random() < 0.5:
         allowed = np.isin(np.arange(len(logits)), rng.choice([best[1::2], best[:1], []]))
-    return Row(Draw(sampling, 4, len(history), history), sampling.logprobs, allowed)
+    return Row(SamplingMetadata(sampling, 4, len(history), history), sampling.logprobs, allowed)
 
 
 def random_step(rng, width, dtype):
@@ -49,16 +49,16 @@ def random_step(rng, width, dtype):
     return logits.to(dtype), rows
 
 
-def check_sampler(card):
-    device, rng, compared = open_device("float16", card), random.Random(0), 0
+def check_sampler(gpu):
+    device, rng, compared = open_device("float16", gpu), random.Random(0), 0
     for step in range(120):
-        width = 128_256 if card is not None and step % 10 == 0 else 301
+        width = 128_256 if gpu is not None and step % 10 == 0 else 301
         logits, rows = random_step(rng, width, (torch.float32, torch.bfloat16)[step % 2])
         sampled = Sampled(device, logits.to(device.where), rows)
         device.mark()()
         assert 0 <= sampled.ids.min() <= sampled.ids.max() < width
         for got, row, values in zip(sampled.tokens(), rows, logits.float().numpy(), strict=True):
-            if isinstance(row.choice, Draw):
+            if isinstance(row.choice, SamplingMetadata):
                 expected = sample(values, row.choice, row.allowed)
             else:
                 expected = score(values, row.choice, row.alternatives)

@@ -21,11 +21,9 @@ def shaped(name, **changes):
         return describe_model(save_shape(Path(folder), name, **changes))
 
 
-def check_shapes(card):
-    device = open_device("float16" if card is None else "bfloat16", card)
-    models = (
-        {"qwen3-0.6b": SMALL} if card is None else {n: {"num_hidden_layers": 4} for n in SHAPES}
-    )
+def check_shapes(gpu):
+    device = open_device("float16" if gpu is None else "bfloat16", gpu)
+    models = {"qwen3-0.6b": SMALL} if gpu is None else {n: {"num_hidden_layers": 4} for n in SHAPES}
     failed = []
     for name, changes in models.items():
         model, dtype = shaped(name, **changes), device.dtype_name

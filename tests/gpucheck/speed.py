@@ -16,7 +16,7 @@ from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
 from kvrelay.graph.graph import matrices_of
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.opening import Placement, open_triton
+from kvrelay.kernels.cuda.opening import GpuSettings, open_triton
 from kvrelay.models.loader.choice import open_weights
 from support.shapes import SHAPES
 from support.stepping import steps
@@ -83,16 +83,16 @@ def matrix_sizes(nodes):
     return sum(math.prod(weight.shape) for node in nodes for weight in matrices_of(node))
 
 
-def measure_own(card, sizes):
+def measure_own(gpu, sizes):
     model = shaped(SHAPE, **sizes.changes)
     graph, (group,), vocabulary = model.graph, model.layout.groups, model.config.vocab_size
     pages = (sizes.batch * (sizes.context + 2 * sizes.steps + 32) + sizes.prompt) // PAGE_TOKENS
     settings = Settings(sizes.dtype, sizes.dtype, (pages,), 2 * sizes.prompt, sizes.prompt, 1)
     program = Program(graph, model.layout, open_weights(model, dummy=True), settings)
-    runner = DeviceRunner(open_triton(program, Placement(card, sizes.batch)))
+    runner = DeviceRunner(open_triton(program, GpuSettings(gpu, sizes.batch)))
     device, times = runner.backend.device, {}
     bandwidth, rate = roofline(device, sizes)
-    where = "Triton's interpreter" if card is None else torch.cuda.get_device_name(card)
+    where = "Triton's interpreter" if gpu is None else torch.cuda.get_device_name(gpu)
     print(f"{where}, torch {torch.__version__}, {sizes.dtype}")
     print(f"roofline: copy {bandwidth / 1e9:,.0f} GB/s, matrix product {rate / 1e12:.3g} TFLOP/s")
 
@@ -100,7 +100,7 @@ def measure_own(card, sizes):
         times[name] = took_s
         verdict = (
             ""
-            if card is None
+            if gpu is None
             else f" (target {target:.0%}: {'met' if share >= target else 'MISSED'})"
         )
         print(f"{name}: {took_s * 1e3:.2f} ms, {share:.0%} of {of}{verdict}")
@@ -140,9 +140,9 @@ def measure_transformers(device, sizes):
     yield f"prefill {sizes.prompt}", generate_s(1, sizes.prompt, 1)
 
 
-def measure(card):
-    sizes = TINY if card is None else FULL
-    device, times = measure_own(card, sizes)
+def measure(gpu):
+    sizes = TINY if gpu is None else FULL
+    device, times = measure_own(gpu, sizes)
     gc.collect()  # so that one copy of the model is on the card at a time
     for name, took_s in measure_transformers(device, sizes):
         print(f"transformers, {name}: {took_s * 1e3:.2f} ms, {took_s / times[name]:.2g} times ours")

@@ -16,7 +16,7 @@ from kvrelay.graph.graph import Graph
 from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.services.worker.devices import open_runner
 from support.forward import NATIVE_HERE, logits_at, program_for
@@ -148,15 +148,15 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(on_back_end, scaled, kernels):
 def test_scales_are_found_by_each_name_and_for_each_rank_and_bad_ones_are_refused(tiny, tmp_path):
     folders = (tmp_path / str(number) for number in range(100))
 
-    def scales(names, split=Split()):  # noqa: B008
+    def scales(names, shard=Shard()):  # noqa: B008
         model = describe_model(with_kv_scales(tiny("llama"), next(folders), names))
-        node = next(iter(model.on_rank(split).layout.places))
+        node = next(iter(model.on_rank(shard).layout.places))
         return open_weights(model).kv_scales(node.kv_scales).tolist()
 
     assert scales({}) == [[1, 1]] * 2
     assert scales({"kv_scale": 2.0}) == [[2, 2]] * 2
     assert scales({"attn.k_scale": [2.0], "attn.v_scale": [3.0]}) == [[2, 3]] * 2
-    assert scales({"k_scale": [2.0, 4.0], "v_scale": [3.0, 5.0]}, Split(3, 6)) == [[4, 5]]
+    assert scales({"k_scale": [2.0, 4.0], "v_scale": [3.0, 5.0]}, Shard(3, 6)) == [[4, 5]]
     for names, message in (
         ({"k_scale": 0.0}, "k_scale is not a positive number"),
         ({"k_scale": 1.0, "v_scale": [1.0] * 3}, "v_scale has 3 values"),

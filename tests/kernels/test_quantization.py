@@ -13,7 +13,7 @@ from kvrelay.kernels.choice import REFERENCE
 from kvrelay.kernels.cpu.sizes import weight_bytes
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.quantize import (
     FORMATS,
@@ -53,8 +53,8 @@ def test_a_format_gives_its_librarys_values_and_stays_packed(plain, tmp_path, na
     weights = open_weights(model)
     matrices = [weight for node in model.graph.nodes for weight in matrices_of(node)]
     assert all((weights.encoding(w) != DENSE) == ("_proj" in w.name) for w in matrices)
-    for split in (Split(), Split(1, 2), Split(4, 6)):
-        for weight in model.on_rank(split).graph.weights:
+    for shard in (Shard(), Shard(1, 2), Shard(4, 6)):
+        for weight in model.on_rank(shard).graph.weights:
             expected = values[weight.name].numpy()[..., weight.columns or slice(None)]
             rows = np.concatenate(weight.rows) if weight.rows else slice(None)
             np.testing.assert_allclose(weights.floats(weight), expected[rows], rtol=1e-5, atol=1e-8)

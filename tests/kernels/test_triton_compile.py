@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.cuda import sizes
-from kvrelay.kernels.cuda.backend import Piece
+from kvrelay.kernels.cuda.backend import GraphSegment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, compile_model, hollow_backend
 from support.shapes import SHAPES, save_shape
 
@@ -46,11 +46,11 @@ if os.environ.get("KVRELAY_COMPILE_ALL"):
 
 def shaped(folder, name, ranks=1):
     """Four layers have every kind that these models have."""
-    return describe_model(save_shape(folder, name, num_hidden_layers=4)).on_rank(Split(0, ranks))
+    return describe_model(save_shape(folder, name, num_hidden_layers=4)).on_rank(Shard(0, ranks))
 
 
 @pytest.mark.parametrize(("name", "arch", "dtype", "ranks", "options"), BUILDS, ids=str)
-def test_the_kernels_fit_the_card(tmp_path, name, arch, dtype, ranks, options):
+def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
     cubins = compile_model(shaped(tmp_path, name, ranks), arch, dtype, **options)
     assert not [c for c in cubins if c.shared_bytes > SHARED_KIB[arch] * 1024]
     assert not [c for c in cubins if c.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
@@ -84,7 +84,7 @@ class OnTheDevice(TorchDispatchMode):
 def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
     """A fake tensor raises if its values are read, or if a shape depends on them."""
     backend, traces = hollow_backend(shaped(tmp_path, name), Traced()), []
-    long = [Piece(700, [9], [[3] * 50] * len(backend.pools), 1)] * 3
+    long = [GraphSegment(700, [9], [[3] * 50] * len(backend.pools), 1)] * 3
     for segments in ([], long):
         batch = backend.inputs.write(segments, padding=4 - len(segments))
         with FakeTensorMode(allow_non_fake_inputs=True), OnTheDevice():
@@ -95,14 +95,14 @@ def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
 
 
 class Counting(Traced):
-    on_card = on_host = 0
+    on_gpu = on_host = 0
 
     def empty(self, *shape, dtype=None):
-        self.on_card += (tensor := super().empty(*shape, dtype=dtype)).nbytes
+        self.on_gpu += (tensor := super().empty(*shape, dtype=dtype)).nbytes
         return tensor
 
     def constant(self, values, dtype=None):
-        self.on_card += (tensor := super().constant(values, dtype)).nbytes
+        self.on_gpu += (tensor := super().constant(values, dtype)).nbytes
         return tensor
 
     def mapped(self, *shape, dtype):
@@ -117,7 +117,7 @@ def test_weights_take_the_planned_bytes_and_offloading_takes_its_share(tmp_path,
     most = sizes.offloadable_bytes(*stored)
     for asked in (0, most // 2, 2 * most):
         device = hollow_backend(model, Counting(), offload_bytes=asked).device
-        total = device.on_card + device.on_host
+        total = device.on_gpu + device.on_host
         assert total == pytest.approx(sizes.weight_bytes(*stored), abs=5 << 20)  # a RoPE table
         assert min(asked, most) <= device.on_host <= min(2 * asked, most)
 

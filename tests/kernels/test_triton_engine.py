@@ -8,11 +8,11 @@ import pytest
 
 from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.spec_decode.ngram import Lookup
+from kvrelay.engine.spec_decode.ngram import NgramConfig
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import program_for
 from support.stepping import assert_same_tokens, generate
@@ -81,7 +81,7 @@ def test_right_and_wrong_guesses_change_no_token(interpreted, tmp_path):
     folder = tiny_model(tmp_path, "llama-biased-tied")
     two_tokens = Sampling(12, logprobs=0, temperature=30, logit_bias=((5, 900.0), (6, 900.0)))
     requests = [Request("r", (5, 6, 5, 5, 6, 6, 5), replace(two_tokens, frequency_penalty=2.0))]
-    got, plans = interpreted(tokens_of, INTERPRETER, folder, requests, {}, Lookup(3, 2, 1))
+    got, plans = interpreted(tokens_of, INTERPRETER, folder, requests, {}, NgramConfig(3, 2, 1))
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, requests)[0])
     assert 0 < 12 - len(plans) < sum(chunk.drafted for (chunk,) in plans)
 
@@ -99,7 +99,7 @@ def logits_of_rank(kernels, folder):
         def join(self, rows, widths):
             return torch.cat([rows.new_full((len(rows), widths[0]), 0.5), rows], 1)
 
-    program = program_for(describe_model(folder).on_rank(Split(1, 2, True)), "float32", threads=1)
+    program = program_for(describe_model(folder).on_rank(Shard(1, 2, True)), "float32", threads=1)
     options = EngineOptions(max_num_seqs=1)
     backend = open_runner(kernels, replace(program, ranks=Ranks()), options, None).backend
     backend.groups = program.layout.groups

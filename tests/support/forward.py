@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from kvrelay.engine.batch import Chunk, Draw
+from kvrelay.engine.batch import SamplingMetadata, ScheduledSequence
 from kvrelay.engine.request import Sampling
 from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.backend import Program, Settings
@@ -14,7 +14,7 @@ from kvrelay.models.registry import describe_model
 
 PAGES, STATES = 128, 8
 NATIVE_HERE = [name for name in available_kernels() if name in NATIVE]
-_WANTED = Draw(Sampling(1), 0, 0, ())
+_WANTED = SamplingMetadata(Sampling(1), 0, 0, ())
 
 
 def program_for(model, dtype, kv_dtype=None, threads=2, weights=None, **loading):
@@ -52,7 +52,9 @@ def logits_at(backend, sequences, cuts, seed=0):
                     for group in backend.groups
                 )
                 start = ends[step - 1] if step else 0
-                chunk = Chunk("", start, tuple(tokens[start : ends[step]]), tables, _WANTED)
+                chunk = ScheduledSequence(
+                    "", start, tuple(tokens[start : ends[step]]), tables, _WANTED
+                )
                 batch[i, ends[step]] = chunk
         rows = np.array(backend.forward(list(batch.values())))
         results |= dict(zip(batch, rows, strict=True))

@@ -25,13 +25,13 @@ _PR_SET_PDEATHSIG = 1
 
 def _sabotage():
     from kvrelay.kernels.cpu.native import NativeBackend
-    from kvrelay.kvtransfer.nixl.writer import Outlet
+    from kvrelay.kvtransfer.nixl.writer import KvWriter
 
     armed, held = set(), []
     for signum in (HANG, STOP_MID_PUSH):
         signal.signal(signum, lambda signum, _: armed.add(signum))
     signal.signal(STALL, lambda *_: armed.symmetric_difference_update({STALL}))
-    forward, begin = NativeBackend.forward, Outlet._begin
+    forward, begin = NativeBackend.forward, KvWriter._begin
 
     def faulty_forward(self, plan):
         prompts = [list(chunk.tokens[:3]) for chunk in plan if chunk.start == 0]
@@ -59,7 +59,7 @@ def _sabotage():
                 begin(self, *held.pop())
         return None
 
-    NativeBackend.forward, Outlet._begin = faulty_forward, faulty_begin
+    NativeBackend.forward, KvWriter._begin = faulty_forward, faulty_begin
 
 
 def _run():

@@ -12,7 +12,7 @@ import zlib
 from collections import Counter, deque
 from dataclasses import replace
 
-from kvrelay.engine.batch import UNSEEN
+from kvrelay.engine.batch import PLACEHOLDER
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -53,15 +53,15 @@ class Engine:
         self.scheduler = Scheduler(
             cache, rng.randint(1, 5), rng.randint(1, 8), least_share=rng.randint(1, 2)
         )
-        self.scheduler.runs_ahead = rng.random() < 0.5
+        self.scheduler.overlap_scheduling = rng.random() < 0.5
         self.drawn = {}  # by the last step
         self.memory = {}  # by (group, page)
         self.steps = deque()
         self.commands, self.command_pace = deque(), rng.choice([3, 0.5])
 
     def moves(self):
-        contexts = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
-        backlog = any(c.scheduled < len(c.tokens) for c in contexts)
+        sequences = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
+        backlog = any(c.scheduled < len(c.tokens) for c in sequences)
         if len(self.steps) < 2 and (backlog or self.steps):
             yield 3, self.launch
         if self.steps:
@@ -83,7 +83,7 @@ class Engine:
     def _run(self, chunk):
         request = self.world.requests[chunk.request_id]
         tokens = (*request.prompt, *undisturbed(request))[: chunk.end]
-        fed = (self.drawn[request.id],) if chunk.tokens == (UNSEEN,) else chunk.tokens
+        fed = (self.drawn[request.id],) if chunk.tokens == (PLACEHOLDER,) else chunk.tokens
         assert fed == tokens[chunk.start :]
         for index, (group, table) in enumerate(zip(self.world.groups, chunk.tables, strict=True)):
             if isinstance(group, StateGroup):

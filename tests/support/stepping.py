@@ -13,7 +13,11 @@ def steps(runner, program, requests, max_sequences=8, lookup=None):
     settings = program.settings
     cache = KvCache(program.layout.groups, settings.pages, b"")
     scheduler = Scheduler(
-        cache, max_sequences, settings.max_tokens, runs_ahead=runner.depth > 1, lookup=lookup
+        cache,
+        max_sequences,
+        settings.max_tokens,
+        overlap_scheduling=runner.depth > 1,
+        lookup=lookup,
     )
     for request in requests:
         scheduler.add(request)

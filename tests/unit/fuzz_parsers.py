@@ -1,4 +1,4 @@
-"""Fuzzes the parsers: pip install atheris, then python tests/unit/fuzz_parsers.py -max_total_time=60"""
+"""Fuzzes the parsers. It needs atheris, and takes its flags, such as -max_total_time=60."""
 
 import sys
 

@@ -11,7 +11,7 @@ import pytest
 
 from kvrelay import errors
 from kvrelay.config.faults import RoutingOptions
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint, Sampling
 from kvrelay.engine.sampling import masks as masks_module
 from kvrelay.engine.sampling.masks import Masks
@@ -20,7 +20,7 @@ from kvrelay.services.router import generation
 from kvrelay.services.router.grpc import readers
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.routing.workers import ModelSettings
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.telemetry.monitor import Call
 from kvrelay.text import grammar
 from support.tiny import byte_tokenizer
@@ -39,7 +39,7 @@ def constraint_of(body):
 
 def follows(masks, constraint, text):
     ids, sampling = tuple(TOKENIZER.encode(text).ids), Sampling(9999, constraint=constraint)
-    draws = (Draw(sampling, 0, at, ids[:at]) for at in range(len(ids)))
+    draws = (SamplingMetadata(sampling, 0, at, ids[:at]) for at in range(len(ids)))
     return all(masks.allowed("r", draw)[ids[draw.position]] for draw in draws)
 
 
@@ -74,14 +74,16 @@ class Bench:
     """A dispatcher without workers, so that its flights wait until the test ends them."""
 
     def __init__(self, monkeypatch, **options):
-        self.fleet = Fleet("router", (), None, None, RoutingOptions(**options), hang_timeout_s=8)
+        self.fleet = WorkerClients(
+            "router", (), None, None, RoutingOptions(**options), hang_timeout_s=8
+        )
         self.dispatcher = self.fleet.dispatcher
 
         def add(output, response):
             response.finish_reason = output.finish_reason
 
         reply = Mock(add=add)
-        monkeypatch.setattr(generation, "Reply", lambda *_: reply)
+        monkeypatch.setattr(generation, "OutputProcessor", lambda *_: reply)
 
     async def start(self, prompts, send):
         prompt = SimpleNamespace(request=generation_pb2.Request(id="r", prompt=[1]))

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import choose_kernels
-from kvrelay.kernels.cuda.gpus import card_environment
+from kvrelay.kernels.cuda.gpus import gpu_environment
 
 DRIVER = """
 #include <stdlib.h>
@@ -26,9 +26,9 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 CHOOSE = """
 import sys
 from kvrelay.kernels.choice import choose_kernels
-from kvrelay.kernels.cuda.gpus import visible_cards
+from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.config.engine import EngineOptions
-print([(card.arch, card.total_bytes >> 30) for card in visible_cards()])
+print([(gpu.arch, gpu.total_bytes >> 30) for gpu in visible_gpus()])
 print(choose_kernels("auto") == "triton", EngineOptions(dtype="half").storage_dtype)
 assert not {"torch", "triton"} & set(sys.modules)
 """
@@ -70,9 +70,9 @@ def test_kernels_of_another_device_are_refused(kernels, device):
         choose_kernels(kernels, device)
 
 
-def test_a_worker_gets_its_cards_first_and_none_that_is_hidden(monkeypatch):
+def test_a_worker_gets_its_gpus_first_and_none_that_is_hidden(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-8f2c,1")
-    orders = [card_environment(first, 3)["CUDA_VISIBLE_DEVICES"] for first in (0, 1, 5)]
+    orders = [gpu_environment(first, 3)["CUDA_VISIBLE_DEVICES"] for first in (0, 1, 5)]
     assert orders == ["5,GPU-8f2c,1", "GPU-8f2c,1,5", "1,5,GPU-8f2c"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert card_environment(1, 2) == {"CUDA_VISIBLE_DEVICES": "1,0"}
+    assert gpu_environment(1, 2) == {"CUDA_VISIBLE_DEVICES": "1,0"}

@@ -9,47 +9,49 @@ import sys
 import tracemalloc
 from types import SimpleNamespace
 
-from kvrelay.engine.cache.kv_cache import KvCache, Slot
+from kvrelay.engine.cache.kv_cache import KvCache, PageRef
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.memory import host_pool
 from kvrelay.kvtransfer import messages
-from kvrelay.kvtransfer.nixl.endpoint import Inlet
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.sender import Sender
 from kvrelay.services.decode.windows import MAX_COVERED_WINDOWS, Windows
 from kvrelay.services.runtime.lifecycle import Reporter
-from kvrelay.services.worker.ranks.executor import Crew
-from kvrelay.services.worker.ranks.parts import Inlets
+from kvrelay.services.worker.ranks.executor import Executor
+from kvrelay.services.worker.ranks.parts import KvEndpoints
 
 PAGE_BYTES = 1 << 16
 # Its source page cannot be read, so it crashes just as it copies that into the receiver's queue.
 CRASHING_WRITER = f"""
 import ctypes, pickle, resource, sys
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kernels.memory import host_pool
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure
-from kvrelay.kvtransfer.nixl.writer import Outlet
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
+from kvrelay.kvtransfer.nixl.writer import KvWriter
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 pool = host_pool({PAGE_BYTES}, 1, shared=False)
-outlet = Outlet("writer", Exposure([pool]), [Heads(1, {PAGE_BYTES})], loopback=True)
-outlet.connect("receiver", pickle.load(sys.stdin.buffer))
-write = Write("request", "receiver", (Slot(0, 0, 0),), (Slot(0, 0, 0),))
-outlet.write(write).result()
+kv_writer = KvWriter("writer", RegisteredMemory([pool]), [Heads(1, {PAGE_BYTES})], loopback=True)
+kv_writer.connect("receiver", pickle.load(sys.stdin.buffer))
+write = Write("request", "receiver", (PageRef(0, 0, 0),), (PageRef(0, 0, 0),))
+kv_writer.write(write).result()
 ctypes.CDLL(None).mprotect(ctypes.c_void_p(pool.address), {PAGE_BYTES}, 0)
-outlet.write(write).result()
+kv_writer.write(write).result()
 """
 # In a process of its own, because NIXL's thread spins for good once its queue is blocked.
 BLOCKED_RECEIVER = "import test_links_come_and_go as test; test.receive_from_a_crashing_writer()"
 
 
-def open_inlet():
-    exposure = Exposure([host_pool(PAGE_BYTES, 1, shared=True)])
-    return Inlets(Crew(Reporter()), Inlet("receiver", exposure, loopback=True))
+def open_kv_endpoint():
+    registered_memory = RegisteredMemory([host_pool(PAGE_BYTES, 1, shared=True)])
+    return KvEndpoints(
+        Executor(Reporter()), KvEndpoint("receiver", registered_memory, loopback=True)
+    )
 
 
 def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
@@ -67,7 +69,7 @@ def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
         request_id, target = f"{number:032}", f"decode-{number}"
         sender.submit(Request(request_id, (1, 2), Sampling(max_tokens=1)), target)
         sender.ask_ahead()
-        sender.receive(target, messages.Grant(request_id, (Slot(0, 0, 1),)))
+        sender.receive(target, messages.Grant(request_id, (PageRef(0, 0, 1),)))
         sender.complete(scheduler.schedule(), {request_id: [Token(1)]})
         sender.write_ended(last.write, None)
         sender.link_lost(target)
@@ -91,13 +93,13 @@ def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
 
 
 def test_a_worker_drains_rather_than_keep_ever_more_windows_of_unseen_writers():
-    inlet = open_inlet()
+    kv_endpoint = open_kv_endpoint()
     causes = []
-    windows = Windows(inlet, causes.append)
+    windows = Windows(kv_endpoint, causes.append)
 
     async def lose_writers(epochs):
-        await asyncio.gather(*map(inlet.open, epochs))
-        await asyncio.gather(*map(inlet.fence, epochs))
+        await asyncio.gather(*map(kv_endpoint.open, epochs))
+        await asyncio.gather(*map(kv_endpoint.fence, epochs))
         for epoch in epochs:
             await windows.release_after_exit(epoch, "prefill", None)
 
@@ -108,9 +110,9 @@ def test_a_worker_drains_rather_than_keep_ever_more_windows_of_unseen_writers():
 
 
 def receive_from_a_crashing_writer():
-    inlet = open_inlet()
-    windows = Windows(inlet, lambda cause: print(cause, flush=True))
-    endpoints = asyncio.run(inlet.open(1))
+    kv_endpoint = open_kv_endpoint()
+    windows = Windows(kv_endpoint, lambda cause: print(cause, flush=True))
+    endpoints = asyncio.run(kv_endpoint.open(1))
     subprocess.run([sys.executable, "-c", CRASHING_WRITER], input=pickle.dumps(endpoints))
     asyncio.run(windows.check_queue("The writer"))
     os._exit(0)

@@ -13,7 +13,7 @@ from kvrelay.kernels.cuda import sizes as cuda_sizes
 from kvrelay.launch.resolved_config import notes, read_setup
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 from kvrelay.preflight.memory.advice import suggestions
 from kvrelay.preflight.memory.footprint import Footprints
 from kvrelay.preflight.memory.hardware import Hardware, named_gpus
@@ -112,7 +112,7 @@ def test_the_suggested_context_and_offload_are_the_closest_that_fit(shape):
     assert not planned(*command, "--cpu-offload-gb", least - 1)["fits"]
 
 
-def test_scout_quantized_while_loading_fits_on_two_cards(shape):
+def test_scout_quantized_while_loading_fits_on_two_gpus(shape):
     words = ["--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
     report = planned(shape("llama-4-scout"), "--gpus", "2x80GB", *reports.SCOUT, *words)
     tables = 2 * 202048 * 5120  # stay in bfloat16; the rest takes 4 bits, and 32 more for every 64
@@ -132,7 +132,7 @@ def test_two_workers_split_one_gpu_and_each_has_its_own_of_two(shape):
     assert apart["workers"]["decode"]["kv_bytes"] > 2 * shared["workers"]["decode"]["kv_bytes"]
 
 
-def test_each_role_fills_its_own_cards(shape):
+def test_each_role_fills_its_own_gpus(shape):
     words = ["--gpus", "5xH100", "--decode-tensor-parallel-size", 4]
     prefill, decode = planned(shape("llama-3.1-8b"), *words)["workers"].values()
     assert (prefill["ranks"], decode["ranks"]) == (1, 4)
@@ -150,7 +150,7 @@ def test_a_handoff_carries_only_what_decode_still_needs(shape):
     assert hybrid["workers"]["decode"]["handoff_bytes"] == state_bytes + 20_000 * 12 * 2 * 512 * 2
 
 
-def test_ray_needs_a_card_for_every_rank_and_the_difference_from_vllm_is_told(shape):
+def test_ray_needs_a_gpu_for_every_rank_and_the_difference_from_vllm_is_told(shape):
     report = planned(shape("deepseek-v2-lite"), "--gpus", "8xA100", *reports.DEEPSEEK_ON_RAY)
     assert report["problems"] == ["The parallel sizes need 16 GPUs, and there are only 8."]
     assert "vLLM shards them across all copies" in report["notes"][0]
@@ -237,7 +237,7 @@ def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, na
     model = describe_model(folder)
     footprints = Footprints(model, weights := open_weights(model))
     for size, by_expert in ((2, False), (6, False), (6, True)):
-        graphs = [model.on_rank(Split(rank, size, by_expert)).graph for rank in range(size)]
+        graphs = [model.on_rank(Shard(rank, size, by_expert)).graph for rank in range(size)]
         for backend, sizes in (("native", cpu_sizes), ("cuda", cuda_sizes)):
             largest = max(sizes.weight_bytes(g, weights.encoding, "bfloat16") for g in graphs)
             found = footprints.of(RankOptions(size, by_expert), backend, "bfloat16")
@@ -255,7 +255,7 @@ def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, na
         ("1x22.5GiB", 1, 22.5),
     ],
 )
-def test_cards_go_by_their_trade_names(text, count, gib):
+def test_gpus_go_by_their_trade_names(text, count, gib):
     hardware = named_gpus(text)
     assert (hardware.gpus, round(hardware.gpu_bytes / GIB, 1)) == (count, gib)
 

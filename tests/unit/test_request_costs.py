@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.sampling.masks import Masks
 from kvrelay.engine.sampling.sampler import sample
 from kvrelay.errors import RequestError
@@ -70,7 +70,9 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
         reply = "".join(rng.choices("ab ", k=20)) + " " + words[0]
         history = tuple(tokenizer.encode("ab" + reply).ids)
         for length in range(len(reply) + 1):
-            mask = masks.allowed("r", Draw(sampling, 2, 2 + length, history[: 2 + length]))
+            mask = masks.allowed(
+                "r", SamplingMetadata(sampling, 2, 2 + length, history[: 2 + length])
+            )
             banned = set() if mask is None else set(np.flatnonzero(~mask))
             endings = [word[-1] for word in words if reply[:length].endswith(word[:-1])]
             assert banned == set(map(tokenizer.token_to_id, endings))
@@ -79,7 +81,7 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
 def test_exactly_the_allowed_ids_are_allowed(model, masks):
     for ids in ([0], [7, 8], [3, VOCAB_SIZE - 1]):
         sampling = at_the_worker(on_the_wire(model, allowed_token_ids=ids))
-        mask = masks.allowed("r", Draw(sampling, 1, 1, (5,)))
+        mask = masks.allowed("r", SamplingMetadata(sampling, 1, 1, (5,)))
         assert (len(mask), np.flatnonzero(mask).tolist()) == (VOCAB_SIZE, ids)
 
 
@@ -100,7 +102,7 @@ def test_the_longest_lists_cost_a_choice_what_short_ones_do(model, masks, tokeni
 
     def lines_of_a_choice(sent):
         def choice():
-            draw = Draw(at_the_worker(sent), 1, len(history), history)
+            draw = SamplingMetadata(at_the_worker(sent), 1, len(history), history)
             assert sample(logits, draw, masks.allowed("r", draw))
 
         choice()  # the request's first

@@ -4,7 +4,7 @@ from collections import deque
 
 import pytest
 
-from kvrelay.engine.batch import UNSEEN
+from kvrelay.engine.batch import PLACEHOLDER
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -14,7 +14,7 @@ GROUPS = [KvGroup(1, 1, 1, page_tokens=2), StateGroup(1, 1, 1, page_tokens=2)]
 
 
 def make():
-    return Scheduler(KvCache(GROUPS, [20, 6], b""), 8, 64, runs_ahead=True)
+    return Scheduler(KvCache(GROUPS, [20, 6], b""), 8, 64, overlap_scheduling=True)
 
 
 def run(scheduler, prompt, sampling):
@@ -34,7 +34,7 @@ def run(scheduler, prompt, sampling):
 
 def test_a_step_is_planned_before_its_token_is_known_and_none_after_the_last():
     given, outputs = run(make(), [0], Sampling(4))
-    assert given == [(0,), (UNSEEN,), (UNSEEN,), (UNSEEN,)]
+    assert given == [(0,), (PLACEHOLDER,), (PLACEHOLDER,), (PLACEHOLDER,)]
     assert [output.token.id for output in outputs] == [1, 2, 3, 4]
 
 

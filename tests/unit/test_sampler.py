@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling
 from kvrelay.engine.sampling.sampler import sample, uniform
 
@@ -12,7 +12,7 @@ LOGITS = np.random.default_rng(0).normal(scale=1.5, size=24).astype(np.float32)
 
 def pick(logits, prompt=(0,), generated=(), **fields):
     history = (*prompt, *generated)
-    draw = Draw(Sampling(max_tokens=99, **fields), len(prompt), len(history), history)
+    draw = SamplingMetadata(Sampling(max_tokens=99, **fields), len(prompt), len(history), history)
     return sample(np.asarray(logits, np.float32), draw)
 
 

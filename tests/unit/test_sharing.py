@@ -19,7 +19,7 @@ class Stepper:
 
     def __init__(self, *, slots=64, pages=4000, depth=1):
         cache = KvCache([KvGroup(1, 1, 1, page_tokens=2)], [pages], b"")
-        self.scheduler = Scheduler(cache, slots, 256, runs_ahead=depth > 1, least_share=4)
+        self.scheduler = Scheduler(cache, slots, 256, overlap_scheduling=depth > 1, least_share=4)
         self.tokens = Counter()
         self.rows = []
         self._depth = depth

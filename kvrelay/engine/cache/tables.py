@@ -1,13 +1,13 @@
 """One group's page table, in the two forms that there are. `keys` name a context's full pages."""
 
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass
 
 from kvrelay.engine.cache.pages import NULL_PAGE, PagePool
-from kvrelay.engine.sequence import Context
+from kvrelay.engine.sequence import Sequence
 from kvrelay.graph.cache_specs import CacheGroup, KvGroup, StateGroup
 
-Keys = Sequence[bytes]
+Keys = abc.Sequence[bytes]
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class TokenTables:
     def is_short(self, table: list[int], length: int) -> bool:
         return length > len(table) * self._size
 
-    def chunk_end(self, context: Context, end: int) -> int:
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
         return end
 
-    def take(self, context: Context, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
+    def take(self, sequence: Sequence, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
         self._pool.retain(table)
         return tuple(table)
 
@@ -60,12 +60,17 @@ class TokenTables:
         return place < computed // self._size
 
     def advance(
-        self, context: Context, table: list[int], computed: int, keys: Keys, used: Sequence[int]
+        self,
+        sequence: Sequence,
+        table: list[int],
+        computed: int,
+        keys: Keys,
+        used: abc.Sequence[int],
     ) -> None:
-        for place in range(context.published_pages, min(computed // self._size, len(keys))):
+        for place in range(sequence.published_pages, min(computed // self._size, len(keys))):
             self._pool.publish(table[place], keys[place])
         first_page = self._group.first_page
-        for place in range(first_page(context.computed), first_page(computed)):
+        for place in range(first_page(sequence.computed), first_page(computed)):
             self._pool.release([table[place]])
             table[place] = NULL_PAGE
 
@@ -100,16 +105,16 @@ class StateTables:
     def is_short(self, table: list[int], length: int) -> bool:
         return False
 
-    def chunk_end(self, context: Context, end: int) -> int:
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
         """A state exists only where a step ends, so steps end where snapshots are wanted."""
         if not self._snapshots:
             return end
         every = self._group.snapshot_tokens
-        marks = (*self._marks(context), context.scheduled // every * every + every)
-        return min([end, *(mark for mark in marks if mark > context.scheduled)])
+        marks = (*self._marks(sequence), sequence.scheduled // every * every + every)
+        return min([end, *(mark for mark in marks if mark > sequence.scheduled)])
 
-    def take(self, context: Context, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
-        used = (table[0], self._new_snapshot(context, end, keys) or table[1])
+    def take(self, sequence: Sequence, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
+        used = (table[0], self._new_snapshot(sequence, end, keys) or table[1])
         self._pool.retain(used if used[1] == table[1] else used[:1])
         self._move(table, used[1])
         return used
@@ -118,35 +123,40 @@ class StateTables:
         return False  # not before the last token
 
     def advance(
-        self, context: Context, table: list[int], computed: int, keys: Keys, used: Sequence[int]
+        self,
+        sequence: Sequence,
+        table: list[int],
+        computed: int,
+        keys: Keys,
+        used: abc.Sequence[int],
     ) -> None:
         if used and used[1] != table[1]:
             self._pool.publish(used[1], keys[computed // self._size - 1])
-            self._forget_previous(context, computed, keys)
+            self._forget_previous(sequence, computed, keys)
 
-    def _marks(self, context: Context) -> tuple[int, int]:
+    def _marks(self, sequence: Sequence) -> tuple[int, int]:
         """Where the same prompt would start again, and where another has parted from it."""
-        return (len(context.request.prompt) - 1) // self._size * self._size, context.shared_tokens
+        return (len(sequence.request.prompt) - 1) // self._size * self._size, sequence.shared_tokens
 
-    def _is_lasting(self, context: Context, tokens: int) -> bool:
-        return tokens in self._marks(context) or tokens % self._group.snapshot_tokens == 0
+    def _is_lasting(self, sequence: Sequence, tokens: int) -> bool:
+        return tokens in self._marks(sequence) or tokens % self._group.snapshot_tokens == 0
 
-    def _new_snapshot(self, context: Context, end: int, keys: Keys) -> int | None:
+    def _new_snapshot(self, sequence: Sequence, end: int, keys: Keys) -> int | None:
         if not self._snapshots or end % self._size:
             return None
-        if end <= len(context.request.prompt) and not self._is_lasting(context, end):
+        if end <= len(sequence.request.prompt) and not self._is_lasting(sequence, end):
             return None
         # A step that runs ahead has no key yet, and will be dropped if the request stops first.
-        if end <= len(context.tokens):
+        if end <= len(sequence.tokens):
             if self._pool.find(keys[end // self._size - 1]):
                 return None
-            self._forget_previous(context, end, keys)
+            self._forget_previous(sequence, end, keys)
         return self._pool.allocate() if self._pool.available else None
 
-    def _forget_previous(self, context: Context, end: int, keys: Keys) -> None:
+    def _forget_previous(self, sequence: Sequence, end: int, keys: Keys) -> None:
         """A reply keeps only its latest snapshot, for the chat's next turn."""
         previous = end - self._size
-        if previous > len(context.request.prompt) and not self._is_lasting(context, previous):
+        if previous > len(sequence.request.prompt) and not self._is_lasting(sequence, previous):
             self._pool.forget(keys[previous // self._size - 1])
 
     def _move(self, table: list[int], page: int) -> None:

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from kvrelay.engine.batch import UNSEEN, Chunk, Draw, Plan, Results
+from kvrelay.engine.batch import (
+    PLACEHOLDER,
+    SamplingMetadata,
+    ScheduledBatch,
+    ScheduledSequence,
+    StepResults,
+)
 from kvrelay.engine.request import Sampling, Token
 from kvrelay.engine.runner.runner import Runner
 from kvrelay.engine.sampling.device_sampler import Row, Sampled
@@ -42,7 +48,7 @@ class DeviceRunner(Runner):
         self._layers_launched = self._marks_passed = 0
         self._between: deque[Future[object]] = deque()
 
-    def submit(self, plan: Plan) -> Future[Results]:
+    def submit(self, plan: ScheduledBatch) -> Future[StepResults]:
         return self._collector.submit(self._collect, plan, self._thread.submit(self._launch, plan))
 
     def progress(self) -> int:
@@ -54,8 +60,8 @@ class DeviceRunner(Runner):
     def warm_up(self) -> None:
         """Samples for a full batch in the costliest way, so that a lack of memory shows now."""
         sampling = Sampling(1, temperature=1.0, top_p=0.5, presence_penalty=1.0, logprobs=1)
-        draw, tables = Draw(sampling, 1, 1, (0,)), ((0, 0),) * len(self.pools)
-        plan = (Chunk("", 0, (0,), tables, draw),) * self.backend.max_sequences
+        draw, tables = SamplingMetadata(sampling, 1, 1, (0,)), ((0, 0),) * len(self.pools)
+        plan = (ScheduledSequence("", 0, (0,), tables, draw),) * self.backend.max_sequences
         with self._device.room_for("a step and its sampling", self.backend.working_bytes()):
             self.submit(plan).result()
 
@@ -63,7 +69,7 @@ class DeviceRunner(Runner):
         """What it launches comes after the steps submitted so far, and before all later ones."""
         self._between.append(self._thread.submit(launch))
 
-    def _launch(self, plan: Plan) -> _Launched:
+    def _launch(self, plan: ScheduledBatch) -> _Launched:
         while self._between and self._between[0].done():
             self._between.popleft().result()  # no step may follow one that failed
         device, marks = self._device, []
@@ -88,8 +94,8 @@ class DeviceRunner(Runner):
             self._keep_drawn(torch.cat([part.ids for part in sampled]), places)
         return _Launched([*marks, device.mark()], sampled)
 
-    def _fed(self, chunk: Chunk) -> Chunk:
-        if chunk.tokens != (UNSEEN,):
+    def _fed(self, chunk: ScheduledSequence) -> ScheduledSequence:
+        if chunk.tokens != (PLACEHOLDER,):
             return chunk
         return replace(chunk, tokens=(-1 - self._rows_drawn[chunk.request_id],))
 
@@ -98,7 +104,7 @@ class DeviceRunner(Runner):
             ids = ids[self._device.upload(np.array(places))]
         self.backend.drawn[: len(ids)].copy_(ids)
 
-    def _collect(self, plan: Plan, launching: Future[_Launched]) -> Results:
+    def _collect(self, plan: ScheduledBatch, launching: Future[_Launched]) -> StepResults:
         launched = launching.result()
         for wait in launched.marks:
             wait()
@@ -107,14 +113,14 @@ class DeviceRunner(Runner):
         return {c.request_id: _kept(c, list(islice(tokens, c.wanted_rows))) for c in plan}
 
 
-def _after_guesses(draw: Draw, guesses: Sequence[int]) -> Iterator[Row]:
+def _after_guesses(draw: SamplingMetadata, guesses: Sequence[int]) -> Iterator[Row]:
     """Each is drawn as if the guesses before it were right."""
     for guess in guesses:
         draw = draw.after(guess)
         yield Row(draw, draw.sampling.logprobs)
 
 
-def _kept(chunk: Chunk, tokens: list[Token | None]) -> list[Token | None]:
+def _kept(chunk: ScheduledSequence, tokens: list[Token | None]) -> list[Token | None]:
     if not (chunk.draw and chunk.drafted):
         return tokens
     if chunk.draw.sampling.constraint:  # only the first was masked: a grammar cannot go back

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from kvrelay.engine.batch import Chunk, Plan, Results
+from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence, StepResults
 from kvrelay.engine.request import Token
 from kvrelay.engine.sampling.sampler import sample, score
 from kvrelay.graph.floats import Floats
@@ -27,7 +27,7 @@ class Runner:
             lambda: time.pthread_getcpuclockid(threading.get_ident())
         ).result()
 
-    def submit(self, plan: Plan) -> Future[Results]:
+    def submit(self, plan: ScheduledBatch) -> Future[StepResults]:
         """Steps end in the order of their submission."""
         return self._thread.submit(self._run, plan)
 
@@ -35,7 +35,7 @@ class Runner:
         """Grows while a step is being worked on, however long that step is."""
         return time.clock_gettime_ns(self._clock)
 
-    def _run(self, plan: Plan) -> Results:
+    def _run(self, plan: ScheduledBatch) -> StepResults:
         logits, results = self.backend.forward(plan), {}
         for chunk in plan:
             rows, logits = logits[: chunk.wanted_rows], logits[chunk.wanted_rows :]
@@ -44,7 +44,7 @@ class Runner:
             results[chunk.request_id] = [*tokens, *self._draw(chunk, rows[len(tokens) :])]
         return results
 
-    def _draw(self, chunk: Chunk, rows: Floats) -> Iterator[Token | None]:
+    def _draw(self, chunk: ScheduledSequence, rows: Floats) -> Iterator[Token | None]:
         """The next token, and one more for each guess that turns out right."""
         draw, guesses = chunk.draw, iter(chunk.guesses)
         for row in rows:

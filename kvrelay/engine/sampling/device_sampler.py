@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Token
 from kvrelay.engine.sampling.sampler import GREEDY_BELOW, bias_arrays, stop_token_array, uniform
 from kvrelay.kernels.cuda.device import Device
@@ -21,7 +21,7 @@ from kvrelay.kernels.cuda.device import Device
 class Row:
     """What is wanted of one row of logits: a draw, or the score of a known token."""
 
-    choice: Draw | int
+    choice: SamplingMetadata | int
     alternatives: int | None  # None: no logprobs
     allowed: npt.NDArray[np.bool_] | None = None
 
@@ -31,7 +31,9 @@ class Sampled:
 
     def __init__(self, device: Device, logits: Tensor, rows: Sequence[Row]) -> None:
         self._device, self._rows = device, rows
-        draws = {i: row.choice for i, row in enumerate(rows) if isinstance(row.choice, Draw)}
+        draws = {
+            i: row.choice for i, row in enumerate(rows) if isinstance(row.choice, SamplingMetadata)
+        }
         peaks, ids = logits.max(1)
         scores, valid = self._adjust(logits, draws), peaks.isfinite()
         if scores is not logits:
@@ -64,7 +66,7 @@ class Sampled:
     def _floats(self, values: npt.ArrayLike) -> Tensor:
         return self._device.upload(np.array(values, np.float64))
 
-    def _adjust(self, logits: Tensor, draws: dict[int, Draw]) -> Tensor:
+    def _adjust(self, logits: Tensor, draws: dict[int, SamplingMetadata]) -> Tensor:
         """Each kind of change is one list of places in all the rows, with none twice."""
         width = logits.shape[1]
         biases = []
@@ -113,7 +115,7 @@ class Sampled:
             scores[at] = torch.where(left.amax(1, keepdim=True) > -torch.inf, left, unadjusted)
         return scores
 
-    def _draw(self, shifted: Tensor, draws: list[Draw]) -> Tensor:
+    def _draw(self, shifted: Tensor, draws: list[SamplingMetadata]) -> Tensor:
         """`shifted` are scores whose best is 0."""
         width, samplings = shifted.shape[1], [draw.sampling for draw in draws]
         settings = [

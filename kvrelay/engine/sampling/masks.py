@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint
 from kvrelay.engine.sampling import bad_words
 
@@ -72,7 +72,7 @@ class Masks:
         if constraint and constraint.grammar and constraint not in self._progress:
             self._progress[constraint] = _Progress(self.prepare(constraint.grammar))
 
-    def allowed(self, request_id: str, draw: Draw) -> Mask | None:
+    def allowed(self, request_id: str, draw: SamplingMetadata) -> Mask | None:
         """None allows every token. Called on the step's thread, so `keep` a grammar first."""
         if (constraint := draw.sampling.constraint) is None:
             return None
@@ -94,7 +94,7 @@ class Masks:
             mask[banned] = False
         return mask
 
-    def _follow_grammar(self, constraint: Constraint, draw: Draw, mask: Mask) -> None:
+    def _follow_grammar(self, constraint: Constraint, draw: SamplingMetadata, mask: Mask) -> None:
         """Allows nothing if the grammar has failed, which fails the request."""
         generated = draw.position - draw.prompt_length
         self.keep(constraint)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from kvrelay.engine.batch import Draw
+from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling, Token
 
 Floats = npt.NDArray[np.floating]
@@ -19,7 +19,7 @@ _BIAS_ENTRY = np.dtype([("token", "<i4"), ("bias", "<f8")])
 
 
 def sample(
-    logits: Floats, draw: Draw, allowed: npt.NDArray[np.bool_] | None = None
+    logits: Floats, draw: SamplingMetadata, allowed: npt.NDArray[np.bool_] | None = None
 ) -> Token | None:
     """Returns None if the logits are not numbers, or if no token is allowed. Logprobs are the
     model's own, unadjusted.
@@ -78,7 +78,7 @@ def _mix(x: int) -> int:
     return x ^ (x >> 31)
 
 
-def _adjust(logits: Floats, draw: Draw) -> Floats:
+def _adjust(logits: Floats, draw: SamplingMetadata) -> Floats:
     sampling = draw.sampling
     too_early = draw.position - draw.prompt_length < sampling.min_tokens
     if not (too_early or sampling.logit_bias or sampling.penalizes):

@@ -11,7 +11,7 @@ _FREE_ROWS = 8  # a step costs about as much as this many more rows would
 
 
 @dataclass(frozen=True)
-class Lookup:
+class NgramConfig:
     most_tokens: int
     longest_match: int
     shortest_match: int
@@ -20,7 +20,7 @@ class Lookup:
 class Drafter:
     """It guesses at every step, and so keeps a record, but drafts only what is likely to pay."""
 
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: NgramConfig) -> None:
         self._lookup = lookup
         self._text = ""  # a character a token, so that searching it is quick
         self._guess: Sequence[int] = ()

@@ -40,10 +40,10 @@ class NativeBackend:
             calls = stretch.calls
             self._library.kvrelay_run(self._team, stretch.bfloat16, calls, len(calls), step)
             rows = stretch.result.memory[: len(sampled if stretch.sampled else tokens)]
-            if ranks and isinstance(stretch.then, ops.SumRanks):
+            if ranks and isinstance(stretch.then, ops.AllReduce):
                 ranks.sum(rows)
         logits = rows[:, : stretch.result.width]
-        if ranks and isinstance(stretch.then, ops.JoinRanks):
+        if ranks and isinstance(stretch.then, ops.AllGather):
             return np.asarray(ranks.join(logits, stretch.then.widths))
         return logits
 

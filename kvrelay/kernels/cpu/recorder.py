@@ -109,7 +109,7 @@ class Recorder:
                 return emit(Kind.DELTA_NET, [node.x], self._recurrence(node))
             case ops.SampledRows(x):
                 return emit(Kind.SAMPLED_ROWS, [x])
-            case ops.SumRanks() | ops.JoinRanks():
+            case ops.AllReduce() | ops.AllGather():
                 raise ValueError("a collective is no native operation")
             case _:
                 assert_never(node)
@@ -200,14 +200,17 @@ class Recorder:
     def _latent_attention(self, node: ops.LatentAttention) -> Buffer:
         """The expansion moves onto the queries and the results, so latents are never expanded."""
         queries, latents, rank = self._buffers[node.x], self._buffers[node.latent], node.latent_dim
-        by_head = self._program.source.floats(node.expansion).reshape(node.heads, -1, rank)
+        by_head = self._program.source.floats(node.kv_b_proj).reshape(node.heads, -1, rank)
         dtype = self._program.settings.dtype
         to_latent, to_value = (
             _side_by_side([self.weights.pack(part.shape, [part], dtype) for part in parts])
-            for parts in (by_head[:, : node.plain_dim].mT, by_head[:, node.plain_dim :])
+            for parts in (
+                by_head[:, : node.qk_nope_head_dim].mT,
+                by_head[:, node.qk_nope_head_dim :],
+            )
         )
         for head in range(node.heads):
-            to_latent[head].in_offset = head * (node.plain_dim + node.rotary_dim)
+            to_latent[head].in_offset = head * (node.qk_nope_head_dim + node.rotary_dim)
             to_value[head].in_offset = head * rank
         heads = self._heads(
             node,
@@ -228,14 +231,16 @@ class Recorder:
         return abi.Recurrence(
             self._cache(node),
             weights.norm(node.norm, node.value_dim),
-            weights.keep(floats(node.convolution).reshape(node.key_heads, -1, node.taps).mT),
+            weights.keep(
+                floats(node.convolution).reshape(node.key_heads, -1, node.conv_kernel_size).mT
+            ),
             weights.keep(np.exp(floats(node.log_rate))),
             weights.vector(node.decay_bias),
             node.key_heads,
             node.fan,
             node.key_dim,
             node.value_dim,
-            node.taps,
+            node.conv_kernel_size,
         )
 
 

@@ -32,7 +32,7 @@ def packed_bytes(graph: Graph, encoding_of: Callable[[ops.Weight], Encoding], dt
     total = sum(matrix_bytes(w.shape, encoding_of(w), w.dtype(dtype)) for w in _matrices(graph))
     for node in graph.nodes:
         if isinstance(node, ops.LatentAttention):
-            shapes = (node.latent_dim, node.plain_dim), (node.value_dim, node.latent_dim)
+            shapes = (node.latent_dim, node.qk_nope_head_dim), (node.value_dim, node.latent_dim)
             total += node.heads * sum(matrix_bytes(shape, DENSE, dtype) for shape in shapes)
     return total
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, to_bfloat16, widen
-from kvrelay.graph.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_gains
+from kvrelay.graph.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_weight
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cpu import abi
 from kvrelay.kernels.cpu.abi import PANEL
@@ -36,13 +36,15 @@ class PackedWeights:
     def norm(self, norm: ops.Norm | None, width: int) -> abi.Norm:
         if norm is None:
             return abi.Norm()
-        return abi.Norm(self.keep(norm_gains(self._source, norm, width)), norm.eps)
+        return abi.Norm(self.keep(norm_weight(self._source, norm, width)), norm.eps)
 
     def matrix(self, weight: ops.Weight, bias: ops.Weight | None = None) -> abi.Matrix:
         if weight not in self._matrices:
             source = self._source
             dtype = weight.dtype(self._dtype)
-            matrix = self.pack(weight.shape, source.slabs(weight), dtype, source.encoding(weight))
+            matrix = self.pack(
+                weight.shape, source.row_chunks(weight), dtype, source.encoding(weight)
+            )
             if (order := source.order(weight)) is not None:
                 matrix.order = self.keep(order)
             self._matrices[weight] = matrix
@@ -54,7 +56,7 @@ class PackedWeights:
     def pack(
         self,
         shape: tuple[int, ...],
-        slabs: Iterable[Array | Quantized],
+        row_chunks: Iterable[Array | Quantized],
         dtype: str,
         encoding: Encoding = DENSE,
     ) -> abi.Matrix:
@@ -62,8 +64,12 @@ class PackedWeights:
         packed, self._arena = self._arena[:size_bytes], self._arena[size_bytes:]
         panels = packed.view(np.uint32).reshape(-(-outputs // PANEL), -1, PANEL)
         group, panel = packed_group(encoding, inputs), 0
-        for slab in slabs:
-            words = _quantized(slab, group) if isinstance(slab, Quantized) else _dense(slab, dtype)
+        for row_chunk in row_chunks:
+            words = (
+                _quantized(row_chunk, group)
+                if isinstance(row_chunk, Quantized)
+                else _dense(row_chunk, dtype)
+            )
             for rows in np.split(words, range(PANEL, len(words), PANEL)):
                 panels[panel, :, : len(rows)] = rows.T
                 panel += 1
@@ -82,14 +88,16 @@ def _dense(rows: Array, dtype: str) -> Array:
     return np.asarray(rows.view(np.uint32))
 
 
-def _quantized(slab: Quantized, group: int) -> Array:
-    (rows, inputs), bits = slab.codes.shape, slab.encoding.codec.bits
-    codes: Array = np.pad(slab.codes, [(0, 0), (0, -inputs % group)])
+def _quantized(row_chunk: Quantized, group: int) -> Array:
+    (rows, inputs), bits = row_chunk.codes.shape, row_chunk.encoding.codec.bits
+    codes: Array = np.pad(row_chunk.codes, [(0, 0), (0, -inputs % group)])
     codes = codes.reshape(rows, -1, 16 // bits, 2)
     if bits == 4:
         codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
     evens_then_odds = np.stack([codes[:, :, i, j] for j in (0, 1) for i in (0, 1)], axis=-1)
     words = evens_then_odds.view(np.uint32).reshape(rows, -1, group * bits // 32)
-    headers = (np.ascontiguousarray(slab.scales).view(np.uint32) + 0x80) & 0xFFFFFF00 | slab.zeros
+    headers = (
+        np.ascontiguousarray(row_chunk.scales).view(np.uint32) + 0x80
+    ) & 0xFFFFFF00 | row_chunk.zeros
     headers = np.broadcast_to(headers, words.shape[:2])
     return np.concatenate([headers[..., None], words], axis=2).reshape(rows, -1)

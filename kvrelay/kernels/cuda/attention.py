@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.graph import ops
-from kvrelay.graph.weights import norm_gains
+from kvrelay.graph.weights import norm_weight
 from kvrelay.kernels.cuda.batch import Batch
 from kvrelay.kernels.cuda.flash import PagedKv, attend
 from kvrelay.kernels.cuda.rope import place_heads, place_latents, rotate_tails
@@ -21,7 +21,7 @@ class Attention:
         self._node, self._kv, self._device = node, kv, weights.device
         self._rope = weights.rope(node.rope) if node.rope else None
         self._norms = (node.q_norm or _NO_NORM, node.k_norm or _NO_NORM)
-        gains = [norm_gains(weights.source, norm, node.head_dim) for norm in self._norms]
+        gains = [norm_weight(weights.source, norm, node.head_dim) for norm in self._norms]
         self._gains = weights.device.constant(np.stack(gains))
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
@@ -56,10 +56,10 @@ class LatentAttention:
         self._node, self._kv, self._device = node, kv, weights.device
         self._rope = weights.rope(node.rope)
         self._gains = weights.gains(node.norm, node.latent_dim)
-        expansion = weights.floats(node.expansion, weights.device.dtype)
-        expansion = expansion.view(node.heads, -1, node.latent_dim)
-        self._absorb = expansion[:, : node.plain_dim]
-        self._expand = expansion[:, node.plain_dim :].transpose(1, 2)
+        kv_b_proj = weights.floats(node.kv_b_proj, weights.device.dtype)
+        kv_b_proj = kv_b_proj.view(node.heads, -1, node.latent_dim)
+        self._absorb = kv_b_proj[:, : node.qk_nope_head_dim]
+        self._expand = kv_b_proj[:, node.qk_nope_head_dim :].transpose(1, 2)
 
     def __call__(self, batch: Batch, x: Tensor, latents: Tensor) -> Tensor:
         node, device, kv, rows = self._node, self._device, self._kv, len(x)
@@ -79,9 +79,9 @@ class LatentAttention:
             rotate_tails,
             (blocks(rows * node.heads, lines),),
             *(tails, x, self._rope, batch.positions, rows),
-            *(node.heads, node.plain_dim, half, lines, tail_block),
+            *(node.heads, node.qk_nope_head_dim, half, lines, tail_block),
         )
-        q = self._by_head(x.view(rows, node.heads, -1)[..., : node.plain_dim], self._absorb)
+        q = self._by_head(x.view(rows, node.heads, -1)[..., : node.qk_nope_head_dim], self._absorb)
         mixed = attend(device, kv, batch, q, tails, node.scale)
         return self._by_head(mixed, self._expand).flatten(1)
 

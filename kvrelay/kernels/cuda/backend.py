@@ -31,7 +31,7 @@ OnLayer = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
-class Piece:
+class GraphSegment:
     """A Segment that no request stands behind."""
 
     start: int
@@ -64,7 +64,7 @@ class TritonBackend:
                 (node, self._layer(node, weights), graph.spent_after(node)) for node in graph.nodes
             ]
         self.pools = [
-            Pool(pages.data_ptr(), size, count, np.empty(0, np.uint8), card=device.index)
+            Pool(pages.data_ptr(), size, count, np.empty(0, np.uint8), gpu=device.index)
             for pages, (count, size) in zip(self.pages, shapes, strict=True)
         ]
         self._graphs: dict[int, Callable[[], Tensor]] = {}  # by bucket
@@ -159,9 +159,9 @@ class TritonBackend:
                 return lambda batch, v: delta(batch, v[node.x])
             case ops.SampledRows():
                 return lambda batch, v: v[node.x].index_select(0, batch.wanted)
-            case ops.SumRanks():
+            case ops.AllReduce():
                 return lambda _, v: self._sum_ranks(v[node.x])
-            case ops.JoinRanks():
+            case ops.AllGather():
                 assert ranks
                 return lambda _, v: ranks.join(v[node.x], node.widths).contiguous()
             case _:
@@ -187,14 +187,15 @@ class TritonBackend:
         on_device = None if scales is None else self.device.constant(scales)
         return PagedKv(self._cache(node), group, index, on_device)
 
-    def _idle_step(self, rows: int) -> list[Piece]:
+    def _idle_step(self, rows: int) -> list[GraphSegment]:
         """Single tokens for all the sequences that the rows leave room for, and prompts."""
         longest, groups = self._program.settings.max_positions, len(self.pools)
         counts = [1] * min(self.max_sequences - blocks(rows, longest), rows // 2)
         while sum(counts) < rows and len(counts) < self.max_sequences:
             counts.append(min(longest, rows - sum(counts)))
         return [
-            Piece(0, [0] * n, [[0] * max(2, blocks(n, PAGE_TOKENS))] * groups, 1) for n in counts
+            GraphSegment(0, [0] * n, [[0] * max(2, blocks(n, PAGE_TOKENS))] * groups, 1)
+            for n in counts
         ]
 
     def working_bytes(self) -> int:

@@ -36,7 +36,7 @@ def _convolve(
     table_starts,
     tables,
     offsets,
-    taps,
+    conv_kernel_size,
     rows,
     KEY_HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -57,7 +57,7 @@ def _convolve(
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
         value = _input_at(x, earlier, offset, back, position, inside, X_STRIDE, CHANNELS, TAPS)
-        total += value * tl.load(taps + tap * (KEY_HEADS * CHANNELS) + column)
+        total += value * tl.load(conv_kernel_size + tap * (KEY_HEADS * CHANNELS) + column)
     tl.store(out + row * (KEY_HEADS * CHANNELS) + column, total * sigmoid(total), inside)
 
 
@@ -132,7 +132,7 @@ class DeltaNet:
         """`states` is this layer's [page, key head, state]."""
         self._node, self._states, self._group, self._device = node, states, group, weights.device
         self._earlier = states[:, :, node.fan * node.key_dim * padded(node.value_dim) :]
-        self._taps = weights.floats(node.convolution).view(-1, node.taps).T.contiguous()
+        self._taps = weights.floats(node.convolution).view(-1, node.conv_kernel_size).T.contiguous()
         self._rates = (weights.floats(node.log_rate), weights.floats(node.decay_bias))
         self._gains = weights.gains(node.norm, node.value_dim)
         self._head_width = node.channels + node.fan * node.value_dim  # in x
@@ -155,11 +155,11 @@ class DeltaNet:
         node, device, width = self._node, self._device, self._node.key_heads * self._node.channels
         mixed = device.empty(len(x), width, dtype=torch.float32)
         inputs = (self._earlier, x, *tables)
-        shape = (node.key_heads, node.channels, node.taps, x.shape[1], self._head_width)
+        shape = (node.key_heads, node.channels, node.conv_kernel_size, x.shape[1], self._head_width)
         strides = self._states.stride()[:2]
         arguments = (mixed, *inputs, batch.offsets, self._taps, len(x), *shape, *strides, ELEMENTS)
         device.launch(_convolve, (blocks(mixed.numel(), ELEMENTS),), *arguments)
-        tile = (block(node.taps - 1), 256)
+        tile = (block(node.conv_kernel_size - 1), 256)
         for segments in (batch.singles, batch.longs):
             if len(segments):
                 grid = (len(segments) // 2, blocks(width, tile[1]))

@@ -107,9 +107,9 @@ class CudaDevice(Device):
     _locked: list[Tensor] = []  # noqa: RUF012  (never unmapped while the driver holds their pages)
 
     def __init__(self, dtype: str, index: int = 0) -> None:
-        card = torch.cuda.get_device_properties(index)
-        arch = 10 * card.major + card.minor
-        super().__init__(dtype, f"cuda:{index}", arch, card.multi_processor_count, index)
+        gpu = torch.cuda.get_device_properties(index)
+        arch = 10 * gpu.major + gpu.minor
+        super().__init__(dtype, f"cuda:{index}", arch, gpu.multi_processor_count, index)
         self.enter()
         self._side_stream: Any = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graph_memory = torch.cuda.graph_pool_handle()

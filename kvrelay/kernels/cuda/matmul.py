@@ -16,7 +16,7 @@ from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import from_fp8
 from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
 from kvrelay.kernels.cuda.tiles import block, blocks
-from kvrelay.kernels.cuda.weights import Bank
+from kvrelay.kernels.cuda.weights import StackedWeights
 
 _DEPTH = NIBBLE_RUN // 2  # inputs in one tl.dot
 _FEW_ROWS = 32  # for each matrix
@@ -165,7 +165,7 @@ def multiply(
     device: Device,
     out: Tensor,
     x: Tensor,
-    bank: Bank,
+    bank: StackedWeights,
     *,
     bias: Tensor | None = None,
     add: bool = False,

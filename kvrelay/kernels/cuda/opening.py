@@ -21,36 +21,36 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Placement:
-    card: int | None  # None: Triton's interpreter, on the CPU
+class GpuSettings:
+    gpu: int | None  # None: Triton's interpreter, on the CPU
     max_sequences: int
     graphs: bool = True
     offload_bytes: int = 0
 
 
-def open_device(dtype: str, card: int | None) -> Device:
-    if card is None:
+def open_device(dtype: str, gpu: int | None) -> Device:
+    if gpu is None:
         check_interpreter_dtype(dtype)
         return Device(dtype)
     try:
-        return CudaDevice(dtype, card)
+        return CudaDevice(dtype, gpu)
     except (RuntimeError, AssertionError) as error:
         raise StartError(
-            f"torch {torch.__version__} cannot use GPU {card}: {str(error).splitlines()[0]}"
+            f"torch {torch.__version__} cannot use GPU {gpu}: {str(error).splitlines()[0]}"
         ) from error
 
 
-def open_triton(program: Program, placement: Placement) -> TritonBackend:
-    device, on_card = (
-        open_device(program.settings.dtype, placement.card),
-        placement.card is not None,
+def open_triton(program: Program, placement: GpuSettings) -> TritonBackend:
+    device, on_gpu = (
+        open_device(program.settings.dtype, placement.gpu),
+        placement.gpu is not None,
     )
-    if on_card:
+    if on_gpu:
         logger.info("Compiling this model's GPU kernels, and checking them against the reference")
         _check(program, device)
         gc.collect()  # the trials' memory must not be freed in the middle of a capture
     backend = TritonBackend(program, device, placement.max_sequences, placement.offload_bytes)
-    if on_card:
+    if on_gpu:
         backend.warm_up()
     if placement.graphs:
         backend.record_graphs()

@@ -17,7 +17,7 @@ from kvrelay.graph.floats import Array, Floats
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, Codec, Encoding, Quantized
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.backend import Piece, TritonBackend
+from kvrelay.kernels.cuda.backend import GraphSegment, TritonBackend
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.reference.backend import ReferenceBackend
 
@@ -50,7 +50,7 @@ class Noise:
             return None
         return _generator(weight.name).permutation(weight.shape[1]).astype(np.int32)
 
-    def slabs(self, weight: ops.Weight) -> Iterator[Array | Quantized]:
+    def row_chunks(self, weight: ops.Weight) -> Iterator[Array | Quantized]:
         yield _draw(weight, self.encoding(weight))
 
     def floats(self, weight: ops.Weight) -> Floats:
@@ -105,7 +105,7 @@ def worst_row(got: Floats, expected: Floats) -> float:
     return float(errors.max()) if np.isfinite(errors).all() else np.inf
 
 
-def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[Piece]]:
+def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[GraphSegment]]:
     free, each = rng.sample(range(1, _PAGES + 1), _PAGES), _POSITIONS // PAGE_TOKENS
     owned, done = [free[i * each : (i + 1) * each] for i in range(3)], [0, 0, 0]
     for step, counts in enumerate(_STEPS):
@@ -118,7 +118,9 @@ def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[Piece]]:
                     tables.append([0] * gone + pages[gone:])
                 else:  # the state stays, then moves, then stays
                     tables.append([pages[step // 2], pages[(step + 1) // 2]])
-            pieces.append(Piece(done[i], rng.choices(range(_TOKENS), k=count), tables, count))
+            pieces.append(
+                GraphSegment(done[i], rng.choices(range(_TOKENS), k=count), tables, count)
+            )
             done[i] += count
         yield pieces
 

@@ -119,7 +119,7 @@ def _step_bytes(graph: Graph, item: int, tokens: int, sampled: int, singles: int
 
 def _temporary_bytes_a_row(node: ops.Node, width: int, item: int) -> int:
     match node:
-        case ops.SwiGlu() | ops.JoinRanks():
+        case ops.SwiGlu() | ops.AllGather():
             return 2 * width * item
         case ops.Attention() | ops.Gate():
             return width * item

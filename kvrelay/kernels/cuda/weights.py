@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.graph import ops
 from kvrelay.graph.floats import BFLOAT16, Array
 from kvrelay.graph.graph import matrices_of
-from kvrelay.graph.weights import DENSE, NF4_LEVELS, Codec, Encoding, Quantized, norm_gains
+from kvrelay.graph.weights import DENSE, NF4_LEVELS, Codec, Encoding, Quantized, norm_weight
 from kvrelay.kernels.backend import Program, rope_table
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.device import Device
@@ -20,7 +20,7 @@ Stack = tuple[ops.Weight, ...]  # matrices of one encoding and input order, one 
 
 
 @dataclass(frozen=True)
-class Bank:
+class StackedWeights:
     """Matrices of one shape and encoding: some of a layer's experts, or just one."""
 
     encoding: Encoding
@@ -36,7 +36,7 @@ class Bank:
     def outputs(self) -> int:
         return self.codes.shape[1]
 
-    def fetched(self, device: Device) -> "Bank":
+    def fetched(self, device: Device) -> "StackedWeights":
         """A passing copy on the device."""
         codes, scales, zeros = (
             None if part is None else part.to(device.where, non_blocking=True, copy=True)
@@ -50,7 +50,7 @@ class Weights:
     def __init__(self, program: Program, device: Device, offload_bytes: int = 0) -> None:
         self.source, self.device = program.source, device
         self._positions = program.settings.max_positions
-        self._tables: dict[ops.Weight, Bank] = {}
+        self._tables: dict[ops.Weight, StackedWeights] = {}
         self.rope = functools.cache(self._rope)
         # Experts leave the card first, because a step reads only some of them.
         experts = [node for node in program.graph.nodes if isinstance(node, ops.Experts)]
@@ -61,14 +61,14 @@ class Weights:
         return self.device.constant(self.source.floats(weight), dtype)
 
     def gains(self, norm: ops.Norm, width: int) -> Tensor:
-        return self.device.constant(norm_gains(self.source, norm, width))
+        return self.device.constant(norm_weight(self.source, norm, width))
 
     def table(self, weight: ops.Weight) -> Tensor:
         """An embedding. A head that is tied to it shares its memory."""
         self._tables[weight] = self._load([(weight,)], DENSE, offloaded=False)
         return self._tables[weight].codes[0]
 
-    def bank(self, stacks: Sequence[Stack], *, experts: bool) -> Bank:
+    def bank(self, stacks: Sequence[Stack], *, experts: bool) -> StackedWeights:
         first = stacks[0][0]
         if stacks == [(first,)] and first in self._tables:
             return self._tables[first]
@@ -82,24 +82,28 @@ class Weights:
     def _rope(self, rope: ops.Rope) -> Tensor:
         return self.device.constant(rope_table(rope, self._positions))
 
-    def _load(self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool) -> Bank:
+    def _load(self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool) -> StackedWeights:
         bank = self._allocate(stacks, encoding, offloaded)
         for index, stack in enumerate(stacks):
             row = 0
-            for slab in (slab for weight in stack for slab in self.source.slabs(weight)):
-                rows, row = slice(row, row + len(slab)), row + len(slab)
-                if not isinstance(slab, Quantized):
-                    bank.codes[index, rows].copy_(_tensor(slab))
+            for row_chunk in (
+                row_chunk for weight in stack for row_chunk in self.source.row_chunks(weight)
+            ):
+                rows, row = slice(row, row + len(row_chunk)), row + len(row_chunk)
+                if not isinstance(row_chunk, Quantized):
+                    bank.codes[index, rows].copy_(_tensor(row_chunk))
                 elif bank.scales is None:
-                    bank.codes[index, rows].copy_(_tensor(slab.values()))
+                    bank.codes[index, rows].copy_(_tensor(row_chunk.values()))
                 else:
-                    bank.codes[index, rows].copy_(_tensor(_packed(slab)))
-                    bank.scales[index, :, rows].copy_(_tensor(slab.scales.T))
+                    bank.codes[index, rows].copy_(_tensor(_packed(row_chunk)))
+                    bank.scales[index, :, rows].copy_(_tensor(row_chunk.scales.T))
                     if bank.zeros is not None:
-                        bank.zeros[index, :, rows].copy_(_tensor(slab.zeros.T))
+                        bank.zeros[index, :, rows].copy_(_tensor(row_chunk.zeros.T))
         return bank
 
-    def _allocate(self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool) -> Bank:
+    def _allocate(
+        self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool
+    ) -> StackedWeights:
         device, codec, count = self.device, encoding.codec, len(stacks)
         outputs, inputs = sum(weight.shape[0] for weight in stacks[0]), stacks[0][0].shape[1]
         new = device.mapped if offloaded else device.empty
@@ -115,13 +119,13 @@ class Weights:
         listed = [o for stack in stacks if (o := self.source.order(stack[0])) is not None]
         orders = device.constant(np.stack(listed), torch.int32) if listed else None
         levels = device.constant(NF4_LEVELS) if codec is Codec.NF4 else None
-        return Bank(encoding, inputs, codes, scales, zeros, orders, levels, offloaded)
+        return StackedWeights(encoding, inputs, codes, scales, zeros, orders, levels, offloaded)
 
 
-def _packed(slab: Quantized) -> Array:
-    if slab.encoding.codec.bits == 8:
-        return slab.codes
-    codes = np.pad(slab.codes, ((0, 0), (0, -slab.codes.shape[1] % sizes.NIBBLE_RUN)))
+def _packed(row_chunk: Quantized) -> Array:
+    if row_chunk.encoding.codec.bits == 8:
+        return row_chunk.codes
+    codes = np.pad(row_chunk.codes, ((0, 0), (0, -row_chunk.codes.shape[1] % sizes.NIBBLE_RUN)))
     halves = codes.reshape(len(codes), -1, 2, sizes.NIBBLE_RUN // 2)
     packed: Array = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(codes), -1)
     return packed

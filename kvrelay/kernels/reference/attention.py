@@ -70,12 +70,12 @@ def latent_attention(
     node: ops.LatentAttention, x: Tensor, latent: Tensor, pages: Pages, weights: Weights
 ) -> Tensor:
     """Expands every cached latent to keys and values, where the fast back ends absorb instead."""
-    q, q_rotary = x.view(len(x), node.heads, -1).tensor_split([node.plain_dim], dim=-1)
+    q, q_rotary = x.view(len(x), node.heads, -1).tensor_split([node.qk_nope_head_dim], dim=-1)
     q = torch.cat([q, weights.rotate(q_rotary, node.rope, pages.new)], dim=-1)
     c, rotary = latent[:, None].tensor_split([node.latent_dim], dim=-1)
     new = torch.cat([weights.norm(c, node.norm), weights.rotate(rotary, node.rope, pages.new)], -1)
     c, rotary = pages.extend(new[:, None])[:, 0].tensor_split([node.latent_dim], dim=-1)
-    expanded = weights.project(c, node.expansion).view(len(c), node.heads, -1)
-    k, v = expanded.tensor_split([node.plain_dim], dim=-1)
+    expanded = weights.project(c, node.kv_b_proj).view(len(c), node.heads, -1)
+    k, v = expanded.tensor_split([node.qk_nope_head_dim], dim=-1)
     k = torch.cat([k, rotary.expand(-1, node.heads, -1)], dim=-1)
     return pages.attend(q, k, v, node.scale)

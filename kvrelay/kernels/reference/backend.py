@@ -78,11 +78,11 @@ class ReferenceBackend:
             case ops.SampledRows():
                 pieces = zip(batch, _rows_of(batch), strict=True)
                 return torch.cat([x[rows.stop - s.wanted_rows : rows.stop] for s, rows in pieces])
-            case ops.SumRanks():
+            case ops.AllReduce():
                 assert ranks
                 ranks.sum(total := x.clone())
                 return total
-            case ops.JoinRanks():
+            case ops.AllGather():
                 assert ranks
                 return torch.as_tensor(ranks.join(x, node.widths))
             case _:

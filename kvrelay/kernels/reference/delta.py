@@ -14,8 +14,8 @@ def delta_net(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> 
     tokens, heads, fan, key_dim = len(x), node.key_heads, node.fan, node.key_dim
     state_floats = fan * key_dim * padded(node.value_dim)
     state = page[:, :state_floats].view(heads, fan, key_dim, -1)[..., : node.value_dim]
-    earlier = page[:, state_floats:][:, : (node.taps - 1) * node.channels]
-    earlier = earlier.view(heads, node.taps - 1, node.channels).transpose(0, 1)
+    earlier = page[:, state_floats:][:, : (node.conv_kernel_size - 1) * node.channels]
+    earlier = earlier.view(heads, node.conv_kernel_size - 1, node.channels).transpose(0, 1)
 
     x, rates = x.tensor_split([-2 * heads * fan], dim=1)
     x, gates = x.reshape(tokens, heads, -1).tensor_split([node.channels], dim=-1)
@@ -25,8 +25,8 @@ def delta_net(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> 
 
     x = torch.cat([earlier, x])  # [token, key head, channel]
     earlier.copy_(x[tokens:])
-    taps = weights[node.convolution].view(heads, node.channels, node.taps)
-    x = functional.silu((x.unfold(0, node.taps, 1) * taps).sum(-1))
+    conv_kernel_size = weights[node.convolution].view(heads, node.channels, node.conv_kernel_size)
+    x = functional.silu((x.unfold(0, node.conv_kernel_size, 1) * conv_kernel_size).sum(-1))
     q, k, v = x.tensor_split([key_dim, 2 * key_dim], dim=-1)
     q, k = (part * torch.rsqrt(part.square().sum(-1, keepdim=True) + 1e-6) for part in (q, k))
     q, k = q[:, :, None, :, None] / key_dim**0.5, k[:, :, None, :, None]

@@ -37,7 +37,7 @@ class Weights:
         if norm is None:
             return x
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
-        return x if norm.gains is None else x * (self[norm.gains] + norm.offset)
+        return x if norm.weight is None else x * (self[norm.weight] + norm.offset)
 
     def rotate(self, x: Tensor, rope: ops.Rope | None, positions: Tensor) -> Tensor:
         """x is [token, head, dim]."""

@@ -21,11 +21,11 @@ class Region:
     address: int
     page_bytes: int
     pages: int
-    card: int | None = None  # None: host memory
+    gpu: int | None = None  # None: host memory
 
     @classmethod
     def of(cls, pool: Pool) -> "Region":
-        return cls(pool.address, pool.page_bytes, pool.pages, pool.card)
+        return cls(pool.address, pool.page_bytes, pool.pages, pool.gpu)
 
     @property
     def size_bytes(self) -> int:
@@ -33,7 +33,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class RemoteEndpoint:
     """All that is needed to write into one rank's pools."""
 
     name: str
@@ -80,13 +80,13 @@ class Agent:
             time.sleep(_ECHO_POLL_S)
         return False
 
-    def endpoint(self, regions: Sequence[Region]) -> Endpoint:
-        return Endpoint(self._name, self.native.getLocalMD(), tuple(regions))
+    def endpoint(self, regions: Sequence[Region]) -> RemoteEndpoint:
+        return RemoteEndpoint(self._name, self.native.getLocalMD(), tuple(regions))
 
     def segment(self, regions: Sequence[Region]) -> Any:
         """The kind of memory, which is the same for all of a worker's pools."""
-        return self.nixl.DRAM_SEG if regions[0].card is None else self.nixl.VRAM_SEG
+        return self.nixl.DRAM_SEG if regions[0].gpu is None else self.nixl.VRAM_SEG
 
     def _extents(self, regions: Sequence[Region]) -> Any:
-        extents = [(region.address, region.size_bytes, region.card or 0, "") for region in regions]
+        extents = [(region.address, region.size_bytes, region.gpu or 0, "") for region in regions]
         return self.nixl.nixlRegDList(self.segment(regions), extents)

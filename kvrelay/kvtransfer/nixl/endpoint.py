@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kvrelay.kernels import mappings
 from kvrelay.kvtransfer.nixl import ucx
-from kvrelay.kvtransfer.nixl.agent import Agent, Endpoint, Region
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 
 FENCE_GRACE_S = 1.0  # a copy that the kernel had begun before the fence may still finish
 _ECHO_TIMEOUT_S = 3.0
@@ -26,10 +26,10 @@ def why_unsound(environment: Mapping[str, str], devices: Path, *, loopback: bool
     return ""
 
 
-class Inlet:
-    def __init__(self, name: str, exposure: Exposure, *, loopback: bool) -> None:
+class KvEndpoint:
+    def __init__(self, name: str, registered_memory: RegisteredMemory, *, loopback: bool) -> None:
         """Only pools in a memfd can be fenced. Into others, all writers write directly."""
-        pools, self.after_commit = exposure.pools, exposure.after_commit
+        pools, self.after_commit = registered_memory.pools, registered_memory.after_commit
         self._regions = [Region.of(pool) for pool in pools]
         self._fds = [pool.fd for pool in pools if pool.fd is not None]
         self.fences = len(self._fds) == len(pools)
@@ -38,7 +38,7 @@ class Inlet:
         self._windows: dict[int, list[Region]] = {}  # by epoch
         self._covered: dict[int, list[Region]] = {}  # by epoch
 
-    def open(self, epoch: int) -> Future[Endpoint]:
+    def open(self, epoch: int) -> Future[RemoteEndpoint]:
         return self._thread.submit(self._open, epoch)
 
     def fence(self, epoch: int) -> Future[None]:
@@ -62,7 +62,7 @@ class Inlet:
         if self._covered:
             self._thread.submit(self._sweep)
 
-    def _open(self, epoch: int) -> Endpoint:
+    def _open(self, epoch: int) -> RemoteEndpoint:
         if not self.fences:
             return self._agent.endpoint(self._regions)
         self._windows[epoch] = window = [

@@ -33,10 +33,10 @@ def load() -> None:
 
 def transfer() -> dict[str, Any]:
     """Writes pages of host memory into another process, which checks every byte."""
-    from kvrelay.engine.cache.kv_cache import Slot
+    from kvrelay.engine.cache.kv_cache import PageRef
     from kvrelay.kernels.memory import host_pool
-    from kvrelay.kvtransfer.nixl.registered_memory import Exposure
-    from kvrelay.kvtransfer.nixl.writer import Outcome, Outlet
+    from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
+    from kvrelay.kvtransfer.nixl.writer import KvWriter, Outcome
     from kvrelay.kvtransfer.reshard import Heads
     from kvrelay.kvtransfer.sender import Write
 
@@ -51,14 +51,16 @@ def transfer() -> dict[str, Any]:
         os.environ.update(UCX_PROTO_INFO="y", UCX_LOG_FILE=str(log))
         pool = host_pool(_PAGE_BYTES, _PAGES, shared=False)
         pool.memory[:] = _pattern()
-        outlet = Outlet("trial-writer", Exposure([pool]), [Heads(1, _PAGE_BYTES)], loopback=True)
-        slots = tuple(Slot(0, page, page) for page in range(_PAGES))
+        kv_writer = KvWriter(
+            "trial-writer", RegisteredMemory([pool]), [Heads(1, _PAGE_BYTES)], loopback=True
+        )
+        slots = tuple(PageRef(0, page, page) for page in range(_PAGES))
         try:
-            outlet.connect("trial-receiver", [link.recv()])
+            kv_writer.connect("trial-receiver", [link.recv()])
             times_s = []
             for _ in range(_ROUNDS):
                 began_s = time.perf_counter()
-                outcome = outlet.write(Write("trial", "trial-receiver", slots, slots)).result()
+                outcome = kv_writer.write(Write("trial", "trial-receiver", slots, slots)).result()
                 if not Outcome.together([outcome]):
                     raise StartError("NIXL refused the write.")
                 times_s.append(time.perf_counter() - began_s)

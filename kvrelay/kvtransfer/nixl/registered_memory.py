@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl.agent import Agent, Region
 
-OnPages = Callable[[Sequence[Slot]], None]
+OnPages = Callable[[Sequence[PageRef]], None]
 
 
-def nothing_to_do(slots: Sequence[Slot]) -> None:
+def nothing_to_do(slots: Sequence[PageRef]) -> None:
     pass
 
 
 @dataclass(frozen=True)
-class Exposure:
+class RegisteredMemory:
     """The pools themselves, or stand-ins that pages must be copied to and from."""
 
     pools: Sequence[Pool]

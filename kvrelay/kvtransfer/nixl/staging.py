@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.runner.device_runner import DeviceRunner
 from kvrelay.kernels.memory import Pool
 
@@ -20,13 +20,13 @@ class Staging:
         self._mirrors = [self._device.mapped(*p.shape, dtype=p.dtype) for p in self._pages]
         self.pools = [Pool(m.data_ptr(), m.shape[1], len(m), m.numpy()) for m in self._mirrors]
 
-    def before_write(self, sources: Sequence[Slot]) -> None:
+    def before_write(self, sources: Sequence[PageRef]) -> None:
         """Returns when they are in the mirror. The steps that computed them have ended."""
         with self._device.aside():
             for pages, mirror in self._runs(sources):
                 mirror.copy_(pages, non_blocking=True)
 
-    def after_commit(self, received: Sequence[Slot]) -> None:
+    def after_commit(self, received: Sequence[PageRef]) -> None:
         """Returns at once. Every step that is submitted later finds them on the device."""
 
         def upload() -> None:
@@ -35,7 +35,7 @@ class Staging:
 
         self._runner.between_steps(upload)
 
-    def _runs(self, slots: Sequence[Slot]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _runs(self, slots: Sequence[PageRef]) -> Iterator[tuple[Tensor, Tensor]]:
         """Neighbouring pages are one copy."""
         left = {(slot.group, slot.page) for slot in slots}
         for group, first in sorted(left):

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kvtransfer.nixl import ucx
-from kvrelay.kvtransfer.nixl.agent import Agent, Endpoint, Region
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure
+from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.reshard import Heads, Route, routes
 from kvrelay.kvtransfer.sender import Write
-from kvrelay.models.shard import WHOLE, Split
+from kvrelay.models.shard import UNSHARDED, Shard
 
 _POLL_S = 0.0005
 _LATE_POLL_S = 0.02  # once nothing has happened for a second
@@ -47,7 +47,7 @@ class _Transfer:
     handles: dict[str, int] = field(default_factory=dict)  # in flight, by receiving rank's agent
 
 
-class Outlet:
+class KvWriter:
     """Carries out writes on a thread of its own: a same-host write blocks for the whole copy, and
     an agent must not be used from two threads.
 
@@ -57,27 +57,31 @@ class Outlet:
     def __init__(
         self,
         name: str,
-        exposure: Exposure,
+        registered_memory: RegisteredMemory,
         heads: Sequence[Heads],
-        split: Split = WHOLE,
+        shard: Shard = UNSHARDED,
         *,
         loopback: bool,
     ) -> None:
-        self._regions = [Region.of(pool) for pool in exposure.pools]
-        self._before_write = exposure.before_write
-        self._heads, self._split = heads, split
+        self._regions = [Region.of(pool) for pool in registered_memory.pools]
+        self._before_write = registered_memory.before_write
+        self._heads, self._split = heads, shard
         self._agent = Agent(name, self._regions, loopback=loopback)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._peers: dict[str, list[tuple[Endpoint, dict[int, Route]]]] = {}  # by decode worker
-        self._loaded: dict[str, Endpoint | None] = {}  # by agent. None: NIXL may have dropped it
+        self._peers: dict[
+            str, list[tuple[RemoteEndpoint, dict[int, Route]]]
+        ] = {}  # by decode worker
+        self._loaded: dict[
+            str, RemoteEndpoint | None
+        ] = {}  # by agent. None: NIXL may have dropped it
         self._busy_at_s = 0.0
         self._in_flight: list[_Transfer] = []
         threading.Thread(target=self._work, name="nixl-outlet", daemon=True).start()
 
-    def connect(self, target: str, endpoints: Sequence[Endpoint]) -> None:
+    def connect(self, target: str, endpoints: Sequence[RemoteEndpoint]) -> None:
         """`endpoints` are the target's ranks."""
         peers = [
-            (endpoint, routes(self._heads, self._split, Split(rank, len(endpoints))))
+            (endpoint, routes(self._heads, self._split, Shard(rank, len(endpoints))))
             for rank, endpoint in enumerate(endpoints)
         ]
         self._jobs.put(partial(self._peers.__setitem__, target, peers))
@@ -157,7 +161,7 @@ class Outlet:
         except Exception as error:
             logger.debug("Releasing a failed write: %s", error)
 
-    def _prepare(self, write: Write, remote: Endpoint, by_group: dict[int, Route]) -> int:
+    def _prepare(self, write: Write, remote: RemoteEndpoint, by_group: dict[int, Route]) -> int:
         native, nixl = self._agent.native, self._agent.nixl
         if self._loaded.get(remote.name) is not remote:
             try:
@@ -167,14 +171,14 @@ class Outlet:
                 raise ConnectionError(f"UCX cannot reach it ({error}). {advice}") from error
             self._loaded[remote.name] = remote
 
-        def descriptors(slots: Sequence[Slot], regions: Sequence[Region], *, sent: bool) -> Any:
+        def descriptors(slots: Sequence[PageRef], regions: Sequence[Region], *, sent: bool) -> Any:
             rows = []
             for slot in slots:
                 if route := by_group.get(slot.group):
                     region = regions[slot.group]
                     offset = route.source_offset if sent else route.target_offset
                     address = region.address + slot.page * region.page_bytes + offset
-                    rows.append((address, route.size_bytes, region.card or 0))
+                    rows.append((address, route.size_bytes, region.gpu or 0))
             return nixl.nixlXferDList(self._agent.segment(regions), np.array(rows, dtype=np.uint64))
 
         handle: int = native.createXferReq(

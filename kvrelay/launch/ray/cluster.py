@@ -17,7 +17,7 @@ from kvrelay.preflight.memory.hardware import Hardware, this_machine
 
 _PLACING_S = 30
 # Ray would hide the cards from a task that holds none.
-_SEES_ALL_CARDS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_SEES_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 def connect(address: str | None, namespace: str) -> Any:
@@ -68,7 +68,7 @@ class RayCluster:
             max(free, key=free.__getitem__), soft=False
         )
         look = self._ray.remote(this_machine).options(
-            num_cpus=0, scheduling_strategy=node, runtime_env=_SEES_ALL_CARDS
+            num_cpus=0, scheduling_strategy=node, runtime_env=_SEES_ALL_GPUS
         )
         try:
             found: Hardware = self._ray.get(look.remote(self._engine), timeout=2 * _PLACING_S)

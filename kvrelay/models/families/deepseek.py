@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from kvrelay.graph import ops
 from kvrelay.models.families.shared_experts import SharedExpertsConfig
 from kvrelay.models.layers import Blocks, Mixed, projection, span, unpaired, weight
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 _INNER_EPS = 1e-6  # the norms inside attention do not follow rms_norm_eps
 
@@ -21,11 +21,11 @@ class DeepseekConfig(SharedExpertsConfig, frozen=True):
     rope_interleave: bool = True
 
 
-def deepseek(config: DeepseekConfig, split: Split) -> ops.Node:
-    blocks, hidden, bias = Blocks(config, split), config.hidden_size, config.attention_bias
+def deepseek(config: DeepseekConfig, shard: Shard) -> ops.Node:
+    blocks, hidden, bias = Blocks(config, shard), config.hidden_size, config.attention_bias
     total, rank, value = config.num_attention_heads, config.kv_lora_rank, config.v_head_dim
     plain, rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
-    heads = split.heads(total, "attention heads")
+    heads = shard.heads(total, "attention heads")
 
     def rows(start: int, kept: int) -> list[range]:
         """Those of a vector that ends in a rotary part."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 from kvrelay.graph.ops import Node
 from kvrelay.models.families.shared_experts import SharedExpertsConfig
 from kvrelay.models.layers import Blocks, Mixed
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
 class GlmConfig(SharedExpertsConfig, frozen=True):
@@ -15,8 +15,8 @@ class GlmConfig(SharedExpertsConfig, frozen=True):
     use_qk_norm: bool = False
 
 
-def glm4_moe(config: GlmConfig, split: Split) -> Node:
-    blocks, bias = Blocks(config, split), config.attention_bias
+def glm4_moe(config: GlmConfig, shard: Shard) -> Node:
+    blocks, bias = Blocks(config, shard), config.attention_bias
 
     def mix(x: Node, layer: str, index: int) -> Mixed:
         return blocks.attention(x, f"{layer}.self_attn", qkv_bias=bias, qk_norm=config.use_qk_norm)

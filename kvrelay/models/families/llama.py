@@ -3,11 +3,11 @@
 from kvrelay.graph.ops import Node
 from kvrelay.models.config import ModelConfig, WindowedConfig
 from kvrelay.models.layers import Blocks, Mixed
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
-def llama(config: ModelConfig, split: Split) -> Node:
-    blocks, bias = Blocks(config, split), config.attention_bias
+def llama(config: ModelConfig, shard: Shard) -> Node:
+    blocks, bias = Blocks(config, shard), config.attention_bias
 
     def mix(x: Node, layer: str, index: int) -> Mixed:
         return blocks.attention(x, f"{layer}.self_attn", qkv_bias=bias, output_bias=bias)
@@ -19,8 +19,8 @@ def llama(config: ModelConfig, split: Split) -> Node:
     return blocks.decoder(mix, feed)
 
 
-def mistral(config: WindowedConfig, split: Split) -> Node:
-    blocks = Blocks(config, split)
+def mistral(config: WindowedConfig, shard: Shard) -> Node:
+    blocks = Blocks(config, shard)
 
     def mix(x: Node, layer: str, index: int) -> Mixed:
         slides = config.layer_type(index) != "full_attention"

@@ -8,7 +8,7 @@ from pydantic import PositiveInt, model_validator
 from kvrelay.graph import ops
 from kvrelay.models.config import ModelConfig, check_experts
 from kvrelay.models.layers import Blocks, Mixed
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
 class Llama4Config(ModelConfig, frozen=True):
@@ -36,9 +36,9 @@ class Llama4Config(ModelConfig, frozen=True):
         return self
 
 
-def llama4(config: Llama4Config, split: Split) -> ops.Node:
+def llama4(config: Llama4Config, shard: Shard) -> ops.Node:
     blocks, bias, step = (
-        Blocks(config, split),
+        Blocks(config, shard),
         config.attention_bias,
         config.interleave_moe_layer_step,
     )

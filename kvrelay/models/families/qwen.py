@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from kvrelay.graph.ops import Node, Routing
 from kvrelay.models.config import WindowedConfig, check_experts
 from kvrelay.models.layers import Blocks, Mixed
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
 class QwenMoeConfig(WindowedConfig, frozen=True):
@@ -40,17 +40,17 @@ class QwenMoeConfig(WindowedConfig, frozen=True):
         return blocks.experts(x, name, self.num_experts, inner, routing, residual)
 
 
-def qwen2(config: WindowedConfig, split: Split) -> Node:
-    return _qwen(config, split, qkv_bias=True)
+def qwen2(config: WindowedConfig, shard: Shard) -> Node:
+    return _qwen(config, shard, qkv_bias=True)
 
 
-def qwen3(config: WindowedConfig, split: Split) -> Node:
+def qwen3(config: WindowedConfig, shard: Shard) -> Node:
     bias = config.attention_bias
-    return _qwen(config, split, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return _qwen(config, shard, qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
-def _qwen(config: WindowedConfig, split: Split, **attention: bool) -> Node:
-    blocks, sparse = Blocks(config, split), isinstance(config, QwenMoeConfig)
+def _qwen(config: WindowedConfig, shard: Shard, **attention: bool) -> Node:
+    blocks, sparse = Blocks(config, shard), isinstance(config, QwenMoeConfig)
 
     def mix(x: Node, layer: str, index: int) -> Mixed:
         slides = sparse or index >= config.max_window_layers

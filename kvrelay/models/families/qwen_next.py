@@ -7,7 +7,7 @@ from pydantic import PositiveInt, model_validator
 from kvrelay.graph import ops
 from kvrelay.models.families.qwen import QwenMoeConfig
 from kvrelay.models.layers import Blocks, Mixed, projection, span, weight
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 
 class QwenNextConfig(QwenMoeConfig, frozen=True):
@@ -38,8 +38,8 @@ class QwenNextConfig(QwenMoeConfig, frozen=True):
         return (index + 1) % self.full_attention_interval == 0
 
 
-def qwen3_next(config: QwenNextConfig, split: Split) -> ops.Node:
-    blocks, bias = Blocks(config, split, norm_offset=1.0), config.attention_bias
+def qwen3_next(config: QwenNextConfig, shard: Shard) -> ops.Node:
+    blocks, bias = Blocks(config, shard, norm_offset=1.0), config.attention_bias
 
     def mix(x: ops.Node, layer: str, index: int) -> Mixed:
         if not config.attends(index):
@@ -62,7 +62,7 @@ def qwen3_next(config: QwenNextConfig, split: Split) -> ops.Node:
 def _delta_net(config: QwenNextConfig, blocks: Blocks, x: ops.Node, name: str) -> Mixed:
     total, hidden = config.linear_num_key_heads, config.hidden_size
     heads, fan = (
-        blocks.split.heads(total, "delta-net heads"),
+        blocks.shard.heads(total, "delta-net heads"),
         config.linear_num_value_heads // total,
     )
     keys, values = config.linear_key_head_dim, fan * config.linear_value_head_dim  # of a key head

@@ -19,12 +19,12 @@ from kvrelay.models.loader.faults import (
 from kvrelay.models.loader.formats import Expected, find_layouts
 from kvrelay.models.loader.names import FLOATS, with_experts_apart, with_text_names
 from kvrelay.models.loader.scheme import Scheme
-from kvrelay.models.loader.source import Weights
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.loader.spare import may_go_unused, read_kv_scales
 from kvrelay.models.loader.stored import Packed, ReadRows, Rounded
 from kvrelay.models.loader.tensors import Tensor, digest_share, have_same_values, read_tensors
 from kvrelay.models.registry import Model
-from kvrelay.models.shard import WHOLE
+from kvrelay.models.shard import UNSHARDED
 
 _TABLE = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -42,7 +42,7 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-class Checkpoint(Weights):
+class Checkpoint(WeightLoader):
     """Raises StartError unless the files hold exactly the tensors that the model needs.
 
     Each matrix is read as its own tensors say, so the layers may differ. `rounding` quantizes the
@@ -92,7 +92,7 @@ class Checkpoint(Weights):
         return digest_share({n: t for n, t in self._files.items() if n not in unused}, part, parts)
 
     def _compare(self, model: Model) -> Iterator[Problem]:
-        graph = model.on_rank(WHOLE).graph
+        graph = model.on_rank(UNSHARDED).graph
         tables = {node.table.name for node in graph.nodes if isinstance(node, ops.Embed)}
         needed = {weight.name for weight in graph.weights}
         for weight in graph.tensors:

@@ -12,7 +12,7 @@ from kvrelay.graph.floats import Array
 from kvrelay.graph.ops import Weight
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.models.loader.scheme import Scheme
-from kvrelay.models.loader.source import Weights
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.loader.stored import Packed, ReadRows, Rows
 from kvrelay.models.registry import Model
 
@@ -52,7 +52,7 @@ class _RandomCodes(Packed):
         return Rows(_rows_of(_noise()[1], self.weight, rows)[:, columns] & mask, scales, zero)
 
 
-class RandomWeights(Weights):
+class RandomWeights(WeightLoader):
     def __init__(self, model: Model, rounding: Scheme | None = None) -> None:
         super().__init__(model)
         self._scheme = rounding or model.scheme

@@ -10,15 +10,15 @@ import numpy.typing as npt
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, Floats, widen
 from kvrelay.graph.ops import Attention, KvScales, LatentAttention, Weight
-from kvrelay.graph.weights import DENSE, GROUP_UNIT, SLAB_UNIT, Encoding, Quantized
+from kvrelay.graph.weights import DENSE, GROUP_UNIT, ROW_CHUNK_UNIT, Encoding, Quantized
 from kvrelay.models.loader.stored import Packed, ReadRows
 from kvrelay.models.registry import Model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
-_SLAB_WEIGHTS = 1 << 18  # so that the copies made on the way stay in the cache
+_ROW_CHUNK_WEIGHTS = 1 << 18  # so that the copies made on the way stay in the cache
 
 
-class Weights(ABC):
+class WeightLoader(ABC):
     """A `WeightSource`. `progress` hears what share of the model has been read."""
 
     def __init__(self, model: Model) -> None:
@@ -48,7 +48,7 @@ class Weights(ABC):
                 f"--kv-cache-dtype fp8: this checkpoint's KV scales are for {scheme.kv_format}. "
                 "Leave the flag out."
             )
-        nodes = self._model.on_rank(Split(sketch=True)).graph.nodes
+        nodes = self._model.on_rank(Shard(sketch=True)).graph.nodes
         layers = [node for node in nodes if isinstance(node, Attention | LatentAttention)]
         return np.concatenate([self.kv_scales(n.kv_scales) for n in layers if n.kv_scales])
 
@@ -72,7 +72,7 @@ class Weights(ABC):
         groups = None if self.encoding(weight) == DENSE else self._groups_of_inputs(weight)
         return None if groups is None else np.argsort(groups, kind="stable").astype(np.int32)
 
-    def slabs(self, weight: Weight) -> Iterator[Array | Quantized]:
+    def row_chunks(self, weight: Weight) -> Iterator[Array | Quantized]:
         stored, encoding = self.stored(weight), self.encoding(weight)
         numbers = np.concatenate(
             [np.arange(r.start, r.stop, r.step) for r in weight.rows or [range(weight.shape[0])]]
@@ -81,7 +81,7 @@ class Weights(ABC):
             slice(weight.columns.start, weight.columns.stop) if weight.columns else slice(None)
         )
         width = math.prod(weight.stored_shape[1:])
-        step = max(1, _SLAB_WEIGHTS // width // SLAB_UNIT) * SLAB_UNIT
+        step = max(1, _ROW_CHUNK_WEIGHTS // width // ROW_CHUNK_UNIT) * ROW_CHUNK_UNIT
         for rows in np.split(numbers, range(step, len(numbers), step)):
             if isinstance(stored, Packed):
                 yield self._cut(stored, weight, rows, columns, encoding)
@@ -93,8 +93,8 @@ class Weights(ABC):
     def floats(self, weight: Weight) -> Floats:
         values, row = np.empty(weight.shape, np.float32), 0
         order = self.order(weight)
-        for slab in self.slabs(weight):
-            part = slab.values() if isinstance(slab, Quantized) else widen(slab)
+        for row_chunk in self.row_chunks(weight):
+            part = row_chunk.values() if isinstance(row_chunk, Quantized) else widen(row_chunk)
             values[row : row + len(part)] = part if order is None else part[:, order.argsort()]
             row += len(part)
         return values
@@ -111,8 +111,8 @@ class Weights(ABC):
             codes, groups = codes[:, self.order(weight)], np.sort(groups)
         kept = groups[columns][:: encoding.group or 1]
         cut = Encoding(stored.encoding.codec, encoding.group or 1)
-        slab = Quantized(cut, codes, scales[:, kept], zeros[:, kept])
-        return slab.values() if encoding == DENSE else slab
+        row_chunk = Quantized(cut, codes, scales[:, kept], zeros[:, kept])
+        return row_chunk.values() if encoding == DENSE else row_chunk
 
     def _groups_of_inputs(self, weight: Weight) -> Array | None:
         """None if every group is a run of neighbours."""

@@ -132,15 +132,15 @@ class _Advisor:
             return
         if not hardware.gpus and (engine.device, engine.kernels) != ("auto", "auto"):
             return
-        card = hardware if hardware.gpus else replace(named_gpus("H100"), gpus=0)
+        gpu = hardware if hardware.gpus else replace(named_gpus("H100"), gpus=0)
         first = min(map(self._setup.ranks, self._plan.roles)) if hardware.gpus else 1
         sizes = range(first if self._plan.sizes else 1, _MOST_RANKS + 1)
-        for change in self._resized(self._base, sizes, card.gpu_bytes):
+        for change in self._resized(self._base, sizes, gpu.gpu_bytes):
             setup = change.applied(self._setup)
             apart = sum(map(setup.ranks, self._plan.roles))
             for count in sorted({setup.least_gpus(self._plan.roles), apart}):
                 if count > hardware.gpus:
-                    yield from self._first([_Change(change.flags, card.with_gpus(count))])
+                    yield from self._first([_Change(change.flags, gpu.with_gpus(count))])
 
     def sentence(self, change: _Change) -> str:
         plan = self._try(change)

@@ -18,9 +18,9 @@ from kvrelay.graph.cache_specs import ITEM_BYTES, CacheGroup
 from kvrelay.graph.graph import Graph
 from kvrelay.kernels.cpu import sizes as cpu
 from kvrelay.kernels.cuda import sizes as cuda
-from kvrelay.models.loader.source import Weights
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
-from kvrelay.models.shard import Split
+from kvrelay.models.shard import Shard
 
 Backend = Literal["cuda", "native", "reference"]
 
@@ -76,11 +76,11 @@ class Footprint:
 class Footprints:
     """Of one model, with its weights stored in one way."""
 
-    def __init__(self, model: Model, weights: Weights) -> None:
+    def __init__(self, model: Model, weights: WeightLoader) -> None:
         self._model, self._weights = model, weights
         self._known: dict[tuple[RankOptions, Backend, str], Footprint] = {}
         self._encoding = cache(weights.encoding)
-        self.whole = model.on_rank(Split(sketch=True))
+        self.whole = model.on_rank(Shard(sketch=True))
 
     @cached_property
     def parameters(self) -> int:
@@ -99,8 +99,8 @@ class Footprints:
             size, by_expert = options.tensor_parallel_size, options.enable_expert_parallel
 
             def sized(ranks: Iterable[int]) -> list[Footprint]:
-                splits = (Split(rank, size, by_expert, sketch=True) for rank in ranks)
-                return [self._rank(split, backend, dtype) for split in splits]
+                splits = (Shard(rank, size, by_expert, sketch=True) for rank in ranks)
+                return [self._rank(shard, backend, dtype) for shard in splits]
 
             # An uneven split shows between the first rank and the last, and one that cuts groups of
             # quantized inputs shows in the second or third. Only then are the others worth sizing.
@@ -111,7 +111,7 @@ class Footprints:
             self._known[key] = max(found, key=lambda footprint: footprint.weight_bytes)
         return self._known[key]
 
-    def _rank(self, split: Split, backend: Backend, dtype: str) -> Footprint:
+    def _rank(self, shard: Shard, backend: Backend, dtype: str) -> Footprint:
         def matrix_bytes(weight: ops.Weight) -> int:
             if backend == "cuda":
                 return cuda.matrix_bytes(weight, self._encoding(weight), dtype)
@@ -121,10 +121,10 @@ class Footprints:
                 return cpu.matrix_bytes(weight.shape, encoding, weight.dtype(dtype)) + order_bytes
             return math.prod(weight.shape) * ITEM_BYTES[weight.dtype(dtype)]
 
-        model = self.whole.on_rank(split)
+        model = self.whole.on_rank(shard)
         graph, unlisted_bytes = model.graph, 0
         for matrix, first, count in _expert_matrices(graph):
-            held = split.run(count, "experts", (1,)) if split.expert_parallel else range(count)
+            held = shard.run(count, "experts", (1,)) if shard.expert_parallel else range(count)
             for numbers in self._alike[_renumbered(matrix.name, first, 0)]:
                 example = replace(matrix, name=_renumbered(matrix.name, first, min(numbers)))
                 unlisted_bytes += len(numbers.intersection(held)) * matrix_bytes(example)
@@ -143,7 +143,7 @@ class Footprints:
             )
         total_bytes = listed_bytes + unlisted_bytes
         return Footprint(
-            backend, split.size, total_bytes, movable_bytes, model.layout.groups, graph
+            backend, shard.size, total_bytes, movable_bytes, model.layout.groups, graph
         )
 
     @cached_property

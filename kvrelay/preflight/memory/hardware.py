@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from kvrelay.config.engine import EngineOptions
-from kvrelay.kernels.cuda.gpus import visible_cards
+from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.preflight.memory.host import GIB, HostMemory, gib, host_memory
 
 _TRADE_GB_BYTES = 79.6 / 80 * GIB  # what a driver finds of each GB on the box
@@ -51,20 +51,20 @@ def named_gpus(text: str) -> Hardware:
     """Reads 8x141GB, 4xH100, 2xA100-40GB, 1x22.5GiB or L4."""
     spelled = re.sub(r"[\s_]|NVIDIA", "", text.upper().replace("\N{MULTIPLICATION SIGN}", "X"))
     found = re.fullmatch(r"(?:([1-9]\d{0,3})[X*])?-?(.+)", spelled, re.ASCII)
-    count, card = (int(found[1] or 1), found[2]) if found else (0, "")
-    size = re.fullmatch(r"(?:\w+-)*?([1-9]\d{0,3}(?:\.\d+)?)(GB?|GIB)", card, re.ASCII)
-    if card.replace("-", "") in _NAMED_GIB:
-        return Hardware(count, int(_NAMED_GIB[card.replace("-", "")] * GIB), card)
+    count, gpu = (int(found[1] or 1), found[2]) if found else (0, "")
+    size = re.fullmatch(r"(?:\w+-)*?([1-9]\d{0,3}(?:\.\d+)?)(GB?|GIB)", gpu, re.ASCII)
+    if gpu.replace("-", "") in _NAMED_GIB:
+        return Hardware(count, int(_NAMED_GIB[gpu.replace("-", "")] * GIB), gpu)
     if size:
         unit_bytes = GIB if size[2] == "GIB" else _TRADE_GB_BYTES
-        return Hardware(count, int(float(size[1]) * unit_bytes), card.replace("GIB", "GiB"))
+        return Hardware(count, int(float(size[1]) * unit_bytes), gpu.replace("GIB", "GiB"))
     raise argparse.ArgumentTypeError(
         f"{text!r} is not like 8x141GB or 4xH100. Cards known by name: {', '.join(_NAMED_GIB)}"
     )
 
 
 def this_machine(options: EngineOptions) -> Hardware:
-    if not options.on_gpu or not (cards := visible_cards()):
+    if not options.on_gpu or not (gpus := visible_gpus()):
         return Hardware(host=host_memory())
-    smallest = min(cards, key=lambda card: card.total_bytes)
-    return Hardware(len(cards), smallest.total_bytes, smallest.name, host_memory())
+    smallest = min(gpus, key=lambda gpu: gpu.total_bytes)
+    return Hardware(len(gpus), smallest.total_bytes, smallest.name, host_memory())

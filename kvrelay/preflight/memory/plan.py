@@ -11,7 +11,7 @@ from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.choice import NATIVE, choose_kernels
 from kvrelay.models.loader.choice import open_weights
-from kvrelay.models.loader.source import Weights
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
 from kvrelay.preflight.memory.footprint import PROCESS_BYTES, Backend, Footprints
 from kvrelay.preflight.memory.hardware import Hardware
@@ -101,7 +101,7 @@ class Plan:
 class Planner:
     """`weights` are those that --quantization `method` gives."""
 
-    def __init__(self, model: Model, weights: Weights, method: str | None) -> None:
+    def __init__(self, model: Model, weights: WeightLoader, method: str | None) -> None:
         self.model = model
         self._saved_dtype = weights.dtype
         self._footprints = {method: Footprints(model, weights)}
@@ -167,8 +167,8 @@ class _Devices:
         self._ranks = [role for role in plan.roles for _ in range(setup.ranks(role))]
         self._front_bytes = _FRONT_BYTES * setup.with_front
         if hardware.gpus:
-            cards = min(len(self._ranks), max(hardware.gpus, setup.least_gpus(plan.roles)))
-            mixes = {tuple(self._ranks[card::cards]) for card in range(cards)}
+            gpus = min(len(self._ranks), max(hardware.gpus, setup.least_gpus(plan.roles)))
+            mixes = {tuple(self._ranks[gpu::gpus]) for gpu in range(gpus)}
             self._tenants = [Counter(mix) for mix in sorted(mixes)]
             self._usable_bytes = int(hardware.gpu_bytes * setup.engine.gpu_memory_utilization)
             self._other_bytes, self._pool_share = 0, 1.0

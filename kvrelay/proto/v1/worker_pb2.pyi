@@ -147,19 +147,19 @@ class Open(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROUTER_ID_FIELD_NUMBER: _builtins.int
-    PULSE_S_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_S_FIELD_NUMBER: _builtins.int
     router_id: _builtins.str
-    pulse_s: _builtins.float
+    heartbeat_s: _builtins.float
     """how often the router wants a sign of life"""
     def __init__(
         self,
         *,
         router_id: _builtins.str = ...,
-        pulse_s: _builtins.float = ...,
+        heartbeat_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pulse_s", b"pulse_s", "router_id", b"router_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_s", b"heartbeat_s", "router_id", b"router_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -212,11 +212,11 @@ class Report(_message.Message):
     EXPECTING_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     ABANDONED_FIELD_NUMBER: _builtins.int
-    PULSE_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
-    pulse: _builtins.bool
-    """the engine is idle, or has got on since the last pulse"""
+    heartbeat: _builtins.bool
+    """the engine is idle, or has got on since the last heartbeat"""
     draining: _builtins.bool
     """it will exit, and wants no more requests"""
     @_builtins.property
@@ -244,13 +244,13 @@ class Report(_message.Message):
         expecting: _abc.Iterable[_builtins.str] | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
         abandoned: _abc.Iterable[_builtins.str] | None = ...,
-        pulse: _builtins.bool = ...,
+        heartbeat: _builtins.bool = ...,
         draining: _builtins.bool = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "outputs", b"outputs", "pulse", b"pulse", "released", b"released", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "released", b"released", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -433,11 +433,11 @@ class Welcome(_message.Message):
 
     RANKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]: ...
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemoteEndpoint]: ...
     def __init__(
         self,
         *,
-        ranks: _abc.Iterable[Global___Endpoint] | None = ...,
+        ranks: _abc.Iterable[Global___RemoteEndpoint] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -448,7 +448,7 @@ class Welcome(_message.Message):
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
 
 @_typing.final
-class Endpoint(_message.Message):
+class RemoteEndpoint(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -471,7 +471,7 @@ class Endpoint(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+Global___RemoteEndpoint: _TypeAlias = RemoteEndpoint  # noqa: Y015
 
 @_typing.final
 class Region(_message.Message):
@@ -480,11 +480,11 @@ class Region(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     PAGE_BYTES_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
-    CARD_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     address: _builtins.int
     page_bytes: _builtins.int
     pages: _builtins.int
-    card: _builtins.int
+    gpu: _builtins.int
     """The GPU that it lies on. Unset for host memory."""
     def __init__(
         self,
@@ -492,15 +492,15 @@ class Region(_message.Message):
         address: _builtins.int = ...,
         page_bytes: _builtins.int = ...,
         pages: _builtins.int = ...,
-        card: _builtins.int | None = ...,
+        gpu: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_card", b"_card", "card", b"card"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_card", b"_card", "address", b"address", "card", b"card", "page_bytes", b"page_bytes", "pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "page_bytes", b"page_bytes", "pages", b"pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__card: _TypeAlias = _typing.Literal["card"]  # noqa: Y015
-    _WhichOneofArgType__card: _TypeAlias = _typing.Literal["_card", b"_card"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__card) -> _WhichOneofReturnType__card | None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
 
 Global___Region: _TypeAlias = Region  # noqa: Y015
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 
 from kvrelay.services.worker.processes import has_exited
-from kvrelay.services.worker.ranks.parts import Inlets
+from kvrelay.services.worker.ranks.parts import KvEndpoints
 
 EXIT_POLL_S = 0.5
 EXIT_GRACE_S = 2.0  # bytes in a socket's buffers can outlive their writer
@@ -14,14 +14,14 @@ MAX_COVERED_WINDOWS = 128  # each takes no memory, but as much address space as 
 
 
 class Windows:
-    def __init__(self, inlet: Inlets, drain: Callable[[str], None]) -> None:
-        self._inlet = inlet
+    def __init__(self, kv_endpoint: KvEndpoints, drain: Callable[[str], None]) -> None:
+        self._kv_endpoint = kv_endpoint
         self._drain = drain
         self._covered = 0
 
     async def check_queue(self, writer: str) -> bool:
         """For when a writer is lost in a handoff. Returns whether others can still write."""
-        if is_blocked := await self._inlet.is_blocked():
+        if is_blocked := await self._kv_endpoint.is_blocked():
             self._drain(
                 f"{writer} was lost in the middle of a write, and has blocked UCX's shared queue. "
                 "Only a restart clears it."
@@ -44,5 +44,5 @@ class Windows:
             await asyncio.sleep(EXIT_POLL_S)
         await asyncio.sleep(EXIT_GRACE_S)
         if await self.check_queue(writer):  # which also shows that its last entries were read
-            await self._inlet.release(epoch)
+            await self._kv_endpoint.release(epoch)
             self._covered -= 1

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 import psutil
 
-from kvrelay.engine.batch import Plan, Results
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.batch import ScheduledBatch, StepResults
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.request import Output
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.receiver import Receiver, State
@@ -22,7 +22,7 @@ from kvrelay.services.runtime.streams import Outbox, converse
 from kvrelay.services.worker import handoff_wire, wire
 from kvrelay.services.worker.load import Engine
 from kvrelay.services.worker.processes import find_process, has_exited
-from kvrelay.services.worker.ranks.parts import Inlets
+from kvrelay.services.worker.ranks.parts import KvEndpoints
 from kvrelay.services.worker.session import RouterSession
 from kvrelay.services.worker.worker import Worker
 
@@ -38,12 +38,16 @@ class _Link:
 
 class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
     def __init__(
-        self, engine: Engine, inlet: Inlets | None, hang_timeout_s: float, max_quarantine: float
+        self,
+        engine: Engine,
+        kv_endpoint: KvEndpoints | None,
+        hang_timeout_s: float,
+        max_quarantine: float,
     ) -> None:
         """Without an inlet, it takes no KV and computes every prompt itself."""
         super().__init__(engine, hang_timeout_s)
-        self._inlet = inlet
-        self._windows = Windows(inlet, self.drain) if inlet else None
+        self._kv_endpoint = kv_endpoint
+        self._windows = Windows(kv_endpoint, self.drain) if kv_endpoint else None
         self._max_quarantine = max_quarantine
         self._receiver = Receiver(engine.scheduler, self, drain_timeout_s=hang_timeout_s / 2)
         self._links: dict[str, _Link] = {}  # by prefill worker
@@ -68,7 +72,7 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
         elif self.session_of(command.cancel, close=True):
             self._receiver.cancel(command.cancel)
 
-    def complete(self, plan: Plan, results: Results) -> None:
+    def complete(self, plan: ScheduledBatch, results: StepResults) -> None:
         for output in self.engine.scheduler.complete(plan, results):
             self.deliver(output)
 
@@ -78,7 +82,7 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
     def describe_handoffs(self, status: inference_pb2.WorkerInfo) -> None:
         awaited = (State.EXPECTED, State.QUEUED, State.WRITING)
         status.waiting += sum(h.state in awaited for h in self._receiver.handoffs.values())
-        status.transfer.backend = "nixl" if self._inlet else "none"
+        status.transfer.backend = "nixl" if self._kv_endpoint else "none"
         status.transfer.bytes_received = self._receiver.bytes_received
         status.transfer.fences = self._fences
 
@@ -97,9 +101,9 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
             if timing:
                 session.report().timings.append(timing)
 
-    def landed(self, slots: Sequence[Slot]) -> None:
-        assert self._inlet is not None
-        self._inlet.after_commit(slots)
+    def landed(self, slots: Sequence[PageRef]) -> None:
+        assert self._kv_endpoint is not None
+        self._kv_endpoint.after_commit(slots)
 
     def give_back(self, request_id: str) -> None:
         if session := self.session_of(request_id, close=True):
@@ -107,15 +111,15 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
 
     def distrust(self, writer: str, epoch: int) -> None:
         link = self._links.get(writer)
-        if link and link.epoch == epoch and self._inlet and self._inlet.fences:
+        if link and link.epoch == epoch and self._kv_endpoint and self._kv_endpoint.fences:
             link.ending.set()
 
     def tick(self, now_s: float) -> None:
         self._receiver.tick(now_s)
         if self._receiver.handoffs:  # an idle worker has nothing to publish
             self.changed()
-        if self._inlet:
-            self._inlet.sweep()
+        if self._kv_endpoint:
+            self._kv_endpoint.sweep()
         share = max(len(p.quarantined) / p.total for p in self.engine.scheduler.cache.pools)
         if share <= self._max_quarantine:
             self._under_cap_at_s = now_s
@@ -145,13 +149,13 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
         context: Any,
         ending: asyncio.Event,
     ) -> None:
-        assert self._inlet is not None
+        assert self._kv_endpoint is not None
         writer, process = hello.sender_id, find_process(hello.pid, hello.process_table)
         if last := self._links.get(writer):  # it broke, and that has not been seen here
             self._end_link(writer, last)
         self._links[writer] = link = _Link(ending)
         link.epoch = self._receiver.link_opened(writer)
-        endpoints = await self._inlet.open(link.epoch)
+        endpoints = await self._kv_endpoint.open(link.epoch)
 
         def handle(message: worker_pb2.ToReceiver) -> None:
             if self._links.get(writer) is link:
@@ -184,7 +188,7 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
             self.changed()
 
     def _refusal(self, hello: worker_pb2.Hello) -> str:
-        if self._inlet is None:
+        if self._kv_endpoint is None:
             return f"{self.id} was started with --colocated"
         if hello.receiver_id != self.id:
             return f"{hello.receiver_id} is gone, and {self.id} has its address"
@@ -196,17 +200,17 @@ class DecodeWorker(Worker, worker_pb2_grpc.HandoffServicer):
 
     async def _cut_off(self, writer: str, epoch: int, process: psutil.Process | None) -> None:
         """Frees an ended link's pages as soon as its writer cannot touch them, if that is ever."""
-        assert self._inlet is not None and self._windows is not None
+        assert self._kv_endpoint is not None and self._windows is not None
         pages = self._quarantined_pages(epoch)
-        if self._inlet.fences:
-            await self._inlet.fence(epoch)
+        if self._kv_endpoint.fences:
+            await self._kv_endpoint.fence(epoch)
             if pages:
                 self._fences += 1
                 logger.warning("Fenced %s in a handoff, and took back %d pages.", writer, pages)
             if self._quarantined_pages(epoch):
                 self.tasks.create_task(self._windows.release_after_exit(epoch, writer, process))
             else:  # the writer has answered for every page that it was granted
-                await self._inlet.release(epoch)
+                await self._kv_endpoint.release(epoch)
         else:
             if pages:
                 logger.warning("Lost %s in a handoff. %d pages are quarantined.", writer, pages)

@@ -19,7 +19,7 @@ from kvrelay.services.gateway.bodies import Body, read_body
 from kvrelay.services.gateway.budget import Budget
 from kvrelay.services.gateway.logprobs import Json
 from kvrelay.services.gateway.relay import relay
-from kvrelay.services.gateway.responses import ChatShape, CompletionShape, Shape
+from kvrelay.services.gateway.responses import ChatFormatter, CompletionFormatter, ResponseFormatter
 from kvrelay.services.gateway.tokenizing import Call, Tokenizing
 from kvrelay.services.gateway.upstream import QUERY_TIMEOUT_S, Upstream
 from kvrelay.services.gateway.writer import WrittenResponse
@@ -53,9 +53,9 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
     async def generate(
         http: Request,
         kind: type[requests.ChatRequest | requests.CompletionRequest],
-        shape_kind: type[Shape],
+        shape_kind: type[ResponseFormatter],
     ) -> Response:
-        def translate(raw: bytearray) -> tuple[inference_pb2.GenerateRequest, Shape]:
+        def translate(raw: bytearray) -> tuple[inference_pb2.GenerateRequest, ResponseFormatter]:
             body = kind.parse(raw)
             request = body.to_proto()
             own_id = not (http.scope["request_id_given"] or body.request_id)
@@ -79,11 +79,11 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await generate(http, requests.ChatRequest, ChatShape)
+        return await generate(http, requests.ChatRequest, ChatFormatter)
 
     @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return await generate(http, requests.CompletionRequest, CompletionShape)
+        return await generate(http, requests.CompletionRequest, CompletionFormatter)
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:

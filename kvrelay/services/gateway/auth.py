@@ -15,7 +15,7 @@ _OPEN = (*PROBES, "/", "")  # the page holds no data, and asks for the key itsel
 _USABLE_ID = re.compile(rb"[!-~]{1,256}")
 
 
-class Guard:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, origins: OriginCheck) -> None:
         self._app = app
         self._origins = origins

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from kvrelay.config.api import GatewayOptions
 from kvrelay.directory import schema
 from kvrelay.services.gateway.app import create_app
-from kvrelay.services.gateway.auth import Guard
+from kvrelay.services.gateway.auth import AuthMiddleware
 from kvrelay.services.gateway.budget import return_freed_memory
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
 from kvrelay.services.gateway.copies import Copies
@@ -78,7 +78,7 @@ async def run_gateway(
     redis = await schema.connect(redis_url) if redis_url else None
     upstream = Upstream(f"unix:{tls.router_socket}" if tls.router_socket else router, redis)
     app = CORSMiddleware(  # around the guard, because a browser's preflight carries no key
-        Guard(create_app(upstream, options), OriginCheck(host, options)),
+        AuthMiddleware(create_app(upstream, options), OriginCheck(host, options)),
         allow_origins=json.loads(options.allowed_origins),
         allow_methods=json.loads(options.allowed_methods),
         allow_headers=json.loads(options.allowed_headers),

@@ -11,7 +11,7 @@ from kvrelay.services.gateway import encoding, failures
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.gateway.held import HeldChoice
 from kvrelay.services.gateway.logprobs import Json
-from kvrelay.services.gateway.responses import Piece, Shape, Usage, usage_of
+from kvrelay.services.gateway.responses import Piece, ResponseFormatter, Usage, usage_of
 from kvrelay.services.gateway.writer import Writer
 
 _SSE_HEADERS = [
@@ -23,7 +23,9 @@ _PARSED_FACTOR = 4  # about how much larger logprobs are as messages than in the
 _CUT_OFF = "The router ended the stream early."
 
 
-async def relay(pieces: AsyncGenerator[Piece, None], shape: Shape, writer: Writer) -> None:
+async def relay(
+    pieces: AsyncGenerator[Piece, None], shape: ResponseFormatter, writer: Writer
+) -> None:
     """Sends no status before the first token, so that a refusal is never a 200."""
     try:
         if shape.options.stream:
@@ -34,7 +36,9 @@ async def relay(pieces: AsyncGenerator[Piece, None], shape: Shape, writer: Write
         await pieces.aclose()
 
 
-async def _send_events(pieces: AsyncIterator[Piece], shape: Shape, writer: Writer) -> None:
+async def _send_events(
+    pieces: AsyncIterator[Piece], shape: ResponseFormatter, writer: Writer
+) -> None:
     usages: dict[int, Usage] = {}  # of the choices that have ended
     try:
         while True:
@@ -66,7 +70,9 @@ async def _send_events(pieces: AsyncIterator[Piece], shape: Shape, writer: Write
     await writer.write(body + b"data: [DONE]\n\n", more=False)
 
 
-async def _send_whole(pieces: AsyncIterator[Piece], shape: Shape, writer: Writer) -> None:
+async def _send_whole(
+    pieces: AsyncIterator[Piece], shape: ResponseFormatter, writer: Writer
+) -> None:
     choices: dict[int, HeldChoice] = defaultdict(HeldChoice)
     open_choices = shape.options.choices
     largest_bytes = 0

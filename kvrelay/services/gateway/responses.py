@@ -24,7 +24,7 @@ _FINISH_REASONS = {
 }
 
 
-class Shape(ABC):
+class ResponseFormatter(ABC):
     prefix: str
     whole_object: str
     chunk_object: str
@@ -99,7 +99,7 @@ class Shape(ABC):
         """Returns the object in which facts about the prompt belong."""
 
 
-class CompletionShape(Shape):
+class CompletionFormatter(ResponseFormatter):
     prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -113,7 +113,7 @@ class CompletionShape(Shape):
         return choice
 
 
-class ChatShape(Shape):
+class ChatFormatter(ResponseFormatter):
     prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 

@@ -7,7 +7,7 @@ import time
 
 import grpc
 
-from kvrelay.engine.batch import Plan, Results
+from kvrelay.engine.batch import ScheduledBatch, StepResults
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.sender import Sender, State, Write
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
@@ -16,7 +16,7 @@ from kvrelay.services.runtime.streams import Outbox
 from kvrelay.services.worker import handoff_wire, wire
 from kvrelay.services.worker.load import Engine
 from kvrelay.services.worker.processes import process_table
-from kvrelay.services.worker.ranks.parts import Outlets
+from kvrelay.services.worker.ranks.parts import KvWriters
 from kvrelay.services.worker.session import RouterSession
 from kvrelay.services.worker.worker import Worker
 
@@ -28,14 +28,14 @@ logger = logging.getLogger(__name__)
 
 
 class PrefillWorker(Worker):
-    def __init__(self, engine: Engine, outlet: Outlets, hang_timeout_s: float) -> None:
+    def __init__(self, engine: Engine, kv_writer: KvWriters, hang_timeout_s: float) -> None:
         super().__init__(engine, hang_timeout_s)
         self._sender = Sender(engine.scheduler, self)
         self._links: dict[str, Outbox[worker_pb2.ToReceiver]] = {}  # by decode worker
         self._unreachable: set[str] = set()  # those of them that the last try did not reach
         self._writes: dict[Write, float] = {}  # in flight, each with the time when it is overdue
         self._now_s = 0.0
-        self._outlet = outlet
+        self._kv_writer = kv_writer
 
     def obey(self, session: RouterSession, command: worker_pb2.Command) -> None:
         if command.HasField("submit"):
@@ -52,7 +52,7 @@ class PrefillWorker(Worker):
         elif command.HasField("cancel"):
             self._sender.cancel(command.cancel)
 
-    def complete(self, plan: Plan, results: Results) -> None:
+    def complete(self, plan: ScheduledBatch, results: StepResults) -> None:
         self._sender.complete(plan, results)
 
     def advance_handoffs(self) -> None:
@@ -73,9 +73,9 @@ class PrefillWorker(Worker):
 
     def write(self, write: Write) -> None:
         self.stopwatch.write_began(write.request_id)
-        ended = asyncio.wrap_future(self._outlet.write(write))
+        ended = asyncio.wrap_future(self._kv_writer.write(write))
         ended.add_done_callback(lambda _: self._write_ended(write, ended.result()))
-        queued_bytes = sum(map(self._outlet.size_bytes, [*self._writes, write]))
+        queued_bytes = sum(map(self._kv_writer.size_bytes, [*self._writes, write]))
         patience_s = self.hang_timeout_s + queued_bytes / _SLOWEST_BYTES_PER_S
         self._writes[write] = self._now_s + patience_s
 
@@ -114,7 +114,7 @@ class PrefillWorker(Worker):
         while True:
             paired, refused = await self._follow_link(target, address)
             self._links.pop(target).close()
-            self._outlet.disconnect(target)
+            self._kv_writer.disconnect(target)
             self._sender.link_lost(target)
             self.changed()
             if paired:
@@ -139,7 +139,7 @@ class PrefillWorker(Worker):
                             paired = True
                             greeting.reschedule(None)
                             self._unreachable.discard(target)
-                            self._outlet.connect(
+                            self._kv_writer.connect(
                                 target, handoff_wire.decode_welcome(message.welcome)
                             )
                         else:

@@ -5,14 +5,14 @@ from typing import TypeAlias
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest, ParentRequest
-from kvrelay.services.router.worker_client import Peer
+from kvrelay.services.router.worker_client import WorkerClient
 from kvrelay.services.telemetry.timeline import Timeline
 
 # A finish reason by itself ends the choice without a further token.
 Event: TypeAlias = generation_pb2.Output | inference_pb2.FinishReason.ValueType
 
 
-class Choice(InFlightRequest[Peer]):
+class Choice(InFlightRequest[WorkerClient]):
     def __init__(self, message: generation_pb2.Request, parent: ParentRequest) -> None:
         super().__init__(
             request_id=message.id,
@@ -25,7 +25,9 @@ class Choice(InFlightRequest[Peer]):
         self.events = asyncio.Queue[Event | Exception]()
         self.timeline = Timeline(len(message.prompt))
 
-    def write_attempt(self, attempt: Attempt[Peer], message: generation_pb2.Request) -> None:
+    def write_attempt(
+        self, attempt: Attempt[WorkerClient], message: generation_pb2.Request
+    ) -> None:
         """Fills `message` with what this attempt asks of its workers."""
         message.CopyFrom(self.message)
         message.id = attempt.id

@@ -9,11 +9,11 @@ from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.choice import Choice, Event
 from kvrelay.services.router.frontend.input_processor import Admitted, off_the_loop
-from kvrelay.services.router.frontend.output_processor import Reply
+from kvrelay.services.router.frontend.output_processor import OutputProcessor
 from kvrelay.services.router.grpc.readers import Response, Send
 from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.telemetry.monitor import Call
 
 Admit = Callable[[], Awaitable[tuple[Admitted, ParentRequest]]]
@@ -30,7 +30,9 @@ _NO_TOKEN = (
 
 
 class Generation:
-    def __init__(self, admitted: Admitted, parent: ParentRequest, fleet: Fleet, call: Call) -> None:
+    def __init__(
+        self, admitted: Admitted, parent: ParentRequest, fleet: WorkerClients, call: Call
+    ) -> None:
         self.id = admitted.given.request_id or admitted.prompts[0].request.id
         self._choice_count = admitted.n * len(admitted.prompts)
         self.open_choices = self._choice_count
@@ -96,7 +98,7 @@ class Generation:
     async def _run_choice(self, index: int, send: Send, start_siblings: Callable[[], None]) -> None:
         admitted = self._admitted
         prompt = admitted.prompts[index // admitted.n]
-        reply = Reply(admitted, prompt)
+        reply = OutputProcessor(admitted, prompt)
         name = admitted.given.model or admitted.model.info.name
         response = Response(request_id=self.id, index=index, model=name)
         choice = await self._submit(prompt.request, sibling=index % admitted.n)

@@ -15,7 +15,7 @@ from kvrelay.proto.v1 import metrics_pb2_grpc
 from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.grpc.public import PublicServices
 from kvrelay.services.router.grpc.scrape import MetricsService
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import open_server
 from kvrelay.services.telemetry.monitor import Monitor
@@ -42,7 +42,7 @@ async def run_router(
     directory = DirectoryView(redis) if redis else None
 
     async with asyncio.TaskGroup() as tasks:
-        fleet = Fleet(router_id, workers, directory, tasks, routing, hang_timeout_s)
+        fleet = WorkerClients(router_id, workers, directory, tasks, routing, hang_timeout_s)
         public = PublicServices(server, fleet, requests, monitor)
         metrics = MetricsService(router_id, fleet)
         metrics_pb2_grpc.add_MetricsServicer_to_server(metrics, server)

@@ -5,9 +5,9 @@ from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 from kvrelay.services.router.choice import Choice
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt
-from kvrelay.services.router.worker_client import Peer
+from kvrelay.services.router.worker_client import WorkerClient
 
-PeerDispatcher = Dispatcher[Peer, Choice]
+PeerDispatcher = Dispatcher[WorkerClient, Choice]
 
 _FINISHES = {
     inference_pb2.FINISH_REASON_STOP: Finish.STOP,
@@ -18,7 +18,7 @@ _FINISHES = {
 class Transport:
     """The dispatcher's port."""
 
-    def submit_to_decode(self, request: Choice, attempt: Attempt[Peer]) -> None:
+    def submit_to_decode(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
@@ -26,7 +26,7 @@ class Transport:
         command.submit.load = 1
         attempt.decode.commands.put(command)
 
-    def submit_to_prefill(self, request: Choice, attempt: Attempt[Peer]) -> None:
+    def submit_to_prefill(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
         assert attempt.prefill is not None
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
@@ -35,7 +35,7 @@ class Transport:
         command.submit.load = attempt.prefill_tokens
         attempt.prefill.commands.put(command)
 
-    def cancel(self, worker: Peer, attempt_id: str) -> None:
+    def cancel(self, worker: WorkerClient, attempt_id: str) -> None:
         worker.commands.put(worker_pb2.Command(cancel=attempt_id))
 
     def fail(self, request: Choice, error: Exception) -> None:
@@ -45,7 +45,9 @@ class Transport:
         request.events.put_nowait(inference_pb2.FINISH_REASON_LENGTH)
 
 
-def read_report(dispatcher: PeerDispatcher, worker: Peer, report: worker_pb2.Report) -> None:
+def read_report(
+    dispatcher: PeerDispatcher, worker: WorkerClient, report: worker_pb2.Report
+) -> None:
     for attempt_id in report.expecting:
         if choice := dispatcher.request_of(attempt_id):
             dispatcher.on_expecting(choice)
@@ -64,7 +66,7 @@ def read_report(dispatcher: PeerDispatcher, worker: Peer, report: worker_pb2.Rep
 
 
 def _read_output(
-    dispatcher: PeerDispatcher, worker: Peer, choice: Choice, output: generation_pb2.Output
+    dispatcher: PeerDispatcher, worker: WorkerClient, choice: Choice, output: generation_pb2.Output
 ) -> None:
     if not output.error:
         finish = _FINISHES.get(output.finish_reason)

@@ -12,7 +12,7 @@ from kvrelay.services.runtime.streams import Outbox
 _STATUS_TIMEOUT_S = 2.0
 
 
-class Peer(WorkerState):
+class WorkerClient(WorkerState):
     """One session with one incarnation of a worker."""
 
     def __init__(

@@ -21,7 +21,7 @@ from kvrelay.services.router.grpc.readers import Readers
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.transport import PeerDispatcher, Transport, read_report
-from kvrelay.services.router.worker_client import Peer
+from kvrelay.services.router.worker_client import WorkerClient
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
 from kvrelay.services.runtime.network import open_channel
 from kvrelay.services.runtime.ticks import ticks
@@ -33,7 +33,7 @@ _DIRECTORY_LAG_S = 10.0  # A queued prompt is listed only once it has been compu
 logger = logging.getLogger(__name__)
 
 
-class Fleet:
+class WorkerClients:
     def __init__(
         self,
         router_id: str,
@@ -44,9 +44,9 @@ class Fleet:
         hang_timeout_s: float,
     ) -> None:
         self.directory = directory
-        self.peers: dict[str, Peer] = {}  # These are by address, and include the lost ones.
+        self.peers: dict[str, WorkerClient] = {}  # These are by address, and include the lost ones.
         self.on_serving: Callable[[bool], object] = lambda serving: None
-        self.registry = WorkerRegistry[Peer](
+        self.registry = WorkerRegistry[WorkerClient](
             options.recovery_timeout, has_listed_workers=bool(addresses)
         )
         self._placer = Placer(
@@ -62,7 +62,7 @@ class Fleet:
         self._hang_timeout_s = hang_timeout_s
         self._crash_timeout_s = min(options.crash_timeout, hang_timeout_s)
         self._first_tries: dict[str, asyncio.Event] = {}  # by each address that is being followed
-        self._hang_up: dict[Peer, asyncio.Timeout] = {}
+        self._hang_up: dict[WorkerClient, asyncio.Timeout] = {}
         self._models = WeakValueDictionary[tuple[bytes, str], ServedModel]()
         self._fetching_model = asyncio.Lock()
         self._announced_model: ServedModel | None = None
@@ -126,10 +126,12 @@ class Fleet:
 
     async def _converse(self, address: str, stub: "worker_pb2_grpc.WorkerAsyncStub") -> None:
         description = await stub.Describe(worker_pb2.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
-        peer = Peer(address, description, stub, is_listed=address in self._addresses)
+        peer = WorkerClient(address, description, stub, is_listed=address in self._addresses)
         if peer.role == "decode" and peer.fingerprint.get("protocol") == PROTOCOL_VERSION:
             peer.model = await self._model_of(peer)
-        opening = worker_pb2.Open(router_id=self._router_id, pulse_s=self._crash_timeout_s / 2.5)
+        opening = worker_pb2.Open(
+            router_id=self._router_id, heartbeat_s=self._crash_timeout_s / 2.5
+        )
         peer.commands.put(worker_pb2.Command(open=opening))
         peer.heard_at_s = self.dispatcher.now_s
         try:
@@ -140,11 +142,11 @@ class Fleet:
             self._hang_up.pop(peer, None)
             peer.commands.close()
 
-    def _hear(self, peer: Peer, report: worker_pb2.Report) -> None:
+    def _hear(self, peer: WorkerClient, report: worker_pb2.Report) -> None:
         begins_to_drain = report.draining and not peer.draining
         peer.draining |= report.draining
         speaks_again = False
-        if report.pulse or report.outputs:
+        if report.heartbeat or report.outputs:
             speaks_again = peer.silent
             peer.silent = False
             peer.heard_at_s = self.dispatcher.now_s
@@ -155,7 +157,7 @@ class Fleet:
             self._announce()
         read_report(self.dispatcher, peer, report)
 
-    def _join(self, peer: Peer) -> None:
+    def _join(self, peer: WorkerClient) -> None:
         logger.info("Connected to %s at %s", peer.id, peer.address)
         peer.connected = True
         self.peers[peer.address] = peer
@@ -165,7 +167,7 @@ class Fleet:
         self.dispatcher.on_worker_joined(peer)
         self._announce()
 
-    def _lose(self, peer: Peer, reason: str) -> None:
+    def _lose(self, peer: WorkerClient, reason: str) -> None:
         if peer.draining:
             logger.info("%s has left", peer.id)
         else:
@@ -214,7 +216,7 @@ class Fleet:
             for peer in self.peers.values():
                 peer.other_load = 0  # The other routers' load is out of date.
 
-    async def _model_of(self, peer: Peer) -> ServedModel:
+    async def _model_of(self, peer: WorkerClient) -> ServedModel:
         """Workers with the same model and settings share one copy of its tokenizer."""
         key = (peer.identity, peer.settings.digest)
         async with self._fetching_model:

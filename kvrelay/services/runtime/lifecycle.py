@@ -75,9 +75,9 @@ class Reporter(logging.Handler):
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, StartError):
-            logs.last_words(cause := str(error))
+            logs.fatal_log(cause := str(error))
         else:
-            logs.last_words(cause := root_cause(error), error)
+            logs.fatal_log(cause := root_cause(error), error)
         self._send("failed", cause)
         self.on_failure(cause)
         if self._fd < 0:

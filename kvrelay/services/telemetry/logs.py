@@ -38,7 +38,7 @@ def configure(service: str, log_format: str) -> None:
     logging.getLogger("kvrelay").setLevel(logging.INFO)
 
 
-def last_words(cause: str, trace: BaseException | None = None) -> None:
+def fatal_log(cause: str, trace: BaseException | None = None) -> None:
     """Says why the process ends."""
     if any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers):
         logging.root.critical("%s", cause, exc_info=trace)

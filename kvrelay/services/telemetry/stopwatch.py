@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from kvrelay.engine.batch import Plan
+from kvrelay.engine.batch import ScheduledBatch
 from kvrelay.proto.v1 import worker_pb2
 
 
@@ -31,11 +31,11 @@ class Stopwatch:
     def close(self, request_id: str) -> None:
         self._prompts.pop(request_id, None)
 
-    def step_began(self, plan: Plan) -> None:
+    def step_began(self, plan: ScheduledBatch) -> None:
         for prompt in self._among(plan):
             prompt.began_s = prompt.began_s or monotonic()
 
-    def step_ended(self, plan: Plan) -> None:
+    def step_ended(self, plan: ScheduledBatch) -> None:
         for prompt in self._among(plan):
             prompt.computed_s = monotonic()
 
@@ -69,7 +69,7 @@ class Stopwatch:
             size_bytes=prompt.size_bytes,
         )
 
-    def _among(self, plan: Plan) -> list[_Prompt]:
+    def _among(self, plan: ScheduledBatch) -> list[_Prompt]:
         if not self._prompts:
             return []
         return [p for chunk in plan if (p := self._prompts.get(chunk.request_id))]

@@ -8,24 +8,24 @@ from kvrelay.engine.sampling.masks import Masks
 from kvrelay.errors import StartError
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.choice import INTERPRETER, TRITON, open_backend, use_interpreter
-from kvrelay.kvtransfer.nixl.registered_memory import Exposure, why_unregistrable
+from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory, why_unregistrable
 from kvrelay.preflight.memory.host import GIB, host_memory
 
 logger = logging.getLogger(__name__)
 
 
 def open_runner(
-    kernels: str, program: Program, options: EngineOptions, masks: Masks | None, card: int = 0
+    kernels: str, program: Program, options: EngineOptions, masks: Masks | None, gpu: int = 0
 ) -> Runner:
     if kernels not in (TRITON, INTERPRETER):
         return Runner(open_backend(kernels, program), masks)
     if kernels == INTERPRETER:
         use_interpreter()
     from kvrelay.engine.runner.device_runner import DeviceRunner
-    from kvrelay.kernels.cuda.opening import Placement, open_triton
+    from kvrelay.kernels.cuda.opening import GpuSettings, open_triton
 
-    placement = Placement(
-        card if kernels == TRITON else None,
+    placement = GpuSettings(
+        gpu if kernels == TRITON else None,
         options.max_num_seqs,
         graphs=not options.enforce_eager,
         offload_bytes=int(options.cpu_offload_gb * GIB),
@@ -36,10 +36,10 @@ def open_runner(
     return runner
 
 
-def expose(name: str, runner: Runner, ranks: int, *, loopback: bool) -> Exposure:
+def register_memory(name: str, runner: Runner, ranks: int, *, loopback: bool) -> RegisteredMemory:
     """To be called on the thread that will register the pools. All ranks may share this host."""
-    if runner.pools[0].card is None:
-        return Exposure(runner.pools)
+    if runner.pools[0].gpu is None:
+        return RegisteredMemory(runner.pools)
     from kvrelay.engine.runner.device_runner import DeviceRunner
     from kvrelay.kvtransfer.nixl.staging import Staging
 
@@ -47,7 +47,7 @@ def expose(name: str, runner: Runner, ranks: int, *, loopback: bool) -> Exposure
     device = runner.backend.device
     device.enter()
     if not (cause := why_unregistrable(name, runner.pools, loopback=loopback)):
-        return Exposure(runner.pools, before_write=lambda _: device.enter())
+        return RegisteredMemory(runner.pools, before_write=lambda _: device.enter())
 
     problem = f"UCX cannot register GPU memory ({cause}), so KV goes through pinned host memory"
     size_bytes = ranks * sum(pool.page_bytes * pool.pages for pool in runner.pools)
@@ -58,4 +58,4 @@ def expose(name: str, runner: Runner, ranks: int, *, loopback: bool) -> Exposure
         )
     logger.warning("%s: %.1f GiB of it, and two more copies a page.", problem, size_bytes / GIB)
     staging = Staging(runner)
-    return Exposure(staging.pools, staging.before_write, staging.after_commit)
+    return RegisteredMemory(staging.pools, staging.before_write, staging.after_commit)

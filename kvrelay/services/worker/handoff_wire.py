@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import assert_never
 
-from kvrelay.engine.cache.kv_cache import Slot
+from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kvtransfer import messages
-from kvrelay.kvtransfer.nixl.agent import Endpoint, Region
+from kvrelay.kvtransfer.nixl.agent import Region, RemoteEndpoint
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.worker.wire import decode_token, encode_token
 
@@ -62,11 +62,11 @@ def decode_to_sender(message: worker_pb2.ToSender) -> messages.ToSender:
         return messages.Abort(message.request_id)
     grant = message.grant
     return messages.Grant(
-        message.request_id, tuple(map(Slot, grant.groups, grant.places, grant.pages))
+        message.request_id, tuple(map(PageRef, grant.groups, grant.places, grant.pages))
     )
 
 
-def encode_welcome(endpoints: Sequence[Endpoint]) -> worker_pb2.ToSender:
+def encode_welcome(endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
     message = worker_pb2.ToSender()
     for endpoint in endpoints:
         regions = [worker_pb2.Region(**asdict(region)) for region in endpoint.regions]
@@ -76,9 +76,12 @@ def encode_welcome(endpoints: Sequence[Endpoint]) -> worker_pb2.ToSender:
     return message
 
 
-def decode_welcome(welcome: worker_pb2.Welcome) -> list[Endpoint]:
+def decode_welcome(welcome: worker_pb2.Welcome) -> list[RemoteEndpoint]:
     def region(sent: worker_pb2.Region) -> Region:
-        card = sent.card if sent.HasField("card") else None
-        return Region(sent.address, sent.page_bytes, sent.pages, card)
+        gpu = sent.gpu if sent.HasField("gpu") else None
+        return Region(sent.address, sent.page_bytes, sent.pages, gpu)
 
-    return [Endpoint(r.name, r.nixl_metadata, tuple(map(region, r.regions))) for r in welcome.ranks]
+    return [
+        RemoteEndpoint(r.name, r.nixl_metadata, tuple(map(region, r.regions)))
+        for r in welcome.ranks
+    ]

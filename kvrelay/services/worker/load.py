@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 from kvrelay.config.api import TextOptions
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.speculation import read_lookup
+from kvrelay.config.speculation import read_ngram_config
 from kvrelay.engine import fairness
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.sampling.masks import Masks
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.spec_decode.ngram import Lookup
+from kvrelay.engine.spec_decode.ngram import NgramConfig
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.choice import NATIVE, REFERENCE, SLOW_PATH_NOTICE, TRITON, choose_kernels
-from kvrelay.kernels.cuda.gpus import visible_cards
+from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.kvtransfer.reshard import Heads, heads_of
 from kvrelay.models.files import (
     REVISION_OF_A_FOLDER,
@@ -35,7 +35,7 @@ from kvrelay.proto.v1 import generation_pb2, worker_pb2
 from kvrelay.services.runtime import fingerprint
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.devices import open_runner
-from kvrelay.services.worker.ranks.executor import Crew
+from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import Runners
 from kvrelay.services.worker.text_files import describe_text, named, settings_digest
 from kvrelay.text.tokenizer_files import read_tokenizer
@@ -60,12 +60,12 @@ def load_engine(
     options: EngineOptions,
     text: TextOptions,
     reporter: Reporter,
-    crew: Crew,
+    executor: Executor,
     *,
     shared_pools: bool = False,
 ) -> Engine:
     """On every rank. `shared_pools` puts each host pool in a memfd, to be mapped again."""
-    kernels, split = choose_kernels(options.kernels, options.device), crew.split
+    kernels, shard = choose_kernels(options.kernels, options.device), executor.shard
     if kernels == REFERENCE:
         logger.warning(SLOW_PATH_NOTICE if options.kernels == "auto" else "Using the slow path.")
     if options.asks_for_float16 and options.storage_dtype != "float16":
@@ -74,16 +74,16 @@ def load_engine(
     commit = commit_of(source, folder)
     if options.revision and commit is None and options.revision != folder.name:
         logger.warning(REVISION_OF_A_FOLDER)
-    if len(commits := sorted(set(filter(None, crew.gather(commit))))) > 1:
+    if len(commits := sorted(set(filter(None, executor.gather(commit))))) > 1:
         raise StartError(
             f"The ranks fetched different commits of {source}: {', '.join(commits)}. "
             "Give them all one with --revision."
         )
     whole = describe_model(folder, options.config_overrides)
-    model = whole.on_rank(split)
+    model = whole.on_rank(shard)
     tokenizer = read_tokenizer(model.folder, source if options.trust_remote_code else None)
     info, text_files = describe_text(model, tokenizer, named(text, source))
-    hosts = len(set(crew.gather(socket.gethostname())))
+    hosts = len(set(executor.gather(socket.gethostname())))
     if not options.dummy and needs_download(source, model.folder):
         declared = open_weights(model, options.method, dummy=True)
         size_worker(model, options, declared, hosts)  # or they are not worth fetching
@@ -96,17 +96,17 @@ def load_engine(
         identity["kv_scales"] = fingerprint.short_hash(weights.all_kv_scales().tobytes().hex())
     shared = identity | {  # or their collectives would not match
         "kernels": kernels,
-        "expert_parallel": str(split.expert_parallel),
+        "expert_parallel": str(shard.expert_parallel),
         "enforce_eager": str(options.enforce_eager),
         "max_num_seqs": str(options.max_num_seqs),
     }
-    for rank, theirs in enumerate(crew.gather(shared)):
+    for rank, theirs in enumerate(executor.gather(shared)):
         if differing := fingerprint.difference(shared, theirs):
-            raise StartError(f"Ranks {split.rank} and {rank} differ in {differing}.")
-    memory = crew.gather(None if split.rank else size_worker(model, options, weights, hosts))[0]
+            raise StartError(f"Ranks {shard.rank} and {rank} differ in {differing}.")
+    memory = executor.gather(None if shard.rank else size_worker(model, options, weights, hosts))[0]
     assert memory
 
-    step_tokens = crew.gather(min(options.step_tokens, memory.kv_cache_tokens))[0]
+    step_tokens = executor.gather(min(options.step_tokens, memory.kv_cache_tokens))[0]
     settings = Settings(
         options.storage_dtype,
         options.kv_dtype,
@@ -116,33 +116,35 @@ def load_engine(
         len(os.sched_getaffinity(0)),
         shared_pools,
     )
-    program = Program(model.graph, model.layout, weights, settings, crew.ranks)
+    program = Program(model.graph, model.layout, weights, settings, executor.ranks)
     masks = Masks(text_files.tokenizer_json, model.config.vocab_size, info.eos_token_ids)
-    runner = Runners(crew, open_runner(kernels, program, options, masks, crew.card))
+    runner = Runners(executor, open_runner(kernels, program, options, masks, executor.gpu))
 
-    digest = sum(crew.gather(weights.digest_share(split.rank, split.size)))
+    digest = sum(executor.gather(weights.digest_share(shard.rank, shard.size)))
     identity["weights"] = fingerprint.short_hash(str(digest))
     seed = fingerprint.key_seed(identity)
     cache = KvCache(model.layout.groups, memory.pages, seed, reuse=options.enable_prefix_caching)
     info.max_model_len, info.dtype = memory.context_tokens, options.storage_dtype
     description = worker_pb2.Description(
-        id=crew.gather(f"{role}-{secrets.token_hex(6)}")[0],  # names this incarnation, for NIXL too
+        id=executor.gather(f"{role}-{secrets.token_hex(6)}")[
+            0
+        ],  # names this incarnation, for NIXL too
         role=role,
         pid=os.getpid(),
         fingerprint=identity,
         model=info,
         cache_pages=cache.pools[0].total if options.enable_prefix_caching else 0,
-        ranks=split.size,
+        ranks=shard.size,
         settings_digest=settings_digest(info, text_files),
-        arithmetic=_arithmetic(kernels, crew),
+        arithmetic=_arithmetic(kernels, executor),
     )
-    runs_ahead = runner.depth > 1
+    overlap_scheduling = runner.depth > 1
     lookup = _lookup(options, model) if role == "decode" else None
     scheduler = Scheduler(
         cache,
         options.max_num_seqs,
         step_tokens,
-        runs_ahead=runs_ahead,
+        overlap_scheduling=overlap_scheduling,
         lookup=lookup,
         least_share=fairness.GPU_SHARE if kernels == TRITON else fairness.CPU_SHARE,
     )
@@ -165,19 +167,19 @@ def _identity(model: Model, options: EngineOptions, kernels: str, tokenizer: str
     }
 
 
-def _arithmetic(kernels: str, crew: Crew) -> str:
+def _arithmetic(kernels: str, executor: Executor) -> str:
     """Names all that decides a token's bits, beside the model itself."""
     facts = [kernels]
     if kernels == TRITON:
-        facts.append(visible_cards()[crew.card].name)
-    if crew.split.size > 1:
-        facts.append(f"{crew.split.size} ranks")
-        if crew.split.expert_parallel:
+        facts.append(visible_gpus()[executor.gpu].name)
+    if executor.shard.size > 1:
+        facts.append(f"{executor.shard.size} ranks")
+        if executor.shard.expert_parallel:
             facts.append("expert parallel")
     return ", ".join(facts)
 
 
-def _lookup(options: EngineOptions, model: Model) -> Lookup | None:
+def _lookup(options: EngineOptions, model: Model) -> NgramConfig | None:
     if options.speculative_config is None:
         return None
     if any(isinstance(group, StateGroup) for group in model.layout.groups):
@@ -185,4 +187,4 @@ def _lookup(options: EngineOptions, model: Model) -> Lookup | None:
             "--speculative-config is off: a recurrent state cannot forget a wrong guess."
         )
         return None
-    return read_lookup(options.speculative_config)
+    return read_ngram_config(options.speculative_config)

@@ -19,7 +19,7 @@ from grpc_health.v1 import health_pb2_grpc
 
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
-from kvrelay.engine.batch import Plan, Results
+from kvrelay.engine.batch import ScheduledBatch, StepResults
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import Reporter
@@ -57,7 +57,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     def obey(self, session: RouterSession, command: worker_pb2.Command) -> None: ...
 
     @abstractmethod
-    def complete(self, plan: Plan, results: Results) -> None: ...
+    def complete(self, plan: ScheduledBatch, results: StepResults) -> None: ...
 
     @abstractmethod
     def advance_handoffs(self) -> None:
@@ -138,7 +138,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
     async def _step_forever(self) -> None:
         scheduler, runner = self.engine.scheduler, self.engine.runner
-        in_flight: deque[tuple[Plan, Future[Results]]] = deque()
+        in_flight: deque[tuple[ScheduledBatch, Future[StepResults]]] = deque()
         while True:
             while len(in_flight) < runner.depth and (plan := scheduler.schedule()):
                 self.stopwatch.step_began(plan)
@@ -172,11 +172,11 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
                 )
                 reporter.fail(StartError(cause))
 
-    async def _pulse(self, session: RouterSession, interval_s: float) -> None:
+    async def _heartbeat(self, session: RouterSession, interval_s: float) -> None:
         seen = self._progress()
         while True:
             if (progress := self._progress()) is None or progress != seen:
-                seen, session.report().pulse = progress, True
+                seen, session.report().heartbeat = progress, True
             await asyncio.sleep(interval_s)
 
     async def _finish_requests(self, grace_s: float) -> None:
@@ -239,11 +239,11 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
         gate = GrammarGate(self.engine.masks, handle)
         self._sessions.add(session)
-        pulse = self.tasks.create_task(self._pulse(session, first.open.pulse_s))
+        heartbeat = self.tasks.create_task(self._heartbeat(session, first.open.heartbeat_s))
         try:
             await converse(commands, gate.handle, session, context)
         finally:
-            pulse.cancel()
+            heartbeat.cancel()
             gate.close()
             self._sessions.remove(session)
             if session.load:

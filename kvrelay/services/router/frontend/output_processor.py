@@ -12,7 +12,7 @@ from kvrelay.text.stops import StopMatcher
 _STOP = inference_pb2.FINISH_REASON_STOP
 
 
-class Reply:
+class OutputProcessor:
     def __init__(self, admitted: Admitted, prompt: Prompt) -> None:
         given, request = admitted.given, prompt.request
         self._given, self._prompt, self._structure = given, prompt, admitted.structure

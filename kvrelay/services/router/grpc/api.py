@@ -13,13 +13,13 @@ from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.router.grpc.readers import Send
 from kvrelay.services.router.grpc.statuses import errors_as_status
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.runtime.fingerprint import short_hash
 from kvrelay.services.telemetry.monitor import Call, Monitor
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, fleet: Fleet, options: RouterApiOptions, monitor: Monitor) -> None:
+    def __init__(self, fleet: WorkerClients, options: RouterApiOptions, monitor: Monitor) -> None:
         self.feeds = FeedService()
         self._fleet = fleet
         self._registry = fleet.registry

@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay.services.router.grpc.api import InferenceService
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.telemetry.health import ALIVE
 from kvrelay.services.telemetry.monitor import Monitor
 
@@ -20,7 +20,7 @@ class PublicServices:
     def __init__(
         self,
         server: grpc.aio.Server,
-        fleet: Fleet,
+        fleet: WorkerClients,
         options: RouterApiOptions,
         monitor: Monitor,
     ) -> None:

@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 from kvrelay.proto.v1 import metrics_pb2, metrics_pb2_grpc
-from kvrelay.services.router.worker_clients import Fleet
+from kvrelay.services.router.worker_clients import WorkerClients
 from kvrelay.services.telemetry.exposition import render
 
 
 class MetricsService(metrics_pb2_grpc.MetricsServicer):
-    def __init__(self, router_id: str, fleet: Fleet) -> None:
+    def __init__(self, router_id: str, fleet: WorkerClients) -> None:
         self._id = router_id
         self._fleet = fleet
 

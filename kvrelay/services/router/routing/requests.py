@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from kvrelay.engine.cache.block_hash import KeyChain
+from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.services.router.routing.workers import ModelSettings, Worker
 
@@ -61,7 +61,7 @@ class InFlightRequest(Generic[Worker]):
         self.losses = 0  # This counts the lost workers for which it may be to blame.
         self.failed_on: list[str] = []  # These workers could not serve it.
         self.failed_handoffs = 0  # This counts from its last token.
-        self._chain = KeyChain(parent.identity, cache_salt, PAGE_TOKENS)
+        self._chain = BlockHasher(parent.identity, cache_salt, PAGE_TOKENS)
 
     @property
     def reply_length(self) -> int:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.backend import Ranks
-from kvrelay.models.shard import WHOLE, Split
+from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.services.runtime.lifecycle import Reporter
 
 Value = TypeVar("Value")
@@ -24,17 +24,17 @@ _CAUSE_WAIT_S = 0.5  # the process that started a rank knows more of its end tha
 logger = logging.getLogger(__name__)
 
 
-class Crew:
+class Executor:
     """Rank 0 has a link to each other rank, and they have one to it. A lone rank has none."""
 
     def __init__(
         self,
         reporter: Reporter,
-        split: Split = WHOLE,
+        shard: Shard = UNSHARDED,
         links: Sequence[tuple[str, Connection]] = (),
-        card: int = 0,
+        gpu: int = 0,
     ) -> None:
-        self.split, self.card = split, card
+        self.shard, self.gpu = shard, gpu
         self.ranks: Ranks | None = None
         self._reporter = reporter
         self._links = [link for _, link in links]
@@ -49,12 +49,12 @@ class Crew:
             threading.Thread(target=self._read, args=(name, link), daemon=True).start()
         if links:
             threading.Thread(target=self._write, daemon=True).start()  # a stopped rank blocks it
-        if split.rank:
+        if shard.rank:
             reporter.on_failure = lambda cause: self._send(pickle.dumps(("failed", cause)))
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank. It blocks, and so is for the start only."""
-        if self.split.rank:
+        if self.shard.rank:
             self._post("offer", value)
             return list(self._offers[self._links[0]].get())
         values = [value, *(self._offers[link].get() for link in self._links)]
@@ -105,8 +105,8 @@ class Crew:
                         self._answers.pop((link, number)).set_result(result)
                     case "failed", cause:
                         self._reporter.fail(StartError(f"{name}: {cause}"))
-        if self.split.rank:
-            logger.info("Rank 0 has ended, so rank %d does too.", self.split.rank)
+        if self.shard.rank:
+            logger.info("Rank 0 has ended, so rank %d does too.", self.shard.rank)
             self._reporter.finish()
         time.sleep(_CAUSE_WAIT_S)
         self._reporter.fail(

@@ -3,12 +3,12 @@
 import socket
 from dataclasses import dataclass
 
-from kvrelay.models.shard import WHOLE, Split
+from kvrelay.models.shard import UNSHARDED, Shard
 
 
 @dataclass(frozen=True)
-class Seat:
-    split: Split = WHOLE
+class RankInfo:
+    shard: Shard = UNSHARDED
     local_rank: int = 0
     master_host: str = "127.0.0.1"
     master_port: int = 0

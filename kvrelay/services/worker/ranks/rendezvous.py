@@ -20,8 +20,8 @@ from kvrelay.services.runtime import security
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import bind, is_loopback
 from kvrelay.services.worker.ranks.collectives import Collectives
-from kvrelay.services.worker.ranks.executor import Crew
-from kvrelay.services.worker.ranks.rank_info import Seat
+from kvrelay.services.worker.ranks.executor import Executor
+from kvrelay.services.worker.ranks.rank_info import RankInfo
 
 _JOIN_S = 600
 _NEVER = timedelta(days=365)  # rank 0 notices a hang, and a rank that loads slowly is none
@@ -30,13 +30,17 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPC
 logger = logging.getLogger(__name__)
 
 
-def muster(seat: Seat, reporter: Reporter, *, on_gpu: bool) -> Crew:
-    rank, size = seat.split.rank, seat.split.size
-    place = f"at {seat.master_host}:{seat.master_port}" if seat.store_fd is None else "on this host"
+def rendezvous(rank_info: RankInfo, reporter: Reporter, *, on_gpu: bool) -> Executor:
+    rank, size = rank_info.shard.rank, rank_info.shard.size
+    place = (
+        f"at {rank_info.master_host}:{rank_info.master_port}"
+        if rank_info.store_fd is None
+        else "on this host"
+    )
     logger.info("Rank %d of %d is meeting the others %s", rank, size, place)
     try:
-        store = _open_store(seat)
-        links = _follow(store, seat) if rank else _lead(store, seat, reporter)
+        store = _open_store(rank_info)
+        links = _follow(store, rank_info) if rank else _lead(store, rank_info, reporter)
         address = _own_address(store, rank, links)
     except AuthenticationError:
         raise StartError("Rank 0 has another --cluster-token than this rank.") from None
@@ -44,15 +48,15 @@ def muster(seat: Seat, reporter: Reporter, *, on_gpu: bool) -> Crew:
         cause = (str(error) or "it hung up").splitlines()[0]
         raise StartError(f"Rank {rank} could not meet the others {place}: {cause}") from None
 
-    card = seat.local_rank % torch.cuda.device_count() if on_gpu else 0
-    crew = Crew(reporter, seat.split, links, card)
+    gpu = rank_info.local_rank % torch.cuda.device_count() if on_gpu else 0
+    executor = Executor(reporter, rank_info.shard, links, gpu)
     for name, addresses in psutil.net_if_addrs().items():  # or they would guess from the host name
         if address in (known.address for known in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
     if on_gpu:
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a port for diagnostics, open to any user
-        torch.cuda.set_device(card)
+        torch.cuda.set_device(gpu)
     else:
         torch.set_num_threads(1)  # the kernels have their own threads
         os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # every pair connects now
@@ -63,13 +67,13 @@ def muster(seat: Seat, reporter: Reporter, *, on_gpu: bool) -> Crew:
         rank=rank,
         world_size=size,
         timeout=_NEVER,
-        device_id=torch.device("cuda", card) if on_gpu else None,
+        device_id=torch.device("cuda", gpu) if on_gpu else None,
     )
     if not on_gpu:  # NCCL goes on using its ports
-        crew.gather(None)
+        executor.gather(None)
         _stop_listening(_listening_fds() - listening_before)
-    crew.ranks = Collectives(size)
-    return crew
+    executor.ranks = Collectives(size)
+    return executor
 
 
 def _listening_fds() -> set[int]:
@@ -88,18 +92,18 @@ def _stop_listening(fds: set[int]) -> None:
     os.close(placeholder)
 
 
-def _open_store(seat: Seat) -> Store:
-    if seat.store_fd is not None:
-        in_file = FileStore(f"/proc/self/fd/{seat.store_fd}")
+def _open_store(rank_info: RankInfo) -> Store:
+    if rank_info.store_fd is not None:
+        in_file = FileStore(f"/proc/self/fd/{rank_info.store_fd}")
         in_file.set_timeout(timedelta(seconds=_JOIN_S))
         return in_file
     store = TCPStore(
-        seat.master_host,
-        seat.master_port,
-        is_master=seat.listener is not None,
+        rank_info.master_host,
+        rank_info.master_port,
+        is_master=rank_info.listener is not None,
         timeout=timedelta(seconds=_JOIN_S),
         wait_for_workers=False,
-        master_listen_fd=seat.listener.detach() if seat.listener else None,
+        master_listen_fd=rank_info.listener.detach() if rank_info.listener else None,
     )
     # torchrun's own store outlives the ranks that it restarts.
     return PrefixStore(f"kvrelay{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
@@ -121,16 +125,16 @@ def _key(nonce: str) -> bytes:
     return (nonce + security.policy().presented).encode()
 
 
-def _lead(store: Store, seat: Seat, reporter: Reporter) -> list[tuple[str, Connection]]:
+def _lead(store: Store, rank_info: RankInfo, reporter: Reporter) -> list[tuple[str, Connection]]:
     links: dict[int, tuple[str, Connection]] = {}
-    size, nonce = seat.split.size, secrets.token_hex(16)
+    size, nonce = rank_info.shard.size, secrets.token_hex(16)
 
     def give_up() -> None:
         absent = ", ".join(str(rank) for rank in range(1, size) if rank not in links)
         reporter.fail(StartError(f"These ranks did not join within {_JOIN_S} s: {absent}."))
 
     (deadline := threading.Timer(_JOIN_S, give_up)).start()
-    with bind(seat.listen_host, 0, "--master-addr") as listener:
+    with bind(rank_info.listen_host, 0, "--master-addr") as listener:
         store.set("lead", json.dumps([listener.getsockname()[1], nonce, size]))
         while len(links) < size - 1:
             link = _link(listener.accept()[0])
@@ -148,15 +152,15 @@ def _lead(store: Store, seat: Seat, reporter: Reporter) -> list[tuple[str, Conne
     return [links[rank] for rank in sorted(links)]
 
 
-def _follow(store: Store, seat: Seat) -> list[tuple[str, Connection]]:
+def _follow(store: Store, rank_info: RankInfo) -> list[tuple[str, Connection]]:
     port, nonce, size = json.loads(store.get("lead"))
-    if size != seat.split.size:
-        raise StartError(f"Rank 0 has --tensor-parallel-size {size}, not {seat.split.size}.")
-    link = _link(socket.create_connection((seat.master_host, port)))
+    if size != rank_info.shard.size:
+        raise StartError(f"Rank 0 has --tensor-parallel-size {size}, not {rank_info.shard.size}.")
+    link = _link(socket.create_connection((rank_info.master_host, port)))
     answer_challenge(link, _key(nonce))
     deliver_challenge(link, _key(nonce))
-    name = f"rank {seat.split.rank} (pid {os.getpid()} on {socket.gethostname()})"
-    link.send_bytes(json.dumps([seat.split.rank, name]).encode())
+    name = f"rank {rank_info.shard.rank} (pid {os.getpid()} on {socket.gethostname()})"
+    link.send_bytes(json.dumps([rank_info.shard.rank, name]).encode())
     return [("rank 0", link)]
 
 
