@@ -17,7 +17,6 @@ from benchmarks import command
 from benchmarks.probes import probed
 from benchmarks.results import rounded
 from benchmarks.servers import kvrelay_server, running
-from kvrelay.config.declare import whole
 from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.errors import StartError
@@ -159,7 +158,7 @@ def _print(figures: dict[str, list[float]], unit: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_model_flags(parser)
-    parser.add_argument("--repeat", type=whole(), default=7, help="prompts (default %(default)s)")
+    parser.add_argument("--repeat", type=int, default=7, help="prompts (default %(default)s)")
     args = parser.parse_args()
     with command.model_folder(args) as folder:
         size_bytes = page_bytes(describe_model(folder).layout.groups[0], "bfloat16")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvrelay.config.declare import flag, whole
+from kvrelay.config.declare import Options, flag, whole
 
 REDIS_URL_VARIABLE = "KVRELAY_REDIS_URL"  # a URL may hold a password
 
@@ -43,7 +43,7 @@ def _host_names(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class TextOptions:
+class TextOptions(Options):
     """The model as clients see it."""
 
     served_model_name: tuple[str, ...] = flag(

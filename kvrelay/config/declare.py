@@ -5,11 +5,23 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-Options = TypeVar("Options")
+
+class Options:
+    """A group of flags."""
+
+    def with_changes(self, **changes: object) -> Self:
+        return replace(self, **changes)  # type: ignore[type-var]
+
+    @classmethod
+    def field_names(cls) -> set[str]:
+        return {option.name for option in fields(cls)}  # type: ignore[arg-type]
+
+
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: Any) -> None:
         group.add_argument(*names, default=default, help=text, **how)
 
 
-def read(args: argparse.Namespace, kind: type[Options]) -> Options:
+def read(args: argparse.Namespace, kind: type[Kind]) -> Kind:
     given = {option.name: getattr(args, option.name) for option in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
 

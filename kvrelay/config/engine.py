@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvrelay.config.declare import context_length, flag, number, token_count, whole
+from kvrelay.config.declare import Options, context_length, flag, number, token_count, whole
 from kvrelay.config.speculation import speculative_config
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 
@@ -31,7 +31,7 @@ def _config_overrides(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class EngineOptions(Options):
     """The engine."""
 
     dtype: str = flag(

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from kvrelay.config.declare import flag, whole
+from kvrelay.config.declare import Options, flag, whole
 
 _MOST_RANKS = 128
 
 
 @dataclass(frozen=True)
-class RankOptions:
+class RankOptions(Options):
     """A worker's ranks."""
 
     tensor_parallel_size: int = flag(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -32,13 +32,13 @@ class _Change:
 
     def applied(self, setup: Setup) -> Setup:
         def among(kind: Any) -> dict[str, Any]:
-            return {f.name: self.flags[f.name] for f in fields(kind) if f.name in self.flags}
+            return {name: self.flags[name] for name in kind.field_names() & self.flags.keys()}
 
         device = "cuda" if self.hardware else setup.engine.device
         return replace(
             setup,
-            engine=replace(setup.engine, device=device, **among(EngineOptions)),
-            parallel=replace(setup.parallel, **among(ParallelOptions)),
+            engine=setup.engine.with_changes(device=device, **among(EngineOptions)),
+            parallel=setup.parallel.with_changes(**among(ParallelOptions)),
             hardware=self.hardware or setup.hardware,
             **among(Setup),
         )
@@ -71,7 +71,7 @@ def to_disaggregate(planner: Planner, plan: Plan) -> Plan | None:
     if not (plan.colocated and plan.fits):
         return None
     hardware = plan.setup.hardware
-    engine = replace(plan.setup.engine, max_model_len=plan.context_tokens)
+    engine = plan.setup.engine.with_changes(max_model_len=plan.context_tokens)
     setup = replace(plan.setup, engine=engine, prefill_workers=1)
     if not hardware.gpus:
         return planner.plan(setup)
@@ -179,7 +179,7 @@ class _Advisor:
         setup, parallel, engine = self._setup, self._setup.parallel, self._setup.engine
         names = [f"{role}tensor_parallel_size" for role in ("", "prefill_", "decode_")]
         footprints = self._planner.footprints(engine.method)
-        one = replace(parallel.of_role("decode"), tensor_parallel_size=1)
+        one = parallel.of_role("decode").with_changes(tensor_parallel_size=1)
         gpu_bytes = gpu_bytes or setup.hardware.gpu_bytes
         backend = "cuda" if gpu_bytes else setup.backend
         whole_bytes = footprints.of(one, backend, engine.storage_dtype).weight_bytes

@@ -21,8 +21,7 @@ def size_worker(
         hardware = replace(hardware, host=host._replace(usable_bytes=hosts * host.usable_bytes))
     if hardware.gpus:  # its other ranks may be on other hosts, with cards like these
         hardware = hardware.with_gpus(max(hardware.gpus, shard.size))
-    parallel = replace(
-        ParallelOptions(),
+    parallel = ParallelOptions(
         tensor_parallel_size=shard.size,
         enable_expert_parallel=shard.expert_parallel,
     )

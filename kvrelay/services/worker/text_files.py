@@ -1,7 +1,6 @@
 """What a worker tells routers about its model's text, so that they need no files."""
 
 import hashlib
-from dataclasses import replace
 
 from kvrelay.config.api import TextOptions
 from kvrelay.models.registry import Model
@@ -11,7 +10,7 @@ from kvrelay.text.assets import read_assets
 
 def named(options: TextOptions, source: str) -> TextOptions:
     """Names the model as the user did, unless a name was given."""
-    return replace(options, served_model_name=options.served_model_name or (source,))
+    return options.with_changes(served_model_name=options.served_model_name or (source,))
 
 
 def describe_text(
