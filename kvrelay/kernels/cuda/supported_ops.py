@@ -1,0 +1,20 @@
+"""The ops that the Triton back end runs. The planner reads this without torch or Triton."""
+
+from kvrelay.graph import ops
+
+SUPPORTED_OPS: frozenset[type] = frozenset(
+    {
+        ops.Embed,
+        ops.RmsNorm,
+        ops.Linear,
+        ops.SwiGlu,
+        ops.Gate,
+        ops.Experts,
+        ops.Attention,
+        ops.LatentAttention,
+        ops.DeltaNet,
+        ops.SampledRows,
+        ops.AllReduce,
+        ops.AllGather,
+    }
+)
