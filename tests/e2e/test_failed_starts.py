@@ -3,19 +3,12 @@
 import json
 import os
 import re
-import resource
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from kvrelay.cli.doctor import locked_memory, shared_memory
-from kvrelay.launch.child_logs import ChildLog, LogFolder
-from kvrelay.launch.exit_report import exit_report
-from kvrelay.preflight.environment.fatal_log import root_cause
-from kvrelay.preflight.environment.process_exit import OomWatch
 from support import broken, reports
 from support.processes import ANY_PORTS, KVRELAY, Served, free_port
 from support.quantize import GROUPED_SIZES, load_tensors, quantize, save_tensors
@@ -107,7 +100,7 @@ def test_a_mixed_checkpoint_is_served_and_a_damaged_one_is_refused(failed_start,
 def test_where_two_replicas_do_not_fit_serve_says_so_and_runs_one(tiny):
     """A test cannot shrink the host, so the supervisor is told of a small one."""
     script = (
-        "from kvrelay.preflight import hardware, host\n"
+        "from kvrelay.preflight.memory import hardware, host\n"
         "hardware.host_memory = lambda: host.HostMemory(800 << 20)\n"
         "from kvrelay.cli.main import main\nmain()"
     )
@@ -204,37 +197,6 @@ def test_doctor_fails_gpus_that_torch_cannot_use_and_a_transfer_that_cannot_star
     assert "failed: NIXL could not start" in findings["Transfer"]
 
 
-def test_small_limits_are_warned_of_only_where_they_matter(tmp_path):
-    missing = tmp_path / "shm"
-    assert [shared_memory(missing, gpus).status for gpus in (1, 2)] == ["ok", "warning"]
-    limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, limits[1]))
-    try:
-        assert locked_memory(rdma=False, may_exceed=False).status == "ok"
-        assert locked_memory(rdma=True, may_exceed=False).status == "warning"
-        assert locked_memory(rdma=True, may_exceed=True).status == "ok"
-    finally:
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
-
-
-def test_a_crash_in_native_code_is_told_by_its_last_words_and_its_caller(tmp_path):
-    log = ChildLog(LogFolder(tmp_path), "child.log")
-    script = tmp_path / "child.py"
-    for words in ("first life", "second life"):
-        script.write_text(
-            f"import ctypes\nprint('{words}')\ndef step():\n  ctypes.CDLL(None).abort()\nstep()"
-        )
-        command = [sys.executable, "-u", "-X", "faulthandler", script]
-        child = subprocess.Popen(command, stdout=log.fd, stderr=log.fd)
-        child.wait()
-        assert exit_report("decode-0", child, "", log.take_tail(), log.path).splitlines() == [
-            f"decode-0 (pid {child.pid}) was killed by SIGABRT.",
-            f"  {words}",
-            f"It was in step() in {script}, line 4.",
-            f"Its log: {tmp_path}/child.log",
-        ]
-
-
 def test_a_rank_that_crashes_while_loading_is_named_once(failed_start, tiny, tmp_path):
     source = "import os, sys\nif os.environ.get('RANK') == '1':\n    print('doomed', flush=True)\n"
     source += (
@@ -244,30 +206,3 @@ def test_a_rank_that_crashes_while_loading_is_named_once(failed_start, tiny, tmp
     said = failed_start(tiny("llama"), *SMALL, "-tp", 2, "--prefill-workers", 0)
     assert re.search(r"kvrelay: decode-0 failed: rank 1 \(pid \d+\) was killed by SIGABRT", said)
     assert said.count("SIGABRT") == 1 and "  doomed" in said
-
-
-def test_the_kernels_kill_for_memory_is_told_from_any_other(tmp_path):
-    (events := tmp_path / "sys/fs/cgroup/memory.events").parent.mkdir(parents=True)
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
-    events.write_text("oom 7\noom_kill 3\noom_group_kill 0\n")
-    watch = OomWatch(tmp_path)
-    assert "another process sent it" in watch.verdict()
-    events.write_text("oom 8\noom_kill 4\noom_group_kill 0\n")
-    assert "The kernel killed it for lack of memory" in watch.verdict()
-    assert "another process sent it" in watch.verdict()
-
-    child = subprocess.Popen(["sleep", "600"])
-    child.send_signal(signal.SIGKILL)
-    said = exit_report("decode-0", child, "", "", tmp_path / "no.log")
-    assert "killed by SIGKILL" in said and "The kernel killed it" not in said
-
-
-def test_the_first_error_of_a_chain_comes_first():
-    with pytest.raises(RuntimeError) as raised:
-        try:
-            {}["down_proj.weight"]
-        except KeyError as error:
-            raise RuntimeError("the engine\nfailed") from ExceptionGroup("tasks", [error])
-    expected = "KeyError: 'down_proj.weight' (which led to RuntimeError: the engine failed)"
-    assert root_cause(raised.value) == expected

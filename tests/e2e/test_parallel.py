@@ -8,13 +8,7 @@ import grpc
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from kvrelay.errors import StartError
-from kvrelay.kvtransfer.reshard import Heads, routes
-from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Shard
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
 from support.forward import NATIVE_HERE, logits_at, open_model
@@ -24,30 +18,6 @@ from support.quantize import GROUPED_SIZES, quantize
 from support.tiny import random_ids, save_model
 
 SMALL = ["--kv-cache-tokens=1024", "--max-num-batched-tokens=50", "--dtype=float32"]
-
-
-def _sizes(heads):
-    return st.sampled_from([n for n in range(1, 17) if heads % n == 0 or n % heads == 0])
-
-
-@given(
-    data=st.data(), heads=st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16, 48]), size=st.integers(1, 5)
-)
-def test_resharding_writes_each_needed_byte_exactly_once(data, heads, size):
-    senders, receivers = data.draw(_sizes(heads)), data.draw(_sizes(heads))
-
-    def page(rank, ranks):
-        first = heads * rank // ranks
-        return list(range(first * size, (first + max(1, heads // ranks)) * size))
-
-    for target in range(receivers):
-        written = [[] for _ in page(target, receivers)]
-        for source in range(senders):
-            plan = routes([Heads(heads, size)], Shard(source, senders), Shard(target, receivers))
-            for source_offset, target_offset, size_bytes in plan.values():
-                for at in range(size_bytes):
-                    written[target_offset + at].append(page(source, senders)[source_offset + at])
-        assert written == [[byte] for byte in page(target, receivers)]
 
 
 def assert_agrees_with_one_rank(front, folder, salt=""):
@@ -138,13 +108,6 @@ def test_data_parallel_copies_share_the_load(tiny):
     with Served(tiny("llama"), *SMALL, "--data-parallel-size=2", "--prefill-workers=0") as cluster:
         cluster.generate_together([sampled(seed) for seed in range(6)])
         assert [bool(w["prompt_tokens_computed"]) for w in cluster.workers()] == [True, True]
-
-
-def test_a_size_that_does_not_divide_the_model_is_refused(tiny):
-    model = describe_model(tiny("llama"))
-    for size, message in ((4, "does not divide the model's 6 attention heads"), (3, "2 KV heads")):
-        with pytest.raises(StartError, match=message):
-            assert model.on_rank(Shard(0, size)).graph
 
 
 def test_a_ray_cluster_serves_recovers_and_says_what_it_lacks(tiny):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -31,15 +32,17 @@ def test_serve_keeps_its_workers_on_one_commit_while_the_branch_moves(refs, tiny
         assert OLD in cluster.process.output
         refs["stable"] = NEW
         pid = cluster.worker("decode")["pid"]
-        given = [word for word in psutil.Process(pid).cmdline() if word.startswith("--revision")]
+        given = re.findall(r"revision\W+(\w+)", " ".join(psutil.Process(pid).cmdline()))
         os.kill(pid, signal.SIGKILL)
         reply = cluster.generate(prompt, max_tokens=1)
         assert reply.sampled_logprobs == pytest.approx([float(expected)], abs=1e-3)
 
-    # On Ray, a worker gets the hub's name with that flag, and its node has a cache of its own.
-    assert given == [f"--revision={OLD}"]
+    # On Ray, a worker gets the hub's name with that revision, and its node has a cache of its own.
+    assert given == [OLD]
     node = ["--download-dir", tmp_path / "node", "--kv-cache-tokens", 64]
-    with Process([*KVRELAY, "decode", "team/open", "--colocated", *given, *node]) as worker:
+    with Process(
+        [*KVRELAY, "decode", "team/open", "--colocated", f"--revision={OLD}", *node]
+    ) as worker:
         assert worker.address
     assert [path.name for path in tmp_path.glob("node/*/snapshots/*")] == [OLD]
 

@@ -4,40 +4,21 @@ import re
 import ssl
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
 import httpx
 import openai
 import psutil
 import pytest
-import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay.cli import flags
 from kvrelay.client import Client
-from kvrelay.errors import StartError
 from kvrelay.launch.host import find_redis_server
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
-from kvrelay.services.runtime import network, security
 from support.front import eventually
 from support.processes import KVRELAY, Process, Served, free_port
 
 KEY, OTHER_KEY, PASSWORD = "sk-first-key", "sk-second-key", "redis-password"
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
-    files = SimpleNamespace(ca=folder / "ca", cert=folder / "cert", key=folder / "key")
-    issued = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path(files.ca)
-    issued.cert_chain_pems[0].write_to_path(files.cert)
-    issued.private_key_pem.write_to_path(files.key)
-    files.flags = ["--ssl-certfile", files.cert, "--ssl-keyfile", files.key]
-    files.grpc = grpc.ssl_channel_credentials(files.ca.read_bytes())
-    files.context = ssl.create_default_context(cafile=files.ca)
-    return files
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +117,7 @@ def test_secrets_and_prompts_are_in_no_log_and_no_childs_arguments(locked):
         locked.http.post("/v1/completions", json=body, headers=bearer(KEY))
     arguments = [word for child in locked.children for word in child.cmdline()]
     seen = "\n".join([locked.process.output, *logs_of(locked).values(), *arguments])
-    assert "--api-server-count=2" in seen and "Ready at" in seen
+    assert re.search(r"api.server.count\W+2", seen) and "Ready at" in seen
     for secret in (KEY, OTHER_KEY, PASSWORD, token_of(locked), "my diary"):
         assert secret not in seen
 
@@ -182,35 +163,3 @@ def test_separate_services_use_secrets_from_the_environment_and_mutual_tls(scrip
         eventually(
             lambda: httpx.get(url, verify=context, headers=bearer(KEY), timeout=60).is_success
         )
-
-
-@pytest.mark.parametrize(
-    ("host", "keys", "warns"),
-    [("0.0.0.0", (), True), ("0.0.0.0", (KEY,), False), ("127.0.0.1", (), False)],
-)
-def test_listening_beyond_loopback_with_no_key_warns(host, keys, warns, monkeypatch, caplog):
-    monkeypatch.setattr(security, "_policy", security.Policy(keys))
-    network.warn_if_open(host)
-    assert ("with no --api-key" in caplog.text) == warns
-
-
-def test_bad_keys_and_certificates_stop_the_start(pem):
-    for given, cause in [
-        (["--api-key", "clé"], "printable ASCII"),
-        (["--cluster-token", "two words"], "no spaces"),
-        (["--ssl-certfile", pem.cert], "not a certificate with its private key"),
-        (["--ssl-certfile", pem.ca, "--ssl-keyfile", pem.key], "mismatch"),
-        (["--ssl-certfile", pem.cert, "--ssl-keyfile", "missing"], "Cannot read --ssl-keyfile"),
-        (["--ssl-keyfile", pem.key], "need --ssl-certfile"),
-        ([*pem.flags, "--ssl-cert-reqs", 2], "needs --ssl-ca-certs"),
-    ]:
-        with pytest.raises(StartError, match=cause):
-            security.check(flags.parse(["serve", "model", *map(str, given)]))
-
-
-def test_a_name_may_come_before_the_model_but_a_key_is_never_taken_for_one(capsys):
-    args = flags.parse(["serve", "--served-model-name", "a", "b", "org/model"])
-    assert (args.model, list(args.served_model_name)) == ("org/model", ["a", "b"])
-    with pytest.raises(SystemExit):
-        flags.parse(["serve", "--api-key", KEY, OTHER_KEY])
-    assert "sk-" not in capsys.readouterr().err

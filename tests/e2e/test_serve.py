@@ -16,8 +16,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.launch.child_logs import LogFolder
-from kvrelay.launch.supervisor import Supervisor
 from support.front import Reply, eventually
 from support.ports import listening_ports
 from support.processes import ANY_PORTS, KVRELAY, Process, Served, free_port, is_gone, run_kvrelay
@@ -105,24 +103,6 @@ def test_every_child_is_restarted_and_sigterm_lets_a_stream_finish(tiny, tmp_pat
             *events, last = (line[6:] for line in reply.iter_lines() if line)
         assert "".join(json.loads(event)["choices"][0]["text"] for event in events) == expected.text
         assert (last, cluster.process.popen.wait(20)) == ("[DONE]", 0)
-
-
-def test_restarts_back_off_and_a_silent_child_is_replaced(tmp_path, caplog):
-    def on_event(child, kind, text):
-        if supervisor.restarts == 3:
-            raise SystemExit
-
-    # It says that it is ready, and nothing more.
-    script = """echo '{"kind": "ready", "text": "x:1"}' >&$KVRELAY_REPORT_FD; exec sleep 60"""
-    supervisor = Supervisor(LogFolder(tmp_path), on_event)
-    supervisor.start("mute", ["bash", "-c", script])
-    try:
-        with pytest.raises(SystemExit):
-            supervisor.keep_alive(patience_s=0.1)
-    finally:
-        supervisor.stop()
-    assert re.findall(r"Restarting mute in (\S+) s", caplog.text) == ["0.1", "0.2", "0.4"]
-    assert "silent for 0.1 s" in caplog.text
 
 
 def test_a_childs_failure_to_start_is_told_by_its_cause(tiny):

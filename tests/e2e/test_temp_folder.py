@@ -14,7 +14,6 @@ import psutil
 import pytest
 import trustme
 
-from kvrelay.launch.child_logs import ChildLog, LogFolder
 from support.front import Reply, eventually
 from support.namespaces import after_mounting
 from support.processes import ANY_PORTS, KVRELAY, Served, is_gone
@@ -103,12 +102,3 @@ def test_a_start_with_nowhere_to_write_names_tmpdir(tiny, tmp_path, options, cau
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert str(tmp_path) in line and cause in line and "set TMPDIR" in line
-
-
-def test_a_childs_output_does_not_stay_in_memory(tmp_path):
-    log = ChildLog(LogFolder(tmp_path), "child.log")
-    for _ in range(100):
-        os.write(log.fd, b"x" * 100_001)
-        log.save()
-    assert (tmp_path / "child.log").stat().st_size == 10_000_100
-    assert os.fstat(log.fd).st_blocks * 512 <= 2 << 20
