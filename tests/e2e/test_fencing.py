@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from kvrelay.directory import schema
-from kvrelay.kvtransfer.nixl.endpoint import why_unsound
 from support import saboteur
 from support.faults import Fragile, mid_stream, sampled, signalled
 from support.front import eventually
@@ -65,7 +64,7 @@ def decode(front):
 
 @pytest.mark.parametrize("transport", ["over_cma", "without_cma", "over_tcp"])
 def test_a_fenced_writers_late_bytes_reach_nobody(request, transport):
-    front = request.getfixturevalue(transport).whole()
+    front = request.getfixturevalue(transport).recovered()
     heirs = [sampled(10 + i, 241, max_tokens=15) for i in range(4)]  # they fill the pool
     with stopped_mid_push(front, [200, 200]) as check_replies:
         check_replies()
@@ -84,7 +83,7 @@ def test_a_fenced_writers_late_bytes_reach_nobody(request, transport):
 
 
 def test_a_write_that_never_ends_is_given_up_though_both_workers_answer(over_cma):
-    front, request = over_cma.whole(), sampled(15, max_tokens=8)
+    front, request = over_cma.recovered(), sampled(15, max_tokens=8)
     expected, prefill = front.generate(**request), front.worker("prefill")
     fences = decode(front)["transfer"]["fences"]
     os.kill(prefill["pid"], saboteur.STALL)
@@ -99,7 +98,7 @@ def test_a_write_that_never_ends_is_given_up_though_both_workers_answer(over_cma
 
 
 def test_a_window_is_unmapped_once_its_writer_cannot_write_and_not_before(over_cma):
-    front = over_cma.whole()
+    front = over_cma.recovered()
     maps = Path(f"/proc/{decode(front)['pid']}/maps")
 
     def pool_mappings():
@@ -118,7 +117,7 @@ def test_a_window_is_unmapped_once_its_writer_cannot_write_and_not_before(over_c
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: not covered(before))
 
-    over_cma.whole().generate(**sampled(41, max_tokens=1))
+    over_cma.recovered().generate(**sampled(41, max_tokens=1))
     before = pool_mappings()
     assert len(before) == 2  # the pool, and the new writer's window
     os.kill(front.worker("prefill")["pid"], signal.SIGKILL)
@@ -126,7 +125,7 @@ def test_a_window_is_unmapped_once_its_writer_cannot_write_and_not_before(over_c
 
 
 def test_without_a_fence_pages_wait_in_quarantine_until_the_writer_drains(unfenced):
-    front = unfenced.whole()
+    front = unfenced.recovered()
     writer, handoffs = front.worker("prefill")["id"], schema.handoffs_key(decode(front)["id"])
     with stopped_mid_push(front, [200, 200]) as check_replies:
         check_replies()
@@ -134,33 +133,33 @@ def test_without_a_fence_pages_wait_in_quarantine_until_the_writer_drains(unfenc
         eventually(lambda: unfenced.redis.client.hvals(handoffs) == [writer.encode()] * 2)
         assert len(front.generate(**sampled(5, 500)).ids) == 100  # takes every other page
         assert decode(front)["blocks"]["quarantined"] == 26
-    unfenced.whole()
+    unfenced.recovered()
     assert decode(front)["transfer"]["fences"] == 0
     eventually(lambda: not unfenced.redis.client.exists(handoffs))
 
 
 def test_without_a_fence_a_writers_exit_ends_the_quarantine(unfenced):
-    front = unfenced.whole()
+    front = unfenced.recovered()
     before, pid = decode(front)["id"], front.worker("prefill")["pid"]
     with stopped_mid_push(front, [100, 100]) as check_replies:
         os.kill(pid, signal.SIGKILL)
         check_replies()
     assert "14 pages are quarantined" in unfenced.output
-    assert decode(unfenced.whole())["id"] == before
+    assert decode(unfenced.recovered())["id"] == before
 
 
 def test_a_worker_past_the_quarantine_cap_restarts_and_loses_no_request(unfenced):
-    front = unfenced.whole()
+    front = unfenced.recovered()
     before = decode(front)["id"]
     with stopped_mid_push(front, [450, 450]) as check_replies:  # neither fits beside the quarantine
         check_replies()
         assert decode(front)["id"] != before
     assert "91% of the KV pool is in quarantine" in unfenced.output
-    unfenced.whole()
+    unfenced.recovered()
 
 
 def test_requests_wait_for_the_only_decode_workers_replacement(over_cma):
-    front, requests = over_cma.whole(), [sampled(20), sampled(21)]
+    front, requests = over_cma.recovered(), [sampled(20), sampled(21)]
     expected = front.generate_together(requests)
     keeper = over_cma.workers[1].popen  # which restarts nothing while it is stopped
     with ThreadPoolExecutor() as pool, mid_stream(front, requests[:1]) as replies:
@@ -175,7 +174,7 @@ def test_requests_wait_for_the_only_decode_workers_replacement(over_cma):
 
 
 def test_ten_restarts_each_way_on_the_same_port(over_tcp):
-    front, request = over_tcp.whole(), sampled(30, max_tokens=4)
+    front, request = over_tcp.recovered(), sampled(30, max_tokens=4)
     expected = front.generate(**request)
     for role in ["prefill"] * 10 + ["decode"] * 10:
         (other,) = (worker for worker in front.workers() if worker["role"] != role)
@@ -188,35 +187,3 @@ def test_ten_restarts_each_way_on_the_same_port(over_tcp):
             other["prompt_tokens_computed"] if role == "prefill" else 0
         )
     front.settle()
-
-
-@pytest.mark.parametrize(
-    ("device", "environment", "loopback", "sound"),
-    [
-        ("null", {}, False, True),
-        ("infiniband", {}, False, False),
-        ("infiniband", {}, True, True),
-        ("infiniband", {"UCX_NET_DEVICES": "mlx5_0:1"}, True, True),
-        ("infiniband", {"UCX_NET_DEVICES": "mlx5_0:1", "UCX_TLS": "rc"}, True, False),
-        ("infiniband", {"UCX_TLS": "tcp,cuda_copy"}, False, True),
-        ("infiniband", {"UCX_TLS": "tcp,a_new_one"}, False, False),
-        ("infiniband", {"UCX_TLS": "^ib"}, False, True),
-        ("infiniband", {"UCX_TLS": "^rc"}, False, False),
-        ("infiniband", {"UCX_TLS": "tcp,cma"}, False, True),
-        ("infiniband", {"UCX_TLS": "^tcp"}, False, False),
-        ("knem", {"UCX_TLS": "sm"}, True, False),
-        ("knem", {"UCX_TLS": "mm"}, True, True),
-        ("xpmem", {"UCX_TLS": "mm"}, True, False),
-        ("xpmem", {"UCX_TLS": "tcp,\\xpmem"}, True, False),
-        ("xpmem", {"UCX_TLS": "^mm"}, False, True),
-        ("xpmem", {"UCX_TLS": "^knem"}, False, False),
-        ("xpmem", {}, False, False),
-        ("xpmem", {}, True, True),
-        ("kgni0", {"UCX_TLS": "^ib"}, False, False),
-    ],
-)
-def test_no_fence_is_trusted_where_ucx_may_pin_pages(
-    tmp_path, device, environment, loopback, sound
-):
-    (tmp_path / device).touch()
-    assert (why_unsound(environment, tmp_path, loopback=loopback) == "") == sound

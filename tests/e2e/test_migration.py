@@ -27,8 +27,8 @@ def fragile(tiny):
 
 @pytest.fixture
 def front(fragile):
-    yield fragile.whole()
-    assert fragile.whole().counts()["open"] == 0
+    yield fragile.recovered()
+    assert fragile.recovered().counts()["open"] == 0
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_streams_and_moves_need_no_redis(fragile, front, undisturbed, fault):
         finally:
             end()
     assert front.counts()["migrations"] > before
-    ids = {worker["id"].encode() for worker in fragile.whole().workers()}
+    ids = {worker["id"].encode() for worker in fragile.recovered().workers()}
     eventually(lambda: ids <= redis.client.smembers(schema.MEMBERS))
 
 
@@ -159,7 +159,7 @@ def test_a_rolling_restart_under_load_fails_nothing(fragile, front, undisturbed)
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda s: s.name)
 def test_workers_release_a_lost_routers_requests(fragile, front, fault):
-    doomed = fragile.start_front(fragile.hang)
+    doomed = fragile.start_front(fragile.hang_flag)
     stream = doomed.stream([5], max_tokens=1000)
     next(stream)
     busy(front, "decode")

@@ -29,7 +29,7 @@ def strict(fragile):
 
 @pytest.fixture(scope="module")
 def impatient(fragile):
-    return fragile.start_front("--request-timeout=2", "--recovery-timeout=0.5", fragile.hang)
+    return fragile.start_front("--request-timeout=2", "--recovery-timeout=0.5", fragile.hang_flag)
 
 
 def test_a_full_queue_refuses_at_once_and_a_long_wait_ends(fragile, strict):
@@ -47,7 +47,7 @@ def test_a_full_queue_refuses_at_once_and_a_long_wait_ends(fragile, strict):
                 reply.result()
     seated.close()
     assert len(strict.generate([7]).ids) == 12
-    fragile.whole()
+    fragile.recovered()
 
 
 def test_a_request_that_can_never_fit_is_refused_at_once(strict):
@@ -64,7 +64,7 @@ def test_a_reader_that_stops_is_cancelled(fragile, strict):
         call = inference_pb2_grpc.InferenceStub(channel).Generate(request)
         next(call)
         eventually(lambda: strict.counts()["timed_out"] > before)
-        fragile.whole()
+        fragile.recovered()
         with pytest.raises(grpc.RpcError, match=r"(?s)DEADLINE_EXCEEDED.*--reader-timeout"):
             list(call)
 
@@ -72,18 +72,18 @@ def test_a_reader_that_stops_is_cancelled(fragile, strict):
 def test_a_request_ends_at_its_deadline(fragile, impatient):
     with pytest.raises(grpc.RpcError, match=r"(?s)DEADLINE_EXCEEDED.*--request-timeout"):
         impatient.generate(**ENDLESS)
-    fragile.whole()
+    fragile.recovered()
 
 
 def test_a_draining_worker_finishes_what_it_has(fragile):
-    front = fragile.whole()
+    front = fragile.recovered()
     with mid_stream(front, [sampled(2, max_tokens=300)]) as replies:
         os.kill(front.worker("decode")["pid"], signal.SIGTERM)
         eventually(lambda: front.workers()[0]["state"] == "draining")
         assert front.http.get("/ready").status_code == 503
         assert len(replies()[0].ids) == 300
     eventually(lambda: "exit status 0" in fragile.output)
-    assert fragile.whole().counts()["migrations"] == 0
+    assert fragile.recovered().counts()["migrations"] == 0
 
 
 def test_requests_fail_when_no_replacement_comes(fragile, impatient):
@@ -96,4 +96,4 @@ def test_requests_fail_when_no_replacement_comes(fragile, impatient):
         with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*--recovery-timeout"):
             Reply.of(stream)
         assert impatient.http.post("/v1/completions", json={"prompt": [7]}).status_code == 503
-    fragile.whole()
+    fragile.recovered()

@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+from support.forks import forked
 from support.front import Reply, eventually
 from support.processes import Services, free_port
 from support.saboteur import SABOTEUR
@@ -15,7 +16,7 @@ _WORKER = ["--kv-cache-tokens=1024", "--max-num-batched-tokens=32", "--shutdown-
 
 
 def sampled(seed, length=50, **changes):
-    """A request whose every token depends on its seed, its penalties and all that came before."""
+    """Returns a request whose every token depends on its seed, its penalties and earlier tokens."""
     return {
         "prompt": random_ids(length, seed),
         "max_tokens": 100,
@@ -32,17 +33,18 @@ class Fragile(Services):
     """Workers that come back on their ports whenever they end, behind one router."""
 
     def __init__(self, model, roles, *, decode_flags=(), env=None):
-        super().__init__(env)
-        self._size = len(roles)
-        self.hang = f"--hang-timeout={HANG_TIMEOUT_S}"
+        super().__init__(env, launch=forked)
+        self._worker_count = len(roles)
+        self.hang_flag = f"--hang-timeout={HANG_TIMEOUT_S}"
+
+        def command(role):
+            port_flag = f"--grpc-port={free_port()}"
+            own_flags = decode_flags if role == "decode" else ()
+            return [role, model, *_WORKER, self.hang_flag, port_flag, *own_flags]
+
         try:
-            commands = [
-                [role, model, *_WORKER, self.hang, f"--grpc-port={free_port()}"]
-                + (list(decode_flags) if role == "decode" else [])
-                for role in roles
-            ]
-            self.workers = self.start_workers(*commands, program=SABOTEUR)
-            self.front = self.start_front("--disaggregate=always", self.hang)
+            self.workers = self.start_workers(*map(command, roles), program=SABOTEUR)
+            self.front = self.start_front("--disaggregate=always", self.hang_flag)
         except BaseException:
             self.close()
             raise
@@ -51,16 +53,21 @@ class Fragile(Services):
     def output(self):
         return "".join(worker.output for worker in self.workers)
 
-    def whole(self):
-        """Waits until every worker is back, and holds no page for anything."""
-        eventually(lambda: sum(not w["problem"] for w in self.front.ready(None)) == self._size)
+    def recovered(self):
+        """Waits until every worker is back and holds no page, and returns the cluster's client."""
+
+        def all_are_back():
+            healthy = [worker for worker in self.front.ready(None) if not worker["problem"]]
+            return len(healthy) == self._worker_count
+
+        eventually(all_are_back)
         self.front.settle()
         return self.front
 
 
 @contextmanager
 def signalled(worker, signum):
-    """Leaves the worker running, if it was only stopped."""
+    """Sends the worker a signal, and lets it continue afterwards if it was only stopped."""
     os.kill(worker["pid"], signum)
     try:
         yield
@@ -74,16 +81,21 @@ def mid_stream(front, requests, tokens=5):
     """Enters once each request has had a few tokens. Gives a function that awaits the replies."""
     received = [[] for _ in requests]
 
-    def read(request, pieces):
-        for piece in front.stream(**request):
-            pieces.append(piece)
-        return Reply.of(pieces)
+    def read(request, responses):
+        for response in front.stream(**request):
+            responses.append(response)
+        return Reply.of(responses)
+
+    def has_begun(responses):
+        return sum(len(response.token_ids) for response in responses) >= tokens
 
     with ThreadPoolExecutor(len(requests)) as pool:
-        replies = list(map(pool.submit, [read] * len(requests), requests, received))
-        eventually(lambda: all(sum(len(p.token_ids) for p in got) >= tokens for got in received))
+        replies = [pool.submit(read, *pair) for pair in zip(requests, received, strict=True)]
+        eventually(lambda: all(map(has_begun, received)))
         yield lambda: [reply.result() for reply in replies]
 
 
 def busy(front, role):
-    return eventually(lambda: next((w for w in front.ready(role) if w["running"]), None))
+    """Waits until a worker of this role runs a request, and returns that worker."""
+    running = eventually(lambda: [worker for worker in front.ready(role) if worker["running"]])
+    return running[0]

@@ -9,20 +9,28 @@ import httpx
 from kvrelay.client import Client
 from kvrelay.proto.v1.inference_pb2 import TokenLogprobs
 
+_SHORTEST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.1
+
 
 def eventually(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
+    """Waits until `condition` returns a true value, and returns that value."""
+    began_s = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, "the condition never held"
+        # A long wait asks less often, because each question costs the cluster some CPU time.
+        time.sleep(min(_SHORTEST_PAUSE_S + waited_s / 20, _LONGEST_PAUSE_S))
     return result
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole reply, put together from the messages of its stream."""
+
     ids: list
     text: str
-    logprobs: list  # serialized, so that equal means equal in every bit
+    logprobs: list  # They are serialized, so that equal means equal in every bit.
     finish: int
     cached_tokens: int = field(compare=False)
 
@@ -31,16 +39,18 @@ class Reply:
         return [TokenLogprobs.FromString(entry).sampled.logprob for entry in self.logprobs]
 
     @classmethod
-    def of(cls, pieces):
-        pieces = list(pieces)
-        ids = [token for piece in pieces for token in piece.token_ids]
-        assert pieces[-1].usage.completion_tokens == len(ids)
+    def of(cls, responses):
+        responses = list(responses)
+        ids = [token for response in responses for token in response.token_ids]
+        logprobs = [entry for response in responses for entry in response.logprobs]
+        last = responses[-1]
+        assert last.usage.completion_tokens == len(ids)
         return cls(
-            ids,
-            "".join(piece.text for piece in pieces),
-            [entry.SerializeToString() for piece in pieces for entry in piece.logprobs],
-            pieces[-1].finish_reason,
-            pieces[-1].usage.cached_tokens,
+            ids=ids,
+            text="".join(response.text for response in responses),
+            logprobs=[entry.SerializeToString() for entry in logprobs],
+            finish=last.finish_reason,
+            cached_tokens=last.usage.cached_tokens,
         )
 
 
@@ -78,7 +88,7 @@ class Front:
         return self.cluster()["requests"]
 
     def workers(self, role=None):
-        return [w for w in self.cluster()["workers"] if role in (None, w["role"])]
+        return [worker for worker in self.cluster()["workers"] if role in (None, worker["role"])]
 
     def ready(self, role):
         return [worker for worker in self.workers(role) if worker["state"] == "ready"]
@@ -96,4 +106,8 @@ class Front:
             busy = worker["running"] or worker["waiting"]
             return not (busy or blocks["used"] or blocks["quarantined"])
 
-        eventually(lambda: (ready := self.ready(None)) and all(map(idle, ready)))
+        def all_idle():
+            workers = self.ready(None)
+            return workers and all(map(idle, workers))
+
+        eventually(all_idle)

@@ -1,10 +1,12 @@
-"""Tiny models, built and saved by transformers, with weights large enough that position matters."""
+"""Tiny models, built and saved by transformers, with weights large enough that position matters.
+
+The functions import torch and transformers themselves. That takes seconds, and many users of this
+module need neither.
+"""
 
 import json
 import random
 
-import torch
-import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB_SIZE = 300
@@ -133,6 +135,9 @@ FAMILIES = ["deepseek-v2", "deepseek-v3", "glm4-moe", "qwen3-moe", "qwen3-next",
 
 
 def save_model(folder, variant, seed=0, **overrides):
+    import torch
+    import transformers
+
     model_type, fields = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | fields | overrides)
     torch.manual_seed(seed)
@@ -142,10 +147,11 @@ def save_model(folder, variant, seed=0, **overrides):
             if "norm" in name:
                 parameter.uniform_(0.5, 1.5)
             elif "A_log" in name:
-                parameter.uniform_(-4, 0)  # slow enough decays that the state matters
+                parameter.uniform_(-4, 0)  # The state then decays slowly enough to matter.
             else:
                 inputs_first = model_type == "llama4_text" and parameter.dim() == 3
-                parameter.normal_(std=1.3 / parameter.shape[-1 - inputs_first] ** 0.5)
+                fan_in = parameter.shape[-2 if inputs_first else -1]
+                parameter.normal_(std=1.3 / fan_in**0.5)
         for name, buffer in model.named_buffers():
             if "e_score_correction_bias" in name:
                 buffer.uniform_(0, 0.3)
@@ -157,7 +163,7 @@ def save_model(folder, variant, seed=0, **overrides):
 
 
 def byte_tokenizer():
-    """One token a byte, so a random model's output is full of broken and split characters."""
+    """Returns a tokenizer with one token a byte, so that random output has broken characters."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -166,14 +172,18 @@ def byte_tokenizer():
     return tokenizer
 
 
-def load_oracle(folder, dtype=torch.float32):
+def load_oracle(folder, dtype=None):
+    """Returns transformers' own model, in float32 unless another dtype is given."""
+    import torch
+    import transformers
+
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager"
+        folder, dtype=dtype or torch.float32, attn_implementation="eager"
     ).requires_grad_(False)
 
 
 def edit_json(path, **changes):
-    """A value of ... removes the key."""
+    """Changes keys in a JSON file. A value of ... removes the key."""
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
 
