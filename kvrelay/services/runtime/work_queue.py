@@ -1,6 +1,5 @@
 """Slow work on threads of its own, in an order that gets a small job past a backlog."""
 
-import ctypes
 import itertools
 import os
 import threading
@@ -12,9 +11,9 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from kvrelay.errors import OverloadedError
+from kvrelay.services.runtime import allocator
 
 Result = TypeVar("Result")
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 @dataclass(eq=False)
@@ -102,8 +101,8 @@ class WorkQueue:
             os.nice(self._niceness)  # on Linux, of this thread and the processes that it starts
         while True:
             _run(self._take())
-            if self._returns_memory and _malloc_trim:
-                _malloc_trim(0)
+            if self._returns_memory:
+                allocator.trim()
 
     def _take(self) -> _Job:
         with self._changed:
