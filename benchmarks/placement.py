@@ -10,10 +10,10 @@ from kvrelay.directory.view import DirectoryView
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
-from kvrelay.services.router.choice import Choice
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_client import WorkerClient
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.workers.choice import Choice
+from kvrelay.services.router.workers.client import WorkerClient
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
 
 WORKERS, BLOCKS_EACH = 1000, 1000
@@ -26,7 +26,7 @@ def keys_of(tokens):
     return BlockHasher(key_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
 
 
-def join(fleet, index):
+def join(connections, index):
     role = ("prefill", "decode")[index % 2]
     description = worker_pb2.Description(
         id=f"{role}-{index}",
@@ -35,26 +35,28 @@ def join(fleet, index):
         cache_pages=BLOCKS_EACH,
         fingerprint=FINGERPRINT,
     )
-    peer = WorkerClient(description.id, description, None, is_listed=False)
-    peer.other_load = rng.randrange(8 if role == "decode" else 4000)
-    fleet.dispatcher.on_worker_joined(peer)
-    return peer
+    worker = WorkerClient(description.id, description, None, is_listed=False)
+    worker.other_load = rng.randrange(8 if role == "decode" else 4000)
+    connections.dispatcher.on_worker_joined(worker)
+    return worker
 
 
 def main():
     directory = DirectoryView(None)
-    fleet = WorkerClients("router", (), directory, None, RoutingOptions(), hang_timeout_s=8)
-    dispatcher = fleet.dispatcher
+    connections = WorkerConnections(
+        "router", (), directory, None, RoutingOptions(), hang_timeout_s=8
+    )
+    dispatcher = connections.dispatcher
     blocks = directory.blocks
-    peers = [join(fleet, index) for index in range(WORKERS)]
+    workers = [join(connections, index) for index in range(WORKERS)]
     histories = [OPENING + rng.choices(range(30_000), k=8192) for _ in range(200)]
     held = [keys_of(history) for history in histories]
 
     tracemalloc.start()
-    for index, peer in enumerate(peers):
+    for index, worker in enumerate(workers):
         keys = held[index] if index < len(held) else keys_of(OPENING)
         filler = BLOCKS_EACH + len(OPENING) // PAGE_TOKENS - len(keys)
-        blocks.add(peer.id, [*keys, *(rng.randbytes(16) for _ in range(filler))])
+        blocks.add(worker.id, [*keys, *(rng.randbytes(16) for _ in range(filler))])
     print(f"{len(blocks):,} blocks take {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
     tracemalloc.stop()
 
@@ -75,7 +77,7 @@ def main():
             request = generation_pb2.Request(
                 id=str(turn), prompt=prompt, sampling={"max_tokens": 9}
             )
-            parent = ParentRequest("", peers[1].identity, peers[1].settings, arrived_at_s=0)
+            parent = ParentRequest("", workers[1].identity, workers[1].settings, arrived_at_s=0)
             began_s = time.perf_counter()
             choice = Choice(request, parent)
             dispatcher.submit(choice)

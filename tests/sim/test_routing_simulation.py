@@ -72,7 +72,7 @@ def learn_settings_once(monkeypatch):
 
 
 def never_admit_again(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_should_admit_again", lambda self, parent: False)
+    monkeypatch.setattr(Dispatcher, "_should_check_again", lambda self, parent: False)
 
 
 def move_only_to_pools_that_hold_the_whole_reply(monkeypatch):

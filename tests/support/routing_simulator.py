@@ -20,7 +20,7 @@ from kvrelay.services.router.routing.dispatcher import Dispatcher, OutdatedReque
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import InFlightRequest, ParentRequest
-from kvrelay.services.router.routing.workers import ModelSettings, WorkerState
+from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
 
 OPTIONS = RoutingOptions(disaggregate="always")

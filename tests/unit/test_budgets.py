@@ -16,11 +16,10 @@ from kvrelay.engine.request import Constraint, Sampling
 from kvrelay.engine.sampling import masks as masks_module
 from kvrelay.engine.sampling.masks import Masks
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router import generation
-from kvrelay.services.router.grpc import readers
+from kvrelay.services.router.grpc import readers, request_stream
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.routing.workers import ModelSettings
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.routing.worker_state import ModelSettings
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.telemetry.monitor import Call
 from kvrelay.text import grammar
 from support.tiny import byte_tokenizer
@@ -74,28 +73,30 @@ class Bench:
     """A dispatcher without workers, so that its flights wait until the test ends them."""
 
     def __init__(self, monkeypatch, **options):
-        self.fleet = WorkerClients(
+        self.connections = WorkerConnections(
             "router", (), None, None, RoutingOptions(**options), hang_timeout_s=8
         )
-        self.dispatcher = self.fleet.dispatcher
+        self.dispatcher = self.connections.dispatcher
 
         def add(output, response):
             response.finish_reason = output.finish_reason
 
         reply = Mock(add=add)
-        monkeypatch.setattr(generation, "OutputProcessor", lambda *_: reply)
+        monkeypatch.setattr(request_stream, "OutputProcessor", lambda *_: reply)
 
     async def start(self, prompts, send):
         prompt = SimpleNamespace(request=generation_pb2.Request(id="r", prompt=[1]))
         given = inference_pb2.GenerateRequest(model="m")
         admitted = SimpleNamespace(given=given, n=1, prompts=[prompt] * prompts)
         parent = ParentRequest("", b"model", ModelSettings(("m",), ""), arrived_at_s=0)
-        run = generation.Generation(admitted, parent, self.fleet, Call("r")).run(send, None)
+        run = request_stream.RequestStream(admitted, parent, self.connections, Call("r")).run(
+            send, None
+        )
         task = asyncio.create_task(run)
         await asyncio.sleep(0.01)
         return task
 
-    async def finish_flights(self):
+    async def finish_choices(self):
         while self.dispatcher.open:
             choice = next(iter(self.dispatcher.open))
             choice.deliver(generation_pb2.Output(finish_reason=1), "decode")
@@ -108,14 +109,14 @@ def test_a_stalled_readers_call_ends_though_its_flights_have_finished(monkeypatc
     async def scenario():
         bench = Bench(monkeypatch, reader_timeout=30)
         call = await bench.start(prompts, lambda _: asyncio.Event().wait())
-        await bench.finish_flights()
+        await bench.finish_choices()
         for now_s in (1, 30, 32):
             await asyncio.sleep(0.01)
             assert not call.done()
-            bench.fleet.tick(now_s)
+            bench.connections.tick(now_s)
         with pytest.raises(errors.DeadlineError, match="--reader-timeout"):
             await asyncio.wait_for(call, 30)
-        assert bench.fleet.counts().timed_out == 1
+        assert bench.connections.counts().timed_out == 1
 
     asyncio.run(scenario())
 
@@ -130,7 +131,7 @@ def test_a_reader_that_falls_far_behind_is_ended_before_any_timeout(monkeypatch)
             for choice in choices * 3:
                 choice.deliver(generation_pb2.Output(), "decode")
             await asyncio.sleep(0.01)
-            bench.fleet.tick(0)
+            bench.connections.tick(0)
             await asyncio.sleep(0.01)
             assert call.done() != backlog_is_small
         with pytest.raises(errors.DeadlineError, match="more than 10 tokens behind"):
@@ -144,10 +145,10 @@ def test_only_refusals_that_reach_the_client_are_counted(monkeypatch):
     async def scenario():
         bench = Bench(monkeypatch, max_queued_requests=1)
         batch = await bench.start(3, lambda _: asyncio.sleep(0))
-        assert bench.fleet.counts().refused == 0
+        assert bench.connections.counts().refused == 0
         with pytest.raises(errors.OverloadedError):
             await (await bench.start(2, None))
-        assert bench.fleet.counts().refused == 1
+        assert bench.connections.counts().refused == 1
         batch.cancel()
 
     asyncio.run(scenario())

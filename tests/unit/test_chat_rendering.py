@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from kvrelay.errors import RequestError
-from support.admitting import prompt_ids, served_model
+from support.frontend import prompt_ids, served_model
 from support.tiny import TEMPLATE, byte_tokenizer
 
 ASK = {"role": "user", "content": "Rain?"}

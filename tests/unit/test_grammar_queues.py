@@ -16,7 +16,7 @@ from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.text import grammar, grammar_probe
 from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
-from support.admitting import admitted, admitting, served_model
+from support.frontend import admitted, admitting, served_model
 from support.tiny import byte_tokenizer
 
 TIERS = [Tier(0.05, 48, waiting=100, niceness=0), Tier(1, 160, waiting=2, niceness=0)]

@@ -17,7 +17,7 @@ from kvrelay.text import encoder
 from kvrelay.text.controls import ControlGuard
 from kvrelay.text.tiktoken_ranks import KIMI_PATTERN
 from kvrelay.text.vocabulary import Vocabulary
-from support.admitting import admitted, served_model
+from support.frontend import admitted, served_model
 
 PARTS = [
     " the",

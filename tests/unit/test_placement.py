@@ -5,7 +5,7 @@ from kvrelay.directory.index import BlockIndex
 from kvrelay.launch.host import share_cores
 from kvrelay.services.router.routing.placement import Candidate, Placer, RecentPlacements
 
-KEYS = [b"%d" % page for page in range(256)]
+HASHES = [b"%d" % page for page in range(256)]
 
 
 def worker(name, **fields):
@@ -15,9 +15,9 @@ def worker(name, **fields):
 def place(tokens, decoders, prefillers, held, *, always=False):
     listed = BlockIndex()
     for name, count in held.items():
-        listed.add(name, KEYS[: count // 16])
+        listed.add(name, HASHES[: count // 16])
     placer = Placer(listed, always_disaggregate=always, round_robin=False)
-    return placer.place(tokens, KEYS, decoders, prefillers, now_s=0)
+    return placer.place(tokens, HASHES, decoders, prefillers, now_s=0)
 
 
 def test_the_holder_wins_until_its_queue_costs_more_than_it_saves():
@@ -40,7 +40,7 @@ def test_what_auto_lets_decode_keep():
     def keeps(tokens, by_decode, by_prefill, *, streams=1, queued=0, always=False):
         workers = [worker("d", load=streams)], [worker("p", load=queued)]
         placed = place(tokens, *workers, {"d": by_decode, "p": by_prefill}, always=always)
-        return tokens - by_decode <= placed.keep_tokens
+        return tokens - by_decode <= placed.max_local_prefill
 
     assert not keeps(1, 0, 0, streams=0)
     assert not keeps(1000, 0, 0, streams=0)
@@ -66,7 +66,7 @@ def test_a_prefix_counts_only_up_to_its_first_gap():
 def test_the_index_agrees_with_plain_sets_as_workers_come_and_go():
     rng, index, held = random.Random(0), BlockIndex(), {}
     for _ in range(3000):
-        name, keys = f"w{rng.randrange(70)}", rng.sample(KEYS[:6], rng.randrange(7))
+        name, keys = f"w{rng.randrange(70)}", rng.sample(HASHES[:6], rng.randrange(7))
         if (action := rng.random()) < 0.5:
             index.add(name, keys)
             held[name] = held.get(name, set()) | set(keys)
@@ -76,8 +76,8 @@ def test_the_index_agrees_with_plain_sets_as_workers_come_and_go():
         else:
             index.forget(name)
             held.pop(name, None)
-        runs = {name: next(i for i in range(7) if KEYS[i] not in held[name]) for name in held}
-        assert index.prefix_pages(KEYS[:6]) == {name: run for name, run in runs.items() if run}
+        runs = {name: next(i for i in range(7) if HASHES[i] not in held[name]) for name in held}
+        assert index.prefix_pages(HASHES[:6]) == {name: run for name, run in runs.items() if run}
         assert len(index) == len(set().union(*held.values()))
 
 
@@ -96,12 +96,12 @@ def test_the_indexs_memory_follows_the_blocks_that_exist():
 
 def test_recent_placements_age_and_never_outgrow_a_pool():
     recent = RecentPlacements()
-    recent.note(worker("first"), KEYS, now_s=1)
-    recent.note(worker("second"), KEYS[:1], now_s=3)
+    recent.note(worker("first"), HASHES, now_s=1)
+    recent.note(worker("second"), HASHES[:1], now_s=3)
     recent.note(worker("first"), [b"other"], now_s=1)
-    assert recent.prefix_pages(KEYS) == {"first": 255, "second": 1}
+    assert recent.prefix_pages(HASHES) == {"first": 255, "second": 1}
     recent.expire(before_s=2)
-    assert (recent.prefix_pages(KEYS), len(recent)) == ({"second": 1}, 1)
+    assert (recent.prefix_pages(HASHES), len(recent)) == ({"second": 1}, 1)
 
 
 def test_workers_get_whole_physical_cores_while_there_are_enough():

@@ -13,7 +13,7 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import generation_pb2
 from kvrelay.services.worker.wire import decode_request
 from kvrelay.text.stops import StopMatcher
-from support.admitting import admitted, served_model
+from support.frontend import admitted, served_model
 from support.tiny import byte_tokenizer
 
 VOCAB_SIZE = 20_000

@@ -13,9 +13,9 @@ from kvrelay.directory.publisher import Publisher
 from kvrelay.directory.view import DirectoryView
 from kvrelay.proto.v1 import metrics_pb2_grpc
 from kvrelay.services.router.frontend import limits
+from kvrelay.services.router.grpc.monitoring import MetricsService
 from kvrelay.services.router.grpc.public import PublicServices
-from kvrelay.services.router.grpc.scrape import MetricsService
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import open_server
 from kvrelay.services.telemetry.monitor import Monitor
@@ -42,16 +42,18 @@ async def run_router(
     directory = DirectoryView(redis) if redis else None
 
     async with asyncio.TaskGroup() as tasks:
-        fleet = WorkerClients(router_id, workers, directory, tasks, routing, hang_timeout_s)
-        public = PublicServices(server, fleet, requests, monitor)
-        metrics = MetricsService(router_id, fleet)
+        connections = WorkerConnections(
+            router_id, workers, directory, tasks, routing, hang_timeout_s
+        )
+        public = PublicServices(server, connections, requests, monitor)
+        metrics = MetricsService(router_id, connections)
         metrics_pb2_grpc.add_MetricsServicer_to_server(metrics, server)
-        fleet.on_serving = lambda serving: tasks.create_task(public.set_serving(serving))
+        connections.on_serving = lambda serving: tasks.create_task(public.set_serving(serving))
         if directory:
             await directory.load()
             tasks.create_task(directory.run())
-        await fleet.start()
-        await public.set_serving(fleet.registry.is_serving)
+        await connections.start()
+        await public.set_serving(connections.registry.is_serving)
         await server.start()
         publishing = None
         if redis:

@@ -37,14 +37,14 @@ TIERS = (
 
 
 @dataclass(frozen=True)
-class Checked:
+class ProbeResult:
     verdict: Verdict
     tier: int  # the first that had enough time and memory
 
 
 @dataclass
-class _SharedTrial:
-    task: asyncio.Task[Checked]
+class _SharedProbe:
+    task: asyncio.Task[ProbeResult]
     requests: int = 0
 
 
@@ -58,42 +58,44 @@ class GrammarChecks:
             WorkQueue("grammar", Capacity(t.waiting, _HELD_BYTES, _REFUSAL), niceness=t.niceness)
             for t in tiers
         ]
-        self._remembered = OrderedDict[bytes, Checked]()
-        self._running: dict[bytes, _SharedTrial] = {}
+        self._remembered = OrderedDict[bytes, ProbeResult]()
+        self._running: dict[bytes, _SharedProbe] = {}
         self._sharers_bytes = 0  # held by requests that wait for another's trial
 
-    async def check(self, candidates: Sequence[Candidate], held_bytes: int) -> Checked:
+    async def check(self, candidates: Sequence[Candidate], held_bytes: int) -> ProbeResult:
         """`held_bytes` is the memory of the waiting request, without its grammars."""
         held_bytes += sum(len(candidate.body) for candidate in candidates)
         key = hashlib.sha256(repr(candidates).encode()).digest()
         if checked := self._remembered.get(key):
             self._remembered.move_to_end(key)
             return checked
-        if trial := self._running.get(key):
+        if probe := self._running.get(key):
             if self._sharers_bytes > _HELD_BYTES:
                 raise OverloadedError(_REFUSAL)
             sharer_bytes = held_bytes
         else:
             task = asyncio.create_task(self._climb(key, candidates, held_bytes))
-            trial = self._running[key] = _SharedTrial(task)
+            probe = self._running[key] = _SharedProbe(task)
             sharer_bytes = 0
-        trial.requests += 1
+        probe.requests += 1
         self._sharers_bytes += sharer_bytes
         try:
-            return await asyncio.shield(trial.task)
+            return await asyncio.shield(probe.task)
         finally:
             self._sharers_bytes -= sharer_bytes
-            trial.requests -= 1
-            if not trial.requests:
+            probe.requests -= 1
+            if not probe.requests:
                 del self._running[key]
-                trial.task.cancel()
+                probe.task.cancel()
 
-    async def _climb(self, key: bytes, candidates: Sequence[Candidate], held_bytes: int) -> Checked:
+    async def _climb(
+        self, key: bytes, candidates: Sequence[Candidate], held_bytes: int
+    ) -> ProbeResult:
         cost = _guess_cost(candidates[-1])
         for tier, (queue, server) in enumerate(zip(self._queues, self._servers, strict=True)):
             judging = queue.submit(partial(server.judge, candidates), cost, held_bytes)
             if verdict := await asyncio.wrap_future(judging):
-                checked = self._remembered[key] = Checked(verdict, tier)
+                checked = self._remembered[key] = ProbeResult(verdict, tier)
                 if len(self._remembered) > _REMEMBERED_VERDICTS:
                     self._remembered.popitem(last=False)
                 return checked
@@ -102,7 +104,7 @@ class GrammarChecks:
             f"{candidates[-1].what} cannot be enforced: it takes more than {last.memory_mib} MiB "
             f"or more than {last.cpu_s:g} s to compile."
         )
-        return Checked(Verdict(problem), len(self._tiers))
+        return ProbeResult(Verdict(problem), len(self._tiers))
 
 
 def _guess_cost(candidate: Candidate) -> int:

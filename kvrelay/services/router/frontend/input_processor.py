@@ -15,7 +15,7 @@ from kvrelay.services.router.frontend.grammar_checks import GrammarChecks
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.frontend.prompts import PromptFitter, encoder
 from kvrelay.services.router.frontend.sampling import common_request, complete_sampling, constrain
-from kvrelay.services.router.frontend.structure import Structure, plan_structure, whole_grammar
+from kvrelay.services.router.frontend.structure import ReplyStructure, plan_structure, whole_grammar
 from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
 
 Result = TypeVar("Result")
@@ -42,7 +42,7 @@ class Admitted:
     model: ServedModel
     prompts: Sequence[Prompt]
     n: int
-    structure: Structure
+    structure: ReplyStructure
 
 
 async def off_the_loop(work: Callable[[], Result], size_bytes: int) -> Result:

@@ -21,7 +21,7 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass
-class Structure:
+class ReplyStructure:
     grammar: str = ""  # set once the candidates have been tried
     candidates: list[Candidate] = field(default_factory=list)  # the last is the reply's
     param: str = ""  # the field that they come from
@@ -51,8 +51,8 @@ def plan_structure(
     conversation: Conversation | None,
     model: ServedModel,
     options: RouterApiOptions,
-) -> Structure:
-    structure = Structure()
+) -> ReplyStructure:
+    structure = ReplyStructure()
     if conversation:
         structure.thought = _thought(conversation, model)
         structure.candidates = _plan_tools(structure, conversation, model, options)
@@ -69,7 +69,7 @@ def plan_structure(
     return structure
 
 
-def whole_grammar(structure: Structure, verdict: Verdict, model: ServedModel) -> str:
+def whole_grammar(structure: ReplyStructure, verdict: Verdict, model: ServedModel) -> str:
     """Of the whole reply, given what the trial of the candidates found."""
     if verdict.problem:
         raise RequestError(verdict.problem, structure.param)
@@ -90,7 +90,10 @@ def _forces_call(chat: inference_pb2.Chat) -> bool:
 
 
 def _plan_tools(
-    structure: Structure, conversation: Conversation, model: ServedModel, options: RouterApiOptions
+    structure: ReplyStructure,
+    conversation: Conversation,
+    model: ServedModel,
+    options: RouterApiOptions,
 ) -> list[Candidate]:
     """Returns the grammars of a forced call, if there is one."""
     chat = conversation.chat

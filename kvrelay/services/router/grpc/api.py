@@ -8,25 +8,27 @@ from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.services.router.frontend.input_processor import Admitted, admit, detokenize, tokenize
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.generation import Generation
 from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.router.grpc.readers import Send
+from kvrelay.services.router.grpc.request_stream import RequestStream
 from kvrelay.services.router.grpc.statuses import errors_as_status
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.runtime.fingerprint import short_hash
 from kvrelay.services.telemetry.monitor import Call, Monitor
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, fleet: WorkerClients, options: RouterApiOptions, monitor: Monitor) -> None:
+    def __init__(
+        self, connections: WorkerConnections, options: RouterApiOptions, monitor: Monitor
+    ) -> None:
         self.feeds = FeedService()
-        self._fleet = fleet
-        self._registry = fleet.registry
+        self._connections = connections
+        self._registry = connections.registry
         self._options = options
         self._monitor = monitor
         # These are by tenant, and by the id that the client knows.
-        self._generations: dict[tuple[str, str], Generation] = {}
+        self._streams: dict[tuple[str, str], RequestStream] = {}
 
     @property
     def serving(self) -> bool:
@@ -34,7 +36,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @property
     def open_requests(self) -> int:
-        return len(self._generations)
+        return len(self._streams)
 
     def served(self, name: str = "") -> tuple[ServedModel, int]:
         """The model and its longest context, also while a lost worker's replacement is awaited."""
@@ -51,7 +53,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def _generate(
         self, request: inference_pb2.GenerateRequest, tenant: str, send: Send, call: Call
     ) -> None:
-        arrived_at_s = self._fleet.dispatcher.now_s
+        arrived_at_s = self._connections.dispatcher.now_s
 
         async def admit_now() -> tuple[Admitted, ParentRequest]:
             leader = self._registry.resolve(request.model)
@@ -68,26 +70,26 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                     prompt.request.cache_salt = f"{tenant}:{request.cache_salt}"
             return admitted, parent
 
-        generation = Generation(*await admit_now(), self._fleet, call)
-        key = (tenant, generation.id)
+        stream = RequestStream(*await admit_now(), self._connections, call)
+        key = (tenant, stream.id)
         if self._running(key):
-            raise errors.DuplicateRequestError(f"The request_id {generation.id!r} is in use.")
-        self._generations[key] = generation
+            raise errors.DuplicateRequestError(f"The request_id {stream.id!r} is in use.")
+        self._streams[key] = stream
         try:
-            await generation.run(send, admit_again=admit_now)
+            await stream.run(send, admit_again=admit_now)
         finally:
-            if self._generations.get(key) is generation:
-                del self._generations[key]
+            if self._streams.get(key) is stream:
+                del self._streams[key]
 
     def abort(self, request_id: str, context: Any) -> bool:
-        if generation := self._running((_tenant(context), request_id)):
-            generation.abort()
-        return generation is not None
+        if stream := self._running((_tenant(context), request_id)):
+            stream.abort()
+        return stream is not None
 
-    def _running(self, key: tuple[str, str]) -> Generation | None:
+    def _running(self, key: tuple[str, str]) -> RequestStream | None:
         """An id is free as soon as its client can have seen the last message."""
-        generation = self._generations.get(key)
-        return generation if generation and generation.open_choices else None
+        stream = self._streams.get(key)
+        return stream if stream and stream.open_choices else None
 
     async def Generate(self, request: inference_pb2.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -127,14 +129,15 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def GetClusterInfo(
         self, request: inference_pb2.GetClusterInfoRequest, context: Any
     ) -> inference_pb2.ClusterInfo:
-        directory = self._fleet.directory
-        peers = sorted(
-            self._fleet.peers.values(), key=lambda peer: (peer.role != "prefill", peer.id)
+        directory = self._connections.directory
+        workers = sorted(
+            self._connections.workers.values(),
+            key=lambda worker: (worker.role != "prefill", worker.id),
         )
         return inference_pb2.ClusterInfo(
             redis="none" if directory is None else "connected" if directory.connected else "down",
-            workers=await asyncio.gather(*(peer.status() for peer in peers)),
-            requests=self._fleet.counts(),
+            workers=await asyncio.gather(*(worker.status() for worker in workers)),
+            requests=self._connections.counts(),
             mixed_arithmetic=self._registry.served_pool.has_mixed_arithmetic,
         )
 

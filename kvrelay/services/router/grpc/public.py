@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay.services.router.grpc.api import InferenceService
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.telemetry.health import ALIVE
 from kvrelay.services.telemetry.monitor import Monitor
 
@@ -20,12 +20,12 @@ class PublicServices:
     def __init__(
         self,
         server: grpc.aio.Server,
-        fleet: WorkerClients,
+        connections: WorkerConnections,
         options: RouterApiOptions,
         monitor: Monitor,
     ) -> None:
         self._probe = health.aio.HealthServicer()
-        service = InferenceService(fleet, options, monitor)
+        service = InferenceService(connections, options, monitor)
         inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
         feed_pb2_grpc.add_FeedServicer_to_server(service.feeds, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._probe, server)

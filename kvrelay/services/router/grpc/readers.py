@@ -30,7 +30,7 @@ class _Reader:
         self.writing = False
 
 
-class Readers:
+class SlowReaders:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._readers: set[_Reader] = set()

@@ -14,38 +14,38 @@ from kvrelay.engine.request import Finish
 from kvrelay.errors import DeadlineError, OverloadedError, UnavailableError
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
-from kvrelay.services.router.routing.requests import Attempt, ParentRequest, Request
-from kvrelay.services.router.routing.workers import ModelPool, Worker, WorkerState
+from kvrelay.services.router.routing.requests import Attempt, ParentRequest, RequestT
+from kvrelay.services.router.routing.worker_state import ModelPool, WorkerState, WorkerT
 
 _MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prompt.
 # Requests that have lost this many workers start again one at a time, each until it has yielded a
 # few tokens. So one that kills workers is found out, and does not take its neighbours with it.
 _SUSPECT_LOSSES = 2
-_TRIAL_TOKENS = 8
+_ISOLATION_TOKENS = 8
 _MODEL_CHANGED = (
     "The model changed while this request was open, and no worker has the earlier one. "
     "Send the request again."
 )
 
-_Request = TypeVar("_Request", contravariant=True)
+_RequestT = TypeVar("_RequestT", contravariant=True)
 
 
 class OutdatedRequestError(Exception):
     """The model or its settings changed before the first token, so admit the request again."""
 
 
-class Port(Protocol[Worker, _Request]):
+class Transport(Protocol[WorkerT, _RequestT]):
     """The dispatcher's way out. None of these may call back into it."""
 
-    def submit_to_decode(self, request: _Request, attempt: Attempt[Worker]) -> None: ...
+    def submit_to_decode(self, request: _RequestT, attempt: Attempt[WorkerT]) -> None: ...
 
-    def submit_to_prefill(self, request: _Request, attempt: Attempt[Worker]) -> None: ...
+    def submit_to_prefill(self, request: _RequestT, attempt: Attempt[WorkerT]) -> None: ...
 
-    def cancel(self, worker: Worker, attempt_id: str) -> None: ...
+    def cancel(self, worker: WorkerT, attempt_id: str) -> None: ...
 
-    def fail(self, request: _Request, error: Exception) -> None: ...
+    def fail(self, request: _RequestT, error: Exception) -> None: ...
 
-    def end_at_length(self, request: _Request) -> None:
+    def end_at_length(self, request: _RequestT) -> None:
         """The reply ends with no further token, because no worker that is left has room for one."""
 
 
@@ -57,29 +57,29 @@ class Counts:
     timed_out: int = 0
 
 
-class Dispatcher(Generic[Worker, Request]):
+class Dispatcher(Generic[WorkerT, RequestT]):
     def __init__(
         self,
-        registry: WorkerRegistry[Worker],
+        registry: WorkerRegistry[WorkerT],
         placer: Placer,
-        port: Port[Worker, Request],
+        transport: Transport[WorkerT, RequestT],
         options: RoutingOptions,
     ) -> None:
         self.registry = registry
         self.counts = Counts()
         self.now_s = 0.0
-        self.open: dict[Request, None] = {}  # The oldest comes first.
-        self.queued: set[Request] = set()  # These have had no token yet.
+        self.open: dict[RequestT, None] = {}  # The oldest comes first.
+        self.queued: set[RequestT] = set()  # These have had no token yet.
         self._placer = placer
-        self._port = port
+        self._transport = transport
         self._options = options
-        self._by_attempt: dict[str, Request] = {}
-        self._unplaced_since_s: dict[Request, float] = {}
-        self._on_trial: Request | None = None
+        self._by_attempt: dict[str, RequestT] = {}
+        self._unplaced_since_s: dict[RequestT, float] = {}
+        self._isolated: RequestT | None = None
 
     # What clients do.
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestT) -> None:
         decoders = max(1, len(self.registry.served_pool.decoders))
         if len(self.queued) >= self._options.max_queued_requests * decoders:
             raise OverloadedError(
@@ -93,7 +93,7 @@ class Dispatcher(Generic[Worker, Request]):
         self._unplaced_since_s[request] = self.now_s
         self._place(request)
 
-    def finish(self, request: Request, *, cancel: bool = True) -> None:
+    def finish(self, request: RequestT, *, cancel: bool = True) -> None:
         """Ends a request, and its work on the workers. It does nothing the second time."""
         self._end_attempt(request, cancel=cancel)
         request.parent.choices.pop(request, None)
@@ -103,24 +103,24 @@ class Dispatcher(Generic[Worker, Request]):
 
     # What workers report about an attempt.
 
-    def request_of(self, attempt_id: str) -> Request | None:
+    def request_of(self, attempt_id: str) -> RequestT | None:
         """Returns None if the attempt is over, and what is said about it must be ignored."""
         return self._by_attempt.get(attempt_id)
 
-    def on_expecting(self, request: Request) -> None:
+    def on_expecting(self, request: RequestT) -> None:
         attempt = _attempt_of(request)
         if attempt.prefill:
             attempt.prefill_was_told = True
-            self._port.submit_to_prefill(request, attempt)
+            self._transport.submit_to_prefill(request, attempt)
 
-    def on_prefill_released(self, request: Request) -> None:
+    def on_prefill_released(self, request: RequestT) -> None:
         _end_prefill(_attempt_of(request))
 
-    def on_handoff_failed(self, request: Request) -> None:
+    def on_handoff_failed(self, request: RequestT) -> None:
         self._retry_handoff(request)
         self._place(request)
 
-    def on_no_room(self, request: Request) -> bool:
+    def on_no_room(self, request: RequestT) -> bool:
         """Moves a request that quarantine has shut out. Returns False if it has to fail instead."""
         worker_id = _attempt_of(request).decode.id
         if worker_id in request.failed_on:
@@ -130,7 +130,7 @@ class Dispatcher(Generic[Worker, Request]):
         self._place(request)
         return True
 
-    def on_token(self, request: Request, token: int, finish: Finish | None) -> Finish | None:
+    def on_token(self, request: RequestT, token: int, finish: Finish | None) -> Finish | None:
         """Returns the finish that the client should see with this token."""
         attempt = _attempt_of(request)
         attempt.new_tokens += 1
@@ -139,8 +139,8 @@ class Dispatcher(Generic[Worker, Request]):
         if attempt.new_tokens == 1:
             self._note_first_token(request, attempt)
         if attempt.new_tokens == 1 or finish:  # Decode now holds the prompt, or the whole turn.
-            keys = request.page_keys(len(request.tokens) - 1)
-            self._placer.recent.note(attempt.decode, keys, self.now_s)
+            block_hashes = request.block_hashes(len(request.tokens) - 1)
+            self._placer.recent.note(attempt.decode, block_hashes, self.now_s)
 
         if finish is Finish.LENGTH and self._has_outgrown_its_worker(request):
             self._migrate(request)
@@ -148,14 +148,14 @@ class Dispatcher(Generic[Worker, Request]):
             return None
         if finish:
             self.finish(request, cancel=False)
-        elif self._on_trial is request and attempt.new_tokens >= _TRIAL_TOKENS:
-            self._on_trial = None
+        elif self._isolated is request and attempt.new_tokens >= _ISOLATION_TOKENS:
+            self._isolated = None
             self._place_waiting()
         return finish
 
     # What happens to workers, and the passing of time.
 
-    def on_worker_joined(self, worker: Worker) -> None:
+    def on_worker_joined(self, worker: WorkerT) -> None:
         self.registry.add(worker)
         self.on_workers_changed()
 
@@ -164,7 +164,7 @@ class Dispatcher(Generic[Worker, Request]):
         self._review_workers()
         self._place_waiting()
 
-    def on_worker_lost(self, worker: Worker, reason: str) -> int:
+    def on_worker_lost(self, worker: WorkerT, reason: str) -> int:
         """Returns how many requests it had."""
         self.registry.remove(worker)
         self._placer.recent.forget(worker.id)
@@ -208,9 +208,9 @@ class Dispatcher(Generic[Worker, Request]):
             if request in self._unplaced_since_s:  # A sibling's turn may have ended it.
                 self._place(request)
 
-    def _place(self, request: Request) -> None:
+    def _place(self, request: RequestT) -> None:
         parent = request.parent
-        if parent.is_outdated or self._should_admit_again(parent):
+        if parent.is_outdated or self._should_check_again(parent):
             self._send_back(parent)
             return
         pool = self.registry.pool(parent.identity)
@@ -223,11 +223,11 @@ class Dispatcher(Generic[Worker, Request]):
             self._wait_or_give_up(request, pool)
             return
         is_suspect = request.losses >= _SUSPECT_LOSSES
-        if is_suspect and self._on_trial:
+        if is_suspect and self._isolated:
             self._unplaced_since_s[request] = self.now_s  # It waits for its turn, not for a worker.
             return
         if is_suspect:
-            self._on_trial = request
+            self._isolated = request
         del self._unplaced_since_s[request]
         self._start_attempt(request, pool, decoders)
 
@@ -235,7 +235,7 @@ class Dispatcher(Generic[Worker, Request]):
         """Whether another model is now served than the one for which this request was admitted."""
         return self.registry.identity not in (None, parent.identity)
 
-    def _should_admit_again(self, parent: ParentRequest) -> bool:
+    def _should_check_again(self, parent: ParentRequest) -> bool:
         """Whether newer workers now stand for the model that this request asked for."""
         leader = None if parent.has_begun else self.registry.find(parent.name)
         if leader is None:
@@ -250,14 +250,14 @@ class Dispatcher(Generic[Worker, Request]):
         for choice in list(parent.choices):
             self._fail(choice, OutdatedRequestError())
 
-    def _wait_or_give_up(self, request: Request, pool: ModelPool[Worker]) -> None:
+    def _wait_or_give_up(self, request: RequestT, pool: ModelPool[WorkerT]) -> None:
         timeout_s = self._options.recovery_timeout
         has_waited_out = self.now_s - self._unplaced_since_s[request] >= timeout_s
         has_filled_every_pool = bool(pool.decoders and request.reply_length)
         # A client that asked for more tokens than the pools now hold waits for a larger one first.
         if has_filled_every_pool and (has_waited_out or not request.parent.has_max_tokens):
             self.finish(request)
-            self._port.end_at_length(request)
+            self._transport.end_at_length(request)
         elif self._is_replaced(request.parent) and not has_filled_every_pool:
             self._fail(request, UnavailableError(_MODEL_CHANGED))
         elif has_waited_out:
@@ -269,25 +269,25 @@ class Dispatcher(Generic[Worker, Request]):
             self._fail(request, UnavailableError(message))
 
     def _start_attempt(
-        self, request: Request, pool: ModelPool[Worker], decoders: Sequence[Worker]
+        self, request: RequestT, pool: ModelPool[WorkerT], decoders: Sequence[WorkerT]
     ) -> None:
         length = len(request.tokens)
-        placement = self._placer.place(
+        decision = self._placer.place(
             length,
-            request.page_keys(length),
+            request.block_hashes(length),
             _preferred_decoders(request, decoders),
             _usable_prefillers(request, pool),
             self.now_s,
         )
-        decode = placement.decode
+        decode = decision.decode
         attempt = Attempt(
             id=f"{request.id}.{request.attempts_made}",
             resumed=request.tokens[request.prompt_length :],
             max_tokens=min(request.max_tokens, decode.max_tokens - request.prompt_length),
             decode=decode,
-            prefill=placement.prefill,
-            prefill_tokens=placement.prefill_tokens,
-            keep_tokens=placement.keep_tokens,
+            prefill=decision.prefill,
+            prefill_tokens=decision.prefill_tokens,
+            max_local_prefill=decision.max_local_prefill,
         )
         request.attempt = attempt
         request.attempts_made += 1
@@ -295,38 +295,38 @@ class Dispatcher(Generic[Worker, Request]):
         decode.load += 1
         if attempt.prefill:
             attempt.prefill.load += attempt.prefill_tokens
-        self._port.submit_to_decode(request, attempt)
+        self._transport.submit_to_decode(request, attempt)
 
     # Following and ending attempts.
 
-    def _note_first_token(self, request: Request, attempt: Attempt[Worker]) -> None:
+    def _note_first_token(self, request: RequestT, attempt: Attempt[WorkerT]) -> None:
         _end_prefill(attempt)
         self.queued.discard(request)
         request.parent.has_begun = True
         request.failed_handoffs = 0
         request.arithmetic = request.arithmetic or attempt.decode.arithmetic
 
-    def _has_outgrown_its_worker(self, request: Request) -> bool:
+    def _has_outgrown_its_worker(self, request: RequestT) -> bool:
         """Whether it has only filled its worker's pool, and should go on in a larger one."""
         if request.reply_length == request.max_tokens:
             return False
         pool = self.registry.pool(request.parent.identity)
         return request.parent.has_max_tokens or bool(_decoders_with_room(request, pool))
 
-    def _suspects(self, lost: Worker, affected: Sequence[Request]) -> Sequence[Request]:
+    def _suspects(self, lost: WorkerT, affected: Sequence[RequestT]) -> Sequence[RequestT]:
         """Returns the requests that may have caused this loss."""
         if lost.draining:
             return []
-        if self._on_trial and self._on_trial in affected:
-            return [self._on_trial]
+        if self._isolated and self._isolated in affected:
+            return [self._isolated]
         return affected
 
-    def _migrate(self, request: Request) -> None:
+    def _migrate(self, request: RequestT) -> None:
         self.counts.migrations += 1
         self._end_attempt(request, cancel=True)
         self._unplaced_since_s[request] = self.now_s
 
-    def _retry_handoff(self, request: Request) -> None:
+    def _retry_handoff(self, request: RequestT) -> None:
         if prefill := _attempt_of(request).prefill:
             request.failed_on.append(prefill.id)
         request.failed_handoffs += 1
@@ -334,7 +334,7 @@ class Dispatcher(Generic[Worker, Request]):
         self._end_attempt(request, cancel=True)
         self._unplaced_since_s[request] = self.now_s
 
-    def _why_overdue(self, request: Request) -> str:
+    def _why_overdue(self, request: RequestT) -> str:
         queue_timeout_s = self._options.queue_timeout
         request_timeout_s = self._options.request_timeout
         if self.now_s - request.parent.advanced_at_s > queue_timeout_s:
@@ -343,48 +343,48 @@ class Dispatcher(Generic[Worker, Request]):
             return f"The request took over {request_timeout_s:g} s (--request-timeout)."
         return ""
 
-    def _fail(self, request: Request, error: Exception) -> None:
+    def _fail(self, request: RequestT, error: Exception) -> None:
         self.finish(request)
-        self._port.fail(request, error)
+        self._transport.fail(request, error)
 
-    def _end_attempt(self, request: Request, *, cancel: bool) -> None:
+    def _end_attempt(self, request: RequestT, *, cancel: bool) -> None:
         if (attempt := request.attempt) is None:
             return
         request.attempt = None
         del self._by_attempt[attempt.id]
-        if self._on_trial is request:
-            self._on_trial = None
+        if self._isolated is request:
+            self._isolated = None
         attempt.decode.load -= 1
         if cancel:
-            self._port.cancel(attempt.decode, attempt.id)
+            self._transport.cancel(attempt.decode, attempt.id)
             if attempt.prefill and attempt.prefill_was_told:
-                self._port.cancel(attempt.prefill, attempt.id)
+                self._transport.cancel(attempt.prefill, attempt.id)
         _end_prefill(attempt)
 
 
-def _attempt_of(request: Request) -> Attempt[Any]:
+def _attempt_of(request: RequestT) -> Attempt[Any]:
     assert request.attempt is not None
     return request.attempt
 
 
-def _runs_on(request: Request, worker: WorkerState) -> bool:
+def _runs_on(request: RequestT, worker: WorkerState) -> bool:
     attempt = request.attempt
     return attempt is not None and worker in (attempt.decode, attempt.prefill)
 
 
-def _end_prefill(attempt: Attempt[Worker]) -> None:
+def _end_prefill(attempt: Attempt[WorkerT]) -> None:
     if attempt.prefill:
         attempt.prefill.load -= attempt.prefill_tokens
         attempt.prefill = None
 
 
-def _decoders_with_room(request: Request, pool: ModelPool[Worker]) -> list[Worker]:
+def _decoders_with_room(request: RequestT, pool: ModelPool[WorkerT]) -> list[WorkerT]:
     """Returns the decode workers that can hold the request and at least one more token."""
     length = len(request.tokens)
     return [worker for worker in pool.decoders if length < worker.max_tokens]
 
 
-def _preferred_decoders(request: Request, decoders: Sequence[Worker]) -> Sequence[Worker]:
+def _preferred_decoders(request: RequestT, decoders: Sequence[WorkerT]) -> Sequence[WorkerT]:
     """Narrows the choice by each preference in turn, but never down to nobody."""
     decoders = _not_silent(decoders)
     if request.failed_on:
@@ -401,12 +401,12 @@ def _preferred_decoders(request: Request, decoders: Sequence[Worker]) -> Sequenc
     return [w for w in decoders if full_length <= w.max_tokens or w.total_load < least_load]
 
 
-def _not_silent(workers: Sequence[Worker]) -> Sequence[Worker]:
+def _not_silent(workers: Sequence[WorkerT]) -> Sequence[WorkerT]:
     """A silent worker gets a request only if there is no other."""
     return [worker for worker in workers if not worker.silent] or workers
 
 
-def _usable_prefillers(request: Request, pool: ModelPool[Worker]) -> list[Worker]:
+def _usable_prefillers(request: RequestT, pool: ModelPool[WorkerT]) -> list[WorkerT]:
     if request.failed_handoffs >= _MAX_FAILED_HANDOFFS:
         return []
     length = len(request.tokens)

@@ -14,7 +14,7 @@ _STREAM_COST = 256  # what one more open stream on a decode worker is worth avoi
 # behind it, and pushes another out of the cache.
 _MISS_COST = 8
 _SMALL_HIT_SHARE = 8  # a hit of less than a prompt's eighth decides nothing
-_KEEP_TOKENS = 128  # so few that decode's streams hardly feel them
+_SHORT_PREFILL_TOKENS = 128  # so few that decode's streams hardly feel them
 
 
 @dataclass(eq=False)
@@ -34,15 +34,15 @@ class Candidate:
         return self.load + self.other_load
 
 
-Worker = TypeVar("Worker", bound=Candidate)
+WorkerT = TypeVar("WorkerT", bound=Candidate)
 
 
 @dataclass(frozen=True)
-class Placement(Generic[Worker]):
-    decode: Worker
-    prefill: Worker | None = None
+class RoutingDecision(Generic[WorkerT]):
+    decode: WorkerT
+    prefill: WorkerT | None = None
     prefill_tokens: int = 0  # what prefill is expected to compute
-    keep_tokens: int = 0  # decode computes the prompt itself if it lacks no more than this
+    max_local_prefill: int = 0  # decode computes the prompt itself if it lacks no more than this
 
 
 class Placer:
@@ -55,37 +55,41 @@ class Placer:
     def place(
         self,
         tokens: int,
-        keys: Sequence[bytes],
-        decoders: Sequence[Worker],
-        prefillers: Sequence[Worker],
+        block_hashes: Sequence[bytes],
+        decoders: Sequence[WorkerT],
+        prefillers: Sequence[WorkerT],
         now_s: float,
-    ) -> Placement[Worker]:
-        keys = keys[: (tokens - 1) // PAGE_TOKENS]  # the last token is always computed
-        pages = self._listed.prefix_pages(keys)
-        for worker, count in self.recent.prefix_pages(keys).items():
+    ) -> RoutingDecision[WorkerT]:
+        block_hashes = block_hashes[
+            : (tokens - 1) // PAGE_TOKENS
+        ]  # the last token is always computed
+        pages = self._listed.prefix_pages(block_hashes)
+        for worker, count in self.recent.prefix_pages(block_hashes).items():
             pages[worker] = max(count, pages.get(worker, 0))
-        decode = self._cheapest(decoders, pages, len(keys), _STREAM_COST, PAGE_TOKENS)
+        decode = self._cheapest(decoders, pages, len(block_hashes), _STREAM_COST, PAGE_TOKENS)
         decode.last_chosen = next(self._turns)
         if not prefillers:
-            return Placement(decode)
+            return RoutingDecision(decode)
         alike = [worker for worker in prefillers if worker.arithmetic == decode.arithmetic]
         prefillers = alike or prefillers
-        prefill = self._cheapest(prefillers, pages, len(keys), 1, _MISS_COST * PAGE_TOKENS)
+        prefill = self._cheapest(prefillers, pages, len(block_hashes), 1, _MISS_COST * PAGE_TOKENS)
         missing = tokens - PAGE_TOKENS * pages.get(prefill.id, 0)
-        keep = 0 if self._always_disaggregate else _keep_tokens(tokens, decode, prefill, missing)
+        keep = (
+            0 if self._always_disaggregate else _max_local_prefill(tokens, decode, prefill, missing)
+        )
         if tokens - PAGE_TOKENS * pages.get(decode.id, 0) > keep:
             prefill.last_chosen = next(self._turns)
-            self.recent.note(prefill, keys, now_s)
-        return Placement(decode, prefill, missing, keep)
+            self.recent.note(prefill, block_hashes, now_s)
+        return RoutingDecision(decode, prefill, missing, keep)
 
     def _cheapest(
         self,
-        workers: Sequence[Worker],
+        workers: Sequence[WorkerT],
         pages: Mapping[str, int],
         prompt_pages: int,
         load_cost: int,
         page_worth: int,
-    ) -> Worker:
+    ) -> WorkerT:
         if self._round_robin:
             return min(workers, key=lambda worker: worker.last_chosen)
         # Or a short opening that all prompts share would keep them all on the first to hold it.
@@ -104,11 +108,13 @@ class Placer:
         return best
 
 
-def _keep_tokens(tokens: int, decode: Candidate, prefill: Candidate, prefill_tokens: int) -> int:
+def _max_local_prefill(
+    tokens: int, decode: Candidate, prefill: Candidate, prefill_tokens: int
+) -> int:
     """Decode keeps a prompt that it mostly holds, if the rest is short or at most half of what
     prefill would compute. With no stream to stall, it keeps whatever it would finish sooner.
     """
-    mostly_held = min(tokens // 2, max(_KEEP_TOKENS, prefill_tokens // 2))
+    mostly_held = min(tokens // 2, max(_SHORT_PREFILL_TOKENS, prefill_tokens // 2))
     if decode.total_load:
         return mostly_held
     return max(mostly_held, min(tokens, prefill.total_load + prefill_tokens - 1))
@@ -127,16 +133,16 @@ class RecentPlacements:
     def __len__(self) -> int:
         return len(self._index)
 
-    def prefix_pages(self, keys: Sequence[bytes]) -> dict[str, int]:
-        return self._index.prefix_pages(keys)
+    def prefix_pages(self, block_hashes: Sequence[bytes]) -> dict[str, int]:
+        return self._index.prefix_pages(block_hashes)
 
-    def note(self, worker: Candidate, keys: Sequence[bytes], now_s: float) -> None:
-        keys = keys[: worker.cache_pages]
+    def note(self, worker: Candidate, block_hashes: Sequence[bytes], now_s: float) -> None:
+        block_hashes = block_hashes[: worker.cache_pages]
         placed = self._placed.setdefault(worker.id, OrderedDict())
-        for key in reversed(keys):  # so a prefix outlasts its continuations, as in the pool
+        for key in reversed(block_hashes):  # so a prefix outlasts its continuations, as in the pool
             placed[key] = now_s
             placed.move_to_end(key)
-        self._index.add(worker.id, keys)
+        self._index.add(worker.id, block_hashes)
         if (excess := len(placed) - worker.cache_pages) > 0:
             self._drop(worker.id, excess)
 

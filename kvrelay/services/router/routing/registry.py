@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from typing import Generic
 
 from kvrelay.errors import UnavailableError, UnknownModelError
-from kvrelay.services.router.routing.workers import ModelPool, Worker
+from kvrelay.services.router.routing.worker_state import ModelPool, WorkerT
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, difference
 
 
-class WorkerRegistry(Generic[Worker]):
+class WorkerRegistry(Generic[WorkerT]):
     def __init__(self, recovery_timeout_s: float, *, has_listed_workers: bool) -> None:
         self.max_model_len = 0  # This is the longest context that the served pool can hold.
         self._recovery_timeout_s = recovery_timeout_s
         self._has_listed_workers = has_listed_workers
-        self._workers: list[Worker] = []
-        self._pools: dict[bytes, ModelPool[Worker]] = {}
+        self._workers: list[WorkerT] = []
+        self._pools: dict[bytes, ModelPool[WorkerT]] = {}
         # These decode workers define the served model, and the first one that has a name decides
         # how requests for that name are read. The last of them are kept while a replacement is
         # awaited, so that requests can be checked and wait for it.
-        self._leaders: list[Worker] = []
+        self._leaders: list[WorkerT] = []
         self._last_served_at_s = 0.0
         # The other models that were connected when the served model last lost a decode worker.
         self._bystanders: set[bytes] = set()
@@ -34,7 +34,7 @@ class WorkerRegistry(Generic[Worker]):
         return self._leaders[0].identity if self._leaders else None
 
     @property
-    def served_pool(self) -> ModelPool[Worker]:
+    def served_pool(self) -> ModelPool[WorkerT]:
         return self.pool(self.identity)
 
     @property
@@ -48,17 +48,17 @@ class WorkerRegistry(Generic[Worker]):
         names = (name for leader in self._leaders for name in leader.settings.names)
         return list(dict.fromkeys(names))
 
-    def pool(self, identity: bytes | None) -> ModelPool[Worker]:
+    def pool(self, identity: bytes | None) -> ModelPool[WorkerT]:
         return self._pools.get(identity or b"") or ModelPool()
 
-    def find(self, name: str) -> Worker | None:
+    def find(self, name: str) -> WorkerT | None:
         """Returns the worker whose settings apply to this name. An empty name takes any model."""
         for leader in self._leaders:
             if not name or name in leader.settings.names:
                 return leader
         return None
 
-    def resolve(self, name: str) -> Worker:
+    def resolve(self, name: str) -> WorkerT:
         """Is like `find`, but raises the error that the client should see."""
         if leader := self.find(name):
             return leader
@@ -68,10 +68,10 @@ class WorkerRegistry(Generic[Worker]):
             f"The model {name[:200]!r} does not exist. This server has {self.names[0]!r}.", "model"
         )
 
-    def add(self, worker: Worker) -> None:
+    def add(self, worker: WorkerT) -> None:
         self._workers.append(worker)
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: WorkerT) -> None:
         self._workers.remove(worker)
         if worker in self._leaders and not worker.draining:
             self._bystanders = set(self._candidates()) - {worker.identity}
@@ -96,27 +96,27 @@ class WorkerRegistry(Generic[Worker]):
         for worker in self._workers:
             worker.refusal = self._refusal(worker)
 
-    def _sort_into_pools(self) -> dict[bytes, ModelPool[Worker]]:
-        by_identity: dict[bytes, list[Worker]] = defaultdict(list)
+    def _sort_into_pools(self) -> dict[bytes, ModelPool[WorkerT]]:
+        by_identity: dict[bytes, list[WorkerT]] = defaultdict(list)
         for worker in self._workers:
             if _speaks_our_protocol(worker):
                 by_identity[worker.identity].append(worker)
         return {identity: ModelPool(workers) for identity, workers in by_identity.items()}
 
-    def _may_lead(self, worker: Worker) -> bool:
+    def _may_lead(self, worker: WorkerT) -> bool:
         """A router that was given workers serves their model, whoever else shares its Redis."""
         is_ours = worker.is_listed or not self._has_listed_workers
         return is_ours and worker.role == "decode" and _speaks_our_protocol(worker)
 
-    def _candidates(self) -> dict[bytes, list[Worker]]:
+    def _candidates(self) -> dict[bytes, list[WorkerT]]:
         """For each model that could be served, the decode workers that would lead it."""
-        candidates: dict[bytes, list[Worker]] = defaultdict(list)
+        candidates: dict[bytes, list[WorkerT]] = defaultdict(list)
         for worker in self._workers:
             if self._may_lead(worker) and not worker.draining:
                 candidates[worker.identity].append(worker)
         return candidates
 
-    def _choose_leaders(self, replies_wait: bool) -> list[Worker]:
+    def _choose_leaders(self, replies_wait: bool) -> list[WorkerT]:
         candidates = self._candidates()
         incumbents = candidates.pop(self.identity or b"", [])
         successors = [
@@ -133,7 +133,7 @@ class WorkerRegistry(Generic[Worker]):
         return leaders + leaving
 
     def _may_succeed(
-        self, challengers: Sequence[Worker], incumbents: Sequence[Worker], replies_wait: bool
+        self, challengers: Sequence[WorkerT], incumbents: Sequence[WorkerT], replies_wait: bool
     ) -> bool:
         """Whether another model's decode workers may take over from the served model's."""
         if not self._leaders:
@@ -150,7 +150,7 @@ class WorkerRegistry(Generic[Worker]):
             return len(challengers) > len(incumbents)
         return not incumbents
 
-    def _refusal(self, worker: Worker) -> str:
+    def _refusal(self, worker: WorkerT) -> str:
         if not _speaks_our_protocol(worker):
             protocol = worker.fingerprint.get("protocol")
             return (
@@ -170,5 +170,5 @@ class WorkerRegistry(Generic[Worker]):
         )
 
 
-def _speaks_our_protocol(worker: Worker) -> bool:
+def _speaks_our_protocol(worker: WorkerT) -> bool:
     return worker.fingerprint.get("protocol") == PROTOCOL_VERSION

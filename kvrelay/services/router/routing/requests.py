@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
-from kvrelay.services.router.routing.workers import ModelSettings, Worker
+from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerT
 
 
 @dataclass(eq=False)
@@ -25,21 +25,21 @@ class ParentRequest:
 
 
 @dataclass(eq=False)
-class Attempt(Generic[Worker]):
+class Attempt(Generic[WorkerT]):
     """The rest of a request, on one pair of workers. What an earlier attempt says is ignored."""
 
     id: str
     resumed: Sequence[int]  # This is the reply so far.
     max_tokens: int  # This counts the whole reply, and is cut to what the decode worker can hold.
-    decode: Worker
-    prefill: Worker | None  # This is None once its part is over.
+    decode: WorkerT
+    prefill: WorkerT | None  # This is None once its part is over.
     prefill_tokens: int
-    keep_tokens: int
+    max_local_prefill: int
     prefill_was_told: bool = False
     new_tokens: int = 0
 
 
-class InFlightRequest(Generic[Worker]):
+class InFlightRequest(Generic[WorkerT]):
     """One choice of a client's request."""
 
     def __init__(
@@ -55,20 +55,20 @@ class InFlightRequest(Generic[Worker]):
         self.tokens = list(prompt)  # The reply's tokens are appended as they are delivered.
         self.prompt_length = len(prompt)
         self.max_tokens = max_tokens
-        self.attempt: Attempt[Worker] | None = None
+        self.attempt: Attempt[WorkerT] | None = None
         self.attempts_made = 0
         self.arithmetic = ""  # This is the arithmetic of the worker that gave its first token.
         self.losses = 0  # This counts the lost workers for which it may be to blame.
         self.failed_on: list[str] = []  # These workers could not serve it.
         self.failed_handoffs = 0  # This counts from its last token.
-        self._chain = BlockHasher(parent.identity, cache_salt, PAGE_TOKENS)
+        self._hasher = BlockHasher(parent.identity, cache_salt, PAGE_TOKENS)
 
     @property
     def reply_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def page_keys(self, length: int) -> list[bytes]:
-        return self._chain.extend(self.tokens)[: length // PAGE_TOKENS]
+    def block_hashes(self, length: int) -> list[bytes]:
+        return self._hasher.extend(self.tokens)[: length // PAGE_TOKENS]
 
 
-Request = TypeVar("Request", bound=InFlightRequest[Any])
+RequestT = TypeVar("RequestT", bound=InFlightRequest[Any])

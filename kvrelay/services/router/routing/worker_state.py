@@ -38,16 +38,16 @@ class WorkerState(Candidate):
         return key_seed(self.fingerprint)
 
 
-Worker = TypeVar("Worker", bound=WorkerState)
+WorkerT = TypeVar("WorkerT", bound=WorkerState)
 
 
-class ModelPool(Generic[Worker]):
+class ModelPool(Generic[WorkerT]):
     """The connected workers of one model identity, with the longest connected first.
 
     `decoders` and `prefillers` leave out the workers that are draining.
     """
 
-    def __init__(self, workers: Sequence[Worker] = ()) -> None:
+    def __init__(self, workers: Sequence[WorkerT] = ()) -> None:
         self.workers = workers
         staying = [worker for worker in workers if not worker.draining]
         self.decoders = [worker for worker in staying if worker.role == "decode"]

@@ -2,12 +2,12 @@
 
 from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
-from kvrelay.services.router.choice import Choice
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt
-from kvrelay.services.router.worker_client import WorkerClient
+from kvrelay.services.router.workers.choice import Choice
+from kvrelay.services.router.workers.client import WorkerClient
 
-PeerDispatcher = Dispatcher[WorkerClient, Choice]
+ChoiceDispatcher = Dispatcher[WorkerClient, Choice]
 
 _FINISHES = {
     inference_pb2.FINISH_REASON_STOP: Finish.STOP,
@@ -15,14 +15,14 @@ _FINISHES = {
 }
 
 
-class Transport:
+class GrpcTransport:
     """The dispatcher's port."""
 
     def submit_to_decode(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
-        command.submit.keep_tokens = attempt.keep_tokens
+        command.submit.keep_tokens = attempt.max_local_prefill
         command.submit.load = 1
         attempt.decode.commands.put(command)
 
@@ -46,7 +46,7 @@ class Transport:
 
 
 def read_report(
-    dispatcher: PeerDispatcher, worker: WorkerClient, report: worker_pb2.Report
+    dispatcher: ChoiceDispatcher, worker: WorkerClient, report: worker_pb2.Report
 ) -> None:
     for attempt_id in report.expecting:
         if choice := dispatcher.request_of(attempt_id):
@@ -66,7 +66,10 @@ def read_report(
 
 
 def _read_output(
-    dispatcher: PeerDispatcher, worker: WorkerClient, choice: Choice, output: generation_pb2.Output
+    dispatcher: ChoiceDispatcher,
+    worker: WorkerClient,
+    choice: Choice,
+    output: generation_pb2.Output,
 ) -> None:
     if not output.error:
         finish = _FINISHES.get(output.finish_reason)

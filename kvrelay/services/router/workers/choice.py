@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest, ParentRequest
-from kvrelay.services.router.worker_client import WorkerClient
+from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.telemetry.timeline import Timeline
 
 # A finish reason by itself ends the choice without a further token.

@@ -17,11 +17,11 @@ from kvrelay.directory.index import BlockIndex
 from kvrelay.directory.view import DirectoryView
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.grpc.readers import Readers
+from kvrelay.services.router.grpc.readers import SlowReaders
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
-from kvrelay.services.router.transport import PeerDispatcher, Transport, read_report
-from kvrelay.services.router.worker_client import WorkerClient
+from kvrelay.services.router.workers.client import WorkerClient
+from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport, read_report
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
 from kvrelay.services.runtime.network import open_channel
 from kvrelay.services.runtime.ticks import ticks
@@ -33,7 +33,7 @@ _DIRECTORY_LAG_S = 10.0  # A queued prompt is listed only once it has been compu
 logger = logging.getLogger(__name__)
 
 
-class WorkerClients:
+class WorkerConnections:
     def __init__(
         self,
         router_id: str,
@@ -44,7 +44,9 @@ class WorkerClients:
         hang_timeout_s: float,
     ) -> None:
         self.directory = directory
-        self.peers: dict[str, WorkerClient] = {}  # These are by address, and include the lost ones.
+        self.workers: dict[
+            str, WorkerClient
+        ] = {}  # These are by address, and include the lost ones.
         self.on_serving: Callable[[bool], object] = lambda serving: None
         self.registry = WorkerRegistry[WorkerClient](
             options.recovery_timeout, has_listed_workers=bool(addresses)
@@ -54,8 +56,8 @@ class WorkerClients:
             always_disaggregate=options.disaggregate == "always",
             round_robin=options.placement == "round-robin",
         )
-        self.dispatcher = PeerDispatcher(self.registry, self._placer, Transport(), options)
-        self.readers = Readers(options.reader_timeout)
+        self.dispatcher = ChoiceDispatcher(self.registry, self._placer, GrpcTransport(), options)
+        self.readers = SlowReaders(options.reader_timeout)
         self._router_id = router_id
         self._addresses = set(addresses)
         self._tasks = tasks
@@ -99,8 +101,8 @@ class WorkerClients:
             self._tasks.create_task(self._follow(address))
 
     def _note_load(self, member: schema.Member) -> None:
-        if (peer := self.peers.get(member.address)) and peer.id == member.id:
-            peer.other_load = sum(member.load.values()) - member.load.get(self._router_id, 0)
+        if (worker := self.workers.get(member.address)) and worker.id == member.id:
+            worker.other_load = sum(member.load.values()) - member.load.get(self._router_id, 0)
 
     async def _follow(self, address: str) -> None:
         tried = self._first_tries[address]
@@ -113,69 +115,69 @@ class WorkerClients:
                     reason = error.details() or error.code().name
                 except TimeoutError:
                     reason = f"its engine showed no progress for {self._hang_timeout_s:g} s"
-                peer = self.peers.get(address)
-                if peer and peer.connected:
-                    self._lose(peer, reason)
+                worker = self.workers.get(address)
+                if worker and worker.connected:
+                    self._lose(worker, reason)
                 elif not tried.is_set():
                     logger.warning("No worker answers at %s yet: %s", address, reason)
             tried.set()
             await asyncio.sleep(_RECONNECT_S)
         tried.set()
         del self._first_tries[address]
-        self.peers.pop(address, None)
+        self.workers.pop(address, None)
 
     async def _converse(self, address: str, stub: "worker_pb2_grpc.WorkerAsyncStub") -> None:
         description = await stub.Describe(worker_pb2.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
-        peer = WorkerClient(address, description, stub, is_listed=address in self._addresses)
-        if peer.role == "decode" and peer.fingerprint.get("protocol") == PROTOCOL_VERSION:
-            peer.model = await self._model_of(peer)
+        worker = WorkerClient(address, description, stub, is_listed=address in self._addresses)
+        if worker.role == "decode" and worker.fingerprint.get("protocol") == PROTOCOL_VERSION:
+            worker.model = await self._model_of(worker)
         opening = worker_pb2.Open(
             router_id=self._router_id, heartbeat_s=self._crash_timeout_s / 2.5
         )
-        peer.commands.put(worker_pb2.Command(open=opening))
-        peer.heard_at_s = self.dispatcher.now_s
+        worker.commands.put(worker_pb2.Command(open=opening))
+        worker.heard_at_s = self.dispatcher.now_s
         try:
-            async with asyncio.timeout(None) as self._hang_up[peer]:
-                async for report in stub.Session(aiter(peer.commands)):
-                    self._hear(peer, report)
+            async with asyncio.timeout(None) as self._hang_up[worker]:
+                async for report in stub.Session(aiter(worker.commands)):
+                    self._hear(worker, report)
         finally:
-            self._hang_up.pop(peer, None)
-            peer.commands.close()
+            self._hang_up.pop(worker, None)
+            worker.commands.close()
 
-    def _hear(self, peer: WorkerClient, report: worker_pb2.Report) -> None:
-        begins_to_drain = report.draining and not peer.draining
-        peer.draining |= report.draining
+    def _hear(self, worker: WorkerClient, report: worker_pb2.Report) -> None:
+        begins_to_drain = report.draining and not worker.draining
+        worker.draining |= report.draining
         speaks_again = False
         if report.heartbeat or report.outputs:
-            speaks_again = peer.silent
-            peer.silent = False
-            peer.heard_at_s = self.dispatcher.now_s
-        if not peer.connected:
-            self._join(peer)
+            speaks_again = worker.silent
+            worker.silent = False
+            worker.heard_at_s = self.dispatcher.now_s
+        if not worker.connected:
+            self._join(worker)
         elif begins_to_drain or speaks_again:
             self.dispatcher.on_workers_changed()
             self._announce()
-        read_report(self.dispatcher, peer, report)
+        read_report(self.dispatcher, worker, report)
 
-    def _join(self, peer: WorkerClient) -> None:
-        logger.info("Connected to %s at %s", peer.id, peer.address)
-        peer.connected = True
-        self.peers[peer.address] = peer
-        self._first_tries[peer.address].set()
-        if self.directory and (member := self.directory.members.get(peer.id)):
+    def _join(self, worker: WorkerClient) -> None:
+        logger.info("Connected to %s at %s", worker.id, worker.address)
+        worker.connected = True
+        self.workers[worker.address] = worker
+        self._first_tries[worker.address].set()
+        if self.directory and (member := self.directory.members.get(worker.id)):
             self._note_load(member)
-        self.dispatcher.on_worker_joined(peer)
+        self.dispatcher.on_worker_joined(worker)
         self._announce()
 
-    def _lose(self, peer: WorkerClient, reason: str) -> None:
-        if peer.draining:
-            logger.info("%s has left", peer.id)
+    def _lose(self, worker: WorkerClient, reason: str) -> None:
+        if worker.draining:
+            logger.info("%s has left", worker.id)
         else:
-            logger.warning("Lost %s at %s: %s", peer.id, peer.address, reason)
-        peer.connected = False
-        peer.loss = "it has drained" if peer.draining else reason
-        if moved := self.dispatcher.on_worker_lost(peer, peer.loss):
-            logger.info("Moving %d requests from %s", moved, peer.id)
+            logger.warning("Lost %s at %s: %s", worker.id, worker.address, reason)
+        worker.connected = False
+        worker.loss = "it has drained" if worker.draining else reason
+        if moved := self.dispatcher.on_worker_lost(worker, worker.loss):
+            logger.info("Moving %d requests from %s", moved, worker.id)
         self._announce()
 
     async def _watch(self) -> None:
@@ -197,13 +199,13 @@ class WorkerClients:
     def _check_heartbeats(self, now_s: float) -> bool:
         """Hangs up on workers that have hung. Returns whether another has just fallen silent."""
         fell_silent = False
-        for peer in list(self._hang_up):
-            silent_s = now_s - peer.heard_at_s
+        for worker in list(self._hang_up):
+            silent_s = now_s - worker.heard_at_s
             if silent_s >= self._hang_timeout_s:
-                self._hang_up.pop(peer).reschedule(0)
-            elif silent_s >= self._crash_timeout_s and not peer.silent:
-                logger.info("%s is silent, and is avoided until it speaks", peer.id)
-                peer.silent = True
+                self._hang_up.pop(worker).reschedule(0)
+            elif silent_s >= self._crash_timeout_s and not worker.silent:
+                logger.info("%s is silent, and is avoided until it speaks", worker.id)
+                worker.silent = True
                 fell_silent = True
         return fell_silent
 
@@ -213,27 +215,27 @@ class WorkerClients:
         if self.directory.connected:
             self._placer.recent.expire(now_s - _DIRECTORY_LAG_S)
         else:
-            for peer in self.peers.values():
-                peer.other_load = 0  # The other routers' load is out of date.
+            for worker in self.workers.values():
+                worker.other_load = 0  # The other routers' load is out of date.
 
-    async def _model_of(self, peer: WorkerClient) -> ServedModel:
+    async def _model_of(self, worker: WorkerClient) -> ServedModel:
         """Workers with the same model and settings share one copy of its tokenizer."""
-        key = (peer.identity, peer.settings.digest)
+        key = (worker.identity, worker.settings.digest)
         async with self._fetching_model:
             if (model := self._models.get(key)) is None:
-                files = await peer.stub.GetTextFiles(worker_pb2.Empty(), timeout=60)
-                model = await asyncio.to_thread(ServedModel, peer.description, files)
+                files = await worker.stub.GetTextFiles(worker_pb2.Empty(), timeout=60)
+                model = await asyncio.to_thread(ServedModel, worker.description, files)
                 self._models[key] = model
             return model
 
     def _announce(self) -> None:
         """Tells the workers, the log and the health check what the registry has decided."""
-        for peer in self.peers.values():
-            if peer.connected and peer.refusal != peer.told_refusal:
-                peer.told_refusal = peer.refusal
-                peer.commands.put(worker_pb2.Command(refusal=peer.refusal))
-                if peer.refusal and not peer.draining:
-                    logger.warning("Not using %s: %s", peer.id, peer.refusal)
+        for worker in self.workers.values():
+            if worker.connected and worker.refusal != worker.told_refusal:
+                worker.told_refusal = worker.refusal
+                worker.commands.put(worker_pb2.Command(refusal=worker.refusal))
+                if worker.refusal and not worker.draining:
+                    logger.warning("Not using %s: %s", worker.id, worker.refusal)
 
         leader = self.registry.find("")
         if leader and leader.model is not self._announced_model:

@@ -7,13 +7,13 @@ from functools import partial
 
 from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.choice import Choice, Event
 from kvrelay.services.router.frontend.input_processor import Admitted, off_the_loop
 from kvrelay.services.router.frontend.output_processor import OutputProcessor
 from kvrelay.services.router.grpc.readers import Response, Send
 from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.worker_clients import WorkerClients
+from kvrelay.services.router.workers.choice import Choice, Event
+from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.telemetry.monitor import Call
 
 Admit = Callable[[], Awaitable[tuple[Admitted, ParentRequest]]]
@@ -29,9 +29,9 @@ _NO_TOKEN = (
 )
 
 
-class Generation:
+class RequestStream:
     def __init__(
-        self, admitted: Admitted, parent: ParentRequest, fleet: WorkerClients, call: Call
+        self, admitted: Admitted, parent: ParentRequest, connections: WorkerConnections, call: Call
     ) -> None:
         self.id = admitted.given.request_id or admitted.prompts[0].request.id
         self._choice_count = admitted.n * len(admitted.prompts)
@@ -41,8 +41,8 @@ class Generation:
         self._admitted = admitted
         self._parent = parent
         self._call = call
-        self._dispatcher = fleet.dispatcher
-        self._readers = fleet.readers
+        self._dispatcher = connections.dispatcher
+        self._readers = connections.readers
         # Workers share their batch between requests by this id. A client's own could repeat.
         self._parent_id = secrets.token_hex(12) if self.open_choices > 1 else ""
         self._in_flight: set[Choice] = set()

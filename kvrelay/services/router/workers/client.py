@@ -6,7 +6,7 @@ import grpc
 
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.routing.workers import ModelSettings, WorkerState
+from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 from kvrelay.services.runtime.streams import Outbox
 
 _STATUS_TIMEOUT_S = 2.0

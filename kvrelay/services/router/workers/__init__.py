@@ -1,0 +1,1 @@
+"""Connects the dispatcher to real workers, over the protocol of worker.proto."""
