@@ -29,7 +29,7 @@ class _ToolChoice:
 class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
-    """as AUTO"""
+    """the same as AUTO"""
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
     TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 2
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
@@ -37,7 +37,7 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
 class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
 
 TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
-"""as AUTO"""
+"""the same as AUTO"""
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
 TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 2
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
@@ -54,7 +54,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     FINISH_REASON_ABORT: _FinishReason.ValueType  # 3
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 4
-    """as STOP, after the model chose to call tools"""
+    """like STOP, but after the model chose to call tools"""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -63,7 +63,7 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 FINISH_REASON_ABORT: FinishReason.ValueType  # 3
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 4
-"""as STOP, after the model chose to call tools"""
+"""like STOP, but after the model chose to call tools"""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -85,9 +85,9 @@ class GenerateRequest(_message.Message):
     FEW_MESSAGES_FIELD_NUMBER: _builtins.int
     RETURN_TIMELINE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """for Abort; made up if empty"""
+    """identifies the request to Abort; random if empty"""
     model: _builtins.str
-    """checked if given"""
+    """if set, it must be a served name"""
     text: _builtins.str
     cache_salt: _builtins.str
     """requests share cached KV only if their salts and API keys are equal"""
@@ -97,9 +97,11 @@ class GenerateRequest(_message.Message):
     add_special_tokens: _builtins.bool
     """unset: true for text, false for a chat"""
     truncate_prompt_tokens: _builtins.int
-    """Keep only the prompt's last tokens, this many. -1: as many as fit beside max_tokens."""
+    """Keep only this many tokens from the end of the prompt. -1 keeps as many as fit beside
+    max_tokens.
+    """
     few_messages: _builtins.bool
-    """the caller wants the whole reply, so send it in large pieces"""
+    """the caller waits for the whole reply, so messages may be large"""
     return_timeline: _builtins.bool
     @_builtins.property
     def chat(self) -> Global___Chat: ...
@@ -320,7 +322,7 @@ class ChatMessage(_message.Message):
     reasoning: _builtins.str
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """an assistant's"""
+        """the calls that an assistant's message made"""
 
     def __init__(
         self,
@@ -436,7 +438,7 @@ class SamplingParams(_message.Message):
     skip_special_tokens: _builtins.bool
     """unset: true"""
     logprobs: _builtins.int
-    """report logprobs, with this many alternatives"""
+    """return logprobs, with this many top logprobs"""
     prompt_logprobs: _builtins.int
     """the same for the prompt"""
     n: _builtins.int
@@ -625,7 +627,7 @@ class GenerateResponse(_message.Message):
     finish_reason: Global___FinishReason.ValueType
     """set in the last message"""
     index: _builtins.int
-    """of the choice: its prompt's index * n + its own"""
+    """the choice: prompt index * n + 0 to n - 1"""
     reasoning: _builtins.str
     prompt_text: _builtins.str
     """in the first message, with echo"""
@@ -637,7 +639,7 @@ class GenerateResponse(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
-        """one a token, if asked for"""
+        """one for each token, if asked for"""
 
     @_builtins.property
     def usage(self) -> Global___Usage:
@@ -649,11 +651,11 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """each one whole"""
+        """a call is never split between messages"""
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
-        """In the first message, if asked for: one a prompt token. The first has no logprob."""
+        """The first message has one for each prompt token, if asked for. The first token has no logprob."""
 
     @_builtins.property
     def timeline(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
@@ -691,7 +693,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
-    """Stages follow each other without a gap. A reply that has moved goes through them again."""
+    """Stages follow each other without a gap. A reply that has migrated goes through them again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -708,7 +710,7 @@ class Stage(_message.Message):
     worker: _builtins.str
     """empty for queue"""
     bytes: _builtins.int
-    """of a transfer"""
+    """the size of a transfer"""
     def __init__(
         self,
         *,
@@ -794,7 +796,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
-    """prompt tokens that nobody had to compute"""
+    """prompt tokens that were found in the prefix cache"""
     reasoning_tokens: _builtins.int
     def __init__(
         self,
@@ -1072,7 +1074,7 @@ Global___ClusterInfo: _TypeAlias = ClusterInfo  # noqa: Y015
 
 @_typing.final
 class RequestCounts(_message.Message):
-    """Of the router that answers. All but the first two count from its start."""
+    """The counts of the router that answers. All but `open` and `queued` are totals since its start."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1144,7 +1146,7 @@ class WorkerInfo(_message.Message):
     problem: _builtins.str
     """why the worker is refused or lost"""
     drafted_tokens: _builtins.int
-    """guessed by --speculative-config"""
+    """draft tokens proposed by --speculative-config"""
     accepted_tokens: _builtins.int
     model: _builtins.str
     """the name under which the worker offers its model"""

@@ -71,8 +71,12 @@ class InferenceServicer:
 
     def Generate(self, request, context):
         """Streams a reply. Cancelling the call ends the request.
-        INVALID_ARGUMENT: a bad field or too long a prompt. NOT_FOUND: another model was named.
-        ALREADY_EXISTS: request_id is in use. UNAVAILABLE: no decode worker, or it was lost.
+        INVALID_ARGUMENT    A field is wrong, or the prompt is too long.
+        NOT_FOUND           The request names a model that is not served.
+        ALREADY_EXISTS      The request_id is in use.
+        RESOURCE_EXHAUSTED  Too many requests are waiting.
+        DEADLINE_EXCEEDED   One of the router's timeouts ran out.
+        UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

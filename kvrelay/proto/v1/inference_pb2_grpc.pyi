@@ -36,8 +36,12 @@ class InferenceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Streams a reply. Cancelling the call ends the request.
-    INVALID_ARGUMENT: a bad field or too long a prompt. NOT_FOUND: another model was named.
-    ALREADY_EXISTS: request_id is in use. UNAVAILABLE: no decode worker, or it was lost.
+      INVALID_ARGUMENT    A field is wrong, or the prompt is too long.
+      NOT_FOUND           The request names a model that is not served.
+      ALREADY_EXISTS      The request_id is in use.
+      RESOURCE_EXHAUSTED  Too many requests are waiting.
+      DEADLINE_EXCEEDED   One of the router's timeouts ran out.
+      UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
     """
     Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
     """Ends a request that was made on this router with the same API key.
@@ -53,8 +57,12 @@ class InferenceAsyncStub(InferenceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams a reply. Cancelling the call ends the request.
-    INVALID_ARGUMENT: a bad field or too long a prompt. NOT_FOUND: another model was named.
-    ALREADY_EXISTS: request_id is in use. UNAVAILABLE: no decode worker, or it was lost.
+      INVALID_ARGUMENT    A field is wrong, or the prompt is too long.
+      NOT_FOUND           The request names a model that is not served.
+      ALREADY_EXISTS      The request_id is in use.
+      RESOURCE_EXHAUSTED  Too many requests are waiting.
+      DEADLINE_EXCEEDED   One of the router's timeouts ran out.
+      UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
     """
     Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
     """Ends a request that was made on this router with the same API key.
@@ -73,8 +81,12 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Streams a reply. Cancelling the call ends the request.
-        INVALID_ARGUMENT: a bad field or too long a prompt. NOT_FOUND: another model was named.
-        ALREADY_EXISTS: request_id is in use. UNAVAILABLE: no decode worker, or it was lost.
+          INVALID_ARGUMENT    A field is wrong, or the prompt is too long.
+          NOT_FOUND           The request names a model that is not served.
+          ALREADY_EXISTS      The request_id is in use.
+          RESOURCE_EXHAUSTED  Too many requests are waiting.
+          DEADLINE_EXCEEDED   One of the router's timeouts ran out.
+          UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
         """
 
     @_abc_1.abstractmethod
