@@ -6,87 +6,121 @@ import time
 import tracemalloc
 
 from kvrelay.config.faults import RoutingOptions
-from kvrelay.directory.view import DirectoryView
+from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
-from kvrelay.proto.v1 import generation_pb2, worker_pb2
+from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
-from kvrelay.services.router.workers.connections import WorkerConnections
+from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
+from support.frontend import check_request, served_model
 
-WORKERS, BLOCKS_EACH = 1000, 1000
+WORKERS = 1000
+BLOCKS_EACH = 1000
+CONVERSATIONS = 200
+REQUESTS = 1000
+NEW_TOKENS = 256  # Each prompt ends with this many tokens that no worker has cached.
+MAX_MODEL_LEN = 1 << 17
+VOCAB_SIZE = 30_000
 FINGERPRINT = {"protocol": PROTOCOL_VERSION}
+
 rng = random.Random(0)
-OPENING = rng.choices(range(30_000), k=512)  # which every worker holds, and every prompt has
 
 
-def keys_of(tokens):
+def random_tokens(count):
+    return rng.choices(range(VOCAB_SIZE), k=count)
+
+
+OPENING = random_tokens(512)  # Every prompt begins with this, and every worker has cached it.
+
+
+def block_hashes(tokens):
     return BlockHasher(key_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
 
 
-def join(connections, index):
-    role = ("prefill", "decode")[index % 2]
+def add_worker(dispatcher, index):
+    role = "decode" if index % 2 else "prefill"
     description = worker_pb2.Description(
         id=f"{role}-{index}",
         role=role,
-        model={"max_model_len": 1 << 17},
+        model={"max_model_len": MAX_MODEL_LEN},
         cache_pages=BLOCKS_EACH,
         fingerprint=FINGERPRINT,
     )
-    worker = WorkerClient(description.id, description, None, is_listed=False)
+    worker = WorkerClient(description.id, description, stub=None, is_listed=False)
     worker.other_load = rng.randrange(8 if role == "decode" else 4000)
-    connections.dispatcher.on_worker_joined(worker)
+    dispatcher.on_worker_joined(worker)
     return worker
 
 
-def main():
-    directory = DirectoryView(None)
-    connections = WorkerConnections(
-        "router", (), directory, None, RoutingOptions(), hang_timeout_s=8
-    )
-    dispatcher = connections.dispatcher
-    blocks = directory.blocks
-    workers = [join(connections, index) for index in range(WORKERS)]
-    histories = [OPENING + rng.choices(range(30_000), k=8192) for _ in range(200)]
-    held = [keys_of(history) for history in histories]
-
+def fill_caches(index, workers, conversations):
+    """Gives each conversation to one worker, and fills all workers up with unrelated blocks."""
+    cached = [block_hashes(conversation) for conversation in conversations]
     tracemalloc.start()
-    for index, worker in enumerate(workers):
-        keys = held[index] if index < len(held) else keys_of(OPENING)
-        filler = BLOCKS_EACH + len(OPENING) // PAGE_TOKENS - len(keys)
-        blocks.add(worker.id, [*keys, *(rng.randbytes(16) for _ in range(filler))])
-    print(f"{len(blocks):,} blocks take {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
+    for number, worker in enumerate(workers):
+        hashes = cached[number] if number < len(cached) else block_hashes(OPENING)
+        unrelated = BLOCKS_EACH + len(OPENING) // PAGE_TOKENS - len(hashes)
+        index.add(worker.id, [*hashes, *(rng.randbytes(16) for _ in range(unrelated))])
+    print(f"{len(index):,} blocks take {tracemalloc.get_traced_memory()[0] / 1e6:.0f} MB")
     tracemalloc.stop()
 
-    place, deciding_s = dispatcher._placer.place, []
 
-    def timed_place(*args):
+def record_durations(placer):
+    """Returns a list that gets the duration of each of the placer's decisions."""
+    durations_s = []
+    place = placer.place
+
+    def timed_place(**arguments):
         began_s = time.perf_counter()
-        placed = place(*args)
-        deciding_s.append(time.perf_counter() - began_s)
-        return placed
+        decision = place(**arguments)
+        durations_s.append(time.perf_counter() - began_s)
+        return decision
 
-    dispatcher._placer.place = timed_place
+    placer.place = timed_place
+    return durations_s
+
+
+def time_submission(dispatcher, request):
+    leader = dispatcher.registry.resolve("")
+    parent = ParentRequest(
+        model_name="", identity=leader.identity, settings=leader.settings, arrived_at_s=0
+    )
+    began_s = time.perf_counter()
+    choice = Choice(request, 0, parent)
+    dispatcher.submit(choice)
+    duration_s = time.perf_counter() - began_s
+    dispatcher.finish(choice)
+    return duration_s
+
+
+def main():
+    index = BlockIndex()
+    dispatcher = ChoiceDispatcher(
+        GrpcTransport(), RoutingOptions(), directory_index=index, has_listed_workers=False
+    )
+    workers = [add_worker(dispatcher, number) for number in range(WORKERS)]
+    conversations = [OPENING + random_tokens(8192) for _ in range(CONVERSATIONS)]
+    fill_caches(index, workers, conversations)
+    model = served_model()
+    model.info.vocab_size = VOCAB_SIZE  # The prompts are token ids, so no tokenizer sees them.
+
+    decisions_s = record_durations(dispatcher.placer)
     for length in (1024, 8192):
-        launching_s = []
-        deciding_s.clear()
-        for turn in range(1000):
-            prompt = rng.choice(histories)[: length - 256] + rng.choices(range(30_000), k=256)
-            request = generation_pb2.Request(
-                id=str(turn), prompt=prompt, sampling={"max_tokens": 9}
+        decisions_s.clear()
+        submissions_s = []
+        for _ in range(REQUESTS):
+            prompt = rng.choice(conversations)[: length - NEW_TOKENS] + random_tokens(NEW_TOKENS)
+            request = check_request(
+                model, MAX_MODEL_LEN, token_ids={"ids": prompt}, sampling={"max_tokens": 9}
             )
-            parent = ParentRequest("", workers[1].identity, workers[1].settings, arrived_at_s=0)
-            began_s = time.perf_counter()
-            choice = Choice(request, parent)
-            dispatcher.submit(choice)
-            launching_s.append(time.perf_counter() - began_s)
-            dispatcher.finish(choice)
-        deciding_ms, launching_ms = (1000 * statistics.median(s) for s in (deciding_s, launching_s))
+            submissions_s.append(time_submission(dispatcher, request))
+        decision_ms = 1000 * statistics.median(decisions_s)
+        submission_ms = 1000 * statistics.median(submissions_s)
         print(
-            f"{length} tokens: the decision takes {deciding_ms:.2f} ms, and "
-            f"{launching_ms:.2f} ms with hashing and the worker's message"
+            f"{length} tokens: the decision takes {decision_ms:.2f} ms, and "
+            f"{submission_ms:.2f} ms with hashing and the worker's message"
         )
 
 

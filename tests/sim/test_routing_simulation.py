@@ -9,56 +9,79 @@ from kvrelay.services.router.routing import dispatcher
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from support import routing_scenarios as scenarios
-from support.routing_simulator import BrokenPromiseError, RoutingWorld
+from support.routing_simulator import InvariantError, RoutingWorld
 
 SEEDS = range(60)
+QUICK_SEEDS = range(60, 65)
 
 
-def simulate(scenario):
-    return sum((RoutingWorld(seed, scenario).run().counts for seed in SEEDS), Counter())
+def simulate(scenario, seeds=SEEDS):
+    """Returns how often each event happened. A broken invariant raises InvariantError."""
+    return sum((RoutingWorld(seed, scenario).run().counts for seed in seeds), Counter())
 
 
-def complaints(scenario):
+def violations(scenario):
+    """Yields the message of each seed that breaks an invariant."""
     for seed in SEEDS:
         try:
             RoutingWorld(seed, scenario).run()
-        except BrokenPromiseError as broken:
-            yield str(broken)
+        except InvariantError as error:
+            yield str(error)
 
 
 @pytest.mark.parametrize(
+    "scenario",
+    [
+        scenarios.rolling_settings,
+        scenarios.rolling_pool_sizes,
+        scenarios.rolling_weights,
+        scenarios.two_serves,
+        scenarios.two_models_in_one_redis,
+        scenarios.poisoned_request,
+    ],
+)
+def test_every_invariant_holds_for_a_few_seeds(scenario):
+    assert simulate(scenario, QUICK_SEEDS)["finished"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("scenario", "must_happen"),
     [
-        (scenarios.rolling_settings, ["admitted again", "unknown name"]),
+        (scenarios.rolling_settings, ["checked again", "unknown name"]),
         (
             scenarios.rolling_pool_sizes,
             ["filled its pool", "moved to a larger pool", "changed arithmetic"],
         ),
         (
             scenarios.rolling_weights,
-            ["admitted again", "model changed", "refusals seen", "went to a draining worker"],
+            ["checked again", "model changed", "refusals seen", "went to a draining worker"],
         ),
         (scenarios.two_serves, ["refusals seen"]),
         (scenarios.two_models_in_one_redis, ["refusals seen"]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_every_promise_holds_while_workers_change(scenario, must_happen):
+def test_every_invariant_holds_while_workers_change(scenario, must_happen):
     counts = simulate(scenario)
     for event in ("finished", "resumed", "hung up", *must_happen):
         assert counts[event] >= 10, event
 
 
 def test_replies_wait_for_their_crashed_worker_though_another_offers_its_name():
-    counts = simulate(scenarios.a_stray_with_our_name)
+    counts = simulate(scenarios.other_weights_under_our_name)
     assert counts["resumed"] >= len(SEEDS)
     assert counts["model changed"] == 0
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_workers_is_stopped_and_takes_no_neighbour_with_it():
     counts = simulate(scenarios.poisoned_request)
     assert counts["poison stopped"] > len(SEEDS) / 2
     assert counts["outlived too many"] == 0
+
+
+# Each of the following functions puts a fault into the router, which the simulator must find.
 
 
 def learn_settings_once(monkeypatch):
@@ -71,16 +94,16 @@ def learn_settings_once(monkeypatch):
     monkeypatch.setattr(WorkerRegistry, "_choose_leaders", keep_the_first)
 
 
-def never_admit_again(monkeypatch):
+def never_check_again(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_should_check_again", lambda self, parent: False)
 
 
 def move_only_to_pools_that_hold_the_whole_reply(monkeypatch):
-    def roomy(request, pool):
+    def with_room_for_all(request, workers):
         length = request.prompt_length + request.max_tokens
-        return [worker for worker in pool.decoders if length <= worker.max_tokens]
+        return [worker for worker in workers if length <= worker.max_tokens]
 
-    monkeypatch.setattr(dispatcher, "_decoders_with_room", roomy)
+    monkeypatch.setattr(dispatcher, "_with_room", with_room_for_all)
 
 
 def never_move_to_a_larger_pool(monkeypatch):
@@ -108,15 +131,15 @@ def let_a_bystander_take_over(monkeypatch):
     monkeypatch.setattr(WorkerRegistry, "remove", lambda self, worker: self._workers.remove(worker))
 
 
-def put_no_suspect_on_trial(monkeypatch):
+def isolate_no_suspect(monkeypatch):
     monkeypatch.setattr(dispatcher, "_SUSPECT_LOSSES", 99)
 
 
 @pytest.mark.parametrize(
-    ("take_out_fix", "scenario", "complaint"),
+    ("take_out_fix", "scenario", "violation"),
     [
         (learn_settings_once, scenarios.rolling_settings, "template|name"),
-        (never_admit_again, scenarios.rolling_settings, "template"),
+        (never_check_again, scenarios.rolling_settings, "template"),
         (
             move_only_to_pools_that_hold_the_whole_reply,
             scenarios.rolling_pool_sizes,
@@ -124,22 +147,22 @@ def put_no_suspect_on_trial(monkeypatch):
         ),
         (never_move_to_a_larger_pool, scenarios.rolling_pool_sizes, "cut off"),
         (ignore_arithmetic, scenarios.rolling_pool_sizes, "another arithmetic"),
-        (never_admit_again, scenarios.rolling_weights, "without a token|refused worker"),
+        (never_check_again, scenarios.rolling_weights, "without a token|refused worker"),
         (resume_on_whatever_is_served, scenarios.rolling_weights, "other weights|model was still"),
         (tell_no_worker_that_it_is_refused, scenarios.rolling_weights, "not told"),
         (let_unlisted_workers_lead, scenarios.two_serves, "Another model|without a token"),
-        (let_a_bystander_take_over, scenarios.a_stray_with_our_name, "Another model"),
+        (let_a_bystander_take_over, scenarios.other_weights_under_our_name, "Another model"),
         (let_a_bystander_take_over, scenarios.two_models_in_one_redis, "Another model|without a"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_the_simulator_fails_when_a_fix_is_taken_out(
-    monkeypatch, take_out_fix, scenario, complaint
+    monkeypatch, take_out_fix, scenario, violation
 ):
     take_out_fix(monkeypatch)
-    assert any(re.search(complaint, text) for text in complaints(scenario))
+    assert any(re.search(violation, text) for text in violations(scenario))
 
 
-def test_without_trials_the_neighbours_of_a_poisoned_request_fail(monkeypatch):
-    put_no_suspect_on_trial(monkeypatch)
+def test_without_isolation_the_neighbours_of_a_poisoned_request_fail(monkeypatch):
+    isolate_no_suspect(monkeypatch)
     assert simulate(scenarios.poisoned_request)["outlived too many"] > 0

@@ -1,11 +1,11 @@
-"""A router's view of a model, without a cluster."""
+"""Runs the router's input processor without a cluster."""
 
 import asyncio
 import json
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
-from kvrelay.services.router.frontend.input_processor import admit
+from kvrelay.services.router.frontend.input_processor import process_request
 from kvrelay.services.router.frontend.model import ServedModel
 from support.tiny import TEMPLATE, byte_tokenizer
 
@@ -23,14 +23,15 @@ def served_model(template=TEMPLATE, tokenizer=None, tool_call_parser="", **defau
     return ServedModel(worker_pb2.Description(model=info), files)
 
 
-def admitting(model, limit=8192, **fields):
-    return admit(inference_pb2.GenerateRequest(**fields), model, limit, RouterApiOptions())
+async def check_request_async(model, max_model_len=8192, **fields):
+    request = inference_pb2.GenerateRequest(**fields)
+    return await process_request(request, model, max_model_len, RouterApiOptions())
 
 
-def admitted(model, limit=8192, **fields):
-    return asyncio.run(admitting(model, limit, **fields))
+def check_request(model, max_model_len=8192, **fields):
+    return asyncio.run(check_request_async(model, max_model_len, **fields))
 
 
 def prompt_ids(model, messages, variables=None, **chat):
     chat |= {"messages": messages, "template_kwargs_json": json.dumps(variables or {})}
-    return list(admitted(model, chat=chat).prompts[0].request.prompt)
+    return list(check_request(model, chat=chat).worker_request(0).prompt)

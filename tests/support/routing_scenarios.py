@@ -5,19 +5,23 @@ Each scenario starts the first workers, and returns a script that yields the sec
 
 from dataclasses import replace
 
-from support.routing_simulator import POISON, Config, promise
+from support.routing_simulator import POISON, WorkerConfig, require
 
 POOL_SIZES = (20, 30, 45)
 
 
 def _start_cluster(world, base, **varied):
-    """Starts one to three decode workers, and up to two prefill workers."""
+    """Starts one to three decode workers, and up to two prefill workers.
+
+    Each worker gets a random one of the values that `varied` gives for a field of its config.
+    """
     rng = world.rng
     roles = ["decode"] * rng.randint(1, 3) + ["prefill"] * rng.randint(0, 2)
-    return [
-        world.start(replace(base, role=role, **{k: rng.choice(v) for k, v in varied.items()}))
-        for role in roles
-    ]
+    workers = []
+    for role in roles:
+        changes = {name: rng.choice(values) for name, values in varied.items()}
+        workers.append(world.start(replace(base, role=role, **changes)))
+    return workers
 
 
 def _in_any_order(world, workers):
@@ -27,7 +31,7 @@ def _in_any_order(world, workers):
 def rolling_settings(world):
     """Every worker is replaced in turn, twice, by one with another template and another name."""
     world.connect()
-    _start_cluster(world, Config(names=("name-0", "model")))
+    _start_cluster(world, WorkerConfig(names=("name-0", "model")))
     world.names_in_use = ["", "model", "name-0", "name-1", "name-2"]
 
     def script():
@@ -36,7 +40,7 @@ def rolling_settings(world):
                 yield world.rng.uniform(0, 2)
                 yield from world.replace(worker, template=turn, names=(f"name-{turn}", "model"))
             yield 3
-            promise(world.registry.names == [f"name-{turn}", "model"], "Old names are served.")
+            require(world.registry.names == [f"name-{turn}", "model"], "Old names are served.")
 
     return script()
 
@@ -45,7 +49,7 @@ def rolling_pool_sizes(world):
     """Workers differ in pool size and arithmetic, and so do their replacements."""
     world.connect()
     varied = {"pool_size": POOL_SIZES, "arithmetic": ("avx2", "avx512")}
-    _start_cluster(world, Config(), **varied)
+    _start_cluster(world, WorkerConfig(), **varied)
 
     def script():
         for _ in range(5):
@@ -57,10 +61,10 @@ def rolling_pool_sizes(world):
 
 
 def rolling_weights(world):
-    """The same name gets new weights, while a worker of another release looks on."""
+    """The same name gets new weights, while a worker of another release is connected."""
     world.connect()
-    workers = _start_cluster(world, Config())
-    world.start(Config(protocol="0"))
+    workers = _start_cluster(world, WorkerConfig())
+    world.start(WorkerConfig(protocol="0"))
     world.our_weights.add("second")
 
     def script():
@@ -83,27 +87,27 @@ def _crash_and_restart(world, workers):
 
 
 def two_serves(world):
-    """This router lists its workers. Another's share its Redis, and even its model's name."""
+    """This router has a --worker list. Others share its Redis, and maybe its model's name."""
     world.connect(has_listed_workers=True)
-    theirs = Config(weights="theirs", names=world.rng.choice([("model",), ("theirs",)]))
+    theirs = WorkerConfig(weights="theirs", names=world.rng.choice([("model",), ("theirs",)]))
     _start_cluster(world, theirs)
-    return _crash_and_restart(world, _start_cluster(world, Config(is_listed=True)))
+    return _crash_and_restart(world, _start_cluster(world, WorkerConfig(is_listed=True)))
 
 
 def two_models_in_one_redis(world):
-    """This router finds its workers through Redis, where another model's turn up."""
+    """This router finds its workers through Redis, where another model's workers also appear."""
     world.connect()
-    ours = _start_cluster(world, Config())
-    _start_cluster(world, Config(weights="theirs", names=("theirs",)))
+    ours = _start_cluster(world, WorkerConfig())
+    _start_cluster(world, WorkerConfig(weights="theirs", names=("theirs",)))
     return _crash_and_restart(world, ours)
 
 
-def a_stray_with_our_name(world):
+def other_weights_under_our_name(world):
     """The only decode worker crashes under a reply, beside one that has the wrong weights."""
     world.connect()
-    ours = world.start(Config())
-    world.start(Config(weights="theirs"))
-    world.hangs_up = False
+    ours = world.start(WorkerConfig())
+    world.start(WorkerConfig(weights="theirs"))
+    world.clients_hang_up = False
 
     def script():
         while not any(request.reply_length for request in _streams(world)):
@@ -124,7 +128,7 @@ def _streams(world):
 def poisoned_request(world):
     """One request kills each decode worker that runs it."""
     world.connect()
-    _start_cluster(world, Config())
+    _start_cluster(world, WorkerConfig())
 
     def script():
         yield 3

@@ -1,4 +1,4 @@
-"""The real registry and dispatcher, among pretend workers that an operator keeps changing.
+"""The real registry and dispatcher, among fake workers that an operator keeps changing.
 
 A token is a function of a worker's weights and of the tokens so far, and a prompt begins with the
 template that rendered it. So a reply shows which model and which settings produced it. Commands
@@ -17,8 +17,6 @@ from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.request import Finish
 from kvrelay.errors import UnknownModelError
 from kvrelay.services.router.routing.dispatcher import Dispatcher, OutdatedRequestError
-from kvrelay.services.router.routing.placement import Placer
-from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import InFlightRequest, ParentRequest
 from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
@@ -26,15 +24,18 @@ from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
 OPTIONS = RoutingOptions(disaggregate="always")
 POISON = 999  # A prompt with this token kills the decode worker that runs it.
 LONGEST_PROMPT = 18
+MAX_ACTIONS = 200_000
+MAX_CLIENTS = 6
+HANDOFF_SUCCESS_RATE = 0.9
 
 
-class BrokenPromiseError(AssertionError):
-    pass
+class InvariantError(AssertionError):
+    """The router has done something that it must never do."""
 
 
-def promise(holds, text):
+def require(holds, text):
     if not holds:
-        raise BrokenPromiseError(text)
+        raise InvariantError(text)
 
 
 def next_token(weights, tokens):
@@ -42,7 +43,7 @@ def next_token(weights, tokens):
 
 
 @dataclass(frozen=True)
-class Config:
+class WorkerConfig:
     """What an operator starts a worker with."""
 
     role: str = "decode"
@@ -55,7 +56,9 @@ class Config:
     is_listed: bool = False
 
 
-class PretendWorker(WorkerState):
+class FakeWorker(WorkerState):
+    """Queues its commands and its reports, so that the simulator decides when each arrives."""
+
     def __init__(self, world, name, config):
         super().__init__(
             id=name,
@@ -75,7 +78,8 @@ class PretendWorker(WorkerState):
         self.awaiting_prefill = {}
         self.running = {}  # For each attempt, this holds its tokens and its final length.
 
-    def moves(self):
+    def actions(self):
+        """Yields what could happen next, as pairs of a relative likelihood and a function."""
         if self.alive and self.commands:
             yield 3, lambda: self.commands.popleft()()
         if self.alive and self.running:
@@ -84,23 +88,23 @@ class PretendWorker(WorkerState):
             yield 4, lambda: self.reports.popleft()()
 
     def report(self, attempt_id, handle):
-        def hear():
+        def arrive():
             if request := self.world.dispatcher.request_of(attempt_id):
                 handle(request)
 
-        self.reports.append(hear)
+        self.reports.append(arrive)
 
     def decode(self, attempt_id, tokens, final_length, *, has_prefill):
         if has_prefill:
             self.awaiting_prefill[attempt_id] = (tokens, final_length)
-            self.report(attempt_id, self.world.dispatcher.on_expecting)
+            self.report(attempt_id, self.world.dispatcher.on_decode_ready)
         else:
             self.running[attempt_id] = (tokens, final_length)
 
     def prefill(self, attempt_id, target):
         dispatcher = self.world.dispatcher
         sequence = target.awaiting_prefill.pop(attempt_id, None)
-        if sequence and self.world.rng.random() < 0.9:
+        if sequence and self.world.rng.random() < HANDOFF_SUCCESS_RATE:
             target.running[attempt_id] = sequence
             self.report(attempt_id, dispatcher.on_prefill_released)
         else:
@@ -126,13 +130,13 @@ class PretendWorker(WorkerState):
 
 @dataclass(eq=False)
 class Client:
-    """One client's request, through every time that it is admitted."""
+    """One client's request, which may be checked and submitted several times."""
 
     name: str
     text: list
     max_tokens: int | None
     choices: int
-    config: Config | None = None  # This is the worker's config under which it was admitted.
+    config: WorkerConfig | None = None  # that of the worker whose settings it was checked under
     parent: ParentRequest | None = None
     open_choices: int = 0
     has_had_a_token: bool = False
@@ -148,7 +152,7 @@ class Operator:
         self.script = script
         self.resumes_at_s = world.now_s
 
-    def moves(self):
+    def actions(self):
         if self.world.now_s >= self.resumes_at_s:
             yield 2, self._resume
 
@@ -161,7 +165,7 @@ class Operator:
 
 
 class RoutingWorld:
-    """Plays the clients, and is the dispatcher's port."""
+    """Plays the clients, and is the dispatcher's transport."""
 
     def __init__(self, seed, scenario):
         """`scenario` starts the first workers, and returns the operator's script."""
@@ -172,38 +176,38 @@ class RoutingWorld:
         self.our_weights = {"first"}  # Only these may ever answer.
         self.names_in_use = ["", "model"]
         self.clients = []
-        self.hangs_up = True
-        self.to_admit = deque()
+        self.clients_hang_up = True
+        self.unchecked = deque()
         self._numbers = itertools.count()
         self._scenario = scenario
 
     def connect(self, *, has_listed_workers=False):
-        self.registry = WorkerRegistry(
-            OPTIONS.recovery_timeout, has_listed_workers=has_listed_workers
+        self.dispatcher = Dispatcher(
+            self, OPTIONS, directory_index=BlockIndex(), has_listed_workers=has_listed_workers
         )
-        placer = Placer(BlockIndex(), always_disaggregate=True, round_robin=False)
-        self.dispatcher = Dispatcher(self.registry, placer, self, OPTIONS)
+        self.registry = self.dispatcher.registry
 
     def run(self):
         self.operators = [Operator(self, self._scenario(self))]
-        for _ in range(200_000):
+        for _ in range(MAX_ACTIONS):
             if not (self.operators or self.clients or self._is_busy()):
-                self._audit()
+                self._check_nothing_is_left()
                 return self
-            weights, moves = zip(*self._moves(), strict=True)
-            self.rng.choices(moves, weights)[0]()
-            self._check_verdicts()
-        raise BrokenPromiseError("The requests never ended.")
+            likelihoods, actions = zip(*self._actions(), strict=True)
+            (action,) = self.rng.choices(actions, likelihoods)
+            action()
+            self._check_refusals()
+        raise InvariantError("The requests never ended.")
 
-    def _moves(self):
+    def _actions(self):
         for part in (*self.workers, *self.operators):
-            yield from part.moves()
+            yield from part.actions()
         yield 1, self._tick
-        if self.to_admit:
-            yield 3, lambda: self._admit(self.to_admit.popleft())
-        if self.operators and len(self.clients) < 6:
+        if self.unchecked:
+            yield 3, lambda: self._check_and_submit(self.unchecked.popleft())
+        if self.operators and len(self.clients) < MAX_CLIENTS:
             yield 0.5, self.arrive
-        if self.clients and self.hangs_up:
+        if self.clients and self.clients_hang_up:
             yield 0.03, lambda: self._end(self.rng.choice(self.clients), "hung up")
 
     def _is_busy(self):
@@ -216,13 +220,13 @@ class RoutingWorld:
     # What operators do.
 
     def start(self, config):
-        worker = PretendWorker(self, f"{config.role}-{next(self._numbers)}", config)
+        worker = FakeWorker(self, f"{config.role}-{next(self._numbers)}", config)
         self.workers.append(worker)
         self.dispatcher.on_worker_joined(worker)
         return worker
 
     def kill(self, worker):
-        """The router hears of it after the reports that were already on their way."""
+        """Kills a worker. The router learns of it after the reports that were on their way."""
 
         def notice():
             self.workers.remove(worker)
@@ -239,7 +243,7 @@ class RoutingWorld:
         """Drains the worker for a while, or not at all, and waits until it has gone."""
         for _ in range(self.rng.randint(0, 3)):  # These are caught before their first token.
             self.arrive()
-            self._admit(self.to_admit.pop())
+            self._check_and_submit(self.unchecked.pop())
         if self.rng.random() < 0.5:
             worker.draining = True
             self.dispatcher.on_workers_changed()
@@ -270,19 +274,26 @@ class RoutingWorld:
             choices=1 if text else rng.choice([1, 1, 3]),
         )
         self.clients.append(client)
-        self.to_admit.append(client)
+        self.unchecked.append(client)
 
-    def _admit(self, client):
+    def _check_and_submit(self, client):
         try:
             leader = self.registry.resolve(client.name)
         except UnknownModelError:
-            brought = any(client.name in w.config.names for w in self._ready_decoders())
-            promise(not brought, "A name that a ready worker brings was not found.")
+            is_offered = any(
+                client.name in worker.config.names for worker in self._ready_decoders()
+            )
+            require(not is_offered, "A name that a ready worker offers was not found.")
             self._end(client, "unknown name")
             return
         client.config = leader.config
-        client.parent = ParentRequest(client.name, leader.identity, leader.settings, self.now_s)
-        client.parent.has_max_tokens = client.max_tokens is not None
+        client.parent = ParentRequest(
+            model_name=client.name,
+            identity=leader.identity,
+            settings=leader.settings,
+            arrived_at_s=self.now_s,
+            has_max_tokens=client.max_tokens is not None,
+        )
         client.open_choices = client.choices
         prompt = [leader.config.template, *client.text]
         room = self.registry.max_model_len - len(prompt)
@@ -306,8 +317,8 @@ class RoutingWorld:
     def _end(self, client, outcome):
         self.counts[outcome] += 1
         self.clients.remove(client)
-        if client in self.to_admit:
-            self.to_admit.remove(client)
+        if client in self.unchecked:
+            self.unchecked.remove(client)
         parent = client.parent
         client.parent = None
         for request in list(parent.choices) if parent else ():
@@ -317,8 +328,8 @@ class RoutingWorld:
         def handle(request):
             client = request.client
             expected = next_token(client.config.weights, request.prompt + request.received)
-            promise(token == expected, "A reply went on with other weights, or lost its place.")
-            promise(client.config.weights in self.our_weights, "Another model answered.")
+            require(token == expected, "A reply went on with other weights, or lost its place.")
+            require(client.config.weights in self.our_weights, "Another model answered.")
             request.received.append(token)
             request.last_token_at_s = self.now_s
             request.first_arithmetic = request.arithmetic or request.attempt.decode.arithmetic
@@ -333,20 +344,21 @@ class RoutingWorld:
 
         return handle
 
-    # The dispatcher's port.
+    # The dispatcher's transport.
 
     def submit_to_decode(self, request, attempt):
         worker = attempt.decode
         tokens = [*request.prompt, *attempt.resumed]
         final_length = len(request.prompt) + attempt.max_tokens
-        promise(len(tokens) < final_length <= worker.max_tokens, "A request does not fit.")
+        require(len(tokens) < final_length <= worker.max_tokens, "A request does not fit.")
         if worker.draining:
             is_last_chance = request.client.has_had_a_token and worker.refusal
-            promise(is_last_chance, "A draining worker got a request.")
+            require(is_last_chance, "A draining worker got a request.")
             self.counts["went to a draining worker"] += 1
         self._check_settings(request.client, worker)
         self._check_arithmetic(request, attempt)
-        self.counts["resumed"] += bool(attempt.resumed)
+        if attempt.resumed:
+            self.counts["resumed"] += 1
         has_prefill = attempt.prefill is not None
         worker.commands.append(
             lambda: worker.decode(attempt.id, tokens, final_length, has_prefill=has_prefill)
@@ -354,7 +366,7 @@ class RoutingWorld:
 
     def submit_to_prefill(self, request, attempt):
         worker = attempt.prefill
-        promise(worker.fingerprint == attempt.decode.fingerprint, "KV came from other weights.")
+        require(worker.fingerprint == attempt.decode.fingerprint, "KV came from other weights.")
         worker.commands.append(lambda: worker.prefill(attempt.id, attempt.decode))
 
     def cancel(self, worker, attempt_id):
@@ -365,10 +377,10 @@ class RoutingWorld:
         if len(request.received) < request.max_tokens:
             length = len(request.prompt) + len(request.received)
             sizes = [worker.max_tokens for worker in self._ready_decoders(client.config.weights)]
-            promise(length >= max(sizes, default=0), "A reply was cut off beside a larger pool.")
+            require(length >= max(sizes, default=0), "A reply was cut off beside a larger pool.")
             waited_s = self.now_s - request.last_token_at_s
             was_patient = not client.max_tokens or waited_s >= OPTIONS.recovery_timeout
-            promise(was_patient, "A reply was cut off before max_tokens, with no wait for a pool.")
+            require(was_patient, "A reply was cut off before max_tokens, with no wait for a pool.")
             self.counts["filled its pool"] += 1
         client.open_choices -= 1
         if not client.open_choices:
@@ -379,25 +391,28 @@ class RoutingWorld:
         if client.parent is not request.parent:
             return  # A sibling has failed first.
         if isinstance(error, OutdatedRequestError):
-            promise(not client.has_had_a_token, "A request that had begun was admitted again.")
-            self.counts["admitted again"] += 1
+            require(not client.has_had_a_token, "A request that had begun was checked again.")
+            self.counts["checked again"] += 1
             client.parent = None
-            self.to_admit.append(client)
+            self.unchecked.append(client)
             return
         if "--max-migrations" in str(error):
-            promise(client.losses > OPTIONS.max_migrations, "A request was blamed too soon.")
+            require(client.losses > OPTIONS.max_migrations, "A request was blamed too soon.")
             outcome = "poison stopped" if POISON in client.text else "outlived too many"
         else:
-            promise("The model changed" in str(error), f"A request failed: {error}")
-            promise(
+            require("The model changed" in str(error), f"A request failed: {error}")
+            require(
                 client.has_had_a_token, "A request without a token was not given the new model."
             )
             length = len(request.prompt) + len(request.received)
-            has_room = (w for w in self.workers if w.role == "decode" and w.max_tokens > length)
-            is_there = any(worker.identity == request.parent.identity for worker in has_room)
-            promise(not is_there, "Its model was still there.")
+            is_there = any(
+                worker.identity == request.parent.identity and worker.max_tokens > length
+                for worker in self.workers
+                if worker.role == "decode"
+            )
+            require(not is_there, "Its model was still there.")
             outcome = "model changed"
-        # A port may not call back into the dispatcher, so the siblings are ended in a later move.
+        # A transport may not call back into the dispatcher, so a later action ends the siblings.
         client.parent = None
         self.counts[outcome] += 1
         self.clients.remove(client)
@@ -411,7 +426,7 @@ class RoutingWorld:
     # The checks.
 
     def _ready_decoders(self, weights=None):
-        """Without `weights`, these are the ones that the router says that it uses."""
+        """Returns those that have these weights, or by default those that are not refused."""
         return [
             worker
             for worker in self.workers
@@ -424,7 +439,7 @@ class RoutingWorld:
     def _check_settings(self, client, worker):
         if client.has_had_a_token:
             return
-        promise(not worker.refusal, "A refused worker got a new request.")
+        require(not worker.refusal, "A refused worker got a new request.")
         templates = {
             other.config.template
             for other in self.workers
@@ -432,19 +447,22 @@ class RoutingWorld:
             if not client.name or client.name in other.config.names
         }
         is_current = not templates or client.config.template in templates
-        promise(is_current, "A request began under a template that no worker brings any more.")
+        require(is_current, "A request began under a template that no worker has any more.")
 
     def _check_arithmetic(self, request, attempt):
         weights = request.client.config.weights
         length = len(request.prompt) + len(attempt.resumed)
         if attempt.resumed and attempt.decode.arithmetic != request.first_arithmetic:
-            others = self._ready_decoders(weights)
-            usable = [w for w in others if w.max_tokens > length and w.id not in request.failed_on]
-            equal = [w for w in usable if w.arithmetic == request.first_arithmetic]
-            promise(not equal, "A reply moved to another arithmetic, though its own was there.")
+            usable = [
+                worker
+                for worker in self._ready_decoders(weights)
+                if worker.max_tokens > length and worker.id not in request.failed_on
+            ]
+            equal = [worker for worker in usable if worker.arithmetic == request.first_arithmetic]
+            require(not equal, "A reply moved to another arithmetic, though its own was there.")
             self.counts["changed arithmetic"] += 1
 
-    def _check_verdicts(self):
+    def _check_refusals(self):
         """All workers that are told that they are in use have one model, and it is ours."""
         used = {
             (worker.config.protocol, worker.config.weights)
@@ -452,12 +470,13 @@ class RoutingWorld:
             if not worker.refusal
         }
         if self._ready_decoders():
-            promise(len(used) == 1, "A worker that gets no requests was not told so.")
-        self.counts["refusals seen"] += any(worker.refusal for worker in self.workers)
+            require(len(used) == 1, "A worker that gets no requests was not told so.")
+        if any(worker.refusal for worker in self.workers):
+            self.counts["refusals seen"] += 1
 
-    def _audit(self):
-        promise(not (self.dispatcher.open or self.dispatcher.queued), "A request was left open.")
+    def _check_nothing_is_left(self):
+        require(not (self.dispatcher.open or self.dispatcher.queued), "A request was left open.")
         for worker in self.workers:
-            promise(worker.load == 0, "A worker's load was not given back.")
+            require(worker.load == 0, "A worker's load was not given back.")
             if worker.alive:
-                promise(not (worker.running or worker.awaiting_prefill), "Work was left behind.")
+                require(not (worker.running or worker.awaiting_prefill), "Work was left behind.")

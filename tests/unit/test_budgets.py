@@ -5,23 +5,25 @@ import itertools
 import json
 import weakref
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 
 from kvrelay import errors
 from kvrelay.config.faults import RoutingOptions
+from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint, Sampling
 from kvrelay.engine.sampling import masks as masks_module
 from kvrelay.engine.sampling.masks import Masks
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.grpc import readers, request_stream
+from kvrelay.services.router.grpc import readers
+from kvrelay.services.router.grpc.request_stream import RequestStream
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.routing.worker_state import ModelSettings
-from kvrelay.services.router.workers.connections import WorkerConnections
+from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
 from kvrelay.services.telemetry.monitor import Call
 from kvrelay.text import grammar
+from support.frontend import check_request_async, served_model
 from support.tiny import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -37,15 +39,19 @@ def constraint_of(body):
 
 
 def follows(masks, constraint, text):
-    ids, sampling = tuple(TOKENIZER.encode(text).ids), Sampling(9999, constraint=constraint)
-    draws = (SamplingMetadata(sampling, 0, at, ids[:at]) for at in range(len(ids)))
-    return all(masks.allowed("r", draw)[ids[draw.position]] for draw in draws)
+    """Returns whether the masks allow each token of the text in turn."""
+    ids = tuple(TOKENIZER.encode(text).ids)
+    sampling = Sampling(max_tokens=9999, constraint=constraint)
+    for position, token in enumerate(ids):
+        if not masks.allowed("r", SamplingMetadata(sampling, 0, position, ids[:position]))[token]:
+            return False
+    return True
 
 
 @pytest.mark.parametrize(
     ("costs_s", "passes"), [([0.05], False), ([0.2] + [0.001] * 39, True), ([0.009], True)]
 )
-def test_only_masks_that_stay_dear_fail_their_request(masks, monkeypatch, costs_s, passes):
+def test_only_masks_that_stay_expensive_fail_their_request(masks, monkeypatch, costs_s, passes):
     clock = itertools.chain.from_iterable((0, cost_s) for cost_s in itertools.cycle(costs_s))
     monkeypatch.setattr(masks_module, "time", SimpleNamespace(thread_time=clock.__next__))
     assert follows(masks, constraint_of("start: /a+/"), "a" * 100) == passes
@@ -69,54 +75,63 @@ def test_a_grammar_is_kept_for_as_long_as_its_request(masks):
     assert compiled() is None
 
 
-class Bench:
-    """A dispatcher without workers, so that its flights wait until the test ends them."""
+class RouterWithoutWorkers:
+    """Its choices wait in the dispatcher until the test gives them tokens."""
 
-    def __init__(self, monkeypatch, **options):
-        self.connections = WorkerConnections(
-            "router", (), None, None, RoutingOptions(**options), hang_timeout_s=8
+    def __init__(self, **options):
+        options = RoutingOptions(**options)
+        self.dispatcher = ChoiceDispatcher(
+            GrpcTransport(), options, directory_index=BlockIndex(), has_listed_workers=False
         )
-        self.dispatcher = self.connections.dispatcher
+        self.counts = self.dispatcher.counts
+        self.slow_readers = readers.SlowReaders(options.reader_timeout, self.counts)
 
-        def add(output, response):
-            response.finish_reason = output.finish_reason
-
-        reply = Mock(add=add)
-        monkeypatch.setattr(request_stream, "OutputProcessor", lambda *_: reply)
-
-    async def start(self, prompts, send):
-        prompt = SimpleNamespace(request=generation_pb2.Request(id="r", prompt=[1]))
-        given = inference_pb2.GenerateRequest(model="m")
-        admitted = SimpleNamespace(given=given, n=1, prompts=[prompt] * prompts)
-        parent = ParentRequest("", b"model", ModelSettings(("m",), ""), arrived_at_s=0)
-        run = request_stream.RequestStream(admitted, parent, self.connections, Call("r")).run(
-            send, None
+    async def start(self, prompt_count, send):
+        prompts = {"prompts": [{"text": "Go"}] * prompt_count}
+        request = await check_request_async(served_model(), prompts=prompts)
+        parent = ParentRequest(
+            model_name="", identity=b"model", settings=ModelSettings(("m",), ""), arrived_at_s=0
         )
-        task = asyncio.create_task(run)
-        await asyncio.sleep(0.01)
+        stream = RequestStream(request, parent, self.dispatcher, self.slow_readers, Call("r"))
+        task = asyncio.create_task(stream.run(send, check_again=None))
+        await let_tasks_run()
         return task
 
     async def finish_choices(self):
-        while self.dispatcher.open:
-            choice = next(iter(self.dispatcher.open))
-            choice.deliver(generation_pb2.Output(finish_reason=1), "decode")
+        for choice in list(self.dispatcher.open):
+            last = generation_pb2.Output(finish_reason=inference_pb2.FINISH_REASON_STOP)
+            choice.deliver(last, "decode")
             self.dispatcher.finish(choice)
-            await asyncio.sleep(0.01)
+        await let_tasks_run()
+
+    async def tick(self, now_s):
+        self.dispatcher.tick(now_s)
+        self.slow_readers.tick(now_s)
+        await let_tasks_run()
 
 
-@pytest.mark.parametrize("prompts", [1, 3])
-def test_a_stalled_readers_call_ends_though_its_flights_have_finished(monkeypatch, prompts):
+async def let_tasks_run():
+    """Nothing here waits for a thread or a socket, so a few turns of the loop settle everything."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+async def never_read(response):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("prompt_count", [1, 3])
+def test_a_stalled_readers_call_ends_though_its_choices_have_finished(prompt_count):
     async def scenario():
-        bench = Bench(monkeypatch, reader_timeout=30)
-        call = await bench.start(prompts, lambda _: asyncio.Event().wait())
-        await bench.finish_choices()
+        router = RouterWithoutWorkers(reader_timeout=30)
+        call = await router.start(prompt_count, never_read)
+        await router.finish_choices()
         for now_s in (1, 30, 32):
-            await asyncio.sleep(0.01)
             assert not call.done()
-            bench.connections.tick(now_s)
+            await router.tick(now_s)
         with pytest.raises(errors.DeadlineError, match="--reader-timeout"):
             await asyncio.wait_for(call, 30)
-        assert bench.connections.counts().timed_out == 1
+        assert router.counts.timed_out == 1
 
     asyncio.run(scenario())
 
@@ -124,31 +139,31 @@ def test_a_stalled_readers_call_ends_though_its_flights_have_finished(monkeypatc
 def test_a_reader_that_falls_far_behind_is_ended_before_any_timeout(monkeypatch):
     async def scenario():
         monkeypatch.setattr(readers, "MAX_UNREAD_TOKENS", 10)
-        bench = Bench(monkeypatch)
-        call = await bench.start(3, lambda _: asyncio.Event().wait())
-        choices = list(bench.dispatcher.open)
+        router = RouterWithoutWorkers()
+        call = await router.start(3, never_read)
+        choices = list(router.dispatcher.open)
         for backlog_is_small in (True, False):
             for choice in choices * 3:
                 choice.deliver(generation_pb2.Output(), "decode")
-            await asyncio.sleep(0.01)
-            bench.connections.tick(0)
-            await asyncio.sleep(0.01)
+            await let_tasks_run()
+            await router.tick(0)
             assert call.done() != backlog_is_small
         with pytest.raises(errors.DeadlineError, match="more than 10 tokens behind"):
             await call
-        assert not bench.dispatcher.open
+        assert not router.dispatcher.open
 
     asyncio.run(scenario())
 
 
-def test_only_refusals_that_reach_the_client_are_counted(monkeypatch):
+def test_only_refusals_that_reach_the_client_are_counted():
     async def scenario():
-        bench = Bench(monkeypatch, max_queued_requests=1)
-        batch = await bench.start(3, lambda _: asyncio.sleep(0))
-        assert bench.connections.counts().refused == 0
+        router = RouterWithoutWorkers(max_queued_requests=1)
+        batch = await router.start(3, never_read)
+        assert router.counts.refused == 0
+        refused = await router.start(2, never_read)
         with pytest.raises(errors.OverloadedError):
-            await (await bench.start(2, None))
-        assert bench.connections.counts().refused == 1
+            await refused
+        assert router.counts.refused == 1
         batch.cancel()
 
     asyncio.run(scenario())

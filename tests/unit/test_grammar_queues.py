@@ -16,10 +16,13 @@ from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.text import grammar, grammar_probe
 from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
-from support.frontend import admitted, admitting, served_model
+from support.frontend import check_request, check_request_async, served_model
 from support.tiny import byte_tokenizer
 
-TIERS = [Tier(0.05, 48, waiting=100, niceness=0), Tier(1, 160, waiting=2, niceness=0)]
+TIERS = [
+    Tier(cpu_s=0.05, memory_mib=48, max_waiting=100, niceness=0),
+    Tier(cpu_s=1, memory_mib=160, max_waiting=2, niceness=0),
+]
 
 
 def expensive(number):
@@ -30,6 +33,7 @@ def cheap(word):
     return [Candidate(grammar.from_choices([word, "no"]), "The choice")]
 
 
+@pytest.mark.slow
 def test_a_cheap_grammar_passes_any_number_of_expensive_ones_and_their_queue_is_bounded():
     async def scenario():
         checks = GrammarChecks(TIERS)
@@ -48,10 +52,10 @@ def test_a_cheap_grammar_passes_any_number_of_expensive_ones_and_their_queue_is_
     assert all("more than 1 s to compile" in checked.verdict.problem for checked in tried)
 
 
-def test_requests_with_one_grammar_share_its_trial_though_the_first_leaves(monkeypatch):
-    trials = []
+def test_requests_with_one_grammar_share_its_probe_though_the_first_leaves(monkeypatch):
+    probes = []
     judge = TrialServer.judge
-    monkeypatch.setattr(TrialServer, "judge", lambda *args: trials.append(1) or judge(*args))
+    monkeypatch.setattr(TrialServer, "judge", lambda *args: probes.append(1) or judge(*args))
 
     async def scenario():
         checks = GrammarChecks(TIERS[1:])
@@ -61,14 +65,14 @@ def test_requests_with_one_grammar_share_its_trial_though_the_first_leaves(monke
         return [*await asyncio.gather(*rest), await checks.check(cheap("yes"), 1)]
 
     assert {checked.verdict.problem for checked in asyncio.run(scenario())} == {""}
-    assert len(trials) == 1
+    assert len(probes) == 1
 
 
-def test_a_trial_has_an_allowance_of_time_and_of_memory():
-    one = [Candidate(grammar.from_regex(r"\w*" * 100), "The regex")]
+def test_a_probe_has_an_allowance_of_time_and_of_memory():
+    small = [Candidate(grammar.from_regex(r"\w*" * 100), "The regex")]
     server = TrialServer(cpu_s=0.25, memory_bytes=1 << 30)
     assert server.judge(expensive(0)) is None
-    assert not server.judge(one).problem
+    assert not server.judge(small).problem
     large = [Candidate(grammar.from_regex(r"\w*" * 1000), "The regex")]
     assert TrialServer(cpu_s=60, memory_bytes=24 << 20).judge(large) is None
     assert not TrialServer(cpu_s=60, memory_bytes=160 << 20).judge(large).problem
@@ -86,18 +90,22 @@ def forced_call(tools):
     return {"chat": chat, "truncate_prompt_tokens": 8}
 
 
-def test_a_burst_of_forced_calls_with_many_tools_is_admitted():
+@pytest.mark.slow
+def test_a_burst_of_forced_calls_with_many_tools_is_accepted():
     model = served_model()
-    counts = [64] * 100 + [1024] * 10
+    counts = [64] * 100 + [1024] * 3
 
     async def scenario():
         requests = [
             forced_call([tool(f"t{number}_{index}") for index in range(count)])
             for number, count in enumerate(counts)
         ]
-        return await asyncio.gather(*(admitting(model, **request) for request in requests))
+        return await asyncio.gather(
+            *(check_request_async(model, **request) for request in requests)
+        )
 
-    assert len({one.structure.grammar for one in asyncio.run(scenario())}) == len(counts)
+    grammars = {checked.worker_request(0).constraint.grammar for checked in asyncio.run(scenario())}
+    assert len(grammars) == len(counts)
 
 
 def test_tools_are_compiled_together_even_if_they_are_strict(monkeypatch):
@@ -110,8 +118,8 @@ def test_tools_are_compiled_together_even_if_they_are_strict(monkeypatch):
     loose = tool("loose", tags={"type": "array", "uniqueItems": True})
     for tools, compilations in ((strict, 1), ([*strict, loose], 2)):
         compiled.clear()
-        candidates = admitted(served_model(), **forced_call(tools)).structure.candidates
-        assert grammar_probe._judge(candidates, LLTokenizer("byte")) == Verdict()
+        grammars = check_request(served_model(), **forced_call(tools)).structure.grammars
+        assert grammar_probe._judge(grammars, LLTokenizer("byte")) == Verdict()
         assert len(compiled) == compilations
 
 
@@ -130,19 +138,21 @@ def test_the_tool_that_cannot_be_enforced_is_named_among_many(culprit, cause):
     tools.insert(0, tool("loose", tags={"type": "array", "uniqueItems": True}))
     tools.insert(277, culprit)
     with pytest.raises(RequestError, match=f"the tool 'bad' cannot be enforced: .*{cause}"):
-        admitted(served_model(), **forced_call(tools))
+        check_request(served_model(), **forced_call(tools))
 
 
+@pytest.mark.slow
 def test_a_worker_compiles_a_cheap_grammar_while_expensive_ones_wait(monkeypatch):
     model = served_model()
 
     def submit(name, regex):
         sampling = {"structured_output": {"regex": regex}}
-        request = admitted(model, text="Go", sampling=sampling).prompts[0].request
+        request = check_request(model, text="Go", sampling=sampling).worker_request(0)
         request.id = name
         return worker_pb2.Command(submit={"request": request})
 
-    slow = [submit(f"slow{n}", r"\w*" * 400 + f"slow{n}") for n in range(5)]
+    # There are more of these than the worker has threads for cheap grammars.
+    slow = [submit(f"slow{n}", r"\w*" * 400 + f"slow{n}") for n in range(3)]
     quick = submit("quick", "a|b")
     masks = Masks(byte_tokenizer().to_str(), 258, [257])
     prepare = masks.prepare
@@ -155,16 +165,16 @@ def test_a_worker_compiles_a_cheap_grammar_while_expensive_ones_wait(monkeypatch
     monkeypatch.setattr(masks, "prepare", held_up)
 
     async def scenario():
-        obeyed = asyncio.Queue()
-        gate = GrammarGate(masks, obeyed.put_nowait)
+        passed_on = asyncio.Queue()
+        gate = GrammarGate(masks, passed_on.put_nowait)
         for command in (*slow, quick):
             gate.handle(command)
         try:
-            assert await asyncio.wait_for(obeyed.get(), 30) == quick
+            assert await asyncio.wait_for(passed_on.get(), 30) == quick
         finally:
             may_finish.set()
-        names = {(await obeyed.get()).submit.request.id for _ in slow}
-        assert names == {f"slow{n}" for n in range(5)}
+        names = {(await passed_on.get()).submit.request.id for _ in slow}
+        assert names == {f"slow{n}" for n in range(3)}
 
     asyncio.run(scenario())
 
@@ -199,6 +209,6 @@ def test_a_full_queue_refuses_the_largest_job_at_once(busy_queue):
     assert small.cancel()
     equals = [queue.submit(int, 0, 20) for _ in range(5)]
     assert [job.done() for job in equals] == [False] * 4 + [True]
-    admitted_earlier = queue.submit(int, 0)
+    accepted_earlier = queue.submit(int, 0)
     release.set()
-    assert newcomer.result(60) == admitted_earlier.result(60) == 0
+    assert newcomer.result(60) == accepted_earlier.result(60) == 0

@@ -12,12 +12,12 @@ from tokenizers.trainers import BpeTrainer
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.router.frontend import input_processor, limits
+from kvrelay.services.router.frontend import limits, tokenizing
 from kvrelay.text import encoder
 from kvrelay.text.controls import ControlGuard
 from kvrelay.text.tiktoken_ranks import KIMI_PATTERN
 from kvrelay.text.vocabulary import Vocabulary
-from support.frontend import admitted, served_model
+from support.frontend import check_request, served_model
 
 PARTS = [
     " the",
@@ -59,7 +59,7 @@ def random_text(rng, parts, longest_run):
 
 
 def trained(kind):
-    """Its merges cross the edges of words, so a wrong edge gives wrong ids."""
+    """Returns a tokenizer whose merges cross the edges of words, so a wrong cut gives wrong ids."""
     normalizer, splitter = KINDS[kind]
     is_byte_level = kind in ("gpt2", "kimi")
     tokenizer = Tokenizer(models.BPE())
@@ -73,7 +73,8 @@ def trained(kind):
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.pre_tokenizer = splitter
     flags = [{}, {"lstrip": True}, {"rstrip": True}, {"single_word": True}]
-    tokenizer.add_special_tokens([AddedToken(m, **f) for m, f in zip(MARKERS, flags, strict=True)])
+    for marker, marker_flags in zip(MARKERS, flags, strict=True):
+        tokenizer.add_special_tokens([AddedToken(marker, **marker_flags)])
     start = [("<s>", tokenizer.token_to_id("<s>"))]
     tokenizer.post_processor = processors.Sequence(
         [
@@ -89,19 +90,22 @@ def test_windows_join_up_to_the_ids_of_the_whole_text(kind, monkeypatch):
     tokenizer = trained(kind)
     vocabulary = Vocabulary(tokenizer.to_str())
     guard = ControlGuard(vocabulary, "")
-    blind = Tokenizer.from_str(tokenizer.to_str())
-    blind.encode_special_tokens = True
+    without_specials = Tokenizer.from_str(tokenizer.to_str())
+    without_specials.encode_special_tokens = True
     monkeypatch.setattr(encoder, "WINDOW_CHARS", 500)
     monkeypatch.setattr(encoder, "_LONG_WINDOW_BYTES", 1500)
     joins = 0
     for seed in range(16):
         text = random_text(random.Random(seed), PARTS + MARKERS, 1200)
         special = seed % 2 == 0
-        pieces = list(vocabulary.encoder.pieces(text, add_special_tokens=special))
+        windows = list(vocabulary.encoder.pieces(text, add_special_tokens=special))
         expected = tokenizer.encode(text, add_special_tokens=special).ids
-        assert list(itertools.chain(*pieces)) == expected, seed
-        assert guard.encode(guard.mark(text), add_special_tokens=True) == blind.encode(text).ids
-        joins += len(pieces) - 3
+        assert list(itertools.chain(*windows)) == expected, seed
+        assert (
+            guard.encode(guard.mark(text), add_special_tokens=True)
+            == without_specials.encode(text).ids
+        )
+        joins += len(windows) - 3
     assert joins > 160
 
 
@@ -114,6 +118,7 @@ def test_the_real_tokenizer_gives_the_ids_of_the_whole_text(real_folder):
     assert ours == tokenizer.encode(text).ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["世界", "ACGT", "1234567"])
 def test_a_long_run_without_a_break_gets_the_ids_of_the_whole_text(unit):
     tokenizer = trained("gpt2")
@@ -130,19 +135,20 @@ def test_a_truncated_prompt_is_the_end_of_the_whole_texts_ids():
     model = served_model(tokenizer=tokenizer)
     for length in (40_000, 40_001, 40_002):
         text = ("123" * length)[:length]
-        request = admitted(model, 16, text=text, truncate_prompt_tokens=8).prompts[0].request
+        request = check_request(model, 16, text=text, truncate_prompt_tokens=8).worker_request(0)
         assert request.prompt == tokenizer.encode(text).ids[-8:]
 
 
 def tokenize(model, **fields):
     request = inference_pb2.TokenizeRequest(**fields)
-    return asyncio.run(input_processor.tokenize(request, model, 8192, RouterApiOptions()))
+    return asyncio.run(tokenizing.tokenize(request, model, 8192, RouterApiOptions()))
 
 
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+@pytest.mark.slow
 def test_what_would_take_too_much_memory_is_refused_by_name():
     tokenizer = trained("gpt2")
     tokenizer.add_tokens(["long" * 100])
@@ -165,13 +171,13 @@ def test_what_would_take_too_much_memory_is_refused_by_name():
         tokenize(indenting, chat=user("b") | {"template_kwargs_json": nested})
     with pytest.raises(RequestError, match="40000000 bytes of text"):
         request = inference_pb2.DetokenizeRequest(token_ids=[long_id] * 100_000)
-        asyncio.run(input_processor.detokenize(request, model))
+        asyncio.run(tokenizing.detokenize(request, model))
     with pytest.raises(RequestError, match="The size of echo"):
-        admitted(model, token_ids={"ids": [long_id] * 1000}, echo=True, sampling={"n": 128})
+        check_request(model, token_ids={"ids": [long_id] * 1000}, echo=True, sampling={"n": 128})
 
 
 @pytest.mark.parametrize("text", ["b" * 600_000, "b " * 150_000], ids=["unbroken", "words"])
 def test_a_text_beyond_the_context_is_refused_as_such(text):
     with pytest.raises(RequestError, match="maximum context length is 100000") as refusal:
-        admitted(served_model(), 100_000, text=text)
+        check_request(served_model(), 100_000, text=text)
     assert refusal.value.code == "context_length_exceeded"

@@ -1,22 +1,33 @@
+"""The choice of workers, and the indexes of who has cached what."""
+
 import random
 import tracemalloc
 
 from kvrelay.directory.index import BlockIndex
 from kvrelay.launch.host import share_cores
-from kvrelay.services.router.routing.placement import Candidate, Placer, RecentPlacements
+from kvrelay.services.router.routing.placement import Placer, RecentPlacements
+from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 
 HASHES = [b"%d" % page for page in range(256)]
 
 
 def worker(name, **fields):
-    return Candidate(name, max_tokens=4096, cache_pages=256, **fields)
+    return WorkerState(
+        id=name,
+        role="prefill" if name.startswith("p") else "decode",
+        fingerprint={},
+        settings=ModelSettings(("model",), digest=""),
+        max_tokens=4096,
+        cache_pages=256,
+        **fields,
+    )
 
 
 def place(tokens, decoders, prefillers, held, *, always=False):
-    listed = BlockIndex()
+    directory_index = BlockIndex()
     for name, count in held.items():
-        listed.add(name, HASHES[: count // 16])
-    placer = Placer(listed, always_disaggregate=always, round_robin=False)
+        directory_index.add(name, HASHES[: count // 16])
+    placer = Placer(directory_index, always_disaggregate=always, round_robin=False)
     return placer.place(tokens, HASHES, decoders, prefillers, now_s=0)
 
 
@@ -24,8 +35,8 @@ def test_the_holder_wins_until_its_queue_costs_more_than_it_saves():
     def choose(streams, queued):
         decoders = [worker("d1"), worker("d2", other_load=streams)]
         prefillers = [worker("p1"), worker("p2", load=queued)]
-        placed = place(1000, decoders, prefillers, {"d2": 512, "p2": 512})
-        return placed.decode.id, placed.prefill.id, placed.prefill_tokens
+        decision = place(1000, decoders, prefillers, {"d2": 512, "p2": 512})
+        return decision.decode.id, decision.prefill.id, decision.prefill_tokens
 
     assert choose(streams=1, queued=1000) == ("d2", "p2", 488)
     assert choose(streams=2, queued=10_000) == ("d1", "p1", 1000)
@@ -36,43 +47,50 @@ def test_workers_take_turns_when_only_a_short_opening_is_held():
     assert place(1000, decoders, [], {"d1": 64}).decode.id == "d2"
 
 
-def test_what_auto_lets_decode_keep():
-    def keeps(tokens, by_decode, by_prefill, *, streams=1, queued=0, always=False):
-        workers = [worker("d", load=streams)], [worker("p", load=queued)]
-        placed = place(tokens, *workers, {"d": by_decode, "p": by_prefill}, always=always)
-        return tokens - by_decode <= placed.max_local_prefill
+def test_when_the_decode_worker_computes_the_prompt_itself():
+    def is_local(tokens, by_decode, by_prefill, *, streams=1, queued=0, always=False):
+        decoders = [worker("d", load=streams)]
+        prefillers = [worker("p", load=queued)]
+        cached = {"d": by_decode, "p": by_prefill}
+        decision = place(tokens, decoders, prefillers, cached, always=always)
+        return tokens - by_decode <= decision.max_local_prefill
 
-    assert not keeps(1, 0, 0, streams=0)
-    assert not keeps(1000, 0, 0, streams=0)
-    assert keeps(1000, 0, 0, streams=0, queued=500)
-    assert not keeps(1000, 0, 0, queued=500)
-    assert keeps(1000, 992, 992)
-    assert not keeps(1000, 992, 992, always=True)
-    assert keeps(2000, 1600, 96)  # a long answer, then a question of 400 tokens
-    assert not keeps(4000, 3008, 2896)
+    assert not is_local(1, 0, 0, streams=0)
+    assert not is_local(1000, 0, 0, streams=0)
+    assert is_local(1000, 0, 0, streams=0, queued=500)
+    assert not is_local(1000, 0, 0, queued=500)
+    assert is_local(1000, 992, 992)
+    assert not is_local(1000, 992, 992, always=True)
+    assert is_local(2000, 1600, 96)  # a long answer, then a question of 400 tokens
+    assert not is_local(4000, 3008, 2896)
 
 
 def test_a_prefix_counts_only_up_to_its_first_gap():
-    index, keys = BlockIndex(), [b"a", b"b", b"c"]
-    index.add("all", keys)
-    index.add("gap", keys)
+    index = BlockIndex()
+    hashes = [b"a", b"b", b"c"]
+    index.add("all", hashes)
+    index.add("gap", hashes)
     index.remove("gap", [b"b", b"unknown"])
-    index.add("late", keys[1:])
-    assert index.prefix_pages(keys) == {"all": 3, "gap": 1}
+    index.add("late", hashes[1:])
+    assert index.prefix_pages(hashes) == {"all": 3, "gap": 1}
     index.forget("all")
-    assert index.prefix_pages(keys) == {"gap": 1}
+    assert index.prefix_pages(hashes) == {"gap": 1}
 
 
 def test_the_index_agrees_with_plain_sets_as_workers_come_and_go():
-    rng, index, held = random.Random(0), BlockIndex(), {}
+    rng = random.Random(0)
+    index = BlockIndex()
+    held = {}
     for _ in range(3000):
-        name, keys = f"w{rng.randrange(70)}", rng.sample(HASHES[:6], rng.randrange(7))
-        if (action := rng.random()) < 0.5:
-            index.add(name, keys)
-            held[name] = held.get(name, set()) | set(keys)
+        name = f"w{rng.randrange(70)}"
+        hashes = rng.sample(HASHES[:6], rng.randrange(7))
+        action = rng.random()
+        if action < 0.5:
+            index.add(name, hashes)
+            held[name] = held.get(name, set()) | set(hashes)
         elif action < 0.8:
-            index.remove(name, keys)
-            held[name] = held.get(name, set()) - set(keys)
+            index.remove(name, hashes)
+            held[name] = held.get(name, set()) - set(hashes)
         else:
             index.forget(name)
             held.pop(name, None)
@@ -82,13 +100,14 @@ def test_the_index_agrees_with_plain_sets_as_workers_come_and_go():
 
 
 def test_the_indexs_memory_follows_the_blocks_that_exist():
-    keys, index = [b"%d" % page for page in range(50_000)], BlockIndex()
+    hashes = [b"%d" % page for page in range(50_000)]
+    index = BlockIndex()
     tracemalloc.start()
     try:
-        index.add("w", keys)
+        index.add("w", hashes)
         full = tracemalloc.get_traced_memory()[0]
-        for start in range(500, len(keys), 500):
-            index.remove("w", keys[start : start + 500])
+        for start in range(500, len(hashes), 500):
+            index.remove("w", hashes[start : start + 500])
         assert tracemalloc.get_traced_memory()[0] < full / 20
     finally:
         tracemalloc.stop()
@@ -96,9 +115,9 @@ def test_the_indexs_memory_follows_the_blocks_that_exist():
 
 def test_recent_placements_age_and_never_outgrow_a_pool():
     recent = RecentPlacements()
-    recent.note(worker("first"), HASHES, now_s=1)
-    recent.note(worker("second"), HASHES[:1], now_s=3)
-    recent.note(worker("first"), [b"other"], now_s=1)
+    recent.add(worker("first"), HASHES, now_s=1)
+    recent.add(worker("second"), HASHES[:1], now_s=3)
+    recent.add(worker("first"), [b"other"], now_s=1)
     assert recent.prefix_pages(HASHES) == {"first": 255, "second": 1}
     recent.expire(before_s=2)
     assert (recent.prefix_pages(HASHES), len(recent)) == ({"second": 1}, 1)

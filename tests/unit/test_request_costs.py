@@ -13,7 +13,7 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import generation_pb2
 from kvrelay.services.worker.wire import decode_request
 from kvrelay.text.stops import StopMatcher
-from support.frontend import admitted, served_model
+from support.frontend import check_request, served_model
 from support.tiny import byte_tokenizer
 
 VOCAB_SIZE = 20_000
@@ -36,16 +36,16 @@ def masks():
     return Masks(byte_tokenizer().to_str(), VOCAB_SIZE, [257])
 
 
-def on_the_wire(model, **sampling):
-    return admitted(model, text="Go", sampling=sampling).prompts[0].request.SerializeToString()
+def sent_to_worker(model, **sampling):
+    return check_request(model, text="Go", sampling=sampling).worker_request(0).SerializeToString()
 
 
-def at_the_worker(sent):
+def decoded_sampling(sent):
     return decode_request(generation_pb2.Request.FromString(sent)).sampling
 
 
 def lines_run(work):
-    """A measure of the time spent in Python that does not depend on the machine."""
+    """Counts trace events, which measure the time in Python independently of the machine."""
     count = 0
 
     def trace(*_):
@@ -66,13 +66,12 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
     rng = random.Random(0)
     for _ in range(30):
         words = ["".join(rng.choices("ab", k=rng.choice([1, 2, 3, 5, 9, 70]))) for _ in range(4)]
-        sampling = at_the_worker(on_the_wire(model, bad_words=words))
+        sampling = decoded_sampling(sent_to_worker(model, bad_words=words))
         reply = "".join(rng.choices("ab ", k=20)) + " " + words[0]
         history = tuple(tokenizer.encode("ab" + reply).ids)
         for length in range(len(reply) + 1):
-            mask = masks.allowed(
-                "r", SamplingMetadata(sampling, 2, 2 + length, history[: 2 + length])
-            )
+            position = 2 + length  # The prompt is "ab".
+            mask = masks.allowed("r", SamplingMetadata(sampling, 2, position, history[:position]))
             banned = set() if mask is None else set(np.flatnonzero(~mask))
             endings = [word[-1] for word in words if reply[:length].endswith(word[:-1])]
             assert banned == set(map(tokenizer.token_to_id, endings))
@@ -80,12 +79,12 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
 
 def test_exactly_the_allowed_ids_are_allowed(model, masks):
     for ids in ([0], [7, 8], [3, VOCAB_SIZE - 1]):
-        sampling = at_the_worker(on_the_wire(model, allowed_token_ids=ids))
+        sampling = decoded_sampling(sent_to_worker(model, allowed_token_ids=ids))
         mask = masks.allowed("r", SamplingMetadata(sampling, 1, 1, (5,)))
         assert (len(mask), np.flatnonzero(mask).tolist()) == (VOCAB_SIZE, ids)
 
 
-def lists(count, chars):
+def sampling_with_lists(count, chars):
     return {
         "bad_words": ["a" * (chars - 3) + f"{index:03}" for index in range(min(count, 128))],
         "stop": ["🙂" * (chars - 3) + f"{index:03}" for index in range(min(count, 64))],
@@ -102,15 +101,17 @@ def test_the_longest_lists_cost_a_choice_what_short_ones_do(model, masks, tokeni
 
     def lines_of_a_choice(sent):
         def choice():
-            draw = SamplingMetadata(at_the_worker(sent), 1, len(history), history)
-            assert sample(logits, draw, masks.allowed("r", draw))
+            metadata = SamplingMetadata(decoded_sampling(sent), 1, len(history), history)
+            assert sample(logits, metadata, masks.allowed("r", metadata))
 
-        choice()  # the request's first
+        choice()  # The first choice fills the caches that its siblings share.
         return lines_run(choice)
 
-    longest = on_the_wire(model, **lists(16_384, 1024))
+    longest = sent_to_worker(model, **sampling_with_lists(16_384, 1024))
     assert len(longest) < 24 << 10
-    assert lines_of_a_choice(longest) == lines_of_a_choice(on_the_wire(model, **lists(1, 4)))
+    assert lines_of_a_choice(longest) == lines_of_a_choice(
+        sent_to_worker(model, **sampling_with_lists(1, 4))
+    )
 
 
 def test_many_stop_strings_cost_a_choice_what_one_does():
@@ -131,8 +132,8 @@ def test_many_stop_strings_cost_a_choice_what_one_does():
 
 def max_tokens_of(model, streamed=False, prompts=1, **sampling):
     fields = {"prompts": {"prompts": [{"text": "Go"}] * prompts}, "few_messages": not streamed}
-    requests = admitted(model, 100_000, sampling=sampling, **fields).prompts
-    (max_tokens,) = {prompt.request.sampling.max_tokens for prompt in requests}
+    checked = check_request(model, 100_000, sampling=sampling, **fields)
+    (max_tokens,) = {prompt.first_choice.sampling.max_tokens for prompt in checked.prompts}
     return max_tokens
 
 

@@ -98,6 +98,10 @@ Global___TextFiles: _TypeAlias = TextFiles  # noqa: Y015
 
 @_typing.final
 class Request(_message.Message):
+    """One choice of a client's request. The router's input processor has checked every field, so a
+    worker trusts them all.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -107,47 +111,125 @@ class Request(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
-    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cache_salt: _builtins.str
     parent_id: _builtins.str
     """shared by the choices of one client's request; empty if it has only one"""
-    logit_bias: _builtins.bytes
-    """as engine/request.py packs it, in place of the map in `sampling`"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def sampling(self) -> _inference_pb2.SamplingParams:
-        """Complete and checked. stop_token_ids includes EOS unless that is ignored."""
-
+    def sampling(self) -> Global___CheckedSampling: ...
     @_builtins.property
     def resumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """the reply so far, when the request has moved"""
+        """the reply so far, if the request has migrated"""
 
     @_builtins.property
-    def constraint(self) -> Global___Constraint: ...
+    def constraint(self) -> Global___Constraint:
+        """absent if any token may be sampled"""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
-        sampling: _inference_pb2.SamplingParams | None = ...,
+        sampling: Global___CheckedSampling | None = ...,
         resumed: _abc.Iterable[_builtins.int] | None = ...,
         constraint: Global___Constraint | None = ...,
         parent_id: _builtins.str = ...,
-        logit_bias: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "id", b"id", "logit_bias", b"logit_bias", "parent_id", b"parent_id", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "id", b"id", "parent_id", b"parent_id", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
 
 @_typing.final
+class CheckedSampling(_message.Message):
+    """The sampling parameters, with every default filled in. Each number has the width that it has in
+    the public SamplingParams, so the sampler gets exactly the value that the client sent.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    max_tokens: _builtins.int
+    min_tokens: _builtins.int
+    seed: _builtins.int
+    temperature: _builtins.float
+    """0 is greedy"""
+    top_k: _builtins.int
+    """0 or -1 means no limit"""
+    top_p: _builtins.float
+    min_p: _builtins.float
+    presence_penalty: _builtins.float
+    frequency_penalty: _builtins.float
+    repetition_penalty: _builtins.float
+    logit_bias: _builtins.bytes
+    """as engine/request.py packs it"""
+    logprobs: _builtins.int
+    """These give the number of top logprobs for each token. Absence does not stand for a default:
+    it means that no logprobs are wanted, while 0 asks for the token's own.
+    """
+    prompt_logprobs: _builtins.int
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """includes the model's EOS tokens, unless they are ignored"""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: _builtins.int = ...,
+        min_tokens: _builtins.int = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        seed: _builtins.int = ...,
+        temperature: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float = ...,
+        min_p: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        logit_bias: _builtins.bytes = ...,
+        logprobs: _builtins.int | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+
+Global___CheckedSampling: _TypeAlias = CheckedSampling  # noqa: Y015
+
+@_typing.final
 class Constraint(_message.Message):
+    """Rules out tokens. Every choice carries a copy, so the lists travel in packed forms whose size
+    does not grow with what the client sent.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     GRAMMAR_FIELD_NUMBER: _builtins.int
@@ -157,13 +239,11 @@ class Constraint(_message.Message):
     grammar: _builtins.str
     """for llguidance"""
     allowed_bits: _builtins.bytes
-    """Every choice carries these, so their size must not grow with what the client sent.
-    a bit a token, the highest bit of a byte first; empty allows all
-    """
+    """a bit for each token, highest bit of a byte first; empty allows all"""
     bad_words: _builtins.bytes
     """as engine/sampling/bad_words.py packs them"""
     grammar_tier: _builtins.int
-    """0 if the grammar was quick to compile in the router, more if not"""
+    """0 if the router compiled the grammar quickly, and higher if not"""
     def __init__(
         self,
         *,
@@ -193,13 +273,16 @@ class Token(_message.Message):
     id: _builtins.int
     logprob: _builtins.float
     rank: _builtins.int
+    """1 is the likeliest token; 0 if the rank is not known"""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
-        """On a reply's first token, if asked for: each prompt token but the first, with its logprobs."""
+        """The prompt logprobs, if they were asked for, come with the reply's first token. There is an
+        entry for each token of the prompt except its first.
+        """
 
     def __init__(
         self,
@@ -221,6 +304,8 @@ Global___Token: _TypeAlias = Token  # noqa: Y015
 
 @_typing.final
 class Output(_message.Message):
+    """What one step produced for one request: a token, or an error."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -228,17 +313,16 @@ class Output(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
-    MAY_PASS_FIELD_NUMBER: _builtins.int
+    IS_TRANSIENT_FIELD_NUMBER: _builtins.int
     NO_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     finish_reason: _inference_pb2.FinishReason.ValueType
     cached_tokens: _builtins.int
     error: _builtins.str
-    """instead of a token"""
-    may_pass: _builtins.bool
-    """the error is not the request's or the model's"""
+    is_transient: _builtins.bool
+    """the error lies with this worker, so another may succeed"""
     no_token: _builtins.bool
-    """the error is that no token could be drawn"""
+    """the error is that no token could be sampled"""
     @_builtins.property
     def token(self) -> Global___Token: ...
     def __init__(
@@ -249,12 +333,12 @@ class Output(_message.Message):
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
         error: _builtins.str = ...,
-        may_pass: _builtins.bool = ...,
+        is_transient: _builtins.bool = ...,
         no_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish_reason", b"finish_reason", "may_pass", b"may_pass", "no_token", b"no_token", "request_id", b"request_id", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish_reason", b"finish_reason", "is_transient", b"is_transient", "no_token", b"no_token", "request_id", b"request_id", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

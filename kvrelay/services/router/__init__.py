@@ -1,1 +1,5 @@
-"""The public gRPC API, and the placement of requests on workers."""
+"""The router: it checks each request, chooses its workers, and streams the reply back.
+
+grpc/ faces clients and gateways, and workers/ faces the workers. Between them, frontend/ converts
+between text and tokens, and routing/ makes every decision without doing any I/O.
+"""

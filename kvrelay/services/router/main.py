@@ -1,4 +1,4 @@
-"""Starts a router."""
+"""Starts a router, and stops it."""
 
 import asyncio
 import secrets
@@ -9,15 +9,20 @@ from kvrelay.config.faults import RoutingOptions
 from kvrelay.config.listen import Listen
 from kvrelay.config.telemetry import MonitorOptions
 from kvrelay.directory import schema
+from kvrelay.directory.index import BlockIndex
 from kvrelay.directory.publisher import Publisher
 from kvrelay.directory.view import DirectoryView
 from kvrelay.proto.v1 import metrics_pb2_grpc
 from kvrelay.services.router.frontend import limits
+from kvrelay.services.router.grpc.api import InferenceService
 from kvrelay.services.router.grpc.monitoring import MetricsService
 from kvrelay.services.router.grpc.public import PublicServices
+from kvrelay.services.router.grpc.readers import SlowReaders
 from kvrelay.services.router.workers.connections import WorkerConnections
+from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import open_server
+from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.monitor import Monitor
 from kvrelay.services.telemetry.tracing import open_tracer
 
@@ -34,26 +39,44 @@ async def run_router(
     hang_timeout_s: float,
     grace_s: float,
 ) -> None:
+    """Serves until the process is told to stop. `workers` are the addresses from --worker."""
     tracer = open_tracer(watching.otlp_traces_endpoint)
     monitor = Monitor(log_all=watching.enable_log_requests, tracer=tracer)
     server, address = open_server(listen, max_message_bytes=limits.MESSAGE_BYTES)
     router_id = f"router-{secrets.token_hex(6)}"
     redis = await schema.connect(redis_url) if redis_url else None
     directory = DirectoryView(redis) if redis else None
+    dispatcher = ChoiceDispatcher(
+        GrpcTransport(),
+        routing,
+        directory_index=directory.blocks if directory else BlockIndex(),
+        has_listed_workers=bool(workers),
+    )
+    slow_readers = SlowReaders(routing.reader_timeout, dispatcher.counts)
 
     async with asyncio.TaskGroup() as tasks:
         connections = WorkerConnections(
-            router_id, workers, directory, tasks, routing, hang_timeout_s
+            router_id,
+            dispatcher,
+            listed_addresses=workers,
+            directory=directory,
+            tasks=tasks,
+            crash_timeout_s=routing.crash_timeout,
+            hang_timeout_s=hang_timeout_s,
         )
-        public = PublicServices(server, connections, requests, monitor)
+        inference = InferenceService(connections, slow_readers, requests, monitor)
+        public = PublicServices(server, inference)
         metrics = MetricsService(router_id, connections)
         metrics_pb2_grpc.add_MetricsServicer_to_server(metrics, server)
         connections.on_serving = lambda serving: tasks.create_task(public.set_serving(serving))
+
+        # Connect to the workers before taking calls, so that the first request finds them.
         if directory:
             await directory.load()
             tasks.create_task(directory.run())
+        tasks.create_task(_keep_time(connections, slow_readers))
         await connections.start()
-        await public.set_serving(connections.registry.is_serving)
+        await public.set_serving(dispatcher.registry.is_serving)
         await server.start()
         publishing = None
         if redis:
@@ -64,9 +87,17 @@ async def run_router(
         reporter.ready(address)
         await terminated
 
-        if publishing:  # withdraws, so that gateways look for another router
+        # Leave the directory first, so that gateways look for another router.
+        if publishing:
             publishing.cancel()
             await asyncio.wait([publishing])
-        await server.stop(grace_s)  # takes no new call, and waits for the open ones
+        await server.stop(grace_s)  # This refuses new calls, and waits for the open ones.
         await monitor.flush()
         reporter.finish()
+
+
+async def _keep_time(connections: WorkerConnections, slow_readers: SlowReaders) -> None:
+    """Drives all of the router's timeouts from one clock."""
+    async for now_s in ticks(connections.tick_interval_s):
+        connections.tick(now_s)
+        slow_readers.tick(now_s)

@@ -1,4 +1,4 @@
-"""Between the engine's requests and tokens and the worker protocol."""
+"""Converts between the messages of generation.proto and the engine's requests and outputs."""
 
 from functools import lru_cache
 
@@ -23,54 +23,64 @@ _NO_ROOM = (
     "The decode worker has too few KV pages for this request, because it holds some in quarantine "
     "for a prefill worker that stopped answering."
 )
+_SHARED_STOP_SETS = 64
 
 
-def decode_request(request: generation_pb2.Request) -> Request:
-    given = request.sampling
-    sampling = Sampling(
-        max_tokens=given.max_tokens,
-        min_tokens=given.min_tokens,
-        stop_token_ids=_shared_set(tuple(given.stop_token_ids)),
-        seed=given.seed,
-        temperature=given.temperature,
-        top_k=given.top_k,
-        top_p=given.top_p,
-        min_p=given.min_p,
-        presence_penalty=given.presence_penalty,
-        frequency_penalty=given.frequency_penalty,
-        repetition_penalty=given.repetition_penalty,
-        logit_bias=unpack_logit_bias(request.logit_bias),
-        logprobs=given.logprobs if given.HasField("logprobs") else None,
-        prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
-        constraint=_constraint(request.constraint) if request.HasField("constraint") else None,
-    )
+def decode_request(message: generation_pb2.Request) -> Request:
+    """Returns the engine's form of a request, which the router has already checked."""
+    constraint = None
+    if message.HasField("constraint"):
+        constraint = Constraint(
+            grammar=message.constraint.grammar,
+            allowed_bits=message.constraint.allowed_bits,
+            bad_words=message.constraint.bad_words,
+        )
     return Request(
-        id=request.id,
-        prompt=tuple(request.prompt),
-        sampling=sampling,
-        cache_salt=request.cache_salt,
-        resumed=tuple(request.resumed),
-        parent_id=request.parent_id,
+        id=message.id,
+        prompt=tuple(message.prompt),
+        sampling=_decode_sampling(message.sampling, constraint),
+        cache_salt=message.cache_salt,
+        resumed=tuple(message.resumed),
+        parent_id=message.parent_id,
     )
 
 
-def _constraint(given: generation_pb2.Constraint) -> Constraint:
-    return Constraint(given.grammar, given.allowed_bits, given.bad_words)
+def _decode_sampling(
+    message: generation_pb2.CheckedSampling, constraint: Constraint | None
+) -> Sampling:
+    return Sampling(
+        max_tokens=message.max_tokens,
+        min_tokens=message.min_tokens,
+        stop_token_ids=_shared_set(tuple(message.stop_token_ids)),
+        seed=message.seed,
+        temperature=message.temperature,
+        top_k=message.top_k,
+        top_p=message.top_p,
+        min_p=message.min_p,
+        presence_penalty=message.presence_penalty,
+        frequency_penalty=message.frequency_penalty,
+        repetition_penalty=message.repetition_penalty,
+        logit_bias=unpack_logit_bias(message.logit_bias),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
+        constraint=constraint,
+    )
 
 
-@lru_cache(64)
-def _shared_set(ids: tuple[int, ...]) -> frozenset[int]:
-    """A request's choices get one object, which a step then sends to the other ranks once."""
-    return frozenset(ids)
+@lru_cache(_SHARED_STOP_SETS)
+def _shared_set(token_ids: tuple[int, ...]) -> frozenset[int]:
+    """Returns one object for all choices of a request, so a step pickles it only once."""
+    return frozenset(token_ids)
 
 
 def encode_output(output: Output) -> generation_pb2.Output:
+    request_id = output.request_id
     if output.finish is Finish.NO_ROOM:
-        return generation_pb2.Output(request_id=output.request_id, error=_NO_ROOM, may_pass=True)
+        return generation_pb2.Output(request_id=request_id, error=_NO_ROOM, is_transient=True)
     if output.token is None:
-        return generation_pb2.Output(request_id=output.request_id, error=_NOT_FINITE, no_token=True)
+        return generation_pb2.Output(request_id=request_id, error=_NOT_FINITE, no_token=True)
     return generation_pb2.Output(
-        request_id=output.request_id,
+        request_id=request_id,
         token=encode_token(output.token),
         finish_reason=_FINISH_REASONS[output.finish],
         cached_tokens=output.cached_tokens,
@@ -88,6 +98,11 @@ def encode_token(token: Token) -> generation_pb2.Token:
     )
 
 
-def decode_token(sent: generation_pb2.Token) -> Token:
-    top = tuple(zip(sent.top_ids, sent.top_logprobs, strict=True))
-    return Token(sent.id, sent.logprob, top, tuple(map(decode_token, sent.prompt)), sent.rank)
+def decode_token(message: generation_pb2.Token) -> Token:
+    return Token(
+        id=message.id,
+        logprob=message.logprob,
+        top=tuple(zip(message.top_ids, message.top_logprobs, strict=True)),
+        prompt=tuple(map(decode_token, message.prompt)),
+        rank=message.rank,
+    )

@@ -1,8 +1,12 @@
-"""A chat's messages and tools, as the text that the model's template makes of them."""
+"""Renders a chat's messages and tools into a prompt, with the model's chat template.
+
+Some templates silently leave out parts of a chat, such as its tools or a system message. Such a
+part is written into a message that the template does render, or else the request is refused.
+"""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,42 +19,54 @@ from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.frontend.omissions import Message, find_omissions
 
 _SYSTEM_ROLES = ("system", "developer")
-# The application writes these itself, and may use the model's markup on purpose.
+# The application writes these messages itself, and may use control tokens in them on purpose.
 _TRUSTED_ROLES = (*_SYSTEM_ROLES, "assistant")
-_KNOWS_DEVELOPER = re.compile("['\"]developer['\"]")
-_END_OF_MESSAGE = "kvrelayEndOfFinalMessage"  # shows where the template must be cut
-_OFFER = "You can call these tools:"
-_DEMAND_ANY = 'Reply with a JSON list of calls: [{"name": ..., "arguments": {...}}]'
-_DEMAND_NAMED = "Reply with the arguments for {name}, as a JSON object."
+_MENTIONS_DEVELOPER = re.compile("['\"]developer['\"]")
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates disagree on the name.
+_END_OF_MESSAGE = "kvrelayEndOfFinalMessage"  # This shows where a continued prompt must be cut.
+_TOOLS_HEADING = "You can call these tools:"
+_CALL_ANY_TOOL = 'Reply with a JSON list of calls: [{"name": ..., "arguments": {...}}]'
+_CALL_NAMED_TOOL = "Reply with the arguments for {name}, as a JSON object."
 
 
 class Conversation:
-    def __init__(self, chat: inference_pb2.Chat, model: ServedModel, *, guarded: bool) -> None:
-        """If `guarded`, the text is for model.guard to encode."""
-        if not chat.messages:
-            raise RequestError("messages must not be empty.", "messages")
-        limits.check_size("messages", len(chat.messages), limits.MESSAGES)
-        limits.check_size("tools", len(chat.tools), limits.TOOLS)
-        size = sum(len(tool.parameters_json) for tool in chat.tools)
-        limits.check_size("tools", size, limits.SCHEMA_CHARS, "characters of schemas")
-        _check_expansion(chat, model)
-        self.chat, self._model = chat, model
-        self._mark: Callable[[Any], Any] = model.guard.mark if guarded else lambda value: value
-        self._has_developer = bool(_KNOWS_DEVELOPER.search(model.files.chat_template))
-        self._tools = [_tool(tool) for tool in chat.tools]
-        self.schemas = {t["function"]["name"]: t["function"].get("parameters") for t in self._tools}
-        self._template = model.tool_template if self._tools else model.template
+    """A checked chat, and the prompt that it renders to, which is in `text`.
+
+    With `guard_controls`, control tokens that are spelled in untrusted text are marked, so that
+    they cannot forge a turn. Only the model's guard can then encode `text`.
+    """
+
+    def __init__(
+        self, chat: inference_pb2.Chat, model: ServedModel, *, guard_controls: bool
+    ) -> None:
+        _check_sizes(chat, model)
+        self.chat = chat
+        self._model = model
+        self._guard_controls = guard_controls
+        self._knows_developer_role = bool(_MENTIONS_DEVELOPER.search(model.files.chat_template))
+        self._functions = [_function_of(tool) for tool in chat.tools]
+        self.tool_schemas = {
+            function["name"]: function.get("parameters") for function in self._functions
+        }
+        self._template = model.tool_template if chat.tools else model.template
         self._variables = self._template_variables()
         self.text = self._render()
 
-    def opens_reasoning(self, opener: str, closer: str) -> bool | None:
-        """Whether the prompt leaves the reasoning open, has closed it, or lets the model choose."""
+    def leaves_reasoning_open(self, opener: str, closer: str) -> bool | None:
+        """Returns whether the prompt ends inside reasoning, or None if the model may choose."""
         if self.chat.continue_final_message:
-            said = self.chat.messages[-1].content
-            if said.strip():
-                return said.rfind(opener) > said.rfind(closer)
-        ending = self.text.rstrip()
-        return True if ending.endswith(opener) else False if ending.endswith(closer) else None
+            final_text = self.chat.messages[-1].content
+            if final_text.strip():
+                return final_text.rfind(opener) > final_text.rfind(closer)
+        prompt = self.text.rstrip()
+        if prompt.endswith(opener):
+            return True
+        if prompt.endswith(closer):
+            return False
+        return None
+
+    def _mark_untrusted(self, value: Any) -> Any:
+        return self._model.guard.mark(value) if self._guard_controls else value
 
     def _template_variables(self) -> dict[str, Any]:
         chat = self.chat
@@ -59,30 +75,36 @@ class Conversation:
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 "continue_final_message",
             )
-        prompts = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
-        given = limits.json_object("chat_template_kwargs", chat.template_kwargs_json or "{}")
-        variables: dict[str, Any] = {
-            "add_generation_prompt": prompts and not chat.continue_final_message
+        if chat.HasField("add_generation_prompt"):
+            add_generation_prompt = chat.add_generation_prompt
+        else:
+            add_generation_prompt = not chat.continue_final_message
+        kwargs = limits.parse_json_object("chat_template_kwargs", chat.template_kwargs_json or "{}")
+        variables = {
+            "add_generation_prompt": add_generation_prompt,
+            **self._model.template_defaults,
+            **kwargs,
         }
-        variables |= self._model.template_defaults | given
-        if "documents" in given:
-            variables["documents"] = self._mark(given["documents"])
-        if self._tools:
-            variables["tools"] = self._mark(self._tools)
+        if "documents" in kwargs:
+            variables["documents"] = self._mark_untrusted(kwargs["documents"])
+        if self._functions:
+            tools = [{"type": "function", "function": function} for function in self._functions]
+            variables["tools"] = self._mark_untrusted(tools)
         return variables
 
     def _render(self) -> str:
         try:
-            return self._render_completely(parse_arguments=True)
+            return self._render_every_part(parse_arguments=True)
         except RequestError:
+            # DeepSeek's templates fail unless the arguments of past tool calls are text.
             if any(message.tool_calls for message in self.chat.messages):
-                with suppress(RequestError):  # DeepSeek's templates want the arguments as text
-                    return self._render_completely(parse_arguments=False)
+                with suppress(RequestError):
+                    return self._render_every_part(parse_arguments=False)
             raise
 
-    def _render_completely(self, parse_arguments: bool) -> str:
-        """What the template would leave out is written into the messages, or refused."""
-        messages = [self._message(message, parse_arguments) for message in self.chat.messages]
+    def _render_every_part(self, *, parse_arguments: bool) -> str:
+        chat = self.chat
+        messages = [self._template_message(message, parse_arguments) for message in chat.messages]
         omitted = find_omissions(self._template, messages, self._variables)
         if omitted.documents:
             raise RequestError(
@@ -92,19 +114,19 @@ class Conversation:
         self._move_system_texts(messages, omitted.contents)
         for index in omitted.tool_calls:
             message = messages[index]
-            message["content"] = _paragraphs(message["content"], _as_text(message["tool_calls"]))
-        chat = self.chat
-        may_call = chat.tool_name or chat.tool_choice != inference_pb2.TOOL_CHOICE_NONE
-        if omitted.tools and self._tools and may_call:
+            calls = _calls_as_text(message["tool_calls"])
+            message["content"] = _paragraphs(message["content"], calls)
+        may_call_tools = chat.tool_name or chat.tool_choice != inference_pb2.TOOL_CHOICE_NONE
+        if omitted.tools and chat.tools and may_call_tools:
             return self._render_with_tools_as_text(messages, omitted.contents)
         return self._apply_template(messages)
 
     def _move_system_texts(self, messages: list[Message], omitted: list[int]) -> None:
-        """Adds the text of each omitted system message to a message that the template writes.
+        """Adds the text of each omitted system message to a message that the template renders.
 
-        Mistral's template writes the system message only if a user's message is the last, and
+        Mistral's template renders the system message only if a user's message is the last, and
         DeepSeek's keeps only the last system message. The omitted messages stay in the list, so
-        that the template treats every other as it did.
+        that the template treats all the others as it did before.
         """
         # A template that knows the user's role and still skips a turn does so on purpose.
         moved = [index for index in omitted if messages[index]["role"] != "user"]
@@ -112,16 +134,17 @@ class Conversation:
             return
         for index in moved:
             if messages[index]["role"] not in _SYSTEM_ROLES:
-                raise self._left_out(index)
-        host = _host_of_system_texts(messages, set(omitted))
-        if host is None:
-            raise self._left_out(moved[0])
-        order = [*moved, host]
-        if messages[host]["role"] in _SYSTEM_ROLES:
+                raise self._omitted_message_error(index)
+        target = _target_for_system_text(messages, set(omitted))
+        if target is None:
+            raise self._omitted_message_error(moved[0])
+        # System texts keep their order among themselves, and come before a user's text.
+        order = [*moved, target]
+        if messages[target]["role"] in _SYSTEM_ROLES:
             order.sort()
-        messages[host]["content"] = _paragraphs(*(messages[index]["content"] for index in order))
+        messages[target]["content"] = _paragraphs(*(messages[index]["content"] for index in order))
 
-    def _left_out(self, index: int) -> RequestError:
+    def _omitted_message_error(self, index: int) -> RequestError:
         return RequestError(
             f"This model's chat template leaves out messages[{index}], whose role is "
             f"{self.chat.messages[index].role[:100]!r}. Put its text in a user's message.",
@@ -129,67 +152,77 @@ class Conversation:
         )
 
     def _render_with_tools_as_text(self, messages: list[Message], omitted: list[int]) -> str:
-        """They go into the system message, or into a user's if the template writes none."""
-        lines = [_OFFER]
-        lines += [json.dumps(tool["function"], ensure_ascii=False) for tool in self._tools]
-        if self.chat.tool_name:
-            lines.append(_DEMAND_NAMED.format(name=self.chat.tool_name))
-        elif self.chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
-            lines.append(_DEMAND_ANY)
-        offer = self._mark("\n".join(lines))
+        """Lists the tools in the first place where the template lets the list through."""
+        tools_text = self._tools_as_text()
+        *preferred, last_resort = _variants_with_text(messages, tools_text, set(omitted))
+        for variant in preferred:
+            with suppress(RequestError):  # Some templates refuse a system message.
+                prompt = self._apply_template(variant)
+                if tools_text in prompt:
+                    return prompt
+        prompt = self._apply_template(last_resort)
+        if tools_text not in prompt:
+            raise RequestError(
+                "This model's chat template has no place for tools. "
+                "Start the server with a --chat-template that lists them.",
+                "tools",
+            )
+        return prompt
 
-        first, *rest = messages
-        if first["role"] in _SYSTEM_ROLES:
-            placements = [[first | {"content": _paragraphs(first["content"], offer)}, *rest]]
-        else:
-            placements = [
-                [{"role": "system", "content": offer}, *messages],
-                [first | {"content": _paragraphs(offer, first["content"])}, *rest],
-            ]
-        host = _host_of_system_texts(messages, set(omitted))
-        if host:  # the first message has been tried
-            placed = list(messages)
-            placed[host] = placed[host] | {"content": _paragraphs(offer, placed[host]["content"])}
-            placements.append(placed)
-        for placed in placements[:-1]:
-            with suppress(RequestError):
-                if offer in (text := self._apply_template(placed)):
-                    return text
-        if offer in (text := self._apply_template(placements[-1])):
-            return text
-        raise RequestError(
-            "This model's chat template has no place for tools. "
-            "Start the server with a --chat-template that lists them.",
-            "tools",
-        )
+    def _tools_as_text(self) -> str:
+        lines = [_TOOLS_HEADING]
+        lines += [json.dumps(function, ensure_ascii=False) for function in self._functions]
+        if self.chat.tool_name:
+            lines.append(_CALL_NAMED_TOOL.format(name=self.chat.tool_name))
+        elif self.chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
+            lines.append(_CALL_ANY_TOOL)
+        text: str = self._mark_untrusted("\n".join(lines))
+        return text
 
     def _apply_template(self, messages: list[Message]) -> str:
         if not self.chat.continue_final_message:
             return self._template.render(messages, self._variables)
-        # The blank after the marker shows whether the template trims the end of a message.
+        # The space after the marker shows whether the template trims the end of a message.
         *earlier, final = messages
         final = final | {"content": f"{final['content']}{_END_OF_MESSAGE} "}
         rendered = self._template.render([*earlier, final], self._variables)
-        text, found, after = rendered.rpartition(_END_OF_MESSAGE)
-        if not found:
+        prompt, marker, rest = rendered.rpartition(_END_OF_MESSAGE)
+        if not marker:
             raise RequestError("The chat template leaves out the final message.", "messages")
-        return text if after.startswith(" ") else text.rstrip()
+        template_trims = not rest.startswith(" ")
+        return prompt.rstrip() if template_trims else prompt
 
-    def _message(self, given: inference_pb2.ChatMessage, parse_arguments: bool) -> dict[str, Any]:
-        # `developer` is OpenAI's newer name for the role that most templates know as `system`.
-        role = "system" if given.role == "developer" and not self._has_developer else given.role
-        message: dict[str, Any] = {"role": role}
-        message |= {key: text for key in ("name", "tool_call_id") if (text := getattr(given, key))}
+    def _template_message(self, given: inference_pb2.ChatMessage, parse_arguments: bool) -> Message:
+        """Returns a message in the form that chat templates expect."""
+        role = given.role
+        if role == "developer" and not self._knows_developer_role:
+            role = "system"  # Most templates know only this older name of OpenAI's for the role.
+        fields: Message = {"role": role}
+        if given.name:
+            fields["name"] = given.name
+        if given.tool_call_id:
+            fields["tool_call_id"] = given.tool_call_id
         if given.tool_calls:
-            message["tool_calls"] = [_call(call, parse_arguments) for call in given.tool_calls]
-        words = {"content": given.content}
+            fields["tool_calls"] = [_past_call(call, parse_arguments) for call in given.tool_calls]
+        fields = self._mark_untrusted(fields)
+
+        texts = {"content": given.content}
         if given.HasField("reasoning"):
-            words |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), given.reasoning)
-        return {**self._mark(message), **(words if role in _TRUSTED_ROLES else self._mark(words))}
+            texts |= dict.fromkeys(_REASONING_KEYS, given.reasoning)
+        if role not in _TRUSTED_ROLES:
+            texts = self._mark_untrusted(texts)
+        return {**fields, **texts}
 
 
-def _check_expansion(chat: inference_pb2.Chat, model: ServedModel) -> None:
-    """Bounds what takes many times its size once it is parsed, marked or rendered."""
+def _check_sizes(chat: inference_pb2.Chat, model: ServedModel) -> None:
+    if not chat.messages:
+        raise RequestError("messages must not be empty.", "messages")
+    limits.check_size("messages", len(chat.messages), limits.MESSAGES)
+    limits.check_size("tools", len(chat.tools), limits.TOOLS)
+    schema_chars = sum(len(tool.parameters_json) for tool in chat.tools)
+    limits.check_size("tools", schema_chars, limits.SCHEMA_CHARS, "characters of schemas")
+
+    # The remaining checks bound what takes many times its size once parsed, marked or rendered.
     serialized = chat.SerializeToString()
     if len(serialized) > limits.CHAT_BYTES:
         raise RequestError(
@@ -198,56 +231,72 @@ def _check_expansion(chat: inference_pb2.Chat, model: ServedModel) -> None:
             "messages",
             "context_length_exceeded",
         )
-    most = limits.CONTROL_SPELLINGS
-    if model.guard.count(serialized.decode(errors="ignore"), most) > most:
-        raise RequestError(f"The chat spells more than {most} control tokens.", "messages")
-    values = 0
+    max_controls = limits.CONTROL_SPELLINGS
+    if model.guard.count(serialized.decode(errors="ignore"), max_controls) > max_controls:
+        raise RequestError(f"The chat spells more than {max_controls} control tokens.", "messages")
+    json_values = 0
     for message in chat.messages:
         for call in message.tool_calls:
-            values += 1 + sum(map(call.arguments.count, ",[{"))
+            json_values += 1 + sum(call.arguments.count(character) for character in ",[{")
             limits.check_size(
-                "messages", values, limits.ARGUMENT_VALUES, "commas and brackets in tool calls"
+                "messages", json_values, limits.ARGUMENT_VALUES, "commas and brackets in tool calls"
             )
 
 
-def _host_of_system_texts(messages: list[Message], omitted: set[int]) -> int | None:
-    """The index of the last system message that the template writes, or else of the last user's."""
-    written = [
+def _variants_with_text(
+    messages: list[Message], text: str, omitted: set[int]
+) -> Iterator[list[Message]]:
+    """Yields copies of the chat that have `text` in different places, with the best one first."""
+    first, *rest = messages
+    if first["role"] in _SYSTEM_ROLES:
+        yield [first | {"content": _paragraphs(first["content"], text)}, *rest]
+    else:
+        yield [{"role": "system", "content": text}, *messages]
+        yield [first | {"content": _paragraphs(text, first["content"])}, *rest]
+    target = _target_for_system_text(messages, omitted)
+    if target is not None and target > 0:  # The first message has been tried above.
+        changed = messages[target] | {"content": _paragraphs(text, messages[target]["content"])}
+        yield [*messages[:target], changed, *messages[target + 1 :]]
+
+
+def _target_for_system_text(messages: list[Message], omitted: set[int]) -> int | None:
+    """Returns the index of the last system message that is rendered, or else the last user's."""
+    rendered = [
         index
         for index, message in enumerate(messages)
         if index not in omitted and message["content"].strip()
     ]
     for roles in (_SYSTEM_ROLES, ("user",)):
-        for index in reversed(written):
+        for index in reversed(rendered):
             if messages[index]["role"] in roles:
                 return index
     return None
 
 
 def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    return "\n\n".join(text for text in texts if text)
 
 
-def _as_text(calls: list[dict[str, Any]]) -> str:
-    """Past calls, in the form that a model is made to write when a call is required."""
+def _calls_as_text(calls: list[dict[str, Any]]) -> str:
+    """Returns past calls in the form that a model is made to write when a call is required."""
     return json.dumps([call["function"] for call in calls], ensure_ascii=False)
 
 
-def _tool(given: inference_pb2.Tool) -> dict[str, Any]:
-    if not (0 < len(given.name) <= limits.NAME_CHARS and given.name.isprintable()):
-        raise RequestError(f"{given.name[:100]!r} cannot be a tool's name.", "tools")
-    function: dict[str, Any] = {"name": given.name}
-    if given.HasField("description"):
-        function["description"] = given.description
-    if given.parameters_json:
-        function["parameters"] = limits.json_object("tools", given.parameters_json)
-    return {"type": "function", "function": function}
+def _function_of(tool: inference_pb2.Tool) -> dict[str, Any]:
+    if not (0 < len(tool.name) <= limits.NAME_CHARS and tool.name.isprintable()):
+        raise RequestError(f"{tool.name[:100]!r} cannot be a tool's name.", "tools")
+    function: dict[str, Any] = {"name": tool.name}
+    if tool.HasField("description"):
+        function["description"] = tool.description
+    if tool.parameters_json:
+        function["parameters"] = limits.parse_json_object("tools", tool.parameters_json)
+    return function
 
 
-def _call(given: inference_pb2.ToolCall, parse_arguments: bool) -> dict[str, Any]:
-    arguments = given.arguments or "{}"
+def _past_call(call: inference_pb2.ToolCall, parse_arguments: bool) -> dict[str, Any]:
+    arguments = call.arguments or "{}"
     if parse_arguments:
-        with suppress(ValueError):  # a model once wrote them, so they may be anything
+        with suppress(ValueError):  # A model wrote the arguments, so they need not be JSON.
             arguments = from_json(arguments, allow_inf_nan=False)
-    function = {"name": given.name, "arguments": arguments}
-    return {"id": given.id, "type": "function", "function": function}
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,7 +1,8 @@
-"""Decides when each request's grammars are tried, so that cheap ones never wait for expensive ones.
+"""Schedules the probes of requests' grammars, so that cheap ones never wait for expensive ones.
 
-What a grammar costs shows only when it is compiled. So each is first given a few milliseconds.
-One that needs more starts again in the next tier, which has a queue and a process of its own.
+A probe compiles a grammar in a child process, before any worker sees it. What a grammar costs
+shows only then, so each is first given a few milliseconds. A grammar that needs more starts again
+in the next tier, which has a larger allowance, and a queue and a process of its own.
 """
 
 import asyncio
@@ -16,98 +17,123 @@ from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
 from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
 
 _REFUSAL = "Too many grammars are waiting to be compiled. Try again shortly."
-_HELD_BYTES = 32 << 20  # of the requests that wait in one tier
-_REMEMBERED_VERDICTS = 128
-_PATTERN_COST = 64  # a character of a regex may take this many times longer than one of a schema
+_MAX_HELD_BYTES = 32 << 20  # the memory of the requests that wait in one tier
+_CACHED_RESULTS = 128
+_REGEX_COST = 64  # A character of a regex may take this many times as long as one of a schema.
 
 
 @dataclass(frozen=True)
 class Tier:
+    """What a grammar may use in one round of probing."""
+
     cpu_s: float
     memory_mib: int
-    waiting: int
+    max_waiting: int
     niceness: int
 
 
 TIERS = (
-    Tier(cpu_s=0.025, memory_mib=48, waiting=2048, niceness=0),
-    Tier(cpu_s=0.25, memory_mib=80, waiting=1024, niceness=5),
-    Tier(cpu_s=3, memory_mib=160, waiting=128, niceness=10),
+    Tier(cpu_s=0.025, memory_mib=48, max_waiting=2048, niceness=0),
+    Tier(cpu_s=0.25, memory_mib=80, max_waiting=1024, niceness=5),
+    Tier(cpu_s=3, memory_mib=160, max_waiting=128, niceness=10),
 )
 
 
 @dataclass(frozen=True)
 class ProbeResult:
     verdict: Verdict
-    tier: int  # the first that had enough time and memory
+    tier: int  # the index of the first tier that had enough time and memory
 
 
 @dataclass
 class _SharedProbe:
+    """A running probe. It is cancelled when the last request that waits for it has gone."""
+
     task: asyncio.Task[ProbeResult]
-    requests: int = 0
+    waiting_requests: int = 0
+
+
+class _TierQueue:
+    """The queue and the child process of one tier."""
+
+    def __init__(self, tier: Tier) -> None:
+        capacity = Capacity(jobs=tier.max_waiting, held_bytes=_MAX_HELD_BYTES, refusal=_REFUSAL)
+        self._queue = WorkQueue("grammar", capacity, niceness=tier.niceness)
+        self._server = TrialServer(cpu_s=tier.cpu_s, memory_bytes=tier.memory_mib << 20)
+
+    async def probe(
+        self, grammars: Sequence[Candidate], cost: int, held_bytes: int
+    ) -> Verdict | None:
+        """Returns None if the grammars need more time or memory than this tier allows."""
+        work = partial(self._server.judge, grammars)
+        future = self._queue.submit(work, cost=cost, held_bytes=held_bytes)
+        return await asyncio.wrap_future(future)
 
 
 class GrammarChecks:
-    """Requests with the same grammars share one trial, and later ones get its verdict."""
+    """Lets requests with the same grammars share one probe, and caches its result."""
 
     def __init__(self, tiers: Sequence[Tier] = TIERS) -> None:
-        self._tiers = tiers
-        self._servers = [TrialServer(tier.cpu_s, tier.memory_mib << 20) for tier in tiers]
-        self._queues = [
-            WorkQueue("grammar", Capacity(t.waiting, _HELD_BYTES, _REFUSAL), niceness=t.niceness)
-            for t in tiers
-        ]
-        self._remembered = OrderedDict[bytes, ProbeResult]()
+        self._queues = [_TierQueue(tier) for tier in tiers]
+        self._last_tier = tiers[-1]
+        self._results = OrderedDict[bytes, ProbeResult]()  # least recently used first
         self._running: dict[bytes, _SharedProbe] = {}
-        self._sharers_bytes = 0  # held by requests that wait for another's trial
+        # A request that joins a running probe is in no queue, so its memory is bounded here.
+        self._joined_bytes = 0
 
-    async def check(self, candidates: Sequence[Candidate], held_bytes: int) -> ProbeResult:
-        """`held_bytes` is the memory of the waiting request, without its grammars."""
-        held_bytes += sum(len(candidate.body) for candidate in candidates)
-        key = hashlib.sha256(repr(candidates).encode()).digest()
-        if checked := self._remembered.get(key):
-            self._remembered.move_to_end(key)
-            return checked
-        if probe := self._running.get(key):
-            if self._sharers_bytes > _HELD_BYTES:
+    async def check(self, grammars: Sequence[Candidate], held_bytes: int) -> ProbeResult:
+        """Probes one request's grammars. `held_bytes` is the request's memory without them."""
+        held_bytes += sum(len(grammar.body) for grammar in grammars)
+        digest = hashlib.sha256(repr(grammars).encode()).digest()
+        if digest in self._results:
+            self._results.move_to_end(digest)
+            return self._results[digest]
+
+        if digest in self._running:
+            if self._joined_bytes > _MAX_HELD_BYTES:
                 raise OverloadedError(_REFUSAL)
-            sharer_bytes = held_bytes
+            joined_bytes = held_bytes
         else:
-            task = asyncio.create_task(self._climb(key, candidates, held_bytes))
-            probe = self._running[key] = _SharedProbe(task)
-            sharer_bytes = 0
-        probe.requests += 1
-        self._sharers_bytes += sharer_bytes
+            task = asyncio.create_task(self._probe_tier_by_tier(digest, grammars, held_bytes))
+            self._running[digest] = _SharedProbe(task)
+            joined_bytes = 0
+
+        probe = self._running[digest]
+        probe.waiting_requests += 1
+        self._joined_bytes += joined_bytes
         try:
             return await asyncio.shield(probe.task)
         finally:
-            self._sharers_bytes -= sharer_bytes
-            probe.requests -= 1
-            if not probe.requests:
-                del self._running[key]
+            self._joined_bytes -= joined_bytes
+            probe.waiting_requests -= 1
+            if not probe.waiting_requests:
+                del self._running[digest]
                 probe.task.cancel()
 
-    async def _climb(
-        self, key: bytes, candidates: Sequence[Candidate], held_bytes: int
+    async def _probe_tier_by_tier(
+        self, digest: bytes, grammars: Sequence[Candidate], held_bytes: int
     ) -> ProbeResult:
-        cost = _guess_cost(candidates[-1])
-        for tier, (queue, server) in enumerate(zip(self._queues, self._servers, strict=True)):
-            judging = queue.submit(partial(server.judge, candidates), cost, held_bytes)
-            if verdict := await asyncio.wrap_future(judging):
-                checked = self._remembered[key] = ProbeResult(verdict, tier)
-                if len(self._remembered) > _REMEMBERED_VERDICTS:
-                    self._remembered.popitem(last=False)
-                return checked
-        last = self._tiers[-1]
+        cost = _estimate_cost(grammars[-1])
+        for tier_index, queue in enumerate(self._queues):
+            verdict = await queue.probe(grammars, cost, held_bytes)
+            if verdict is not None:
+                result = ProbeResult(verdict, tier_index)
+                self._cache(digest, result)
+                return result
+        last = self._last_tier
         problem = (
-            f"{candidates[-1].what} cannot be enforced: it takes more than {last.memory_mib} MiB "
+            f"{grammars[-1].what} cannot be enforced: it takes more than {last.memory_mib} MiB "
             f"or more than {last.cpu_s:g} s to compile."
         )
-        return ProbeResult(Verdict(problem), len(self._tiers))
+        return ProbeResult(Verdict(problem), tier=len(self._queues))
+
+    def _cache(self, digest: bytes, result: ProbeResult) -> None:
+        self._results[digest] = result
+        if len(self._results) > _CACHED_RESULTS:
+            self._results.popitem(last=False)
 
 
-def _guess_cost(candidate: Candidate) -> int:
-    body = candidate.body
-    has_patterns = candidate.is_ebnf or body.startswith("start: /") or '"pattern' in body
-    return len(body) * (_PATTERN_COST if has_patterns else 1)
+def _estimate_cost(grammar: Candidate) -> int:
+    body = grammar.body
+    may_have_regex = grammar.is_ebnf or body.startswith("start: /") or '"pattern' in body
+    return len(body) * (_REGEX_COST if may_have_regex else 1)

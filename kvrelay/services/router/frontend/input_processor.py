@@ -1,242 +1,261 @@
-"""Checks a public request once, and turns it into ones that workers can trust."""
+"""Checks a client's request once, and turns it into a CheckedRequest.
 
-import asyncio
-import secrets
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+Most of the work runs on a thread: the checks, the chat template and the tokenizer. A grammar is
+then probed in a child process, because compiling it can take any amount of time.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.frontend import limits
+from kvrelay.services.router.frontend import limits, text_queues
+from kvrelay.services.router.frontend.checked_request import (
+    CheckedPrompt,
+    CheckedRequest,
+    OutputOptions,
+    random_id,
+)
 from kvrelay.services.router.frontend.conversation import Conversation
 from kvrelay.services.router.frontend.grammar_checks import GrammarChecks
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.frontend.prompts import PromptFitter, encoder
-from kvrelay.services.router.frontend.sampling import common_request, complete_sampling, constrain
-from kvrelay.services.router.frontend.structure import ReplyStructure, plan_structure, whole_grammar
-from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
+from kvrelay.services.router.frontend.prompts import PromptSource, PromptTokenizer
+from kvrelay.services.router.frontend.sampling import check_constraint, check_sampling
+from kvrelay.services.router.frontend.structure import ReplyStructure, choose_structure
 
-Result = TypeVar("Result")
-_INLINE_BYTES = 2048  # a smaller request is quicker to do than to hand to a thread
-_SMALL_BYTES = 32 << 10
-_MEDIUM_BYTES = 256 << 10
-_REFUSAL = "Too much text is waiting to be tokenized. Try again shortly."
-# Each size of request has its own queue, so that it holds up only its like.
-_SMALL = WorkQueue("small", Capacity(2048, 64 << 20, _REFUSAL), threads=2)
-_MEDIUM = WorkQueue("medium", Capacity(1024, 32 << 20, _REFUSAL), returns_memory=True)
-_LARGE = WorkQueue("large", Capacity(1024, 48 << 20, _REFUSAL), returns_memory=True)
-_GRAMMARS = GrammarChecks()
+_GRAMMAR_CHECKS = GrammarChecks()
 
 
-@dataclass(frozen=True)
-class Prompt:
-    request: generation_pb2.Request  # of its first choice
-    echo: str
-
-
-@dataclass(frozen=True)
-class Admitted:
-    given: inference_pb2.GenerateRequest
-    model: ServedModel
-    prompts: Sequence[Prompt]
-    n: int
-    structure: ReplyStructure
-
-
-async def off_the_loop(work: Callable[[], Result], size_bytes: int) -> Result:
-    """For a request that has been admitted, so this is never refused."""
-    return await _in_turn(work, size_bytes, held_bytes=0)
-
-
-async def _if_there_is_room(work: Callable[[], Result], size_bytes: int) -> Result:
-    return await _in_turn(work, size_bytes, held_bytes=size_bytes)
-
-
-async def _in_turn(work: Callable[[], Result], size_bytes: int, held_bytes: int) -> Result:
-    if size_bytes <= _INLINE_BYTES:
-        return work()
-    if size_bytes <= _SMALL_BYTES:
-        queue = _SMALL
-    elif size_bytes <= _MEDIUM_BYTES:
-        queue = _MEDIUM
-    else:
-        queue = _LARGE
-    return await asyncio.wrap_future(queue.submit(work, size_bytes, held_bytes))
-
-
-async def admit(
+async def process_request(
     request: inference_pb2.GenerateRequest,
     model: ServedModel,
-    limit: int,
+    max_model_len: int,
     options: RouterApiOptions,
-) -> Admitted:
-    """`limit` is for a prompt and its reply together."""
-    size_bytes = request.ByteSize()
-    admitted = await _if_there_is_room(lambda: _admit(request, model, limit, options), size_bytes)
-    if admitted.structure.candidates:
-        await _add_grammar(admitted, size_bytes)
-    return admitted
+    *,
+    tenant: str = "",
+) -> CheckedRequest:
+    """Returns the checked request, or raises the error that the client should see.
+
+    `tenant` stands for the client's API key, if it has one.
+    """
+    processor = _InputProcessor(request, model, max_model_len, options, tenant)
+    request_bytes = request.ByteSize()
+    checked = await text_queues.run_or_refuse(processor.check_all_but_grammar, request_bytes)
+    if checked.structure.has_grammar:
+        await _add_grammar(checked, request_bytes)
+    return checked
 
 
-async def tokenize(
-    request: inference_pb2.TokenizeRequest,
-    model: ServedModel,
-    limit: int,
-    options: RouterApiOptions,
-) -> inference_pb2.TokenizeResponse:
-    def work() -> inference_pb2.TokenizeResponse:
-        guarded = not options.allow_control_tokens
-        text = request.text
-        if request.HasField("chat"):
-            text = Conversation(request.chat, model, guarded=guarded).text
-        limits.check_size("prompt", len(text), limits.TOKENIZE_CHARS, "characters")
-        spelled = request.return_spellings
-        most = limits.TOKENIZE_SPELLINGS if spelled else limits.TOKENIZE_TOKENS
-        response = inference_pb2.TokenizeResponse(max_model_len=limit)
-        for ids in encoder(request, model, guarded=guarded)(text):
-            if len(response.token_ids) + len(ids) > most:
-                raise RequestError(
-                    f"The text has more than {most} tokens, which is the limit"
-                    f"{' with their spellings' if spelled else ''}. Send it in parts.",
-                    "prompt",
-                )
-            response.token_ids.extend(ids)
-            if spelled:
-                response.spellings.extend(map(model.vocabulary.spelling, ids))
-        return response
+class _InputProcessor:
+    """The steps that run on a thread, for one request."""
 
-    return await _if_there_is_room(work, request.ByteSize())
+    def __init__(
+        self,
+        request: inference_pb2.GenerateRequest,
+        model: ServedModel,
+        max_model_len: int,
+        options: RouterApiOptions,
+        tenant: str,
+    ) -> None:
+        self._request = request
+        self._params = request.sampling
+        self._model = model
+        self._max_model_len = max_model_len
+        self._options = options
+        self._tenant = tenant
+        self._guard_controls = not options.allow_control_tokens
+        self._n = self._params.n if self._params.HasField("n") else 1
+        self._choice_count = self._n * max(1, len(request.prompts.prompts))
 
-
-async def detokenize(
-    request: inference_pb2.DetokenizeRequest, model: ServedModel
-) -> inference_pb2.DetokenizeResponse:
-    def work() -> inference_pb2.DetokenizeResponse:
-        ids = request.token_ids
-        limits.check_size("tokens", len(ids), limits.DETOKENIZE_TOKENS)
-        limits.check_token_ids("tokens", ids, model.info.vocab_size)
-        text_bytes = model.vocabulary.text_bytes(ids)
-        limits.check_size("tokens", text_bytes, limits.DETOKENIZE_BYTES, "bytes of text")
-        return inference_pb2.DetokenizeResponse(text=model.vocabulary.decode_long(list(ids)))
-
-    # In memory an id takes 8 bytes, however few it took in the message.
-    return await _if_there_is_room(work, 8 * len(request.token_ids))
-
-
-def _admit(
-    request: inference_pb2.GenerateRequest,
-    model: ServedModel,
-    limit: int,
-    options: RouterApiOptions,
-) -> Admitted:
-    """Does all but the grammar's trial."""
-    given, guarded = request.sampling, not options.allow_control_tokens
-    for name in ("request_id", "cache_salt"):
-        limits.check_size(name, len(getattr(request, name)), limits.NAME_CHARS, "characters")
-    common = common_request(complete_sampling(given, model, options.max_logprobs))
-    common.cache_salt = request.cache_salt
-    least = 0 if request.echo else 1
-    if given.HasField("max_tokens") and given.max_tokens < least:
-        message = f"max_tokens must be at least {least}; got {given.max_tokens}."
-        raise RequestError(message, "max_tokens")
-    n = given.n if given.HasField("n") else 1
-    limits.check_range("n", n, 1, limits.N)
-    choices = n * max(1, len(request.prompts.prompts))
-    limits.check_size("prompt", choices, limits.CHOICES, "choices in all")
-
-    conversation = None
-    if request.HasField("chat"):
-        if request.echo:
-            raise RequestError("echo is for text and token ids, not for a chat.", "echo")
-        conversation = Conversation(request.chat, model, guarded=guarded)
-    structure = plan_structure(given.structured_output, conversation, model, options)
-    constraint = constrain(given, model, has_grammar=bool(structure.candidates))
-    if constraint is not None:
-        common.constraint.CopyFrom(constraint)
-    if structure.candidates and given.ignore_eos:  # nothing but EOS can follow a grammar
-        common.sampling.stop_token_ids.extend(model.info.eos_token_ids)
-
-    fitter = PromptFitter(request, model, limit, guarded)
-    prompts = []
-    tokens = 0
-    echo_bytes = 0
-    for source in [conversation.text] if conversation else _sources(request):
-        ids = fitter.fit(source)
-        tokens += n * len(ids)
-        _check_totals(given, len(ids), tokens)
-        if request.echo:
-            echo_bytes += n * model.vocabulary.text_bytes(ids)
-            limits.check_size("echo", echo_bytes, limits.ECHO_BYTES, "bytes over all choices")
-        most = min(limit - len(ids), int(model.sampling_defaults.get("max_new_tokens", limit)))
-        max_tokens = max(1, given.max_tokens) if given.HasField("max_tokens") else most
-        fitter.check_room(len(ids), max_tokens)
-        limits.check_range("min_tokens", given.min_tokens, 0, max_tokens)
-        if request.few_messages:
-            max_tokens = _unstreamed_max_tokens(given, max_tokens, choices)
-        first = generation_pb2.Request(id=secrets.token_hex(12), prompt=ids)
-        first.MergeFrom(common)
-        first.sampling.max_tokens = max_tokens
-        prompts.append(Prompt(first, _echo(request, source, ids, model)))
-    return Admitted(request, model, prompts, n, structure)
-
-
-async def _add_grammar(admitted: Admitted, request_bytes: int) -> None:
-    structure = admitted.structure
-    requests = [prompt.request for prompt in admitted.prompts]
-    held_bytes = request_bytes + sum(request.ByteSize() for request in requests)
-    checked = await _GRAMMARS.check(structure.candidates, held_bytes)
-    structure.grammar = whole_grammar(structure, checked.verdict, admitted.model)
-    size = len(structure.grammar) * admitted.n * len(requests)
-    limits.check_size("the grammar", size, limits.BATCH_GRAMMAR_BYTES, "bytes over all choices")
-    for request in requests:
-        request.constraint.grammar = structure.grammar
-        request.constraint.grammar_tier = checked.tier
-
-
-def _unstreamed_max_tokens(given: inference_pb2.SamplingParams, wanted: int, choices: int) -> int:
-    """A reply that is not streamed is held in memory until its last choice ends."""
-    most = limits.UNSTREAMED_TOKENS // choices
-    bound = f"{limits.UNSTREAMED_TOKENS} tokens"
-    if given.HasField("logprobs"):
-        most = min(most, limits.UNSTREAMED_LOGPROBS // (choices * (1 + given.logprobs)))
-        bound = f"{limits.UNSTREAMED_LOGPROBS} logprobs, alternatives included,"
-    param = "max_tokens" if given.HasField("max_tokens") else "min_tokens"
-    if max(1, getattr(given, param)) > most:
-        raise RequestError(
-            f"A reply that is not streamed may have at most {bound} over all choices. That leaves "
-            f"{most} tokens for each of these {choices}. Stream the reply, or lower {param}.",
-            param,
+    def check_all_but_grammar(self) -> CheckedRequest:
+        request = self._request
+        model = self._model
+        limits.check_size("request_id", len(request.request_id), limits.NAME_CHARS, "characters")
+        limits.check_size("cache_salt", len(request.cache_salt), limits.NAME_CHARS, "characters")
+        sampling = check_sampling(self._params, model, self._options.max_logprobs)
+        self._check_counts()
+        conversation = self._render_chat()
+        structure = choose_structure(
+            self._params.structured_output, conversation, model, self._options
         )
-    return min(wanted, most)
+        shared = self._shared_fields(sampling, structure)
+        prompts = tuple(self._check_prompts(conversation, shared))
+        return CheckedRequest(
+            id=request.request_id or prompts[0].first_choice.id,
+            model=model,
+            model_name=request.model or model.info.name,
+            prompts=prompts,
+            n=self._n,
+            structure=structure,
+            output=_output_options(request, structure),
+        )
+
+    def _check_counts(self) -> None:
+        params = self._params
+        fewest_tokens = 0 if self._request.echo else 1
+        if params.HasField("max_tokens") and params.max_tokens < fewest_tokens:
+            message = f"max_tokens must be at least {fewest_tokens}; got {params.max_tokens}."
+            raise RequestError(message, "max_tokens")
+        limits.check_range("n", self._n, 1, limits.N)
+        limits.check_size("prompt", self._choice_count, limits.CHOICES, "choices in all")
+
+    def _render_chat(self) -> Conversation | None:
+        if not self._request.HasField("chat"):
+            return None
+        if self._request.echo:
+            raise RequestError("echo is for text and token ids, not for a chat.", "echo")
+        return Conversation(self._request.chat, self._model, guard_controls=self._guard_controls)
+
+    def _shared_fields(
+        self, sampling: generation_pb2.CheckedSampling, structure: ReplyStructure
+    ) -> generation_pb2.Request:
+        """Returns the part of the workers' message that is the same for every prompt."""
+        shared = generation_pb2.Request(
+            cache_salt=self._cache_salt(),
+            sampling=sampling,
+            constraint=check_constraint(
+                self._params, self._model, has_grammar=structure.has_grammar
+            ),
+        )
+        if structure.has_grammar and self._params.ignore_eos:
+            # Only EOS can follow a finished grammar, so it has to stop the reply after all.
+            shared.sampling.stop_token_ids.extend(self._model.info.eos_token_ids)
+        if self._choice_count > 1:
+            # Workers share their batch fairly between parent ids. The client's id could repeat.
+            shared.parent_id = random_id()
+        return shared
+
+    def _cache_salt(self) -> str:
+        if self._tenant and not self._options.share_cache_across_keys:
+            return f"{self._tenant}:{self._request.cache_salt}"
+        return self._request.cache_salt
+
+    def _check_prompts(
+        self, conversation: Conversation | None, shared: generation_pb2.Request
+    ) -> Iterator[CheckedPrompt]:
+        """Checks the totals after each prompt, so that an oversized batch is refused early."""
+        request = self._request
+        tokenizer = PromptTokenizer(
+            request, self._model, self._max_model_len, guard_controls=self._guard_controls
+        )
+        total_tokens = 0
+        total_echo_bytes = 0
+        for source in _prompt_sources(request, conversation):
+            token_ids = tokenizer.token_ids(source)
+            total_tokens += self._n * len(token_ids)
+            self._check_token_totals(len(token_ids), total_tokens)
+            if request.echo:
+                total_echo_bytes += self._n * self._model.vocabulary.text_bytes(token_ids)
+                limits.check_size(
+                    "echo", total_echo_bytes, limits.ECHO_BYTES, "bytes over all choices"
+                )
+
+            first_choice = generation_pb2.Request(id=random_id(), prompt=token_ids)
+            first_choice.MergeFrom(shared)
+            first_choice.sampling.max_tokens = self._max_tokens(len(token_ids), tokenizer)
+            yield CheckedPrompt(first_choice=first_choice, echo=self._echo(source, token_ids))
+
+    def _check_token_totals(self, prompt_length: int, total_tokens: int) -> None:
+        limits.check_size("prompt", total_tokens, limits.BATCH_TOKENS, "tokens over all choices")
+        if self._params.HasField("prompt_logprobs"):
+            per_token = 1 + self._params.prompt_logprobs
+            param = "prompt_logprobs"
+            limits.check_size(param, prompt_length * per_token, limits.PROMPT_LOGPROBS)
+            limits.check_size(param, total_tokens * per_token, limits.BATCH_PROMPT_LOGPROBS)
+
+    def _max_tokens(self, prompt_length: int, tokenizer: PromptTokenizer) -> int:
+        params = self._params
+        if params.HasField("max_tokens"):
+            max_tokens = max(1, params.max_tokens)  # The engine always samples one token.
+        else:
+            default = self._model.sampling_defaults.get("max_new_tokens", self._max_model_len)
+            max_tokens = min(int(default), self._max_model_len - prompt_length)
+        tokenizer.check_room_for_reply(prompt_length, max_tokens)
+        limits.check_range("min_tokens", params.min_tokens, 0, max_tokens)
+        if self._request.few_messages:
+            return min(max_tokens, self._unstreamed_token_limit())
+        return max_tokens
+
+    def _unstreamed_token_limit(self) -> int:
+        """Returns each choice's share of a reply that is held in memory until all choices end."""
+        params = self._params
+        choices = self._choice_count
+        share = limits.UNSTREAMED_TOKENS // choices
+        bound = f"{limits.UNSTREAMED_TOKENS} tokens"
+        if params.HasField("logprobs"):
+            logprobs_per_step = choices * (1 + params.logprobs)
+            share = min(share, limits.UNSTREAMED_LOGPROBS // logprobs_per_step)
+            bound = f"{limits.UNSTREAMED_LOGPROBS} logprobs, alternatives included,"
+
+        # A default max_tokens is cut to the share, but what the client insists on has to fit.
+        param = "max_tokens" if params.HasField("max_tokens") else "min_tokens"
+        if max(1, getattr(params, param)) > share:
+            raise RequestError(
+                f"A reply that is not streamed may have at most {bound} over all choices. "
+                f"That leaves {share} tokens for each of these {choices}. "
+                f"Stream the reply, or lower {param}.",
+                param,
+            )
+        return share
+
+    def _echo(self, source: PromptSource, token_ids: list[int]) -> str:
+        if not self._request.echo:
+            return ""
+        if isinstance(source, str) and not self._request.HasField("truncate_prompt_tokens"):
+            return source
+        return self._model.vocabulary.decode_long(token_ids)
 
 
-def _sources(request: inference_pb2.GenerateRequest) -> Iterator[str | Sequence[int]]:
-    batch = request.HasField("prompts")
-    if not (request.prompts.prompts if batch else request.WhichOneof("input")):
+def _prompt_sources(
+    request: inference_pb2.GenerateRequest, conversation: Conversation | None
+) -> Iterator[PromptSource]:
+    if conversation:
+        yield conversation.text
+        return
+    prompts: Sequence[inference_pb2.Prompt | inference_pb2.GenerateRequest]
+    if request.WhichOneof("input") in ("text", "token_ids"):
+        prompts = [request]
+    else:
+        prompts = request.prompts.prompts
+    if not prompts:
         raise RequestError("The request has no prompt. Set text, chat or token_ids.", "prompt")
-    inputs: Sequence[inference_pb2.Prompt | inference_pb2.GenerateRequest]
-    inputs = request.prompts.prompts if batch else [request]
-    return (one.token_ids.ids if one.HasField("token_ids") else one.text for one in inputs)
+    for prompt in prompts:
+        yield prompt.token_ids.ids if prompt.HasField("token_ids") else prompt.text
 
 
-def _check_totals(given: inference_pb2.SamplingParams, length: int, tokens: int) -> None:
-    limits.check_size("prompt", tokens, limits.BATCH_TOKENS, "tokens over all choices")
-    if given.HasField("prompt_logprobs"):
-        each = 1 + given.prompt_logprobs
-        limits.check_size("prompt_logprobs", length * each, limits.PROMPT_LOGPROBS)
-        limits.check_size("prompt_logprobs", tokens * each, limits.BATCH_PROMPT_LOGPROBS)
+def _output_options(
+    request: inference_pb2.GenerateRequest, structure: ReplyStructure
+) -> OutputOptions:
+    params = request.sampling
+    begins_new_message = request.HasField("chat") and not request.chat.continue_final_message
+    keeps_special_tokens = params.HasField("skip_special_tokens") and not params.skip_special_tokens
+    return OutputOptions(
+        stop_strings=tuple(params.stop),
+        stop_token_ids=frozenset(params.stop_token_ids),
+        min_tokens=params.min_tokens,
+        include_stop_str_in_output=params.include_stop_str_in_output,
+        skip_special_tokens=not keeps_special_tokens,
+        # A grammar matches the reply's own bytes, so its leading space must not be dropped either.
+        continues_prompt=structure.has_grammar or not begins_new_message,
+        prompt_only=params.HasField("max_tokens") and params.max_tokens == 0,
+        return_logprobs=params.HasField("logprobs"),
+        return_prompt_logprobs=params.HasField("prompt_logprobs"),
+        return_prompt_token_ids=request.return_prompt_token_ids,
+        return_timeline=request.return_timeline,
+        is_streamed=not request.few_messages,
+    )
 
 
-def _echo(
-    request: inference_pb2.GenerateRequest,
-    source: str | Sequence[int],
-    ids: list[int],
-    model: ServedModel,
-) -> str:
-    if not request.echo:
-        return ""
-    if isinstance(source, str) and not request.HasField("truncate_prompt_tokens"):
-        return source
-    return model.vocabulary.decode_long(ids)
+async def _add_grammar(checked: CheckedRequest, request_bytes: int) -> None:
+    """Probes the request's grammar, and writes it into each prompt's message."""
+    messages = [prompt.first_choice for prompt in checked.prompts]
+    held_bytes = request_bytes + sum(message.ByteSize() for message in messages)
+    result = await _GRAMMAR_CHECKS.check(checked.structure.grammars, held_bytes)
+    grammar = checked.structure.whole_grammar(result.verdict, checked.model)
+    total_size = len(grammar) * checked.choice_count
+    limits.check_size(
+        "the grammar", total_size, limits.BATCH_GRAMMAR_BYTES, "bytes over all choices"
+    )
+    for message in messages:
+        message.constraint.grammar = grammar
+        message.constraint.grammar_tier = result.tier

@@ -1,4 +1,4 @@
-"""The most that one request may ask for. docs/api.md lists these."""
+"""The most that one request may ask for, and the checks that enforce it. See docs/api.md."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,29 +7,44 @@ from pydantic_core import from_json
 
 from kvrelay.errors import RequestError
 
-MESSAGE_BYTES = 20 << 20  # Parsing takes up to eight times this, before anything can be checked.
+# Parsing a gRPC message takes up to eight times its size, before anything in it can be checked.
+MESSAGE_BYTES = 20 << 20
+NAME_CHARS = 1024  # a request id, a cache salt, a tool's name or a whitespace pattern
+
+# Prompts and choices. A BATCH limit is for the sum over all choices of a request.
 N = 128
 CHOICES = 1024  # prompts times n
-BATCH_TOKENS = 4 << 20  # in the prompts of all choices
-PROMPT_LOGPROBS = 1 << 18  # of one prompt, alternatives included: they travel in one message
+BATCH_TOKENS = 4 << 20
+PROMPT_LOGPROBS = 1 << 18  # One prompt's logprobs and top logprobs travel in one message.
 BATCH_PROMPT_LOGPROBS = 1 << 20
-UNSTREAMED_TOKENS = 1 << 22  # in the replies of all choices, which a gateway holds to their end
-UNSTREAMED_LOGPROBS = 1 << 20  # of those tokens and their alternatives
 ECHO_BYTES = 32 << 20  # over all choices
-TOKEN_LIST = 1024  # each entry costs time in every step, which all streams share
+
+# A gateway holds a reply that is not streamed in memory, until all of its choices have ended.
+UNSTREAMED_TOKENS = 1 << 22
+UNSTREAMED_LOGPROBS = 1 << 20  # top logprobs included
+
+# Sampling.
+TOKEN_LIST = 1024  # Each logit bias or stop token costs time in steps that all streams share.
 ALLOWED_TOKENS = 16_384
 BAD_WORDS = 128
-NAME_CHARS = 1024
-STOPS, STOP_CHARS = 64, 1024
+STOPS = 64
+STOP_CHARS = 1024
+
+# Chats.
 MESSAGES = 16_384
 CHAT_BYTES = 8 << 20
-CONTROL_SPELLINGS = 1 << 16  # in a chat, where each is marked with 24 characters
-ARGUMENT_VALUES = 1 << 18  # in a chat's past tool calls, where each becomes a Python object
+CONTROL_SPELLINGS = 1 << 16  # Each control token that a chat spells gets a 24-character mark.
+ARGUMENT_VALUES = 1 << 18  # Each JSON value in a past tool call becomes a Python object.
 TOOLS = 1024
-SCHEMA_CHARS = 1 << 20  # of a schema, of all choices together, or of all tools together
-BATCH_GRAMMAR_BYTES = 64 << 20  # each choice carries its own copy to the workers
+
+# Structured output.
+SCHEMA_CHARS = 1 << 20  # one schema, the strings of `choice` together, or all tools together
+BATCH_GRAMMAR_BYTES = 64 << 20  # Each choice carries its own copy of the grammar to the workers.
 REGEX_CHARS = 16 << 10
-GRAMMAR_CHARS, GRAMMAR_LINES = 64 << 10, 1000
+GRAMMAR_CHARS = 64 << 10
+GRAMMAR_LINES = 1000
+
+# The Tokenize and Detokenize calls.
 TOKENIZE_CHARS = 4 << 20
 TOKENIZE_TOKENS = 2 << 20
 TOKENIZE_SPELLINGS = 1 << 19
@@ -37,14 +52,17 @@ DETOKENIZE_BYTES = 8 << 20
 DETOKENIZE_TOKENS = 1 << 20
 
 
-def check_range(param: str, value: float, low: float, high: float, what: str = "") -> None:
-    if not low <= value <= high:  # NaN fails too
-        raise RequestError(f"{what or param} must be between {low} and {high}; got {value}.", param)
+def check_range(param: str, value: float, low: float, high: float, subject: str = "") -> None:
+    """Refuses a value outside the range, or NaN. The message begins with `subject`, or `param`."""
+    if not low <= value <= high:
+        message = f"{subject or param} must be between {low} and {high}; got {value}."
+        raise RequestError(message, param)
 
 
-def check_size(param: str, size: int, most: int, unit: str = "entries") -> None:
-    if size > most:
-        raise RequestError(f"The size of {param} is {size} {unit}, and the limit is {most}.", param)
+def check_size(param: str, size: int, limit: int, unit: str = "entries") -> None:
+    if size > limit:
+        message = f"The size of {param} is {size} {unit}, and the limit is {limit}."
+        raise RequestError(message, param)
 
 
 def check_token_ids(param: str, ids: Iterable[int], vocab_size: int) -> None:
@@ -57,8 +75,8 @@ def check_token_ids(param: str, ids: Iterable[int], vocab_size: int) -> None:
             )
 
 
-def json_object(param: str, text: str) -> dict[str, Any]:
-    """This parser bounds the nesting, and refuses what UTF-8 cannot hold."""
+def parse_json_object(param: str, text: str) -> dict[str, Any]:
+    """Parses with pydantic, which bounds the nesting and refuses what UTF-8 cannot hold."""
     check_size(param, len(text), SCHEMA_CHARS, "characters")
     try:
         value = from_json(text, allow_inf_nan=False)

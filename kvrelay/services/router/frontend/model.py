@@ -11,6 +11,8 @@ from kvrelay.text.vocabulary import Vocabulary
 
 
 class ServedModel:
+    """A model's tokenizer, chat templates, parsers and sampling defaults."""
+
     def __init__(
         self, description: worker_pb2.Description, files: generation_pb2.TextFiles
     ) -> None:

@@ -4,6 +4,7 @@ The template is run on a copy of the chat in which each part's text is a numbere
 tag is missing from the result does not reach the model.
 """
 
+import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,46 +16,56 @@ from kvrelay.text.chat import ChatTemplate
 
 Message = dict[str, Any]
 
-# Digits pass through every filter and escape that a template may apply.
+# A tag is all digits, because digits pass through every filter and escape of a template.
 _PREFIX = str(10**11 + secrets.randbelow(10**11))
 _TAG = re.compile(_PREFIX + r"\d{6}")
 
 
 @dataclass
 class Omissions:
+    """The parts of a chat that do not reach the prompt."""
+
     tools: bool = False
     documents: bool = False
-    contents: list[int] = field(default_factory=list)  # of the messages with these indices
-    tool_calls: list[int] = field(default_factory=list)
+    contents: list[int] = field(default_factory=list)  # indices of messages
+    tool_calls: list[int] = field(default_factory=list)  # indices of messages
 
 
 def find_omissions(
     template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
 ) -> Omissions:
-    """An assistant's content does not count: templates shorten that on purpose."""
-    tools_tag = _tag(0)
-    documents_tag = _tag(1)
+    """Returns what is left out. Templates shorten an assistant's text on purpose, so that is not
+    looked for.
+    """
+    tags = (f"{_PREFIX}{number:06}" for number in itertools.count())
+    tools_tag = next(tags)
+    documents_tag = next(tags)
     content_tags = {}
     call_tags = {}
     tagged_messages = []
     for index, message in enumerate(messages):
         tagged = dict(message)
         if message["role"] != "assistant" and message["content"].strip():
-            tagged["content"] = content_tags[index] = _tag(2 * index + 2)
+            content_tags[index] = next(tags)
+            tagged["content"] = content_tags[index]
         if calls := message.get("tool_calls"):
-            call_tags[index] = _tag(2 * index + 3)
+            call_tags[index] = next(tags)
             tagged["tool_calls"] = [_tagged_call(call, call_tags[index]) for call in calls]
         tagged_messages.append(tagged)
 
+    tools = variables.get("tools")
+    documents = variables.get("documents")
     tagged_variables = dict(variables)
-    if tools := variables.get("tools"):
-        tagged_variables["tools"] = _with_tag(tools, tools_tag, only="name")
-    if documents := variables.get("documents"):
+    if tools:
+        tagged_variables["tools"] = _with_tag(tools, tools_tag, only_under="name")
+    if documents:
         tagged_variables["documents"] = _with_tag(documents, documents_tag)
+
     try:
-        found = set(_TAG.findall(template.render(tagged_messages, tagged_variables)))
-    except RequestError:  # it insists on the real text, so it does read it
+        rendered = template.render(tagged_messages, tagged_variables)
+    except RequestError:  # A template that insists on the real text does read that text.
         return Omissions()
+    found = set(_TAG.findall(rendered))
     return Omissions(
         tools=bool(tools) and tools_tag not in found,
         documents=bool(documents) and documents_tag not in found,
@@ -63,22 +74,26 @@ def find_omissions(
     )
 
 
-def _tag(number: int) -> str:
-    return f"{_PREFIX}{number:06}"
-
-
 def _tagged_call(call: Message, tag: str) -> Message:
-    """Some templates write no name, and some want the arguments as text."""
-    given = call["function"]["arguments"]
-    keys = [*given, tag] if isinstance(given, dict) else [tag]
-    arguments = f'{{"{tag}": "{tag}"}}' if isinstance(given, str) else dict.fromkeys(keys, tag)
+    """Puts the tag in the arguments as well as the name, because some templates render no name."""
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str):
+        arguments = f'{{"{tag}": "{tag}"}}'
+    elif isinstance(arguments, dict):
+        arguments = dict.fromkeys([*arguments, tag], tag)
+    else:
+        arguments = {tag: tag}
     return call | {"function": {"name": tag, "arguments": arguments}}
 
 
-def _with_tag(value: Any, tag: str, only: str = "", key: str = "") -> Any:
-    """A JSON value with the tag in place of each string, or `only` of those under that key."""
+def _with_tag(value: Any, tag: str, only_under: str = "", key: str = "") -> Any:
+    """Returns a JSON value with the tag in place of its strings.
+
+    With `only_under`, only the strings under that key are replaced. `key` is the one above `value`.
+    """
     if isinstance(value, dict):
-        return {name: _with_tag(item, tag, only, name) for name, item in value.items()}
+        return {name: _with_tag(item, tag, only_under, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_with_tag(item, tag, only) for item in value]
-    return tag if isinstance(value, str) and only in ("", key) else value
+        return [_with_tag(item, tag, only_under) for item in value]
+    is_replaced = isinstance(value, str) and only_under in ("", key)
+    return tag if is_replaced else value

@@ -1,113 +1,157 @@
-"""Turns one choice's tokens into the public stream: text, stops, tool calls, logprobs and usage."""
+"""Turns one choice's tokens into the client's responses: text, tool calls, logprobs and usage."""
 
 import secrets
+from typing import TypeAlias
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.frontend.input_processor import Admitted, Prompt
-from kvrelay.services.router.grpc.readers import Response
+from kvrelay.proto.v1.inference_pb2 import GenerateResponse
+from kvrelay.services.router.frontend.checked_request import CheckedRequest
 from kvrelay.text.detokenizer import Detokenizer
-from kvrelay.text.reader import Parts
+from kvrelay.text.reader import Parts, ReplyReader
 from kvrelay.text.stops import StopMatcher
+
+FinishReason: TypeAlias = inference_pb2.FinishReason.ValueType
 
 _STOP = inference_pb2.FINISH_REASON_STOP
 
 
 class OutputProcessor:
-    def __init__(self, admitted: Admitted, prompt: Prompt) -> None:
-        given, request = admitted.given, prompt.request
-        self._given, self._prompt, self._structure = given, prompt, admitted.structure
-        self._vocabulary = admitted.model.vocabulary
-        sampling = given.sampling
-        self._logprobs, self._min_tokens = sampling.HasField("logprobs"), sampling.min_tokens
-        self._only_prompt = sampling.HasField("max_tokens") and not sampling.max_tokens
-        self._tokens = self._reasoning_tokens = self._cached_tokens = self._calls = 0
-        continues = not given.HasField("chat") or given.chat.continue_final_message
+    """Holds the state of one choice. Each method adds to the response that will be sent next.
+
+    A token passes through the detokenizer, the stop matcher, and the parsers of reasoning and tool
+    calls. Each of them may hold text back until later tokens show what it is.
+    """
+
+    def __init__(self, request: CheckedRequest, choice_index: int) -> None:
+        options = request.output
+        prompt = request.prompt_of(choice_index)
+        self._options = options
+        self._structure = request.structure
+        self._vocabulary = request.model.vocabulary
+        self._prompt_ids = prompt.first_choice.prompt
+        self._echo = prompt.echo
         self._detokenizer = Detokenizer(
             self._vocabulary,
-            # A grammar has seen the reply's own bytes, a leading space included.
-            after=request.prompt if continues or admitted.structure.grammar else (),
-            skip_special=sampling.skip_special_tokens
-            or not sampling.HasField("skip_special_tokens"),
-            markers=admitted.structure.markers,
+            after=self._prompt_ids if options.continues_prompt else (),
+            skip_special=options.skip_special_tokens,
+            markers=request.structure.markers,
         )
-        self._stops = StopMatcher(
-            list(sampling.stop), keep_stop=sampling.include_stop_str_in_output
+        self._stop_matcher = StopMatcher(
+            options.stop_strings, keep_stop=options.include_stop_str_in_output
         )
-        self._reader = admitted.structure.reader()
+        self._parser = request.structure.new_parser()
+        self._completion_tokens = 0
+        self._reasoning_tokens = 0
+        self._cached_tokens = 0
+        self._has_called_tool = False
 
-    def describe_prompt(self, first: generation_pb2.Token, response: Response) -> None:
-        ids = self._prompt.request.prompt
-        response.prompt_text = self._prompt.echo
-        if self._given.return_prompt_token_ids:
-            response.prompt_token_ids.extend(ids)
-        if self._given.sampling.HasField("prompt_logprobs"):
-            for token in (generation_pb2.Token(id=ids[0]), *first.prompt):
-                self._describe(token, response.prompt_logprobs.add())
+    def add_prompt(self, first_token: generation_pb2.Token, response: GenerateResponse) -> None:
+        """Adds what the client asked to be told about the prompt."""
+        response.prompt_text = self._echo
+        if self._options.return_prompt_token_ids:
+            response.prompt_token_ids.extend(self._prompt_ids)
+        if self._options.return_prompt_logprobs:
+            # Nothing predicts the prompt's first token, so its entry has no logprob.
+            opening = generation_pb2.Token(id=self._prompt_ids[0])
+            for token in (opening, *first_token.prompt):
+                self._fill_logprobs(token, response.prompt_logprobs.add())
 
-    def add(self, output: generation_pb2.Output, response: Response) -> None:
-        token, finish = output.token, output.finish_reason
+    def add_output(self, output: generation_pb2.Output, response: GenerateResponse) -> None:
+        options = self._options
         self._cached_tokens = output.cached_tokens
-        if self._only_prompt:  # the engine always draws one token
-            return self._emit("", inference_pb2.FINISH_REASON_LENGTH, response)
-        self._tokens += 1
+        if options.prompt_only:  # The engine always samples one token, which is not wanted here.
+            self.finish(inference_pb2.FINISH_REASON_LENGTH, response)
+            return
+
+        token = output.token
+        finish_reason = output.finish_reason
+        self._completion_tokens += 1
         response.token_ids.append(token.id)
-        if self._logprobs:
-            self._describe(token, response.logprobs.add())
-        if finish == _STOP:
-            if token.id in self._given.sampling.stop_token_ids:
-                response.stop_token_id = token.id
-            if not self._given.sampling.include_stop_str_in_output:
-                return self._emit("", finish, response)
-        return self._emit(self._detokenizer.push(token.id), finish, response)
+        if options.return_logprobs:
+            self._fill_logprobs(token, response.logprobs.add())
 
-    def end(self, finish: inference_pb2.FinishReason.ValueType, response: Response) -> None:
-        """Ends the reply without a further token."""
-        self._emit("", finish, response)
+        is_stop_token = finish_reason == _STOP
+        if is_stop_token and token.id in options.stop_token_ids:
+            response.stop_token_id = token.id
+        is_hidden = is_stop_token and not options.include_stop_str_in_output
+        text = "" if is_hidden else self._detokenizer.push(token.id)
+        self._add_text(text, finish_reason, response)
 
-    def count(self, response: Response) -> None:
+    def finish(self, finish_reason: FinishReason, response: GenerateResponse) -> None:
+        """Ends the reply without a further token, and releases any text that was held back."""
+        self._add_text("", finish_reason, response)
+
+    def set_usage(self, response: GenerateResponse) -> None:
         usage = response.usage
-        usage.prompt_tokens, usage.completion_tokens = (
-            len(self._prompt.request.prompt),
-            self._tokens,
-        )
-        usage.cached_tokens, usage.reasoning_tokens = self._cached_tokens, self._reasoning_tokens
+        usage.prompt_tokens = len(self._prompt_ids)
+        usage.completion_tokens = self._completion_tokens
+        usage.cached_tokens = self._cached_tokens
+        usage.reasoning_tokens = self._reasoning_tokens
 
-    def _emit(
-        self, text: str, finish: inference_pb2.FinishReason.ValueType, response: Response
-    ) -> None:
-        if finish:
+    def _add_text(self, text: str, finish_reason: FinishReason, response: GenerateResponse) -> None:
+        if finish_reason:
             text += self._detokenizer.flush()
-        text = self._stops.push(text, armed=self._tokens > self._min_tokens)
-        if self._stops.stopped:
-            finish, response.stop_string = _STOP, self._stops.stopped
-        elif finish:
-            text += self._stops.flush()
-        if (reader := self._reader) is None:
+
+        stop_matcher = self._stop_matcher
+        may_stop = self._completion_tokens > self._options.min_tokens
+        text = stop_matcher.push(text, armed=may_stop)
+        if stop_matcher.stopped:
+            finish_reason = _STOP
+            response.stop_string = stop_matcher.stopped
+        elif finish_reason:
+            text += stop_matcher.flush()
+
+        if self._parser is None:
             response.text += text
         else:
-            was_reasoning = reader.reasoning
-            self._sort(reader.push(text), response)
-            if (was_reasoning or reader.reasoning) and self._reasoning_tokens < self._tokens:
-                self._reasoning_tokens += 1
-            if finish:
-                self._sort(reader.finish(cut_off=finish != _STOP), response)
-            if finish == _STOP and self._calls and not self._structure.named:
-                finish = inference_pb2.FINISH_REASON_TOOL_CALLS
-        if finish:
-            response.finish_reason = finish
+            self._parse(self._parser, text, finish_reason, response)
 
-    def _sort(self, parts: Parts, response: Response) -> None:
+        if finish_reason:
+            response.finish_reason = self._public_finish_reason(finish_reason)
+
+    def _public_finish_reason(self, finish_reason: FinishReason) -> FinishReason:
+        """Returns `tool_calls` for `stop` if the model chose the tool, as OpenAI's API does."""
+        model_chose_tool = self._has_called_tool and not self._structure.tool_is_named
+        if finish_reason == _STOP and model_chose_tool:
+            return inference_pb2.FINISH_REASON_TOOL_CALLS
+        return finish_reason
+
+    def _parse(
+        self,
+        parser: ReplyReader,
+        text: str,
+        finish_reason: FinishReason,
+        response: GenerateResponse,
+    ) -> None:
+        was_reasoning = parser.reasoning
+        self._add_parts(parser.push(text), response)
+        if was_reasoning or parser.reasoning:
+            # The bound matters when the reply ends without a further token.
+            self._reasoning_tokens = min(self._reasoning_tokens + 1, self._completion_tokens)
+        if finish_reason:
+            self._add_parts(parser.finish(cut_off=finish_reason != _STOP), response)
+
+    def _add_parts(self, parts: Parts, response: GenerateResponse) -> None:
         response.text += parts.content
         response.reasoning += parts.reasoning
         for call in parts.calls:
-            if not (self._calls and self._structure.one_call):
-                self._calls += 1
-                call_id = call.id or f"call_{secrets.token_hex(12)}"
-                response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
+            if self._has_called_tool and not self._structure.parallel_tool_calls:
+                break
+            self._has_called_tool = True
+            call_id = call.id or f"call_{secrets.token_hex(12)}"
+            response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
 
-    def _describe(self, token: generation_pb2.Token, entry: inference_pb2.TokenLogprobs) -> None:
-        spell, sampled = self._vocabulary.token_bytes, entry.sampled
-        sampled.token_id, sampled.logprob, sampled.rank = token.id, token.logprob, token.rank
-        sampled.token_bytes = spell(token.id)
-        for rank, (id_, logprob) in enumerate(zip(token.top_ids, token.top_logprobs, strict=True)):
-            entry.top.add(token_id=id_, logprob=logprob, token_bytes=spell(id_), rank=rank + 1)
+    def _fill_logprobs(
+        self, token: generation_pb2.Token, entry: inference_pb2.TokenLogprobs
+    ) -> None:
+        token_bytes = self._vocabulary.token_bytes
+        sampled = entry.sampled
+        sampled.token_id = token.id
+        sampled.logprob = token.logprob
+        sampled.rank = token.rank
+        sampled.token_bytes = token_bytes(token.id)
+        top_logprobs = zip(token.top_ids, token.top_logprobs, strict=True)
+        for rank, (token_id, logprob) in enumerate(top_logprobs, start=1):
+            entry.top.add(
+                token_id=token_id, logprob=logprob, token_bytes=token_bytes(token_id), rank=rank
+            )

@@ -1,7 +1,8 @@
-"""Checks a request's sampling fields, and fills in the model's defaults."""
+"""Checks a request's sampling parameters, and fills in the model's defaults."""
 
 import secrets
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -14,91 +15,104 @@ from kvrelay.services.router.frontend.limits import check_range, check_size, che
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.text.ranges import SAMPLING_RANGES
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_HasModelDefault = Literal["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+
 _MAX_BIAS = 100
-_NOT_FOR_WORKERS = ("n", "allowed_token_ids", "bad_words", "structured_output")
 
 
-def complete_sampling(
-    given: inference_pb2.SamplingParams, model: ServedModel, max_logprobs: int
-) -> inference_pb2.SamplingParams:
-    """All but max_tokens, which depends on the prompt."""
-    sampling = inference_pb2.SamplingParams(seed=secrets.randbits(63))
-    for name, neutral in _NEUTRAL.items():
-        setattr(sampling, name, type(neutral)(model.sampling_defaults.get(name, neutral)))
-    sampling.MergeFrom(given)
-    sampling.DiscardUnknownFields()  # nothing unchecked may reach a session that others share
-    for name in _NOT_FOR_WORKERS:
-        sampling.ClearField(name)  # type: ignore[arg-type]
+def check_sampling(
+    params: inference_pb2.SamplingParams, model: ServedModel, max_logprobs: int
+) -> generation_pb2.CheckedSampling:
+    """Returns the parameters for workers, except max_tokens, which depends on the prompt."""
 
+    def given_or_default(name: _HasModelDefault, *, neutral: float) -> float:
+        given: float = getattr(params, name)
+        return given if params.HasField(name) else model.sampling_defaults.get(name, neutral)
+
+    sampling = generation_pb2.CheckedSampling(
+        min_tokens=params.min_tokens,
+        seed=params.seed if params.HasField("seed") else secrets.randbits(63),
+        temperature=given_or_default("temperature", neutral=1.0),
+        top_k=int(given_or_default("top_k", neutral=0)),
+        top_p=given_or_default("top_p", neutral=1.0),
+        min_p=given_or_default("min_p", neutral=0.0),
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=given_or_default("repetition_penalty", neutral=1.0),
+    )
     for name, (low, high) in SAMPLING_RANGES.items():
         check_range(name, getattr(sampling, name), low, high)
-    for name in ("logprobs", "prompt_logprobs"):
-        check_range(name, getattr(sampling, name), 0, max_logprobs)
+    if params.HasField("logprobs"):
+        check_range("logprobs", params.logprobs, 0, max_logprobs)
+        sampling.logprobs = params.logprobs
+    if params.HasField("prompt_logprobs"):
+        check_range("prompt_logprobs", params.prompt_logprobs, 0, max_logprobs)
+        sampling.prompt_logprobs = params.prompt_logprobs
     if sampling.top_k < -1:
         raise RequestError(
-            f"top_k must be positive, or 0 or -1 for no limit; got {given.top_k}.", "top_k"
+            f"top_k must be positive, or 0 or -1 for no limit; got {sampling.top_k}.", "top_k"
         )
-    for name in ("logit_bias", "stop_token_ids"):
-        check_size(name, len(getattr(sampling, name)), limits.TOKEN_LIST)
-        check_token_ids(name, getattr(sampling, name), model.info.vocab_size)
-    for bias in sampling.logit_bias.values():
-        check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "Each value of logit_bias")
-    check_range("stop", len(sampling.stop), 0, limits.STOPS, "The number of stop strings")
-    for stop in sampling.stop:
-        check_range("stop", len(stop), 1, limits.STOP_CHARS, "The length of a stop string")
-
-    stop_ids = {*sampling.stop_token_ids, *(() if given.ignore_eos else model.info.eos_token_ids)}
-    if sampling.min_tokens and len(stop_ids) >= model.info.vocab_size:
-        raise RequestError(
-            "min_tokens cannot be met, because every token is in stop_token_ids.", "min_tokens"
-        )
-    sampling.stop_token_ids[:] = sorted(stop_ids)
-    sampling.ClearField("stop")  # the router looks for those
+    _check_lists(params, model.info.vocab_size)
+    sampling.logit_bias = pack_logit_bias(sorted(params.logit_bias.items()))
+    sampling.stop_token_ids.extend(_stop_token_ids(params, model))
     return sampling
 
 
-def common_request(sampling: inference_pb2.SamplingParams) -> generation_pb2.Request:
-    """What all of a request's choices have in common, with the logit bias in its packed form."""
-    request = generation_pb2.Request(
-        sampling=sampling, logit_bias=pack_logit_bias(sorted(sampling.logit_bias.items()))
-    )
-    request.sampling.ClearField("logit_bias")
-    # A copy, because a message keeps the memory of the fields that were cleared.
-    return generation_pb2.Request.FromString(request.SerializeToString())
+def _check_lists(params: inference_pb2.SamplingParams, vocab_size: int) -> None:
+    check_size("logit_bias", len(params.logit_bias), limits.TOKEN_LIST)
+    check_token_ids("logit_bias", params.logit_bias, vocab_size)
+    check_size("stop_token_ids", len(params.stop_token_ids), limits.TOKEN_LIST)
+    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    for bias in params.logit_bias.values():
+        check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, "Each value of logit_bias")
+    check_range("stop", len(params.stop), 0, limits.STOPS, "The number of stop strings")
+    for stop in params.stop:
+        check_range("stop", len(stop), 1, limits.STOP_CHARS, "The length of a stop string")
 
 
-def constrain(
-    given: inference_pb2.SamplingParams, model: ServedModel, *, has_grammar: bool
+def _stop_token_ids(params: inference_pb2.SamplingParams, model: ServedModel) -> list[int]:
+    stop_ids = set(params.stop_token_ids)
+    if not params.ignore_eos:
+        stop_ids.update(model.info.eos_token_ids)
+    if params.min_tokens and len(stop_ids) >= model.info.vocab_size:
+        raise RequestError(
+            "min_tokens cannot be met, because every token is in stop_token_ids.", "min_tokens"
+        )
+    return sorted(stop_ids)
+
+
+def check_constraint(
+    params: inference_pb2.SamplingParams, model: ServedModel, *, has_grammar: bool
 ) -> generation_pb2.Constraint | None:
-    """All but the grammar, which has yet to be tried."""
-    if not (has_grammar or given.allowed_token_ids or given.bad_words):
+    """Returns the constraint without its grammar, which is added once it has been probed."""
+    if not (has_grammar or params.allowed_token_ids or params.bad_words):
         return None
-    if has_grammar and given.allowed_token_ids:
+    if has_grammar and params.allowed_token_ids:
         raise RequestError(
             "allowed_token_ids cannot be combined with structured output or a forced tool call.",
             "allowed_token_ids",
         )
     return generation_pb2.Constraint(
-        allowed_bits=_allowed_bits(given.allowed_token_ids, model),
-        bad_words=bad_words.pack(_bad_sequences(given.bad_words, model)),
+        allowed_bits=_allowed_bits(params.allowed_token_ids, model),
+        bad_words=bad_words.pack(_tokenize_bad_words(params.bad_words, model)),
     )
 
 
-def _allowed_bits(ids: Sequence[int], model: ServedModel) -> bytes:
-    check_size("allowed_token_ids", len(ids), limits.ALLOWED_TOKENS)
-    check_token_ids("allowed_token_ids", ids, model.info.vocab_size)
-    allowed = np.zeros(max(ids, default=-1) + 1, np.bool_)
-    allowed[list(ids)] = True
+def _allowed_bits(token_ids: Sequence[int], model: ServedModel) -> bytes:
+    check_size("allowed_token_ids", len(token_ids), limits.ALLOWED_TOKENS)
+    check_token_ids("allowed_token_ids", token_ids, model.info.vocab_size)
+    allowed = np.zeros(max(token_ids, default=-1) + 1, np.bool_)
+    allowed[list(token_ids)] = True
     return np.packbits(allowed).tobytes()
 
 
-def _bad_sequences(words: Sequence[str], model: ServedModel) -> Iterator[list[int]]:
+def _tokenize_bad_words(words: Sequence[str], model: ServedModel) -> Iterator[list[int]]:
+    """Yields each word's tokens twice, because a space before a word changes them."""
     check_size("bad_words", len(words), limits.BAD_WORDS)
     for word in map(str.lstrip, words):
         check_range("bad_words", len(word), 1, limits.STOP_CHARS, "The length of a bad word")
         for spelling in (word, f" {word}"):
-            ids = model.vocabulary.encode(spelling, add_special_tokens=False)
-            check_token_ids("bad_words", ids, model.info.vocab_size)
-            if ids:
-                yield ids
+            token_ids = model.vocabulary.encode(spelling, add_special_tokens=False)
+            check_token_ids("bad_words", token_ids, model.info.vocab_size)
+            if token_ids:
+                yield token_ids

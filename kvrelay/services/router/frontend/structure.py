@@ -1,6 +1,9 @@
-"""What a reply must look like, and so how it is read: its grammar, reasoning and tool calls."""
+"""Decides what a reply may contain: reasoning, tool calls and structured output.
 
-from dataclasses import dataclass, field
+That gives both the grammar that constrains the model, and the parsers that read what it writes.
+"""
+
+from dataclasses import dataclass, field, replace
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
@@ -20,116 +23,151 @@ from kvrelay.text.tools.format import Schemas, ToolFormat
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReplyStructure:
-    grammar: str = ""  # set once the candidates have been tried
-    candidates: list[Candidate] = field(default_factory=list)  # the last is the reply's
-    param: str = ""  # the field that they come from
-    thought: Thought | None = None
-    tools: ToolFormat | None = None
-    schemas: Schemas = field(default_factory=dict)
-    calls_or_answer: bool = False  # the reply is the one or the other
-    one_call: bool = False
-    named: bool = False  # the request chose the tool
+    """What one request's replies may contain. The defaults describe plain text."""
+
+    # The last grammar is the reply's. Any before it are the schemas of single tools, which let an
+    # error name the tool that caused it.
+    grammars: tuple[Candidate, ...] = ()
+    grammar_param: str = ""  # the request's field that an error in a grammar points to
+    reasoning: Thought | None = None
+    tool_format: ToolFormat | None = None  # None if no tool may be called
+    tool_schemas: Schemas = field(default_factory=dict)
+    parallel_tool_calls: bool = True
+    tool_is_named: bool = False  # the request chose the tool, and the model only writes arguments
+    calls_or_answer: bool = False  # the reply is either tool calls or the structured output
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammars)
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thought = (self.thought.format.opener, self.thought.format.closer) if self.thought else ()
-        return (*thought, *(self.tools.markers if self.tools else ()))
+        """The strings that the parsers look for, which must not be skipped as special tokens."""
+        markers: tuple[str, ...] = ()
+        if self.reasoning:
+            markers += (self.reasoning.format.opener, self.reasoning.format.closer)
+        if self.tool_format:
+            markers += self.tool_format.markers
+        return markers
 
-    def reader(self) -> ReplyReader | None:
-        splitter = finder = None
-        if self.thought:
-            splitter = ReasoningSplitter(self.thought.format, opened=self.thought.opened)
-        if self.tools:
-            finder = CallFinder(self.tools, self.schemas, only_first=self.calls_or_answer)
+    def new_parser(self) -> ReplyReader | None:
+        """Returns a parser for one choice, or None if the reply is plain text."""
+        splitter = None
+        if self.reasoning:
+            splitter = ReasoningSplitter(self.reasoning.format, opened=self.reasoning.opened)
+        finder = None
+        if self.tool_format:
+            finder = CallFinder(
+                self.tool_format, self.tool_schemas, only_first=self.calls_or_answer
+            )
         return ReplyReader(splitter, finder) if splitter or finder else None
 
+    def whole_grammar(self, verdict: Verdict, model: ServedModel) -> str:
+        """Returns the grammar of the whole reply, or raises the problem that the probe found."""
+        if verdict.problem:
+            raise RequestError(verdict.problem, self.grammar_param)
+        body = verdict.converted or self.grammars[-1].body
+        calls_instead = self.tool_format if self.calls_or_answer else None
+        return grammar.assemble(body, model.vocabulary.added_ids, self.reasoning, calls_instead)
 
-def plan_structure(
+
+def choose_structure(
     output: inference_pb2.StructuredOutput,
     conversation: Conversation | None,
     model: ServedModel,
     options: RouterApiOptions,
 ) -> ReplyStructure:
-    structure = ReplyStructure()
-    if conversation:
-        structure.thought = _thought(conversation, model)
-        structure.candidates = _plan_tools(structure, conversation, model, options)
-        structure.param = "tools"
-    if structure.candidates and output.WhichOneof("kind"):
+    structure = _chat_structure(conversation, model, options) if conversation else ReplyStructure()
+    output_kind = output.WhichOneof("kind")
+    forces_call = structure.has_grammar
+    if forces_call and output_kind:
         message = "structured_output cannot go with a tool_choice that forces a call."
         raise RequestError(message, "tool_choice")
-    if not structure.candidates and (candidate := _output_grammar(output)):
-        structure.candidates = [candidate]
-        structure.param = str(output.WhichOneof("kind"))
-        structure.calls_or_answer = structure.tools is not None
-    if structure.candidates and not model.info.eos_token_ids:
+    output_grammar = None if forces_call else _output_grammar(output)
+    if output_grammar:
+        structure = replace(
+            structure,
+            grammars=(output_grammar,),
+            grammar_param=str(output_kind),
+            calls_or_answer=structure.tool_format is not None,
+        )
+    if structure.has_grammar and not model.info.eos_token_ids:
         raise RequestError("This model has no EOS token, with which a grammar could end.")
     return structure
 
 
-def whole_grammar(structure: ReplyStructure, verdict: Verdict, model: ServedModel) -> str:
-    """Of the whole reply, given what the trial of the candidates found."""
-    if verdict.problem:
-        raise RequestError(verdict.problem, structure.param)
-    body = verdict.converted or structure.candidates[-1].body
-    instead = structure.tools if structure.calls_or_answer else None
-    return grammar.assemble(body, model.vocabulary.added_ids, structure.thought, instead)
-
-
-def _thought(conversation: Conversation, model: ServedModel) -> Thought | None:
-    if (format := model.reasoning_format) is None:
-        return None
-    opened = conversation.opens_reasoning(format.opener, format.closer)
-    return None if opened is False else Thought(format, bool(opened))
-
-
-def _forces_call(chat: inference_pb2.Chat) -> bool:
-    return bool(chat.tool_name) or chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED
-
-
-def _plan_tools(
-    structure: ReplyStructure,
-    conversation: Conversation,
-    model: ServedModel,
-    options: RouterApiOptions,
-) -> list[Candidate]:
-    """Returns the grammars of a forced call, if there is one."""
+def _chat_structure(
+    conversation: Conversation, model: ServedModel, options: RouterApiOptions
+) -> ReplyStructure:
     chat = conversation.chat
-    schemas = conversation.schemas
-    structure.one_call = chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
-    if not _forces_call(chat):
-        structure.schemas = schemas
-        if schemas and chat.tool_choice != inference_pb2.TOOL_CHOICE_NONE:
-            structure.tools = _own_format(model, options)
-        return []
+    structure = ReplyStructure(
+        reasoning=_reasoning(conversation, model),
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+    )
+    if chat.tool_name or chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
+        return _with_forced_call(structure, conversation)
+    if conversation.tool_schemas and chat.tool_choice != inference_pb2.TOOL_CHOICE_NONE:
+        return replace(
+            structure,
+            tool_format=_auto_tool_format(model, options),
+            tool_schemas=conversation.tool_schemas,
+        )
+    return structure
+
+
+def _reasoning(conversation: Conversation, model: ServedModel) -> Thought | None:
+    """Returns None if the model does not reason, or if the prompt has closed the reasoning."""
+    markers = model.reasoning_format
+    if markers is None:
+        return None
+    is_open = conversation.leaves_reasoning_open(markers.opener, markers.closer)
+    if is_open is False:
+        return None
+    return Thought(markers, opened=bool(is_open))
+
+
+def _with_forced_call(structure: ReplyStructure, conversation: Conversation) -> ReplyStructure:
+    """Adds the grammar that makes the model call the named tool, or any tool."""
+    chat = conversation.chat
     tools = {tool.name: tool for tool in chat.tools if chat.tool_name in ("", tool.name)}
     if not tools:
         wanted = f"the tool {chat.tool_name[:100]!r}" if chat.tool_name else "at least one tool"
         raise RequestError(f"This tool_choice needs {wanted} in tools.", "tool_choice")
-    # A forced call is read without its schema, which takes many times its size once parsed.
-    structure.schemas = dict.fromkeys(schemas)
+
     rules = {}
-    candidates = []
+    grammars = []
     for name, tool in tools.items():
-        rules[name] = grammar.json_rule({**(schemas[name] or _NO_ARGUMENTS), "type": "object"})
-        what = f"The schema of the tool {name!r}"
-        candidates.append(Candidate(f"start: {rules[name]}", what, strict=tool.strict))
+        schema = conversation.tool_schemas[name] or _NO_ARGUMENTS
+        rules[name] = grammar.json_rule({**schema, "type": "object"})
+        description = f"The schema of the tool {name!r}"
+        grammars.append(Candidate(f"start: {rules[name]}", description, strict=tool.strict))
     if chat.tool_name:
-        structure.tools, structure.named = forced.single_format(chat.tool_name), True
-        return candidates
-    structure.tools = forced.LIST_FORMAT
-    body = forced.list_grammar(rules, several=not structure.one_call)
-    return [*candidates, Candidate(body, "The tools' schemas", strict=False)]
+        tool_format = forced.single_format(chat.tool_name)
+    else:
+        tool_format = forced.LIST_FORMAT
+        body = forced.list_grammar(rules, several=structure.parallel_tool_calls)
+        grammars.append(Candidate(body, "The tools' schemas", strict=False))
+    return replace(
+        structure,
+        grammars=tuple(grammars),
+        grammar_param="tools",
+        tool_format=tool_format,
+        # The parser of a forced call needs only the names, and parsed schemas take much memory.
+        tool_schemas=dict.fromkeys(conversation.tool_schemas),
+        tool_is_named=bool(chat.tool_name),
+    )
 
 
-def _own_format(model: ServedModel, options: RouterApiOptions) -> ToolFormat:
-    if model.tool_format and options.enable_auto_tool_choice:
-        return model.tool_format
-    cause = "the server has --no-enable-auto-tool-choice"
-    if options.enable_auto_tool_choice:
+def _auto_tool_format(model: ServedModel, options: RouterApiOptions) -> ToolFormat:
+    """Returns the format in which the model writes the calls that it chooses to make."""
+    if not options.enable_auto_tool_choice:
+        cause = "the server has --no-enable-auto-tool-choice"
+    elif model.tool_format is None:
         cause = "no tool-call format is known for this model; --tool-call-parser names one"
+    else:
+        return model.tool_format
     raise RequestError(
         f'tool_choice "auto" is not available: {cause}. "required" and a named tool do work.',
         "tool_choice",
@@ -137,14 +175,18 @@ def _own_format(model: ServedModel, options: RouterApiOptions) -> ToolFormat:
 
 
 def _output_grammar(output: inference_pb2.StructuredOutput) -> Candidate | None:
-    space = output.whitespace_pattern if output.HasField("whitespace_pattern") else None
-    limits.check_size("whitespace_pattern", len(space or ""), limits.NAME_CHARS, "characters")
-    space = grammar.WHITESPACE if space is None else space
-    match kind := output.WhichOneof("kind"):
+    """Returns the grammar of the structured output, or None if the request asks for none."""
+    whitespace = grammar.WHITESPACE
+    if output.HasField("whitespace_pattern"):
+        whitespace = output.whitespace_pattern
+        limits.check_size("whitespace_pattern", len(whitespace), limits.NAME_CHARS, "characters")
+    kind = output.WhichOneof("kind")
+    match kind:
         case "json_object" if output.json_object:
-            body = grammar.from_json({"type": "object"}, space)
+            body = grammar.from_json({"type": "object"}, whitespace)
         case "json_schema":
-            body = grammar.from_json(limits.json_object(kind, output.json_schema), space)
+            schema = limits.parse_json_object(kind, output.json_schema)
+            body = grammar.from_json(schema, whitespace)
         case "regex":
             limits.check_size(kind, len(output.regex), limits.REGEX_CHARS, "characters")
             body = grammar.from_regex(output.regex)

@@ -1,15 +1,18 @@
-"""The public gRPC service."""
+"""The public gRPC service, which inference.proto describes. Every request enters here."""
 
-import asyncio
+from functools import partial
 from typing import Any
 
 from kvrelay import errors
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
-from kvrelay.services.router.frontend.input_processor import Admitted, admit, detokenize, tokenize
+from kvrelay.services.router.frontend.checked_request import CheckedRequest
+from kvrelay.services.router.frontend.input_processor import process_request
 from kvrelay.services.router.frontend.model import ServedModel
+from kvrelay.services.router.frontend.tokenizing import detokenize, tokenize
 from kvrelay.services.router.grpc.feed import FeedService
-from kvrelay.services.router.grpc.readers import Send
+from kvrelay.services.router.grpc.monitoring import cluster_info
+from kvrelay.services.router.grpc.readers import Send, SlowReaders
 from kvrelay.services.router.grpc.request_stream import RequestStream
 from kvrelay.services.router.grpc.statuses import errors_as_status
 from kvrelay.services.router.routing.requests import ParentRequest
@@ -19,30 +22,41 @@ from kvrelay.services.telemetry.monitor import Call, Monitor
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
+    """The methods in CamelCase are the RPCs. vLLM's service is built on the others."""
+
     def __init__(
-        self, connections: WorkerConnections, options: RouterApiOptions, monitor: Monitor
+        self,
+        connections: WorkerConnections,
+        slow_readers: SlowReaders,
+        options: RouterApiOptions,
+        monitor: Monitor,
     ) -> None:
         self.feeds = FeedService()
         self._connections = connections
-        self._registry = connections.registry
+        self._dispatcher = connections.dispatcher
+        self._registry = connections.dispatcher.registry
+        self._slow_readers = slow_readers
         self._options = options
         self._monitor = monitor
-        # These are by tenant, and by the id that the client knows.
-        self._streams: dict[tuple[str, str], RequestStream] = {}
+        self._streams: dict[tuple[str, str], RequestStream] = {}  # by tenant and request id
 
     @property
-    def serving(self) -> bool:
+    def is_serving(self) -> bool:
         return self._registry.is_serving
 
     @property
     def open_requests(self) -> int:
         return len(self._streams)
 
-    def served(self, name: str = "") -> tuple[ServedModel, int]:
-        """The model and its longest context, also while a lost worker's replacement is awaited."""
+    @property
+    def max_model_len(self) -> int:
+        return self._registry.max_model_len
+
+    def model(self, name: str = "") -> ServedModel:
+        """Returns the served model, also while a replacement for its last worker is awaited."""
         model = self._registry.resolve(name).model
         assert model is not None
-        return model, self._registry.max_model_len
+        return model
 
     async def generate(
         self, request: inference_pb2.GenerateRequest, send: Send, context: Any
@@ -53,42 +67,45 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def _generate(
         self, request: inference_pb2.GenerateRequest, tenant: str, send: Send, call: Call
     ) -> None:
-        arrived_at_s = self._connections.dispatcher.now_s
-
-        async def admit_now() -> tuple[Admitted, ParentRequest]:
-            leader = self._registry.resolve(request.model)
-            parent = ParentRequest(
-                name=request.model,
-                identity=leader.identity,
-                settings=leader.settings,
-                arrived_at_s=arrived_at_s,
-                has_max_tokens=request.sampling.HasField("max_tokens"),
-            )
-            admitted = await admit(request, *self.served(request.model), self._options)
-            if tenant and not self._options.share_cache_across_keys:
-                for prompt in admitted.prompts:
-                    prompt.request.cache_salt = f"{tenant}:{request.cache_salt}"
-            return admitted, parent
-
-        stream = RequestStream(*await admit_now(), self._connections, call)
-        key = (tenant, stream.id)
-        if self._running(key):
+        check = partial(self._check, request, tenant, arrived_at_s=self._dispatcher.now_s)
+        # No local name holds the result, which is to be freed if the request is checked again.
+        stream = RequestStream(*await check(), self._dispatcher, self._slow_readers, call)
+        if self._open_stream(tenant, stream.id):
             raise errors.DuplicateRequestError(f"The request_id {stream.id!r} is in use.")
-        self._streams[key] = stream
+        self._streams[tenant, stream.id] = stream
         try:
-            await stream.run(send, admit_again=admit_now)
+            await stream.run(send, check_again=check)
         finally:
-            if self._streams.get(key) is stream:
-                del self._streams[key]
+            if self._streams.get((tenant, stream.id)) is stream:  # The id may have been reused.
+                del self._streams[tenant, stream.id]
+
+    async def _check(
+        self, request: inference_pb2.GenerateRequest, tenant: str, *, arrived_at_s: float
+    ) -> tuple[CheckedRequest, ParentRequest]:
+        """Checks a request against the model that is served now, and notes which one that is."""
+        leader = self._registry.resolve(request.model)
+        checked = await process_request(
+            request, self.model(request.model), self.max_model_len, self._options, tenant=tenant
+        )
+        parent = ParentRequest(
+            model_name=request.model,
+            identity=leader.identity,
+            settings=leader.settings,
+            arrived_at_s=arrived_at_s,
+            has_max_tokens=request.sampling.HasField("max_tokens"),
+        )
+        return checked, parent
 
     def abort(self, request_id: str, context: Any) -> bool:
-        if stream := self._running((_tenant(context), request_id)):
+        """Returns whether the caller had an open request with this id."""
+        stream = self._open_stream(_tenant(context), request_id)
+        if stream:
             stream.abort()
         return stream is not None
 
-    def _running(self, key: tuple[str, str]) -> RequestStream | None:
-        """An id is free as soon as its client can have seen the last message."""
-        stream = self._streams.get(key)
+    def _open_stream(self, tenant: str, request_id: str) -> RequestStream | None:
+        """Counts a stream as closed as soon as its client can have seen the last response."""
+        stream = self._streams.get((tenant, request_id))
         return stream if stream and stream.open_choices else None
 
     async def Generate(self, request: inference_pb2.GenerateRequest, context: Any) -> None:  # type: ignore[override]
@@ -105,48 +122,36 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         self, request: inference_pb2.TokenizeRequest, context: Any
     ) -> inference_pb2.TokenizeResponse:
         async with errors_as_status(context):
-            model, limit = self.served(request.model)
-            return await tokenize(request, model, limit, self._options)
+            model = self.model(request.model)
+            return await tokenize(request, model, self.max_model_len, self._options)
 
     async def Detokenize(
         self, request: inference_pb2.DetokenizeRequest, context: Any
     ) -> inference_pb2.DetokenizeResponse:
         async with errors_as_status(context):
-            model, _ = self.served(request.model)
-            return await detokenize(request, model)
+            return await detokenize(request, self.model(request.model))
 
     async def GetModelInfo(
         self, request: inference_pb2.GetModelInfoRequest, context: Any
     ) -> inference_pb2.ModelInfo:
         info = inference_pb2.ModelInfo()
         async with errors_as_status(context):
-            model, limit = self.served()
-            info.CopyFrom(model.info)
+            info.CopyFrom(self.model().info)
             info.aliases[:] = self._registry.names[1:]
-            info.max_model_len = limit
+            info.max_model_len = self.max_model_len
         return info
 
     async def GetClusterInfo(
         self, request: inference_pb2.GetClusterInfoRequest, context: Any
     ) -> inference_pb2.ClusterInfo:
-        directory = self._connections.directory
-        workers = sorted(
-            self._connections.workers.values(),
-            key=lambda worker: (worker.role != "prefill", worker.id),
-        )
-        return inference_pb2.ClusterInfo(
-            redis="none" if directory is None else "connected" if directory.connected else "down",
-            workers=await asyncio.gather(*(worker.status() for worker in workers)),
-            requests=self._connections.counts(),
-            mixed_arithmetic=self._registry.served_pool.has_mixed_arithmetic,
-        )
+        return await cluster_info(self._connections)
 
 
 def _tenant(context: Any) -> str:
-    """Stands for the caller's API key, if it has one. The key must not travel to workers.
+    """Returns a hash of the caller's API key, if it has one. The key must not travel to workers.
 
     Any key that is presented counts, since a gateway may check keys that this router does not.
     """
     authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
-    key = authorization.partition(" ")[2].strip()
-    return short_hash(key) if key else ""
+    api_key = authorization.partition(" ")[2].strip()
+    return short_hash(api_key) if api_key else ""

@@ -1,53 +1,53 @@
-"""Runs an admitted request: all of its choices, onto one stream."""
+"""Runs all choices of a checked request, and writes their responses to the client's stream."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.frontend.input_processor import Admitted, off_the_loop
+from kvrelay.services.router.frontend import text_queues
+from kvrelay.services.router.frontend.checked_request import CheckedRequest
 from kvrelay.services.router.frontend.output_processor import OutputProcessor
-from kvrelay.services.router.grpc.readers import Response, Send
+from kvrelay.services.router.grpc.readers import Response, Send, SlowReaders
 from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.choice import Choice, Event
-from kvrelay.services.router.workers.connections import WorkerConnections
+from kvrelay.services.router.workers.transport import ChoiceDispatcher
 from kvrelay.services.telemetry.monitor import Call
 
-Admit = Callable[[], Awaitable[tuple[Admitted, ParentRequest]]]
+CheckAgain = Callable[[], Awaitable[tuple[CheckedRequest, ParentRequest]]]
 
 _ABORT = inference_pb2.FINISH_REASON_ABORT
 _MAX_CHOICES_IN_FLIGHT = 128  # One batch of prompts must not fill every queue.
-_MAX_MESSAGE_TOKENS = 256
-# A stream gets a message a token. Once it is this far behind, larger ones let it catch up.
-_BEHIND_TOKENS = 8
-_NO_TOKEN = (
-    "No token could be drawn. Most likely the structured output, allowed_token_ids or bad_words "
-    "allow none here, or the grammar is too complex. Else the model's logits are NaN."
-)
+_MAX_RESPONSE_TOKENS = 256
+# A stream gets a response for each token. Once it is this far behind, larger ones let it catch up.
+_CATCH_UP_TOKENS = 8
 
 
 class RequestStream:
+    """One client's request, from its first submission to its last response."""
+
     def __init__(
-        self, admitted: Admitted, parent: ParentRequest, connections: WorkerConnections, call: Call
+        self,
+        request: CheckedRequest,
+        parent: ParentRequest,
+        dispatcher: ChoiceDispatcher,
+        slow_readers: SlowReaders,
+        call: Call,
     ) -> None:
-        self.id = admitted.given.request_id or admitted.prompts[0].request.id
-        self._choice_count = admitted.n * len(admitted.prompts)
-        self.open_choices = self._choice_count
-        call.request_id = self.id
-        call.unfinished = self.open_choices
-        self._admitted = admitted
+        self.id = request.id
+        self.open_choices = request.choice_count
+        self._request = request
         self._parent = parent
+        self._dispatcher = dispatcher
+        self._slow_readers = slow_readers
         self._call = call
-        self._dispatcher = connections.dispatcher
-        self._readers = connections.readers
-        # Workers share their batch between requests by this id. A client's own could repeat.
-        self._parent_id = secrets.token_hex(12) if self.open_choices > 1 else ""
         self._in_flight: set[Choice] = set()
         self._choice_ended = asyncio.Event()
         self._aborted = False
+        call.request_id = self.id
+        call.unfinished = self.open_choices
 
     def abort(self) -> None:
         self._aborted = True
@@ -56,16 +56,19 @@ class RequestStream:
             self._dispatcher.finish(choice)
             choice.events.put_nowait(_ABORT)
 
-    async def run(self, send: Send, admit_again: Admit) -> None:
-        """The failure of one choice ends them all."""
+    async def run(self, send: Send, check_again: CheckAgain) -> None:
+        """Returns when every choice has ended. The failure of one choice ends them all.
+
+        `check_again` is called if the model's settings change before the first token.
+        """
         try:
-            async with self._readers.watch(send, self._unread_tokens) as watched:
+            async with self._slow_readers.watch(send, self._unread_tokens) as watched_send:
                 while True:
                     try:
-                        return await self._run_choices(watched)
+                        return await self._run_choices(watched_send)
                     except OutdatedRequestError:  # Nothing has been sent to the client yet.
                         self._call.timelines.clear()
-                        self._admitted, self._parent = await admit_again()
+                        self._request, self._parent = await check_again()
         except errors.OverloadedError:
             self._dispatcher.counts.refused += 1
             raise
@@ -74,85 +77,66 @@ class RequestStream:
         return sum(choice.events.qsize() for choice in self._in_flight)
 
     async def _run_choices(self, send: Send) -> None:
-        if self._choice_count == 1:
-            return await self._run_choice(0, send, start_siblings=lambda: None)
-        n = self._admitted.n
-        turn = asyncio.Lock()
+        """Starts each prompt's first choice at once, and its siblings after its first token.
 
-        async def send_in_turn(response: Response) -> None:
-            async with turn:
+        The siblings then find the prompt in the prefix cache, instead of each computing it.
+        """
+        if self._request.choice_count == 1:
+            return await self._run_choice(0, send)
+        n = self._request.n
+        send_lock = asyncio.Lock()  # A gRPC call allows only one write at a time.
+
+        async def locked_send(response: Response) -> None:
+            async with send_lock:
                 await send(response)
 
-        def start_siblings(first: int) -> None:
-            for index in range(first + 1, first + n):
-                tasks.create_task(self._run_choice(index, send_in_turn, lambda: None))
+        def start_siblings(first_index: int) -> None:
+            for index in range(first_index + 1, first_index + n):
+                tasks.create_task(self._run_choice(index, locked_send))
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for first in range(0, self._choice_count, n):
-                    siblings = partial(start_siblings, first)
-                    tasks.create_task(self._run_choice(first, send_in_turn, siblings))
+                for first_index in range(0, self._request.choice_count, n):
+                    on_started = partial(start_siblings, first_index)
+                    tasks.create_task(self._run_choice(first_index, locked_send, on_started))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _run_choice(self, index: int, send: Send, start_siblings: Callable[[], None]) -> None:
-        admitted = self._admitted
-        prompt = admitted.prompts[index // admitted.n]
-        reply = OutputProcessor(admitted, prompt)
-        name = admitted.given.model or admitted.model.info.name
-        response = Response(request_id=self.id, index=index, model=name)
-        choice = await self._submit(prompt.request, sibling=index % admitted.n)
-        try:
-            event = await _next_event(choice)
-            start_siblings()  # They wait until now, so that they find the prompt in the cache.
-            if isinstance(event, generation_pb2.Output):
-                describe = partial(reply.describe_prompt, event.token, response)
-                await off_the_loop(describe, event.ByteSize())
-            gathering = few = admitted.given.few_messages
-            while True:
-                if isinstance(event, generation_pb2.Output):
-                    reply.add(event, response)
-                else:
-                    reply.end(event, response)
-                if response.finish_reason or choice is None:
-                    break
-                waiting = choice.events.qsize()
-                gathering = few or waiting >= (1 if gathering else _BEHIND_TOKENS)
-                if not gathering or len(response.token_ids) >= _MAX_MESSAGE_TOKENS:
-                    reply.count(response)
-                    await send(response)
-                    response = Response(request_id=self.id, index=index)
-                try:
-                    event = await _next_event(choice)
-                except Exception:
-                    if response.token_ids and not few:  # a stream gets all that came before
-                        reply.count(response)
-                        await send(response)
-                    raise
-        finally:
-            if choice:
+    async def _run_choice(
+        self, index: int, send: Send, on_started: Callable[[], None] = lambda: None
+    ) -> None:
+        writer = _ChoiceWriter(self.id, self._request, index, send)
+        choice = await self._submit(index)
+        if choice is None:
+            on_started()  # The siblings have to report the abort too.
+            writer.add(_ABORT)
+        else:
+            try:
+                first_event = await choice.next_event()
+                on_started()
+                await writer.write_until_finished(choice, first_event)
+            finally:
                 self._in_flight.remove(choice)
                 self._dispatcher.finish(choice)
                 self._choice_ended.set()
-        self.open_choices -= 1
-        if response.finish_reason != _ABORT:
-            self._call.unfinished -= 1
-        if choice and admitted.given.return_timeline:
-            response.timeline.extend(choice.timeline.describe())
-        reply.count(response)
-        await send(response)
 
-    async def _submit(self, first: generation_pb2.Request, sibling: int) -> Choice | None:
-        """Returns None if the request has been aborted."""
+        # The books are closed before the last response, on which the client may act at once.
+        self.open_choices -= 1
+        if writer.response.finish_reason != _ABORT:
+            self._call.unfinished -= 1
+        if choice and self._request.output.return_timeline:
+            writer.response.timeline.extend(choice.timeline.describe())
+        await writer.flush()
+
+    async def _submit(self, index: int) -> Choice | None:
+        """Waits until the dispatcher takes the choice. Returns None if the request is aborted."""
         while not self._aborted:
             if len(self._in_flight) < _MAX_CHOICES_IN_FLIGHT:
-                message = _sibling(first, sibling) if sibling else first
-                message.parent_id = self._parent_id
-                choice = Choice(message, self._parent)
+                choice = Choice(self._request, index, self._parent)
                 try:
                     self._dispatcher.submit(choice)
                 except errors.OverloadedError:
-                    if not self._in_flight:  # Otherwise its own choices will make room.
+                    if not self._in_flight:  # Otherwise this request's own choices will make room.
                         raise
                 else:
                     self._in_flight.add(choice)
@@ -163,22 +147,46 @@ class RequestStream:
         return None
 
 
-def _sibling(first: generation_pb2.Request, number: int) -> generation_pb2.Request:
-    request = generation_pb2.Request()
-    request.CopyFrom(first)
-    request.id = secrets.token_hex(12)
-    request.sampling.seed = (first.sampling.seed + number + 2**63) % 2**64 - 2**63
-    return request
+class _ChoiceWriter:
+    """Collects one choice's output in a response, and decides when to send it."""
 
+    def __init__(self, request_id: str, request: CheckedRequest, index: int, send: Send) -> None:
+        self.response = Response(request_id=request_id, index=index, model=request.model_name)
+        self._request_id = request_id
+        self._index = index
+        self._send = send
+        self._is_streamed = request.output.is_streamed
+        self._processor = OutputProcessor(request, index)
 
-async def _next_event(choice: Choice | None) -> Event:
-    if choice is None:
-        return _ABORT
-    event = await choice.events.get()
-    if isinstance(event, Exception):
-        raise event
-    if isinstance(event, generation_pb2.Output) and event.error:
-        if event.no_token and choice.message.HasField("constraint"):
-            raise errors.RequestError(_NO_TOKEN)
-        raise (errors.UnavailableError if event.may_pass else errors.ModelError)(event.error)
-    return event
+    async def write_until_finished(self, choice: Choice, event: Event) -> None:
+        """Sends every response but the last, which is left in `response`."""
+        if isinstance(event, generation_pb2.Output):
+            add_prompt = partial(self._processor.add_prompt, event.token, self.response)
+            await text_queues.run_without_refusal(add_prompt, event.ByteSize())
+        is_catching_up = False
+        while True:
+            self.add(event)
+            if self.response.finish_reason:
+                return
+            backlog = choice.events.qsize()
+            is_catching_up = backlog > 0 if is_catching_up else backlog >= _CATCH_UP_TOKENS
+            sends_each_token = self._is_streamed and not is_catching_up
+            if sends_each_token or len(self.response.token_ids) >= _MAX_RESPONSE_TOKENS:
+                await self.flush()
+            try:
+                event = await choice.next_event()
+            except Exception:
+                if self._is_streamed and self.response.token_ids:
+                    await self.flush()  # A stream gets every token that came before the error.
+                raise
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, generation_pb2.Output):
+            self._processor.add_output(event, self.response)
+        else:
+            self._processor.finish(event, self.response)
+
+    async def flush(self) -> None:
+        self._processor.set_usage(self.response)
+        await self._send(self.response)
+        self.response = Response(request_id=self._request_id, index=self._index)

@@ -1,4 +1,4 @@
-"""Failures as gRPC statuses."""
+"""Turns kvrelay's errors into gRPC statuses."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,33 +18,35 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.ModelError: grpc.StatusCode.INTERNAL,
 }
-_MAX_DETAIL_CHARS = 600  # a status travels in a header, and may quote the request
+_MAX_DETAIL_CHARS = 600  # A status travels in a header, and its text may quote the request.
 
 
 @asynccontextmanager
 async def errors_as_status(context: Any) -> AsyncIterator[None]:
+    """Ends the call with the matching status if its block raises one of kvrelay's errors."""
     try:
         yield
     except tuple(_STATUSES) as error:
-        trailers = {
-            "retry-after": getattr(error, "retry_after_s", None),
-            "error-param": getattr(error, "param", None),
-            "error-code": "model_not_found"
-            if isinstance(error, errors.UnknownModelError)
-            else getattr(error, "code", None),
-        }
+        details = str(error)[:_MAX_DETAIL_CHARS].encode(errors="replace").decode()
         try:
-            await context.abort(
-                _STATUSES[type(error)],
-                str(error)[:_MAX_DETAIL_CHARS].encode(errors="replace").decode(),
-                tuple((name, str(value)) for name, value in trailers.items() if value is not None),
-            )
+            await context.abort(_STATUSES[type(error)], details, _trailers(error))
         except grpc.aio.AbortError as aborted:
             asyncio.get_running_loop().call_soon(_release_request, aborted)
             raise
 
 
+def _trailers(error: Exception) -> tuple[tuple[str, str], ...]:
+    """Returns the metadata from which a gateway builds its HTTP error."""
+    is_unknown_model = isinstance(error, errors.UnknownModelError)
+    trailers = {
+        "retry-after": getattr(error, "retry_after_s", None),
+        "error-param": getattr(error, "param", None),
+        "error-code": "model_not_found" if is_unknown_model else getattr(error, "code", None),
+    }
+    return tuple((name, str(value)) for name, value in trailers.items() if value is not None)
+
+
 def _release_request(aborted: BaseException) -> None:
-    """gRPC keeps this error in a reference cycle, and its frames hold the whole request."""
+    """Drops the error's frames, which hold the whole request. gRPC keeps the error in a cycle."""
     aborted.__traceback__ = None
     aborted.__context__ = None

@@ -1,8 +1,10 @@
-"""Sends a request to its workers, follows it until it ends, and moves it when they fail.
+"""Sends a request to its workers, follows it until it ends, and migrates it when they fail.
 
-Decode hears first. Prefill is told only once decode expects the handoff, so a reservation can
-never overtake its request. Every failure has one cure: cancel the attempt, and make another from
-the tokens that have been delivered.
+The decode worker gets a request first. The prefill worker gets it only once the decode worker is
+ready for the handoff, so a reservation of pages can never arrive before its request.
+
+Every failure is handled in the same way: the attempt is cancelled, and a new one starts from the
+tokens that have been delivered.
 """
 
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from kvrelay.config.faults import RoutingOptions
+from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.request import Finish
 from kvrelay.errors import DeadlineError, OverloadedError, UnavailableError
 from kvrelay.services.router.routing.placement import Placer
@@ -18,8 +21,9 @@ from kvrelay.services.router.routing.requests import Attempt, ParentRequest, Req
 from kvrelay.services.router.routing.worker_state import ModelPool, WorkerState, WorkerT
 
 _MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prompt.
-# Requests that have lost this many workers start again one at a time, each until it has yielded a
-# few tokens. So one that kills workers is found out, and does not take its neighbours with it.
+# A request that has lost this many workers is a suspect. Suspects are isolated: they start again
+# one at a time, each until it has had a few tokens. If the isolated request's worker dies, only
+# that request is blamed. So a request that kills workers fails without its neighbours failing too.
 _SUSPECT_LOSSES = 2
 _ISOLATION_TOKENS = 8
 _MODEL_CHANGED = (
@@ -31,11 +35,11 @@ _RequestT = TypeVar("_RequestT", contravariant=True)
 
 
 class OutdatedRequestError(Exception):
-    """The model or its settings changed before the first token, so admit the request again."""
+    """The model or its settings changed before the first token, so check the request again."""
 
 
 class Transport(Protocol[WorkerT, _RequestT]):
-    """The dispatcher's way out. None of these may call back into it."""
+    """Carries out the dispatcher's decisions. No method may call back into the dispatcher."""
 
     def submit_to_decode(self, request: _RequestT, attempt: Attempt[WorkerT]) -> None: ...
 
@@ -46,11 +50,13 @@ class Transport(Protocol[WorkerT, _RequestT]):
     def fail(self, request: _RequestT, error: Exception) -> None: ...
 
     def end_at_length(self, request: _RequestT) -> None:
-        """The reply ends with no further token, because no worker that is left has room for one."""
+        """Ends the reply without a further token, because no worker has room for one."""
 
 
 @dataclass
 class Counts:
+    """What has happened to requests since the router started."""
+
     migrations: int = 0
     prefill_retries: int = 0
     refused: int = 0  # The caller counts these, because it may submit a refused choice again.
@@ -58,35 +64,45 @@ class Counts:
 
 
 class Dispatcher(Generic[WorkerT, RequestT]):
+    """Is told about requests, workers and time, and answers through its transport."""
+
     def __init__(
         self,
-        registry: WorkerRegistry[WorkerT],
-        placer: Placer,
         transport: Transport[WorkerT, RequestT],
         options: RoutingOptions,
+        *,
+        directory_index: BlockIndex,
+        has_listed_workers: bool,
     ) -> None:
-        self.registry = registry
+        self.registry = WorkerRegistry[WorkerT](
+            options.recovery_timeout, has_listed_workers=has_listed_workers
+        )
+        self.placer = Placer(
+            directory_index,
+            always_disaggregate=options.disaggregate == "always",
+            round_robin=options.placement == "round-robin",
+        )
         self.counts = Counts()
         self.now_s = 0.0
-        self.open: dict[RequestT, None] = {}  # The oldest comes first.
-        self.queued: set[RequestT] = set()  # These have had no token yet.
-        self._placer = placer
+        self.open: dict[RequestT, None] = {}  # an ordered set, with the oldest first
+        self.queued: set[RequestT] = set()  # the open requests that have had no token yet
         self._transport = transport
         self._options = options
         self._by_attempt: dict[str, RequestT] = {}
-        self._unplaced_since_s: dict[RequestT, float] = {}
-        self._isolated: RequestT | None = None
+        self._unplaced_since_s: dict[RequestT, float] = {}  # the open requests with no attempt
+        self._isolated: RequestT | None = None  # the suspect whose turn it is
 
     # What clients do.
 
     def submit(self, request: RequestT) -> None:
-        decoders = max(1, len(self.registry.served_pool.decoders))
-        if len(self.queued) >= self._options.max_queued_requests * decoders:
+        """Starts a request, or keeps it until a worker can take it."""
+        decoder_count = max(1, len(self.registry.served_pool.decoders))
+        if len(self.queued) >= self._options.max_queued_requests * decoder_count:
             raise OverloadedError(
                 f"{len(self.queued)} requests are waiting already, which is this server's limit "
                 "(--max-queued-requests). Try again shortly."
             )
-        request.parent.advanced_at_s = self.now_s
+        request.parent.last_progress_s = self.now_s
         request.parent.choices[request] = None
         self.open[request] = None
         self.queued.add(request)
@@ -104,16 +120,18 @@ class Dispatcher(Generic[WorkerT, RequestT]):
     # What workers report about an attempt.
 
     def request_of(self, attempt_id: str) -> RequestT | None:
-        """Returns None if the attempt is over, and what is said about it must be ignored."""
+        """Returns None if the attempt is over, in which case reports about it are to be ignored."""
         return self._by_attempt.get(attempt_id)
 
-    def on_expecting(self, request: RequestT) -> None:
+    def on_decode_ready(self, request: RequestT) -> None:
+        """Starts the prefill, now that the decode worker expects the handoff."""
         attempt = _attempt_of(request)
         if attempt.prefill:
-            attempt.prefill_was_told = True
+            attempt.was_sent_to_prefill = True
             self._transport.submit_to_prefill(request, attempt)
 
     def on_prefill_released(self, request: RequestT) -> None:
+        """Notes that the prefill worker's part is done, or is not needed."""
         _end_prefill(_attempt_of(request))
 
     def on_handoff_failed(self, request: RequestT) -> None:
@@ -121,7 +139,10 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._place(request)
 
     def on_no_room(self, request: RequestT) -> bool:
-        """Moves a request that quarantine has shut out. Returns False if it has to fail instead."""
+        """Migrates a request for which quarantined pages have left no room.
+
+        Returns False if this worker has had no room for it before. The request must then fail.
+        """
         worker_id = _attempt_of(request).decode.id
         if worker_id in request.failed_on:
             return False
@@ -131,16 +152,17 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         return True
 
     def on_token(self, request: RequestT, token: int, finish: Finish | None) -> Finish | None:
-        """Returns the finish that the client should see with this token."""
+        """Records a token, and returns the finish that the client should see with it."""
         attempt = _attempt_of(request)
         attempt.new_tokens += 1
         request.tokens.append(token)
-        request.parent.advanced_at_s = self.now_s
+        request.parent.last_progress_s = self.now_s
         if attempt.new_tokens == 1:
             self._note_first_token(request, attempt)
-        if attempt.new_tokens == 1 or finish:  # Decode now holds the prompt, or the whole turn.
+        if attempt.new_tokens == 1 or finish:
+            # The decode worker has now cached the prompt, or the whole turn.
             block_hashes = request.block_hashes(len(request.tokens) - 1)
-            self._placer.recent.note(attempt.decode, block_hashes, self.now_s)
+            self.placer.recent.add(attempt.decode, block_hashes, self.now_s)
 
         if finish is Finish.LENGTH and self._has_outgrown_its_worker(request):
             self._migrate(request)
@@ -160,19 +182,19 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self.on_workers_changed()
 
     def on_workers_changed(self) -> None:
-        """Call this when a worker begins to drain, falls silent, or speaks again."""
+        """Reacts to a worker that has begun to drain, fallen silent, or sent a heartbeat again."""
         self._review_workers()
         self._place_waiting()
 
     def on_worker_lost(self, worker: WorkerT, reason: str) -> int:
-        """Returns how many requests it had."""
+        """Migrates or fails the worker's requests, and returns how many there were."""
         self.registry.remove(worker)
-        self._placer.recent.forget(worker.id)
+        self.placer.recent.forget(worker.id)
         affected = [request for request in self.open if _runs_on(request, worker)]
         for request in self._suspects(worker, affected):
-            request.losses += 1
+            request.blamed_losses += 1
         for request in affected:
-            if request.losses > self._options.max_migrations:
+            if request.blamed_losses > self._options.max_migrations:
                 message = (
                     f"{worker.id} was lost while it served this request ({reason}), and "
                     f"--max-migrations is {self._options.max_migrations}."
@@ -186,6 +208,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         return len(affected)
 
     def tick(self, now_s: float) -> None:
+        """Sets the clock, fails overdue requests, and tries again to place those that wait."""
         self.now_s = now_s
         for request in list(self.open):
             if reason := self._why_overdue(request):
@@ -205,62 +228,64 @@ class Dispatcher(Generic[WorkerT, RequestT]):
 
     def _place_waiting(self) -> None:
         for request in list(self._unplaced_since_s):
-            if request in self._unplaced_since_s:  # A sibling's turn may have ended it.
+            if request in self._unplaced_since_s:  # Placing a sibling may have ended it.
                 self._place(request)
 
     def _place(self, request: RequestT) -> None:
         parent = request.parent
         if parent.is_outdated or self._should_check_again(parent):
-            self._send_back(parent)
+            self._fail_as_outdated(parent)
             return
         pool = self.registry.pool(parent.identity)
-        decoders = _decoders_with_room(request, pool)
+        decoders = _with_room(request, pool.decoders)
         if parent.has_begun and not pool.decoders and self._is_replaced(parent):
             # No worker will come for the earlier model, so those that drain are its last chance.
-            length = len(request.tokens)
-            decoders = [w for w in pool.workers if w.role == "decode" and length < w.max_tokens]
+            draining = [worker for worker in pool.workers if worker.role == "decode"]
+            decoders = _with_room(request, draining)
         if not decoders:
             self._wait_or_give_up(request, pool)
             return
-        is_suspect = request.losses >= _SUSPECT_LOSSES
-        if is_suspect and self._isolated:
-            self._unplaced_since_s[request] = self.now_s  # It waits for its turn, not for a worker.
-            return
-        if is_suspect:
+        if request.blamed_losses >= _SUSPECT_LOSSES:
+            if self._isolated:
+                # It waits for its turn and not for a worker, so the recovery timeout starts over.
+                self._unplaced_since_s[request] = self.now_s
+                return
             self._isolated = request
         del self._unplaced_since_s[request]
         self._start_attempt(request, pool, decoders)
 
     def _is_replaced(self, parent: ParentRequest) -> bool:
-        """Whether another model is now served than the one for which this request was admitted."""
+        """Returns whether the request was checked for a model that is no longer served."""
         return self.registry.identity not in (None, parent.identity)
 
     def _should_check_again(self, parent: ParentRequest) -> bool:
-        """Whether newer workers now stand for the model that this request asked for."""
-        leader = None if parent.has_begun else self.registry.find(parent.name)
+        """Returns whether the request has not begun, and its model has new settings or weights."""
+        leader = None if parent.has_begun else self.registry.find(parent.model_name)
         if leader is None:
             return False
         if leader.identity == parent.identity:
             return leader.settings != parent.settings
         return leader.settings.shares_a_name(parent.settings)
 
-    def _send_back(self, parent: ParentRequest) -> None:
+    def _fail_as_outdated(self, parent: ParentRequest) -> None:
         """Ends all choices at once, so that none can begin under the old settings."""
         parent.is_outdated = True
         for choice in list(parent.choices):
             self._fail(choice, OutdatedRequestError())
 
     def _wait_or_give_up(self, request: RequestT, pool: ModelPool[WorkerT]) -> None:
+        """Decides about a request for which no decode worker has room."""
         timeout_s = self._options.recovery_timeout
-        has_waited_out = self.now_s - self._unplaced_since_s[request] >= timeout_s
-        has_filled_every_pool = bool(pool.decoders and request.reply_length)
-        # A client that asked for more tokens than the pools now hold waits for a larger one first.
-        if has_filled_every_pool and (has_waited_out or not request.parent.has_max_tokens):
-            self.finish(request)
-            self._transport.end_at_length(request)
-        elif self._is_replaced(request.parent) and not has_filled_every_pool:
+        has_timed_out = self.now_s - self._unplaced_since_s[request] >= timeout_s
+        has_filled_every_worker = bool(pool.decoders and request.reply_length)
+        if has_filled_every_worker:
+            # A client that asked for a number of tokens waits for a larger worker first.
+            if has_timed_out or not request.parent.has_max_tokens:
+                self.finish(request)
+                self._transport.end_at_length(request)
+        elif self._is_replaced(request.parent):
             self._fail(request, UnavailableError(_MODEL_CHANGED))
-        elif has_waited_out:
+        elif has_timed_out:
             lacking = "has room for this prompt" if pool.decoders else "is left for this request"
             message = (
                 f"No decode worker {lacking}, and none came within {timeout_s:g} s "
@@ -272,12 +297,12 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self, request: RequestT, pool: ModelPool[WorkerT], decoders: Sequence[WorkerT]
     ) -> None:
         length = len(request.tokens)
-        decision = self._placer.place(
-            length,
-            request.block_hashes(length),
-            _preferred_decoders(request, decoders),
-            _usable_prefillers(request, pool),
-            self.now_s,
+        decision = self.placer.place(
+            prompt_length=length,
+            block_hashes=request.block_hashes(length),
+            decoders=_preferred_decoders(request, decoders),
+            prefillers=_usable_prefillers(request, pool),
+            now_s=self.now_s,
         )
         decode = decision.decode
         attempt = Attempt(
@@ -307,11 +332,11 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         request.arithmetic = request.arithmetic or attempt.decode.arithmetic
 
     def _has_outgrown_its_worker(self, request: RequestT) -> bool:
-        """Whether it has only filled its worker's pool, and should go on in a larger one."""
+        """Returns whether the reply has only filled its worker, and should move to a larger one."""
         if request.reply_length == request.max_tokens:
             return False
         pool = self.registry.pool(request.parent.identity)
-        return request.parent.has_max_tokens or bool(_decoders_with_room(request, pool))
+        return request.parent.has_max_tokens or bool(_with_room(request, pool.decoders))
 
     def _suspects(self, lost: WorkerT, affected: Sequence[RequestT]) -> Sequence[RequestT]:
         """Returns the requests that may have caused this loss."""
@@ -335,9 +360,10 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._unplaced_since_s[request] = self.now_s
 
     def _why_overdue(self, request: RequestT) -> str:
+        """Returns the error message if a timeout has run out, and otherwise an empty string."""
         queue_timeout_s = self._options.queue_timeout
         request_timeout_s = self._options.request_timeout
-        if self.now_s - request.parent.advanced_at_s > queue_timeout_s:
+        if self.now_s - request.parent.last_progress_s > queue_timeout_s:
             return f"No token came for {queue_timeout_s:g} s (--queue-timeout)."
         if request_timeout_s and self.now_s - request.parent.arrived_at_s > request_timeout_s:
             return f"The request took over {request_timeout_s:g} s (--request-timeout)."
@@ -348,7 +374,8 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._transport.fail(request, error)
 
     def _end_attempt(self, request: RequestT, *, cancel: bool) -> None:
-        if (attempt := request.attempt) is None:
+        attempt = request.attempt
+        if attempt is None:
             return
         request.attempt = None
         del self._by_attempt[attempt.id]
@@ -357,7 +384,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         attempt.decode.load -= 1
         if cancel:
             self._transport.cancel(attempt.decode, attempt.id)
-            if attempt.prefill and attempt.prefill_was_told:
+            if attempt.prefill and attempt.was_sent_to_prefill:
                 self._transport.cancel(attempt.prefill, attempt.id)
         _end_prefill(attempt)
 
@@ -378,31 +405,38 @@ def _end_prefill(attempt: Attempt[WorkerT]) -> None:
         attempt.prefill = None
 
 
-def _decoders_with_room(request: RequestT, pool: ModelPool[WorkerT]) -> list[WorkerT]:
-    """Returns the decode workers that can hold the request and at least one more token."""
+def _with_room(request: RequestT, workers: Sequence[WorkerT]) -> list[WorkerT]:
+    """Returns the workers that can hold the request's tokens and at least one more."""
     length = len(request.tokens)
-    return [worker for worker in pool.decoders if length < worker.max_tokens]
+    return [worker for worker in workers if length < worker.max_tokens]
 
 
 def _preferred_decoders(request: RequestT, decoders: Sequence[WorkerT]) -> Sequence[WorkerT]:
-    """Narrows the choice by each preference in turn, but never down to nobody."""
+    """Applies each preference in turn, and skips any that would leave no worker."""
     decoders = _not_silent(decoders)
     if request.failed_on:
-        decoders = [worker for worker in decoders if worker.id not in request.failed_on] or decoders
+        untried = [worker for worker in decoders if worker.id not in request.failed_on]
+        decoders = untried or decoders
     if request.arithmetic:
-        decoders = [w for w in decoders if w.arithmetic == request.arithmetic] or decoders
+        alike = [worker for worker in decoders if worker.arithmetic == request.arithmetic]
+        decoders = alike or decoders
 
-    # A pool that the reply might outgrow could cost a move, so it must be less busy than the rest.
+    # A worker that the reply might outgrow could cost a migration. So it is kept only if it is
+    # less busy than every worker that can hold the whole reply.
     full_length = request.prompt_length + request.max_tokens
-    roomy = [worker for worker in decoders if full_length <= worker.max_tokens]
-    if len(roomy) in (0, len(decoders)):
+    large_enough = [worker for worker in decoders if full_length <= worker.max_tokens]
+    if len(large_enough) in (0, len(decoders)):
         return decoders
-    least_load = min(worker.total_load for worker in roomy)
-    return [w for w in decoders if full_length <= w.max_tokens or w.total_load < least_load]
+    least_load = min(worker.total_load for worker in large_enough)
+    return [
+        worker
+        for worker in decoders
+        if full_length <= worker.max_tokens or worker.total_load < least_load
+    ]
 
 
 def _not_silent(workers: Sequence[WorkerT]) -> Sequence[WorkerT]:
-    """A silent worker gets a request only if there is no other."""
+    """Leaves out the silent workers, unless there are no others."""
     return [worker for worker in workers if not worker.silent] or workers
 
 

@@ -1,134 +1,158 @@
-"""Chooses a request's workers by predicted cost, which is counted in prompt tokens."""
+"""Chooses a request's workers by predicted cost, which is counted in prompt tokens.
+
+A worker's cost is its load, less the part of the prompt that it already has in its prefix cache.
+"""
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic
 
 from kvrelay.directory.index import BlockIndex
 from kvrelay.graph.cache_specs import PAGE_TOKENS
+from kvrelay.services.router.routing.worker_state import WorkerState, WorkerT
 
-_STREAM_COST = 256  # what one more open stream on a decode worker is worth avoiding
-# A token that is computed again costs more than one that is waited for: it also delays everybody
-# behind it, and pushes another out of the cache.
-_MISS_COST = 8
-_SMALL_HIT_SHARE = 8  # a hit of less than a prompt's eighth decides nothing
-_SHORT_PREFILL_TOKENS = 128  # so few that decode's streams hardly feel them
-
-
-@dataclass(eq=False)
-class Candidate:
-    """Load is open requests on a decode worker, and tokens to compute on a prefill worker."""
-
-    id: str
-    max_tokens: int
-    cache_pages: int
-    load: int = 0  # from this router
-    other_load: int = 0  # from the others, as the directory has it
-    last_chosen: int = 0  # breaks ties, so that equal workers take turns
-    arithmetic: str = ""  # Workers of one model give the same bits only if this is equal.
-
-    @property
-    def total_load(self) -> int:
-        return self.load + self.other_load
+# A cache hit on less than an eighth of a prompt is ignored. Otherwise a short opening that all
+# prompts share would send every one of them to the first worker that cached it.
+_SMALL_HIT_DIVISOR = 8
+_SHORT_PREFILL_TOKENS = 128  # A decode worker's streams hardly notice a prefill this short.
 
 
-WorkerT = TypeVar("WorkerT", bound=Candidate)
+@dataclass(frozen=True)
+class _Costs:
+    """What the workers of one role are compared by."""
+
+    per_load: int
+    per_uncached_token: int
+
+
+_DECODE_COSTS = _Costs(per_load=256, per_uncached_token=1)  # Its load is in open requests.
+# Computing a token again costs more than waiting for one: it also delays every request behind it,
+# and pushes another token out of the cache.
+_PREFILL_COSTS = _Costs(per_load=1, per_uncached_token=8)
 
 
 @dataclass(frozen=True)
 class RoutingDecision(Generic[WorkerT]):
+    """The workers for one attempt.
+
+    Only the decode worker knows for certain what it has cached, so it has the last word. It does
+    without the prefill worker if it lacks no more than `max_local_prefill` tokens of the prompt.
+    """
+
     decode: WorkerT
     prefill: WorkerT | None = None
-    prefill_tokens: int = 0  # what prefill is expected to compute
-    max_local_prefill: int = 0  # decode computes the prompt itself if it lacks no more than this
+    prefill_tokens: int = 0  # how many the prefill worker is expected to compute
+    max_local_prefill: int = 0
 
 
 class Placer:
-    def __init__(self, listed: BlockIndex, *, always_disaggregate: bool, round_robin: bool) -> None:
+    """Picks the cheapest worker of each role, among those that the dispatcher offers."""
+
+    def __init__(
+        self, directory_index: BlockIndex, *, always_disaggregate: bool, round_robin: bool
+    ) -> None:
         self.recent = RecentPlacements()
-        self._listed = listed
-        self._always_disaggregate, self._round_robin = always_disaggregate, round_robin
+        self._directory_index = directory_index
+        self._always_disaggregate = always_disaggregate
+        self._round_robin = round_robin
         self._turns = itertools.count(1)
 
     def place(
         self,
-        tokens: int,
+        prompt_length: int,
         block_hashes: Sequence[bytes],
         decoders: Sequence[WorkerT],
         prefillers: Sequence[WorkerT],
         now_s: float,
     ) -> RoutingDecision[WorkerT]:
-        block_hashes = block_hashes[
-            : (tokens - 1) // PAGE_TOKENS
-        ]  # the last token is always computed
-        pages = self._listed.prefix_pages(block_hashes)
-        for worker, count in self.recent.prefix_pages(block_hashes).items():
-            pages[worker] = max(count, pages.get(worker, 0))
-        decode = self._cheapest(decoders, pages, len(block_hashes), _STREAM_COST, PAGE_TOKENS)
+        prompt_pages = (prompt_length - 1) // PAGE_TOKENS  # The last token is always computed.
+        block_hashes = block_hashes[:prompt_pages]
+        cached_pages = self._cached_pages(block_hashes)
+
+        def uncached_tokens(worker: WorkerT) -> int:
+            return prompt_length - PAGE_TOKENS * cached_pages.get(worker.id, 0)
+
+        decode = self._cheapest(decoders, _DECODE_COSTS, cached_pages, prompt_pages)
         decode.last_chosen = next(self._turns)
         if not prefillers:
             return RoutingDecision(decode)
+
         alike = [worker for worker in prefillers if worker.arithmetic == decode.arithmetic]
-        prefillers = alike or prefillers
-        prefill = self._cheapest(prefillers, pages, len(block_hashes), 1, _MISS_COST * PAGE_TOKENS)
-        missing = tokens - PAGE_TOKENS * pages.get(prefill.id, 0)
-        keep = (
-            0 if self._always_disaggregate else _max_local_prefill(tokens, decode, prefill, missing)
-        )
-        if tokens - PAGE_TOKENS * pages.get(decode.id, 0) > keep:
+        prefill = self._cheapest(alike or prefillers, _PREFILL_COSTS, cached_pages, prompt_pages)
+        prefill_tokens = uncached_tokens(prefill)
+        max_local_prefill = 0
+        if not self._always_disaggregate:
+            max_local_prefill = _max_local_prefill(prompt_length, decode, prefill, prefill_tokens)
+        expects_handoff = uncached_tokens(decode) > max_local_prefill
+        if expects_handoff:
             prefill.last_chosen = next(self._turns)
-            self.recent.note(prefill, block_hashes, now_s)
-        return RoutingDecision(decode, prefill, missing, keep)
+            self.recent.add(prefill, block_hashes, now_s)
+        return RoutingDecision(decode, prefill, prefill_tokens, max_local_prefill)
+
+    def _cached_pages(self, block_hashes: Sequence[bytes]) -> dict[str, int]:
+        """Returns how many of the prompt's first pages each worker is believed to have."""
+        pages = self._directory_index.prefix_pages(block_hashes)
+        for worker_id, count in self.recent.prefix_pages(block_hashes).items():
+            pages[worker_id] = max(count, pages.get(worker_id, 0))
+        return pages
 
     def _cheapest(
         self,
         workers: Sequence[WorkerT],
-        pages: Mapping[str, int],
+        costs: _Costs,
+        cached_pages: Mapping[str, int],
         prompt_pages: int,
-        load_cost: int,
-        page_worth: int,
     ) -> WorkerT:
         if self._round_robin:
             return min(workers, key=lambda worker: worker.last_chosen)
-        # Or a short opening that all prompts share would keep them all on the first to hold it.
-        least = prompt_pages // _SMALL_HIT_SHARE
-        best, best_cost = workers[0], None
+        small_hit_pages = prompt_pages // _SMALL_HIT_DIVISOR
+        cost_per_load = costs.per_load
+        saving_per_page = costs.per_uncached_token * PAGE_TOKENS
+        # This loop runs over every worker for every request, so it avoids calls to min and max.
+        best = workers[0]
+        best_cost = math.inf
         for worker in workers:
-            held = pages.get(worker.id, 0)
-            cost = worker.total_load * load_cost
-            cost -= (held if held > least else least) * page_worth
-            if (
-                best_cost is None
-                or cost < best_cost
-                or (cost == best_cost and worker.last_chosen < best.last_chosen)
-            ):
-                best, best_cost = worker, cost
+            hit_pages = cached_pages.get(worker.id, 0)
+            if hit_pages < small_hit_pages:
+                hit_pages = small_hit_pages
+            cost = worker.total_load * cost_per_load - hit_pages * saving_per_page
+            if cost < best_cost or (cost == best_cost and worker.last_chosen < best.last_chosen):
+                best = worker
+                best_cost = cost
         return best
 
 
 def _max_local_prefill(
-    tokens: int, decode: Candidate, prefill: Candidate, prefill_tokens: int
+    prompt_length: int, decode: WorkerState, prefill: WorkerState, prefill_tokens: int
 ) -> int:
-    """Decode keeps a prompt that it mostly holds, if the rest is short or at most half of what
-    prefill would compute. With no stream to stall, it keeps whatever it would finish sooner.
+    """Returns the most tokens that the decode worker should compute instead of the prefill worker.
+
+    A busy decode worker takes a prompt only if it has cached at least half, and the rest is short
+    or at most half of what the prefill worker would compute. An idle one has no stream to stall,
+    so it also takes whatever it would finish sooner.
     """
-    mostly_held = min(tokens // 2, max(_SHORT_PREFILL_TOKENS, prefill_tokens // 2))
+    small_remainder = max(_SHORT_PREFILL_TOKENS, prefill_tokens // 2)
+    limit_when_busy = min(prompt_length // 2, small_remainder)
     if decode.total_load:
-        return mostly_held
-    return max(mostly_held, min(tokens, prefill.total_load + prefill_tokens - 1))
+        return limit_when_busy
+    prefill_backlog = prefill.total_load + prefill_tokens
+    finishes_sooner = min(prompt_length, prefill_backlog - 1)
+    return max(limit_when_busy, finishes_sooner)
 
 
 class RecentPlacements:
-    """What this router has lately given each worker, as far as that worker can keep it.
+    """The pages that this router has lately sent to each worker, up to the size of its cache.
 
-    The directory lags, or there may be none.
+    They stand in for the directory, which lags behind, and which a cluster may not have.
     """
 
     def __init__(self) -> None:
         self._index = BlockIndex()
-        self._placed: dict[str, OrderedDict[bytes, float]] = {}  # the oldest first
+        # For each worker, this holds when each block hash was placed, with the oldest first.
+        self._placed_at_s: dict[str, OrderedDict[bytes, float]] = {}
 
     def __len__(self) -> int:
         return len(self._index)
@@ -136,27 +160,30 @@ class RecentPlacements:
     def prefix_pages(self, block_hashes: Sequence[bytes]) -> dict[str, int]:
         return self._index.prefix_pages(block_hashes)
 
-    def note(self, worker: Candidate, block_hashes: Sequence[bytes], now_s: float) -> None:
+    def add(self, worker: WorkerState, block_hashes: Sequence[bytes], now_s: float) -> None:
         block_hashes = block_hashes[: worker.cache_pages]
-        placed = self._placed.setdefault(worker.id, OrderedDict())
-        for key in reversed(block_hashes):  # so a prefix outlasts its continuations, as in the pool
-            placed[key] = now_s
-            placed.move_to_end(key)
+        placed_at_s = self._placed_at_s.setdefault(worker.id, OrderedDict())
+        # In this order a prefix outlasts its continuations, as it does in the worker's cache.
+        for block_hash in reversed(block_hashes):
+            placed_at_s[block_hash] = now_s
+            placed_at_s.move_to_end(block_hash)
         self._index.add(worker.id, block_hashes)
-        if (excess := len(placed) - worker.cache_pages) > 0:
-            self._drop(worker.id, excess)
+        excess = len(placed_at_s) - worker.cache_pages
+        if excess > 0:
+            self._drop_oldest(worker.id, excess)
 
     def expire(self, before_s: float) -> None:
-        for worker, placed in list(self._placed.items()):
-            old = itertools.takewhile(lambda at_s: at_s < before_s, placed.values())
-            self._drop(worker, sum(1 for _ in old))
-            if not placed:
-                self.forget(worker)
+        for worker_id, placed_at_s in list(self._placed_at_s.items()):
+            expired = itertools.takewhile(lambda at_s: at_s < before_s, placed_at_s.values())
+            self._drop_oldest(worker_id, len(list(expired)))
+            if not placed_at_s:
+                self.forget(worker_id)
 
-    def forget(self, worker: str) -> None:
-        self._placed.pop(worker, None)
-        self._index.forget(worker)
+    def forget(self, worker_id: str) -> None:
+        self._placed_at_s.pop(worker_id, None)
+        self._index.forget(worker_id)
 
-    def _drop(self, worker: str, count: int) -> None:
-        placed = self._placed[worker]
-        self._index.remove(worker, [placed.popitem(last=False)[0] for _ in range(count)])
+    def _drop_oldest(self, worker_id: str, count: int) -> None:
+        placed_at_s = self._placed_at_s[worker_id]
+        oldest = [placed_at_s.popitem(last=False)[0] for _ in range(count)]
+        self._index.remove(worker_id, oldest)

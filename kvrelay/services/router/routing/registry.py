@@ -2,6 +2,9 @@
 
 A router serves one model at a time. The other pools get no new requests, but a reply that began
 in one of them goes on there. docs/faults.md gives the rules from an operator's side.
+
+The served model's decode workers are its leaders. A request is checked under the settings of the
+first leader that offers the name which it asks for.
 """
 
 from collections import defaultdict
@@ -14,18 +17,19 @@ from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, difference
 
 
 class WorkerRegistry(Generic[WorkerT]):
+    """The connected workers, and the model that they serve."""
+
     def __init__(self, recovery_timeout_s: float, *, has_listed_workers: bool) -> None:
-        self.max_model_len = 0  # This is the longest context that the served pool can hold.
+        self.max_model_len = 0  # the longest context that a served decode worker can hold
         self._recovery_timeout_s = recovery_timeout_s
         self._has_listed_workers = has_listed_workers
         self._workers: list[WorkerT] = []
         self._pools: dict[bytes, ModelPool[WorkerT]] = {}
-        # These decode workers define the served model, and the first one that has a name decides
-        # how requests for that name are read. The last of them are kept while a replacement is
-        # awaited, so that requests can be checked and wait for it.
+        # When the last leaders are lost, they stay here while a replacement is awaited. That lets
+        # new requests be checked, and wait for the replacement too.
         self._leaders: list[WorkerT] = []
         self._last_served_at_s = 0.0
-        # The other models that were connected when the served model last lost a decode worker.
+        # These are the other models that were connected when a leader last crashed.
         self._bystanders: set[bytes] = set()
 
     @property
@@ -59,7 +63,7 @@ class WorkerRegistry(Generic[WorkerT]):
         return None
 
     def resolve(self, name: str) -> WorkerT:
-        """Is like `find`, but raises the error that the client should see."""
+        """Returns the same as `find`, or raises the error that the client should see."""
         if leader := self.find(name):
             return leader
         if not self._leaders:
@@ -74,7 +78,7 @@ class WorkerRegistry(Generic[WorkerT]):
     def remove(self, worker: WorkerT) -> None:
         self._workers.remove(worker)
         if worker in self._leaders and not worker.draining:
-            self._bystanders = set(self._candidates()) - {worker.identity}
+            self._bystanders = set(self._eligible_leaders()) - {worker.identity}
 
     def review(self, now_s: float, *, replies_wait: bool) -> None:
         """Brings everything up to date. Call it after any worker has come, gone or changed.
@@ -84,14 +88,15 @@ class WorkerRegistry(Generic[WorkerT]):
         if self.is_serving:
             self._last_served_at_s = now_s
         self._pools = self._sort_into_pools()
-        has_waited_out = now_s - self._last_served_at_s >= self._recovery_timeout_s
-        if has_waited_out and not self.is_serving:
+        has_timed_out = now_s - self._last_served_at_s >= self._recovery_timeout_s
+        if has_timed_out and not self.is_serving:
             self._leaders = []
         self._leaders = self._choose_leaders(replies_wait)
-        if decoders := self.served_pool.decoders:
+        decoders = self.served_pool.decoders
+        if decoders:
             self.max_model_len = max(worker.max_tokens for worker in decoders)
             self._last_served_at_s = now_s
-        if self.identity in self._candidates():
+        if self.identity in self._eligible_leaders():
             self._bystanders = set()
         for worker in self._workers:
             worker.refusal = self._refusal(worker)
@@ -99,59 +104,60 @@ class WorkerRegistry(Generic[WorkerT]):
     def _sort_into_pools(self) -> dict[bytes, ModelPool[WorkerT]]:
         by_identity: dict[bytes, list[WorkerT]] = defaultdict(list)
         for worker in self._workers:
-            if _speaks_our_protocol(worker):
+            if worker.speaks_our_protocol:
                 by_identity[worker.identity].append(worker)
         return {identity: ModelPool(workers) for identity, workers in by_identity.items()}
 
     def _may_lead(self, worker: WorkerT) -> bool:
-        """A router that was given workers serves their model, whoever else shares its Redis."""
+        """Keeps a router with a --worker list on that list's model, whoever shares its Redis."""
         is_ours = worker.is_listed or not self._has_listed_workers
-        return is_ours and worker.role == "decode" and _speaks_our_protocol(worker)
+        return is_ours and worker.role == "decode" and worker.speaks_our_protocol
 
-    def _candidates(self) -> dict[bytes, list[WorkerT]]:
-        """For each model that could be served, the decode workers that would lead it."""
-        candidates: dict[bytes, list[WorkerT]] = defaultdict(list)
+    def _eligible_leaders(self) -> dict[bytes, list[WorkerT]]:
+        """Returns the decode workers that would lead each model that could be served."""
+        by_identity: dict[bytes, list[WorkerT]] = defaultdict(list)
         for worker in self._workers:
             if self._may_lead(worker) and not worker.draining:
-                candidates[worker.identity].append(worker)
-        return candidates
+                by_identity[worker.identity].append(worker)
+        return by_identity
 
     def _choose_leaders(self, replies_wait: bool) -> list[WorkerT]:
-        candidates = self._candidates()
-        incumbents = candidates.pop(self.identity or b"", [])
+        by_identity = self._eligible_leaders()
+        incumbents = by_identity.pop(self.identity or b"", [])
         successors = [
-            group
-            for group in candidates.values()
-            if self._may_succeed(group, incumbents, replies_wait)
+            challengers
+            for challengers in by_identity.values()
+            if self._may_take_over(challengers, incumbents, replies_wait)
         ]
         leaders = max(successors, key=len, default=incumbents)
         if not leaders:
-            return self._leaders
+            return self._leaders  # The lost leaders stand in until a replacement comes.
         # A draining worker comes last, so it only keeps its names alive until it has gone.
         pool = self.pool(leaders[0].identity)
         leaving = [worker for worker in pool.workers if worker.draining and self._may_lead(worker)]
         return leaders + leaving
 
-    def _may_succeed(
+    def _may_take_over(
         self, challengers: Sequence[WorkerT], incumbents: Sequence[WorkerT], replies_wait: bool
     ) -> bool:
-        """Whether another model's decode workers may take over from the served model's."""
+        """Returns whether another model's decode workers may take over from the served model's."""
         if not self._leaders:
             return True
         names = set(self.names)
         is_new_version = any(names.intersection(worker.settings.names) for worker in challengers)
-        # A model that merely stood by when ours crashed is not its replacement. If it has our name
-        # it may well be, so then we wait only for the sake of replies that need the old weights.
-        stood_by = not incumbents and challengers[0].identity in self._bystanders
-        if stood_by and (replies_wait or not is_new_version):
+        # A model that was already connected when ours crashed is probably not its replacement, so
+        # we wait for ours. If it has our name, we wait only while replies need the old weights.
+        is_bystander = not incumbents and challengers[0].identity in self._bystanders
+        if is_bystander and (replies_wait or not is_new_version):
             return False
         if is_new_version:
-            # A rolling upgrade thus keeps at least half of its workers in use.
+            # With this rule, a rolling upgrade keeps at least half of its workers in use.
             return len(challengers) > len(incumbents)
         return not incumbents
 
     def _refusal(self, worker: WorkerT) -> str:
-        if not _speaks_our_protocol(worker):
+        """Returns why the worker gets no new requests, or an empty string if it does get them."""
+        if not worker.speaks_our_protocol:
             protocol = worker.fingerprint.get("protocol")
             return (
                 f"it differs from this router in protocol ({protocol} against {PROTOCOL_VERSION})"
@@ -165,10 +171,5 @@ class WorkerRegistry(Generic[WorkerT]):
         leader = self._leaders[0]
         if worker.identity == leader.identity:
             return ""
-        return (
-            f"it differs from {leader.id} in {difference(worker.fingerprint, leader.fingerprint)}"
-        )
-
-
-def _speaks_our_protocol(worker: WorkerT) -> bool:
-    return worker.fingerprint.get("protocol") == PROTOCOL_VERSION
+        fields = difference(worker.fingerprint, leader.fingerprint)
+        return f"it differs from {leader.id} in {fields}"

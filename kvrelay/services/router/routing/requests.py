@@ -1,4 +1,8 @@
-"""A request from its admission to its last token, through any number of attempts."""
+"""What routing knows about a request.
+
+A client's request is a parent. Each of its choices is an in-flight request, which runs as one
+attempt after another until it ends.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,38 +13,39 @@ from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerT
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ParentRequest:
     """A client's request. It has one in-flight request for each of its choices."""
 
-    name: str  # This is the model that the client named, if it named one.
-    identity: bytes  # This is the model for which the request was admitted.
+    model_name: str  # empty if the client named no model
+    # The request was checked and tokenized for this model, under these settings.
+    identity: bytes
     settings: ModelSettings
     arrived_at_s: float
     has_max_tokens: bool = False  # Otherwise the client takes as long a reply as there is room for.
-    advanced_at_s: float = 0.0  # Its choices wait for each other, so a token of any one counts.
+    last_progress_s: float = 0.0  # Choices wait for each other, so a token of any one counts.
     has_begun: bool = False  # Once a choice has had a token, all are bound to this model.
-    is_outdated: bool = False  # It has been sent back, to be admitted again under new settings.
-    choices: dict[Any, None] = field(default_factory=dict)  # These are in flight now.
+    is_outdated: bool = False  # The settings have changed, so it must be checked again.
+    choices: dict[Any, None] = field(default_factory=dict)  # an ordered set of those in flight
 
 
 @dataclass(eq=False)
 class Attempt(Generic[WorkerT]):
-    """The rest of a request, on one pair of workers. What an earlier attempt says is ignored."""
+    """The rest of a request, on one pair of workers. Reports about earlier attempts are ignored."""
 
     id: str
-    resumed: Sequence[int]  # This is the reply so far.
+    resumed: Sequence[int]  # the reply so far
     max_tokens: int  # This counts the whole reply, and is cut to what the decode worker can hold.
     decode: WorkerT
-    prefill: WorkerT | None  # This is None once its part is over.
+    prefill: WorkerT | None  # None if there is no handoff, or once the prefill worker is done
     prefill_tokens: int
     max_local_prefill: int
-    prefill_was_told: bool = False
+    was_sent_to_prefill: bool = False
     new_tokens: int = 0
 
 
 class InFlightRequest(Generic[WorkerT]):
-    """One choice of a client's request."""
+    """One choice of a client's request. It keeps its tokens, so that any worker can resume it."""
 
     def __init__(
         self,
@@ -57,10 +62,10 @@ class InFlightRequest(Generic[WorkerT]):
         self.max_tokens = max_tokens
         self.attempt: Attempt[WorkerT] | None = None
         self.attempts_made = 0
-        self.arithmetic = ""  # This is the arithmetic of the worker that gave its first token.
-        self.losses = 0  # This counts the lost workers for which it may be to blame.
-        self.failed_on: list[str] = []  # These workers could not serve it.
-        self.failed_handoffs = 0  # This counts from its last token.
+        self.arithmetic = ""  # that of the worker that gave its first token
+        self.blamed_losses = 0  # how many lost workers it may have killed
+        self.failed_on: list[str] = []  # the ids of the workers that could not serve it
+        self.failed_handoffs = 0  # since its last token
         self._hasher = BlockHasher(parent.identity, cache_salt, PAGE_TOKENS)
 
     @property
@@ -68,6 +73,7 @@ class InFlightRequest(Generic[WorkerT]):
         return len(self.tokens) - self.prompt_length
 
     def block_hashes(self, length: int) -> list[bytes]:
+        """Returns the hashes of the full pages within the first `length` tokens."""
         return self._hasher.extend(self.tokens)[: length // PAGE_TOKENS]
 
 

@@ -5,39 +5,57 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from kvrelay.services.router.routing.placement import Candidate
-from kvrelay.services.runtime.fingerprint import key_seed
+from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """How a worker wants requests to be read. Workers with equal weights may differ in this."""
+    """How a worker wants requests to be processed. Workers with equal weights may differ here."""
 
-    names: tuple[str, ...]  # The served name comes first, and then its aliases.
-    digest: str  # This covers the names, the templates, the parsers and the sampling defaults.
+    names: tuple[str, ...]  # the served name, and then its aliases
+    digest: str  # covers the names, the templates, the parsers and the sampling defaults
 
     def shares_a_name(self, other: "ModelSettings") -> bool:
         return not set(self.names).isdisjoint(other.names)
 
 
 @dataclass(eq=False, kw_only=True)
-class WorkerState(Candidate):
-    """One incarnation of a worker, for the length of one session with it."""
+class WorkerState:
+    """A worker, for the length of one session with it. A new session gets a new state."""
 
+    id: str
     role: str
     fingerprint: Mapping[str, str]
     settings: ModelSettings
+    max_tokens: int  # the longest prompt and reply that it can hold
+    cache_pages: int  # how many pages it can keep in its prefix cache
+    arithmetic: str = ""  # Workers of one model give the same bits only if this is equal.
     is_listed: bool = False  # The operator gave its address with --worker.
+
+    # Load is open requests on a decode worker, and tokens to compute on a prefill worker.
+    load: int = 0  # from this router
+    other_load: int = 0  # from the other routers, according to the directory
+    last_chosen: int = 0  # This breaks ties, so that equal workers take turns.
+
     draining: bool = False
     silent: bool = False  # It has sent no heartbeat for longer than the crash timeout.
     refusal: str = ""  # If it gets no new requests from this router, this says why.
 
+    @property
+    def total_load(self) -> int:
+        return self.load + self.other_load
+
+    @property
+    def speaks_our_protocol(self) -> bool:
+        return self.fingerprint.get("protocol") == PROTOCOL_VERSION
+
     @cached_property
     def identity(self) -> bytes:
-        """If this is equal, workers can use each other's KV and resume each other's replies."""
+        """Workers with equal identities can use each other's KV and resume each other's replies."""
         return key_seed(self.fingerprint)
 
 
+# The router and the simulator each subclass WorkerState, and get their own type back from routing.
 WorkerT = TypeVar("WorkerT", bound=WorkerState)
 
 

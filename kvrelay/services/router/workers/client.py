@@ -1,4 +1,4 @@
-"""A worker as a router knows it."""
+"""The router's end of its session with one worker."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ _STATUS_TIMEOUT_S = 2.0
 
 
 class WorkerClient(WorkerState):
-    """One session with one incarnation of a worker."""
+    """Routing's state of a worker, together with the means to send it commands."""
 
     def __init__(
         self,
@@ -40,30 +40,33 @@ class WorkerClient(WorkerState):
         self.commands = Outbox[worker_pb2.Command]()
         self.model: ServedModel | None = None  # Only a decode worker brings one.
         self.connected = False
-        self.heard_at_s = 0.0  # This is the time of the last sign that its engine lives.
-        self.loss = ""  # Once the session has ended, this says why.
-        self.told_refusal: str | None = None  # This is the verdict that the worker last heard.
+        self.last_heartbeat_s = 0.0
+        self.lost_reason = ""  # Once the session has ended, this says why.
+        self.sent_refusal: str | None = None  # the last value of `refusal` that the worker was sent
 
     async def status(self) -> inference_pb2.WorkerInfo:
+        """Returns the worker's own figures if it answers, and what this router knows about it."""
         status = inference_pb2.WorkerInfo()
-        problem = ""
+        status_error = ""
         if self.connected:
             try:
                 status = await self.stub.GetStatus(worker_pb2.Empty(), timeout=_STATUS_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
-                problem = f"no answer: {error.details()}"
+                status_error = f"no answer: {error.details()}"
             except asyncio.CancelledError:
-                if (task := asyncio.current_task()) and task.cancelling():
+                # gRPC raises this when the channel is closed, even if nobody cancelled the task.
+                task = asyncio.current_task()
+                if task and task.cancelling():
                     raise
-                problem = "no answer"  # its channel was closed meanwhile
+                status_error = "no answer"
         status.id = self.id
         status.role = self.role
         status.pid = self.description.pid
         status.model = self.description.model.name
         status.arithmetic = self.arithmetic
-        if loss := self.loss or problem:
+        if self.lost_reason or status_error:
             status.state = "lost"
-            status.problem = loss
+            status.problem = self.lost_reason or status_error
         elif self.draining:
             status.state = "draining"
         elif self.refusal:

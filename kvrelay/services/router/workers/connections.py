@@ -1,4 +1,4 @@
-"""The workers that a router knows, and its session with each.
+"""Finds workers, keeps a session open with each, and tells the dispatcher when they come and go.
 
 The directory only introduces workers. Whether one is alive is decided by its session, so losing
 Redis loses no worker.
@@ -11,242 +11,259 @@ from weakref import WeakValueDictionary
 
 import grpc
 
-from kvrelay.config.faults import RoutingOptions
 from kvrelay.directory import schema
-from kvrelay.directory.index import BlockIndex
 from kvrelay.directory.view import DirectoryView
-from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.grpc.readers import SlowReaders
-from kvrelay.services.router.routing.placement import Placer
-from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.workers.client import WorkerClient
-from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport, read_report
-from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
+from kvrelay.services.router.workers.transport import ChoiceDispatcher, read_report
 from kvrelay.services.runtime.network import open_channel
-from kvrelay.services.runtime.ticks import ticks
 
 _RECONNECT_S = 0.5
 _DESCRIBE_TIMEOUT_S = 5.0
-_DIRECTORY_LAG_S = 10.0  # A queued prompt is listed only once it has been computed.
+_TEXT_FILES_TIMEOUT_S = 60.0
+_HEARTBEATS_PER_CRASH_TIMEOUT = 2.5
+_TICKS_PER_CRASH_TIMEOUT = 4
+_MAX_TICK_INTERVAL_S = 0.25
+# The directory lists a prompt only once it has been computed, and it may wait in a queue first.
+_DIRECTORY_LAG_S = 10.0
 
 logger = logging.getLogger(__name__)
 
 
 class WorkerConnections:
+    """Runs a task for each worker's address, which connects again whenever the session ends."""
+
     def __init__(
         self,
         router_id: str,
-        addresses: Sequence[str],
+        dispatcher: ChoiceDispatcher,
+        *,
+        listed_addresses: Sequence[str],
         directory: DirectoryView | None,
         tasks: asyncio.TaskGroup,
-        options: RoutingOptions,
+        crash_timeout_s: float,
         hang_timeout_s: float,
     ) -> None:
+        self.dispatcher = dispatcher
         self.directory = directory
-        self.workers: dict[
-            str, WorkerClient
-        ] = {}  # These are by address, and include the lost ones.
-        self.on_serving: Callable[[bool], object] = lambda serving: None
-        self.registry = WorkerRegistry[WorkerClient](
-            options.recovery_timeout, has_listed_workers=bool(addresses)
-        )
-        self._placer = Placer(
-            directory.blocks if directory else BlockIndex(),
-            always_disaggregate=options.disaggregate == "always",
-            round_robin=options.placement == "round-robin",
-        )
-        self.dispatcher = ChoiceDispatcher(self.registry, self._placer, GrpcTransport(), options)
-        self.readers = SlowReaders(options.reader_timeout)
+        # These are by address. A lost worker stays here for as long as its address is wanted.
+        self.workers: dict[str, WorkerClient] = {}
+        self.on_serving: Callable[[bool], object] = lambda is_serving: None
         self._router_id = router_id
-        self._addresses = set(addresses)
+        self._registry = dispatcher.registry
+        self._listed_addresses = set(listed_addresses)
         self._tasks = tasks
         self._hang_timeout_s = hang_timeout_s
-        self._crash_timeout_s = min(options.crash_timeout, hang_timeout_s)
-        self._first_tries: dict[str, asyncio.Event] = {}  # by each address that is being followed
-        self._hang_up: dict[WorkerClient, asyncio.Timeout] = {}
+        self._crash_timeout_s = min(crash_timeout_s, hang_timeout_s)
+        # Each address that has a task has an event here, which is set after its first try.
+        self._first_tries: dict[str, asyncio.Event] = {}
+        # Making one of these timeouts expire ends that worker's session.
+        self._session_timeouts: dict[WorkerClient, asyncio.Timeout] = {}
         self._models = WeakValueDictionary[tuple[bytes, str], ServedModel]()
-        self._fetching_model = asyncio.Lock()
-        self._announced_model: ServedModel | None = None
-        self._announced_mixed_arithmetic = False
+        self._models_lock = asyncio.Lock()
+        self._logged_model: ServedModel | None = None
+        self._logged_mixed_arithmetic = False
 
     async def start(self) -> None:
         """Returns once every worker that is known now has been tried."""
         if self.directory:
-            self.directory.on_join = self._follow_new_addresses
-            self.directory.on_member = self._note_load
-        self._tasks.create_task(self._watch())
-        self._follow_new_addresses()
-        for tried in list(self._first_tries.values()):
-            await tried.wait()
+            self.directory.on_join = self._connect_to_new_addresses
+            self.directory.on_member = self._update_other_load
+        self._connect_to_new_addresses()
+        for first_try in list(self._first_tries.values()):
+            await first_try.wait()
 
-    def counts(self) -> inference_pb2.RequestCounts:
-        dispatcher = self.dispatcher
-        return inference_pb2.RequestCounts(
-            open=len(dispatcher.open),
-            queued=len(dispatcher.queued),
-            migrations=dispatcher.counts.migrations,
-            prefill_retries=dispatcher.counts.prefill_retries,
-            refused=dispatcher.counts.refused,
-            timed_out=dispatcher.counts.timed_out,
-        )
+    # Finding workers.
 
-    def _wanted(self) -> set[str]:
+    def _wanted_addresses(self) -> set[str]:
         members = self.directory.members.values() if self.directory else ()
-        return self._addresses | {member.address for member in members if member.role != "router"}
+        registered = {member.address for member in members if member.role != "router"}
+        return self._listed_addresses | registered
 
-    def _follow_new_addresses(self) -> None:
-        for address in self._wanted() - self._first_tries.keys():
+    def _connect_to_new_addresses(self) -> None:
+        for address in self._wanted_addresses() - self._first_tries.keys():
             self._first_tries[address] = asyncio.Event()
-            self._tasks.create_task(self._follow(address))
+            self._tasks.create_task(self._stay_connected(address))
 
-    def _note_load(self, member: schema.Member) -> None:
-        if (worker := self.workers.get(member.address)) and worker.id == member.id:
-            worker.other_load = sum(member.load.values()) - member.load.get(self._router_id, 0)
+    def _update_other_load(self, member: schema.Member) -> None:
+        worker = self.workers.get(member.address)
+        if worker and worker.id == member.id:
+            own_load = member.load.get(self._router_id, 0)
+            worker.other_load = sum(member.load.values()) - own_load
 
-    async def _follow(self, address: str) -> None:
-        tried = self._first_tries[address]
-        while address in self._wanted():
+    # A session, from its start to its end.
+
+    async def _stay_connected(self, address: str) -> None:
+        first_try = self._first_tries[address]
+        while address in self._wanted_addresses():
             async with open_channel(address, patience_s=self._hang_timeout_s) as channel:
-                try:
-                    await self._converse(address, worker_pb2_grpc.WorkerStub(channel))
-                    reason = "it closed the session"
-                except grpc.aio.AioRpcError as error:
-                    reason = error.details() or error.code().name
-                except TimeoutError:
-                    reason = f"its engine showed no progress for {self._hang_timeout_s:g} s"
+                reason = await self._try_session(address, worker_pb2_grpc.WorkerStub(channel))
                 worker = self.workers.get(address)
                 if worker and worker.connected:
-                    self._lose(worker, reason)
-                elif not tried.is_set():
+                    self._on_lost(worker, reason)
+                elif not first_try.is_set():
                     logger.warning("No worker answers at %s yet: %s", address, reason)
-            tried.set()
+            first_try.set()
             await asyncio.sleep(_RECONNECT_S)
-        tried.set()
+        first_try.set()
         del self._first_tries[address]
         self.workers.pop(address, None)
 
-    async def _converse(self, address: str, stub: "worker_pb2_grpc.WorkerAsyncStub") -> None:
-        description = await stub.Describe(worker_pb2.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
-        worker = WorkerClient(address, description, stub, is_listed=address in self._addresses)
-        if worker.role == "decode" and worker.fingerprint.get("protocol") == PROTOCOL_VERSION:
-            worker.model = await self._model_of(worker)
-        opening = worker_pb2.Open(
-            router_id=self._router_id, heartbeat_s=self._crash_timeout_s / 2.5
-        )
-        worker.commands.put(worker_pb2.Command(open=opening))
-        worker.heard_at_s = self.dispatcher.now_s
+    async def _try_session(self, address: str, stub: "worker_pb2_grpc.WorkerAsyncStub") -> str:
+        """Returns why the session ended, or why it could not begin."""
         try:
-            async with asyncio.timeout(None) as self._hang_up[worker]:
-                async for report in stub.Session(aiter(worker.commands)):
-                    self._hear(worker, report)
+            await self._run_session(await self._describe(address, stub))
+        except grpc.aio.AioRpcError as error:
+            return error.details() or error.code().name
+        except TimeoutError:
+            return f"its engine showed no progress for {self._hang_timeout_s:g} s"
+        return "it closed the session"
+
+    async def _describe(
+        self, address: str, stub: "worker_pb2_grpc.WorkerAsyncStub"
+    ) -> WorkerClient:
+        description = await stub.Describe(worker_pb2.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+        is_listed = address in self._listed_addresses
+        worker = WorkerClient(address, description, stub, is_listed=is_listed)
+        if worker.role == "decode" and worker.speaks_our_protocol:
+            worker.model = await self._model_of(worker)
+        return worker
+
+    async def _model_of(self, worker: WorkerClient) -> ServedModel:
+        """Returns one shared tokenizer for all workers with the same model and settings."""
+        cache_key = (worker.identity, worker.settings.digest)
+        async with self._models_lock:
+            model = self._models.get(cache_key)
+            if model is None:
+                files = await worker.stub.GetTextFiles(
+                    worker_pb2.Empty(), timeout=_TEXT_FILES_TIMEOUT_S
+                )
+                model = await asyncio.to_thread(ServedModel, worker.description, files)
+                self._models[cache_key] = model
+            return model
+
+    async def _run_session(self, worker: WorkerClient) -> None:
+        heartbeat_s = self._crash_timeout_s / _HEARTBEATS_PER_CRASH_TIMEOUT
+        opening = worker_pb2.Open(router_id=self._router_id, heartbeat_s=heartbeat_s)
+        worker.commands.put(worker_pb2.Command(open=opening))
+        worker.last_heartbeat_s = self.dispatcher.now_s
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._session_timeouts[worker] = timeout
+                async for report in worker.stub.Session(aiter(worker.commands)):
+                    self._on_report(worker, report)
         finally:
-            self._hang_up.pop(worker, None)
+            self._session_timeouts.pop(worker, None)
             worker.commands.close()
 
-    def _hear(self, worker: WorkerClient, report: worker_pb2.Report) -> None:
-        begins_to_drain = report.draining and not worker.draining
-        worker.draining |= report.draining
-        speaks_again = False
-        if report.heartbeat or report.outputs:
-            speaks_again = worker.silent
-            worker.silent = False
-            worker.heard_at_s = self.dispatcher.now_s
+    def _on_report(self, worker: WorkerClient, report: worker_pb2.Report) -> None:
+        state_changed = False
+        if report.draining and not worker.draining:
+            worker.draining = True
+            state_changed = True
+        if report.heartbeat or report.outputs:  # A token shows progress as well as a heartbeat.
+            worker.last_heartbeat_s = self.dispatcher.now_s
+            if worker.silent:
+                worker.silent = False
+                state_changed = True
+
         if not worker.connected:
-            self._join(worker)
-        elif begins_to_drain or speaks_again:
+            self._on_joined(worker)
+        elif state_changed:
             self.dispatcher.on_workers_changed()
             self._announce()
         read_report(self.dispatcher, worker, report)
 
-    def _join(self, worker: WorkerClient) -> None:
+    def _on_joined(self, worker: WorkerClient) -> None:
         logger.info("Connected to %s at %s", worker.id, worker.address)
         worker.connected = True
         self.workers[worker.address] = worker
         self._first_tries[worker.address].set()
-        if self.directory and (member := self.directory.members.get(worker.id)):
-            self._note_load(member)
+        if self.directory and worker.id in self.directory.members:
+            self._update_other_load(self.directory.members[worker.id])
         self.dispatcher.on_worker_joined(worker)
         self._announce()
 
-    def _lose(self, worker: WorkerClient, reason: str) -> None:
+    def _on_lost(self, worker: WorkerClient, reason: str) -> None:
         if worker.draining:
             logger.info("%s has left", worker.id)
+            worker.lost_reason = "it has drained"
         else:
             logger.warning("Lost %s at %s: %s", worker.id, worker.address, reason)
+            worker.lost_reason = reason
         worker.connected = False
-        worker.loss = "it has drained" if worker.draining else reason
-        if moved := self.dispatcher.on_worker_lost(worker, worker.loss):
-            logger.info("Moving %d requests from %s", moved, worker.id)
+        affected = self.dispatcher.on_worker_lost(worker, worker.lost_reason)
+        if affected:
+            logger.info("Moving %d requests from %s", affected, worker.id)
         self._announce()
 
-    async def _watch(self) -> None:
-        interval_s = min(self._crash_timeout_s / 4, 0.25)
-        async for now_s in ticks(interval_s):
-            self.tick(now_s)
+    # The passing of time.
+
+    @property
+    def tick_interval_s(self) -> float:
+        return min(self._crash_timeout_s / _TICKS_PER_CRASH_TIMEOUT, _MAX_TICK_INTERVAL_S)
 
     def tick(self, now_s: float) -> None:
-        was_serving = self.registry.is_serving
+        """Advances the dispatcher's clock, and looks for workers that have stopped."""
+        was_serving = self._registry.is_serving
         self.dispatcher.tick(now_s)
-        self.dispatcher.counts.timed_out += self.readers.end_stalled(now_s)
         fell_silent = self._check_heartbeats(now_s)
         if fell_silent:
             self.dispatcher.on_workers_changed()
-        if fell_silent or not was_serving:
+        if fell_silent or not was_serving:  # Time alone can end the wait for a replacement.
             self._announce()
-        self._age_directory(now_s)
+        self._drop_stale_estimates(now_s)
 
     def _check_heartbeats(self, now_s: float) -> bool:
-        """Hangs up on workers that have hung. Returns whether another has just fallen silent."""
+        """Ends the sessions of hung workers. Returns whether any worker has just fallen silent."""
         fell_silent = False
-        for worker in list(self._hang_up):
-            silent_s = now_s - worker.heard_at_s
+        for worker in list(self._session_timeouts):
+            silent_s = now_s - worker.last_heartbeat_s
             if silent_s >= self._hang_timeout_s:
-                self._hang_up.pop(worker).reschedule(0)
+                self._session_timeouts.pop(worker).reschedule(0)
             elif silent_s >= self._crash_timeout_s and not worker.silent:
                 logger.info("%s is silent, and is avoided until it speaks", worker.id)
                 worker.silent = True
                 fell_silent = True
         return fell_silent
 
-    def _age_directory(self, now_s: float) -> None:
+    def _drop_stale_estimates(self, now_s: float) -> None:
         if self.directory is None:
             return
         if self.directory.connected:
-            self._placer.recent.expire(now_s - _DIRECTORY_LAG_S)
+            # The directory has caught up with these placements, and also knows about evictions.
+            self.dispatcher.placer.recent.expire(now_s - _DIRECTORY_LAG_S)
         else:
             for worker in self.workers.values():
-                worker.other_load = 0  # The other routers' load is out of date.
+                worker.other_load = 0  # Without Redis, the other routers' load is unknown.
 
-    async def _model_of(self, worker: WorkerClient) -> ServedModel:
-        """Workers with the same model and settings share one copy of its tokenizer."""
-        key = (worker.identity, worker.settings.digest)
-        async with self._fetching_model:
-            if (model := self._models.get(key)) is None:
-                files = await worker.stub.GetTextFiles(worker_pb2.Empty(), timeout=60)
-                model = await asyncio.to_thread(ServedModel, worker.description, files)
-                self._models[key] = model
-            return model
+    # Making the registry's decisions known.
 
     def _announce(self) -> None:
         """Tells the workers, the log and the health check what the registry has decided."""
+        self._send_refusals()
+        self._log_served_model()
+        self.on_serving(self._registry.is_serving)
+
+    def _send_refusals(self) -> None:
         for worker in self.workers.values():
-            if worker.connected and worker.refusal != worker.told_refusal:
-                worker.told_refusal = worker.refusal
+            if worker.connected and worker.refusal != worker.sent_refusal:
+                worker.sent_refusal = worker.refusal
                 worker.commands.put(worker_pb2.Command(refusal=worker.refusal))
                 if worker.refusal and not worker.draining:
                     logger.warning("Not using %s: %s", worker.id, worker.refusal)
 
-        leader = self.registry.find("")
-        if leader and leader.model is not self._announced_model:
-            self._announced_model = leader.model
+    def _log_served_model(self) -> None:
+        leader = self._registry.find("")
+        if leader and leader.model is not self._logged_model:
+            self._logged_model = leader.model
             logger.info("Serving %r with the settings of %s", leader.settings.names[0], leader.id)
 
-        pool = self.registry.served_pool
-        if pool.has_mixed_arithmetic and not self._announced_mixed_arithmetic:
+        pool = self._registry.served_pool
+        if pool.has_mixed_arithmetic and not self._logged_mixed_arithmetic:
             logger.info(
                 "The workers differ in arithmetic (%s), so a reply can depend on who computes it.",
                 "; ".join(sorted({worker.arithmetic for worker in pool.workers})),
             )
-        self._announced_mixed_arithmetic = pool.has_mixed_arithmetic
-        self.on_serving(self.registry.is_serving)
+        self._logged_mixed_arithmetic = pool.has_mixed_arithmetic

@@ -16,14 +16,14 @@ _FINISHES = {
 
 
 class GrpcTransport:
-    """The dispatcher's port."""
+    """Carries out the dispatcher's decisions, as commands to workers and events for clients."""
 
     def submit_to_decode(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
         command.submit.keep_tokens = attempt.max_local_prefill
-        command.submit.load = 1
+        command.submit.load = 1  # A decode worker's load is counted in requests.
         attempt.decode.commands.put(command)
 
     def submit_to_prefill(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
@@ -48,9 +48,10 @@ class GrpcTransport:
 def read_report(
     dispatcher: ChoiceDispatcher, worker: WorkerClient, report: worker_pb2.Report
 ) -> None:
+    """Tells the dispatcher what a worker has reported about the attempts that are still open."""
     for attempt_id in report.expecting:
         if choice := dispatcher.request_of(attempt_id):
-            dispatcher.on_expecting(choice)
+            dispatcher.on_decode_ready(choice)
     for attempt_id in report.released:
         if choice := dispatcher.request_of(attempt_id):
             dispatcher.on_prefill_released(choice)
@@ -72,11 +73,12 @@ def _read_output(
     output: generation_pb2.Output,
 ) -> None:
     if not output.error:
-        finish = _FINISHES.get(output.finish_reason)
-        if dispatcher.on_token(choice, output.token.id, finish) is not finish:
-            output.ClearField("finish_reason")  # The reply goes on in a larger pool.
-    elif output.may_pass and dispatcher.on_no_room(choice):
-        return
+        worker_finish = _FINISHES.get(output.finish_reason)
+        client_finish = dispatcher.on_token(choice, output.token.id, worker_finish)
+        if client_finish is not worker_finish:
+            output.ClearField("finish_reason")  # The reply goes on in a worker with more room.
+    elif output.is_transient and dispatcher.on_no_room(choice):
+        return  # The request has migrated, so its client never sees the error.
     else:
         dispatcher.finish(choice, cancel=False)
     choice.deliver(output, worker.id)
