@@ -34,7 +34,7 @@ _TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_temp
 logger = logging.getLogger(__name__)
 
 
-def shard_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path) -> list[str]:
     if (folder / INDEX).exists():
         shards = read_json(folder / INDEX).get("weight_map")
         if not isinstance(shards, dict):
@@ -81,7 +81,7 @@ def commit_of(model: str, folder: Path) -> str | None:
 def needs_download(model: str, folder: Path) -> bool:
     """Whether fetch_weights has anything to do."""
     from_hub = commit_of(model, folder) is not None
-    return from_hub and not all((folder / name).exists() for name in shard_names(folder))
+    return from_hub and not all((folder / name).exists() for name in weight_file_names(folder))
 
 
 def has_weights(model: str, folder: Path) -> bool:
@@ -101,7 +101,7 @@ def fetch_weights(model: str, folder: Path) -> None:
     """Completes the folder that fetch_settings gave."""
     if needs_download(model, folder):
         logger.info("Downloading the weights of %s", model)
-        missing = [name for name in shard_names(folder) if not (folder / name).exists()]
+        missing = [name for name in weight_file_names(folder) if not (folder / name).exists()]
         # The folder is CACHE/models--NAME/snapshots/COMMIT.
         _download(model, missing, str(folder.parents[2]), folder.name, progress=True)
 

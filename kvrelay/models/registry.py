@@ -18,12 +18,12 @@ from kvrelay.models.families.glm import GlmConfig, glm4_moe
 from kvrelay.models.families.llama import llama, mistral
 from kvrelay.models.families.llama4 import Llama4Config, llama4
 from kvrelay.models.families.qwen import QwenMoeConfig, qwen2, qwen3
-from kvrelay.models.families.qwen_next import QwenNextConfig, qwen3_next
+from kvrelay.models.families.qwen3_next import Qwen3NextConfig, qwen3_next
 from kvrelay.models.files import ADAPTER
 from kvrelay.models.loader.scheme import Scheme, read_scheme, read_scheme_file
 from kvrelay.models.reading import read_json
 from kvrelay.models.shard import UNSHARDED, Shard
-from kvrelay.models.unread import DTYPE_KEYS, check_keys
+from kvrelay.models.unknown_keys import DTYPE_KEYS, check_keys
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", qwen2, WindowedConfig, _WINDOW),
     "qwen3": Family("Qwen3ForCausalLM", qwen3, WindowedConfig, _QWEN3, _QK_NORM),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen3, QwenMoeConfig, _WINDOW, _QK_NORM),
-    "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_next, QwenNextConfig, _NEXT, _GATED),
+    "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_next, Qwen3NextConfig, _NEXT, _GATED),
     "deepseek_v2": Family(
         "DeepseekV2ForCausalLM", deepseek, DeepseekConfig, _DEEPSEEK_V2, _FLOAT32_ROUTER
     ),

@@ -5,14 +5,14 @@ from functools import partial
 from pydantic import Field, PositiveInt
 
 from kvrelay.graph import ops
-from kvrelay.models.families.shared_experts import SharedExpertsConfig
+from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig
 from kvrelay.models.layers import Blocks, Mixed, projection, span, unpaired, weight
 from kvrelay.models.shard import Shard
 
 _INNER_EPS = 1e-6  # the norms inside attention do not follow rms_norm_eps
 
 
-class DeepseekConfig(SharedExpertsConfig, frozen=True):
+class DeepseekConfig(DeepseekMoeConfig, frozen=True):
     q_lora_rank: PositiveInt | None = None
     kv_lora_rank: PositiveInt
     qk_nope_head_dim: PositiveInt

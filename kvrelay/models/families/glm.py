@@ -4,12 +4,12 @@ from functools import partial
 from typing import ClassVar
 
 from kvrelay.graph.ops import Node
-from kvrelay.models.families.shared_experts import SharedExpertsConfig
+from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig
 from kvrelay.models.layers import Blocks, Mixed
 from kvrelay.models.shard import Shard
 
 
-class GlmConfig(SharedExpertsConfig, frozen=True):
+class GlmConfig(DeepseekMoeConfig, frozen=True):
     PARTIAL_ROPE: ClassVar[bool] = True
 
     use_qk_norm: bool = False

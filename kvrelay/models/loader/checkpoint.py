@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from kvrelay.errors import CheckpointError
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, Floats, widen
-from kvrelay.models.loader.faults import (
+from kvrelay.models.loader.formats import Expected, candidate_formats
+from kvrelay.models.loader.kv_scales import may_go_unused, read_kv_scales
+from kvrelay.models.loader.mismatches import (
     MISSING,
     NOT_ZERO,
     UNEXPECTED,
     UNTIED,
-    Problem,
+    Mismatch,
     by_pattern,
     diagnosis,
 )
-from kvrelay.models.loader.formats import Expected, find_layouts
 from kvrelay.models.loader.names import FLOATS, with_experts_apart, with_text_names
+from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedOnLoad, ReadRows
 from kvrelay.models.loader.scheme import Scheme
 from kvrelay.models.loader.source import WeightLoader
-from kvrelay.models.loader.spare import may_go_unused, read_kv_scales
-from kvrelay.models.loader.stored import Packed, ReadRows, Rounded
 from kvrelay.models.loader.tensors import Tensor, digest_share, have_same_values, read_tensors
 from kvrelay.models.registry import Model
 from kvrelay.models.shard import UNSHARDED
@@ -55,7 +55,7 @@ class Checkpoint(WeightLoader):
         self._rounding = rounding
         self._files = with_text_names(read_tensors(model.folder))
         self._tensors = with_experts_apart(self._files, model.family.inputs_first)
-        self._packed: dict[str, Packed] = {}
+        self._packed: dict[str, QuantizedMatrix] = {}
         self._used: set[str] = set()
         if problems := list(self._compare(model)):
             raise CheckpointError(
@@ -77,13 +77,13 @@ class Checkpoint(WeightLoader):
     def kv_scales(self, where: ops.KvScales) -> Floats:
         return read_kv_scales(self._tensors, where)
 
-    def stored(self, weight: ops.Weight) -> Packed | ReadRows:
+    def stored(self, weight: ops.Weight) -> QuantizedMatrix | ReadRows:
         def plain(rows: Array, columns: slice) -> Array:
             values = self._tensors[weight.name].open()
             return values[rows, columns] if values.ndim > 1 else values[rows]
 
         if rule := self._rounding and self._rounding.rule_for(weight.name):
-            return Rounded(plain, rule.encoding(weight.stored_shape[1]))
+            return QuantizedOnLoad(plain, rule.encoding(weight.stored_shape[1]))
         return self._packed.get(weight.name, plain)
 
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
@@ -91,14 +91,14 @@ class Checkpoint(WeightLoader):
         unused = self._tensors.keys() - self._used
         return digest_share({n: t for n, t in self._files.items() if n not in unused}, part, parts)
 
-    def _compare(self, model: Model) -> Iterator[Problem]:
+    def _compare(self, model: Model) -> Iterator[Mismatch]:
         graph = model.on_rank(UNSHARDED).graph
         tables = {node.table.name for node in graph.nodes if isinstance(node, ops.Embed)}
         needed = {weight.name for weight in graph.weights}
         for weight in graph.tensors:
             module, layouts = weight.name.removesuffix(".weight"), []
             if model.scheme and len(weight.shape) == 2 and weight.name not in tables:
-                layouts = find_layouts(self._tensors, module, weight.shape, model.scheme)
+                layouts = candidate_formats(self._tensors, module, weight.shape, model.scheme)
             if not layouts:
                 self._used.add(weight.name)
                 yield from self._faults({weight.name: Expected(weight.shape, FLOATS)})
@@ -112,26 +112,26 @@ class Checkpoint(WeightLoader):
             for name, expected in wanted[best].items():
                 is_spare = expected.zeros and name in self._tensors and name not in needed
                 if is_spare and not faults[best] and widen(self._tensors[name].open()).any():
-                    yield Problem(name, NOT_ZERO)
+                    yield Mismatch(name, NOT_ZERO)
         layers = model.config.num_hidden_layers, model.config.num_nextn_predict_layers
         for name in sorted(self._tensors.keys() - self._used):
             if name == _HEAD and _HEAD not in needed and _TABLE in self._tensors:
                 if not have_same_values(self._tensors[_HEAD], self._tensors[_TABLE]):
-                    yield Problem(name, UNTIED)
+                    yield Mismatch(name, UNTIED)
             elif not may_go_unused(name, *layers):
-                yield Problem(name, UNEXPECTED)
+                yield Mismatch(name, UNEXPECTED)
 
-    def _faults(self, wanted: dict[str, Expected]) -> Iterator[Problem]:
+    def _faults(self, wanted: dict[str, Expected]) -> Iterator[Mismatch]:
         for name, expected in wanted.items():
             if (tensor := self._tensors.get(name)) is None:
                 if expected.required:
-                    yield Problem(name, MISSING)
+                    yield Mismatch(name, MISSING)
             elif tensor.dtype not in expected.dtypes:
                 unsaid = "" if self._model.scheme else ", and config.json names no quantization"
                 wanted_type = "a float" if expected.dtypes == FLOATS else expected.dtypes[0]
-                yield Problem(name, f"is stored as {tensor.dtype}, not as {wanted_type}{unsaid}")
+                yield Mismatch(name, f"is stored as {tensor.dtype}, not as {wanted_type}{unsaid}")
             elif expected.shape is not None and not _fits(tensor, expected.shape):
-                yield Problem(name, f"has shape {list(tensor.shape)}, not {list(expected.shape)}")
+                yield Mismatch(name, f"has shape {list(tensor.shape)}, not {list(expected.shape)}")
 
 
 def _fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:

@@ -1,7 +1,7 @@
 """The weights that the flags ask for."""
 
 from kvrelay.models.loader.checkpoint import Checkpoint
-from kvrelay.models.loader.dummy import RandomWeights
+from kvrelay.models.loader.dummy import DummyWeights
 from kvrelay.models.loader.scheme import scheme_while_loading
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
@@ -12,4 +12,4 @@ def open_weights(
 ) -> WeightLoader:
     """Reads headers at most. Dummy weights need no files, and are encoded as the config says."""
     rounding = scheme_while_loading(model.scheme, quantization)
-    return RandomWeights(model, rounding) if dummy else Checkpoint(model, rounding)
+    return DummyWeights(model, rounding) if dummy else Checkpoint(model, rounding)

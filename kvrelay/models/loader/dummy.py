@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from kvrelay.graph.floats import Array
 from kvrelay.graph.ops import Weight
 from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedRows, ReadRows
 from kvrelay.models.loader.scheme import Scheme
 from kvrelay.models.loader.source import WeightLoader
-from kvrelay.models.loader.stored import Packed, ReadRows, Rows
 from kvrelay.models.registry import Model
 
 _POOL = 1 << 20
@@ -41,23 +41,25 @@ def _rows_of(pool: Array, weight: Weight, rows: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _RandomCodes(Packed):
+class _RandomCodes(QuantizedMatrix):
     weight: Weight
     encoding: Encoding
     reordered: bool
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         (mask, zero, spread), inputs = _CODES[self.encoding.codec], self.weight.stored_shape[1]
         scales = np.full((len(rows), self.encoding.groups(inputs)), inputs**-0.5 / spread)
-        return Rows(_rows_of(_noise()[1], self.weight, rows)[:, columns] & mask, scales, zero)
+        return QuantizedRows(
+            _rows_of(_noise()[1], self.weight, rows)[:, columns] & mask, scales, zero
+        )
 
 
-class RandomWeights(WeightLoader):
+class DummyWeights(WeightLoader):
     def __init__(self, model: Model, rounding: Scheme | None = None) -> None:
         super().__init__(model)
         self._scheme = rounding or model.scheme
 
-    def stored(self, weight: Weight) -> Packed | ReadRows:
+    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
         inputs = weight.stored_shape[-1]
 
         def plain(rows: Array, columns: slice) -> Array:

@@ -14,8 +14,8 @@ from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, widen
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.models.loader.names import FLOATS
+from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedRows
 from kvrelay.models.loader.scheme import Rule, Scheme
-from kvrelay.models.loader.stored import Packed, Rows
 from kvrelay.models.loader.tensors import Tensor
 
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of a word's eight outputs lies
@@ -30,7 +30,7 @@ class Expected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout(Packed):
+class MatrixFormat(QuantizedMatrix):
     tensors: Mapping[str, Tensor]  # the whole checkpoint's
     module: str
     outputs: int
@@ -71,7 +71,7 @@ class Layout(Packed):
         return np.asarray(picked & ((1 << bits) - 1), np.uint8)
 
 
-class _Scaled(Layout):
+class _Scaled(MatrixFormat):
     """A byte for each weight, FP8 or signed, and scales by tensor, row, group or block."""
 
     @property
@@ -93,16 +93,16 @@ class _Scaled(Layout):
             ),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         codes, scales = (
             self._open("weight")[rows, columns].view(np.uint8),
             self._by_row(self._scale, rows),
         )
         if self.rule.codec is Codec.FP8:
-            return Rows(codes, scales)
+            return QuantizedRows(codes, scales)
         if self.rule.symmetric:
-            return Rows(codes ^ 0x80, scales, 128)
-        return Rows(
+            return QuantizedRows(codes ^ 0x80, scales, 128)
+        return QuantizedRows(
             codes ^ 0x80, scales, self._by_row("weight_zero_point", rows).view(np.uint8) ^ 0x80
         )
 
@@ -124,7 +124,7 @@ class _Compressed(_Scaled):
             "weight_shape": Expected((2,), ("I32", "I64"), required=False),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         (start, stop, _), bits = columns.indices(self.inputs), self.rule.codec.bits
         packed = self._open("weight_packed").view(np.uint8)
         codes = packed[rows, start * bits // 8 : -(-stop * bits // 8)]
@@ -133,14 +133,14 @@ class _Compressed(_Scaled):
         zeros: Array | int = 1 << (bits - 1)
         if self._has("weight_zero_point"):
             zeros = self._pick(self._open("weight_zero_point"), rows)
-        return Rows(codes[:, : stop - start], self._by_row("weight_scale", rows), zeros)
+        return QuantizedRows(codes[:, : stop - start], self._by_row("weight_scale", rows), zeros)
 
     def groups_of_inputs(self) -> Array | None:
         groups = self._open("weight_g_idx") if self._has("weight_g_idx") else None
         return None if groups is None or (groups < 0).all() else groups
 
 
-class _Awq(Layout):
+class _Awq(MatrixFormat):
     """Inputs first, with eight outputs shuffled into each word."""
 
     def expected(self) -> dict[str, Expected]:
@@ -150,16 +150,16 @@ class _Awq(Layout):
             "scales": Expected((self._groups, self.outputs), FLOATS),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         places = rows - rows % 8 + _AWQ_NIBBLES[rows % 8]
-        return Rows(
+        return QuantizedRows(
             self._pick(self._open("qweight")[columns].T, places),
             self._open("scales").T[rows],
             self._pick(self._open("qzeros").T, places),
         )
 
 
-class _Gptq(Layout):
+class _Gptq(MatrixFormat):
     """Inputs first, with neighbouring inputs in each word."""
 
     def expected(self) -> dict[str, Expected]:
@@ -172,18 +172,20 @@ class _Gptq(Layout):
             "bias": Expected((self.outputs,), FLOATS, required=False, zeros=True),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         (start, stop, _), per_word = columns.indices(self.inputs), 32 // self.rule.codec.bits
         words = self._open("qweight")[start // per_word : -(-stop // per_word), rows]
         codes = self._pick(words, np.arange(stop - start) + start % per_word).T
         zeros = self._pick(self._open("qzeros").T, rows) + np.uint8(self.scheme.zero_offset)
-        return Rows(codes, self._open("scales").T[rows], zeros & ((1 << self.rule.codec.bits) - 1))
+        return QuantizedRows(
+            codes, self._open("scales").T[rows], zeros & ((1 << self.rule.codec.bits) - 1)
+        )
 
     def groups_of_inputs(self) -> Array | None:
         return self._open("g_idx") if self._has("g_idx") else None
 
 
-class _Bnb8(Layout):
+class _Bnb8(MatrixFormat):
     """Signed bytes, and each row's largest magnitude."""
 
     def expected(self) -> dict[str, Expected]:
@@ -193,16 +195,16 @@ class _Bnb8(Layout):
             "weight_format": Expected(None, ("U8", "I8", "I32", "I64"), required=False),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         if self._has("weight_format") and self._open("weight_format").any():
             raise StartError(
                 f"{self.module} is in a tiled layout. Save it with a newer bitsandbytes."
             )
         scales = widen(self._open("SCB")[rows, None]) / 127
-        return Rows(self._open("weight")[rows, columns].view(np.uint8) ^ 0x80, scales, 128)
+        return QuantizedRows(self._open("weight")[rows, columns].view(np.uint8) ^ 0x80, scales, 128)
 
 
-class _Nf4(Layout):
+class _Nf4(MatrixFormat):
     """Blocks run over the flattened matrix, and their scales may be quantized in turn."""
 
     @cached_property
@@ -235,7 +237,7 @@ class _Nf4(Layout):
             "weight.nested_quant_map": Expected((256,), FLOATS, nested),
         }
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         state, first = self._state, rows[:, None] * self.inputs
         flat = first + np.arange(self.inputs)[columns]
         pairs = self._open("weight").reshape(-1).view(np.uint8)[flat >> 1]
@@ -245,15 +247,15 @@ class _Nf4(Layout):
             outer = self._open("weight.nested_absmax")[blocks // int(state["nested_blocksize"])]
             levels = widen(self._open("weight.nested_quant_map"))
             scales = levels[scales] * widen(outer) + state["nested_offset"]
-        return Rows(np.where(flat & 1, pairs & 15, pairs >> 4), scales)
+        return QuantizedRows(np.where(flat & 1, pairs & 15, pairs >> 4), scales)
 
 
-def find_layouts(
+def candidate_formats(
     tensors: Mapping[str, Tensor], module: str, shape: tuple[int, ...], scheme: Scheme
-) -> list[Layout]:
+) -> list[MatrixFormat]:
     """The layouts that the scheme allows for this matrix. None, if its tensors are plain."""
     weight = tensors.get(f"{module}.weight")
-    kind: type[Layout] | None = None
+    kind: type[MatrixFormat] | None = None
     if scheme.method in ("awq", "gptq"):
         if any(f"{module}.{part}" in tensors for part in ("qweight", "qzeros", "scales")):
             kind = _Awq if scheme.method == "awq" else _Gptq

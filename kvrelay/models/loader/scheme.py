@@ -15,7 +15,7 @@ from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.models.files import QUANTIZATION_FILES
 from kvrelay.models.loader.names import text_name
 from kvrelay.models.reading import read_json
-from kvrelay.models.unread import describe_key, keys_of, unread_keys
+from kvrelay.models.unknown_keys import describe_key, keys_of, unread_keys
 
 SUPPORTED = (
     "Supported: compressed-tensors (int4, int8, FP8), fp8, awq (4-bit GEMM), gptq (4- and 8-bit), "
@@ -123,7 +123,7 @@ class _Section(BaseModel, extra="allow"):
         return self
 
 
-class _Weights(_Section):
+class _WeightArgs(_Section):
     HARMLESS = "dynamic observer observer_kwargs scale_dtype zp_dtype"
 
     num_bits: Literal[4, 8] = 8
@@ -174,7 +174,7 @@ class _Group(_Section):
 
     format: _Format | None = None
     targets: tuple[str, ...] = ("Linear",)
-    weights: _Weights | None = None
+    weights: _WeightArgs | None = None
 
 
 class _Compressed(_Section):

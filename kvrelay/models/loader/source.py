@@ -11,7 +11,7 @@ from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, Floats, widen
 from kvrelay.graph.ops import Attention, KvScales, LatentAttention, Weight
 from kvrelay.graph.weights import DENSE, GROUP_UNIT, ROW_CHUNK_UNIT, Encoding, Quantized
-from kvrelay.models.loader.stored import Packed, ReadRows
+from kvrelay.models.loader.quantized import QuantizedMatrix, ReadRows
 from kvrelay.models.registry import Model
 from kvrelay.models.shard import Shard
 
@@ -27,7 +27,7 @@ class WeightLoader(ABC):
         self._model, self._read = model, 0
 
     @abstractmethod
-    def stored(self, weight: Weight) -> Packed | ReadRows: ...
+    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows: ...
 
     @abstractmethod
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
@@ -54,7 +54,7 @@ class WeightLoader(ABC):
 
     def encoding(self, weight: Weight) -> Encoding:
         stored = self.stored(weight)
-        if weight.float32 or not isinstance(stored, Packed):
+        if weight.float32 or not isinstance(stored, QuantizedMatrix):
             return DENSE
         columns, group = weight.columns or range(weight.stored_shape[1]), stored.encoding.group
         if weight.columns and stored.reordered:
@@ -83,7 +83,7 @@ class WeightLoader(ABC):
         width = math.prod(weight.stored_shape[1:])
         step = max(1, _ROW_CHUNK_WEIGHTS // width // ROW_CHUNK_UNIT) * ROW_CHUNK_UNIT
         for rows in np.split(numbers, range(step, len(numbers), step)):
-            if isinstance(stored, Packed):
+            if isinstance(stored, QuantizedMatrix):
                 yield self._cut(stored, weight, rows, columns, encoding)
             else:
                 yield stored(rows, columns)
@@ -100,7 +100,12 @@ class WeightLoader(ABC):
         return values
 
     def _cut(
-        self, stored: Packed, weight: Weight, rows: Array, columns: slice, encoding: Encoding
+        self,
+        stored: QuantizedMatrix,
+        weight: Weight,
+        rows: Array,
+        columns: slice,
+        encoding: Encoding,
     ) -> Array | Quantized:
         codes, scales, zeros = stored.read(rows, columns)
         scales, zeros = widen(scales), np.broadcast_to(np.uint8(zeros), scales.shape)
@@ -117,7 +122,7 @@ class WeightLoader(ABC):
     def _groups_of_inputs(self, weight: Weight) -> Array | None:
         """None if every group is a run of neighbours."""
         stored = self.stored(weight)
-        if not isinstance(stored, Packed) or (groups := stored.groups_of_inputs()) is None:
+        if not isinstance(stored, QuantizedMatrix) or (groups := stored.groups_of_inputs()) is None:
             return None
         in_runs = np.arange(len(groups)) // stored.encoding.group
         if np.array_equal(groups, in_runs):

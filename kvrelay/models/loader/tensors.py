@@ -14,7 +14,7 @@ import numpy as np
 
 from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph.floats import BFLOAT16, Array, widen
-from kvrelay.models.files import shard_names
+from kvrelay.models.files import weight_file_names
 from kvrelay.models.reading import LFS_FIX, LFS_POINTER
 
 _DTYPES: dict[str, Any] = {
@@ -54,7 +54,7 @@ class Tensor(NamedTuple):
         return np.ndarray(self.shape, _DTYPES[self.dtype], memory, self.offset, self.strides)
 
 
-class _BadShard(Exception):
+class _BadFile(Exception):
     """What is wrong with a file, and any detail."""
 
 
@@ -87,12 +87,12 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Raises CheckpointError, with every shard that is at fault."""
     tensors: dict[str, Tensor] = {}
     faults: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    shards = shard_names(folder)
+    shards = weight_file_names(folder)
     for shard in shards:
         try:
             for name, tensor in _read_header(folder / shard).items():
                 add_tensor(tensors, name, tensor)
-        except _BadShard as error:
+        except _BadFile as error:
             faults[error.args[0]].append((shard, "".join(error.args[1:])))
     if not faults:
         return tensors
@@ -117,11 +117,11 @@ def _fix(folder: Path, faults: Collection[str]) -> str:
 
 def _read_header(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
-        raise _BadShard("a link to a file that is gone" if path.is_symlink() else "missing")
+        raise _BadFile("a link to a file that is gone" if path.is_symlink() else "missing")
     try:
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise _BadShard(_POINTER)
+                raise _BadFile(_POINTER)
             file.seek(0)
             header_bytes, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
             if header_bytes > _MAX_HEADER_BYTES:
@@ -133,14 +133,14 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         _check_length(size, 8 + header_bytes + data_bytes)
         return {name: _tensor(path, 8 + header_bytes, entry) for name, entry in entries.items()}
     except OSError as error:
-        raise _BadShard("unreadable", f": {error.strerror}") from None
+        raise _BadFile("unreadable", f": {error.strerror}") from None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise _BadShard("damaged", f": {error}") from None
+        raise _BadFile("damaged", f": {error}") from None
 
 
 def _check_length(size_bytes: int, needed_bytes: int) -> None:
     if size_bytes < needed_bytes:
-        raise _BadShard("truncated", f": it has {size_bytes:,} bytes of {needed_bytes:,}")
+        raise _BadFile("truncated", f": it has {size_bytes:,} bytes of {needed_bytes:,}")
 
 
 def _tensor(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:

@@ -13,20 +13,20 @@ from kvrelay.graph.weights import NF4_LEVELS, Codec, Encoding
 ReadRows = Callable[[Array, slice], Array]  # by row numbers, and a run of columns
 
 
-class Rows(NamedTuple):
+class QuantizedRows(NamedTuple):
     codes: Array  # for the columns that were asked for
     scales: Array  # [row, group], for every group of the whole row
     zeros: Array | int = 0
 
 
-class Packed(ABC):
+class QuantizedMatrix(ABC):
     """A quantized matrix."""
 
     encoding: Encoding
     reordered = False
 
     @abstractmethod
-    def read(self, rows: Array, columns: slice) -> Rows: ...
+    def read(self, rows: Array, columns: slice) -> QuantizedRows: ...
 
     def groups_of_inputs(self) -> Array | None:
         """Each input's group, where groups need not be runs of neighbours."""
@@ -34,7 +34,7 @@ class Packed(ABC):
 
 
 @dataclass(frozen=True)
-class Rounded(Packed):
+class QuantizedOnLoad(QuantizedMatrix):
     """A plain matrix, rounded to the nearest codes as it is read. Scales come from whole rows, so
     that every parallel layout has the same weights.
     """
@@ -42,7 +42,7 @@ class Rounded(Packed):
     plain: ReadRows
     encoding: Encoding
 
-    def read(self, rows: Array, columns: slice) -> Rows:
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
         values, codec = widen(self.plain(rows, slice(None))), self.encoding.codec
         starts = np.arange(0, values.shape[1], self.encoding.group)
         largest = {Codec.INT8: 127.0, Codec.FP8: FP8_MAX, Codec.NF4: 1.0}[codec]
@@ -54,10 +54,10 @@ class Rounded(Packed):
             ]
         values = np.divide(values[:, columns], divisors, dtype=np.float32)
         if codec is Codec.INT8:
-            return Rows((np.rint(values) + 128).astype(np.uint8), scales, 128)
+            return QuantizedRows((np.rint(values) + 128).astype(np.uint8), scales, 128)
         if codec is Codec.FP8:
-            return Rows(to_fp8(values), scales)
+            return QuantizedRows(to_fp8(values), scales)
         codes = np.zeros(values.shape, np.uint8)
         for middle in (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2:
             codes += values > middle
-        return Rows(codes, scales)
+        return QuantizedRows(codes, scales)

@@ -25,12 +25,12 @@ _SIGNS = {
 _SHAPED_BY_SCHEME = (*_SIGNS, "qzeros", "scales", "weight_zero_point")
 
 
-class Problem(NamedTuple):
+class Mismatch(NamedTuple):
     tensor: str
     fault: str
 
 
-def by_pattern(problems: Iterable[Problem]) -> list[str]:
+def by_pattern(problems: Iterable[Mismatch]) -> list[str]:
     """A line for each fault of the tensors whose names differ only in their numbers."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for tensor, fault in problems:
@@ -52,7 +52,7 @@ def spell_runs(numbers: Collection[int]) -> str:
     return ", ".join(runs[:6] + ["..."] * (len(runs) > 6))
 
 
-def diagnosis(problems: Collection[Problem], names: Iterable[str], scheme: Scheme | None) -> str:
+def diagnosis(problems: Collection[Mismatch], names: Iterable[str], scheme: Scheme | None) -> str:
     """The likely cause, and the fix. `names` are all that the checkpoint has."""
     faults = {problem.fault for problem in problems}
     if faults == {UNTIED}:

@@ -16,7 +16,7 @@ from kvrelay.models.config import ModelConfig, check_experts
 from kvrelay.models.layers import Blocks, weight
 
 
-class SharedExpertsConfig(ModelConfig, frozen=True):
+class DeepseekMoeConfig(ModelConfig, frozen=True):
     first_k_dense_replace: NonNegativeInt
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: PositiveInt

@@ -10,7 +10,7 @@ from kvrelay.models.layers import Blocks, Mixed, projection, span, weight
 from kvrelay.models.shard import Shard
 
 
-class QwenNextConfig(QwenMoeConfig, frozen=True):
+class Qwen3NextConfig(QwenMoeConfig, frozen=True):
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "linear_attention")
     PARTIAL_ROPE: ClassVar[bool] = True
 
@@ -38,7 +38,7 @@ class QwenNextConfig(QwenMoeConfig, frozen=True):
         return (index + 1) % self.full_attention_interval == 0
 
 
-def qwen3_next(config: QwenNextConfig, shard: Shard) -> ops.Node:
+def qwen3_next(config: Qwen3NextConfig, shard: Shard) -> ops.Node:
     blocks, bias = Blocks(config, shard, norm_offset=1.0), config.attention_bias
 
     def mix(x: ops.Node, layer: str, index: int) -> Mixed:
@@ -59,7 +59,7 @@ def qwen3_next(config: QwenNextConfig, shard: Shard) -> ops.Node:
     return blocks.decoder(mix, feed)
 
 
-def _delta_net(config: QwenNextConfig, blocks: Blocks, x: ops.Node, name: str) -> Mixed:
+def _delta_net(config: Qwen3NextConfig, blocks: Blocks, x: ops.Node, name: str) -> Mixed:
     total, hidden = config.linear_num_key_heads, config.hidden_size
     heads, fan = (
         blocks.shard.heads(total, "delta-net heads"),
