@@ -1,29 +1,36 @@
-"""The fields of config.json that decide what a model computes, in old and new spellings."""
+"""The fields of config.json that decide what a model computes, in old and new spellings.
+
+A worker's fingerprint includes its config's dump. So adding, renaming or reordering a field keeps
+workers from exchanging KV with those of an earlier version.
+"""
 
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic.fields import FieldInfo
 
 from kvrelay.graph.ops import Rope
 from kvrelay.models.rope import RopeConfig
 
-# Of the keys that describe RoPE, older configs keep these beside `rope_scaling`.
+# Older configs keep these keys of RoPE beside `rope_scaling`, and not inside it.
 OUTER_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+
+_build_rope = cache(RopeConfig.build)  # Every layer of every rank asks for the same frequencies.
 
 
 class ModelConfig(BaseModel, frozen=True):
-    """What every family has. A family with more fields has a subclass in its own file."""
+    """The fields that every family has. A family with more has a subclass in its own file."""
 
-    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention",)
-    PARTIAL_ROPE: ClassVar[bool] = False
-    DEFAULT_THETA: ClassVar[float] = 10_000.0
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention",)  # that `layer_types` may name
+    HAS_PARTIAL_ROPE: ClassVar[bool] = False
+    DEFAULT_ROPE_THETA: ClassVar[float] = 10_000.0
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
-    num_nextn_predict_layers: int = Field(  # a speculative head, which is not loaded
+    num_nextn_predict_layers: int = Field(  # of a speculative head, which is not loaded
         0, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
     )
     num_attention_heads: PositiveInt
@@ -40,35 +47,37 @@ class ModelConfig(BaseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+    def _normalize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Resolves nulls, implied sizes and the spellings of RoPE as transformers does."""
         fields = _without_nulls(raw)
         for name, field in cls.model_fields.items():
-            if field.annotation is bool and name in raw and raw[name] is None:
-                fields[name] = False  # transformers takes null for off, whatever the default is
-            if isinstance(field.validation_alias, AliasChoices):
-                given = [key for key in map(str, field.validation_alias.choices) if key in fields]
-                if any(fields[key] != fields[given[0]] for key in given):
-                    raise ValueError(f"{' and '.join(given)} mean the same, and differ")
-        try:
-            heads, hidden = int(fields["num_attention_heads"]), int(fields["hidden_size"])
-            implied = {"num_key_value_heads": heads, "head_dim": hidden // heads}
-        except (KeyError, TypeError, ValueError, ArithmeticError):
-            implied = {"num_key_value_heads": 1, "head_dim": 2}  # the field at fault is named below
-        fields = implied | fields
-        return fields | {"rope_parameters": _gather_rope(fields, cls.DEFAULT_THETA)}
+            is_null = name in raw and raw[name] is None
+            if is_null and field.annotation is bool:
+                fields[name] = False  # transformers takes null for off, whatever the default is.
+            _check_aliases_agree(field, fields)
+        fields = _implied_head_sizes(fields) | fields
+        fields["rope_parameters"] = _gather_rope(fields, cls.DEFAULT_ROPE_THETA)
+        return fields
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        share = self.rope_parameters.partial_rotary_factor
-        if share != 1 and not self.PARTIAL_ROPE:
-            raise ValueError(f"partial_rotary_factor is {share}, which this family does not have")
-        if (rotated := int(self.head_dim * share)) % 2 or not rotated:
-            raise ValueError(f"RoPE rotates pairs, and would get {rotated} dimensions of a head")
-        if unknown := {*(self.layer_types or ())} - {*self.LAYER_TYPES}:
+        factor = self.rope_parameters.partial_rotary_factor
+        if factor != 1 and not self.HAS_PARTIAL_ROPE:
+            raise ValueError(f"partial_rotary_factor is {factor}, which this family does not have")
+        rotary_dim = int(self.head_dim * factor)
+        if rotary_dim == 0 or rotary_dim % 2:
+            raise ValueError(f"RoPE rotates pairs, and would get {rotary_dim} dimensions of a head")
+        return self
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        if self.layer_types is None:
+            return self
+        if unknown := set(self.layer_types) - set(self.LAYER_TYPES):
             raise ValueError(f"layer_types has {min(unknown)!r}, not one of {self.LAYER_TYPES}")
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+        if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
         return self
 
@@ -80,11 +89,11 @@ class ModelConfig(BaseModel, frozen=True):
         return self.layer_types[index] if self.layer_types else None
 
     def rope(self, head_dim: int) -> Rope:
-        return _rope(self.rope_parameters, head_dim, self.max_position_embeddings)
+        return _build_rope(self.rope_parameters, head_dim, self.max_position_embeddings)
 
 
-class WindowedConfig(ModelConfig, frozen=True):
-    """Of a family whose attention may slide."""
+class SlidingWindowConfig(ModelConfig, frozen=True):
+    """The config of a family whose attention may have a sliding window."""
 
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
 
@@ -93,32 +102,54 @@ class WindowedConfig(ModelConfig, frozen=True):
     max_window_layers: int = 28
 
 
-def check_experts(picked: int, available: int) -> None:
+def check_experts_per_token(picked: int, available: int) -> None:
     if picked > available:
         raise ValueError(f"num_experts_per_tok is {picked}, but there are {available} to pick from")
 
 
-_rope = cache(RopeConfig.build)
+def aliases_of(field: FieldInfo) -> list[str]:
+    """Returns the keys that a field is read from, if it has several."""
+    if isinstance(field.validation_alias, AliasChoices):
+        return [str(choice) for choice in field.validation_alias.choices]
+    return []
+
+
+def _check_aliases_agree(field: FieldInfo, fields: dict[str, Any]) -> None:
+    given = [key for key in aliases_of(field) if key in fields]
+    if any(fields[key] != fields[given[0]] for key in given):
+        raise ValueError(f"{' and '.join(given)} mean the same, and differ")
+
+
+def _implied_head_sizes(fields: dict[str, Any]) -> dict[str, int]:
+    try:
+        heads = int(fields["num_attention_heads"])
+        return {"num_key_value_heads": heads, "head_dim": int(fields["hidden_size"]) // heads}
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        # Any valid sizes will do, so that the error names only the field that is wrong.
+        return {"num_key_value_heads": 1, "head_dim": 2}
 
 
 def _gather_rope(fields: dict[str, Any], default_theta: float) -> Any:
-    """Where a value is given in two places, the same one wins as in transformers."""
-    newer = fields.get("rope_parameters")
-    rope = fields.get("rope_scaling") or newer or {}
-    if not isinstance(rope, dict):
-        return rope
-    gathered = {"rope_type": rope.get("type"), "rope_theta": default_theta}
-    for source in (newer if isinstance(newer, dict) else {}, fields):
+    """Collects RoPE's keys. Where one is given twice, the same one wins as in transformers."""
+    parameters = fields.get("rope_parameters")
+    section = fields.get("rope_scaling") or parameters or {}
+    if not isinstance(section, dict):
+        return section  # Validation then says what is wrong with it.
+
+    fallbacks = {"rope_type": section.get("type"), "rope_theta": default_theta}
+    sources = [parameters, fields] if isinstance(parameters, dict) else [fields]
+    for source in sources:
         for key in ("rope_theta", "partial_rotary_factor"):
             if source.get(key) is not None:
-                gathered[key] = source[key]
-    gathered = _without_nulls(gathered) | _without_nulls(rope)
-    if "truncate" in rope and rope["truncate"] is None:
-        gathered["truncate"] = False
-    trained = fields.get("original_max_position_embeddings")
-    if trained is not None and gathered.get("rope_type") in ("llama3", "yarn"):
-        gathered["original_max_position_embeddings"] = trained
-    return gathered
+                fallbacks[key] = source[key]
+    rope = _without_nulls(fallbacks) | _without_nulls(section)
+
+    if "truncate" in section and section["truncate"] is None:
+        rope["truncate"] = False
+    trained_positions = fields.get("original_max_position_embeddings")
+    if trained_positions is not None and rope.get("rope_type") in ("llama3", "yarn"):
+        rope["original_max_position_embeddings"] = trained_positions
+    return rope
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

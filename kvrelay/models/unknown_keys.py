@@ -1,29 +1,35 @@
-"""Decides about the keys of a config that nothing here reads.
+"""Decides what to do about the keys of config.json that the model's family does not read.
 
 Configs collect metadata from every tool that touches them, so no list of keys is ever complete.
-An unknown key is refused if it could describe arithmetic, and is else named in a remark.
+An unknown key is refused if it could change the model's output, and is else named in a remark.
+
+The lists here hold for all families. A family accepts a further key by giving its config a field
+of that name, or by listing the key in `Family.fixed_keys`.
 """
 
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import AliasChoices, BaseModel
+from pydantic import BaseModel
 
 from kvrelay.errors import StartError
-from kvrelay.models.config import OUTER_ROPE_KEYS, ModelConfig
+from kvrelay.models.config import OUTER_ROPE_KEYS, aliases_of
+from kvrelay.models.family import Family
 from kvrelay.models.rope import RopeConfig
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_KEYS_READ_AT_BOTH_LEVELS = (*DTYPE_KEYS, "quantization_config", "compression_config")
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 # The first two split the frequencies among an image's axes, which are all alike for text. Neither
 # transformers nor vLLM reads the others.
-_HARMLESS_IN_ROPE = ("mrope_section", "mrope_interleaved", "attn_factor", "finetuned")
+_HARMLESS_ROPE_KEYS = ("mrope_section", "mrope_interleaved", "attn_factor", "finetuned")
+_MAX_QUOTED_CHARACTERS = 60
 
 
 def _any_of(*groups: str) -> str:
+    """Returns one regular expression for those that the groups list, with spaces between them."""
     return "|".join(" ".join(groups).split())
 
 
@@ -43,7 +49,7 @@ _HOW_TRANSFORMERS_RUNS_IT = """
     return_dict(_in_generate)? output_(attentions|hidden_states|scores|router_logits|past)
     torchscript use_bfloat16 bf16 fp16 is_decoder chunk_size_feed_forward ep_size
 """
-# Older versions of transformers wrote these here. generation_config.json has the ones that count.
+# Older versions of transformers wrote these in config.json. Only generation_config.json's count.
 _GENERATION = """
     do_sample temperature top_k top_p typical_p (min|max)_length max_new_tokens early_stopping
     num_beams num_beam_groups num_return_sequences (diversity|repetition|length)_penalty prefix
@@ -56,7 +62,7 @@ _IMPLIED_BY_TENSORS = """
     (qkv_)?bias qk_head_dim num_(local_)?experts n_(routed|shared)_experts
     (moe|shared_expert)_intermediate_size
 """
-_HARMLESS = re.compile(
+_HARMLESS_KEY = re.compile(
     _any_of(
         _BOOKKEEPING,
         _TRAINING,
@@ -66,16 +72,16 @@ _HARMLESS = re.compile(
         _IMPLIED_BY_TENSORS,
     )
 )
-# How the words begin with which other architectures and other servers change a model's numbers.
-_ARITHMETIC_WORDS = r"""
+# Other architectures and servers change a model's numbers with keys whose words begin like these.
+_ARITHMETIC_PREFIXES = r"""
     scal multipl factor m?rope rotary alibi position interleav window sliding chunk causal sink
     attn attention heads?\b kv qk .*norm eps softcap clip clamp act\b activation gate mlp residual
     expert moe rout layer embed logit quant spars encoder weights mup configuration\sfiles
     text\sconfig use\b enable\b apply\b
 """
-_ARITHMETIC = re.compile(rf"\b({_any_of(_ARITHMETIC_WORDS)})")
+_ARITHMETIC_WORD = re.compile(rf"\b({_any_of(_ARITHMETIC_PREFIXES)})")
 # Keys of other architectures, each with the one value that changes nothing.
-_NEUTRAL = {
+_NEUTRAL_VALUES = {
     "is_causal": True,
     "use_rope": True,
     "position_embedding_type": "rope",
@@ -87,76 +93,100 @@ _NEUTRAL = {
 }
 
 
-def keys_of(kind: type[BaseModel]) -> set[str]:
-    """Those that it reads, under any of their names."""
-    keys = set(kind.model_fields)
-    for field in kind.model_fields.values():
-        if isinstance(field.validation_alias, AliasChoices):
-            keys.update(map(str, field.validation_alias.choices))
-    return keys
-
-
-def unread_keys(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
-    """The others, but for those that are null, false, zero or empty, and so ask for nothing."""
-    return [key for key, value in fields.items() if value and key not in known]
-
-
-def describe_key(name: str, value: object) -> str:
-    text = json.dumps(value)
-    return f"{name} is {text if len(text) <= 60 else text[:57] + '...'}"
+class _UnknownKeys(NamedTuple):
+    refused: list[str]
+    metadata: list[str]
 
 
 def check_keys(
-    raw: dict[str, Any], text: dict[str, Any], kind: type[ModelConfig], fixed: Mapping[str, Any]
+    hf_config: dict[str, Any], text_config: dict[str, Any], family: Family
 ) -> tuple[str, ...]:
-    """Raises StartError for the keys that must be refused. Returns remarks on the unknown ones.
+    """Raises StartError for the keys that must be refused, and returns remarks on unknown ones.
 
-    `text` is the part of `raw` that `kind` has read. `fixed` are keys that the family does not
-    read, each with the value that it behaves as.
+    `text_config` is the part of `hf_config` that the family has read, which may be all of it.
     """
-    _check_rope(text)
-    anywhere = {*DTYPE_KEYS, *_QUANTIZATION_KEYS}
-    known = {*anywhere, *keys_of(kind), *_ROPE_KEYS, *OUTER_ROPE_KEYS, "max_window_layers"}
-    if _has_no_window(text):
-        known |= {"sliding_window", "use_sliding_window"}
-    refused, metadata = _sort_unread(text, known, fixed)
-    prefix = "" if text is raw else "text_config."
-    faults = [describe_key(prefix + key, text[key]) for key in refused]
+    _check_rope_keys(text_config)
+    read_keys = keys_read_by(family.config)
+    neutral = {key: value for key, value in _NEUTRAL_VALUES.items() if key not in read_keys}
+    known = read_keys | _keys_of_any_family(text_config)
+    refused, metadata = _classify(text_config, known, fixed={**neutral, **family.fixed_keys})
+
+    prefix = "text_config." if family.has_text_config else ""
+    descriptions = [describe_key(prefix + key, text_config[key]) for key in refused]
     overrides: dict[str, Any] = dict.fromkeys(refused)
-    if text is not raw:
-        # The output layer is the text model's, and so is the say on whether it is tied.
-        copies = {key for key in raw if raw[key] == text.get(key)} | {"tie_word_embeddings"}
-        outside, more_metadata = _sort_unread(raw, {"text_config", *anywhere, *copies}, {})
-        metadata += more_metadata
-        faults += [f"{describe_key(key, raw[key])}, outside text_config" for key in outside]
-        overrides = ({"text_config": overrides} if refused else {}) | dict.fromkeys(outside)
-    if faults:
+    if family.has_text_config:
+        outer = _classify(hf_config, _known_outer_keys(hf_config, text_config), fixed=neutral)
+        metadata += outer.metadata
+        for key in outer.refused:
+            descriptions.append(f"{describe_key(key, hf_config[key])}, outside text_config")
+        overrides = {"text_config": overrides} if refused else {}
+        overrides |= dict.fromkeys(outer.refused)
+
+    if descriptions:
+        listing = "".join(f"  {description}\n" for description in descriptions)
         raise StartError(
             "these keys may change the model's output, and are not implemented for this "
-            "architecture:\n" + "".join(f"  {fault}\n" for fault in faults) + "If they are "
-            f"leftovers, remove them or pass --hf-overrides '{json.dumps(overrides)}'."
+            f"architecture:\n{listing}"
+            f"If they are leftovers, remove them or pass --hf-overrides '{json.dumps(overrides)}'."
         )
     if not metadata:
         return ()
     return (f"These keys of config.json are taken to be metadata: {', '.join(metadata)}.",)
 
 
+def keys_read_by(config_class: type[BaseModel]) -> set[str]:
+    keys = set(config_class.model_fields)
+    for field in config_class.model_fields.values():
+        keys.update(aliases_of(field))
+    return keys
+
+
+def unknown_keys(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    """Returns the keys that are not known. One that is null, false, 0 or empty asks for nothing."""
+    return [key for key, value in fields.items() if value and key not in known]
+
+
+def describe_key(name: str, value: object) -> str:
+    text = json.dumps(value)
+    if len(text) > _MAX_QUOTED_CHARACTERS:
+        text = text[: _MAX_QUOTED_CHARACTERS - len("...")] + "..."
+    return f"{name} is {text}"
+
+
+def _keys_of_any_family(fields: Mapping[str, Any]) -> set[str]:
+    """Returns the keys that are accepted although they are no field of the family's config."""
+    # max_window_layers means nothing without a window, and a window is checked by its own keys.
+    keys = {*_KEYS_READ_AT_BOTH_LEVELS, *_ROPE_SECTIONS, *OUTER_ROPE_KEYS, "max_window_layers"}
+    if _has_no_window(fields):
+        keys |= {"sliding_window", "use_sliding_window"}
+    return keys
+
+
+def _known_outer_keys(hf_config: dict[str, Any], text_config: dict[str, Any]) -> set[str]:
+    copies = {key for key, value in hf_config.items() if value == text_config.get(key)}
+    # The LM head belongs to the text model, so text_config decides whether it is tied.
+    return {"text_config", "tie_word_embeddings", *_KEYS_READ_AT_BOTH_LEVELS, *copies}
+
+
 def _has_no_window(fields: Mapping[str, Any]) -> bool:
     window = fields.get("sliding_window")
-    longest = fields.get("max_position_embeddings")
-    spans_everything = isinstance(window, int) and isinstance(longest, int) and window >= longest
-    return window is None or spans_everything or fields.get("use_sliding_window") is False
+    if window is None or fields.get("use_sliding_window") is False:
+        return True
+    positions = fields.get("max_position_embeddings")
+    return isinstance(window, int) and isinstance(positions, int) and window >= positions
 
 
-def _check_rope(fields: Mapping[str, Any]) -> None:
-    for name in _ROPE_KEYS:
-        if not isinstance(rope := fields.get(name), dict):
+def _check_rope_keys(fields: Mapping[str, Any]) -> None:
+    known = {"type", *keys_read_by(RopeConfig), *_HARMLESS_ROPE_KEYS}
+    for name in _ROPE_SECTIONS:
+        section = fields.get(name)
+        if not isinstance(section, dict):
             continue
-        unread = unread_keys(rope, {"type", *keys_of(RopeConfig), *_HARMLESS_IN_ROPE})
-        if rope.get("extrapolation_factor") == 1:
-            unread.remove("extrapolation_factor")
-        if unread:
-            described = "; ".join(describe_key(f"{name}.{key}", rope[key]) for key in unread)
+        unknown = unknown_keys(section, known)
+        if section.get("extrapolation_factor") == 1:
+            unknown.remove("extrapolation_factor")
+        if unknown:
+            described = "; ".join(describe_key(f"{name}.{key}", section[key]) for key in unknown)
             raise StartError(
                 f"{described}. That is not implemented: all layers share one RoPE, which is "
                 f"described by {', '.join(RopeConfig.model_fields)}. Correct {name} in the file, "
@@ -164,22 +194,21 @@ def _check_rope(fields: Mapping[str, Any]) -> None:
             )
 
 
-def _sort_unread(
+def _classify(
     fields: Mapping[str, Any], known: Collection[str], fixed: Mapping[str, Any]
-) -> tuple[list[str], list[str]]:
-    """The keys that must be refused, and those that are taken for metadata."""
-    fixed = _NEUTRAL | dict(fixed)
+) -> _UnknownKeys:
+    """Sorts the keys that are not `known`. A key in `fixed` may have only the value given there."""
     refused = [key for key, value in fixed.items() if fields.get(key) not in (None, value)]
     metadata = []
-    for key in unread_keys(fields, {*known, *fixed}):
-        if _HARMLESS.fullmatch(key):
+    for key in unknown_keys(fields, {*known, *fixed}):
+        if _HARMLESS_KEY.fullmatch(key):
             continue
-        sounds_like_arithmetic = _ARITHMETIC.search(key.lower().replace("_", " "))
+        sounds_like_arithmetic = _ARITHMETIC_WORD.search(key.lower().replace("_", " "))
         if sounds_like_arithmetic or _is_numeric(fields[key]):
             refused.append(key)
         else:
             metadata.append(key)
-    return refused, metadata
+    return _UnknownKeys(refused, metadata)
 
 
 def _is_numeric(value: object) -> bool:

@@ -1,1 +1,1 @@
-"""Each model family is a function from its config to a graph."""
+"""Model families. Each declares its config, a function from that to a graph, and a `Family`."""

@@ -1,15 +1,16 @@
 """DeepSeek-V2, DeepSeek-V3 and Kimi-K2: latent attention, with shared and routed experts."""
 
-from functools import partial
+from dataclasses import replace
 
 from pydantic import Field, PositiveInt
 
 from kvrelay.graph import ops
-from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig
-from kvrelay.models.layers import Blocks, Mixed, projection, span, unpaired, weight
+from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig, mlp_or_experts
+from kvrelay.models.family import Family
+from kvrelay.models.layers import Decoder, Layer, deinterleaved_rows, head_rows, projection, weight
 from kvrelay.models.shard import Shard
 
-_INNER_EPS = 1e-6  # the norms inside attention do not follow rms_norm_eps
+_LATENT_NORM_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 
 
 class DeepseekConfig(DeepseekMoeConfig, frozen=True):
@@ -20,48 +21,111 @@ class DeepseekConfig(DeepseekMoeConfig, frozen=True):
     v_head_dim: PositiveInt
     rope_interleave: bool = True
 
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
 
 def deepseek(config: DeepseekConfig, shard: Shard) -> ops.Node:
-    blocks, hidden, bias = Blocks(config, shard), config.hidden_size, config.attention_bias
-    total, rank, value = config.num_attention_heads, config.kv_lora_rank, config.v_head_dim
-    plain, rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
-    heads = shard.heads(total, "attention heads")
+    decoder = Decoder(config, shard)
+    x = decoder.embed()
+    for layer in decoder.layers():
+        normed = layer.norm(x, "input_layernorm")
+        x = layer.add(x, _latent_attention(config, layer, normed))
+        normed = layer.norm(x, "post_attention_layernorm")
+        x = layer.add(x, *mlp_or_experts(config, layer, normed))
+    return decoder.lm_head(decoder.final_norm(x))
 
-    def rows(start: int, kept: int) -> list[range]:
-        """Those of a vector that ends in a rotary part."""
-        if config.rope_interleave:
-            return [range(start, start + kept), *unpaired(start + kept, rotary)]
-        return [range(start, start + kept + rotary)]
 
-    def queries(x: ops.Node, name: str) -> ops.Node:
-        held = [run for head in heads for run in rows(head * (plain + rotary), plain)]
-        last, inputs = "q_proj", hidden
-        if config.q_lora_rank:
-            last, inputs = "q_b_proj", config.q_lora_rank
-            x = ops.Linear(x, (projection(f"{name}.q_a_proj", inputs, hidden, bias=bias),))
-            x = ops.RmsNorm(x, ops.Norm(weight(f"{name}.q_a_layernorm.weight", inputs), _INNER_EPS))
-        return ops.Linear(
-            x, (projection(f"{name}.{last}", total * (plain + rotary), inputs, held),)
-        )
+def _latent_attention(config: DeepseekConfig, layer: Layer, x: ops.Node) -> ops.Linear:
+    module = layer.path("self_attn")
+    heads = layer.shard.heads(config.num_attention_heads, "attention heads")
+    kv_a_proj = projection(
+        f"{module}.kv_a_proj_with_mqa",
+        outputs=config.kv_lora_rank + config.qk_rope_head_dim,
+        inputs=config.hidden_size,
+        rows=_rows_ending_in_rope(config, start=0, nope_dim=config.kv_lora_rank),
+        bias=config.attention_bias,
+    )
+    kv_head_dim = config.qk_nope_head_dim + config.v_head_dim
+    kv_b_shape = (config.num_attention_heads * kv_head_dim, config.kv_lora_rank)
+    kv_b_rows = [head_rows(heads, kv_head_dim)]
+    attention = ops.LatentAttention(
+        _queries(config, module, x, heads),
+        latent=ops.Linear(x, (kv_a_proj,)),
+        heads=len(heads),
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        value_dim=config.v_head_dim,
+        latent_dim=config.kv_lora_rank,
+        rope=config.rope(config.qk_rope_head_dim),
+        norm=_latent_norm(f"{module}.kv_a_layernorm", config.kv_lora_rank),
+        kv_b_proj=weight(f"{module}.kv_b_proj.weight", *kv_b_shape, rows=kv_b_rows),
+        scale=config.rope_parameters.softmax_mscale() / config.qk_head_dim**0.5,
+        kv_scales=ops.KvScales(module, heads=range(1), all_heads=1),  # All heads share the latent.
+    )
+    return layer.attention_output(
+        attention,
+        "self_attn.o_proj",
+        inputs=config.num_attention_heads * config.v_head_dim,
+        columns=head_rows(heads, config.v_head_dim),
+        bias=config.attention_bias,
+    )
 
-    def mix(x: ops.Node, layer: str, index: int) -> Mixed:
-        name, width = f"{layer}.self_attn", plain + value
-        latent = projection(
-            f"{name}.kv_a_proj_with_mqa", rank + rotary, hidden, rows(0, rank), bias
-        )
-        node = ops.LatentAttention(
-            queries(x, name),
-            ops.Linear(x, (latent,)),
-            len(heads),
-            plain,
-            value,
-            rank,
-            config.rope(rotary),
-            ops.Norm(weight(f"{name}.kv_a_layernorm.weight", rank), _INNER_EPS),
-            weight(f"{name}.kv_b_proj.weight", total * width, rank, rows=[span(heads, width)]),
-            scale=config.rope_parameters.score_gain() / (plain + rotary) ** 0.5,
-            kv_scales=ops.KvScales(name, range(1), 1),
-        )
-        return node, blocks.output(f"{name}.o_proj", total * value, span(heads, value), bias)
 
-    return blocks.decoder(mix, partial(config.feed, blocks))
+def _queries(config: DeepseekConfig, module: str, x: ops.Node, heads: range) -> ops.Node:
+    outputs = config.num_attention_heads * config.qk_head_dim
+    rows = []
+    for head in heads:
+        start = head * config.qk_head_dim
+        rows += _rows_ending_in_rope(config, start, nope_dim=config.qk_nope_head_dim)
+    if not config.q_lora_rank:
+        q_proj = projection(f"{module}.q_proj", outputs, config.hidden_size, rows=rows)
+        return ops.Linear(x, (q_proj,))
+    q_a_proj = projection(
+        f"{module}.q_a_proj", config.q_lora_rank, config.hidden_size, bias=config.attention_bias
+    )
+    q_a_norm = _latent_norm(f"{module}.q_a_layernorm", config.q_lora_rank)
+    q_b_proj = projection(f"{module}.q_b_proj", outputs, config.q_lora_rank, rows=rows)
+    latent = ops.RmsNorm(ops.Linear(x, (q_a_proj,)), q_a_norm)
+    return ops.Linear(latent, (q_b_proj,))
+
+
+def _rows_ending_in_rope(config: DeepseekConfig, start: int, nope_dim: int) -> list[range]:
+    """Returns the rows of a vector of which RoPE rotates all but the first `nope_dim`."""
+    rope_start = start + nope_dim
+    if config.rope_interleave:
+        return [range(start, rope_start), *deinterleaved_rows(rope_start, config.qk_rope_head_dim)]
+    return [range(start, rope_start + config.qk_rope_head_dim)]
+
+
+def _latent_norm(module: str, width: int) -> ops.Norm:
+    return ops.Norm(weight(f"{module}.weight", width), _LATENT_NORM_EPS)
+
+
+# Latent attention has no use for head_dim. The default keeps it from being derived from sizes
+# that need not divide.
+_UNUSED_HEAD_DIM = 64
+
+DEEPSEEK_V2 = Family(
+    architecture="DeepseekV2ForCausalLM",
+    build=deepseek,
+    config=DeepseekConfig,
+    defaults={
+        "head_dim": _UNUSED_HEAD_DIM,
+        "scoring_func": "softmax",
+        "topk_method": "greedy",
+        "norm_topk_prob": False,
+    },
+    fixed_keys={"moe_router_dtype": "float32"},
+    unquantized_modules=("kv_b_proj",),  # Back ends would only dequantize it again, to absorb it.
+)
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V2,
+    architecture="DeepseekV3ForCausalLM",
+    defaults={
+        "head_dim": _UNUSED_HEAD_DIM,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+    },
+)

@@ -1,4 +1,4 @@
-"""The feed-forward layers of DeepSeek and GLM: a few dense ones, then shared and routed experts."""
+"""DeepSeekMoE, which GLM uses too: a few dense layers, and then shared and routed experts."""
 
 from typing import Literal, Self
 
@@ -11,9 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-from kvrelay.graph.ops import Node, Routing
-from kvrelay.models.config import ModelConfig, check_experts
-from kvrelay.models.layers import Blocks, weight
+from kvrelay.graph import ops
+from kvrelay.models.config import ModelConfig, check_experts_per_token
+from kvrelay.models.layers import Layer, PartialOutput, weight
 
 
 class DeepseekMoeConfig(ModelConfig, frozen=True):
@@ -33,36 +33,55 @@ class DeepseekMoeConfig(ModelConfig, frozen=True):
     routed_scaling_factor: PositiveFloat = 1.0
 
     @model_validator(mode="after")
-    def _can_route(self) -> Self:
-        groups = self._groups
-        if self.n_routed_experts % groups or (groups > 1 and self.topk_group > groups):
+    def _check_routing(self) -> Self:
+        experts_per_group, left_over = divmod(self.n_routed_experts, self.expert_groups)
+        is_grouped = self.expert_groups > 1
+        if left_over or (is_grouped and self.topk_group > self.expert_groups):
             raise ValueError("n_group must divide n_routed_experts, and be at least topk_group")
-        if self.topk_method == "noaux_tc" and 1 < groups == self.n_routed_experts:
+        # This method ranks a group by its two best experts.
+        if self.topk_method == "noaux_tc" and is_grouped and experts_per_group == 1:
             raise ValueError("n_group must leave two experts in a group")
-        open_experts = self.n_routed_experts // groups * min(groups, self.topk_group)
-        check_experts(self.num_experts_per_tok, open_experts)
+        check_experts_per_token(self.num_experts_per_tok, experts_per_group * self.picked_groups)
         return self
 
     @property
-    def _groups(self) -> int:
+    def expert_groups(self) -> int:
         return 1 if self.topk_method == "greedy" else self.n_group
 
-    def feed(self, blocks: Blocks, x: Node, layer: str, index: int, residual: Node | None) -> Node:
-        name, count, inner = f"{layer}.mlp", self.n_routed_experts, self.moe_intermediate_size
-        if index < self.first_k_dense_replace:
-            return blocks.mlp(x, name, self.intermediate_size, residual, bias=self.mlp_bias)
-        if units := inner * self.n_shared_experts:
-            residual = blocks.mlp(x, f"{name}.shared_experts", units, residual, bias=self.mlp_bias)
-        biased = self.topk_method == "noaux_tc"
-        routing = Routing(
-            self.num_experts_per_tok,
-            self.scoring_func,
-            weight(f"{name}.gate.e_score_correction_bias", count) if biased else None,
-            self._groups,
-            min(self._groups, self.topk_group),
-            group_rank=2 if biased else 1,
-            normalize=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-        )
+    @property
+    def picked_groups(self) -> int:
+        return min(self.expert_groups, self.topk_group)
+
+
+def mlp_or_experts(config: DeepseekMoeConfig, layer: Layer, x: ops.Node) -> list[PartialOutput]:
+    """Returns the output of a dense layer's MLP, or those of the shared and the routed experts."""
+    if layer.index < config.first_k_dense_replace:
+        return [layer.mlp(x, config.intermediate_size, bias=config.mlp_bias)]
+    if not config.n_shared_experts:
+        return [_routed_experts(config, layer, x)]
+    shared_size = config.n_shared_experts * config.moe_intermediate_size
+    shared = layer.mlp(x, shared_size, name="mlp.shared_experts", bias=config.mlp_bias)
+    return [shared, _routed_experts(config, layer, x)]
+
+
+def _routed_experts(config: DeepseekMoeConfig, layer: Layer, x: ops.Node) -> ops.Experts:
+    has_bias = config.topk_method == "noaux_tc"
+    bias = weight(layer.path("mlp.gate.e_score_correction_bias"), config.n_routed_experts)
+    routing = ops.Routing(
+        top_k=config.num_experts_per_tok,
+        score=config.scoring_func,
+        bias=bias if has_bias else None,
+        groups=config.expert_groups,
+        top_groups=config.picked_groups,
+        group_rank=2 if has_bias else 1,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
+    return layer.experts(
+        x,
+        routing,
+        num_experts=config.n_routed_experts,
+        intermediate_size=config.moe_intermediate_size,
         # Among hundreds of experts, scores that were rounded to 16 bits would pick other ones.
-        return blocks.experts(x, name, count, inner, routing, residual, float32_router=True)
+        float32_router=True,
+    )

@@ -1,24 +1,36 @@
-"""GLM-4.5 to 4.7."""
+"""GLM-4.5 to 4.7: attention with partial RoPE, and DeepSeek's experts."""
 
-from functools import partial
 from typing import ClassVar
 
 from kvrelay.graph.ops import Node
-from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig
-from kvrelay.models.layers import Blocks, Mixed
+from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig, mlp_or_experts
+from kvrelay.models.family import Family
+from kvrelay.models.layers import Decoder
 from kvrelay.models.shard import Shard
 
 
 class GlmConfig(DeepseekMoeConfig, frozen=True):
-    PARTIAL_ROPE: ClassVar[bool] = True
+    HAS_PARTIAL_ROPE: ClassVar[bool] = True
 
     use_qk_norm: bool = False
 
 
 def glm4_moe(config: GlmConfig, shard: Shard) -> Node:
-    blocks, bias = Blocks(config, shard), config.attention_bias
+    decoder = Decoder(config, shard)
+    bias = config.attention_bias
+    x = decoder.embed()
+    for layer in decoder.layers():
+        normed = layer.norm(x, "input_layernorm")
+        x = layer.add(x, layer.attention(normed, qkv_bias=bias, qk_norm=config.use_qk_norm))
+        normed = layer.norm(x, "post_attention_layernorm")
+        x = layer.add(x, *mlp_or_experts(config, layer, normed))
+    return decoder.lm_head(decoder.final_norm(x))
 
-    def mix(x: Node, layer: str, index: int) -> Mixed:
-        return blocks.attention(x, f"{layer}.self_attn", qkv_bias=bias, qk_norm=config.use_qk_norm)
 
-    return blocks.decoder(mix, partial(config.feed, blocks))
+GLM4_MOE = Family(
+    architecture="Glm4MoeForCausalLM",
+    build=glm4_moe,
+    config=GlmConfig,
+    defaults={"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5},
+    fixed_keys={"moe_router_dtype": "float32"},
+)

@@ -1,33 +1,45 @@
-"""Llama and Mistral."""
+"""Llama, and Mistral, which is Llama with a sliding window and no biases."""
 
 from kvrelay.graph.ops import Node
-from kvrelay.models.config import ModelConfig, WindowedConfig
-from kvrelay.models.layers import Blocks, Mixed
+from kvrelay.models.config import ModelConfig, SlidingWindowConfig
+from kvrelay.models.family import Family
+from kvrelay.models.layers import Decoder
 from kvrelay.models.shard import Shard
 
 
 def llama(config: ModelConfig, shard: Shard) -> Node:
-    blocks, bias = Blocks(config, shard), config.attention_bias
+    decoder = Decoder(config, shard)
+    bias = config.attention_bias
+    x = decoder.embed()
+    for layer in decoder.layers():
+        normed = layer.norm(x, "input_layernorm")
+        x = layer.add(x, layer.attention(normed, qkv_bias=bias, output_bias=bias))
+        normed = layer.norm(x, "post_attention_layernorm")
+        x = layer.add(x, layer.mlp(normed, config.intermediate_size, bias=config.mlp_bias))
+    return decoder.lm_head(decoder.final_norm(x))
 
-    def mix(x: Node, layer: str, index: int) -> Mixed:
-        return blocks.attention(x, f"{layer}.self_attn", qkv_bias=bias, output_bias=bias)
 
-    def feed(x: Node, layer: str, index: int, residual: Node | None) -> Node:
-        inner = config.intermediate_size
-        return blocks.mlp(x, f"{layer}.mlp", inner, residual, bias=config.mlp_bias)
-
-    return blocks.decoder(mix, feed)
-
-
-def mistral(config: WindowedConfig, shard: Shard) -> Node:
-    blocks = Blocks(config, shard)
-
-    def mix(x: Node, layer: str, index: int) -> Mixed:
-        slides = config.layer_type(index) != "full_attention"
+def mistral(config: SlidingWindowConfig, shard: Shard) -> Node:
+    decoder = Decoder(config, shard)
+    x = decoder.embed()
+    for layer in decoder.layers():
+        slides = config.layer_type(layer.index) != "full_attention"
         window = config.sliding_window if slides else None
-        return blocks.attention(x, f"{layer}.self_attn", window=window)
+        normed = layer.norm(x, "input_layernorm")
+        x = layer.add(x, layer.attention(normed, window=window))
+        normed = layer.norm(x, "post_attention_layernorm")
+        x = layer.add(x, layer.mlp(normed, config.intermediate_size))
+    return decoder.lm_head(decoder.final_norm(x))
 
-    def feed(x: Node, layer: str, index: int, residual: Node | None) -> Node:
-        return blocks.mlp(x, f"{layer}.mlp", config.intermediate_size, residual)
 
-    return blocks.decoder(mix, feed)
+LLAMA = Family(
+    architecture="LlamaForCausalLM",
+    build=llama,
+    defaults={"max_position_embeddings": 2048},
+)
+MISTRAL = Family(
+    architecture="MistralForCausalLM",
+    build=mistral,
+    config=SlidingWindowConfig,
+    defaults={"sliding_window": 4096},
+)

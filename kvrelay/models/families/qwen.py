@@ -1,16 +1,17 @@
-"""Qwen2 (and 2.5), Qwen3 and Qwen3-MoE."""
+"""Qwen2 and 2.5, Qwen3, and Qwen3-MoE."""
 
 from typing import Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from kvrelay.graph.ops import Node, Routing
-from kvrelay.models.config import WindowedConfig, check_experts
-from kvrelay.models.layers import Blocks, Mixed
+from kvrelay.graph import ops
+from kvrelay.models.config import SlidingWindowConfig, check_experts_per_token
+from kvrelay.models.family import Family
+from kvrelay.models.layers import Decoder, Layer
 from kvrelay.models.shard import Shard
 
 
-class QwenMoeConfig(WindowedConfig, frozen=True):
+class QwenMoeConfig(SlidingWindowConfig, frozen=True):
     num_experts: PositiveInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
@@ -21,47 +22,89 @@ class QwenMoeConfig(WindowedConfig, frozen=True):
     mlp_only_layers: tuple[int, ...] = ()
 
     @model_validator(mode="after")
-    def _can_route(self) -> Self:
-        check_experts(self.num_experts_per_tok, self.num_experts)
+    def _check_routing(self) -> Self:
+        check_experts_per_token(self.num_experts_per_tok, self.num_experts)
         return self
 
     @model_validator(mode="after")
-    def _slides_in_all_layers_or_none(self) -> Self:
+    def _check_all_layers_slide_or_none(self) -> Self:
         if self.use_sliding_window and "full_attention" in (self.layer_types or ()):
             raise ValueError("layer_types has full_attention, which use_sliding_window rules out")
         return self
 
-    def is_dense(self, index: int) -> bool:
-        return index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step != 0
-
-    def experts(self, blocks: Blocks, x: Node, name: str, residual: Node | None) -> Node:
-        routing = Routing(self.num_experts_per_tok, "softmax", normalize=self.norm_topk_prob)
-        inner = self.moe_intermediate_size
-        return blocks.experts(x, name, self.num_experts, inner, routing, residual)
+    def has_experts(self, index: int) -> bool:
+        is_sparse_step = (index + 1) % self.decoder_sparse_step == 0
+        return is_sparse_step and index not in self.mlp_only_layers
 
 
-def qwen2(config: WindowedConfig, shard: Shard) -> Node:
-    return _qwen(config, shard, qkv_bias=True)
+def qwen2(config: SlidingWindowConfig, shard: Shard) -> ops.Node:
+    decoder = Decoder(config, shard)
+    x = decoder.embed()
+    for layer in decoder.layers():
+        normed = layer.norm(x, "input_layernorm")
+        x = layer.add(x, layer.attention(normed, qkv_bias=True, window=_window(config, layer)))
+        normed = layer.norm(x, "post_attention_layernorm")
+        x = layer.add(x, layer.mlp(normed, config.intermediate_size))
+    return decoder.lm_head(decoder.final_norm(x))
 
 
-def qwen3(config: WindowedConfig, shard: Shard) -> Node:
-    bias = config.attention_bias
-    return _qwen(config, shard, qkv_bias=bias, output_bias=bias, qk_norm=True)
+def qwen3(config: SlidingWindowConfig, shard: Shard) -> ops.Node:
+    decoder = Decoder(config, shard)
+    x = decoder.embed()
+    for layer in decoder.layers():
+        normed = layer.norm(x, "input_layernorm")
+        attention = layer.attention(
+            normed,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            qk_norm=True,
+            window=_window(config, layer),
+        )
+        x = layer.add(x, attention)
+        normed = layer.norm(x, "post_attention_layernorm")
+        if isinstance(config, QwenMoeConfig) and config.has_experts(layer.index):
+            x = layer.add(x, routed_experts(config, layer, normed))
+        else:
+            x = layer.add(x, layer.mlp(normed, config.intermediate_size))
+    return decoder.lm_head(decoder.final_norm(x))
 
 
-def _qwen(config: WindowedConfig, shard: Shard, **attention: bool) -> Node:
-    blocks, sparse = Blocks(config, shard), isinstance(config, QwenMoeConfig)
+def routed_experts(config: QwenMoeConfig, layer: Layer, x: ops.Node) -> ops.Experts:
+    routing = ops.Routing(config.num_experts_per_tok, "softmax", normalize=config.norm_topk_prob)
+    return layer.experts(
+        x, routing, num_experts=config.num_experts, intermediate_size=config.moe_intermediate_size
+    )
 
-    def mix(x: Node, layer: str, index: int) -> Mixed:
-        slides = sparse or index >= config.max_window_layers
-        if kind := config.layer_type(index):
-            slides = kind == "sliding_attention"
-        window = config.sliding_window if slides and config.use_sliding_window else None
-        return blocks.attention(x, f"{layer}.self_attn", window=window, **attention)
 
-    def feed(x: Node, layer: str, index: int, residual: Node | None) -> Node:
-        if isinstance(config, QwenMoeConfig) and not config.is_dense(index):
-            return config.experts(blocks, x, f"{layer}.mlp", residual)
-        return blocks.mlp(x, f"{layer}.mlp", config.intermediate_size, residual)
+def _window(config: SlidingWindowConfig, layer: Layer) -> int | None:
+    if not config.use_sliding_window:
+        return None
+    if config.layer_types:
+        slides = config.layer_type(layer.index) == "sliding_attention"
+    elif isinstance(config, QwenMoeConfig):
+        slides = True  # transformers ignores max_window_layers for this family
+    else:
+        slides = layer.index >= config.max_window_layers
+    return config.sliding_window if slides else None
 
-    return blocks.decoder(mix, feed)
+
+QWEN2 = Family(
+    architecture="Qwen2ForCausalLM",
+    build=qwen2,
+    config=SlidingWindowConfig,
+    defaults={"sliding_window": 4096},
+)
+QWEN3 = Family(
+    architecture="Qwen3ForCausalLM",
+    build=qwen3,
+    config=SlidingWindowConfig,
+    defaults={"sliding_window": 4096, "head_dim": 128},
+    fixed_keys={"use_qk_norm": True, "qk_norm": True},
+)
+QWEN3_MOE = Family(
+    architecture="Qwen3MoeForCausalLM",
+    build=qwen3,
+    config=QwenMoeConfig,
+    defaults={"sliding_window": 4096},
+    fixed_keys=QWEN3.fixed_keys,
+)

@@ -1,4 +1,4 @@
-"""The weights that the flags ask for."""
+"""Chooses the loader that --load-format and --quantization ask for."""
 
 from kvrelay.models.loader.checkpoint import Checkpoint
 from kvrelay.models.loader.dummy import DummyWeights
@@ -10,6 +10,7 @@ from kvrelay.models.registry import Model
 def open_weights(
     model: Model, quantization: str | None = None, *, dummy: bool = False
 ) -> WeightLoader:
-    """Reads headers at most. Dummy weights need no files, and are encoded as the config says."""
-    rounding = scheme_while_loading(model.scheme, quantization)
-    return DummyWeights(model, rounding) if dummy else Checkpoint(model, rounding)
+    """Checks the checkpoint's headers, and loads no weight yet. Dummy weights need no files."""
+    ignore = model.family.unquantized_modules
+    load_scheme = scheme_while_loading(model.scheme, quantization, ignore)
+    return DummyWeights(model, load_scheme) if dummy else Checkpoint(model, load_scheme)

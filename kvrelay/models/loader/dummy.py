@@ -1,9 +1,10 @@
-"""Random weights, for benchmarks and for planning: stored as the config says that real ones are."""
+"""Random weights, for benchmarks and for planning, quantized as the config says real ones are."""
 
 import math
 import zlib
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,28 +17,53 @@ from kvrelay.models.loader.scheme import Scheme
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
 
-_POOL = 1 << 20
-# For random codes: the bits kept, the zero point, and roughly the spread of their values.
-_CODES = {
-    Codec.INT8: (0xFF, 128, 74.0),
-    Codec.INT4: (0x0F, 8, 4.6),
-    Codec.FP8: (0xBF, 0, 0.6),
-    Codec.NF4: (0x0F, 0, 0.5),
+# Drawing billions of numbers would take minutes, so every row is a window on one buffer of noise.
+_NOISE_LENGTH = 1 << 20
+_ROW_STRIDE = 104_729  # It is a prime, so that the windows of a matrix's rows seldom coincide.
+
+
+class _Noise(NamedTuple):
+    normal: Array
+    codes: Array
+
+
+class _CodeDistribution(NamedTuple):
+    mask: int  # the bits of a random byte that are kept
+    zero_point: int
+    deviation: float  # roughly, of the values that the codes stand for
+
+
+_CODE_DISTRIBUTIONS = {
+    Codec.INT8: _CodeDistribution(mask=0xFF, zero_point=128, deviation=74.0),
+    Codec.INT4: _CodeDistribution(mask=0x0F, zero_point=8, deviation=4.6),
+    Codec.FP8: _CodeDistribution(mask=0xBF, zero_point=0, deviation=0.6),  # This mask avoids NaN.
+    Codec.NF4: _CodeDistribution(mask=0x0F, zero_point=0, deviation=0.5),
 }
 
 
-@cache
-def _noise() -> tuple[Array, Array]:
-    generator = np.random.default_rng(0)
-    normal = generator.standard_normal(_POOL, np.float32)
-    return normal, generator.integers(256, size=_POOL, dtype=np.uint8)
+class DummyWeights(WeightLoader):
+    """The weights of --load-format dummy. They keep activations near unit size."""
 
+    def __init__(self, model: Model, load_scheme: Scheme | None = None) -> None:
+        super().__init__(model)
+        self._scheme = load_scheme or model.scheme
 
-def _rows_of(pool: Array, weight: Weight, rows: Array) -> Array:
-    """Each row is a window on the pool, and is the same whichever rank asks."""
-    windows = sliding_window_view(pool, math.prod(weight.stored_shape[1:]))
-    starts = (zlib.crc32(weight.name.encode()) + rows * 104_729) % len(windows)
-    return np.asarray(windows[starts]).reshape(len(rows), *weight.stored_shape[1:])
+    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
+        inputs = weight.stored_shape[-1]
+
+        def read_plain(rows: Array, columns: slice) -> Array:
+            values = _random_rows(_noise().normal, weight, rows)
+            if values.ndim == 1:
+                mean = 1 if "norm" in weight.name else 0
+                return values / 10 + mean
+            return values[:, columns] / math.sqrt(inputs)
+
+        if self._scheme and (rule := self._scheme.rule_for(weight.name)):
+            return _RandomCodes(weight, rule.encoding(inputs), self._scheme.reordered)
+        return read_plain
+
+    def digest_share(self, part: int = 0, parts: int = 1) -> int:
+        return zlib.crc32(repr(self._scheme).encode()) if part == 0 else 0
 
 
 @dataclass(frozen=True)
@@ -47,30 +73,26 @@ class _RandomCodes(QuantizedMatrix):
     reordered: bool
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        (mask, zero, spread), inputs = _CODES[self.encoding.codec], self.weight.stored_shape[1]
-        scales = np.full((len(rows), self.encoding.groups(inputs)), inputs**-0.5 / spread)
-        return QuantizedRows(
-            _rows_of(_noise()[1], self.weight, rows)[:, columns] & mask, scales, zero
-        )
+        distribution = _CODE_DISTRIBUTIONS[self.encoding.codec]
+        inputs = self.weight.stored_shape[1]
+        scale = inputs**-0.5 / distribution.deviation
+        scales = np.full((len(rows), self.encoding.groups(inputs)), scale)
+        codes = _random_rows(_noise().codes, self.weight, rows)[:, columns] & distribution.mask
+        return QuantizedRows(codes, scales, distribution.zero_point)
 
 
-class DummyWeights(WeightLoader):
-    def __init__(self, model: Model, rounding: Scheme | None = None) -> None:
-        super().__init__(model)
-        self._scheme = rounding or model.scheme
+@cache
+def _noise() -> _Noise:
+    generator = np.random.default_rng(0)
+    return _Noise(
+        normal=generator.standard_normal(_NOISE_LENGTH, np.float32),
+        codes=generator.integers(256, size=_NOISE_LENGTH, dtype=np.uint8),
+    )
 
-    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
-        inputs = weight.stored_shape[-1]
 
-        def plain(rows: Array, columns: slice) -> Array:
-            values = _rows_of(_noise()[0], weight, rows)
-            if values.ndim == 1:
-                return values / 10 + ("norm" in weight.name)
-            return values[:, columns] / math.sqrt(inputs)
-
-        if self._scheme and (rule := self._scheme.rule_for(weight.name)):
-            return _RandomCodes(weight, rule.encoding(inputs), self._scheme.reordered)
-        return plain
-
-    def digest_share(self, part: int = 0, parts: int = 1) -> int:
-        return 0 if part else zlib.crc32(repr(self._scheme).encode())
+def _random_rows(noise: Array, weight: Weight, rows: Array) -> Array:
+    """Returns rows that depend only on the weight's name, so that all ranks agree on them."""
+    row_shape = weight.stored_shape[1:]
+    windows = sliding_window_view(noise, math.prod(row_shape))
+    starts = (zlib.crc32(weight.name.encode()) + rows * _ROW_STRIDE) % len(windows)
+    return np.asarray(windows[starts]).reshape(len(rows), *row_shape)

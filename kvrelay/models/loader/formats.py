@@ -1,4 +1,4 @@
-"""How each quantization format lays out one matrix."""
+"""How each quantization method stores one matrix in a checkpoint's tensors."""
 
 import json
 import math
@@ -12,25 +12,38 @@ import numpy as np
 
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, widen
+from kvrelay.graph.ops import Weight
 from kvrelay.graph.weights import Codec, Encoding
-from kvrelay.models.loader.names import FLOATS
-from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedRows
-from kvrelay.models.loader.scheme import Rule, Scheme
-from kvrelay.models.loader.tensors import Tensor
+from kvrelay.models.loader.quantized import (
+    INT8_MAX,
+    INT8_ZERO_POINT,
+    QuantizedMatrix,
+    QuantizedRows,
+)
+from kvrelay.models.loader.scheme import NF4_BLOCK_SIZE, Rule, Scheme
+from kvrelay.models.loader.tensors import FLOAT_DTYPES, Tensor
 
+_WORD_BITS = 32
+_INDEX_DTYPES = ("I32", "I64")
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of a word's eight outputs lies
 _NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
+_NF4_DEFAULT_STATE = {"blocksize": NF4_BLOCK_SIZE, "nested_blocksize": 256, "nested_offset": 0.0}
 
 
-class Expected(NamedTuple):
-    shape: tuple[int, ...] | None  # None: any
+class ExpectedTensor(NamedTuple):
+    shape: tuple[int, ...] | None  # None allows any.
     dtypes: tuple[str, ...]
     required: bool = True
-    zeros: bool = False  # the layout has no use for it, so it may hold nothing else
+    must_be_zero: bool = False  # The format does not read it, so any other value would be lost.
 
 
 @dataclass(frozen=True)
 class MatrixFormat(QuantizedMatrix):
+    """One module's matrix, of `outputs` by `inputs` values, read in one format.
+
+    A suffix is what follows the module's name in the name of one of its tensors.
+    """
+
     tensors: Mapping[str, Tensor]  # the whole checkpoint's
     module: str
     outputs: int
@@ -39,8 +52,11 @@ class MatrixFormat(QuantizedMatrix):
     rule: Rule
 
     @abstractmethod
-    def expected(self) -> dict[str, Expected]:
-        """By the last part of each tensor's name."""
+    def expected(self) -> dict[str, ExpectedTensor]:
+        """Returns the tensors that this format has, by their suffixes."""
+
+    def expected_by_name(self) -> dict[str, ExpectedTensor]:
+        return {f"{self.module}.{suffix}": tensor for suffix, tensor in self.expected().items()}
 
     @property
     def encoding(self) -> Encoding:  # type: ignore[override]
@@ -54,145 +70,169 @@ class MatrixFormat(QuantizedMatrix):
     def _groups(self) -> int:
         return self.encoding.groups(self.inputs)
 
-    def _words(self, codes: int) -> int:
-        return -(-codes * self.rule.codec.bits // 32)
-
-    def _has(self, part: str) -> bool:
-        return f"{self.module}.{part}" in self.tensors
-
-    def _open(self, part: str) -> Array:
-        return self.tensors[f"{self.module}.{part}"].open()
-
-    def _pick(self, words: Array, numbers: Array) -> Array:
-        """Rows of codes, from words that each hold several rows, the first in their lowest bits."""
-        bits = self.rule.codec.bits
-        shifts = (numbers % (32 // bits) * bits).astype(np.uint32)[:, None]
-        picked = words.view(np.uint32)[numbers // (32 // bits)] >> shifts
-        return np.asarray(picked & ((1 << bits) - 1), np.uint8)
-
-
-class _Scaled(MatrixFormat):
-    """A byte for each weight, FP8 or signed, and scales by tensor, row, group or block."""
+    @property
+    def _codes_per_word(self) -> int:
+        return _WORD_BITS // self.rule.codec.bits
 
     @property
-    def _scale(self) -> str:
+    def _code_mask(self) -> int:
+        return (1 << self.rule.codec.bits) - 1
+
+    def _words_for(self, codes: int) -> int:
+        return _ceil_div(codes, self._codes_per_word)
+
+    def _has(self, suffix: str) -> bool:
+        return f"{self.module}.{suffix}" in self.tensors
+
+    def _open(self, suffix: str) -> Array:
+        return self.tensors[f"{self.module}.{suffix}"].open()
+
+    def _unpack_rows(self, words: Array, rows: Array) -> Array:
+        """Returns rows of codes. A word holds several rows' codes, the first in its lowest bits."""
+        word_rows, places = np.divmod(rows, self._codes_per_word)
+        shifts = (places * self.rule.codec.bits).astype(np.uint32)[:, None]
+        shifted = words.view(np.uint32)[word_rows] >> shifts
+        return np.asarray(shifted & self._code_mask, np.uint8)
+
+
+class _OneBytePerWeight(MatrixFormat):
+    """FP8 or signed bytes, with scales by tensor, row, group or block."""
+
+    @property
+    def _scale_suffix(self) -> str:
         return "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
 
     @property
-    def _scale_shape(self) -> tuple[int, int]:
-        return -(-self.outputs // (self.rule.outputs or self.outputs)), self._groups
+    def _rows_per_scale(self) -> int:
+        return self.rule.outputs or self.outputs
 
-    def expected(self) -> dict[str, Expected]:
-        fp8 = self.rule.codec is Codec.FP8
-        centered = fp8 or self.rule.symmetric
+    @property
+    def _scale_shape(self) -> tuple[int, int]:
+        return _ceil_div(self.outputs, self._rows_per_scale), self._groups
+
+    def expected(self) -> dict[str, ExpectedTensor]:
+        is_fp8 = self.rule.codec is Codec.FP8
+        symmetric = is_fp8 or self.rule.symmetric
         return {
-            "weight": Expected((self.outputs, self.inputs), ("F8_E4M3" if fp8 else "I8",)),
-            self._scale: Expected(self._scale_shape, FLOATS),
-            "weight_zero_point": Expected(
-                self._scale_shape, ("F8_E4M3", "I8"), required=not centered, zeros=centered
+            "weight": ExpectedTensor((self.outputs, self.inputs), ("F8_E4M3" if is_fp8 else "I8",)),
+            self._scale_suffix: ExpectedTensor(self._scale_shape, FLOAT_DTYPES),
+            "weight_zero_point": ExpectedTensor(
+                self._scale_shape, ("F8_E4M3", "I8"), required=not symmetric, must_be_zero=symmetric
             ),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        codes, scales = (
-            self._open("weight")[rows, columns].view(np.uint8),
-            self._by_row(self._scale, rows),
-        )
+        stored = self._open("weight")[rows, columns]
+        scales = self._by_row(self._scale_suffix, rows)
         if self.rule.codec is Codec.FP8:
-            return QuantizedRows(codes, scales)
+            return QuantizedRows(stored.view(np.uint8), scales)
         if self.rule.symmetric:
-            return QuantizedRows(codes ^ 0x80, scales, 128)
-        return QuantizedRows(
-            codes ^ 0x80, scales, self._by_row("weight_zero_point", rows).view(np.uint8) ^ 0x80
-        )
+            return QuantizedRows(_to_unsigned(stored), scales, INT8_ZERO_POINT)
+        zero_points = self._by_row("weight_zero_point", rows)
+        return QuantizedRows(_to_unsigned(stored), scales, _to_unsigned(zero_points))
 
-    def _by_row(self, part: str, rows: Array) -> Array:
-        values = self._open(part).reshape(self._scale_shape)
-        return np.asarray(values[rows // (self.rule.outputs or self.outputs)])
+    def _by_row(self, suffix: str, rows: Array) -> Array:
+        """Returns the scales or zero points of these rows, as [row, group]."""
+        values = self._open(suffix).reshape(self._scale_shape)
+        return np.asarray(values[rows // self._rows_per_scale])
 
 
-class _Compressed(_Scaled):
-    """compressed-tensors' pack-quantized: unsigned codes along each row, in 32-bit words."""
+class _PackQuantized(_OneBytePerWeight):
+    """compressed-tensors' pack-quantized: the same scales, and unsigned codes in 32-bit words."""
 
-    def expected(self) -> dict[str, Expected]:
-        zeros = (self._words(self.outputs), self._groups)
+    def expected(self) -> dict[str, ExpectedTensor]:
+        packed_shape = (self.outputs, self._words_for(self.inputs))
+        zero_point_shape = (self._words_for(self.outputs), self._groups)
         return {
-            "weight_packed": Expected((self.outputs, self._words(self.inputs)), ("I32",)),
-            "weight_scale": Expected(self._scale_shape, FLOATS),
-            "weight_zero_point": Expected(zeros, ("I32",), required=not self.rule.symmetric),
-            "weight_g_idx": Expected((self.inputs,), ("I32", "I64"), required=False),
-            "weight_shape": Expected((2,), ("I32", "I64"), required=False),
+            "weight_packed": ExpectedTensor(packed_shape, ("I32",)),
+            "weight_scale": ExpectedTensor(self._scale_shape, FLOAT_DTYPES),
+            "weight_zero_point": ExpectedTensor(
+                zero_point_shape, ("I32",), required=not self.rule.symmetric
+            ),
+            "weight_g_idx": ExpectedTensor((self.inputs,), _INDEX_DTYPES, required=False),
+            "weight_shape": ExpectedTensor((2,), _INDEX_DTYPES, required=False),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        (start, stop, _), bits = columns.indices(self.inputs), self.rule.codec.bits
-        packed = self._open("weight_packed").view(np.uint8)
-        codes = packed[rows, start * bits // 8 : -(-stop * bits // 8)]
+        start, stop, _ = columns.indices(self.inputs)
+        bits = self.rule.codec.bits
+        packed_bytes = self._open("weight_packed").view(np.uint8)
+        codes = packed_bytes[rows, start * bits // 8 : _ceil_div(stop * bits, 8)]
         if bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(rows), -1)[:, start % 2 :]
-        zeros: Array | int = 1 << (bits - 1)
-        if self._has("weight_zero_point"):
-            zeros = self._pick(self._open("weight_zero_point"), rows)
-        return QuantizedRows(codes[:, : stop - start], self._by_row("weight_scale", rows), zeros)
+            nibbles = np.stack([codes & 0x0F, codes >> 4], axis=-1).reshape(len(rows), -1)
+            codes = nibbles[:, start % 2 :]
+        codes = codes[:, : stop - start]
 
-    def groups_of_inputs(self) -> Array | None:
-        groups = self._open("weight_g_idx") if self._has("weight_g_idx") else None
-        return None if groups is None or (groups < 0).all() else groups
+        zero_points: Array | int = 1 << (bits - 1)
+        if self._has("weight_zero_point"):
+            zero_points = self._unpack_rows(self._open("weight_zero_point"), rows)
+        return QuantizedRows(codes, self._by_row("weight_scale", rows), zero_points)
+
+    def group_index(self) -> Array | None:
+        if not self._has("weight_g_idx"):
+            return None
+        group_index = self._open("weight_g_idx")
+        was_never_filled_in = (group_index < 0).all()
+        return None if was_never_filled_in else group_index
 
 
 class _Awq(MatrixFormat):
-    """Inputs first, with eight outputs shuffled into each word."""
+    """[input, output], with eight outputs shuffled into each word."""
 
-    def expected(self) -> dict[str, Expected]:
+    def expected(self) -> dict[str, ExpectedTensor]:
+        output_words = self._words_for(self.outputs)
         return {
-            "qweight": Expected((self.inputs, self._words(self.outputs)), ("I32",)),
-            "qzeros": Expected((self._groups, self._words(self.outputs)), ("I32",)),
-            "scales": Expected((self._groups, self.outputs), FLOATS),
+            "qweight": ExpectedTensor((self.inputs, output_words), ("I32",)),
+            "qzeros": ExpectedTensor((self._groups, output_words), ("I32",)),
+            "scales": ExpectedTensor((self._groups, self.outputs), FLOAT_DTYPES),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        places = rows - rows % 8 + _AWQ_NIBBLES[rows % 8]
+        places = rows % len(_AWQ_NIBBLES)
+        shuffled_rows = rows - places + _AWQ_NIBBLES[places]
         return QuantizedRows(
-            self._pick(self._open("qweight")[columns].T, places),
-            self._open("scales").T[rows],
-            self._pick(self._open("qzeros").T, places),
+            codes=self._unpack_rows(self._open("qweight")[columns].T, shuffled_rows),
+            scales=self._open("scales").T[rows],
+            zero_points=self._unpack_rows(self._open("qzeros").T, shuffled_rows),
         )
 
 
 class _Gptq(MatrixFormat):
-    """Inputs first, with neighbouring inputs in each word."""
+    """[input, output], with neighbouring inputs in each word."""
 
-    def expected(self) -> dict[str, Expected]:
+    def expected(self) -> dict[str, ExpectedTensor]:
         return {
-            "qweight": Expected((self._words(self.inputs), self.outputs), ("I32",)),
-            "qzeros": Expected((self._groups, self._words(self.outputs)), ("I32",)),
-            "scales": Expected((self._groups, self.outputs), FLOATS),
-            "g_idx": Expected((self.inputs,), ("I32", "I64"), required=self.reordered),
-            # Old packers add one to every matrix.
-            "bias": Expected((self.outputs,), FLOATS, required=False, zeros=True),
+            "qweight": ExpectedTensor((self._words_for(self.inputs), self.outputs), ("I32",)),
+            "qzeros": ExpectedTensor((self._groups, self._words_for(self.outputs)), ("I32",)),
+            "scales": ExpectedTensor((self._groups, self.outputs), FLOAT_DTYPES),
+            "g_idx": ExpectedTensor((self.inputs,), _INDEX_DTYPES, required=self.reordered),
+            # Old quantizers give every matrix a bias, even where the model has none.
+            "bias": ExpectedTensor(
+                (self.outputs,), FLOAT_DTYPES, required=False, must_be_zero=True
+            ),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        (start, stop, _), per_word = columns.indices(self.inputs), 32 // self.rule.codec.bits
-        words = self._open("qweight")[start // per_word : -(-stop // per_word), rows]
-        codes = self._pick(words, np.arange(stop - start) + start % per_word).T
-        zeros = self._pick(self._open("qzeros").T, rows) + np.uint8(self.scheme.zero_offset)
-        return QuantizedRows(
-            codes, self._open("scales").T[rows], zeros & ((1 << self.rule.codec.bits) - 1)
-        )
+        start, stop, _ = columns.indices(self.inputs)
+        first_word, skipped_codes = divmod(start, self._codes_per_word)
+        words = self._open("qweight")[first_word : self._words_for(stop), rows]
+        codes = self._unpack_rows(words, np.arange(stop - start) + skipped_codes).T
+        stored_zero_points = self._unpack_rows(self._open("qzeros").T, rows)
+        zero_points = (stored_zero_points + np.uint8(self.scheme.zero_offset)) & self._code_mask
+        return QuantizedRows(codes, self._open("scales").T[rows], zero_points)
 
-    def groups_of_inputs(self) -> Array | None:
+    def group_index(self) -> Array | None:
         return self._open("g_idx") if self._has("g_idx") else None
 
 
-class _Bnb8(MatrixFormat):
-    """Signed bytes, and each row's largest magnitude."""
+class _BitsAndBytesInt8(MatrixFormat):
+    """Signed bytes, with each row's largest magnitude in SCB."""
 
-    def expected(self) -> dict[str, Expected]:
+    def expected(self) -> dict[str, ExpectedTensor]:
         return {
-            "weight": Expected((self.outputs, self.inputs), ("I8",)),
-            "SCB": Expected((self.outputs,), FLOATS),
-            "weight_format": Expected(None, ("U8", "I8", "I32", "I64"), required=False),
+            "weight": ExpectedTensor((self.outputs, self.inputs), ("I8",)),
+            "SCB": ExpectedTensor((self.outputs,), FLOAT_DTYPES),
+            "weight_format": ExpectedTensor(None, ("U8", "I8", "I32", "I64"), required=False),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
@@ -200,77 +240,124 @@ class _Bnb8(MatrixFormat):
             raise StartError(
                 f"{self.module} is in a tiled layout. Save it with a newer bitsandbytes."
             )
-        scales = widen(self._open("SCB")[rows, None]) / 127
-        return QuantizedRows(self._open("weight")[rows, columns].view(np.uint8) ^ 0x80, scales, 128)
+        codes = _to_unsigned(self._open("weight")[rows, columns])
+        scales = widen(self._open("SCB")[rows, None]) / INT8_MAX
+        return QuantizedRows(codes, scales, INT8_ZERO_POINT)
 
 
-class _Nf4(MatrixFormat):
-    """Blocks run over the flattened matrix, and their scales may be quantized in turn."""
+class _BitsAndBytesNf4(MatrixFormat):
+    """NF4 in blocks that run over the flattened matrix. Nested scales are quantized in turn."""
 
     @cached_property
     def _state(self) -> dict[str, float]:
         try:
             state = json.loads(self._open(_NF4_STATE).tobytes()) if self._has(_NF4_STATE) else {}
-            return {"blocksize": 64, "nested_blocksize": 256, "nested_offset": 0.0, **state}
+            return {**_NF4_DEFAULT_STATE, **state}
         except (ValueError, TypeError):
             raise StartError(f"{self.module}.{_NF4_STATE} is damaged.") from None
 
     @property
-    def encoding(self) -> Encoding:  # type: ignore[override]
-        return Encoding(Codec.NF4, math.gcd(int(self._state["blocksize"]), self.inputs))
+    def _block_size(self) -> int:
+        return int(self._state["blocksize"])
 
-    def expected(self) -> dict[str, Expected]:
-        count, nested = self.outputs * self.inputs, self._has("weight.nested_absmax")
-        blocks, stored = (
-            -(-count // int(self._state["blocksize"])),
-            self.tensors.get(f"{self.module}.weight"),
-        )
-        item_bytes = stored.item_bytes if stored and stored.dtype in FLOATS else 1
+    @property
+    def _nested_block_size(self) -> int:
+        return int(self._state["nested_blocksize"])
+
+    @property
+    def encoding(self) -> Encoding:  # type: ignore[override]
+        # A block may run on into the next row. Groups of this size never straddle two blocks.
+        return Encoding(Codec.NF4, math.gcd(self._block_size, self.inputs))
+
+    def expected(self) -> dict[str, ExpectedTensor]:
+        codes = self.outputs * self.inputs
+        blocks = _ceil_div(codes, self._block_size)
+        nested_blocks = _ceil_div(blocks, self._nested_block_size)
+        is_nested = self._has("weight.nested_absmax")
+        # With bnb_4bit_quant_storage, the same bytes are labelled as floats.
+        stored = self.tensors.get(f"{self.module}.weight")
+        item_bytes = stored.item_bytes if stored and stored.dtype in FLOAT_DTYPES else 1
+        items = _ceil_div(codes, 2) // item_bytes
         return {
-            "weight": Expected((-(-count // 2) // item_bytes, 1), ("U8", *FLOATS)),
-            "weight.absmax": Expected((blocks,), ("U8",) if nested else FLOATS),
-            "weight.quant_map": Expected((16,), FLOATS),
-            _NF4_STATE: Expected(None, ("U8",)),
-            "weight.nested_absmax": Expected(
-                (-(-blocks // int(self._state["nested_blocksize"])),), FLOATS, nested
+            "weight": ExpectedTensor((items, 1), ("U8", *FLOAT_DTYPES)),
+            "weight.absmax": ExpectedTensor((blocks,), ("U8",) if is_nested else FLOAT_DTYPES),
+            "weight.quant_map": ExpectedTensor((16,), FLOAT_DTYPES),
+            _NF4_STATE: ExpectedTensor(None, ("U8",)),
+            "weight.nested_absmax": ExpectedTensor(
+                (nested_blocks,), FLOAT_DTYPES, required=is_nested
             ),
-            "weight.nested_quant_map": Expected((256,), FLOATS, nested),
+            "weight.nested_quant_map": ExpectedTensor((256,), FLOAT_DTYPES, required=is_nested),
         }
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        state, first = self._state, rows[:, None] * self.inputs
-        flat = first + np.arange(self.inputs)[columns]
-        pairs = self._open("weight").reshape(-1).view(np.uint8)[flat >> 1]
-        blocks = (first + np.arange(0, self.inputs, self.encoding.group)) // int(state["blocksize"])
-        scales = self._open("weight.absmax")[blocks]
+        row_starts = rows[:, None] * self.inputs
+        flat_indices = row_starts + np.arange(self.inputs)[columns]
+        # A byte holds two codes, the first in its high bits.
+        pairs = self._open("weight").reshape(-1).view(np.uint8)[flat_indices >> 1]
+        codes = np.where(flat_indices & 1, pairs & 0x0F, pairs >> 4)
+        group_starts = row_starts + np.arange(0, self.inputs, self.encoding.group)
+        return QuantizedRows(codes, self._scales_of(group_starts // self._block_size))
+
+    def _scales_of(self, blocks: Array) -> Array:
+        scales: Array = self._open("weight.absmax")[blocks]
         if self._has("weight.nested_absmax"):
-            outer = self._open("weight.nested_absmax")[blocks // int(state["nested_blocksize"])]
             levels = widen(self._open("weight.nested_quant_map"))
-            scales = levels[scales] * widen(outer) + state["nested_offset"]
-        return QuantizedRows(np.where(flat & 1, pairs & 15, pairs >> 4), scales)
+            outer_scales = self._open("weight.nested_absmax")[blocks // self._nested_block_size]
+            scales = levels[scales] * widen(outer_scales) + self._state["nested_offset"]
+        return scales
 
 
 def candidate_formats(
-    tensors: Mapping[str, Tensor], module: str, shape: tuple[int, ...], scheme: Scheme
+    tensors: Mapping[str, Tensor], weight: Weight, scheme: Scheme
 ) -> list[MatrixFormat]:
-    """The layouts that the scheme allows for this matrix. None, if its tensors are plain."""
-    weight = tensors.get(f"{module}.weight")
-    kind: type[MatrixFormat] | None = None
-    if scheme.method in ("awq", "gptq"):
-        if any(f"{module}.{part}" in tensors for part in ("qweight", "qzeros", "scales")):
-            kind = _Awq if scheme.method == "awq" else _Gptq
-    elif scheme.method == "bitsandbytes":
-        if f"{module}.weight.absmax" in tensors or (weight and weight.dtype not in FLOATS):
-            kind = _Nf4 if scheme.rules[0].codec is Codec.NF4 else _Bnb8
-    elif f"{module}.weight_packed" in tensors or (
-        not weight and f"{module}.weight_scale" in tensors
-    ):
-        kind = _Compressed
-    elif weight and weight.dtype not in FLOATS:
-        kind = _Scaled
-    if kind is None:
+    """Returns the formats that this matrix may be in, the likeliest first, or none if it is plain.
+
+    A config's lists of modules are often wrong, so every rule of the scheme is a candidate.
+    """
+    module = weight.name.removesuffix(".weight")
+    format_class = _format_class(tensors, module, scheme)
+    if format_class is None:
         return []
-    rules = dict.fromkeys(filter(None, [scheme.rule_for(f"{module}.weight"), *scheme.rules]))
-    if kind is _Scaled and scheme.method == "fp8" and not scheme.rules[0].inputs:
-        rules[replace(scheme.rules[0], outputs=1)] = None  # the config does not say which
-    return [kind(tensors, module, shape[0], shape[1], scheme, rule) for rule in rules]
+    declared_rule = scheme.rule_for(f"{module}.weight")
+    rules = [declared_rule, *scheme.rules] if declared_rule else list(scheme.rules)
+    is_fp8_without_blocks = scheme.method == "fp8" and not scheme.rules[0].inputs
+    if is_fp8_without_blocks and format_class is _OneBytePerWeight:
+        # Such a config does not say whether there is a scale for the tensor or for each row.
+        rules.append(replace(scheme.rules[0], outputs=1))
+    outputs, inputs = weight.shape
+    return [
+        format_class(tensors, module, outputs, inputs, scheme, rule)
+        for rule in dict.fromkeys(rules)
+    ]
+
+
+def _format_class(
+    tensors: Mapping[str, Tensor], module: str, scheme: Scheme
+) -> type[MatrixFormat] | None:
+    """Tells the format from the module's tensors, even if some of them are missing."""
+
+    def has(suffix: str) -> bool:
+        return f"{module}.{suffix}" in tensors
+
+    weight = tensors.get(f"{module}.weight")
+    weight_holds_codes = weight is not None and weight.dtype not in FLOAT_DTYPES
+    if scheme.method in ("awq", "gptq"):
+        if has("qweight") or has("qzeros") or has("scales"):
+            return _Awq if scheme.method == "awq" else _Gptq
+    elif scheme.method == "bitsandbytes":
+        if has("weight.absmax") or weight_holds_codes:
+            return _BitsAndBytesNf4 if scheme.rules[0].codec is Codec.NF4 else _BitsAndBytesInt8
+    elif has("weight_packed") or (weight is None and has("weight_scale")):
+        return _PackQuantized
+    elif weight_holds_codes:
+        return _OneBytePerWeight
+    return None
+
+
+def _to_unsigned(signed_bytes: Array) -> Array:
+    """Adds 128 to each, by flipping its sign bit."""
+    return signed_bytes.view(np.uint8) ^ INT8_ZERO_POINT
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

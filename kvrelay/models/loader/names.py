@@ -1,49 +1,92 @@
-"""The other names under which checkpoints keep a text model's tensors."""
+"""Gives a checkpoint's tensors the names that the graph uses, and says which may go unused."""
 
 import re
 from collections.abc import Iterator, Mapping
 
-from kvrelay.models.loader.tensors import Tensor, add_tensor
+from kvrelay.models.config import ModelConfig
+from kvrelay.models.family import Family
+from kvrelay.models.loader.tensors import FLOAT_DTYPES, Tensor, add_tensor
 
-FLOATS = ("BF16", "F16", "F32", "F64")
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_FUSED_EXPERTS = re.compile(r"(?P<module>.*\.experts)\.(?P<parts>gate_up|down)_proj(?:\.weight)?")
+# Tensors that any family's checkpoint may have. A family lists its own in `skipped_tensors`.
+_SKIPPED = re.compile(
+    r"""
+    # Encoders for inputs that are refused.
+    (model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector|mm_projector)\..*
+    # Heads beside the one that gives the logits: for speculation, and from reward training.
+    | (model\.)?(mtp|mtp_layers|medusa_head|v_head|value_head)\..*
+    # Tables that the config implies. transformers does not load them either.
+    | .*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)
+    # Scales for activations, which stay in the model's dtype here.
+    | .*\.(input|output)_(scale|zero_point)
+    | .*\.self_attn\.(\w+\.)?(q_scale|q_zero_point|prob_scale)
+    # Scales for an FP8 KV cache, which are read only when there is one.
+    | .*\.self_attn\.((attn|k_proj)\.)?(k_scale|kv_scale|k_zero_point)
+    | .*\.self_attn\.((attn|v_proj)\.)?(v_scale|v_zero_point)
+    """,
+    re.VERBOSE,
+)
 
 
-def text_name(name: str) -> str:
-    """A multimodal checkpoint puts the text model under a prefix."""
+def text_model_name(name: str) -> str:
+    """Removes the prefix under which a multimodal checkpoint keeps its text model."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
 
-def with_text_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_graph_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
     renamed: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        add_tensor(renamed, text_name(name), tensor)
+    for stored_name, tensor in tensors.items():
+        name = text_model_name(stored_name)
+        for stored_part, graph_part in family.tensor_renames.items():
+            name = name.replace(stored_part, graph_part)
+        add_tensor(renamed, name, tensor)
     return renamed
 
 
-def unfused(name: str, tensor: Tensor, inputs_first: bool) -> Iterator[tuple[str, Tensor]]:
-    """If the tensor holds all of a layer's experts: each of their matrices, as [output, input]."""
-    match = _FUSED.fullmatch(name)
-    if not match or len(tensor.shape) != 3 or tensor.dtype not in FLOATS:
+def with_experts_unfused(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """Replaces each tensor that holds all of a layer's experts with a view of each matrix."""
+    unfused: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        matrices = list(_expert_matrices(name, tensor, family.experts_are_transposed))
+        for matrix_name, matrix in matrices or [(name, tensor)]:
+            add_tensor(unfused, matrix_name, matrix)
+    return unfused
+
+
+def may_go_unused(name: str, config: ModelConfig, family: Family) -> bool:
+    """Says whether the model gives the right text without this tensor.
+
+    It does without a vision tower or a speculative head, but not without a bias or a layer.
+    """
+    if layer := _LAYER.match(name):
+        layers_past_the_last = int(layer[1]) - config.num_hidden_layers
+        is_speculative_head = 0 <= layers_past_the_last < config.num_nextn_predict_layers
+        if is_speculative_head:
+            return True
+    if any(re.fullmatch(pattern, name) for pattern in family.skipped_tensors):
+        return True
+    return bool(_SKIPPED.fullmatch(name))
+
+
+def _expert_matrices(name: str, fused: Tensor, transposed: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yields each expert's matrices as [output, input], or nothing if the tensor is not fused."""
+    match = _FUSED_EXPERTS.fullmatch(name)
+    if not match or len(fused.shape) != 3 or fused.dtype not in FLOAT_DTYPES:
         return
-    (experts, outputs, inputs), item = tensor.shape, tensor.item_bytes
-    strides = (inputs * item, item)
-    if inputs_first:
-        outputs, inputs, strides = inputs, outputs, (item, inputs * item)
-    parts = match[2].split("_")
-    shape = (outputs // len(parts), inputs)
+    item_bytes = fused.item_bytes
+    if transposed:
+        experts, inputs, outputs = fused.shape
+        strides = (item_bytes, outputs * item_bytes)
+    else:
+        experts, outputs, inputs = fused.shape
+        strides = (inputs * item_bytes, item_bytes)
+    parts = match["parts"].split("_")  # gate_up_proj has the gate's outputs first.
+    part_outputs = outputs // len(parts)
+    expert_bytes = outputs * inputs * item_bytes
+    part_stride = part_outputs * strides[0]
     for expert in range(experts):
         for index, part in enumerate(parts):
-            offset = (
-                tensor.offset + expert * outputs * inputs * item + index * shape[0] * strides[0]
-            )
-            view = Tensor(tensor.path, offset, shape, tensor.dtype, strides)
-            yield f"{match[1]}.{expert}.{part}_proj.weight", view
-
-
-def with_experts_apart(tensors: Mapping[str, Tensor], inputs_first: bool) -> dict[str, Tensor]:
-    apart: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        for part in list(unfused(name, tensor, inputs_first)) or [(name, tensor)]:
-            add_tensor(apart, *part)
-    return apart
+            offset = fused.offset + expert * expert_bytes + index * part_stride
+            view = Tensor(fused.path, offset, (part_outputs, inputs), fused.dtype, strides)
+            yield f"{match['module']}.{expert}.{part}_proj.weight", view

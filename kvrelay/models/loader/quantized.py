@@ -1,4 +1,4 @@
-"""One weight as it is stored, in terms that no longer depend on the format."""
+"""A quantized matrix in terms that do not depend on the format, and quantizing while loading."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,54 +10,69 @@ import numpy as np
 from kvrelay.graph.floats import FP8_MAX, Array, to_fp8, widen
 from kvrelay.graph.weights import NF4_LEVELS, Codec, Encoding
 
-ReadRows = Callable[[Array, slice], Array]  # by row numbers, and a run of columns
+# Reads a plain tensor, given the numbers of some rows and a range of columns.
+ReadRows = Callable[[Array, slice], Array]
+
+INT8_MAX = 127
+INT8_ZERO_POINT = 128  # Codes are unsigned, so this one stands for a signed 0.
+_LARGEST_LEVELS = {Codec.INT8: INT8_MAX, Codec.FP8: FP8_MAX, Codec.NF4: 1.0}
 
 
 class QuantizedRows(NamedTuple):
-    codes: Array  # for the columns that were asked for
+    codes: Array  # [row, column], one a byte, for the columns that were asked for
     scales: Array  # [row, group], for every group of the whole row
-    zeros: Array | int = 0
+    zero_points: Array | int = 0  # like the scales, or one for all
 
 
 class QuantizedMatrix(ABC):
-    """A quantized matrix."""
+    """A matrix whose rows are read as codes, with a scale for each group of inputs."""
 
     encoding: Encoding
-    reordered = False
+    reordered = False  # Whether the config allows groups whose inputs are not neighbours.
 
     @abstractmethod
     def read(self, rows: Array, columns: slice) -> QuantizedRows: ...
 
-    def groups_of_inputs(self) -> Array | None:
-        """Each input's group, where groups need not be runs of neighbours."""
+    def group_index(self) -> Array | None:
+        """Returns each input's group, if the format stores that. GPTQ calls it g_idx."""
         return None
 
 
 @dataclass(frozen=True)
 class QuantizedOnLoad(QuantizedMatrix):
-    """A plain matrix, rounded to the nearest codes as it is read. Scales come from whole rows, so
-    that every parallel layout has the same weights.
+    """A plain matrix that is rounded to the nearest codes as it is read.
+
+    Scales come from whole rows, so that every tensor-parallel size has the same weights.
     """
 
-    plain: ReadRows
+    read_plain: ReadRows
     encoding: Encoding
 
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        values, codec = widen(self.plain(rows, slice(None))), self.encoding.codec
-        starts = np.arange(0, values.shape[1], self.encoding.group)
-        largest = {Codec.INT8: 127.0, Codec.FP8: FP8_MAX, Codec.NF4: 1.0}[codec]
-        scales = np.maximum.reduceat(np.abs(values), starts, axis=1) / np.float32(largest)
+        codec = self.encoding.codec
+        values = widen(self.read_plain(rows, slice(None)))
+        inputs = values.shape[1]
+        group_starts = np.arange(0, inputs, self.encoding.group)
+        group_maxima = np.maximum.reduceat(np.abs(values), group_starts, axis=1)
+        scales = group_maxima / np.float32(_LARGEST_LEVELS[codec])
+
         divisors = np.where(scales > 0, scales, 1)
-        if len(starts) > 1:
-            divisors = divisors.repeat(self.encoding.group, axis=1)[:, : values.shape[1]][
-                :, columns
-            ]
-        values = np.divide(values[:, columns], divisors, dtype=np.float32)
+        if len(group_starts) > 1:  # A single group's divisor is broadcast instead.
+            by_input = divisors.repeat(self.encoding.group, axis=1)[:, :inputs]
+            divisors = by_input[:, columns]
+        scaled = np.divide(values[:, columns], divisors, dtype=np.float32)
+
         if codec is Codec.INT8:
-            return QuantizedRows((np.rint(values) + 128).astype(np.uint8), scales, 128)
+            codes = (np.rint(scaled) + INT8_ZERO_POINT).astype(np.uint8)
+            return QuantizedRows(codes, scales, INT8_ZERO_POINT)
         if codec is Codec.FP8:
-            return QuantizedRows(to_fp8(values), scales)
-        codes = np.zeros(values.shape, np.uint8)
-        for middle in (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2:
-            codes += values > middle
-        return QuantizedRows(codes, scales)
+            return QuantizedRows(to_fp8(scaled), scales)
+        return QuantizedRows(_to_nf4(scaled), scales)
+
+
+def _to_nf4(values: Array) -> Array:
+    """Returns the nearest level's code, which is the number of midpoints below the value."""
+    codes = np.zeros(values.shape, np.uint8)
+    for midpoint in (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2:
+        codes += values > midpoint
+    return codes

@@ -1,4 +1,4 @@
-"""Cuts stored weights into the rows and columns that a graph asks for."""
+"""Cuts stored weights into the rows and columns that a rank's graph asks for."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,23 +15,27 @@ from kvrelay.models.loader.quantized import QuantizedMatrix, ReadRows
 from kvrelay.models.registry import Model
 from kvrelay.models.shard import Shard
 
-_ROW_CHUNK_WEIGHTS = 1 << 18  # so that the copies made on the way stay in the cache
+# A row chunk has about this many values, so that the copies made of it stay in the CPU's cache.
+_ROW_CHUNK_VALUES = 1 << 18
 
 
 class WeightLoader(ABC):
-    """A `WeightSource`. `progress` hears what share of the model has been read."""
+    """Implements `WeightSource` for a subclass that says how each whole tensor is stored."""
 
     def __init__(self, model: Model) -> None:
+        # This is called with the fraction of the rank's weights that has been read.
         self.progress: Callable[[float], None] = lambda _: None
-        self.remarks = list(model.remarks)  # on what is odd, and still loads
-        self._model, self._read = model, 0
+        self.remarks = list(model.remarks)  # for the user, on what is odd and still loads
+        self._model = model
+        self._parameters_read = 0
 
     @abstractmethod
-    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows: ...
+    def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
+        """Returns the reader of the whole tensor that this weight is a part of."""
 
     @abstractmethod
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
-        """The sum of all parts identifies the weights."""
+        """Hashes one of `parts` shares of the weights. The sum of all shares identifies them."""
 
     @property
     def dtype(self) -> str | None:
@@ -42,64 +46,73 @@ class WeightLoader(ABC):
         return np.ones((len(where.heads), 2), np.float32)
 
     def all_kv_scales(self) -> Floats:
-        """Of every layer and head, on any rank. Raises StartError if they cannot be used."""
-        if (scheme := self._model.scheme) and scheme.kv_format not in (None, "fp8"):
+        """Returns the scales of all layers and ranks. Raises StartError if they cannot be used."""
+        scheme = self._model.scheme
+        if scheme and scheme.kv_format not in (None, "fp8"):
             raise StartError(
                 f"--kv-cache-dtype fp8: this checkpoint's KV scales are for {scheme.kv_format}. "
                 "Leave the flag out."
             )
-        nodes = self._model.on_rank(Shard(sketch=True)).graph.nodes
-        layers = [node for node in nodes if isinstance(node, Attention | LatentAttention)]
-        return np.concatenate([self.kv_scales(n.kv_scales) for n in layers if n.kv_scales])
+        scales = []
+        for node in self._model.on_rank(Shard(sketch=True)).graph.nodes:
+            if isinstance(node, Attention | LatentAttention) and node.kv_scales:
+                scales.append(self.kv_scales(node.kv_scales))
+        return np.concatenate(scales)
 
     def encoding(self, weight: Weight) -> Encoding:
+        """Returns how this rank's part of a matrix is kept: quantized, where its groups allow."""
         stored = self.stored(weight)
         if weight.float32 or not isinstance(stored, QuantizedMatrix):
             return DENSE
-        columns, group = weight.columns or range(weight.stored_shape[1]), stored.encoding.group
         if weight.columns and stored.reordered:
-            return DENSE  # what is left of each group has its own size
-        if columns.start // group == (columns.stop - 1) // group:
-            return Encoding(stored.encoding.codec, len(columns))
-        group = math.gcd(group, columns.start)
-        return (
-            DENSE
-            if group % GROUP_UNIT
-            else Encoding(stored.encoding.codec, group, stored.reordered)
-        )
+            return DENSE  # This rank would hold a different number of inputs from each group.
+        codec = stored.encoding.codec
+        group_size = stored.encoding.group
+        columns = weight.columns or range(weight.stored_shape[1])
+        lies_in_one_group = columns.start // group_size == (columns.stop - 1) // group_size
+        if lies_in_one_group:
+            return Encoding(codec, len(columns))
+        # Columns that begin inside a group get smaller groups, which repeat the scales.
+        group_size = math.gcd(group_size, columns.start)
+        if group_size % GROUP_UNIT:
+            return DENSE
+        return Encoding(codec, group_size, stored.reordered)
 
     def order(self, weight: Weight) -> npt.NDArray[np.int32] | None:
-        groups = None if self.encoding(weight) == DENSE else self._groups_of_inputs(weight)
-        return None if groups is None else np.argsort(groups, kind="stable").astype(np.int32)
+        if self.encoding(weight) == DENSE:
+            return None
+        group_index = self._scattered_group_index(weight)
+        if group_index is None:
+            return None
+        return np.argsort(group_index, kind="stable").astype(np.int32)
 
     def row_chunks(self, weight: Weight) -> Iterator[Array | Quantized]:
-        stored, encoding = self.stored(weight), self.encoding(weight)
-        numbers = np.concatenate(
-            [np.arange(r.start, r.stop, r.step) for r in weight.rows or [range(weight.shape[0])]]
-        )
-        columns = (
-            slice(weight.columns.start, weight.columns.stop) if weight.columns else slice(None)
-        )
-        width = math.prod(weight.stored_shape[1:])
-        step = max(1, _ROW_CHUNK_WEIGHTS // width // ROW_CHUNK_UNIT) * ROW_CHUNK_UNIT
-        for rows in np.split(numbers, range(step, len(numbers), step)):
+        stored = self.stored(weight)
+        encoding = self.encoding(weight)
+        columns = slice(None)
+        if weight.columns:
+            columns = slice(weight.columns.start, weight.columns.stop)
+        for rows in _chunked_row_numbers(weight):
             if isinstance(stored, QuantizedMatrix):
-                yield self._cut(stored, weight, rows, columns, encoding)
+                yield self._read_quantized(stored, weight, rows, columns, encoding)
             else:
                 yield stored(rows, columns)
-        self._read += math.prod(weight.shape)
-        self.progress(min(1.0, self._read / self._model.graph.parameters))
+        self._parameters_read += math.prod(weight.shape)
+        self.progress(min(1.0, self._parameters_read / self._model.graph.parameters))
 
     def floats(self, weight: Weight) -> Floats:
-        values, row = np.empty(weight.shape, np.float32), 0
+        values = np.empty(weight.shape, np.float32)
         order = self.order(weight)
+        first_row = 0
         for row_chunk in self.row_chunks(weight):
-            part = row_chunk.values() if isinstance(row_chunk, Quantized) else widen(row_chunk)
-            values[row : row + len(part)] = part if order is None else part[:, order.argsort()]
-            row += len(part)
+            rows = row_chunk.values() if isinstance(row_chunk, Quantized) else widen(row_chunk)
+            if order is not None:
+                rows = rows[:, order.argsort()]
+            values[first_row : first_row + len(rows)] = rows
+            first_row += len(rows)
         return values
 
-    def _cut(
+    def _read_quantized(
         self,
         stored: QuantizedMatrix,
         weight: Weight,
@@ -107,30 +120,54 @@ class WeightLoader(ABC):
         columns: slice,
         encoding: Encoding,
     ) -> Array | Quantized:
-        codes, scales, zeros = stored.read(rows, columns)
-        scales, zeros = widen(scales), np.broadcast_to(np.uint8(zeros), scales.shape)
-        groups = self._groups_of_inputs(weight)
-        if groups is None:
-            groups = np.arange(weight.stored_shape[1]) // stored.encoding.group
+        """Reads some rows, and converts them from the stored encoding to `encoding`."""
+        codes, scales, zero_points = stored.read(rows, columns)
+        scales = widen(scales)
+        zero_points = np.broadcast_to(np.uint8(zero_points), scales.shape)
+
+        group_index = self._scattered_group_index(weight)
+        if group_index is None:
+            group_index = np.arange(weight.stored_shape[1]) // stored.encoding.group
         elif encoding != DENSE:
-            codes, groups = codes[:, self.order(weight)], np.sort(groups)
-        kept = groups[columns][:: encoding.group or 1]
-        cut = Encoding(stored.encoding.codec, encoding.group or 1)
-        row_chunk = Quantized(cut, codes, scales[:, kept], zeros[:, kept])
+            # Back ends need each group's inputs side by side.
+            codes = codes[:, self.order(weight)]
+            group_index = np.sort(group_index)
+
+        # On the way to dense values, every input is a group of its own.
+        group_size = 1 if encoding == DENSE else encoding.group
+        stored_groups = group_index[columns][::group_size]
+        row_chunk = Quantized(
+            Encoding(stored.encoding.codec, group_size),
+            codes,
+            scales[:, stored_groups],
+            zero_points[:, stored_groups],
+        )
         return row_chunk.values() if encoding == DENSE else row_chunk
 
-    def _groups_of_inputs(self, weight: Weight) -> Array | None:
-        """None if every group is a run of neighbours."""
+    def _scattered_group_index(self, weight: Weight) -> Array | None:
+        """Returns each input's group, or None if the inputs of every group are neighbours."""
         stored = self.stored(weight)
-        if not isinstance(stored, QuantizedMatrix) or (groups := stored.groups_of_inputs()) is None:
+        if not isinstance(stored, QuantizedMatrix):
             return None
-        in_runs = np.arange(len(groups)) // stored.encoding.group
-        if np.array_equal(groups, in_runs):
+        group_index = stored.group_index()
+        if group_index is None:
             return None
-        if not np.array_equal(np.sort(groups), in_runs):
+        in_order = np.arange(len(group_index)) // stored.encoding.group
+        if np.array_equal(group_index, in_order):
+            return None
+        if not np.array_equal(np.sort(group_index), in_order):
             raise StartError(
                 f"{weight.name}: its group index does not fit the config's group size."
             )
         if weight.columns and not stored.reordered:
             raise StartError(f"{weight.name} is in activation order, and the config denies that.")
-        return groups
+        return group_index
+
+
+def _chunked_row_numbers(weight: Weight) -> list[Array]:
+    """Returns which rows of the stored tensor make up each row chunk."""
+    row_ranges = weight.rows or [range(weight.shape[0])]
+    numbers = np.concatenate([np.arange(rows.start, rows.stop, rows.step) for rows in row_ranges])
+    row_values = math.prod(weight.stored_shape[1:])
+    chunk_rows = max(1, _ROW_CHUNK_VALUES // row_values // ROW_CHUNK_UNIT) * ROW_CHUNK_UNIT
+    return np.split(numbers, range(chunk_rows, len(numbers), chunk_rows))

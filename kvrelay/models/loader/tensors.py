@@ -17,7 +17,8 @@ from kvrelay.graph.floats import BFLOAT16, Array, widen
 from kvrelay.models.files import weight_file_names
 from kvrelay.models.reading import LFS_FIX, LFS_POINTER
 
-_DTYPES: dict[str, Any] = {
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+_NUMPY_DTYPES: dict[str, Any] = {
     "BF16": BFLOAT16,
     "F16": np.float16,
     "F32": np.float32,
@@ -28,53 +29,76 @@ _DTYPES: dict[str, Any] = {
     "I32": np.int32,
     "I64": np.int64,
 }
-_ITEM_BYTES: dict[str, int] = {name: np.dtype(kind).itemsize for name, kind in _DTYPES.items()}
+_ITEM_BYTES: dict[str, int] = {
+    name: np.dtype(dtype).itemsize for name, dtype in _NUMPY_DTYPES.items()
+}
+_HEADER_LENGTH_BYTES = 8  # A file begins with the length of its JSON header.
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_POINTER = "a Git LFS pointer"
+_IS_LFS_POINTER = "a Git LFS pointer"
 _OTHER_FORMATS = ("bin", "gguf", "pth", "pt")
-_HASHED_BYTES = 4 << 20  # at a time
-_COMPARED_VALUES = 1 << 20  # likewise
+_MAX_FURTHER_NAMES = 2  # of files that have the same problem as the first
+_BYTES_HASHED_AT_ONCE = 4 << 20
+_VALUES_COMPARED_AT_ONCE = 1 << 20
 
 
 class Tensor(NamedTuple):
+    """Where a tensor's bytes lie in a file."""
+
     path: Path
     offset: int
     shape: tuple[int, ...]
-    dtype: str
-    strides: tuple[int, ...] | None = None  # in bytes, for a part of a larger tensor
+    dtype: str  # as safetensors names it
+    strides: tuple[int, ...] | None = None  # in bytes, for a view of a larger tensor
 
     @property
     def item_bytes(self) -> int:
         return _ITEM_BYTES[self.dtype]
 
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
     def open(self) -> Array:
-        """Mapped anew each time, so that only what is used is read, and none of it piles up."""
+        """Maps the file anew, so that only what is used is read, and none of it stays mapped."""
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        return np.ndarray(self.shape, _DTYPES[self.dtype], memory, self.offset, self.strides)
+        return np.ndarray(self.shape, _NUMPY_DTYPES[self.dtype], memory, self.offset, self.strides)
 
 
 class _BadFile(Exception):
-    """What is wrong with a file, and any detail."""
+    """A weight file cannot be read. The `problem` completes the sentence "The file is ..."."""
+
+    def __init__(self, file_name: str, problem: str, detail: str | None = None) -> None:
+        super().__init__(f"{file_name} is {problem}" + ("" if detail is None else f": {detail}"))
+        self.file_name = file_name
+        self.problem = problem
 
 
-def have_same_values(one: Tensor, other: Tensor) -> bool:
-    """Whichever float type each is stored in."""
-    if one.shape != other.shape or not {one.dtype, other.dtype} <= _DTYPES.keys():
-        return False
-    step = max(1, _COMPARED_VALUES // max(1, math.prod(one.shape[1:])))
-    for start in range(0, one.shape[0] if one.shape else 1, step):
-        ours, theirs = (np.atleast_1d(t.open())[start : start + step] for t in (one, other))
-        if one.dtype != other.dtype:
-            ours, theirs = widen(ours), widen(theirs)
-        if ours.tobytes() != theirs.tobytes():
-            return False
-    return True
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Reads every weight file's header. Raises one CheckpointError for all that cannot be read."""
+    tensors: dict[str, Tensor] = {}
+    bad_files: dict[str, list[_BadFile]] = defaultdict(list)  # by problem
+    file_names = weight_file_names(folder)
+    for file_name in file_names:
+        try:
+            for name, tensor in _read_header(folder, file_name).items():
+                add_tensor(tensors, name, tensor)
+        except _BadFile as error:
+            bad_files[error.problem].append(error)
+    if bad_files:
+        count = sum(map(len, bad_files.values()))
+        raise CheckpointError(
+            f"{count} of the {len(file_names)} weight file(s) in {folder} cannot be read:",
+            [_describe_bad_files(errors) for errors in bad_files.values()],
+            _suggest_fix(folder, problems=bad_files.keys()),
+        )
+    return tensors
 
 
 def add_tensor(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
-    """Raises StartError if it would hide another."""
-    if (earlier := tensors.get(name)) and not have_same_values(earlier, tensor):
+    """Adds a tensor. Raises StartError if it would hide one with other values."""
+    earlier = tensors.get(name)
+    if earlier and not have_same_values(earlier, tensor):
         files = " and ".join(sorted({earlier.path.name, tensor.path.name}))
         raise StartError(
             f"{name} is stored twice with different values, in {files}. "
@@ -83,90 +107,111 @@ def add_tensor(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
     tensors[name] = tensor
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Raises CheckpointError, with every shard that is at fault."""
-    tensors: dict[str, Tensor] = {}
-    faults: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    shards = weight_file_names(folder)
-    for shard in shards:
-        try:
-            for name, tensor in _read_header(folder / shard).items():
-                add_tensor(tensors, name, tensor)
-        except _BadFile as error:
-            faults[error.args[0]].append((shard, "".join(error.args[1:])))
-    if not faults:
-        return tensors
-    lines = []
-    for fault, ((first, detail), *others) in faults.items():
-        names = ", ".join(name for name, _ in others[:2]) + ", ..." * (len(others) > 2)
-        also = f". So {'are' if others[1:] else 'is'} {len(others)} more: {names}" * bool(others)
-        lines.append(f"{first} is {fault}{detail}{also}")
-    count = sum(map(len, faults.values()))
-    heading = f"{count} of the {len(shards)} weight file(s) in {folder} cannot be read:"
-    raise CheckpointError(heading, lines, _fix(folder, faults))
+def have_same_values(first: Tensor, second: Tensor) -> bool:
+    """Compares two tensors, which may be stored in different float types."""
+    are_readable = first.dtype in _NUMPY_DTYPES and second.dtype in _NUMPY_DTYPES
+    if first.shape != second.shape or not are_readable:
+        return False
+    rows = first.shape[0] if first.shape else 1
+    row_values = max(1, math.prod(first.shape[1:]))
+    rows_at_once = max(1, _VALUES_COMPARED_AT_ONCE // row_values)
+    for start in range(0, rows, rows_at_once):
+        first_rows = np.atleast_1d(first.open())[start : start + rows_at_once]
+        second_rows = np.atleast_1d(second.open())[start : start + rows_at_once]
+        if first.dtype != second.dtype:
+            first_rows = widen(first_rows)
+            second_rows = widen(second_rows)
+        if first_rows.tobytes() != second_rows.tobytes():
+            return False
+    return True
 
 
-def _fix(folder: Path, faults: Collection[str]) -> str:
-    if _POINTER in faults:
-        return LFS_FIX
-    other = next((p for end in _OTHER_FORMATS for p in folder.glob(f"*.{end}")), None)
-    if other and not any(folder.glob("*.safetensors")):
-        return f"Weights must be in safetensors files, so {other.name} has to be converted."
-    return "Download them again, and check that the disk is not full."
+def digest_share(tensors: Mapping[str, Tensor], part: int, parts: int) -> int:
+    """Hashes one of `parts` shares of the tensors' bytes, so that ranks can share the work.
+
+    The sum of all shares identifies every byte, however the tensors are spread over files.
+    """
+    total = 0
+    for number, (name, byte_range) in enumerate(_byte_ranges(tensors)):
+        if number % parts != part:
+            continue
+        tensor = tensors[name]
+        with tensor.path.open("rb") as file:
+            data = os.pread(file.fileno(), len(byte_range), tensor.offset + byte_range.start)
+        digest = hashlib.sha256(data)
+        digest.update(f"{name} {tensor.dtype} {byte_range.start}".encode())
+        total += int.from_bytes(digest.digest()[:16])
+    return total
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
+def _byte_ranges(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, range]]:
+    for name in sorted(tensors):
+        size_bytes = tensors[name].size_bytes
+        for start in range(0, size_bytes, _BYTES_HASHED_AT_ONCE):
+            yield name, range(start, min(size_bytes, start + _BYTES_HASHED_AT_ONCE))
+
+
+def _read_header(folder: Path, file_name: str) -> dict[str, Tensor]:
+    path = folder / file_name
     if not path.is_file():
-        raise _BadFile("a link to a file that is gone" if path.is_symlink() else "missing")
+        problem = "a link to a file that is gone" if path.is_symlink() else "missing"
+        raise _BadFile(file_name, problem)
+
+    def require_size(needed_bytes: int) -> None:
+        size_bytes = path.stat().st_size
+        if size_bytes < needed_bytes:
+            detail = f"it has {size_bytes:,} bytes of {needed_bytes:,}"
+            raise _BadFile(file_name, "truncated", detail)
+
     try:
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise _BadFile(_POINTER)
+                raise _BadFile(file_name, _IS_LFS_POINTER)
             file.seek(0)
-            header_bytes, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+            header_bytes = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
             if header_bytes > _MAX_HEADER_BYTES:
                 raise ValueError("it does not begin with a safetensors header")
-            _check_length(size, 8 + header_bytes)
+            data_start = _HEADER_LENGTH_BYTES + header_bytes
+            require_size(data_start)
             entries = dict(json.loads(file.read(header_bytes)))
         entries.pop("__metadata__", None)
         data_bytes = max((int(entry["data_offsets"][1]) for entry in entries.values()), default=0)
-        _check_length(size, 8 + header_bytes + data_bytes)
-        return {name: _tensor(path, 8 + header_bytes, entry) for name, entry in entries.items()}
+        require_size(data_start + data_bytes)
+        return {name: _parse_entry(path, data_start, entry) for name, entry in entries.items()}
     except OSError as error:
-        raise _BadFile("unreadable", f": {error.strerror}") from None
+        raise _BadFile(file_name, "unreadable", error.strerror) from None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise _BadFile("damaged", f": {error}") from None
+        raise _BadFile(file_name, "damaged", str(error)) from None
 
 
-def _check_length(size_bytes: int, needed_bytes: int) -> None:
-    if size_bytes < needed_bytes:
-        raise _BadFile("truncated", f": it has {size_bytes:,} bytes of {needed_bytes:,}")
-
-
-def _tensor(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
+def _parse_entry(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
     start, stop = map(int, entry["data_offsets"])
-    tensor = Tensor(path, data_start + start, tuple(map(int, entry["shape"])), str(entry["dtype"]))
-    if min((start, *tensor.shape)) < 0 or (
-        tensor.dtype in _DTYPES and stop - start != math.prod(tensor.shape) * tensor.item_bytes
-    ):
+    shape = tuple(map(int, entry["shape"]))
+    tensor = Tensor(path, data_start + start, shape, str(entry["dtype"]))
+    is_negative = min((start, *shape)) < 0
+    # A tensor of an unknown type is refused only later, and only if the model needs it.
+    has_wrong_size = tensor.dtype in _NUMPY_DTYPES and stop - start != tensor.size_bytes
+    if is_negative or has_wrong_size:
         raise ValueError("a tensor's shape does not fit its bytes")
     return tensor
 
 
-def digest_share(tensors: Mapping[str, Tensor], part: int, parts: int) -> int:
-    """The sum of all parts identifies every byte, however the files were sharded."""
-    total = 0
-    for number, (name, tensor, start, stop) in enumerate(_pieces(tensors)):
-        if number % parts == part:
-            with tensor.path.open("rb") as file:
-                piece = hashlib.sha256(os.pread(file.fileno(), stop - start, tensor.offset + start))
-            piece.update(f"{name} {tensor.dtype} {start}".encode())
-            total += int.from_bytes(piece.digest()[:16])
-    return total
+def _describe_bad_files(errors: list[_BadFile]) -> str:
+    """Returns one line for files that have the same problem."""
+    first, *others = errors
+    if not others:
+        return str(first)
+    names = [error.file_name for error in others]
+    if len(names) > _MAX_FURTHER_NAMES:
+        names[_MAX_FURTHER_NAMES:] = ["..."]
+    verb = "is" if len(others) == 1 else "are"
+    return f"{first}. So {verb} {len(others)} more: {', '.join(names)}"
 
 
-def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, int, int]]:
-    for name, tensor in sorted(tensors.items()):
-        size_bytes = math.prod(tensor.shape) * tensor.item_bytes
-        for start in range(0, size_bytes, _HASHED_BYTES):
-            yield name, tensor, start, min(size_bytes, start + _HASHED_BYTES)
+def _suggest_fix(folder: Path, problems: Collection[str]) -> str:
+    if _IS_LFS_POINTER in problems:
+        return LFS_FIX
+    others = [path for suffix in _OTHER_FORMATS for path in folder.glob(f"*.{suffix}")]
+    if others and not any(folder.glob("*.safetensors")):
+        return f"Weights must be in safetensors files, so {others[0].name} has to be converted."
+    return "Download them again, and check that the disk is not full."
