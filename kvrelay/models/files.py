@@ -13,14 +13,18 @@ from kvrelay.models.reading import read_json
 
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
-# Some tools say here, and not in config.json, how they quantized. Each with its tool's method.
+# Some tools say how they quantized in a file of their own. Its name gives the method away.
 QUANTIZATION_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
 REVISION_OF_A_FOLDER = "--revision has no effect: the model is a folder."
-_NUMBERED_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
+_SINGLE_FILE = "model.safetensors"
+_NUMBERED_FILE = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<total>\d{5})\.safetensors")
+_MAX_SUGGESTED_FOLDERS = 3
+_MIN_NAME_SIMILARITY = 0.8
+# What is fetched from the hub before any weights are:
 _SETTINGS = ["config.json", "generation_config.json", INDEX, ADAPTER, *QUANTIZATION_FILES]
 _TOKENIZER = [
     "tokenizer.json",
@@ -34,153 +38,196 @@ _TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_temp
 logger = logging.getLogger(__name__)
 
 
-def weight_file_names(folder: Path) -> list[str]:
-    if (folder / INDEX).exists():
-        shards = read_json(folder / INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise StartError(f"{folder / INDEX} has no weight_map.")
-        names = set(map(str, shards.values()))
-        if (folder / "model.safetensors").exists() and "model.safetensors" not in names:
-            raise StartError(
-                f"{folder} has model.safetensors, and a {INDEX} that lists other files. "
-                "Remove the one that is out of date."
-            )
-        return sorted(names)
-    if (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
-    names = {path.name for path in folder.glob("*.safetensors")}
-    for stem, total in {m.groups() for m in map(_NUMBERED_SHARD.fullmatch, names) if m}:
-        if f"{stem}-00000-of-{total}.safetensors" not in names:  # a few count from 0
-            names |= {f"{stem}-{n + 1:05}-of-{total}.safetensors" for n in range(int(total))}
-    return sorted(names) or ["model.safetensors"]
-
-
 def fetch_settings(
     model: str, download_dir: str | None = None, revision: str | None = None
 ) -> Path:
-    """The model's folder, with everything in it but perhaps the weights."""
+    """Returns the model's folder. For a model on the hub, it downloads all but the weights."""
     path = Path(model).expanduser()
     if path.is_dir():
-        _check_level(path)
+        _check_has_config(path)
         return path
     if path.exists():
         raise StartError(f"{model} is a file. Give the folder that holds config.json.")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise StartError(f"There is no folder {model}.{_guess(model, download_dir)}")
-    cache = download_dir and str(Path(download_dir).expanduser())
+    can_only_be_a_path = model.startswith((".", "/", "~")) or model.count("/") > 1
+    if can_only_be_a_path:
+        raise StartError(f"There is no folder {model}.{_did_you_mean(model, download_dir)}")
     return _download(
-        model, _SETTINGS + _TOKENIZER + _TEMPLATES, cache, revision or None, progress=False
+        model,
+        _SETTINGS + _TOKENIZER + _TEMPLATES,
+        cache_dir=str(Path(download_dir).expanduser()) if download_dir else None,
+        revision=revision or None,
+        show_progress=False,
+    )
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    """Downloads the weights that are missing from a folder that `fetch_settings` returned."""
+    if not needs_download(model, folder):
+        return
+    logger.info("Downloading the weights of %s", model)
+    # The folder is CACHE/models--NAME/snapshots/COMMIT.
+    _download(
+        model,
+        _missing_weight_files(folder),
+        cache_dir=str(folder.parents[2]),
+        revision=folder.name,
+        show_progress=True,
     )
 
 
 def commit_of(model: str, folder: Path) -> str | None:
-    """Of the folder that fetch_settings gave. None unless the model is from the hub."""
+    """Returns the hub's commit for the folder from `fetch_settings`, or None for a local model."""
     return None if Path(model).expanduser().is_dir() else folder.name
 
 
 def needs_download(model: str, folder: Path) -> bool:
-    """Whether fetch_weights has anything to do."""
-    from_hub = commit_of(model, folder) is not None
-    return from_hub and not all((folder / name).exists() for name in weight_file_names(folder))
+    """Says whether `fetch_weights` has anything to do."""
+    is_from_hub = commit_of(model, folder) is not None
+    return is_from_hub and bool(_missing_weight_files(folder))
 
 
 def has_weights(model: str, folder: Path) -> bool:
-    """Whether there are files to check, sound or not."""
-    kinds = (".safetensors", ".bin", ".gguf")
-    found = any(path.name.endswith(kinds) for path in folder.iterdir())
-    return found and not needs_download(model, folder)
+    """Says whether there are weight files to check, be they sound or not."""
+    suffixes = (".safetensors", ".bin", ".gguf")
+    has_files = any(path.name.endswith(suffixes) for path in folder.iterdir())
+    return has_files and not needs_download(model, folder)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Whether there is a vocabulary to check, sound or not."""
+    """Says whether there is a vocabulary to check, be it sound or not."""
     patterns = ("tokenizer.json", "*.model", "vocab.*", "tokenization_*.py")
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def fetch_weights(model: str, folder: Path) -> None:
-    """Completes the folder that fetch_settings gave."""
-    if needs_download(model, folder):
-        logger.info("Downloading the weights of %s", model)
-        missing = [name for name in weight_file_names(folder) if not (folder / name).exists()]
-        # The folder is CACHE/models--NAME/snapshots/COMMIT.
-        _download(model, missing, str(folder.parents[2]), folder.name, progress=True)
+def weight_file_names(folder: Path) -> list[str]:
+    """Returns the safetensors files that the folder should have, whether or not they are there."""
+    if (folder / INDEX).exists():
+        return _indexed_file_names(folder)
+    if (folder / _SINGLE_FILE).exists():
+        return [_SINGLE_FILE]
+    # Without an index, a name such as model-00001-of-00004.safetensors implies the others.
+    present = {path.name for path in folder.glob("*.safetensors")}
+    numbered = filter(None, map(_NUMBERED_FILE.fullmatch, present))
+    names = set(present)
+    for stem, total in {(match["stem"], match["total"]) for match in numbered}:
+        counts_from_zero = f"{stem}-00000-of-{total}.safetensors" in present
+        if not counts_from_zero:
+            numbers = range(1, int(total) + 1)
+            names.update(f"{stem}-{number:05}-of-{total}.safetensors" for number in numbers)
+    return sorted(names) or [_SINGLE_FILE]
 
 
-def _check_level(folder: Path) -> None:
+def _indexed_file_names(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise StartError(f"{folder / INDEX} has no weight_map.")
+    names = set(map(str, weight_map.values()))
+    if (folder / _SINGLE_FILE).exists() and _SINGLE_FILE not in names:
+        raise StartError(
+            f"{folder} has {_SINGLE_FILE}, and a {INDEX} that lists other files. "
+            "Remove the one that is out of date."
+        )
+    return sorted(names)
+
+
+def _missing_weight_files(folder: Path) -> list[str]:
+    return [name for name in weight_file_names(folder) if not (folder / name).exists()]
+
+
+def _check_has_config(folder: Path) -> None:
     config = folder / "config.json"
-    if config.is_symlink() and not config.exists():
+    if config.exists():
+        return
+    if config.is_symlink():
         raise StartError(
             f"{config} is a link to a file that is gone. A folder of the hub's cache needs the "
             "blobs two levels above it: mount or copy the whole models--NAME folder."
         )
-    if config.exists():
-        return
-    above = [p for p in [folder.absolute().parent] if (p / "config.json").exists()]
-    patterns = ("*/config.json", "*/*/config.json", "*/snapshots/*/config.json")
-    below = (sorted(path.parent for path in folder.glob(pattern)) for pattern in patterns)
-    if near := above or next(filter(None, below), []):
-        found = ", ".join(map(str, near[:3]))
-        raise StartError(f"{folder} has no config.json. Give the folder that has one: {found}")
-    raise StartError(
-        f"{folder} has no config.json." + ("" if any(folder.glob("*")) else " It is empty.")
-    )
+    if nearby := _nearby_model_folders(folder):
+        listed = ", ".join(map(str, nearby[:_MAX_SUGGESTED_FOLDERS]))
+        raise StartError(f"{folder} has no config.json. Give the folder that has one: {listed}")
+    is_empty = not any(folder.glob("*"))
+    raise StartError(f"{folder} has no config.json." + (" It is empty." if is_empty else ""))
 
 
-def _guess(model: str, cache: str | None) -> str:
-    """Among the folders beside it, and the models that were downloaded before."""
+def _nearby_model_folders(folder: Path) -> list[Path]:
+    """Returns the parent if it has a config.json, or else the nearest folders below that do."""
+    parent = folder.absolute().parent
+    if (parent / "config.json").exists():
+        return [parent]
+    for pattern in ("*/config.json", "*/*/config.json", "*/snapshots/*/config.json"):
+        if below := sorted(path.parent for path in folder.glob(pattern)):
+            return below
+    return []
+
+
+def _did_you_mean(model: str, cache_dir: str | None) -> str:
+    """Suggests a folder beside the one named, or a model that was downloaded before."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     known = [str(path) for path in Path(model).expanduser().parent.glob("*/")]
-    for path in Path(cache or HF_HUB_CACHE).glob("models--*/snapshots"):
+    for path in Path(cache_dir or HF_HUB_CACHE).glob("models--*/snapshots"):
         known.append(path.parent.name.removeprefix("models--").replace("--", "/"))
-    close = get_close_matches(model, [name for name in known if name != model], 1, 0.8)
-    return f" Did you mean {close[0]}?" if close else ""
+    others = [name for name in known if name != model]
+    closest = get_close_matches(model, others, n=1, cutoff=_MIN_NAME_SIMILARITY)
+    return f" Did you mean {closest[0]}?" if closest else ""
 
 
 def _download(
-    model: str, names: Sequence[str], cache: str | None, revision: str | None, *, progress: bool
+    model: str,
+    patterns: Sequence[str],
+    *,
+    cache_dir: str | None,
+    revision: str | None,
+    show_progress: bool,
 ) -> Path:
-    # Imported here because a start from a folder does not need it.
-    from huggingface_hub import errors, snapshot_download
+    # The hub's client is imported only when it is needed, because that slows a start.
+    from huggingface_hub import snapshot_download
     from tqdm.asyncio import tqdm_asyncio
 
-    bars = ExitStack()  # the hub leaves its bars open, and they would garble what is printed next
+    # The hub leaves its progress bars open, and they would garble what is printed next.
+    open_bars = ExitStack()
 
-    class Bar(tqdm_asyncio):  # type: ignore[type-arg]
+    class ProgressBar(tqdm_asyncio):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)  # meant for the hub's own subclass
-            kwargs.update(disable=not progress, leave=False)
+            kwargs.pop("name", None)  # Only the hub's own subclass takes this.
+            kwargs.update(disable=not show_progress, leave=False)
             super().__init__(*args, **kwargs)
-            bars.callback(self.close)
+            open_bars.callback(self.close)
 
     try:
-        with bars:
+        with open_bars:
             folder = snapshot_download(
                 model,
                 revision=revision,
-                cache_dir=cache,
-                allow_patterns=list(names),
-                tqdm_class=Bar,
+                cache_dir=cache_dir,
+                allow_patterns=list(patterns),
+                tqdm_class=ProgressBar,
             )
-    except errors.GatedRepoError:
-        raise StartError(
-            f"{model} is gated. Accept its terms on the hub, then set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise StartError(
-            f"--revision {revision}: {model} has no branch, tag or commit of that name."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartError(
-            f"{model} is neither a folder nor a model on the hub.{_guess(model, cache)} "
-            "Check the name; a private model needs HF_TOKEN."
-        ) from None
     except Exception as error:
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        what = f"its revision {revision}" if revision else "it"
-        raise StartError(
-            f"{model} is not a folder, and fetching {what} from the hub failed: {reason}\n"
-            "Check the name, the network and the disk. A private or gated model needs HF_TOKEN."
-            + _guess(model, cache)
-        ) from None
+        raise StartError(_describe_hub_error(error, model, cache_dir, revision)) from None
     return Path(str(folder))
+
+
+def _describe_hub_error(
+    error: Exception, model: str, cache_dir: str | None, revision: str | None
+) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated. Accept its terms on the hub, then set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"--revision {revision}: {model} has no branch, tag or commit of that name."
+    suggestion = _did_you_mean(model, cache_dir)
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{model} is neither a folder nor a model on the hub.{suggestion} "
+            "Check the name; a private model needs HF_TOKEN."
+        )
+    reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+    what = f"its revision {revision}" if revision else "it"
+    return (
+        f"{model} is not a folder, and fetching {what} from the hub failed: {reason}\n"
+        "Check the name, the network and the disk. A private or gated model needs HF_TOKEN."
+        + suggestion
+    )
