@@ -1,4 +1,4 @@
-"""The smallest changes that make a plan fit. Each is planned before it is offered."""
+"""Finds the smallest changes that make a plan fit. Each is planned before it is suggested."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,60 +13,47 @@ from kvrelay.preflight.memory.hardware import Hardware, named_gpus
 from kvrelay.preflight.memory.host import GIB, gib
 from kvrelay.preflight.memory.plan import Plan, Planner, Setup
 
-_MOST_SHOWN = 4
-_MOST_RANKS = 64
-_HIGHEST_UTILIZATION = 0.95
-_MODEST_STEP_TOKENS = 2048
-_MOST_OFFLOAD_COPIES_GIB = 8  # offloading itself takes room on the card
-_COSTS = {
+_MAX_SUGGESTIONS_HERE = 4  # One more may be for other hardware.
+_MAX_RANKS = 64
+_MAX_UTILIZATION = 0.95
+_SMALL_STEP_TOKENS = 2048
+_TOKEN_ROUNDING = 1024
+_MAX_OFFLOAD_OVERHEAD_GIB = 8  # Offloading itself takes room on the GPU, for its copies.
+_SUGGESTED_GPU = "H100"  # for a model that is too large for the host
+_TENSOR_PARALLEL_FLAGS = (
+    "tensor_parallel_size",
+    "prefill_tensor_parallel_size",
+    "decode_tensor_parallel_size",
+)
+_DRAWBACKS = {
     "quantization": "It rounds the weights.",
     "kv_cache_dtype": "It rounds the cache.",
     "cpu_offload_gb": "Steps then wait for the bus.",
 }
 
 
-@dataclass(frozen=True)
-class _Change:
-    flags: dict[str, Any] = field(default_factory=dict)  # by field name
-    hardware: Hardware | None = None
-
-    def applied(self, setup: Setup) -> Setup:
-        def among(kind: Any) -> dict[str, Any]:
-            return {name: self.flags[name] for name in kind.field_names() & self.flags.keys()}
-
-        device = "cuda" if self.hardware else setup.engine.device
-        return replace(
-            setup,
-            engine=setup.engine.with_changes(device=device, **among(EngineOptions)),
-            parallel=setup.parallel.with_changes(**among(ParallelOptions)),
-            hardware=self.hardware or setup.hardware,
-            **among(Setup),
-        )
-
-    def also(self, **flags: Any) -> "_Change":
-        return _Change(self.flags | flags, self.hardware)
-
-
 def refusal(planner: Planner, plan: Plan) -> StartError:
-    """For a plan that does not fit."""
+    """Returns the error for a plan that does not fit, with suggestions."""
     fixes = [f"  {sentence}" for sentence in suggestions(planner, plan)]
     return StartError("\n".join([*plan.problems, *fixes]))
 
 
 def suggestions(planner: Planner, plan: Plan) -> list[str]:
+    """Returns a sentence for each of a few changes that would make the plan fit."""
     if plan.fits:
         return []
     advisor = _Advisor(planner, plan)
-    here = list(islice(advisor.on_this_hardware(), _MOST_SHOWN))
-    elsewhere = list(islice(advisor.on_more_gpus(), 1))
-    # More GPUs change nothing in the answers, so they come before what does.
-    found = sorted([*here, *elsewhere], key=lambda change: bool(change.flags.keys() & _COSTS))
-    return [advisor.sentence(change) for change in found]
+    changes = list(islice(advisor.on_this_hardware(), _MAX_SUGGESTIONS_HERE))
+    changes += islice(advisor.on_more_gpus(), 1)
+    # Even more GPUs are suggested before anything that changes the replies or slows the steps.
+    changes.sort(key=lambda change: bool(change.drawbacks))
+    return [advisor.describe(change) for change in changes]
 
 
 def to_disaggregate(planner: Planner, plan: Plan) -> Plan | None:
-    """A colocated plan with a prefill worker too, with such a GPU for every rank. On a CPU it
-    may not fit, and then tells how much memory it would take.
+    """Returns a colocated plan with a prefill worker added, and with a GPU for every rank.
+
+    On the CPU the result need not fit, since it is there to say how much memory it would take.
     """
     if not (plan.colocated and plan.fits):
         return None
@@ -75,158 +62,231 @@ def to_disaggregate(planner: Planner, plan: Plan) -> Plan | None:
     setup = replace(plan.setup, engine=engine, prefill_workers=1)
     if not hardware.gpus:
         return planner.plan(setup)
-    hardware = replace(hardware, gpus=setup.gpus_to_disaggregate, host=None)
-    apart = planner.plan(replace(setup, hardware=hardware))
-    return apart if apart.fits else None
+    more_gpus = replace(hardware, gpus=setup.gpus_to_disaggregate, host=None)
+    disaggregated = planner.plan(replace(setup, hardware=more_gpus))
+    return disaggregated if disaggregated.fits else None
 
 
 def disaggregation_needs(planner: Planner, plan: Plan) -> str:
-    if (other := to_disaggregate(planner, plan)) is None:
+    """Returns a sentence on what it would take to disaggregate a colocated plan, or nothing."""
+    disaggregated = to_disaggregate(planner, plan)
+    if disaggregated is None:
         return ""
-    host = f"{gib(other.host_bytes)} of host memory"
-    if gpus := other.setup.hardware.gpus:
-        offloads = other.sizes["decode"].offloaded_bytes
-        host = f"{gpus} such GPU{'s' * (gpus > 1)}" + (f" and {host}" if offloads else "")
-    return f"Disaggregation needs {host}."
+    gpus = disaggregated.setup.hardware.gpus
+    needs = []
+    if gpus:
+        needs.append("1 such GPU" if gpus == 1 else f"{gpus} such GPUs")
+    if not gpus or disaggregated.sizes["decode"].offloaded_bytes:
+        needs.append(f"{gib(disaggregated.host_bytes)} of host memory")
+    return f"Disaggregation needs {' and '.join(needs)}."
+
+
+@dataclass(frozen=True)
+class _Change:
+    """Other values for some flags, and perhaps other hardware."""
+
+    flags: dict[str, Any] = field(default_factory=dict)  # by the names of the options' fields
+    hardware: Hardware | None = None
+
+    @property
+    def drawbacks(self) -> list[str]:
+        return [sentence for flag, sentence in _DRAWBACKS.items() if flag in self.flags]
+
+    def with_flags(self, **flags: Any) -> "_Change":
+        return _Change(self.flags | flags, self.hardware)
+
+    def apply(self, setup: Setup) -> Setup:
+        engine_flags = self._flags_among(EngineOptions.field_names())
+        parallel_flags = self._flags_among(ParallelOptions.field_names())
+        worker_counts = self._flags_among(("prefill_workers", "decode_workers"))
+        device = "cuda" if self.hardware else setup.engine.device
+        return replace(
+            setup,
+            engine=setup.engine.with_changes(device=device, **engine_flags),
+            parallel=setup.parallel.with_changes(**parallel_flags),
+            hardware=self.hardware or setup.hardware,
+            **worker_counts,
+        )
+
+    def command_line(self) -> str:
+        words = []
+        for name, value in self.flags.items():
+            words.append("--" + name.replace("_", "-"))
+            if value is not True:
+                words.append(str(value))
+        return " ".join(words)
+
+    def _flags_among(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.flags[name] for name in names if name in self.flags}
 
 
 class _Advisor:
+    """Tries changes to a plan that does not fit. Planning takes time, so it tries them lazily."""
+
     def __init__(self, planner: Planner, plan: Plan) -> None:
-        self._planner, self._plan, self._setup = planner, plan, plan.setup
-        # Nothing else helps while the context is longer than the model's.
-        too_long = (plan.setup.engine.max_model_len or 0) > plan.max_model_len
-        self._base = _Change({"max_model_len": plan.max_model_len} if too_long else {})
+        self._planner = planner
+        self._plan = plan
+        self._setup = plan.setup
+        # Every change builds on this one, since nothing helps while the context is longer than
+        # the model's.
+        is_too_long = (plan.setup.engine.max_model_len or 0) > plan.max_model_len
+        self._base = _Change({"max_model_len": plan.max_model_len} if is_too_long else {})
 
     def on_this_hardware(self) -> Iterator[_Change]:
-        base, setup, engine = self._base, self._setup, self._setup.engine
-        if base.flags and self._try(base).fits:
+        """Yields changes that fit, the mildest first."""
+        base = self._base
+        if base.flags and self._fits(base):
             yield base
             return
-        singles = [
-            *self._first(self._resized(base, self._sizes_here())),
-            *self._first(self._shortened(base)),
+        mildest = [
+            *self._first_that_fits(self._resharded(self._parallel_sizes_here())),
+            *self._first_that_fits(self._shortened(base)),
         ]
-        yield from singles
-        flags: list[dict[str, Any]] = []
-        if not self._plan.colocated or (setup.decode_workers or 1) > 1:
-            fewer = {"decode_workers": 1} if (setup.decode_workers or 1) > 1 else {}
-            flags.append({"prefill_workers": 0} | fewer)
-        if setup.parallel.data_parallel_size > 1:
-            flags.append({"data_parallel_size": 1})
-        if setup.hardware.gpus and engine.gpu_memory_utilization < _HIGHEST_UTILIZATION:
-            flags.append({"gpu_memory_utilization": _HIGHEST_UTILIZATION})
-        if engine.step_tokens > _MODEST_STEP_TOKENS:
-            flags.append({"max_num_batched_tokens": _MODEST_STEP_TOKENS})
-        if engine.storage_dtype == "float32":
-            flags.append({"dtype": "bfloat16"})
-        if engine.kv_dtype != "fp8":
-            flags.append({"kv_cache_dtype": "fp8"})
-        for change in (base.also(**one) for one in flags):
-            yield from self._first([change])
-        yield from self._first(self._quantized(shorten=not singles))
-        yield from self._first(self._offloaded())
+        yield from mildest
+        yield from filter(self._fits, self._simple_changes())
+        yield from self._first_that_fits(self._quantized(may_shorten=not mildest))
+        yield from self._first_that_fits(self._offloaded())
 
     def on_more_gpus(self) -> Iterator[_Change]:
-        hardware, engine = self._setup.hardware, self._setup.engine
-        if self._try(self._base).fits or not (hardware.gpus or self._lacks_room_for_weights()):
+        """Yields changes that fit on more GPUs than there are, by rising tensor-parallel size."""
+        hardware = self._setup.hardware
+        if self._fits(self._base) or not (hardware.gpus or self._should_leave_the_cpu()):
             return
-        if not hardware.gpus and (engine.device, engine.kernels) != ("auto", "auto"):
-            return
-        gpu = hardware if hardware.gpus else replace(named_gpus("H100"), gpus=0)
-        first = min(map(self._setup.ranks, self._plan.roles)) if hardware.gpus else 1
-        sizes = range(first if self._plan.sizes else 1, _MOST_RANKS + 1)
-        for change in self._resized(self._base, sizes, gpu.gpu_bytes):
-            setup = change.applied(self._setup)
-            apart = sum(map(setup.ranks, self._plan.roles))
-            for count in sorted({setup.least_gpus(self._plan.roles), apart}):
-                if count > hardware.gpus:
-                    yield from self._first([_Change(change.flags, gpu.with_gpus(count))])
+        gpu = hardware if hardware.gpus else replace(named_gpus(_SUGGESTED_GPU), gpus=0)
+        is_sharded_over_gpus = hardware.gpus and self._plan.sizes
+        smallest = min(map(self._setup.ranks, self._plan.roles)) if is_sharded_over_gpus else 1
+        for change in self._resharded(range(smallest, _MAX_RANKS + 1), gpu.gpu_bytes):
+            setup = change.apply(self._setup)
+            gpus_if_shared = setup.min_gpus(self._plan.roles)
+            gpus_if_not_shared = sum(map(setup.ranks, self._plan.roles))
+            for count in sorted({gpus_if_shared, gpus_if_not_shared}):
+                candidate = _Change(change.flags, gpu.with_gpus(count))
+                if count > hardware.gpus and self._fits(candidate):
+                    yield candidate
 
-    def sentence(self, change: _Change) -> str:
-        plan = self._try(change)
-        words = (f"--{name.replace('_', '-')} {value}" for name, value in change.flags.items())
-        flags = " ".join(word.removesuffix(" True") for word in words)
-        text = f"{flags or 'This command'} fits"
+    def describe(self, change: _Change) -> str:
+        plan = self._plan_with(change)
+        claim = f"{change.command_line() or 'This command'} fits"
         if change.hardware:
-            text += f" on {change.hardware.gpus} x {change.hardware.gpu_name}"
+            claim += f" on {change.hardware.gpus} x {change.hardware.gpu_name}"
         if plan.context_tokens < plan.max_model_len:
-            text += f", with a context of {plan.context_tokens:,} tokens"
-        notes = [cost for name, cost in _COSTS.items() if name in change.flags]
+            claim += f", with a context of {plan.context_tokens:,} tokens"
         if plan.fell_back:
-            text += ", colocated"
-            notes += [disaggregation_needs(self._planner, plan)] if change.hardware else []
-        return " ".join([f"{text}.", *filter(None, notes)])
+            claim += ", colocated"
+        sentences = [f"{claim}.", *change.drawbacks]
+        if plan.fell_back and change.hardware:
+            sentences.append(disaggregation_needs(self._planner, plan))
+        return " ".join(filter(None, sentences))
 
-    def _try(self, change: _Change) -> Plan:
-        return self._planner.plan(change.applied(self._setup))
+    def _plan_with(self, change: _Change) -> Plan:
+        return self._planner.plan(change.apply(self._setup))
 
-    def _first(self, changes: Iterable[_Change]) -> Iterator[_Change]:
-        return islice((change for change in changes if self._try(change).fits), 1)
+    def _fits(self, change: _Change) -> bool:
+        return self._plan_with(change).fits
 
-    def _lacks_room_for_weights(self) -> bool:
+    def _first_that_fits(self, changes: Iterable[_Change]) -> Iterator[_Change]:
+        return islice(filter(self._fits, changes), 1)
+
+    def _should_leave_the_cpu(self) -> bool:
+        """Says whether the weights alone overflow the host, and no flag insists on the CPU."""
+        engine = self._setup.engine
         size = self._plan.sizes.get("decode")
-        return size is not None and size.weight_bytes * size.ranks > self._plan.usable_bytes
+        if size is None or engine.device != "auto" or engine.kernels != "auto":
+            return False
+        return size.weight_bytes * size.ranks > self._plan.usable_bytes
 
-    def _sizes_here(self) -> list[int]:
-        """The nearest first. On a CPU, more ranks bring no more memory."""
+    def _parallel_sizes_here(self) -> list[int]:
+        """Returns the tensor-parallel sizes to try, the nearest to the one asked for first."""
         asked = max(map(self._setup.ranks, self._plan.roles))
-        most = min(self._setup.hardware.gpus, _MOST_RANKS) or asked
-        return sorted(range(1, most + 1), key=lambda size: abs(math.log(size / asked)))
+        gpus = self._setup.hardware.gpus
+        largest = min(gpus, _MAX_RANKS) if gpus else asked  # On a CPU, ranks bring no more memory.
+        return sorted(range(1, largest + 1), key=lambda size: abs(math.log(size / asked)))
 
-    def _resized(
-        self, change: _Change, sizes: Iterable[int], gpu_bytes: int = 0
-    ) -> Iterator[_Change]:
-        setup, parallel, engine = self._setup, self._setup.parallel, self._setup.engine
-        names = [f"{role}tensor_parallel_size" for role in ("", "prefill_", "decode_")]
+    def _resharded(self, sizes: Iterable[int], gpu_bytes: int = 0) -> Iterator[_Change]:
+        """Yields a change to each tensor-parallel size that could work.
+
+        `gpu_bytes` is the size of a GPU, if the change is for other hardware.
+        """
+        engine = self._setup.engine
+        parallel = self._setup.parallel
+        gpu_bytes = gpu_bytes or self._setup.hardware.gpu_bytes
+        backend = "cuda" if gpu_bytes else self._setup.backend
         footprints = self._planner.footprints(engine.method)
-        one = parallel.of_role("decode").with_changes(tensor_parallel_size=1)
-        gpu_bytes = gpu_bytes or setup.hardware.gpu_bytes
-        backend = "cuda" if gpu_bytes else setup.backend
-        whole_bytes = footprints.of(one, backend, engine.storage_dtype).weight_bytes
+        one_rank = parallel.of_role("decode").with_changes(tensor_parallel_size=1)
+        all_weight_bytes = footprints.of(one_rank, backend, engine.storage_dtype).weight_bytes
+        rank_bytes = gpu_bytes * engine.gpu_memory_utilization + engine.cpu_offload_gb * GIB
         for size in sizes:
-            room_bytes = gpu_bytes * engine.gpu_memory_utilization + engine.cpu_offload_gb * GIB
-            if gpu_bytes and whole_bytes > size * room_bytes:
-                continue  # spares sizing every rank
-            if self._planner.model.config.num_attention_heads % size == 0:
-                given = {name: getattr(parallel, name) for name in names}
-                resized = change.also(
-                    **{k: size for k, v in given.items() if v not in (None, size)}
-                )
-                yield resized
-                if footprints.has_experts and size > 1 and not parallel.enable_expert_parallel:
-                    yield resized.also(enable_expert_parallel=True)  # thin slices are padded
+            # These two tests are much quicker than sizing the ranks.
+            weights_overflow = gpu_bytes and all_weight_bytes > size * rank_bytes
+            if weights_overflow or self._planner.model.config.num_attention_heads % size:
+                continue
+            differing = [
+                flag
+                for flag in _TENSOR_PARALLEL_FLAGS
+                if getattr(parallel, flag) not in (None, size)
+            ]
+            change = self._base.with_flags(**dict.fromkeys(differing, size))
+            yield change
+            if footprints.has_experts and size > 1 and not parallel.enable_expert_parallel:
+                # Thin slices of experts are padded, so whole experts may take less room.
+                yield change.with_flags(enable_expert_parallel=True)
 
     def _shortened(self, change: _Change) -> Iterator[_Change]:
+        """Lowers --kv-cache-tokens, or else --max-model-len, to what fits without that flag."""
         engine = self._setup.engine
-        if not (engine.kv_cache_tokens or engine.max_model_len):
-            return
-        free: dict[str, Any] = {"kv_cache_tokens": None}
-        if not engine.kv_cache_tokens:
-            free["max_model_len"] = None
-        if (plan := self._try(change.also(**free))).fits:
-            if engine.kv_cache_tokens:
+        if engine.kv_cache_tokens:
+            plan = self._plan_with(change.with_flags(kv_cache_tokens=None))
+            if plan.fits:
                 tokens = min(size.kv_cache_tokens for size in plan.sizes.values())
-                yield change.also(kv_cache_tokens=_rounded(tokens))
-            else:
-                yield change.also(max_model_len=_rounded(plan.context_tokens))
+                yield change.with_flags(kv_cache_tokens=_round_down(tokens))
+        elif engine.max_model_len:
+            plan = self._plan_with(change.with_flags(max_model_len=None))
+            if plan.fits:
+                yield change.with_flags(max_model_len=_round_down(plan.context_tokens))
 
-    def _quantized(self, *, shorten: bool) -> Iterator[_Change]:
+    def _simple_changes(self) -> Iterator[_Change]:
+        """Yields the changes that need no search for a value."""
+        setup = self._setup
+        engine = setup.engine
+        base = self._base
+        if (setup.decode_workers or 1) > 1:
+            yield base.with_flags(prefill_workers=0, decode_workers=1)
+        elif not self._plan.colocated:
+            yield base.with_flags(prefill_workers=0)
+        if setup.parallel.data_parallel_size > 1:
+            yield base.with_flags(data_parallel_size=1)
+        if setup.hardware.gpus and engine.gpu_memory_utilization < _MAX_UTILIZATION:
+            yield base.with_flags(gpu_memory_utilization=_MAX_UTILIZATION)
+        if engine.step_tokens > _SMALL_STEP_TOKENS:
+            yield base.with_flags(max_num_batched_tokens=_SMALL_STEP_TOKENS)
+        if engine.storage_dtype == "float32":
+            yield base.with_flags(dtype="bfloat16")
+        if engine.kv_dtype != "fp8":
+            yield base.with_flags(kv_cache_dtype="fp8")
+
+    def _quantized(self, *, may_shorten: bool) -> Iterator[_Change]:
+        # The reference back end dequantizes everything, so it would save nothing.
         if self._planner.model.scheme or self._setup.backend == "reference":
             return
-        eight_bits = "fp8" if self._setup.hardware.gpus else "int8"
-        for method in (eight_bits, "bitsandbytes"):
-            yield (change := self._base.also(quantization=method))
-            if shorten:
+        eight_bit_method = "fp8" if self._setup.hardware.gpus else "int8"
+        for method in (eight_bit_method, "bitsandbytes"):
+            change = self._base.with_flags(quantization=method)
+            yield change
+            if may_shorten:
                 yield from self._shortened(change)
 
     def _offloaded(self) -> Iterator[_Change]:
         plan = self._plan
-        if self._setup.hardware.gpus and plan.device_bytes > plan.usable_bytes:
-            more = (plan.device_bytes - plan.usable_bytes) / plan.sharing / GIB
-            least = math.ceil(self._setup.engine.cpu_offload_gb + more)
-            for size in range(least, least + _MOST_OFFLOAD_COPIES_GIB):
-                yield self._base.also(cpu_offload_gb=size)
+        excess_bytes = plan.device_bytes - plan.usable_bytes
+        if not self._setup.hardware.gpus or excess_bytes <= 0:
+            return
+        excess_gib_per_rank = excess_bytes / plan.sharing / GIB
+        least_gib = math.ceil(self._setup.engine.cpu_offload_gb + excess_gib_per_rank)
+        for offload_gib in range(least_gib, least_gib + _MAX_OFFLOAD_OVERHEAD_GIB):
+            yield self._base.with_flags(cpu_offload_gb=offload_gib)
 
 
-def _rounded(tokens: int) -> int:
-    return tokens // 1024 * 1024 or tokens
+def _round_down(tokens: int) -> int:
+    if tokens < _TOKEN_ROUNDING:
+        return tokens
+    return tokens - tokens % _TOKEN_ROUNDING

@@ -8,8 +8,9 @@ from kvrelay.config.engine import EngineOptions
 from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.preflight.memory.host import GIB, HostMemory, gib, host_memory
 
-_TRADE_GB_BYTES = 79.6 / 80 * GIB  # what a driver finds of each GB on the box
-_NAMED_GIB = {
+# The driver reports 79.6 GiB for a GPU that is sold as 80GB.
+_ADVERTISED_GB_BYTES = 79.6 / 80 * GIB
+_GIB_BY_GPU_NAME = {
     "A10": 22.4,
     "A10G": 22.4,
     "L4": 22.4,
@@ -26,13 +27,15 @@ _NAMED_GIB = {
     "H200": 140.3,
     "B200": 179.0,
 }
+_COUNT_AND_GPU = re.compile(r"(?:(?P<count>[1-9]\d{0,3})[X*])?-?(?P<gpu>.+)", re.ASCII)
+_GPU_SIZE = re.compile(r"(?:\w+-)*?(?P<size>[1-9]\d{0,3}(?:\.\d+)?)(?P<unit>GB?|GIB)", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """With no GPUs, the model runs on the CPU."""
+    """A machine's GPUs and host memory. With no GPUs, the model runs on the CPU."""
 
-    gpus: int = 0
+    gpus: int = 0  # how many
     gpu_bytes: int = 0  # of the smallest
     gpu_name: str = ""
     host: HostMemory | None = None  # unknown on another machine
@@ -43,28 +46,33 @@ class Hardware:
         return f"{self.gpus} x {self.gpu_name} ({gib(self.gpu_bytes)})"
 
     def with_gpus(self, count: int) -> "Hardware":
-        """More cards mean another machine."""
+        """Changes the number of GPUs. More mean another machine, whose host is unknown."""
         return replace(self, gpus=count, host=self.host if count <= self.gpus else None)
 
 
 def named_gpus(text: str) -> Hardware:
-    """Reads 8x141GB, 4xH100, 2xA100-40GB, 1x22.5GiB or L4."""
-    spelled = re.sub(r"[\s_]|NVIDIA", "", text.upper().replace("\N{MULTIPLICATION SIGN}", "X"))
-    found = re.fullmatch(r"(?:([1-9]\d{0,3})[X*])?-?(.+)", spelled, re.ASCII)
-    count, gpu = (int(found[1] or 1), found[2]) if found else (0, "")
-    size = re.fullmatch(r"(?:\w+-)*?([1-9]\d{0,3}(?:\.\d+)?)(GB?|GIB)", gpu, re.ASCII)
-    if gpu.replace("-", "") in _NAMED_GIB:
-        return Hardware(count, int(_NAMED_GIB[gpu.replace("-", "")] * GIB), gpu)
-    if size:
-        unit_bytes = GIB if size[2] == "GIB" else _TRADE_GB_BYTES
-        return Hardware(count, int(float(size[1]) * unit_bytes), gpu.replace("GIB", "GiB"))
+    """Parses a value of --gpus, such as 8x141GB, 4xH100, 2xA100-40GB, 1x22.5GiB or L4."""
+    normalized = text.upper().replace("\N{MULTIPLICATION SIGN}", "X")
+    normalized = re.sub(r"[\s_]|NVIDIA", "", normalized)
+    if match := _COUNT_AND_GPU.fullmatch(normalized):
+        count = int(match["count"] or 1)
+        gpu = match["gpu"]
+        if known_gib := _GIB_BY_GPU_NAME.get(gpu.replace("-", "")):
+            return Hardware(count, int(known_gib * GIB), gpu)
+        if sized := _GPU_SIZE.fullmatch(gpu):
+            unit_bytes = GIB if sized["unit"] == "GIB" else _ADVERTISED_GB_BYTES
+            gpu_bytes = int(float(sized["size"]) * unit_bytes)
+            return Hardware(count, gpu_bytes, gpu.replace("GIB", "GiB"))
+    known = ", ".join(_GIB_BY_GPU_NAME)
     raise argparse.ArgumentTypeError(
-        f"{text!r} is not like 8x141GB or 4xH100. Cards known by name: {', '.join(_NAMED_GIB)}"
+        f"{text!r} is not like 8x141GB or 4xH100. Cards known by name: {known}"
     )
 
 
 def this_machine(options: EngineOptions) -> Hardware:
-    if not options.on_gpu or not (gpus := visible_gpus()):
+    """Returns this machine's hardware, without its GPUs if the options do not use them."""
+    gpus = visible_gpus() if options.on_gpu else None
+    if not gpus:
         return Hardware(host=host_memory())
     smallest = min(gpus, key=lambda gpu: gpu.total_bytes)
     return Hardware(len(gpus), smallest.total_bytes, smallest.name, host_memory())

@@ -16,26 +16,30 @@ from kvrelay.models.registry import Model
 from kvrelay.preflight.memory.footprint import PROCESS_BYTES, Backend, Footprints
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
-from kvrelay.preflight.memory.pools import Sizer, WorkerSize, pages_for
+from kvrelay.preflight.memory.pools import WorkerSize, WorkerSizer, pages_for
 
-LEAST_CONTEXT_TOKENS = 2048  # unless less is asked for, a shorter context does not count as fitting
-_FRONT_BYTES = 384 << 20  # the supervisor, Redis, a router and a gateway
-_HOST_POOL_SHARE = 0.75  # of what is left, so that the host is not filled to the brim
+# A shorter context does not count as fitting, unless a flag or the model asks for it.
+_MIN_CONTEXT_TOKENS = 2048
+_OTHER_SERVICES_BYTES = 384 << 20  # for the supervisor, Redis, a router and a gateway
+# Pools on the CPU grow into only this fraction of the free memory, since a host has other uses.
+_HOST_POOL_FRACTION = 0.75
 
-Sizes = Mapping[str, WorkerSize]  # by role
+SizesByRole = Mapping[str, WorkerSize]
+_RanksByRole = Counter[str]  # how many ranks of each role one device holds
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What the flags ask for. A count is None where none was given."""
+    """The planner's input: what the flags ask for, and the hardware to run it on."""
 
     engine: EngineOptions
     parallel: ParallelOptions
     hardware: Hardware
+    # These count the workers of one data-parallel copy. None leaves the choice to the planner.
     prefill_workers: int | None = None
     decode_workers: int | None = None
-    with_front: bool = True
-    may_shorten: bool = False  # a --max-model-len that was given
+    with_other_services: bool = True  # Whether the router, gateway and Redis share the host.
+    may_shorten_context: bool = False  # Whether a --max-model-len that was given may be lowered.
 
     @property
     def backend(self) -> Backend:
@@ -44,39 +48,53 @@ class Setup:
         kernels = choose_kernels(self.engine.kernels, self.engine.device)
         return "native" if kernels in NATIVE else "reference"
 
+    @property
+    def uses_ray(self) -> bool:
+        return self.parallel.distributed_executor_backend == "ray"
+
     def ranks(self, role: str) -> int:
         return self.parallel.of_role(role).tensor_parallel_size
 
-    def least_gpus(self, roles: tuple[str, ...]) -> int:
-        """Workers may share cards. Ranks and data-parallel copies do not, and nor does Ray."""
-        if self.parallel.distributed_executor_backend == "ray":
+    def min_gpus(self, roles: tuple[str, ...]) -> int:
+        """Returns the fewest GPUs that workers with these roles can run on.
+
+        Workers may share a GPU, except on Ray. A worker's ranks and data-parallel copies never do.
+        """
+        if self.uses_ray:
             return sum(map(self.ranks, roles))
         return max(map(self.ranks, roles)) * self.parallel.data_parallel_size
 
     @property
     def gpus_to_disaggregate(self) -> int:
-        """With a GPU for every rank, and one prefill worker in each data-parallel copy."""
-        ranks = self.ranks("prefill") + self.ranks("decode") * (self.decode_workers or 1)
-        return ranks * self.parallel.data_parallel_size
+        """A GPU for every rank, with one prefill worker in each data-parallel copy."""
+        decode_ranks = self.ranks("decode") * (self.decode_workers or 1)
+        return (self.ranks("prefill") + decode_ranks) * self.parallel.data_parallel_size
 
     @property
     def lacks_gpus_for_prefill(self) -> bool:
         """Whether the prefill worker that starts by default would have to share a GPU."""
-        if self.prefill_workers is not None or self.parallel.distributed_executor_backend == "ray":
+        if self.prefill_workers is not None or self.uses_ray:
             return False
         return 0 < self.hardware.gpus < self.gpus_to_disaggregate
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The planner's result: the workers that would start, and the memory that they would take.
+
+    A device is a GPU, or the host if the model runs on the CPU.
+    """
+
     setup: Setup
-    roles: tuple[str, ...]  # of each worker, in the order in which they are given cards
-    max_model_len: int
+    roles: tuple[str, ...]  # of each worker, in the order in which they are given GPUs
+    max_model_len: int  # the context that is aimed for
     problems: tuple[str, ...] = ()
-    sizes: Sizes = field(default_factory=dict)  # if it does not fit, the least that would do
+    # If the plan does not fit, these are the smallest sizes that would do. There are none if the
+    # model cannot be sharded as asked.
+    sizes: SizesByRole = field(default_factory=dict)
     sharing: int = 1  # how many workers have a rank on the fullest GPU
-    device_bytes: int = 0  # taken on that GPU, or on the host by a CPU's workers
-    usable_bytes: int = 0  # of the same
+    device_bytes: int = 0  # taken on the fullest device
+    usable_bytes: int = 0  # on each device
     host_bytes: int = 0
     fell_back: bool = False  # to colocated serving, for lack of GPUs or of memory
 
@@ -99,7 +117,7 @@ class Plan:
 
 
 class Planner:
-    """`weights` are those that --quantization `method` gives."""
+    """Makes plans for one model. `weights` are the ones that --quantization `method` gives."""
 
     def __init__(self, model: Model, weights: WeightLoader, method: str | None) -> None:
         self.model = model
@@ -107,154 +125,220 @@ class Planner:
         self._footprints = {method: Footprints(model, weights)}
 
     def footprints(self, method: str | None) -> Footprints:
+        """Returns the model's footprints under this value of --quantization."""
         if method not in self._footprints:
             weights = open_weights(self.model, method, dummy=True)
             self._footprints[method] = Footprints(self.model, weights)
         return self._footprints[method]
 
     def settle(self, setup: Setup) -> Plan:
-        """What would start. On the CPU, the last resort is a shorter context than was asked for."""
+        """Returns the plan that would start. On the CPU, its last resort is a shorter context."""
         plan = self.plan(setup)
-        if plan.fits or setup.hardware.gpus or not setup.engine.max_model_len:
+        can_shorten = not setup.hardware.gpus and setup.engine.max_model_len
+        if plan.fits or not can_shorten:
             return plan
-        return shorter if (shorter := self.plan(replace(setup, may_shorten=True))).fits else plan
+        shorter = self.plan(replace(setup, may_shorten_context=True))
+        return shorter if shorter.fits else plan
 
     def plan(self, setup: Setup) -> Plan:
+        """Returns the plan for a setup. Unless flags count the workers, it may be colocated."""
         setup = replace(setup, engine=setup.engine.for_checkpoint(self._saved_dtype))
-        prefill, decode = setup.prefill_workers, setup.decode_workers
+        prefill_workers = 1 if setup.prefill_workers is None else setup.prefill_workers
+        decode_workers = setup.decode_workers or 1
         if setup.lacks_gpus_for_prefill:
-            return replace(self._place(setup, 0, decode or 1), fell_back=True)
-        asked = self._place(setup, 1 if prefill is None else prefill, decode or 1)
-        if (prefill, decode) != (None, None) or (asked.fits and not asked.is_cut_short):
-            return asked
-        alone = self._place(setup, 0, 1)
-        # A context that is cut short either way is no reason to give up disaggregation.
-        if asked.fits and (not alone.fits or alone.is_cut_short):
-            return asked
-        return replace(alone, fell_back=True)
+            colocated = self._place(setup, prefill_workers=0, decode_workers=decode_workers)
+            return replace(colocated, fell_back=True)
 
-    def _place(self, setup: Setup, prefill: int, decode: int) -> Plan:
-        copies, engine = setup.parallel.data_parallel_size, setup.engine
-        roles = ("prefill",) * prefill * copies + ("decode",) * decode * copies
-        longest = self.model.config.max_positions
-        plan = Plan(setup, roles, min(engine.max_model_len or longest, longest))
-        problems = []
-        if (engine.max_model_len or 0) > longest:
-            problems.append(
-                f"--max-model-len {engine.max_model_len} is more than the {longest} positions "
-                "that the model's config.json allows."
+        preferred = self._place(setup, prefill_workers, decode_workers)
+        counts_are_given = setup.prefill_workers is not None or setup.decode_workers is not None
+        if counts_are_given or _fits_whole_context(preferred):
+            return preferred
+        colocated = self._place(setup, prefill_workers=0, decode_workers=1)
+        # A context that is cut short either way is no reason to give up disaggregation.
+        if preferred.fits and not _fits_whole_context(colocated):
+            return preferred
+        return replace(colocated, fell_back=True)
+
+    def _place(self, setup: Setup, prefill_workers: int, decode_workers: int) -> Plan:
+        """Returns the plan for exactly this many workers in each data-parallel copy."""
+        copies = setup.parallel.data_parallel_size
+        roles = ("prefill",) * prefill_workers * copies + ("decode",) * decode_workers * copies
+        max_positions = self.model.config.max_positions
+        asked_len = setup.engine.max_model_len or max_positions
+        plan = Plan(setup, roles, max_model_len=min(asked_len, max_positions))
+        if asked_len > max_positions:
+            plan = _with_problem(
+                plan,
+                f"--max-model-len {asked_len} is more than the {max_positions} positions "
+                "that the model's config.json allows.",
             )
-        footprints, sizers = self.footprints(engine.method), {}
-        try:
-            for role in dict.fromkeys(roles):
-                ranks = setup.parallel.of_role(role)
-                sizers[role] = Sizer(
-                    footprints.of(ranks, setup.backend, engine.storage_dtype), engine
-                )
-        except StartError as error:
-            return replace(plan, problems=(*problems, str(error)))
-        if 0 < (gpus := setup.hardware.gpus) < (needed := setup.least_gpus(roles)):
-            problems.append(f"The parallel sizes need {needed} GPUs, and there are only {gpus}.")
-        return _Devices(plan, sizers).fill(problems)
+
+        footprints = self.footprints(setup.engine.method)
+        sizers = {}
+        for role in dict.fromkeys(roles):
+            rank_options = setup.parallel.of_role(role)
+            try:
+                footprint = footprints.of(rank_options, setup.backend, setup.engine.storage_dtype)
+            except StartError as error:
+                return _with_problem(plan, str(error))
+            sizers[role] = WorkerSizer(footprint, setup.engine)
+
+        gpus = setup.hardware.gpus
+        needed_gpus = setup.min_gpus(roles)
+        if 0 < gpus < needed_gpus:
+            plan = _with_problem(
+                plan, f"The parallel sizes need {needed_gpus} GPUs, and there are only {gpus}."
+            )
+        return _Devices(plan, sizers).fill()
 
 
 class _Devices:
-    """The ranks that each GPU holds, or that the host does, and the memory that they share."""
+    """Spreads a plan's ranks over the devices, and gives their pools the memory that is left."""
 
-    def __init__(self, plan: Plan, sizers: Mapping[str, Sizer]) -> None:
-        self._plan, self._sizers = plan, sizers
-        setup, hardware = plan.setup, plan.setup.hardware
-        self._ranks = [role for role in plan.roles for _ in range(setup.ranks(role))]
-        self._front_bytes = _FRONT_BYTES * setup.with_front
+    def __init__(self, plan: Plan, sizers: Mapping[str, WorkerSizer]) -> None:
+        setup = plan.setup
+        hardware = setup.hardware
+        self._plan = plan
+        self._setup = setup
+        self._sizers = sizers
+        self._rank_roles = [role for role in plan.roles for _ in range(setup.ranks(role))]
+        self._services_bytes = _OTHER_SERVICES_BYTES if setup.with_other_services else 0
         if hardware.gpus:
-            gpus = min(len(self._ranks), max(hardware.gpus, setup.least_gpus(plan.roles)))
-            mixes = {tuple(self._ranks[gpu::gpus]) for gpu in range(gpus)}
-            self._tenants = [Counter(mix) for mix in sorted(mixes)]
+            self._devices = self._distinct_gpus()
             self._usable_bytes = int(hardware.gpu_bytes * setup.engine.gpu_memory_utilization)
-            self._other_bytes, self._pool_share = 0, 1.0
+            self._reserved_bytes = 0
+            self._pool_fraction = 1.0
         else:
-            self._tenants = [Counter(self._ranks)]
+            self._devices = [Counter(self._rank_roles)]
             self._usable_bytes = hardware.host.usable_bytes if hardware.host else 0
-            self._other_bytes, self._pool_share = self._front_bytes, _HOST_POOL_SHARE
+            self._reserved_bytes = self._services_bytes
+            self._pool_fraction = _HOST_POOL_FRACTION
 
-    def fill(self, problems: list[str]) -> Plan:
-        plan, engine, hardware = self._plan, self._plan.setup.engine, self._plan.setup.hardware
-        is_promised = engine.max_model_len and not plan.setup.may_shorten
-        least = plan.max_model_len if is_promised else LEAST_CONTEXT_TOKENS
-        tokens = engine.kv_cache_tokens or min(least, plan.max_model_len)
-        pages = dict.fromkeys(self._sizers, pages_for(tokens))
-        enough = self._fits(pages, pool_share=1)
-        if enough and not engine.kv_cache_tokens:
-            # Alike at first, since the smallest pool bounds the context. Then each takes the rest.
-            for roles in (tuple(pages), *((role,) for role in reversed(pages))):
-                pages = self._grown(pages, roles)
+    def fill(self) -> Plan:
+        """Returns the plan with its sizes, and with a problem for each memory that is too small."""
+        pages = dict.fromkeys(self._sizers, pages_for(self._min_cache_tokens()))
+        minimum_fits = self._fits(pages, pool_fraction=1)
+        if minimum_fits and not self._setup.engine.kv_cache_tokens:
+            pages = self._grow_all(pages)
         sizes = self._sizes(pages)
-        fullest = max(self._tenants, key=lambda tenants: self._taken_bytes(tenants, sizes))
-        host_bytes = device_bytes = self._taken_bytes(fullest, sizes)
-        if not enough:
-            problems.append(self._shortage(fullest, sizes))
-        if hardware.gpus:
-            offloaded_bytes = sum(sizes[role].offloaded_bytes for role in self._ranks)
-            running_bytes = self._front_bytes + len(self._ranks) * PROCESS_BYTES["cuda"]
-            host_bytes = offloaded_bytes + running_bytes
-            if hardware.host and host_bytes > hardware.host.usable_bytes:
-                problems.append(
-                    f"Not enough host memory: {gib(host_bytes)} are needed, of which "
-                    f"{gib(offloaded_bytes)} for offloaded weights, and {hardware.host}."
-                )
-        return replace(
-            plan,
-            problems=tuple(problems),
-            sizes=sizes,
-            sharing=fullest.total() if hardware.gpus else 1,
-            device_bytes=device_bytes,
-            usable_bytes=self._usable_bytes,
-            host_bytes=host_bytes,
+        fullest = max(self._devices, key=lambda ranks: self._taken_bytes(ranks, sizes))
+        device_bytes = self._taken_bytes(fullest, sizes)
+        plan = replace(
+            self._plan, sizes=sizes, device_bytes=device_bytes, usable_bytes=self._usable_bytes
         )
+        if not minimum_fits:
+            plan = _with_problem(plan, self._describe_shortage(fullest, sizes))
+        if not self._setup.hardware.gpus:
+            return replace(plan, host_bytes=device_bytes)
+        return self._with_host_of_gpus(replace(plan, sharing=fullest.total()))
 
-    def _sizes(self, pages: Mapping[str, int]) -> Sizes:
-        context = min(self._plan.max_model_len, min(pages.values()) * PAGE_TOKENS)
-        return {role: sizer.size(pages[role], context) for role, sizer in self._sizers.items()}
+    def _distinct_gpus(self) -> list[_RanksByRole]:
+        """Deals the ranks to the GPUs in turn. GPUs that get the same ranks are listed once."""
+        # Too few GPUs are a problem of their own, so the sizes are given for enough of them.
+        available = max(self._setup.hardware.gpus, self._setup.min_gpus(self._plan.roles))
+        used = min(len(self._rank_roles), available)
+        distinct = {tuple(self._rank_roles[gpu::used]) for gpu in range(used)}
+        return [Counter(roles) for roles in sorted(distinct)]
 
-    def _taken_bytes(self, tenants: Counter[str], sizes: Sizes) -> int:
-        return self._other_bytes + _sum(tenants, sizes, lambda size: size.total_bytes)
+    def _min_cache_tokens(self) -> int:
+        engine = self._setup.engine
+        if engine.kv_cache_tokens:
+            return engine.kv_cache_tokens
+        if engine.max_model_len and not self._setup.may_shorten_context:
+            return self._plan.max_model_len
+        return min(_MIN_CONTEXT_TOKENS, self._plan.max_model_len)
 
-    def _fits(self, pages: Mapping[str, int], pool_share: float) -> bool:
+    def _grow_all(self, pages: dict[str, int]) -> dict[str, int]:
+        # All pools grow together at first, since the smallest one bounds the context. Then each
+        # takes what is left on its own devices, beginning with decode.
+        roles = tuple(pages)
+        pages = self._grow(pages, roles)
+        for role in reversed(roles):
+            pages = self._grow(pages, (role,))
+        return pages
+
+    def _grow(self, pages: dict[str, int], roles: tuple[str, ...]) -> dict[str, int]:
+        """Gives these roles, whose pools are equally large, as many pages as fit and are useful."""
+
+        def with_count(count: int) -> dict[str, int]:
+            return pages | dict.fromkeys(roles, count)
+
+        def is_too_many(count: int) -> bool:
+            return not self._fits(with_count(count), self._pool_fraction)
+
+        current = pages[roles[0]]
+        limit = min(self._sizers[role].max_pages(self._plan.max_model_len) for role in roles)
+        added = bisect_left(range(current + 1, limit + 1), True, key=is_too_many)
+        return with_count(current + added)
+
+    def _sizes(self, pages: Mapping[str, int]) -> SizesByRole:
+        smallest_pool_tokens = min(pages.values()) * PAGE_TOKENS
+        context_tokens = min(self._plan.max_model_len, smallest_pool_tokens)
+        return {
+            role: sizer.size(pages[role], context_tokens) for role, sizer in self._sizers.items()
+        }
+
+    def _taken_bytes(self, ranks: _RanksByRole, sizes: SizesByRole) -> int:
+        return self._reserved_bytes + _sum_over(ranks, sizes, lambda size: size.total_bytes)
+
+    def _fits(self, pages: Mapping[str, int], pool_fraction: float) -> bool:
+        """Says whether on every device the pools take at most that fraction of what is left."""
         sizes = self._sizes(pages)
-        for tenants in self._tenants:
-            cache_bytes = _sum(tenants, sizes, lambda size: size.cache_bytes)
-            room_bytes = self._usable_bytes - self._taken_bytes(tenants, sizes) + cache_bytes
-            if cache_bytes > room_bytes * pool_share:
+        for ranks in self._devices:
+            cache_bytes = _sum_over(ranks, sizes, lambda size: size.cache_bytes)
+            other_bytes = self._taken_bytes(ranks, sizes) - cache_bytes
+            if cache_bytes > (self._usable_bytes - other_bytes) * pool_fraction:
                 return False
         return True
 
-    def _grown(self, pages: dict[str, int], roles: tuple[str, ...]) -> dict[str, int]:
-        def is_too_many(count: int) -> bool:
-            return not self._fits(pages | dict.fromkeys(roles, count), self._pool_share)
+    def _with_host_of_gpus(self, plan: Plan) -> Plan:
+        """Adds the host memory that workers on GPUs need, for processes and offloaded weights."""
+        offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
+        process_bytes = self._services_bytes + len(self._rank_roles) * PROCESS_BYTES["cuda"]
+        plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
+        host = self._setup.hardware.host
+        if host and plan.host_bytes > host.usable_bytes:
+            return _with_problem(
+                plan,
+                f"Not enough host memory: {gib(plan.host_bytes)} are needed, of which "
+                f"{gib(offloaded_bytes)} for offloaded weights, and {host}.",
+            )
+        return plan
 
-        most = min(self._sizers[role].most_pages(self._plan.max_model_len) for role in roles)
-        more = bisect_left(range(pages[roles[0]] + 1, most + 1), True, key=is_too_many)
-        return pages | dict.fromkeys(roles, pages[roles[0]] + more)
-
-    def _shortage(self, tenants: Counter[str], sizes: Sizes) -> str:
-        setup, count = self._plan.setup, len(self._plan.roles)
-        taken_bytes = self._taken_bytes(tenants, sizes)
-        weight_bytes = _sum(tenants, sizes, lambda size: size.weight_bytes)
-        cache_bytes = _sum(tenants, sizes, lambda size: size.cache_bytes)
-        if setup.hardware.gpus:
-            kind, where, count = "GPU memory", " a GPU", tenants.total()
-            share = f"{setup.engine.gpu_memory_utilization:g} of {gib(setup.hardware.gpu_bytes)}"
-            usable = f"{gib(self._usable_bytes)} are usable ({share})"
+    def _describe_shortage(self, ranks: _RanksByRole, sizes: SizesByRole) -> str:
+        hardware = self._setup.hardware
+        taken_bytes = self._taken_bytes(ranks, sizes)
+        weight_bytes = _sum_over(ranks, sizes, lambda size: size.weight_bytes)
+        cache_bytes = _sum_over(ranks, sizes, lambda size: size.cache_bytes)
+        if hardware.gpus:
+            memory = "GPU memory"
+            workers = ranks.total()
+            needed = f"{gib(weight_bytes)} a GPU"
+            fraction = f"{self._setup.engine.gpu_memory_utilization:g} of {gib(hardware.gpu_bytes)}"
+            usable = f"{gib(self._usable_bytes)} are usable ({fraction})"
         else:
-            kind, where, usable = "memory", "", str(setup.hardware.host)
-        whose = f"the weights of {count} workers" if count > 1 else "weights"
+            memory = "memory"
+            workers = len(self._plan.roles)
+            needed = gib(weight_bytes)
+            usable = str(hardware.host)
+        weights = f"the weights of {workers} workers" if workers > 1 else "weights"
         return (
-            f"Not enough {kind}: {whose} need {gib(weight_bytes)}{where}, and {usable}. "
+            f"Not enough {memory}: {weights} need {needed}, and {usable}. "
             f"With {gib(cache_bytes)} of cache for {sizes['decode'].kv_cache_tokens:,} tokens and "
             f"{gib(taken_bytes - weight_bytes - cache_bytes)} to run, "
             f"that is {gib(taken_bytes - self._usable_bytes)} too much."
         )
 
 
-def _sum(tenants: Counter[str], sizes: Sizes, part: Callable[[WorkerSize], int]) -> int:
-    return sum(count * part(sizes[role]) for role, count in tenants.items())
+def _fits_whole_context(plan: Plan) -> bool:
+    return plan.fits and not plan.is_cut_short
+
+
+def _with_problem(plan: Plan, problem: str) -> Plan:
+    return replace(plan, problems=(*plan.problems, problem))
+
+
+def _sum_over(
+    ranks: _RanksByRole, sizes: SizesByRole, bytes_of: Callable[[WorkerSize], int]
+) -> int:
+    return sum(count * bytes_of(sizes[role]) for role, count in ranks.items())
