@@ -1,3 +1,5 @@
+"""Quantized weights and an FP8 KV cache, against the libraries that define each format."""
+
 import subprocess
 import sys
 
@@ -27,32 +29,37 @@ from support.shapes import FP8_BY_ROW, INT4_BY_32, compressed, save_shape
 from support.tiny import edit_json, load_oracle, random_ids, save_model
 
 TOKENS = random_ids(150, 0)
-CUTS = [1, 3, 8, 149, 150]  # one, two, a few and many rows in a step
+# The steps that end at these tokens have one, two, a few and many rows.
+STEP_ENDS = [1, 3, 8, 149, 150]
+TOKEN_BY_TOKEN = range(1, len(TOKENS) + 1)
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    """With a dense layer and one of experts."""
+    """A tiny model with a dense layer and a layer of experts."""
     sizes = GROUPED_SIZES | {"moe_intermediate_size": 64, "num_hidden_layers": 2}
     return save_model(tmp_path_factory.mktemp("plain"), "qwen3-moe", mlp_only_layers=[0], **sizes)
 
 
-def run(folder, kernels, dtype, cuts=CUTS, **options):
-    results = logits_at(open_model(folder, kernels, dtype, **options), [TOKENS], [cuts])
-    return np.stack([results[0, cut] for cut in CUTS])
+def our_logits(folder, kernels, dtype, step_ends=STEP_ENDS, **options):
+    results = logits_at(open_model(folder, kernels, dtype, **options), [TOKENS], [step_ends])
+    return np.stack([results[0, end] for end in STEP_ENDS])
 
 
 def expected_logits(folder):
-    return load_oracle(folder)(torch.tensor([TOKENS])).logits[0].numpy()[np.array(CUTS) - 1]
+    return load_oracle(folder)(torch.tensor([TOKENS])).logits[0].numpy()[np.array(STEP_ENDS) - 1]
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_gives_its_librarys_values_and_stays_packed(plain, tmp_path, name):
+def test_a_format_gives_its_librarys_values_and_stays_quantized(plain, tmp_path, name):
     folder, dequantized = quantize(plain, tmp_path, name)
-    model, values = describe_model(folder), load_tensors(dequantized)
+    model = describe_model(folder)
+    values = load_tensors(dequantized)
     weights = open_weights(model)
     matrices = [weight for node in model.graph.nodes for weight in matrices_of(node)]
-    assert all((weights.encoding(w) != DENSE) == ("_proj" in w.name) for w in matrices)
+    for matrix in matrices:
+        is_quantized = weights.encoding(matrix) != DENSE
+        assert is_quantized == ("_proj" in matrix.name)
     for shard in (Shard(), Shard(1, 2), Shard(4, 6)):
         for weight in model.on_rank(shard).graph.weights:
             expected = values[weight.name].numpy()[..., weight.columns or slice(None)]
@@ -61,11 +68,11 @@ def test_a_format_gives_its_librarys_values_and_stays_packed(plain, tmp_path, na
 
     exact = expected_logits(dequantized)
     for kernels in [*NATIVE_HERE, REFERENCE]:
-        np.testing.assert_allclose(run(folder, kernels, "float32"), exact, atol=1e-3)
+        np.testing.assert_allclose(our_logits(folder, kernels, "float32"), exact, atol=1e-3)
     for kernels in NATIVE_HERE:
-        chunked = run(folder, kernels, "bfloat16")
+        chunked = our_logits(folder, kernels, "bfloat16")
         assert np.median(np.abs(chunked - exact)) < 0.03
-        stepwise = run(folder, kernels, "bfloat16", range(1, 151), threads=1)
+        stepwise = our_logits(folder, kernels, "bfloat16", TOKEN_BY_TOKEN, threads=1)
         assert chunked.tobytes() == stepwise.tobytes()
     held = open_model(folder, NATIVE_HERE[0], "bfloat16").weight_bytes
     assert held == pytest.approx(weight_bytes(model.graph, weights.encoding, "bfloat16"), rel=0.02)
@@ -79,7 +86,7 @@ def test_a_format_gives_its_librarys_values_and_stays_packed(plain, tmp_path, na
         ("deepseek-v3", {"kv_lora_rank": 32, "q_lora_rank": 64, "v_head_dim": 12, "head_dim": 8}),
     ],
 )
-def test_a_checkpoint_with_plain_layers_that_its_config_calls_packed_loads(
+def test_a_checkpoint_with_plain_layers_that_its_config_calls_quantized_loads(
     tmp_path, variant, sizes
 ):
     plain = save_model(
@@ -90,7 +97,7 @@ def test_a_checkpoint_with_plain_layers_that_its_config_calls_packed_loads(
         return "shared_expert.down" in module or "experts.3.up" in module or "k_proj" in module
 
     folder, dequantized = quantize(plain, tmp_path, "w4a16-asymmetric", keep)
-    logits = run(folder, NATIVE_HERE[0], "float32")
+    logits = our_logits(folder, NATIVE_HERE[0], "float32")
     np.testing.assert_allclose(logits, expected_logits(dequantized), atol=1e-3)
 
 
@@ -132,21 +139,21 @@ def test_a_plain_checkpoint_is_quantized_while_loading(tmp_path, method, rounded
     exact = expected_logits(save_tensors(tmp_path / "rounded", values, folder))
     assert np.abs(exact - expected_logits(folder)).max() > 0.02
     for kernels in NATIVE_HERE:
-        logits = run(folder, kernels, "float32", quantization=method)
+        logits = our_logits(folder, kernels, "float32", quantization=method)
         np.testing.assert_allclose(logits, exact, atol=1e-3)
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "deepseek-v3"])
 def test_fp8_kv_is_rounded_as_torch_rounds_and_takes_half_the_bytes(tiny, variant):
-    expected = run(tiny(variant), REFERENCE, "float32", kv_dtype="fp8")
-    cost = np.median(np.abs(expected - run(tiny(variant), REFERENCE, "float32")))
+    expected = our_logits(tiny(variant), REFERENCE, "float32", kv_dtype="fp8")
+    cost = np.median(np.abs(expected - our_logits(tiny(variant), REFERENCE, "float32")))
     assert cost > 0.01
     for kernels in NATIVE_HERE:
-        logits = run(tiny(variant), kernels, "float32", kv_dtype="fp8")
+        logits = our_logits(tiny(variant), kernels, "float32", kv_dtype="fp8")
         assert np.median(np.abs(logits - expected)) < cost / 100
-        chunked = run(tiny(variant), kernels, "bfloat16", kv_dtype="fp8")
+        chunked = our_logits(tiny(variant), kernels, "bfloat16", kv_dtype="fp8")
         assert np.median(np.abs(chunked - expected)) < 2 * cost
-        stepwise = run(tiny(variant), kernels, "bfloat16", range(1, 151), kv_dtype="fp8")
+        stepwise = our_logits(tiny(variant), kernels, "bfloat16", TOKEN_BY_TOKEN, kv_dtype="fp8")
         assert chunked.tobytes() == stepwise.tobytes()
     small, large = (
         open_model(tiny(variant), NATIVE_HERE[0], "bfloat16", kv_dtype=kind).pools[0].page_bytes
@@ -191,7 +198,7 @@ def test_a_flag_or_a_config_that_contradicts_the_tensors_is_refused(plain, tmp_p
             open_weights(describe_model(folder))
 
 
-_PEAK = """
+_MEASURE_LOADING = """
 import sys, psutil
 from pathlib import Path
 from kvrelay.kernels.backend import Program, Settings
@@ -210,9 +217,10 @@ print(int(peak) * 1024 - before, backend.weight_bytes, "torch" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [[], ["int8"]])
 def test_loading_needs_little_more_memory_than_it_keeps_and_no_torch(real_folder, method):
-    command = [sys.executable, "-c", _PEAK, real_folder, *method]
+    command = [sys.executable, "-c", _MEASURE_LOADING, real_folder, *method]
     peak, loaded, has_torch = subprocess.check_output(command, text=True).split()
     largest_tensor = 49152 * 576 * 2
     assert int(loaded) < int(peak) < int(loaded) + largest_tensor

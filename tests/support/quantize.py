@@ -20,10 +20,11 @@ from support.shapes import FP8_BY_ROW, INT4_BY_32, compressed
 from support.tiny import edit_json
 
 with pytest.MonkeyPatch.context() as _patch:
-    _patch.setitem(sys.modules, "kernels", None)  # or it would ask the hub for a kernel
+    _patch.setitem(sys.modules, "kernels", None)  # Or it would ask the hub for a kernel.
     import bitsandbytes
 
-# Whole groups, which the packers insist on, and still no whole number of panels.
+# These sizes are whole quantization groups, which the packers insist on. They are still not a whole
+# number of the CPU kernels' panels, so that the ragged edges are tested.
 GROUPED_SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
 GROUP = 32
 
@@ -34,14 +35,13 @@ def _compressed(weight, fields, compressor):
     if args.strategy == "tensor":
         rows = len(weight)
     blocks = [band.split(columns, 1) for band in weight.split(rows)]
-    low, high = (
-        torch.tensor([[f(block) for block in band] for band in blocks])
-        for f in (torch.min, torch.max)
-    )
+    low = torch.tensor([[block.min() for block in band] for band in blocks])
+    high = torch.tensor([[block.max() for block in band] for band in blocks])
     scale, zero = calculate_qparams(low, high, args)
     scale = scale.bfloat16().float()
     if args.strategy == "tensor":
-        scale, zero = scale[0], zero[0]
+        scale = scale[0]
+        zero = zero[0]
     scheme = QuantizationScheme(targets=["Linear"], weights=args)
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     packed = compressor.compress(state, scheme)
@@ -80,40 +80,47 @@ def _bnb_nf4(weight, nested):
 
 
 def round_to_groups(weight, groups, bits=4):
-    """Codes, each group's float16 scale and zero point, and the values that they stand for."""
+    """Returns codes, each group's float16 scale and zero point, and the values they stand for."""
     by_group = weight[:, groups.argsort(stable=True)].view(len(weight), -1, GROUP)
-    low, high, most = by_group.amin(-1), by_group.amax(-1), 2**bits - 1
-    scales = ((high - low) / most).half()
-    zeros = (-low / scales).round().clamp(1, most).int()
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, most).int()
+    low = by_group.amin(-1)
+    high = by_group.amax(-1)
+    max_code = 2**bits - 1
+    scales = ((high - low) / max_code).half()
+    zeros = (-low / scales).round().clamp(1, max_code).int()
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, max_code).int()
     return codes, scales, zeros, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 
-def _words(codes, order):
-    """Neighbouring columns share a word, the first of `order` in its lowest bits."""
+def _pack_words(codes, order):
+    """Packs neighbouring columns into 32-bit words, the first of `order` in the lowest bits."""
     parts = codes.numpy().astype(np.uint32).reshape(len(codes), -1, len(order))[..., list(order)]
     shifts = np.arange(0, 32, 32 // len(order), dtype=np.uint32)
     return torch.from_numpy((parts << shifts).sum(-1, dtype=np.uint32).view(np.int32))
 
 
-# AutoAWQ and AutoGPTQ are no longer kept up, so their layouts are written out here.
+# AutoAWQ and AutoGPTQ are no longer maintained, so their layouts are written out here.
 def _awq(weight):
     codes, scales, zeros, values = round_to_groups(weight, torch.arange(weight.shape[1]) // GROUP)
-    qweight, qzeros = (_words(part.T, [0, 2, 4, 6, 1, 3, 5, 7]) for part in (codes, zeros))
+    qweight, qzeros = (_pack_words(part.T, [0, 2, 4, 6, 1, 3, 5, 7]) for part in (codes, zeros))
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
 
 
 def _gptq(weight, reordered=False, bits=4, zero_offset=1):
-    inputs, order = weight.shape[1], range(32 // bits)
+    inputs = weight.shape[1]
+    order = range(32 // bits)
     groups = (torch.randperm(inputs) if reordered else torch.arange(inputs)) // GROUP
     codes, scales, zeros, values = round_to_groups(weight, groups, bits)
-    tensors = {"qweight": _words(codes, order).T, "qzeros": _words(zeros.T - zero_offset, order)}
+    tensors = {
+        "qweight": _pack_words(codes, order).T,
+        "qzeros": _pack_words(zeros.T - zero_offset, order),
+    }
     return tensors | {"scales": scales.T, "g_idx": groups.int()}, values
 
 
 _INT8 = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 _NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+# Each format has its quantization_config and its packer.
 FORMATS = {
     "w4a16": _by_compressed_tensors(INT4_BY_32),
     "w4a16-asymmetric": _by_compressed_tensors(INT4_BY_32 | {"symmetric": False}),
@@ -141,10 +148,14 @@ FORMATS = {
 
 
 def load_tensors(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= load_file(path)
+    return tensors
 
 
 def save_tensors(folder, tensors, like):
+    """Copies the model in the folder `like`, with these tensors in place of its own."""
     shutil.copytree(like, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     copies = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
     save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
@@ -154,15 +165,17 @@ def save_tensors(folder, tensors, like):
 def quantize(plain, folder, name, keep=lambda module: False):
     """Returns a quantized copy of a model, and a plain one with the values that it stands for.
 
-    Matrices with no whole groups stay plain, as do those that `keep` names. The config hides that.
+    Matrices without whole groups stay plain, as do those that `keep` picks. The config does not
+    say so, like many published ones.
     """
     config, pack = FORMATS[name]
     torch.manual_seed(0)
-    tensors, values = {}, load_tensors(plain)
+    tensors = {}
+    values = load_tensors(plain)
     for key, weight in values.items():
         module = key.removesuffix(".weight")
-        fits = weight.dim() == 2 and weight.shape[1] % GROUP == 0 and len(weight) % 8 == 0
-        if "_proj" in key and fits and not keep(module):
+        can_pack = weight.dim() == 2 and weight.shape[1] % GROUP == 0 and len(weight) % 8 == 0
+        if "_proj" in key and can_pack and not keep(module):
             packed, values[key] = pack(weight.float())
             tensors |= {f"{module}.{part}": tensor for part, tensor in packed.items()}
         else:

@@ -1,4 +1,4 @@
-"""Five command lines that failed for users of vLLM, and what `plan` says of such a line."""
+"""Five command lines that failed for users of vLLM, and a way to ask `kvrelay plan`."""
 
 import json
 import shlex
@@ -36,15 +36,16 @@ DEEPSEEK_ON_RAY = shlex.split(
 )
 
 
-def plan_output(*words):
-    """`kvrelay plan`, in this process: its status and what it printed."""
+def plan_output(*args):
+    """Runs `kvrelay plan` in this process, and returns its exit status and what it printed."""
     with redirect_stdout(StringIO()) as output, pytest.raises(SystemExit) as ended:
-        plan(flags.parse(["plan", *map(str, words)]))
+        plan(flags.parse(["plan", *map(str, args)]))
     return ended.value.code, output.getvalue()
 
 
-def planned(*words):
-    status, output = plan_output(*words, "--json")
+def planned(*args):
+    """Returns the report of `kvrelay plan --json`."""
+    status, output = plan_output(*args, "--json")
     report = json.loads(output)
     assert status == (0 if report["fits"] else 1)
     assert report["fits"] == (not report["problems"])

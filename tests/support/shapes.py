@@ -13,6 +13,7 @@ INT4_BY_32 = {
 
 
 def compressed(weights, *ignore):
+    """Returns the quantization_config that compressed-tensors writes for such weights."""
     return {
         "quant_method": "compressed-tensors",
         "format": "float-quantized" if weights["type"] == "float" else "pack-quantized",
@@ -265,7 +266,7 @@ SHAPES = {
 
 
 def save_shape(folder, name, **changes):
-    """A folder with this model's config.json, and nothing else."""
+    """Writes this model's config.json, and nothing else, and returns the folder."""
     config = dict(SHAPES[name])
     if "text_config" in config:
         config["text_config"] = config["text_config"] | changes

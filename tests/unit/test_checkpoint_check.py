@@ -1,4 +1,4 @@
-"""What is wrong with a model's files is told before any weight is read."""
+"""What is wrong with a model's files is reported before any weight is read."""
 
 import os
 import shutil
@@ -11,17 +11,16 @@ from kvrelay.errors import StartError
 from kvrelay.models.files import INDEX, fetch_settings
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from support.hub import mock_hub
-from support.processes import KVRELAY, Process, run_kvrelay
 from support.quantize import FORMATS, GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.reports import planned
 from support.shapes import INT4_BY_32, compressed
 from support.tiny import edit_json, save_model
 
-POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 
 
 def refusal(folder):
+    """Returns the message with which a start from this folder fails."""
     with pytest.raises(StartError) as raised:
         open_weights(describe_model(fetch_settings(str(folder))))
     assert len(str(raised.value).splitlines()) <= 10
@@ -29,14 +28,18 @@ def refusal(folder):
 
 
 @pytest.fixture(scope="module")
-def packed(tmp_path_factory):
-    root = tmp_path_factory.mktemp("packed")
+def quantized(tmp_path_factory):
+    root = tmp_path_factory.mktemp("quantized")
     return quantize(save_model(root / "plain", "llama", **GROUPED_SIZES), root, "w4a16")[0]
 
 
-def test_faults_are_grouped_by_pattern_and_plan_lists_them_all(tiny, tmp_path):
-    tensors = load_tensors(plain := tiny("qwen3-moe"))
-    tensors = {k: v for k, v in tensors.items() if ".experts." not in k or "down_proj" not in k}
+def test_mismatches_are_grouped_by_pattern_and_plan_lists_them_all(tiny, tmp_path):
+    plain = tiny("qwen3-moe")
+    tensors = {
+        name: tensor
+        for name, tensor in load_tensors(plain).items()
+        if not (".experts." in name and "down_proj" in name)
+    }
     tensors |= {f"model.layers.{n}.self_attn.o_proj.weight": torch.zeros(3, 4) for n in range(3)}
     tensors |= {f"model.layers.1.extra_{name}.weight": torch.zeros(1) for name in "abcdefg"}
     folder = save_tensors(tmp_path / "model", tensors, plain)
@@ -51,33 +54,33 @@ def test_faults_are_grouped_by_pattern_and_plan_lists_them_all(tiny, tmp_path):
     assert "extra_g" in "".join(planned(folder)["problems"])
 
 
-def test_every_bad_shard_is_named_at_once(tmp_path):
+def test_every_bad_weight_file_is_named_at_once(tmp_path):
     folder = save_model(tmp_path, "llama", num_hidden_layers=12)
-    shards = sorted(folder.glob("*.safetensors"))
-    size = shards[0].stat().st_size
-    os.truncate(shards[0], 5000)
-    shards[1].unlink()
-    shards[2].write_text(POINTER)
-    shards[3].write_text("<html>Access denied</html>")
-    shards[4].unlink()
+    files = sorted(folder.glob("*.safetensors"))
+    size = files[0].stat().st_size
+    os.truncate(files[0], 5000)
+    files[1].unlink()
+    files[2].write_text(LFS_POINTER)
+    files[3].write_text("<html>Access denied</html>")
+    files[4].unlink()
     for _ in ("with the index", "and by their names alone"):
-        said = refusal(folder)
-        assert f"5 of the {len(shards)} weight" in said
-        assert f"{shards[0].name} is truncated: it has 5,000 bytes of {size:,}" in said
-        assert f"{shards[1].name} is missing. So is 1 more: {shards[4].name}" in said
-        assert f"{shards[2].name} is a Git LFS pointer" in said and "git lfs pull" in said
-        assert f"{shards[3].name} is damaged" in said
+        message = refusal(folder)
+        assert f"5 of the {len(files)} weight" in message
+        assert f"{files[0].name} is truncated: it has 5,000 bytes of {size:,}" in message
+        assert f"{files[1].name} is missing. So is 1 more: {files[4].name}" in message
+        assert f"{files[2].name} is a Git LFS pointer" in message and "git lfs pull" in message
+        assert f"{files[3].name} is damaged" in message
         (folder / INDEX).unlink(missing_ok=True)
 
 
-def test_a_pointer_for_a_tokenizer_and_weights_in_another_format_are_named(llama_copy):
-    (llama_copy / "tokenizer.json").write_text(POINTER)
+def test_an_lfs_pointer_for_a_tokenizer_and_weights_in_another_format_are_named(llama_copy):
+    (llama_copy / "tokenizer.json").write_text(LFS_POINTER)
     for path in llama_copy.glob("*.safetensors*"):
         path.unlink()
     (llama_copy / "pytorch_model.bin").touch()
-    said = " ".join(planned(llama_copy)["problems"])
-    assert "tokenizer.json is a Git LFS pointer" in said
-    assert "pytorch_model.bin has to be converted" in said
+    message = " ".join(planned(llama_copy)["problems"])
+    assert "tokenizer.json is a Git LFS pointer" in message
+    assert "pytorch_model.bin has to be converted" in message
 
 
 @pytest.mark.parametrize(
@@ -89,8 +92,8 @@ def test_a_pointer_for_a_tokenizer_and_weights_in_another_format_are_named(llama
         (compressed(INT4_BY_32 | {"num_bits": 8}), "with 8 bits"),
     ],
 )
-def test_a_quantization_config_that_disagrees_is_blamed(packed, tmp_path, config, cause):
-    folder = shutil.copytree(packed, tmp_path / "model")
+def test_a_quantization_config_that_disagrees_is_blamed(quantized, tmp_path, config, cause):
+    folder = shutil.copytree(quantized, tmp_path / "model")
     edit_json(folder / "config.json", quantization_config=config)
     assert cause in refusal(folder)
 
@@ -103,7 +106,8 @@ def test_plain_tensors_under_a_quantized_config_are_sized_as_they_are(tiny, llam
 
 
 def test_a_tokenizer_may_exceed_the_embedding_only_by_its_padding(llama_copy):
-    tokenizer = Tokenizer.from_file(path := str(llama_copy / "tokenizer.json"))
+    path = str(llama_copy / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
     tokenizer.add_tokens([f"<{n}>" for n in range(258, 301)])
     tokenizer.save(path)
     assert "301 tokens, but the embedding has only 300" in planned(llama_copy)["problems"][0]
@@ -120,27 +124,3 @@ def test_a_wrong_folder_is_answered_with_the_right_one(tiny, tmp_path):
     (snapshot / "config.json").unlink()
     (snapshot / "config.json").symlink_to("../../blobs/0123")
     assert "needs the blobs two levels above" in refusal(snapshot)
-
-
-@pytest.fixture
-def hub(tiny, monkeypatch, tmp_path):
-    """Gives the files that were asked for."""
-    with mock_hub({"a" * 40: tiny("llama")}, {"main": "a" * 40}, monkeypatch, tmp_path) as asked:
-        yield asked
-
-
-def test_plan_fetches_no_weights_and_the_download_dir_holds_all(hub, tmp_path):
-    words = ["team/open", "--download-dir", tmp_path / "mine", "--kv-cache-tokens", 64]
-    assert "sized from config.json" in run_kvrelay("plan", *words).stdout
-    assert "config.json" in hub and not any(name.endswith(".safetensors") for name in hub)
-    with Process([*KVRELAY, "decode", "--colocated", *words]) as worker:
-        assert worker.address
-    assert "sized from the tensors' headers" in run_kvrelay("plan", *words).stdout
-    assert not list(tmp_path.glob("default/hub/models--*"))
-
-
-def test_a_gated_or_mistyped_hub_name_is_told_apart(hub, tmp_path):
-    assert "team/gated is gated" in run_kvrelay("plan", "team/gated").stderr
-    (tmp_path / "default/hub/models--team--open/snapshots").mkdir(parents=True)
-    said = run_kvrelay("plan", "team/opne").stderr
-    assert "nor a model on the hub. Did you mean team/open?" in said

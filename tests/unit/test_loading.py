@@ -1,3 +1,5 @@
+"""Reading a model's config and tensors, and the errors for those that are wrong."""
+
 import json
 
 import pytest
@@ -11,14 +13,19 @@ from kvrelay.text.assets import read_assets
 from kvrelay.text.tokenizer_files import read_tokenizer
 from support.tiny import VOCAB_SIZE, edit_json
 
-UP = "model.layers.1.mlp.up_proj.weight"
+UP_PROJ = "model.layers.1.mlp.up_proj.weight"
 
 
-def rewrite(folder, name, tensor):
-    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    shard = folder / index[UP]
-    tensors = {k: v.clone() for k, v in load_file(shard).items()} | {name: tensor}
-    save_file({k: v for k, v in tensors.items() if v is not None}, shard)
+def replace_tensor(folder, name, tensor):
+    """Saves the tensor in the file that has UP_PROJ. A tensor of None is removed."""
+    weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    path = folder / weight_map[UP_PROJ]
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    if tensor is None:
+        del tensors[name]
+    else:
+        tensors[name] = tensor
+    save_file(tensors, path)
 
 
 def digest(folder):
@@ -30,19 +37,19 @@ def digest(folder):
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        (UP, None, f"{UP} is missing"),
-        (UP, torch.zeros(72, 101), rf"{UP} has shape \[72, 101\], not \[101, 72\]"),
-        (UP, torch.zeros(101, 72, dtype=torch.int8), f"{UP} is stored as I8"),
-        (UP.replace("weight", "bias"), torch.zeros(101), "up_proj.bias is in the checkpoint"),
+        (UP_PROJ, None, f"{UP_PROJ} is missing"),
+        (UP_PROJ, torch.zeros(72, 101), rf"{UP_PROJ} has shape \[72, 101\], not \[101, 72\]"),
+        (UP_PROJ, torch.zeros(101, 72, dtype=torch.int8), f"{UP_PROJ} is stored as I8"),
+        (UP_PROJ.replace("weight", "bias"), torch.zeros(101), "up_proj.bias is in the checkpoint"),
     ],
 )
 def test_a_wrong_tensor_is_named(llama_copy, name, tensor, message):
-    rewrite(llama_copy, name, tensor)
+    replace_tensor(llama_copy, name, tensor)
     with pytest.raises(StartError, match=message):
         Checkpoint(describe_model(llama_copy))
 
 
-def test_a_cut_off_or_missing_shard_is_named(llama_copy):
+def test_a_truncated_or_missing_weight_file_is_named(llama_copy):
     first, *others = sorted(llama_copy.glob("*.safetensors"))
     assert others
     first.write_bytes(first.read_bytes()[:-10])
@@ -55,7 +62,7 @@ def test_a_cut_off_or_missing_shard_is_named(llama_copy):
 
 def test_the_digest_follows_the_weights_and_not_the_folder(tiny, llama_copy):
     assert digest(llama_copy) == digest(tiny("llama"))
-    rewrite(llama_copy, UP, torch.zeros(101, 72))
+    replace_tensor(llama_copy, UP_PROJ, torch.zeros(101, 72))
     assert digest(llama_copy) != digest(tiny("llama"))
 
 

@@ -25,27 +25,33 @@ ONE_OF_EACH_TYPE = {model_type: name for name, (model_type, _) in VARIANTS.items
 
 
 def saved_config(variant):
+    """Returns the config.json that transformers would save for a tiny model, with every key."""
     model_type, fields = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
     return json.loads(config.to_json_string(use_diff=False))
 
 
-def described(folder, config):
+def describe_config(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     return describe_model(folder)
 
 
-def arithmetic(model):
-    """The whole graph, in a form that can be compared."""
-    nodes = model.graph.nodes
+def comparable_graph(model):
+    """Returns each node's fields, with its inputs replaced by their places in the graph."""
+    places = {node: place for place, node in enumerate(model.graph.nodes)}
     return [
-        {name: nodes.index(value) if value in nodes else value for name, value in vars(n).items()}
-        for n in nodes
+        {name: places.get(value, value) for name, value in vars(node).items()} for node in places
     ]
 
 
+def suggested_overrides(message):
+    """Returns the --hf-overrides that an error message suggests, as command-line arguments."""
+    return re.search(r"(--hf-overrides) '(.*)'", message).groups()
+
+
 def assert_agrees_with_transformers(folder, like=None):
-    got = logits_at(open_model(folder, NATIVE_HERE[0], "float32"), [TOKENS], [[60]])[0, 60]
+    backend = open_model(folder, NATIVE_HERE[0], "float32")
+    got = logits_at(backend, [TOKENS], [[len(TOKENS)]])[0, len(TOKENS)]
     expected = load_oracle(like or folder)(torch.tensor([TOKENS])).logits[0, -1]
     np.testing.assert_allclose(got, expected, atol=1e-3)
 
@@ -53,21 +59,22 @@ def assert_agrees_with_transformers(folder, like=None):
 @pytest.mark.parametrize("variant", ONE_OF_EACH_TYPE.values())
 def test_a_key_that_is_left_out_means_what_it_means_to_transformers(tmp_path, variant):
     whole = saved_config(variant)
-    assert not described(tmp_path, whole).remarks  # every key of transformers' class is known
+    # Every key of transformers' config class is known.
+    assert not describe_config(tmp_path, whole).remarks
     if "n_group" in whole:
         whole["n_routed_experts"] = 16  # room for the default number of groups
-    kind = type(transformers.AutoConfig.for_model(whole["model_type"]))
+    config_class = type(transformers.AutoConfig.for_model(whole["model_type"]))
     compared = 0
     # A wrong value for these shows in the tensors' names or shapes, and is refused there.
     seen_in_tensors = {"num_key_value_heads", "q_lora_rank", "n_shared_experts"}
     for key in whole.keys() - {"model_type", *seen_in_tensors}:
         partial = {name: value for name, value in whole.items() if name != key}
         try:
-            ours = arithmetic(described(tmp_path, partial))
+            ours = comparable_graph(describe_config(tmp_path, partial))
         except StartError:
             continue
-        filled = json.loads(kind(**copy.deepcopy(partial)).to_json_string(use_diff=False))
-        assert ours == arithmetic(described(tmp_path, filled)), key
+        filled = json.loads(config_class(**copy.deepcopy(partial)).to_json_string(use_diff=False))
+        assert ours == comparable_graph(describe_config(tmp_path, filled)), key
         compared += 1
     assert compared > len(whole) / 2
 
@@ -90,13 +97,13 @@ def test_rare_spellings_give_the_logits_of_transformers(tiny, tmp_path, variant,
     assert_agrees_with_transformers(folder)
 
 
-_BY_LAYER = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
+_ROPE_BY_LAYER_TYPE = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
 
 
 @pytest.mark.parametrize(
     ("variant", "changes", "named"),
     [
-        ("qwen3", {"rope_parameters": _BY_LAYER}, "rope_parameters.full_attention is {"),
+        ("qwen3", {"rope_parameters": _ROPE_BY_LAYER_TYPE}, "rope_parameters.full_attention is {"),
         ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "rope_scaling.alpha"),
         ("llama", {"layer_types": ["sliding_attention"] * 3}, "layer_types has 'sliding"),
         ("qwen3-next", {"use_sliding_window": True}, "use_sliding_window"),
@@ -110,7 +117,7 @@ _BY_LAYER = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, variant, changes, named):
     with pytest.raises(StartError, match=re.escape(named)):
-        described(tmp_path, saved_config(variant) | changes)
+        describe_config(tmp_path, saved_config(variant) | changes)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +149,7 @@ def test_a_key_of_another_architecture_is_refused_with_a_flag_that_works(
     (tmp_path / "config.json").write_text(json.dumps(saved_config(variant) | {key: value}))
     (problem,) = planned(tmp_path)["problems"]
     assert f"{key} is {json.dumps(value)}" in problem
-    assert planned(tmp_path, *re.search(r"(--hf-overrides) '(.*)'", problem).groups())["fits"]
+    assert planned(tmp_path, *suggested_overrides(problem))["fits"]
 
 
 def test_keys_in_and_beside_text_config_are_checked_and_overridden(tmp_path):
@@ -150,8 +157,8 @@ def test_keys_in_and_beside_text_config_are_checked_and_overridden(tmp_path):
     edit_json(tmp_path / "config.json", rope_theta=1.0, hidden_size=5120, vision_config={"a": 1})
     with pytest.raises(StartError) as raised:
         describe_model(tmp_path)
-    faults = str(raised.value).splitlines()[1:-1]
-    assert faults == [
+    listed = str(raised.value).splitlines()[1:-1]
+    assert listed == [
         "  text_config.attn_logit_softcapping is 50.0",
         "  rope_theta is 1.0, outside text_config",
     ]
@@ -183,12 +190,12 @@ def test_metadata_changes_nothing_and_what_is_unknown_is_named(tmp_path):
         "transformers.js_config": {"kv_cache_dtype": "float16"},
         "image_token_id": 5,
     }
-    model = described(tmp_path, plain | known | {"tuned_by": "us", "recipe": {"rounds": 2}})
+    model = describe_config(tmp_path, plain | known | {"tuned_by": "us", "recipe": {"rounds": 2}})
     assert model.remarks == (
         "These keys of config.json are taken to be metadata: tuned_by, recipe.",
     )
     assert model.remarks[0] in planned(tmp_path)["notes"]
-    assert model.config == described(tmp_path, plain).config
+    assert model.config == describe_config(tmp_path, plain).config
 
 
 _GPTQ = FORMATS["gptq"][0]
@@ -233,6 +240,7 @@ def test_what_the_quantizers_write_is_all_known(tmp_path):
 
 @pytest.fixture(scope="module")
 def grouped(tmp_path_factory):
+    """A tiny Llama whose matrices have whole quantization groups."""
     return save_model(tmp_path_factory.mktemp("grouped"), "llama", **GROUPED_SIZES)
 
 
@@ -294,7 +302,7 @@ def test_a_tensor_that_would_go_unused_is_refused(tiny, tmp_path, name):
 def test_harmless_tensors_and_a_copy_of_a_tied_head_load_and_another_head_does_not(tiny, tmp_path):
     plain = tiny("llama-biased-tied")
     tensors = load_tensors(plain)
-    table = tensors["model.embed_tokens.weight"]
+    embedding = tensors["model.embed_tokens.weight"]
     harmless = (
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         "model.layers.0.self_attn.k_scale",
@@ -303,17 +311,17 @@ def test_harmless_tensors_and_a_copy_of_a_tied_head_load_and_another_head_does_n
         "vision_model.class_embedding",
         "v_head.summary.weight",
     )
-    extra = dict.fromkeys(harmless, torch.ones(1)) | {"lm_head.weight": table.double()}
+    extra = dict.fromkeys(harmless, torch.ones(1)) | {"lm_head.weight": embedding.double()}
     padded = save_tensors(tmp_path / "padded", tensors | extra, plain)
     digests = {open_weights(describe_model(folder)).digest_share() for folder in (plain, padded)}
     assert len(digests) == 1
 
-    head = table.clone()
+    head = embedding.clone()
     head[-1, -1] += 1
     untied = save_tensors(tmp_path / "untied", tensors | {"lm_head.weight": head}, plain)
     problems = "\n".join(planned(untied)["problems"])
     assert "lm_head.weight differs from the embedding" in problems
-    assert planned(untied, *re.search(r"(--hf-overrides) '(.*)'", problems).groups())["fits"]
+    assert planned(untied, *suggested_overrides(problems))["fits"]
 
 
 def test_files_that_would_go_unused_are_refused(llama_copy):

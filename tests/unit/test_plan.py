@@ -1,3 +1,5 @@
+"""The memory planner: its figures, its suggestions, and whether back ends allocate as planned."""
+
 import re
 import shlex
 
@@ -28,30 +30,33 @@ from support.shapes import save_shape
 from support.tiny import FAMILIES, save_model
 
 MAVERICK = ["--kv-cache-dtype", "fp8", "--download-dir", "unused"]
+SUGGESTION = re.compile(r"(?:This command|(?P<flags>.*?)) fits(?: on (?P<gpus>\d+ x \w+))?")
 
 
 @pytest.fixture
 def shape(tmp_path):
+    """Saves a published model's config.json, and returns its folder."""
     return lambda name, **changes: save_shape(tmp_path / name, name, **changes)
 
 
 @pytest.fixture(scope="module")
 def grouped(tmp_path_factory):
+    """A tiny mixture of experts whose matrices have whole quantization groups."""
     sizes = GROUPED_SIZES | {"moe_intermediate_size": 96, "num_hidden_layers": 2}
     return save_model(tmp_path_factory.mktemp("grouped"), "qwen3-moe", mlp_only_layers=[0], **sizes)
 
 
-def on_host(folder, usable_gib, *words):
+def plan_on_cpu(folder, usable_gib, *args):
     model = describe_model(folder)
-    args = flags.parse(["serve", str(folder), "--device", "cpu", *map(str, words)])
+    parsed = flags.parse(["serve", str(folder), "--device", "cpu", *map(str, args)])
     planner = Planner(model, open_weights(model, dummy=True), None)
     hardware = Hardware(host=HostMemory(int(usable_gib * GIB)))
-    return planner, planner.plan(read_setup(args, hardware))
+    return planner, planner.plan(read_setup(parsed, hardware))
 
 
 # The parameters are as transformers' classes count them. KV is layers x heads x width x bytes.
 @pytest.mark.parametrize(
-    ("name", "words", "billions", "kv_bytes"),
+    ("name", "args", "billions", "kv_bytes"),
     [
         ("qwen3-0.6b", ["--gpus", "1x24GB"], 0.60, 28 * 8 * 256 * 2),
         ("llama-3.1-8b", ["--gpus", "H100"], 8.03, 32 * 8 * 256 * 2),
@@ -63,8 +68,8 @@ def on_host(folder, usable_gib, *words):
         ("kimi-k2-thinking-int4", ["--gpus", "8xH200", *reports.KIMI], 1026.41, 61 * 576 * 2),
     ],
 )
-def test_a_published_model_fits_where_it_is_known_to(shape, name, words, billions, kv_bytes):
-    report = planned(shape(name), *words)
+def test_a_published_model_fits_where_it_is_known_to(shape, name, args, billions, kv_bytes):
+    report = planned(shape(name), *args)
     assert report["fits"]
     assert report["parameters"] / 1e9 == pytest.approx(billions, abs=0.006)
     assert report["kv_bytes_per_token"] == kv_bytes
@@ -76,7 +81,7 @@ def test_a_published_model_fits_where_it_is_known_to(shape, name, words, billion
 
 
 @pytest.mark.parametrize(
-    ("name", "words", "weight_gib", "first_fix"),
+    ("name", "args", "weight_gib", "first_fix"),
     [
         ("llama-4-scout", ["2x80GB", *reports.SCOUT], 100.4, "--tensor-parallel-size 4 fits on 4"),
         ("llama-4-maverick-fp8", ["4x96GB", "-tp", 4, *MAVERICK], 96.8, "--tensor-parallel-size 8"),
@@ -89,33 +94,35 @@ def test_a_published_model_fits_where_it_is_known_to(shape, name, words, billion
         ("llama-3.1-8b", ["2xH100", "-tp", 4], 3.7, "--tensor-parallel-size 2"),
     ],
 )
-def test_each_suggestion_fits_when_it_is_followed(shape, name, words, weight_gib, first_fix):
-    command = [shape(name), "--gpus", *words]
+def test_each_suggestion_fits_when_it_is_followed(shape, name, args, weight_gib, first_fix):
+    command = [shape(name), "--gpus", *args]
     report = planned(*command)
     assert not report["fits"]
     assert report["weight_bytes_per_gpu"] / GIB == pytest.approx(weight_gib, abs=0.1)
     assert report["suggestions"][0].startswith(first_fix)
     for sentence in report["suggestions"]:
-        change, gpus = re.match(
-            r"(?:This command|(.*?)) fits(?: on (\d+ x \w+))?", sentence
-        ).groups()
-        assert planned(*command, *shlex.split(change or ""), *["--gpus", gpus] * bool(gpus))["fits"]
+        match = SUGGESTION.match(sentence)
+        change = shlex.split(match["flags"] or "")
+        if match["gpus"]:
+            change += ["--gpus", match["gpus"]]
+        assert planned(*command, *change)["fits"]
 
 
 def test_the_suggested_context_and_offload_are_the_closest_that_fit(shape):
     command = [shape("llama-3.1-8b"), "--gpus", "1x24GB", "--max-model-len", 131072]
-    said = " ".join(planned(*command)["suggestions"])
-    longest, least = (
-        int(re.search(rf"--{f} (\d+)", said)[1]) for f in ("max-model-len", "cpu-\\S+")
-    )
+    advice = " ".join(planned(*command)["suggestions"])
+    longest = int(re.search(r"--max-model-len (\d+)", advice)[1])
+    least = int(re.search(r"--cpu-offload-gb (\d+)", advice)[1])
     assert not planned(*command, "--max-model-len", longest + 1024)["fits"]
     assert not planned(*command, "--cpu-offload-gb", least - 1)["fits"]
 
 
 def test_scout_quantized_while_loading_fits_on_two_gpus(shape):
-    words = ["--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
-    report = planned(shape("llama-4-scout"), "--gpus", "2x80GB", *reports.SCOUT, *words)
-    tables = 2 * 202048 * 5120  # stay in bfloat16; the rest takes 4 bits, and 32 more for every 64
+    args = ["--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
+    report = planned(shape("llama-4-scout"), "--gpus", "2x80GB", *reports.SCOUT, *args)
+    # The embedding and the LM head stay in bfloat16. The other weights take 4 bits each, and a
+    # float32 scale for every 64.
+    tables = 2 * 202048 * 5120
     expected = (2 * tables + (report["parameters"] - tables) * (0.5 + 4 / 64)) / 2
     assert report["fits"]
     assert report["weight_bytes_per_gpu"] == pytest.approx(expected, rel=0.002)
@@ -133,24 +140,24 @@ def test_two_workers_split_one_gpu_and_each_has_its_own_of_two(shape):
 
 
 def test_each_role_fills_its_own_gpus(shape):
-    words = ["--gpus", "5xH100", "--decode-tensor-parallel-size", 4]
-    prefill, decode = planned(shape("llama-3.1-8b"), *words)["workers"].values()
+    args = ["--gpus", "5xH100", "--decode-tensor-parallel-size", 4]
+    prefill, decode = planned(shape("llama-3.1-8b"), *args)["workers"].values()
     assert (prefill["ranks"], decode["ranks"]) == (1, 4)
     assert decode["kv_cache_tokens"] > 4 * prefill["kv_cache_tokens"]
     assert decode["handoff_bytes"] == 131072 * 32 * 8 * 256 * 2
 
 
 def test_a_handoff_carries_only_what_decode_still_needs(shape):
-    words = ["--gpus", "8xH200", "-tp", 4, "--max-model-len", 20_000]
-    scout = planned(shape("llama-4-scout"), *words)["workers"]["decode"]
+    args = ["--gpus", "8xH200", "-tp", 4, "--max-model-len", 20_000]
+    scout = planned(shape("llama-4-scout"), *args)["workers"]["decode"]
     assert scout["handoff_bytes"] == (12 * 20_000 + 36 * (20_000 % 8192)) * 8 * 256 * 2
-    hybrid = planned(shape("qwen3-next-80b-awq", num_experts=16), *words, "-tp", 1)
+    hybrid = planned(shape("qwen3-next-80b-awq", num_experts=16), *args, "-tp", 1)
     state_bytes = 36 * 4 * (32 * 128 * 128 + 3 * 8192)
     assert hybrid["state_bytes_per_request"] == state_bytes
     assert hybrid["workers"]["decode"]["handoff_bytes"] == state_bytes + 20_000 * 12 * 2 * 512 * 2
 
 
-def test_ray_needs_a_gpu_for_every_rank_and_the_difference_from_vllm_is_told(shape):
+def test_ray_needs_a_gpu_for_every_rank_and_the_difference_from_vllm_is_noted(shape):
     report = planned(shape("deepseek-v2-lite"), "--gpus", "8xA100", *reports.DEEPSEEK_ON_RAY)
     assert report["problems"] == ["The parallel sizes need 16 GPUs, and there are only 8."]
     assert "vLLM shards them across all copies" in report["notes"][0]
@@ -171,28 +178,30 @@ def test_a_failure_to_read_the_model_is_json_too(tmp_path):
 
 
 def test_a_host_gets_modest_pools_then_smaller_ones_then_one_worker(shape):
-    folder, words = shape("qwen3-0.6b"), ["--max-model-len", 4096]
-    roomy, tight = (on_host(folder, usable, *words)[1] for usable in (64, 4.6))
+    folder = shape("qwen3-0.6b")
+    args = ["--max-model-len", 4096]
+    _, roomy = plan_on_cpu(folder, 64, *args)
+    _, tight = plan_on_cpu(folder, 4.6, *args)
     assert 0.99 * GIB < roomy.sizes["decode"].kv_bytes < 1.01 * GIB
     assert 4096 <= tight.sizes["decode"].kv_cache_tokens < roomy.sizes["decode"].kv_cache_tokens
     assert roomy.roles == tight.roles == ("prefill", "decode")
 
-    planner, alone = on_host(folder, 3, *words)
+    planner, alone = plan_on_cpu(folder, 3, *args)
     assert alone.fits and alone.roles == ("decode",)
     assert re.match(r"Two replicas do not fit.* needs 4\.\d GiB of host", notes(planner, alone)[0])
-    planner, refused = on_host(folder, 3, *words, "--decode-workers", 1)
+    planner, refused = plan_on_cpu(folder, 3, *args, "--decode-workers", 1)
     assert "the weights of 2 workers need 2.2 GiB, and 3.0 GiB are usable" in refused.problems[0]
     assert suggestions(planner, refused)[0] == "--prefill-workers 0 fits."
 
 
-def test_a_context_that_nobody_asked_for_is_shortened_and_that_is_told(shape):
-    planner, plan = on_host(shape("qwen3-0.6b"), 5)
+def test_a_context_that_nobody_asked_for_is_shortened_and_that_is_noted(shape):
+    planner, plan = plan_on_cpu(shape("qwen3-0.6b"), 5)
     assert plan.fits and not plan.colocated and 2048 < plan.context_tokens < 40960
     assert f"limits the context to {plan.context_tokens:,} of" in notes(planner, plan)[0]
 
 
 def test_a_host_shortens_a_context_that_was_asked_for_as_a_last_resort(shape):
-    planner, refused = on_host(shape("qwen3-0.6b"), 3, "--max-model-len", 40960)
+    planner, refused = plan_on_cpu(shape("qwen3-0.6b"), 3, "--max-model-len", 40960)
     settled = planner.settle(refused.setup)
     assert not refused.fits and settled.fits and settled.context_tokens < 40960
     assert "limits the context" in " ".join(notes(planner, settled))
@@ -201,16 +210,17 @@ def test_a_host_shortens_a_context_that_was_asked_for_as_a_last_resort(shape):
 def test_offloaded_weights_must_fit_the_host(shape):
     model = describe_model(shape("llama-3.1-8b"))
     planner = Planner(model, open_weights(model, dummy=True), None)
-    args = flags.parse(["serve", "m", "--cpu-offload-gb", "10", "--prefill-workers", "0"])
+    parsed = flags.parse(["serve", "m", "--cpu-offload-gb", "10", "--prefill-workers", "0"])
     for host_gib, problems in ((16, []), (11, ["Not enough host memory"])):
         machine = Hardware(1, 16 * GIB, "small", HostMemory(host_gib * GIB))
-        plan = planner.plan(read_setup(args, machine))
+        plan = planner.plan(read_setup(parsed, machine))
         assert [problem.partition(":")[0] for problem in plan.problems] == problems
 
 
-def allocated(folder, **options):
-    """What is planned, and what a back end then allocates: weights, and pools."""
-    model, options = describe_model(folder), EngineOptions(kernels=NATIVE_HERE[0], **options)
+def assert_allocates_as_planned(folder, **options):
+    """Compares the planned sizes of weights and pools with what a native back end allocates."""
+    model = describe_model(folder)
+    options = EngineOptions(kernels=NATIVE_HERE[0], **options)
     weights = open_weights(model, options.method)
     size = size_worker(model, options, weights)
     settings = Settings(options.storage_dtype, options.kv_dtype, size.pages, 64, 64, 1)
@@ -224,23 +234,28 @@ def allocated(folder, **options):
     ["llama-biased-tied", "mistral-window", "qwen2", "qwen3", "llama4-maverick", *FAMILIES],
 )
 def test_a_family_allocates_what_was_planned(tiny, variant):
-    allocated(tiny(variant), max_num_seqs=2)
-    allocated(tiny(variant), kv_cache_tokens=100, dtype="float32", kv_cache_dtype="fp8")
+    assert_allocates_as_planned(tiny(variant), max_num_seqs=2)
+    assert_allocates_as_planned(
+        tiny(variant), kv_cache_tokens=100, dtype="float32", kv_cache_dtype="fp8"
+    )
     for method in ("int8", "fp8", "bitsandbytes"):
-        allocated(tiny(variant), kv_cache_tokens=100, quantization=method)
+        assert_allocates_as_planned(tiny(variant), kv_cache_tokens=100, quantization=method)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, name):
     folder, _ = quantize(grouped, tmp_path, name, keep=lambda module: "experts.7." in module)
-    allocated(folder, kv_cache_tokens=100)
+    assert_allocates_as_planned(folder, kv_cache_tokens=100)
     model = describe_model(folder)
-    footprints = Footprints(model, weights := open_weights(model))
-    for size, by_expert in ((2, False), (6, False), (6, True)):
-        graphs = [model.on_rank(Shard(rank, size, by_expert)).graph for rank in range(size)]
+    weights = open_weights(model)
+    footprints = Footprints(model, weights)
+    for size, expert_parallel in ((2, False), (6, False), (6, True)):
+        graphs = [model.on_rank(Shard(rank, size, expert_parallel)).graph for rank in range(size)]
         for backend, sizes in (("native", cpu_sizes), ("cuda", cuda_sizes)):
-            largest = max(sizes.weight_bytes(g, weights.encoding, "bfloat16") for g in graphs)
-            found = footprints.of(RankOptions(size, by_expert), backend, "bfloat16")
+            largest = max(
+                sizes.weight_bytes(graph, weights.encoding, "bfloat16") for graph in graphs
+            )
+            found = footprints.of(RankOptions(size, expert_parallel), backend, "bfloat16")
             assert found.weight_bytes == largest
 
 
@@ -255,7 +270,7 @@ def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, na
         ("1x22.5GiB", 1, 22.5),
     ],
 )
-def test_gpus_go_by_their_trade_names(text, count, gib):
+def test_gpus_go_by_their_advertised_names(text, count, gib):
     hardware = named_gpus(text)
     assert (hardware.gpus, round(hardware.gpu_bytes / GIB, 1)) == (count, gib)
 
