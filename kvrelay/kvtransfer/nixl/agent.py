@@ -1,4 +1,4 @@
-"""A NIXL agent over UCX, and the memory that it is told about."""
+"""A NIXL agent over UCX, and descriptions of the memory that is registered with it."""
 
 import time
 from collections.abc import Sequence
@@ -10,18 +10,20 @@ from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.bindings import load_bindings
 
-_PROGRESS_SLEEP_US = 100_000  # traffic wakes the thread; with NIXL's default of 0 it spins
+# With NIXL's default of 0, its progress thread spins on a whole core. Traffic wakes the thread, so
+# a long sleep delays no transfer.
+_PROGRESS_SLEEP_US = 100_000
 _ECHO_POLL_S = 0.005
 
 
 @dataclass(frozen=True)
 class Region:
-    """The memory of one page pool."""
+    """Where one page pool lies in a process's address space."""
 
     address: int
     page_bytes: int
     pages: int
-    gpu: int | None = None  # None: host memory
+    gpu: int | None = None  # None for host memory
 
     @classmethod
     def of(cls, pool: Pool) -> "Region":
@@ -31,26 +33,35 @@ class Region:
     def size_bytes(self) -> int:
         return self.page_bytes * self.pages
 
+    @property
+    def device_id(self) -> int:
+        """The device's number as NIXL wants it, which is 0 for host memory."""
+        return self.gpu or 0
+
+    def page_address(self, page: int) -> int:
+        return self.address + page * self.page_bytes
+
 
 @dataclass(frozen=True)
 class RemoteEndpoint:
-    """All that is needed to write into one rank's pools."""
+    """Everything that a writer needs in order to write into one rank's pools."""
 
-    name: str
-    metadata: bytes
-    regions: tuple[Region, ...]
+    name: str  # of that rank's agent
+    metadata: bytes  # NIXL's own description of the agent and its registered memory
+    regions: tuple[Region, ...]  # by cache group
 
 
 class Agent:
-    """Not to be used from two threads at once."""
+    """One party to NIXL's transfers. It has no lock, so only one thread may use it at a time."""
 
     def __init__(self, name: str, regions: Sequence[Region], *, loopback: bool) -> None:
         ucx.configure(loopback=loopback)
         self._name = name
-        self.nixl: Any = load_bindings()
+        self.nixl: Any = load_bindings()  # the native module
         try:
             config = self.nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, _PROGRESS_SLEEP_US
+            config.useProgThread = True
+            config.pthrDelay = _PROGRESS_SLEEP_US
             config.useListenThread = False
             self.native: Any = self.nixl.nixlAgent(name, config)
             self._backend = self.native.createBackend("UCX", {})
@@ -64,16 +75,19 @@ class Agent:
             ) from error
 
     def register(self, regions: Sequence[Region]) -> None:
-        self.native.registerMem(self._extents(regions), [self._backend])
+        self.native.registerMem(self._registration_list(regions), [self._backend])
 
     def deregister(self, regions: Sequence[Region]) -> None:
-        """Stops no write: bytes that are on their way still land."""
-        self.native.deregisterMem(self._extents(regions), [self._backend])
+        """Makes NIXL forget the regions. This stops no write: bytes on their way still land."""
+        self.native.deregisterMem(self._registration_list(regions), [self._backend])
 
-    def hears_itself(self, timeout_s: float) -> bool:
-        """Whether a message from this agent to itself arrives, as those of its peers must."""
+    def can_receive(self, timeout_s: float) -> bool:
+        """Returns whether a message that this agent sends to itself arrives.
+
+        The message takes the same queue as those of other agents on this host.
+        """
         self.native.genNotif(self._name, b"echo", [])
-        # Polls are counted, so that time in which this process was suspended is not.
+        # Counting polls, and not seconds, leaves out any time in which this process was suspended.
         for _ in range(round(timeout_s / _ECHO_POLL_S)):
             if self.native.getNotifs({}, []):
                 return True
@@ -81,12 +95,14 @@ class Agent:
         return False
 
     def endpoint(self, regions: Sequence[Region]) -> RemoteEndpoint:
+        """Describes registered regions for a writer in another process."""
         return RemoteEndpoint(self._name, self.native.getLocalMD(), tuple(regions))
 
-    def segment(self, regions: Sequence[Region]) -> Any:
-        """The kind of memory, which is the same for all of a worker's pools."""
-        return self.nixl.DRAM_SEG if regions[0].gpu is None else self.nixl.VRAM_SEG
+    def memory_type(self, regions: Sequence[Region]) -> Any:
+        """Returns NIXL's constant for host or GPU memory. A worker's pools are all of one type."""
+        on_gpu = regions[0].gpu is not None
+        return self.nixl.VRAM_SEG if on_gpu else self.nixl.DRAM_SEG
 
-    def _extents(self, regions: Sequence[Region]) -> Any:
-        extents = [(region.address, region.size_bytes, region.gpu or 0, "") for region in regions]
-        return self.nixl.nixlRegDList(self.segment(regions), extents)
+    def _registration_list(self, regions: Sequence[Region]) -> Any:
+        extents = [(region.address, region.size_bytes, region.device_id, "") for region in regions]
+        return self.nixl.nixlRegDList(self.memory_type(regions), extents)

@@ -1,4 +1,7 @@
-"""Tries NIXL as workers use it. For a child process, since it may abort or hang."""
+"""Tries NIXL the way that workers use it. NIXL may abort or hang, so this runs in a child process.
+
+Most imports are inside the functions, because `load` runs at every start and needs few of them.
+"""
 
 import os
 import re
@@ -13,26 +16,62 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import StartError
-from kvrelay.kvtransfer.nixl.agent import Agent, Region
+from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
 from kvrelay.kvtransfer.nixl.bindings import load_bindings, usable_builds
 
-_PAGE_BYTES, _PAGES, _ROUNDS = 384 << 10, 128, 4
-# UCX's table of how it writes. Its last row is for the largest writes.
-_WRITE_ROW = re.compile(r"remote memory write by.*?\.\.inf *\|[^|]*\| *([^|]*?) *\|", re.DOTALL)
+_PAGE_BYTES = 384 << 10
+_PAGES = 128
+_TOTAL_BYTES = _PAGES * _PAGE_BYTES
+_ROUNDS = 4
+_RECEIVER_NAME = "probe-receiver"
+
+# With UCX_PROTO_INFO, UCX logs a table of the transport that it uses for each size of write. This
+# finds the transport in the last row, which is for the largest writes.
+_LARGE_WRITE_TRANSPORT = re.compile(
+    r"remote memory write by.*?\.\.inf *\|[^|]*\| *([^|]*?) *\|", re.DOTALL
+)
 
 
 def load() -> None:
-    """Imports the build that workers would use."""
+    """Imports the build of NIXL that workers would use."""
     try:
         load_bindings()
     except StartError:
-        for package in filter(find_spec, usable_builds()):
-            import_module(package)  # its own error says more
+        # Importing the whole package fails with an error that says more.
+        for package in usable_builds():
+            if find_spec(package):
+                import_module(package)
         raise
 
 
 def transfer() -> dict[str, Any]:
-    """Writes pages of host memory into another process, which checks every byte."""
+    """Writes pages of host memory into another process, which checks every byte.
+
+    Returns the transport that UCX chose, the size of a write, and the best rate.
+    """
+    our_socket, their_socket = socket.socketpair()
+    command = [sys.executable, "-P", "-m", __name__, str(their_socket.fileno())]
+    with (
+        subprocess.Popen(command, pass_fds=[their_socket.fileno()]) as receiver,
+        Connection(our_socket.detach()) as connection,
+    ):
+        their_socket.close()
+        ucx_log = Path(f"/proc/self/fd/{os.memfd_create('ucx.log')}")
+        os.environ.update(UCX_PROTO_INFO="y", UCX_LOG_FILE=str(ucx_log))
+        try:
+            best_time_s = _send(connection)
+        except (EOFError, ConnectionError):
+            raise StartError(f"the receiver ended with status {receiver.wait()}.") from None
+        transports = _LARGE_WRITE_TRANSPORT.findall(ucx_log.read_text(errors="replace"))
+    return {
+        "transport": transports[-1] if transports else "a transport that UCX did not name",
+        "bytes": _TOTAL_BYTES,
+        "bytes_per_s": _TOTAL_BYTES / best_time_s,
+    }
+
+
+def _send(connection: "Connection[Any, Any]") -> float:
+    """Writes the pattern several times, and returns the seconds that the quickest write took."""
     from kvrelay.engine.cache.kv_cache import PageRef
     from kvrelay.kernels.memory import host_pool
     from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
@@ -40,59 +79,49 @@ def transfer() -> dict[str, Any]:
     from kvrelay.kvtransfer.reshard import Heads
     from kvrelay.kvtransfer.sender import Write
 
-    ours, theirs = socket.socketpair()
-    command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-    with (
-        subprocess.Popen(command, pass_fds=[theirs.fileno()]) as receiver,
-        Connection(ours.detach()) as link,
-    ):
-        theirs.close()
-        log = Path(f"/proc/self/fd/{os.memfd_create('ucx.log')}")
-        os.environ.update(UCX_PROTO_INFO="y", UCX_LOG_FILE=str(log))
-        pool = host_pool(_PAGE_BYTES, _PAGES, shared=False)
-        pool.memory[:] = _pattern()
-        kv_writer = KvWriter(
-            "trial-writer", RegisteredMemory([pool]), [Heads(1, _PAGE_BYTES)], loopback=True
-        )
-        slots = tuple(PageRef(0, page, page) for page in range(_PAGES))
-        try:
-            kv_writer.connect("trial-receiver", [link.recv()])
-            times_s = []
-            for _ in range(_ROUNDS):
-                began_s = time.perf_counter()
-                outcome = kv_writer.write(Write("trial", "trial-receiver", slots, slots)).result()
-                if not Outcome.together([outcome]):
-                    raise StartError("NIXL refused the write.")
-                times_s.append(time.perf_counter() - began_s)
-            link.send("written")
-            if not link.recv():
-                raise StartError("the bytes that arrived differ from those that were sent.")
-        except (EOFError, ConnectionError):
-            raise StartError(f"the receiver ended with status {receiver.wait()}.") from None
-        transports = _WRITE_ROW.findall(log.read_text(errors="replace"))
-    return {
-        "transport": transports[-1] if transports else "a transport that UCX did not name",
-        "bytes": pool.memory.nbytes,
-        "bytes_per_s": pool.memory.nbytes / min(times_s),
-    }
+    pool = host_pool(_PAGE_BYTES, _PAGES, shared=False)
+    pool.memory[:] = _pattern()
+    one_head = Heads(total=1, size_bytes=_PAGE_BYTES)
+    writer = KvWriter("probe-writer", RegisteredMemory([pool]), [one_head], loopback=True)
+    endpoint: RemoteEndpoint = connection.recv()
+    writer.connect(_RECEIVER_NAME, [endpoint])
+
+    pages = tuple(PageRef(group=0, place=page, page=page) for page in range(_PAGES))
+    write = Write("probe", _RECEIVER_NAME, sources=pages, destinations=pages)
+    times_s = []
+    for _ in range(_ROUNDS):
+        began_s = time.perf_counter()
+        outcome = writer.write(write).result()
+        if not Outcome.together([outcome]):
+            raise StartError("NIXL refused the write.")
+        times_s.append(time.perf_counter() - began_s)
+
+    connection.send("written")
+    arrived_intact = connection.recv()
+    if not arrived_intact:
+        raise StartError("the bytes that arrived differ from those that were sent.")
+    return min(times_s)
 
 
-def _pattern() -> Any:
-    import numpy as np
-
-    return np.arange(_PAGES * _PAGE_BYTES // 4, dtype=np.uint32).view(np.uint8).reshape(_PAGES, -1)
-
-
-def _receive(link: "Connection[Any, Any]") -> None:
+def _receive(connection: "Connection[Any, Any]") -> None:
     from kvrelay.kernels.memory import host_pool
 
     pool = host_pool(_PAGE_BYTES, _PAGES, shared=True)
     regions = [Region.of(pool)]
-    agent = Agent("trial-receiver", regions, loopback=True)
-    link.send(agent.endpoint(regions))
-    link.recv()
-    link.send(bool((pool.memory == _pattern()).all()))
+    agent = Agent(_RECEIVER_NAME, regions, loopback=True)
+    connection.send(agent.endpoint(regions))
+    connection.recv()  # This waits until the sender has written.
+    arrived_intact = bool((pool.memory == _pattern()).all())
+    connection.send(arrived_intact)
     os._exit(0)
+
+
+def _pattern() -> Any:
+    """Returns pages of bytes in which no word repeats, so that a misplaced one shows."""
+    import numpy as np
+
+    words = np.arange(_TOTAL_BYTES // np.uint32().itemsize, dtype=np.uint32)
+    return words.view(np.uint8).reshape(_PAGES, _PAGE_BYTES)
 
 
 if __name__ == "__main__":

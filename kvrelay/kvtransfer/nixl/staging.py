@@ -1,8 +1,4 @@
-"""Handoffs through host memory, for a UCX that cannot register a GPU's.
-
-Each pool gets a pinned mirror, and peers see only that. Pages keep their numbers in it, so the
-references that protect a page protect its mirror too, and the protocol is the same.
-"""
+"""Stages handoffs in host memory, for a UCX that cannot register GPU memory."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,33 +10,51 @@ from kvrelay.kernels.memory import Pool
 
 
 class Staging:
+    """A mirror of each GPU pool in pinned host memory, which is all that other workers see.
+
+    A page has the same number in its pool and in the mirror. So the references that protect a page
+    protect its mirror too, and the handoff's protocol does not change.
+    """
+
     def __init__(self, runner: DeviceRunner) -> None:
-        self._runner, self._device = runner, runner.backend.device
-        self._pages = runner.backend.pages
-        self._mirrors = [self._device.mapped(*p.shape, dtype=p.dtype) for p in self._pages]
-        self.pools = [Pool(m.data_ptr(), m.shape[1], len(m), m.numpy()) for m in self._mirrors]
+        self._runner = runner
+        self._device = runner.backend.device
+        self._gpu_pools = runner.backend.pages  # by cache group: [pages, page_bytes]
+        self._mirrors = [
+            self._device.mapped(*pool.shape, dtype=pool.dtype) for pool in self._gpu_pools
+        ]
+        self.pools = [_describe(mirror) for mirror in self._mirrors]
 
     def before_write(self, sources: Sequence[PageRef]) -> None:
-        """Returns when they are in the mirror. The steps that computed them have ended."""
+        """Copies pages to the mirrors, and waits until they are there.
+
+        The steps that computed them have ended, so the copy need not queue behind later steps.
+        """
         with self._device.aside():
-            for pages, mirror in self._runs(sources):
-                mirror.copy_(pages, non_blocking=True)
+            for on_gpu, on_host in self._consecutive_runs(sources):
+                on_host.copy_(on_gpu, non_blocking=True)
 
     def after_commit(self, received: Sequence[PageRef]) -> None:
-        """Returns at once. Every step that is submitted later finds them on the device."""
+        """Queues a copy of the pages to the GPU, ahead of every step that is submitted later."""
 
         def upload() -> None:
-            for pages, mirror in self._runs(received):
-                pages.copy_(mirror, non_blocking=True)
+            for on_gpu, on_host in self._consecutive_runs(received):
+                on_gpu.copy_(on_host, non_blocking=True)
 
         self._runner.between_steps(upload)
 
-    def _runs(self, slots: Sequence[PageRef]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Neighbouring pages are one copy."""
-        left = {(slot.group, slot.page) for slot in slots}
-        for group, first in sorted(left):
-            if (group, first - 1) not in left:
+    def _consecutive_runs(self, pages: Sequence[PageRef]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields each run of neighbouring pages, on the GPU and in the mirror, for one copy."""
+        wanted = {(ref.group, ref.page) for ref in pages}
+        for group, first in sorted(wanted):
+            begins_run = (group, first - 1) not in wanted
+            if begins_run:
                 end = first
-                while (group, end) in left:
+                while (group, end) in wanted:
                     end += 1
-                yield self._pages[group][first:end], self._mirrors[group][first:end]
+                yield self._gpu_pools[group][first:end], self._mirrors[group][first:end]
+
+
+def _describe(mirror: Tensor) -> Pool:
+    pages, page_bytes = mirror.shape
+    return Pool(mirror.data_ptr(), page_bytes, pages, mirror.numpy())

@@ -1,4 +1,9 @@
-"""UCX's settings: the defaults that workers give it, and what its variables mean on this host."""
+"""The defaults that workers give UCX, and what its environment variables mean on this host.
+
+UCX is the library that carries NIXL's bytes. It chooses among the transports that UCX_TLS lists.
+Those that matter most here are `cma` (cross-memory attach: one process writes directly into
+another), `posix` (a queue in shared memory) and `tcp`.
+"""
 
 import ctypes
 import os
@@ -10,9 +15,10 @@ from pathlib import Path
 
 from kvrelay.errors import StartError
 
-# None of these opens a port. sysv is left out because the owner's group may write to its segments.
-_ONE_HOST = "posix,cma,self"
-_ONE_HOST_WITH_GPUS = f"{_ONE_HOST},cuda_copy,cuda_ipc"
+# These are UCX_TLS for a worker on loopback. None of the transports opens a port. sysv is left out
+# because the owner's group may write to its segments.
+_LOOPBACK_TLS = "posix,cma,self"
+_LOOPBACK_TLS_WITH_GPUS = f"{_LOOPBACK_TLS},cuda_copy,cuda_ipc"
 
 _SHARED_QUEUES = {"posix", "sysv"}
 _CUDA = {"cuda_copy", "cuda_ipc", "gdr_copy"}
@@ -26,104 +32,123 @@ _ALIASES = {
     "ugni": _UGNI,
     "cuda": _CUDA,
 }
-_ALL = {"tcp", "self"}.union(*_ALIASES.values())
-# These write to host memory by its virtual address, or not at all.
-_BY_ADDRESS = {"tcp", "self", "cma", *_SHARED_QUEUES, *_CUDA}
-_HOST_PINNERS = {"knem", "xpmem"}  # each has a device of its own name
+_ALL_TRANSPORTS = {"tcp", "self"}.union(*_ALIASES.values())
+# A fence stops these, because they write to host memory by its virtual address, or not at all.
+_FENCEABLE = {"tcp", "self", "cma", *_SHARED_QUEUES, *_CUDA}
+# These kernel modules pin pages for copies within a host. Each has a device file of its own name.
+_PINNING_MODULES = {"knem", "xpmem"}
 
+_FALSE_VALUES = ("n", "no", "off", "0")
 _SHARED_MEMORY = Path("/dev/shm")
-_LEAST_SHARED_BYTES = 16 << 20  # with less, UCX drops its posix transport
-_YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+_MIN_SHARED_MEMORY_BYTES = 16 << 20  # With less, UCX drops its posix transport.
+_PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+_MAX_PTRACE_SCOPE = 1  # Up to this level, UCX can give its peers the right to write to it.
 
 
 def configure(*, loopback: bool, on_gpu: bool = False) -> None:
-    """Sets the variables that the operator has not. The first call in a process decides."""
+    """Sets the variables that the operator has left unset. A process's first call decides."""
     _check_network_devices()
     os.environ.update(_defaults(os.environ, loopback=loopback, on_gpu=on_gpu))
 
 
 def _defaults(given: Mapping[str, str], *, loopback: bool, on_gpu: bool = False) -> dict[str, str]:
+    """Returns the variables to add to the given environment."""
     defaults = {"NIXL_LOG_LEVEL": "WARN"}
     if loopback:
-        defaults["UCX_TLS"] = _ONE_HOST_WITH_GPUS if on_gpu else _ONE_HOST
+        defaults["UCX_TLS"] = _LOOPBACK_TLS_WITH_GPUS if on_gpu else _LOOPBACK_TLS
         defaults["UCX_NET_DEVICES"] = "lo"
-    # NIXL uses a shared queue only if both ends have this. But it must not let a worker start
-    # whose chosen network is unusable, since no other host would reach that worker.
+    # NIXL uses a shared queue only if both ends have error handling on. It stays off where the
+    # operator chose a network: with the queue to fall back on, a worker would start even if that
+    # network were unusable, and no other host could reach it.
     chose_network = not loopback and ("UCX_TLS" in given or "UCX_NET_DEVICES" in given)
-    if _transports(given) & _SHARED_QUEUES and not chose_network:
+    allows_shared_queue = bool(_transports(given) & _SHARED_QUEUES)
+    if allows_shared_queue and not chose_network:
         defaults["UCX_MM_ERROR_HANDLING"] = "y"
     return {name: value for name, value in defaults.items() if not given.get(name)}
 
 
 def _transports(environment: Mapping[str, str]) -> set[str]:
-    """What UCX_TLS expands to. A name that is not known here stands for itself."""
+    """Returns the transports that UCX_TLS allows. A name that is unknown here stands for itself."""
     setting = environment.get("UCX_TLS") or "all"
     named: set[str] = set()
     for name in setting.removeprefix("^").split(","):
-        named |= _ALL if name == "all" else _ALIASES.get(name, {name.removeprefix("\\")})
-    return _ALL - named if setting.startswith("^") else named
+        if name == "all":
+            named |= _ALL_TRANSPORTS
+        elif name in _ALIASES:
+            named |= _ALIASES[name]
+        else:
+            named.add(name.removeprefix("\\"))  # A backslash tells UCX that the name is no alias.
+    is_exclusion = setting.startswith("^")
+    return _ALL_TRANSPORTS - named if is_exclusion else named
 
 
 def pinning_devices(given: Mapping[str, str], *, loopback: bool) -> list[str]:
-    """The devices through which UCX may hold on to pages themselves, if this host has them."""
+    """Returns the device files through which UCX could pin pages, if this host has them.
+
+    A write to a pinned page goes to the physical memory, so a fence does not stop it.
+    """
     environment = {**given, **_defaults(given, loopback=loopback)}
-    pinners = _transports(environment) - _BY_ADDRESS
-    devices = sorted(pinners & _HOST_PINNERS)
+    pinning = _transports(environment) - _FENCEABLE
+    devices = sorted(pinning & _PINNING_MODULES)
     if environment.get("UCX_NET_DEVICES") != "lo":
-        if pinners - _HOST_PINNERS - _UGNI:
+        # Subtracting the other family makes an unknown transport count for both.
+        rdma = pinning - _PINNING_MODULES
+        if rdma - _UGNI:
             devices.append("infiniband")
-        if pinners - _HOST_PINNERS - _INFINIBAND:
+        if rdma - _INFINIBAND:
             devices.append("kgni0")
     return devices
 
 
 def why_pages_use_a_queue() -> str:
-    """Why a writer on this host would send its pages through the receiver's shared queue.
+    """Returns why a writer on this host would send its pages through the receiver's shared queue.
 
-    Empty if it would write them directly, or use TCP.
+    Returns "" if it would write them directly, or use TCP.
     """
     transports = _transports(os.environ)
-    has_error_handling = os.environ.get("UCX_MM_ERROR_HANDLING", "n") not in ("n", "no", "off", "0")
-    if not (transports & _SHARED_QUEUES and has_error_handling):
+    has_error_handling = os.environ.get("UCX_MM_ERROR_HANDLING", "n") not in _FALSE_VALUES
+    has_shared_queue = has_error_handling and bool(transports & _SHARED_QUEUES)
+    if not has_shared_queue:
         return ""
     if "cma" not in transports:
         return "UCX_TLS leaves out cma"
     with suppress(OSError):
-        if (scope := int(_YAMA_SCOPE.read_text())) > 1:  # at 1, UCX allows its peers by itself
-            return f"kernel.yama.ptrace_scope is {scope}"
-    nothing = ctypes.c_ulong(0)
-    write = ctypes.CDLL(None).process_vm_writev
-    if write(os.getpid(), None, nothing, None, nothing, nothing) < 0:
+        ptrace_scope = int(_PTRACE_SCOPE.read_text())
+        if ptrace_scope > _MAX_PTRACE_SCOPE:
+            return f"kernel.yama.ptrace_scope is {ptrace_scope}"
+    if not _may_call_process_vm_writev():
         return "process_vm_writev is forbidden here"
     return ""
 
 
+def _may_call_process_vm_writev() -> bool:
+    """Makes an empty write with cma's system call, which a container's policy may forbid."""
+    zero = ctypes.c_ulong(0)
+    written: int = ctypes.CDLL(None).process_vm_writev(os.getpid(), None, zero, None, zero, zero)
+    return written >= 0
+
+
 def advice_for_failed_start() -> str:
-    """The likeliest cause, and its fix."""
+    """Returns the likeliest reason why an agent could not be created, and its fix."""
     if "posix" in _transports(os.environ) and not _has_shared_memory():
         return (
-            f"UCX needs {_LEAST_SHARED_BYTES >> 20} MiB that it can write in {_SHARED_MEMORY}. "
+            f"UCX needs {_MIN_SHARED_MEMORY_BYTES >> 20} MiB that it can write in "
+            f"{_SHARED_MEMORY}. "
             "Make room there (in Docker, with --shm-size), or set UCX_TLS=sysv,cma,self."
         )
     home = os.environ.get("HOME", "")
     if os.path.lexists(home) and not os.access(home, os.R_OK | os.X_OK):
         return f"HOME is {home}, which this user cannot read. Set HOME to a folder that it can."
-    ours = {**_defaults({}, loopback=True), "UCX_TLS": _one_host_setting()}
-    settings = [
-        f"{name}={value}"
-        for name, value in sorted(os.environ.items())
-        if name.startswith(("UCX_", "NIXL_")) and ours.get(name) != value
-    ]
-    if not settings:
-        return "`kvrelay doctor` shows more."
-    return (
-        f"Correct or unset {' '.join(settings)}. UCX needs a transport for messages: tcp, "
-        "RDMA or, on one host, posix with UCX_MM_ERROR_HANDLING=y."
-    )
+    if settings := _operator_settings():
+        return (
+            f"Correct or unset {' '.join(settings)}. UCX needs a transport for messages: tcp, "
+            "RDMA or, on one host, posix with UCX_MM_ERROR_HANDLING=y."
+        )
+    return "`kvrelay doctor` shows more."
 
 
 def advice_for_unreachable_peer() -> str:
-    if _one_host_setting():
+    if _default_loopback_tls():
         return (
             "A worker on loopback reaches only those of the same user that share its process and "
             "IPC namespaces. For others, set UCX_TLS=tcp on both."
@@ -131,30 +156,52 @@ def advice_for_unreachable_peer() -> str:
     return "The two workers' UCX_TLS and UCX_NET_DEVICES must leave them a transport in common."
 
 
-def _one_host_setting() -> str:
-    """UCX_TLS, if it is the default for a worker on loopback."""
+def _operator_settings() -> list[str]:
+    """Returns UCX's and NIXL's variables that differ from our defaults, each as NAME=value."""
+    defaults = _defaults({}, loopback=True)
+    defaults["UCX_TLS"] = _default_loopback_tls()
+    return [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("UCX_", "NIXL_")) and defaults.get(name) != value
+    ]
+
+
+def _default_loopback_tls() -> str:
+    """Returns UCX_TLS if it is a default for a worker on loopback, and otherwise an empty text."""
     setting = os.environ.get("UCX_TLS", "")
-    return setting if setting in (_ONE_HOST, _ONE_HOST_WITH_GPUS) else ""
+    return setting if setting in (_LOOPBACK_TLS, _LOOPBACK_TLS_WITH_GPUS) else ""
 
 
 def _has_shared_memory() -> bool:
     if not os.access(_SHARED_MEMORY, os.W_OK):
         return False
-    return shutil.disk_usage(_SHARED_MEMORY).free >= _LEAST_SHARED_BYTES
+    return shutil.disk_usage(_SHARED_MEMORY).free >= _MIN_SHARED_MEMORY_BYTES
 
 
 def _check_network_devices() -> None:
-    """UCX only warns of a list that names no device, and goes on without a network."""
+    """Refuses a list of devices of which none exists. UCX would only warn, and use no network."""
     setting = os.environ.get("UCX_NET_DEVICES", "")
     is_plain_list = re.fullmatch(r"[\w.:,-]+", setting) and setting not in ("all", "lo")
     if not is_plain_list:
         return
-    interfaces = [path.name for path in Path("/sys/class/net").glob("*")]
-    ports = Path("/sys/class/infiniband").glob("*/ports/*")
-    present = sorted([*interfaces, *(f"{port.parts[-3]}:{port.name}" for port in ports)])
-    named = {name.partition(":")[0] for name in setting.split(",")}
-    if present and named.isdisjoint(name.partition(":")[0] for name in present):
+    present = _network_devices()
+    named_devices = {_without_port(name) for name in setting.split(",")}
+    present_devices = {_without_port(name) for name in present}
+    if present and named_devices.isdisjoint(present_devices):
         raise StartError(
             f"UCX_NET_DEVICES={setting} names no device of this host. "
             f"Unset it, or choose among {', '.join(present)}."
         )
+
+
+def _network_devices() -> list[str]:
+    """Returns this host's interfaces and InfiniBand ports as UCX names them: eth0, mlx5_0:1."""
+    names = [interface.name for interface in Path("/sys/class/net").glob("*")]
+    for adapter in Path("/sys/class/infiniband").glob("*"):
+        names += [f"{adapter.name}:{port.name}" for port in adapter.glob("ports/*")]
+    return sorted(names)
+
+
+def _without_port(device: str) -> str:
+    return device.partition(":")[0]

@@ -1,4 +1,4 @@
-"""One rank's writes into decode workers' pools."""
+"""The sending side of a transfer: one rank's writes into the pools of other workers."""
 
 import logging
 import queue
@@ -20,38 +20,65 @@ from kvrelay.kvtransfer.reshard import Heads, Route, routes
 from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.shard import UNSHARDED, Shard
 
-_POLL_S = 0.0005
-_LATE_POLL_S = 0.02  # once nothing has happened for a second
+# NIXL reports a write's end only when it is asked. A write to a receiver that has stalled may stay
+# pending for minutes, so the polling slows down once no job has come for a while.
+_FAST_POLL_S = 0.0005
+_SLOW_POLL_S = 0.02
+_SLOW_DOWN_AFTER_S = 1.0
+
+_NO_NOTIFICATION = b""  # The receiver learns of a write from the handoff's own messages.
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Outcome:
+    """How a write ended on one sending rank."""
+
     size_bytes: int = 0
-    failed: bool = False
-    may_land: bool = False  # a part failed after it had begun
+    failed: bool = False  # The write to some receiving rank could not begin.
+    may_land: bool = False  # A write failed after it had begun, so its bytes may still arrive.
 
     @staticmethod
     def together(outcomes: Sequence["Outcome"]) -> int | None:
-        """Of all ranks, as Sender.write_ended takes it."""
+        """Combines all ranks' outcomes into the value that `Sender.write_ended` takes.
+
+        That is the number of bytes written, or 0 if the write failed and nothing more can land, or
+        None if it failed and something still may.
+        """
         if any(outcome.may_land for outcome in outcomes):
             return None
-        return 0 if any(o.failed for o in outcomes) else sum(o.size_bytes for o in outcomes)
+        if any(outcome.failed for outcome in outcomes):
+            return 0
+        return sum(outcome.size_bytes for outcome in outcomes)
+
+
+@dataclass(frozen=True)
+class _Receiver:
+    """One rank of a target worker, and the part of each page that this rank sends to it."""
+
+    endpoint: RemoteEndpoint
+    routes: dict[int, Route]  # by cache group, without the groups of which it gets nothing
 
 
 @dataclass(eq=False)
 class _Transfer:
+    """A write in progress. It takes one NIXL request for each receiving rank."""
+
     ended: Future[Outcome]
     outcome: Outcome = field(default_factory=Outcome)
-    handles: dict[str, int] = field(default_factory=dict)  # in flight, by receiving rank's agent
+    handles: dict[str, int] = field(default_factory=dict)  # requests in flight, by remote agent
 
 
 class KvWriter:
-    """Carries out writes on a thread of its own: a same-host write blocks for the whole copy, and
-    an agent must not be used from two threads.
+    """Writes this rank's share of pages into other workers, on a thread of its own.
 
-    Calls take effect in order, so a write goes to the window of the link that it was granted on.
+    It needs the thread because a write within one host blocks for the whole copy, and because only
+    one thread may use an agent.
+
+    Calls take effect in the order in which they were made, and the fence depends on that. A write
+    goes to the window of the link on which its pages were granted, even if the target has since
+    reconnected. In the new link's window, it would get past the old link's fence.
     """
 
     def __init__(
@@ -65,128 +92,175 @@ class KvWriter:
     ) -> None:
         self._regions = [Region.of(pool) for pool in registered_memory.pools]
         self._before_write = registered_memory.before_write
-        self._heads, self._split = heads, shard
+        self._heads = heads  # by cache group
+        self._shard = shard
         self._agent = Agent(name, self._regions, loopback=loopback)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._peers: dict[
-            str, list[tuple[RemoteEndpoint, dict[int, Route]]]
-        ] = {}  # by decode worker
-        self._loaded: dict[
-            str, RemoteEndpoint | None
-        ] = {}  # by agent. None: NIXL may have dropped it
-        self._busy_at_s = 0.0
+
+        # Only the writing thread touches the fields below.
+        self._receivers: dict[str, list[_Receiver]] = {}  # by target worker
+        # The endpoint whose metadata NIXL holds, by remote agent. After a failure NIXL may have
+        # dropped it, so the entry becomes None, and the next write loads the metadata again.
+        self._loaded_endpoints: dict[str, RemoteEndpoint | None] = {}
+        self._last_job_at_s = 0.0
         self._in_flight: list[_Transfer] = []
-        threading.Thread(target=self._work, name="nixl-outlet", daemon=True).start()
+        threading.Thread(target=self._work_forever, name="kv-writer", daemon=True).start()
 
     def connect(self, target: str, endpoints: Sequence[RemoteEndpoint]) -> None:
-        """`endpoints` are the target's ranks."""
-        peers = [
-            (endpoint, routes(self._heads, self._split, Shard(rank, len(endpoints))))
+        """Directs later writes for `target` to these endpoints, one for each of its ranks."""
+        receivers = [
+            _Receiver(endpoint, routes(self._heads, self._shard, Shard(rank, len(endpoints))))
             for rank, endpoint in enumerate(endpoints)
         ]
-        self._jobs.put(partial(self._peers.__setitem__, target, peers))
+        self._jobs.put(partial(self._add_target, target, receivers))
 
     def disconnect(self, target: str) -> None:
-        """Writes that have started go on, and are reported as usual."""
-        self._jobs.put(partial(self._forget, target))
+        """Forgets a target. Writes that have begun go on, and are reported as usual."""
+        self._jobs.put(partial(self._remove_target, target))
 
     def write(self, write: Write) -> Future[Outcome]:
-        transfer = _Transfer(Future())
+        """Queues a write. The future has no deadline: it is done only when NIXL is."""
+        transfer = _Transfer(ended=Future())
         self._jobs.put(partial(self._begin, write, transfer))
         return transfer.ended
 
     def size_bytes(self, write: Write) -> int:
-        """Of one copy of all its heads."""
-        groups = (self._heads[slot.group] for slot in write.sources)
-        return sum(heads.total * heads.size_bytes for heads in groups)
+        """Returns the size of a write over all ranks, counting each head once."""
+        heads_by_page = (self._heads[page.group] for page in write.sources)
+        return sum(heads.total * heads.size_bytes for heads in heads_by_page)
 
-    def _work(self) -> None:
+    def _work_forever(self) -> None:
         while True:
-            if not self._in_flight or not self._jobs.empty():
-                self._jobs.get()()
-                self._busy_at_s = time.monotonic()
+            should_poll = self._in_flight and self._jobs.empty()
+            if should_poll:
+                time.sleep(self._poll_interval_s())
             else:
-                time.sleep(_POLL_S if time.monotonic() - self._busy_at_s < 1 else _LATE_POLL_S)
-            for transfer in list(self._in_flight):
-                for peer in list(transfer.handles):
-                    self._advance(transfer, peer, self._agent.native.getXferStatus)
-                if not transfer.handles:
-                    self._in_flight.remove(transfer)
-                    transfer.ended.set_result(transfer.outcome)
-                    self._unload_unused()
+                job = self._jobs.get()
+                job()
+                self._last_job_at_s = time.monotonic()
+            self._poll_transfers()
 
-    def _forget(self, target: str) -> None:
-        self._peers.pop(target, None)
-        self._unload_unused()
+    def _poll_interval_s(self) -> float:
+        idle_s = time.monotonic() - self._last_job_at_s
+        return _FAST_POLL_S if idle_s < _SLOW_DOWN_AFTER_S else _SLOW_POLL_S
 
-    def _unload_unused(self) -> None:
-        used = {endpoint.name for peers in self._peers.values() for endpoint, _ in peers}
-        for name in self._loaded.keys() - used.union(*(t.handles for t in self._in_flight)):
-            del self._loaded[name]
-            try:
-                self._agent.native.invalidateRemoteMD(name)
-            except Exception as error:  # NIXL drops a dead peer by itself
-                logger.debug("Unloading %s: %s", name, error)
+    def _poll_transfers(self) -> None:
+        for transfer in list(self._in_flight):
+            for agent_name in list(transfer.handles):
+                self._advance(transfer, agent_name, self._agent.native.getXferStatus)
+            if not transfer.handles:
+                self._in_flight.remove(transfer)
+                transfer.ended.set_result(transfer.outcome)
+                self._unload_unused_endpoints()
+
+    def _add_target(self, target: str, receivers: list[_Receiver]) -> None:
+        self._receivers[target] = receivers
+
+    def _remove_target(self, target: str) -> None:
+        self._receivers.pop(target, None)
+        self._unload_unused_endpoints()
 
     def _begin(self, write: Write, transfer: _Transfer) -> None:
+        """Posts a request to each rank of the target that takes a part of these pages."""
         self._in_flight.append(transfer)
         try:
             self._before_write(write.sources)
-            for remote, by_group in self._peers[write.target]:
-                if any(slot.group in by_group for slot in write.sources):
-                    transfer.handles[remote.name] = self._prepare(write, remote, by_group)
-                    routed = (by_group[s.group] for s in write.sources if s.group in by_group)
-                    transfer.outcome.size_bytes += sum(route.size_bytes for route in routed)
-                    self._advance(transfer, remote.name, self._post)
-        except Exception as error:  # the bindings' errors share no base class
+            for receiver in self._receivers[write.target]:
+                page_routes = [
+                    receiver.routes[page.group]
+                    for page in write.sources
+                    if page.group in receiver.routes
+                ]
+                if not page_routes:
+                    continue
+                agent_name = receiver.endpoint.name
+                self._load_endpoint(receiver.endpoint)
+                transfer.handles[agent_name] = self._create_request(write, receiver)
+                transfer.outcome.size_bytes += sum(route.size_bytes for route in page_routes)
+                self._advance(transfer, agent_name, self._post_request)
+        except Exception as error:  # NIXL's errors share no base class.
+            # Requests that were already posted stay in flight, and the transfer waits for them.
             logger.warning("A KV write to %s could not begin: %s", write.target, error)
             transfer.outcome.failed = True
-            for remote, _ in self._peers.get(write.target, ()):
-                self._loaded[remote.name] = None
+            for receiver in self._receivers.get(write.target, ()):
+                self._loaded_endpoints[receiver.endpoint.name] = None
 
-    def _post(self, handle: int) -> Any:
-        return self._agent.native.postXferReq(handle, b"")
-
-    def _advance(self, transfer: _Transfer, peer: str, step: Callable[[int], Any]) -> None:
+    def _advance(self, transfer: _Transfer, agent_name: str, step: Callable[[int], Any]) -> None:
+        """Posts or polls one request, by calling `step`, and releases it if it has ended."""
+        nixl = self._agent.nixl
         try:
-            if (status := step(transfer.handles[peer])) == self._agent.nixl.NIXL_IN_PROG:
+            status = step(transfer.handles[agent_name])
+            if status == nixl.NIXL_IN_PROG:
                 return
-            if status != self._agent.nixl.NIXL_SUCCESS:
+            if status != nixl.NIXL_SUCCESS:
                 raise RuntimeError(status)
         except Exception as error:
-            logger.warning("A KV write to %s failed: %s", peer, error)
-            self._loaded[peer], transfer.outcome.may_land = None, True
+            logger.warning("A KV write to %s failed: %s", agent_name, error)
+            self._loaded_endpoints[agent_name] = None
+            transfer.outcome.may_land = True  # Releasing the request recalls none of its bytes.
         try:
-            self._agent.native.releaseXferReq(transfer.handles.pop(peer))
+            self._agent.native.releaseXferReq(transfer.handles.pop(agent_name))
         except Exception as error:
             logger.debug("Releasing a failed write: %s", error)
 
-    def _prepare(self, write: Write, remote: RemoteEndpoint, by_group: dict[int, Route]) -> int:
-        native, nixl = self._agent.native, self._agent.nixl
-        if self._loaded.get(remote.name) is not remote:
-            try:
-                native.loadRemoteMD(remote.metadata)
-            except Exception as error:
-                advice = ucx.advice_for_unreachable_peer()
-                raise ConnectionError(f"UCX cannot reach it ({error}). {advice}") from error
-            self._loaded[remote.name] = remote
-
-        def descriptors(slots: Sequence[PageRef], regions: Sequence[Region], *, sent: bool) -> Any:
-            rows = []
-            for slot in slots:
-                if route := by_group.get(slot.group):
-                    region = regions[slot.group]
-                    offset = route.source_offset if sent else route.target_offset
-                    address = region.address + slot.page * region.page_bytes + offset
-                    rows.append((address, route.size_bytes, region.gpu or 0))
-            return nixl.nixlXferDList(self._agent.segment(regions), np.array(rows, dtype=np.uint64))
-
-        handle: int = native.createXferReq(
-            nixl.NIXL_WRITE,
-            descriptors(write.sources, self._regions, sent=True),
-            descriptors(write.destinations, remote.regions, sent=False),
+    def _create_request(self, write: Write, receiver: _Receiver) -> int:
+        remote = receiver.endpoint
+        sources = self._descriptors(write.sources, self._regions, receiver, is_source=True)
+        targets = self._descriptors(write.destinations, remote.regions, receiver, is_source=False)
+        any_backend: list[Any] = []
+        handle: int = self._agent.native.createXferReq(
+            self._agent.nixl.NIXL_WRITE,
+            sources,
+            targets,
             remote.name,
-            b"",
-            [],
+            _NO_NOTIFICATION,
+            any_backend,
         )
         return handle
+
+    def _post_request(self, handle: int) -> Any:
+        return self._agent.native.postXferReq(handle, _NO_NOTIFICATION)
+
+    def _descriptors(
+        self,
+        pages: Sequence[PageRef],
+        regions: Sequence[Region],
+        receiver: _Receiver,
+        *,
+        is_source: bool,
+    ) -> Any:
+        """Returns NIXL's list of the byte ranges that one end of a request reads or writes."""
+        ranges = []
+        for page in pages:
+            if route := receiver.routes.get(page.group):
+                region = regions[page.group]
+                offset = route.source_offset if is_source else route.target_offset
+                address = region.page_address(page.page) + offset
+                ranges.append((address, route.size_bytes, region.device_id))
+        memory_type = self._agent.memory_type(regions)
+        return self._agent.nixl.nixlXferDList(memory_type, np.array(ranges, dtype=np.uint64))
+
+    def _load_endpoint(self, endpoint: RemoteEndpoint) -> None:
+        """Gives NIXL the endpoint's metadata, unless it has it. A new window has new metadata."""
+        if self._loaded_endpoints.get(endpoint.name) is endpoint:
+            return
+        try:
+            self._agent.native.loadRemoteMD(endpoint.metadata)
+        except Exception as error:
+            advice = ucx.advice_for_unreachable_peer()
+            raise ConnectionError(f"UCX cannot reach it ({error}). {advice}") from error
+        self._loaded_endpoints[endpoint.name] = endpoint
+
+    def _unload_unused_endpoints(self) -> None:
+        """Makes NIXL forget the agents that are neither connected nor being written to."""
+        in_use: set[str] = set()
+        for receivers in self._receivers.values():
+            in_use.update(receiver.endpoint.name for receiver in receivers)
+        for transfer in self._in_flight:
+            in_use.update(transfer.handles)
+        for agent_name in self._loaded_endpoints.keys() - in_use:
+            del self._loaded_endpoints[agent_name]
+            try:
+                self._agent.native.invalidateRemoteMD(agent_name)
+            except Exception as error:  # NIXL may already have dropped an agent that died.
+                logger.debug("Unloading %s: %s", agent_name, error)
