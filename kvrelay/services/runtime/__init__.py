@@ -1,1 +1,1 @@
-"""What every service needs: its lifecycle, gRPC set-up and authentication."""
+"""What every service needs: its lifecycle, gRPC set-up, authentication and work queues."""

@@ -1,31 +1,40 @@
-"""The process's security policy, applied to gRPC servers and channels."""
+"""Applies the process's security policy to gRPC servers and channels."""
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from kvrelay.services.runtime.security import policy
 
-_PROBES = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck")
-_CALL_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+# These methods need no key, so that an orchestrator's probes work without one.
+_HEALTH_METHODS = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck")
+# A stub builds each of its methods with one of these methods of a channel.
+_METHOD_FACTORIES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
-# The API key of the client that the current task works for. A gateway presents it in place of its
-# own, because the router keeps each key's prefix cache and request ids apart.
+# This is the API key of the client that the current task works for. A gateway presents it in place
+# of its own, because the router keeps each key's prefix cache and request ids apart.
 client_key: ContextVar[str] = ContextVar("client_key", default="")
 
 
-class KeyCheck(grpc.aio.ServerInterceptor):
-    """Runs once a call, before any of its messages is read."""
+class _Certificate(NamedTuple):
+    private_key: bytes
+    chain: bytes
+
+
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Checks the key of each call, before any of the call's messages is read."""
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
     ) -> Any:
-        given = dict(details.invocation_metadata or ()).get("authorization", "")
-        if details.method.startswith(_PROBES) or policy().admits(given.encode(errors="replace")):
+        metadata = dict(details.invocation_metadata or ())
+        authorization = metadata.get("authorization", "").encode(errors="replace")
+        is_health_check = details.method.startswith(_HEALTH_METHODS)
+        if is_health_check or policy().admits(authorization):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
@@ -35,42 +44,59 @@ async def _refuse(requests: Any, context: Any) -> None:
 
 
 def present_key(channel: grpc.aio.Channel) -> grpc.aio.Channel:
-    """Adds the key to every call. gRPC's call credentials need TLS, and its interceptors would put
-    a layer of Python around each message.
+    """Makes every call on the channel carry this process's key, and returns the channel.
+
+    It wraps the channel's methods because gRPC's own means do not fit: call credentials need TLS,
+    and a client interceptor would put a layer of Python around every message.
     """
-
-    def call(method: Any, *args: Any, metadata: Any = None, **options: Any) -> Any:
-        header = ("authorization", f"Bearer {client_key.get() or policy().presented}")
-        return method(*args, metadata=(*(metadata or ()), header), **options)
-
-    def bind(factory: Any, *args: Any, **options: Any) -> Any:
-        return partial(call, factory(*args, **options))
-
     if policy().presented:
-        for kind in _CALL_KINDS:
-            setattr(channel, kind, partial(bind, getattr(channel, kind)))
+        for name in _METHOD_FACTORIES:
+            setattr(channel, name, partial(_create_method_with_key, getattr(channel, name)))
     return channel
 
 
+def _create_method_with_key(factory: Any, *args: Any, **options: Any) -> Any:
+    method = factory(*args, **options)
+    return partial(_call_with_key, method)
+
+
+def _call_with_key(method: Any, *args: Any, metadata: Any = None, **options: Any) -> Any:
+    key = client_key.get() or policy().presented
+    header = ("authorization", f"Bearer {key}")
+    return method(*args, metadata=(*(metadata or ()), header), **options)
+
+
 def server_tls() -> grpc.ServerCredentials | None:
-    if (own := _own_certificate()) is None:
+    """Returns the credentials for a server, or None if it is to speak plain text."""
+    certificate = _own_certificate()
+    if certificate is None:
         return None
     tls = policy().tls
-    signers = Path(tls.ssl_ca_certs).read_bytes() if tls.ssl_ca_certs else None
-    return grpc.ssl_server_credentials([own], signers, require_client_auth=bool(tls.ssl_cert_reqs))
+    client_cas = Path(tls.ssl_ca_certs).read_bytes() if tls.ssl_ca_certs else None
+    return grpc.ssl_server_credentials(
+        [certificate], root_certificates=client_cas, require_client_auth=bool(tls.ssl_cert_reqs)
+    )
 
 
 def channel_tls(address: str) -> grpc.ChannelCredentials | None:
-    signers = policy().tls.router_ca_certs
-    if not (signers and policy().dials_routers) or address.startswith("unix:"):
+    """Returns the credentials for a channel, or None if it is to speak plain text.
+
+    Only a gateway's channel to a router over TCP can use TLS.
+    """
+    router_cas = policy().tls.router_ca_certs
+    if not router_cas or not policy().dials_routers or address.startswith("unix:"):
         return None
-    return grpc.ssl_channel_credentials(Path(signers).read_bytes(), *(_own_certificate() or ()))
+    certificate = _own_certificate()
+    return grpc.ssl_channel_credentials(
+        root_certificates=Path(router_cas).read_bytes(),
+        private_key=certificate.private_key if certificate else None,
+        certificate_chain=certificate.chain if certificate else None,
+    )
 
 
-def _own_certificate() -> tuple[bytes, bytes] | None:
-    """The private key and the chain."""
+def _own_certificate() -> _Certificate | None:
     tls = policy().tls
     if not tls.ssl_certfile:
         return None
-    chain = Path(tls.ssl_certfile)
-    return Path(tls.ssl_keyfile or chain).read_bytes(), chain.read_bytes()
+    key_file = tls.ssl_keyfile or tls.ssl_certfile  # One PEM file may hold both.
+    return _Certificate(Path(key_file).read_bytes(), Path(tls.ssl_certfile).read_bytes())

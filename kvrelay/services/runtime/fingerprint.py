@@ -1,22 +1,26 @@
-"""What two workers must have in common before one may use the other's KV."""
+"""Compares fingerprints: what two workers must have in common before one may use the other's KV.
+
+A fingerprint maps names such as "weights", "tokenizer" and "protocol" to short texts.
+"""
 
 import hashlib
 from collections.abc import Mapping
 
 PROTOCOL_VERSION = "3"
+_SHORT_HASH_CHARS = 32
 
 
 def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(text.encode()).hexdigest()[:_SHORT_HASH_CHARS]
 
 
 def key_seed(fingerprint: Mapping[str, str]) -> bytes:
-    """Seeds page keys, so that two models never share one."""
+    """Returns the seed of a model's block hashes, so that two models never share a block hash."""
     return hashlib.sha256(repr(sorted(fingerprint.items())).encode()).digest()
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    """Names the fields that differ. Empty if none does."""
+    """Lists the fields that differ, with both values. Returns "" if none does."""
     return ", ".join(
         f"{field} ({ours.get(field)} against {theirs.get(field)})"
         for field in sorted({*ours, *theirs})

@@ -1,4 +1,4 @@
-"""How a service's process starts, reports and ends."""
+"""How a service's process starts, reports its state and ends."""
 
 import asyncio
 import gc
@@ -24,42 +24,58 @@ from kvrelay.services.runtime import open_files
 from kvrelay.services.telemetry import logs
 
 _STOP_TIMEOUT_S = 1.0
-_ALIVE_S = 2.0
+_HEARTBEAT_S = 2.0
+_LOG_EVERY_PERCENT = 25
 
 logger = logging.getLogger(__name__)
 
 
 class Reporter(logging.Handler):
-    """Tells the supervisor, if there is one, how the service is doing: a JSON line an event."""
+    """Tells the supervisor, if there is one, how the service is doing, and ends the process.
+
+    Each event is one line of JSON on a pipe. It is a logging handler so that the supervisor hears
+    of the service's warnings too.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self._fd = int(os.environ.pop(REPORT_FD_VARIABLE, -1))
-        self._percent = 0
-        self.on_failure: Callable[[str], None] = lambda cause: None
+        # The variable is removed, or this process's children would take the pipe for their own.
+        report_fd = os.environ.pop(REPORT_FD_VARIABLE, None)
+        self._supervisor_fd = None if report_fd is None else int(report_fd)
+        self._percent_loaded = 0
         self._terminated: asyncio.Event | None = None
+        self.on_failure: Callable[[str], None] = lambda cause: None  # runs just before the exit
 
     def progress(self, fraction: float) -> None:
-        if int(fraction * 100) > self._percent:
-            self._percent = int(fraction * 100)
-            self._send("progress", str(self._percent))
-            if self._percent % 25 == 0:
-                logger.info("Loading weights: %d%%", self._percent)
+        """Reports what fraction of the weights has been loaded."""
+        percent = int(fraction * 100)
+        if percent <= self._percent_loaded:
+            return
+        self._percent_loaded = percent
+        self._send("progress", str(percent))
+        if percent % _LOG_EVERY_PERCENT == 0:
+            logger.info("Loading weights: %d%%", percent)
 
     def ready(self, address: str) -> None:
-        gc.freeze()  # or each full collection would walk all that was imported, and stall streams
+        """Reports that the service takes requests, and starts its heartbeat."""
+        # Without this, each full collection would walk all that was imported, and stall streams.
+        gc.freeze()
         logger.info("Ready at %s", address)
         self._send("ready", address)
-        if self._fd >= 0:
-            self._say_alive()
+        if self._supervisor_fd is not None:
+            self._send_heartbeat()
 
     def terminated(self) -> Coroutine[Any, Any, object]:
-        """Waits for SIGTERM. From this call on, the first one leaves the service to end itself."""
+        """Returns a coroutine that waits for SIGTERM.
+
+        From this call on, the first SIGTERM no longer stops the service, which must drain and end
+        by itself.
+        """
         self._terminated = asyncio.Event()
         return self._terminated.wait()
 
     def terminate(self) -> bool:
-        """Returns whether the service will now drain."""
+        """Asks the service to drain. Returns False if it cannot, or has been asked before."""
         if self._terminated is None or self._terminated.is_set():
             return False
         self._terminated.set()
@@ -69,60 +85,57 @@ class Reporter(logging.Handler):
         self._send("warning", record.getMessage())
 
     def finish(self) -> NoReturn:
+        """Ends the process with status 0."""
         _exit(0)
 
     def fail(self, error: BaseException | None) -> NoReturn:
+        """Reports the error, and ends the process with status 1. Any thread may call it."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        if isinstance(error, StartError):
-            logs.fatal_log(cause := str(error))
+        if isinstance(error, StartError):  # Its message is meant for the user, and needs no trace.
+            cause = str(error)
+            logs.fatal_log(cause)
         else:
-            logs.fatal_log(cause := root_cause(error), error)
+            cause = root_cause(error)
+            logs.fatal_log(cause, trace=error)
         self._send("failed", cause)
         self.on_failure(cause)
-        if self._fd < 0:
+        if self._supervisor_fd is None:
             write_termination_log(f"kvrelay: {cause}")
         _exit(1)
 
-    def _say_alive(self) -> None:
+    def _send_heartbeat(self) -> None:
         self._send("alive", "")
-        asyncio.get_running_loop().call_later(_ALIVE_S, self._say_alive)
+        asyncio.get_running_loop().call_later(_HEARTBEAT_S, self._send_heartbeat)
 
     def _send(self, kind: str, text: str) -> None:
         # A supervisor that is suspended lets the pipe fill up, which must not block the service.
-        if self._fd >= 0 and _is_writable(self._fd):
-            os.write(self._fd, json.dumps({"kind": kind, "text": text}).encode() + b"\n")
+        if self._supervisor_fd is not None and _is_writable(self._supervisor_fd):
+            line = json.dumps({"kind": kind, "text": text}) + "\n"
+            os.write(self._supervisor_fd, line.encode())
 
 
 def run_service(main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoReturn:
-    """Runs until SIGINT or SIGTERM. An error in any thread or callback ends the process, because a
-    service that has lost one of its parts would look healthy and serve nothing.
+    """Runs a service until it returns, fails, or gets SIGINT or SIGTERM.
+
+    An error in any thread or callback ends the process, because a service that has lost one of its
+    tasks would look healthy and serve nothing.
     """
     reporter = Reporter()
     logging.getLogger("kvrelay").addHandler(reporter)
     threading.excepthook = lambda failure: reporter.fail(failure.exc_value)
 
     def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if "handle" in context and "exception" in context:
+        callback_raised = "handle" in context and "exception" in context
+        if callback_raised:
             reporter.fail(context["exception"])
         loop.default_exception_handler(context)
 
     async def run() -> None:
-        loop = asyncio.get_running_loop()
-        loop.set_exception_handler(on_loop_error)
+        asyncio.get_running_loop().set_exception_handler(on_loop_error)
         open_files.watch()
         service = asyncio.create_task(main(reporter))
-
-        def stop() -> None:
-            service.cancel()
-            loop.call_later(_STOP_TIMEOUT_S, _exit, 0)  # a library may swallow the cancellation
-
-        def terminate() -> None:
-            if not reporter.terminate():
-                stop()
-
-        loop.add_signal_handler(signal.SIGINT, stop)
-        loop.add_signal_handler(signal.SIGTERM, terminate)
+        _stop_on_signals(service, reporter)
         try:
             await service
         except asyncio.CancelledError:
@@ -135,6 +148,23 @@ def run_service(main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoRetu
     raise AssertionError("run() ends the process")
 
 
+def _stop_on_signals(service: asyncio.Task[None], reporter: Reporter) -> None:
+    """Makes the first SIGTERM drain the service, and SIGINT or a second SIGTERM cancel it."""
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        service.cancel()
+        loop.call_later(_STOP_TIMEOUT_S, _exit, 0)  # A library may swallow the cancellation.
+
+    def drain_or_stop() -> None:
+        will_drain = reporter.terminate()
+        if not will_drain:
+            stop()
+
+    loop.add_signal_handler(signal.SIGINT, stop)
+    loop.add_signal_handler(signal.SIGTERM, drain_or_stop)
+
+
 def _is_writable(fd: int) -> bool:
     poll = select.poll()
     poll.register(fd, select.POLLOUT)
@@ -142,7 +172,7 @@ def _is_writable(fd: int) -> bool:
 
 
 def _exit(status: int) -> NoReturn:
-    """Skips the interpreter's shutdown, which would wait for a step and for NIXL's threads."""
+    """Exits without the interpreter's shutdown, which would wait for a step and NIXL's threads."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -11,7 +11,8 @@ from pathlib import Path
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 ADVICE = "Raise the hard limit (ulimit -Hn, systemd's LimitNOFILE or Docker's --ulimit nofile)."
 
-_MOST_FILES = 1 << 20  # some containers allow a billion, and some programs loop over all of them
+# Some containers allow a billion files, and some programs loop over every possible descriptor.
+_MAX_SOFT_LIMIT = 1 << 20
 _CHECK_INTERVAL_S = 2.0
 _QUIET_AFTER_WARNING_S = 60.0
 
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 def limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft
 
 
 def in_use() -> int:
@@ -29,12 +31,16 @@ def in_use() -> int:
 def raise_limit() -> None:
     """Lifts the soft limit, usually 1,024, to the hard one. Child processes inherit it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # a sandbox may forbid it, and running out is logged
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
+    raised = max(soft, min(hard, _MAX_SOFT_LIMIT))
+    with suppress(OSError, ValueError):  # A sandbox may forbid it. `watch` then logs a shortage.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
 
 
 def watch() -> None:
-    """Logs when the process is out of files. The libraries that find out first do not say so."""
+    """Checks from now on whether the process is out of files, and logs a warning when it is.
+
+    The libraries that run into the limit first do not report it.
+    """
     next_check_s = _CHECK_INTERVAL_S
     try:
         os.close(os.open(os.devnull, os.O_RDONLY))

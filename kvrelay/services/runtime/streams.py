@@ -1,4 +1,4 @@
-"""Both ends of a gRPC call that streams in both directions."""
+"""Helpers for gRPC calls that stream in both directions."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -7,13 +7,18 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-FEED_KEY, FEED_WINDOW = "kvrelay-feed", 256  # a stream's entries that may wait in a gateway
+# The feed is one call on which a router sends a gateway the replies of many requests.
+FEED_KEY = "kvrelay-feed"  # the metadata key with which a Generate call joins a feed
+FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
 
 Message = TypeVar("Message")
 
 
 class Outbox(Generic[Message]):
-    """The sending side of a stream, for callers that cannot wait."""
+    """An unbounded queue of messages to send, for callers that cannot await a write.
+
+    Iterating over it yields the messages until it is closed.
+    """
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[Message | None] = asyncio.Queue()
@@ -35,7 +40,7 @@ async def converse(
     outgoing: AsyncIterable[Any],
     context: Any,
 ) -> None:
-    """Serves both directions of a call until the caller hangs up."""
+    """Handles incoming messages, and writes outgoing ones, until the caller ends the call."""
 
     async def send() -> None:
         # A write fails when the caller has gone, which also ends the reading below.

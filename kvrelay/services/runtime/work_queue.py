@@ -1,4 +1,4 @@
-"""Slow work on threads of its own, in an order that gets a small job past a backlog."""
+"""Runs slow work on background threads, in an order that gets a small job past a backlog."""
 
 import itertools
 import os
@@ -26,18 +26,21 @@ class _Job:
 
 @dataclass(frozen=True)
 class Capacity:
-    """For the jobs that wait."""
+    """The limits on a queue's waiting jobs."""
 
     jobs: int
     held_bytes: int
-    refusal: str
+    refusal: str  # the message of the OverloadedError for a job that does not fit
 
 
 class WorkQueue:
-    """Takes the cheapest, the newest and the oldest job in turn.
+    """A thread pool that takes the cheapest, the newest and the oldest job in turn.
 
-    Clients cannot be told apart, so this is what fairness there can be. The first two turns get a
-    job past a backlog, and the third lets none starve.
+    Clients cannot be told apart, so they cannot be given turns. Taking the cheapest and the newest
+    gets a job past another client's backlog, and taking the oldest means that no job starves.
+
+    With `returns_memory`, what a job has freed goes back to the system. Otherwise malloc keeps it
+    for that thread, and the peaks of all queues add up.
     """
 
     def __init__(
@@ -49,9 +52,6 @@ class WorkQueue:
         niceness: int = 0,
         returns_memory: bool = False,
     ) -> None:
-        """With `returns_memory`, what a job has freed goes back to the system. Otherwise malloc
-        keeps it for that thread, and the peaks of all queues add up.
-        """
         self._name = name
         self._returns_memory = returns_memory
         self._capacity = capacity
@@ -62,8 +62,10 @@ class WorkQueue:
         self._changed = threading.Condition()
 
     def submit(self, work: Callable[[], Result], cost: int, held_bytes: int = 0) -> Future[Result]:
-        """`cost` is a guess, in any unit. `held_bytes` is the memory that the caller holds while it
-        waits. If the queue is full, the jobs that hold most fail with OverloadedError.
+        """Queues a job, and returns the future of its result.
+
+        `cost` is an estimate, in any unit. `held_bytes` is the memory that the caller holds while
+        it waits. If the queue is full, the jobs that hold the most fail with OverloadedError.
         """
         job = _Job(work, cost, held_bytes, Future())
         with self._changed:
@@ -78,12 +80,17 @@ class WorkQueue:
         return job.future
 
     def _refuse_excess(self, capacity: Capacity) -> None:
-        """A job that holds nothing is never refused, and neither is one that waits alone."""
+        """Refuses the largest jobs until the rest fit, but never the last that holds memory.
+
+        A job that holds no memory does not count, and is never refused.
+        """
         holders = [job for job in self._waiting if job.held_bytes]
         held_bytes = sum(job.held_bytes for job in holders)
-        while len(holders) > 1 and (
-            len(holders) > capacity.jobs or held_bytes > capacity.held_bytes
-        ):
+        while len(holders) > 1:
+            fits = len(holders) <= capacity.jobs and held_bytes <= capacity.held_bytes
+            if fits:
+                break
+            # Among jobs of equal size, the newest is refused.
             largest = max(reversed(holders), key=attrgetter("held_bytes"))
             holders.remove(largest)
             held_bytes -= largest.held_bytes
@@ -98,7 +105,8 @@ class WorkQueue:
 
     def _work_forever(self) -> None:
         if self._niceness:
-            os.nice(self._niceness)  # on Linux, of this thread and the processes that it starts
+            # On Linux, this affects only this thread and the processes that it starts.
+            os.nice(self._niceness)
         while True:
             _run(self._take())
             if self._returns_memory:
@@ -123,8 +131,10 @@ def _run(job: _Job) -> None:
         return
     try:
         job.future.set_result(job.work())
-    except BaseException as error:  # a panic in Rust code is no Exception
-        traceback.clear_frames(error.__traceback__)  # they may hold much text
+    except BaseException as error:  # A panic in a Rust extension is not an Exception.
+        traceback.clear_frames(error.__traceback__)  # The frames may hold a large prompt.
         job.future.set_exception(error)
     finally:
-        del job  # an error's traceback holds this frame, which must not hold the error in turn
+        # An error's traceback refers to this frame. If the frame still referred to the job, and so
+        # to the error, only the garbage collector could free them.
+        del job
