@@ -1,4 +1,4 @@
-"""A router's counts and its workers' states, in Prometheus's text format.
+"""Renders a router's metrics and its workers' states in Prometheus's text format.
 
 Every series names the process that counts it, by an id that is new at each start. So no counter
 ever falls, and the texts of several routers can be joined without adding anything up.
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,26 +16,47 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.telemetry.metrics import REGISTRY
 
-# Each metric's name, the field that it shows, and its help.
-_OF_ROUTER = (
-    ("requests_open", "open", "Replies that have not ended."),
-    ("requests_queued", "queued", "Open replies without a token so far."),
-    ("migrations_total", "migrations", "Moves from one decode worker to another."),
-    ("prefill_retries_total", "prefill_retries", "Prompts started again after a failed handoff."),
+
+class _FieldMetric(NamedTuple):
+    """A metric whose value is read from a field of a message at each scrape."""
+
+    name: str
+    field: str
+    help: str
+
+
+# These read fields of RequestCounts.
+_ROUTER_METRICS = (
+    _FieldMetric("requests_open", "open", "Replies that have not ended."),
+    _FieldMetric("requests_queued", "queued", "Open replies without a token so far."),
+    _FieldMetric("migrations_total", "migrations", "Moves from one decode worker to another."),
+    _FieldMetric(
+        "prefill_retries_total", "prefill_retries", "Prompts started again after a failed handoff."
+    ),
 )
-_OF_WORKER = (
-    ("running", "running", "Requests that the worker is computing."),
-    ("waiting", "waiting", "Requests that wait for the worker, or for their handoff."),
-    ("prompt_tokens_total", "prompt_tokens_computed", "Prompt tokens that the worker computed."),
-    ("preemptions_total", "preemptions", "Requests that lost their pages to older ones."),
-    ("sent_bytes_total", "transfer.bytes_sent", "KV written to other workers."),
-    ("received_bytes_total", "transfer.bytes_received", "KV written by other workers."),
-    ("fences_total", "transfer.fences", "Times that a stalled writer was cut off."),
+# These read fields of WorkerInfo.
+_WORKER_METRICS = (
+    _FieldMetric("running", "running", "Requests that the worker is computing."),
+    _FieldMetric("waiting", "waiting", "Requests that wait for the worker, or for their handoff."),
+    _FieldMetric(
+        "prompt_tokens_total", "prompt_tokens_computed", "Prompt tokens that the worker computed."
+    ),
+    _FieldMetric(
+        "preemptions_total", "preemptions", "Requests that lost their pages to older ones."
+    ),
+    _FieldMetric("sent_bytes_total", "transfer.bytes_sent", "KV written to other workers."),
+    _FieldMetric("received_bytes_total", "transfer.bytes_received", "KV written by other workers."),
+    _FieldMetric("fences_total", "transfer.fences", "Times that a stalled writer was cut off."),
 )
+_ROLES = ("prefill", "decode")
+_WORKER_STATES = ("ready", "draining", "refused", "lost")
+_PAGE_STATES = ("free", "cached", "used", "quarantined")
 
 
 @dataclass
-class _Collected:
+class _FixedCollector:
+    """Presents metrics that are already collected in the form that `generate_latest` takes."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -47,51 +69,71 @@ def render(
     redis_up: bool | None,
     workers: Sequence[inference_pb2.WorkerInfo] | None,
 ) -> str:
-    families = list(_of_router(router_id, counts, redis_up))
-    families += [] if workers is None else _of_workers(workers)
-    return generate_latest(_Collected(families)).decode()
+    """Returns one router's answer to a scrape.
+
+    `redis_up` is None for a router without Redis, and `workers` is None if they were not asked for.
+    """
+    families = [*_recorded_metrics(router_id), *_router_state(router_id, counts, redis_up)]
+    if workers is not None:
+        families.append(_worker_counts(workers))
+        # A worker that did not answer has only zeros, which would look like counters being reset.
+        answering = [worker for worker in workers if worker.HasField("blocks")]
+        families += _worker_states(answering)
+    return generate_latest(_FixedCollector(families)).decode()
 
 
-def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    return kind(f"kvrelay_{name}", text, labels=labels)
-
-
-def _of_router(
-    router_id: str, counts: inference_pb2.RequestCounts, redis_up: bool | None
-) -> Iterator[Metric]:
-    for counted in REGISTRY.collect():
-        counted.samples = [
+def _recorded_metrics(router_id: str) -> Iterator[Metric]:
+    """Yields the counters and histograms of `metrics`, labelled with this router."""
+    for family in REGISTRY.collect():
+        family.samples = [
             sample._replace(labels=sample.labels | {"router": router_id})
-            for sample in counted.samples
+            for sample in family.samples
             if not sample.name.endswith("_created")
         ]
-        yield counted
-    values = [(name, getattr(counts, field), text) for name, field, text in _OF_ROUTER]
+        yield family
+
+
+def _router_state(
+    router_id: str, counts: inference_pb2.RequestCounts, redis_up: bool | None
+) -> Iterator[Metric]:
+    for metric in _ROUTER_METRICS:
+        family = _family(metric.name, metric.help, labels=["router"])
+        family.add_metric([router_id], getattr(counts, metric.field))
+        yield family
     if redis_up is not None:
-        values.append(("redis_up", redis_up, "Whether the router reaches Redis."))
-    for name, value, text in values:
-        family = _family(name, text, "router")
-        family.add_metric([router_id], value)
+        family = _family("redis_up", "Whether the router reaches Redis.", labels=["router"])
+        family.add_metric([router_id], redis_up)
         yield family
 
 
-def _of_workers(workers: Sequence[inference_pb2.WorkerInfo]) -> Iterator[Metric]:
-    family = _family("workers", "Workers by role and state.", "role", "state")
-    states = Counter((worker.role, worker.state) for worker in workers)
-    for role in ("prefill", "decode"):
-        for state in ("ready", "draining", "refused", "lost"):
-            family.add_metric([role, state], states[role, state])
-    yield family
+def _worker_counts(workers: Sequence[inference_pb2.WorkerInfo]) -> Metric:
+    family = _family("workers", "Workers by role and state.", labels=["role", "state"])
+    counts = Counter((worker.role, worker.state) for worker in workers)
+    for role in _ROLES:
+        for state in _WORKER_STATES:
+            family.add_metric([role, state], counts[role, state])
+    return family
 
-    heard = [worker for worker in workers if worker.HasField("blocks")]  # zeros would be resets
-    for name, field, text in _OF_WORKER:
-        family = _family(f"worker_{name}", text, "worker", "role")
-        for worker in heard:
-            family.add_metric([worker.id, worker.role], attrgetter(field)(worker))
+
+def _worker_states(workers: Sequence[inference_pb2.WorkerInfo]) -> Iterator[Metric]:
+    for metric in _WORKER_METRICS:
+        family = _family(f"worker_{metric.name}", metric.help, labels=["worker", "role"])
+        for worker in workers:
+            family.add_metric([worker.id, worker.role], attrgetter(metric.field)(worker))
         yield family
-    family = _family("worker_pages", "The pages of a KV pool by state.", "worker", "role", "state")
-    for worker in heard:
-        for state in ("free", "cached", "used", "quarantined"):
+
+    family = _family(
+        "worker_pages", "The pages of a KV pool by state.", labels=["worker", "role", "state"]
+    )
+    for worker in workers:
+        for state in _PAGE_STATES:
             family.add_metric([worker.id, worker.role, state], getattr(worker.blocks, state))
     yield family
+
+
+def _family(
+    name: str, help_text: str, *, labels: Sequence[str]
+) -> CounterMetricFamily | GaugeMetricFamily:
+    """Returns an empty counter if the name ends in _total, and otherwise an empty gauge."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"kvrelay_{name}", help_text, labels=labels)

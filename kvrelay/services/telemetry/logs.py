@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 
 class _JsonFormatter(logging.Formatter):
-    """Adds what a record was given as extra={"fields": {...}}."""
+    """Formats a record as JSON, with any fields that it was given as extra={"fields": {...}}."""
 
     def __init__(self, service: str) -> None:
         super().__init__()
@@ -28,6 +28,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure(service: str, log_format: str) -> None:
+    """Sets up logging for the process. `log_format` is "text" or "json"."""
     handler = logging.StreamHandler()
     if log_format == "json":
         handler.setFormatter(_JsonFormatter(service))
@@ -39,8 +40,10 @@ def configure(service: str, log_format: str) -> None:
 
 
 def fatal_log(cause: str, trace: BaseException | None = None) -> None:
-    """Says why the process ends."""
-    if any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers):
+    """Writes why the process ends, with the traceback of `trace` if that is given."""
+    formatters = [handler.formatter for handler in logging.root.handlers]
+    logs_json = any(isinstance(formatter, _JsonFormatter) for formatter in formatters)
+    if logs_json:
         logging.root.critical("%s", cause, exc_info=trace)
         return
     if trace:

@@ -1,23 +1,25 @@
-"""What a router counts as requests pass through it."""
+"""The counters and histograms that a router updates as requests pass through it."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 OUTCOMES = ("completed", "cancelled", "invalid", "overloaded", "unavailable", "timed_out", "error")
 REGISTRY = CollectorRegistry()
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5)
-_SECONDS_LONG = (*_SECONDS, 0.75, 1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_BUCKETS_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320, 640),
+)
 
 
-def _counter(name: str, text: str, *labels: str) -> Counter:
-    return Counter(f"kvrelay_{name}", text, labels, registry=REGISTRY)
+def _counter(name: str, help_text: str, labels: tuple[str, ...] = ()) -> Counter:
+    return Counter(f"kvrelay_{name}", help_text, labels, registry=REGISTRY)
 
 
-def _seconds(name: str, text: str) -> Histogram:
-    return Histogram(f"kvrelay_{name}_seconds", text, registry=REGISTRY, buckets=_SECONDS_LONG)
+def _seconds(name: str, help_text: str) -> Histogram:
+    return Histogram(f"kvrelay_{name}_seconds", help_text, registry=REGISTRY, buckets=_BUCKETS_S)
 
 
-requests = _counter("requests_total", "Requests that have ended.", "outcome")
+requests = _counter("requests_total", "Requests that have ended.", labels=("outcome",))
 prompt_tokens = _counter("prompt_tokens_total", "Prompt tokens of replies that have begun.")
 cached_tokens = _counter("cached_tokens_total", "Prompt tokens that nobody had to compute.")
 generated_tokens = _counter("generated_tokens_total", "Tokens that workers have delivered.")
@@ -31,5 +33,6 @@ prefill = _seconds("prefill", "From a prompt's first step to its last.")
 transfer = _seconds("transfer", "From a prompt's last step until its last write has landed.")
 handoff_write = _seconds("handoff_write", "How long a handoff had a write in flight.")
 
-for _outcome in OUTCOMES:  # a series that appears with its first count would show no increase
+# Each series starts at zero. If it first appeared at 1, Prometheus would see no increase.
+for _outcome in OUTCOMES:
     requests.labels(_outcome)

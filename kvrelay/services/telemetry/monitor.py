@@ -1,4 +1,4 @@
-"""Follows each request through a router, and then counts, logs and traces it."""
+"""Follows each request through a router, and counts, logs and traces it when it ends."""
 
 import asyncio
 import logging
@@ -13,119 +13,159 @@ import grpc
 
 from kvrelay import errors
 from kvrelay.services.telemetry import metrics
-from kvrelay.services.telemetry.timeline import Timeline
+from kvrelay.services.telemetry.timeline import TIME_DECIMALS, Timeline
 
-_OUTCOMES: dict[type[Exception], str] = {
+_OUTCOME_BY_ERROR: dict[type[Exception], str] = {
     errors.RequestError: "invalid",
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
     errors.DeadlineError: "timed_out",
-    Exception: "error",
 }
-_FAILURES = ("unavailable", "timed_out", "error")  # the server's own
+_SERVER_FAILURES = ("unavailable", "timed_out", "error")
 _MAX_QUOTED_CHARS = 300
-_FLUSH_S = 2.0
+_FLUSH_TIMEOUT_S = 2.0
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Call:
-    """One request. It has a timeline for each of its choices."""
+    """The record of one request, with a timeline for each of its choices."""
 
     request_id: str
     began_s: float = field(default_factory=monotonic)
     ended_s: float = 0.0
     timelines: list[Timeline] = field(default_factory=list)
-    unfinished: int = 1  # choices that have not come to their own end
-    outcome: str = ""
+    unfinished: int = 1  # the choices that have not come to their own end
+    outcome: str = ""  # one of metrics.OUTCOMES, once the request has ended
     error: str = ""
 
     @property
     def failed(self) -> bool:
-        return self.outcome in _FAILURES
+        """Whether the request ended through the server's fault."""
+        return self.outcome in _SERVER_FAILURES
+
+    @property
+    def duration_s(self) -> float:
+        return self.ended_s - self.began_s
 
     def follow(self, timeline: Timeline) -> None:
+        """Adds a choice's timeline, and makes it count from the request's arrival."""
         timeline.began_s = self.began_s
         self.timelines.append(timeline)
 
     def totals(self) -> dict[str, Any]:
-        firsts = [t.first_token_s for t in self.timelines if t.first_token_s is not None]
-        return {
-            "prompt_tokens": sum(t.prompt_tokens for t in self.timelines),
-            "cached_tokens": sum(t.cached_tokens for t in self.timelines),
-            "completion_tokens": sum(t.tokens for t in self.timelines),
-            "moves": sum(t.moves for t in self.timelines),
-        } | ({"first_token_s": round(min(firsts), 6)} if firsts else {})
+        """Returns the figures over all choices that the log and the trace both show."""
+        totals: dict[str, Any] = {
+            "prompt_tokens": sum(timeline.prompt_tokens for timeline in self.timelines),
+            "cached_tokens": sum(timeline.cached_tokens for timeline in self.timelines),
+            "completion_tokens": sum(timeline.completion_tokens for timeline in self.timelines),
+            "moves": sum(timeline.migrations for timeline in self.timelines),
+        }
+        first_token_times_s = [
+            timeline.first_token_s
+            for timeline in self.timelines
+            if timeline.first_token_s is not None
+        ]
+        if first_token_times_s:
+            totals["first_token_s"] = round(min(first_token_times_s), TIME_DECIMALS)
+        return totals
 
 
 class Tracer(Protocol):
-    def record(self, call: Call, headers: dict[str, str]) -> str:
-        """Returns the trace's id."""
+    """Sends traces. `spans.OtlpTracer` is the implementation, which needs an optional library."""
 
-    def flush(self) -> None: ...
+    def record(self, call: Call, headers: dict[str, str]) -> str:
+        """Queues the spans of a request that has ended, and returns the trace's id."""
+
+    def flush(self) -> None:
+        """Sends the spans that are still queued."""
 
 
 class Monitor:
+    """Counts every request, traces it if there is a tracer, and logs it if it is worth a line."""
+
     def __init__(self, *, log_all: bool, tracer: Tracer | None) -> None:
-        self._log_all, self._tracer = log_all, tracer
+        self._log_all = log_all
+        self._tracer = tracer
 
     async def flush(self) -> None:
-        """Sends the last spans, but lets no dead collector hold up an exit."""
+        """Sends the last spans, but does not let a dead collector hold up the exit."""
         if self._tracer:
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(self._tracer.flush), _FLUSH_S)
+                await asyncio.wait_for(asyncio.to_thread(self._tracer.flush), _FLUSH_TIMEOUT_S)
 
     @contextmanager
     def call(self, request_id: str, context: Any) -> Iterator[Call]:
+        """Surrounds the handling of one request. How the block ends decides the outcome."""
         call = Call(request_id)
         try:
             yield call
         except grpc.aio.BaseError:
-            raise  # a write to a client that has left
+            raise  # A write failed because the client has left, which is not the server's fault.
         except Exception as error:
-            call.outcome = next(name for kind, name in _OUTCOMES.items() if isinstance(error, kind))
-            # A refusal may quote the request, which belongs in no log.
-            call.error = str(error)[:_MAX_QUOTED_CHARS] if call.failed else ""
+            call.outcome = _outcome_of(error)
+            if call.failed:  # Other errors may quote the request, which belongs in no log.
+                call.error = str(error)[:_MAX_QUOTED_CHARS]
             raise
         finally:
             call.ended_s = monotonic()
-            call.outcome = call.outcome or ("cancelled" if call.unfinished else "completed")
-            self._end(call, context)
+            if not call.outcome:
+                call.outcome = "cancelled" if call.unfinished else "completed"
+            self._record(call, context)
 
-    def _end(self, call: Call, context: Any) -> None:
+    def _record(self, call: Call, context: Any) -> None:
         metrics.requests.labels(call.outcome).inc()
         if call.outcome == "completed":
-            metrics.duration.observe(call.ended_s - call.began_s)
+            metrics.duration.observe(call.duration_s)
         trace_id = ""
         if self._tracer:
-            trace_id = self._tracer.record(call, dict(context.invocation_metadata() or ()))
-        if self._log_all or call.failed or any(t.moves for t in call.timelines):
+            headers = dict(context.invocation_metadata() or ())
+            trace_id = self._tracer.record(call, headers)
+        migrated = any(timeline.migrations for timeline in call.timelines)
+        if self._log_all or call.failed or migrated:
             _log(call, trace_id)
 
 
+def _outcome_of(error: Exception) -> str:
+    for error_type, outcome in _OUTCOME_BY_ERROR.items():
+        if isinstance(error, error_type):
+            return outcome
+    return "error"
+
+
 def _log(call: Call, trace_id: str) -> None:
-    request_id, duration_s = call.request_id[:_MAX_QUOTED_CHARS], call.ended_s - call.began_s
-    stages = [stage for timeline in call.timelines for stage in timeline.stages]
-    spent_s = defaultdict[str, float](float)
-    for stage in stages:
-        spent_s[f"{stage.name}_s"] += stage.ended_s - stage.began_s
-    fields = {
-        "request_id": request_id,
-        "outcome": call.outcome,
-        **call.totals(),
-        **{name: round(s, 6) for name, s in {"duration_s": duration_s, **spent_s}.items()},
-        "workers": list(dict.fromkeys(stage.worker for stage in stages if stage.worker)),
-        **{name: text for name, text in (("trace_id", trace_id), ("error", call.error)) if text},
-    }
+    fields = _log_fields(call, trace_id)
     logger.info(
         "Request %r %s after %.3f s: %d tokens in, %d out, %d moves.%s",
-        request_id,
+        fields["request_id"],
         call.outcome,
-        duration_s,
+        call.duration_s,
         fields["prompt_tokens"],
         fields["completion_tokens"],
         fields["moves"],
         f" {call.error}" if call.error else "",
         extra={"fields": fields},
     )
+
+
+def _log_fields(call: Call, trace_id: str) -> dict[str, Any]:
+    """Returns the fields that a request's line has in a JSON log."""
+    fields = {
+        "request_id": call.request_id[:_MAX_QUOTED_CHARS],
+        "outcome": call.outcome,
+        **call.totals(),
+        "duration_s": round(call.duration_s, TIME_DECIMALS),
+    }
+    stages = [stage for timeline in call.timelines for stage in timeline.stages]
+    seconds_by_stage = defaultdict[str, float](float)
+    for stage in stages:
+        seconds_by_stage[stage.name] += stage.duration_s
+    for name, seconds in seconds_by_stage.items():
+        fields[f"{name}_s"] = round(seconds, TIME_DECIMALS)
+    fields["workers"] = list(dict.fromkeys(stage.worker for stage in stages if stage.worker))
+    if trace_id:
+        fields["trace_id"] = trace_id
+    if call.error:
+        fields["error"] = call.error
+    return fields

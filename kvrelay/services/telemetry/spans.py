@@ -1,7 +1,7 @@
-"""A request's timelines as OpenTelemetry spans. Imported only when traces are asked for.
+"""Exports a request's timelines as OpenTelemetry spans. `tracing` imports it only on demand.
 
-The router sends every span, the workers' too, when the request ends. So they share one clock, and
-the spans of a worker that was killed still arrive.
+The router sends every span, including those of the workers, when the request ends. So all spans
+share one clock, and the spans of a worker that was killed still arrive.
 """
 
 import os
@@ -16,62 +16,84 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from kvrelay.errors import StartError
 from kvrelay.services.telemetry.monitor import Call
 
-_PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
-_MAX_CHOICES = 32  # a large batch's spans would hold up other requests' streams
-_ATTRIBUTES = {
+_MAX_CHOICES = 32  # Making the spans of more choices would hold up other requests' streams.
+# These totals have names in OpenTelemetry's conventions. The others get the prefix "kvrelay.".
+_STANDARD_ATTRIBUTES = {
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
 }
 
 
 class OtlpTracer:
+    """Sends a `request` span, with a child for each stage, to a collector."""
+
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create()
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        is_unnamed = str(resource.attributes["service.name"]).startswith("unknown_service")
+        if is_unnamed:
             resource = resource.merge(Resource({"service.name": "kvrelay"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self._provider.add_span_processor(BatchSpanProcessor(_create_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("kvrelay")
 
     def record(self, call: Call, headers: dict[str, str]) -> str:
-        offset_ns = time.time_ns() - time.monotonic_ns()
-
-        def epoch_ns(monotonic_s: float) -> int:
-            return offset_ns + round(monotonic_s * 1e9)
-
+        """Queues the request's spans, under its `traceparent` if any. Returns the trace's id."""
+        clock = _WallClock()
         root = self._tracer.start_span(
             "request",
-            TraceContextTextMapPropagator().extract(headers),
-            trace.SpanKind.SERVER,
-            start_time=epoch_ns(call.began_s),
+            context=TraceContextTextMapPropagator().extract(headers),
+            kind=trace.SpanKind.SERVER,
+            start_time=clock.unix_ns(call.began_s),
         )
         if root.is_recording():
-            facts = {"request_id": call.request_id, "outcome": call.outcome, **call.totals()}
-            root.set_attributes({_ATTRIBUTES.get(k, f"kvrelay.{k}"): v for k, v in facts.items()})
-            if call.failed:
-                root.set_status(trace.StatusCode.ERROR, call.error)
-            parent = trace.set_span_in_context(root)
-            for choice, timeline in enumerate(call.timelines[:_MAX_CHOICES]):
-                for stage in timeline.stages:
-                    span = self._tracer.start_span(
-                        stage.name, parent, start_time=epoch_ns(stage.began_s)
-                    )
-                    span.set_attribute("kvrelay.choice", choice)
-                    if stage.worker:
-                        span.set_attribute("kvrelay.worker", stage.worker)
-                    if stage.name == "transfer":
-                        span.set_attribute("kvrelay.bytes", stage.size_bytes)
-                    span.end(epoch_ns(stage.ended_s))
-        root.end(epoch_ns(call.ended_s))
+            _describe_request(root, call)
+            self._record_stages(root, call, clock)
+        root.end(clock.unix_ns(call.ended_s))
         return trace.format_trace_id(root.get_span_context().trace_id)
 
     def flush(self) -> None:
-        """Blocks for as long as the collector does not answer."""
+        """Sends the queued spans. It blocks for as long as the collector does not answer."""
         self._provider.force_flush()
 
+    def _record_stages(self, root: trace.Span, call: Call, clock: "_WallClock") -> None:
+        parent = trace.set_span_in_context(root)
+        for choice, timeline in enumerate(call.timelines[:_MAX_CHOICES]):
+            for stage in timeline.stages:
+                span = self._tracer.start_span(
+                    stage.name, context=parent, start_time=clock.unix_ns(stage.began_s)
+                )
+                span.set_attribute("kvrelay.choice", choice)
+                if stage.worker:
+                    span.set_attribute("kvrelay.worker", stage.worker)
+                if stage.name == "transfer":
+                    span.set_attribute("kvrelay.bytes", stage.size_bytes)
+                span.end(clock.unix_ns(stage.ended_s))
 
-def _exporter(endpoint: str) -> SpanExporter:
-    protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "grpc")
+
+class _WallClock:
+    """Converts monotonic times with one offset, so that spans which touch go on touching."""
+
+    def __init__(self) -> None:
+        self._offset_ns = time.time_ns() - time.monotonic_ns()
+
+    def unix_ns(self, monotonic_s: float) -> int:
+        return self._offset_ns + round(monotonic_s * 1e9)
+
+
+def _describe_request(span: trace.Span, call: Call) -> None:
+    values = {"request_id": call.request_id, "outcome": call.outcome, **call.totals()}
+    for name, value in values.items():
+        span.set_attribute(_STANDARD_ATTRIBUTES.get(name, f"kvrelay.{name}"), value)
+    if call.failed:
+        span.set_status(trace.StatusCode.ERROR, call.error)
+
+
+def _create_exporter(endpoint: str) -> SpanExporter:
+    protocol = (
+        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
+        or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        or "grpc"
+    )
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 

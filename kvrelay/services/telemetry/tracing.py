@@ -1,4 +1,4 @@
-"""Loads OpenTelemetry, if it is wanted and there."""
+"""Opens a tracer. It is apart from `spans`, because OpenTelemetry is optional and slow to load."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def open_tracer(endpoint: str | None) -> "OtlpTracer | None":
+    """Returns a tracer that sends to this collector, or None if no collector was given."""
     if endpoint is None:
         return None
     try:
