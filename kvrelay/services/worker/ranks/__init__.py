@@ -1,1 +1,4 @@
-"""A worker that is several processes. Rank 0 decides, and every rank does the same."""
+"""Runs one worker as several processes, its ranks, for tensor and expert parallelism.
+
+Rank 0 schedules and talks to other services. Every rank then makes the same calls on its own shard.
+"""

@@ -1,4 +1,4 @@
-"""What ranks compute together, through torch.distributed: NCCL on GPUs, and Gloo on CPUs."""
+"""All-reduce and all-gather through torch.distributed, with NCCL on GPUs and Gloo on CPUs."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -9,46 +9,53 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-_CAUSE_WAIT_S = 2.0
+_ROOT_CAUSE_WAIT_S = 2.0
 
 
 class Collectives:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    """The collective operations that a back end calls. `rows` is a tensor or a NumPy array."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
 
     def sum(self, rows: Any) -> None:
+        """Replaces `rows` with the sum of every rank's (an all-reduce)."""
         rows = torch.as_tensor(rows)
         if not len(rows):
             return
         if rows.is_cuda:
-            with _after_the_cause():
+            with _delay_failure():
                 distributed.all_reduce(rows)
             return
-        # In the order of the ranks. Gloo's own order depends on where a row lies in the batch.
-        first, *others = self._gather(rows)
+        # This adds in the order of the ranks. The order in Gloo's own all-reduce depends on where a
+        # row lies in the batch, so a token's bits would depend on its batch.
+        first, *others = self._all_gather(rows)
         rows.copy_(first)
         for other in others:
             rows += other
 
     def join(self, rows: Any, widths: Sequence[int]) -> Tensor:
+        """Returns every rank's columns side by side (an all-gather). `widths` is by rank."""
         rows = torch.as_tensor(rows)
         if not len(rows):
             return torch.empty(0, sum(widths), dtype=rows.dtype, device=rows.device)
-        parts = self._gather(functional.pad(rows, (0, max(widths) - rows.shape[1])).contiguous())
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        padding = max(widths) - rows.shape[1]  # An all-gather needs one shape on every rank.
+        padded = self._all_gather(functional.pad(rows, (0, padding)).contiguous())
+        shards = [shard[:, :width] for shard, width in zip(padded, widths, strict=True)]
+        return torch.cat(shards, dim=1)
 
-    def _gather(self, rows: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(rows) for _ in range(self._size)]
-        with _after_the_cause():
-            distributed.all_gather(parts, rows)
-        return parts
+    def _all_gather(self, rows: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(rows) for _ in range(self._world_size)]
+        with _delay_failure():
+            distributed.all_gather(gathered, rows)
+        return gathered
 
 
 @contextmanager
-def _after_the_cause() -> Iterator[None]:
-    """A collective fails because some rank has, and that rank's cause is the one to report."""
+def _delay_failure() -> Iterator[None]:
+    """Holds back a collective's error, so that the rank whose failure caused it reports first."""
     try:
         yield
     except RuntimeError:
-        time.sleep(_CAUSE_WAIT_S)
+        time.sleep(_ROOT_CAUSE_WAIT_S)
         raise

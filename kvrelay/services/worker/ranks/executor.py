@@ -1,4 +1,4 @@
-"""How rank 0 has every rank call the same method, and hears of a rank's end."""
+"""Lets rank 0 call a method on every rank, and ends the whole worker when one rank ends."""
 
 import io
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.backend import Ranks
@@ -19,138 +19,190 @@ from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.services.runtime.lifecycle import Reporter
 
 Value = TypeVar("Value")
-_CAUSE_WAIT_S = 0.5  # the process that started a rank knows more of its end than a closed socket
+
+# The process that started a rank can say more about its exit than a closed socket can, so it is
+# given this long to report first.
+_EXIT_REPORT_WAIT_S = 0.5
 
 logger = logging.getLogger(__name__)
 
 
+class RankLink(NamedTuple):
+    """A connection to another rank of this worker."""
+
+    name: str  # of that rank, for error messages
+    connection: Connection
+
+
 class Executor:
-    """Rank 0 has a link to each other rank, and they have one to it. A lone rank has none."""
+    """Remote calls from rank 0 to the other ranks, like vLLM's `collective_rpc`.
+
+    Every rank adds its own components, such as its model runner, under the same names. Rank 0 then
+    calls their methods by name. It has a link to each other rank, and each of those has one link,
+    to rank 0. A worker of one rank has no links, and its calls are plain calls.
+
+    A message on a link is a pickled pair of a kind and its content:
+
+    - "call" (call id, component, method, arguments) goes from rank 0 to the others.
+    - "result" (call id, value) comes back when the call has ended.
+    - "gather" carries one rank's value to rank 0, and then all the values back.
+    - "failed" tells rank 0 why a rank is about to exit.
+    """
 
     def __init__(
         self,
         reporter: Reporter,
         shard: Shard = UNSHARDED,
-        links: Sequence[tuple[str, Connection]] = (),
+        links: Sequence[RankLink] = (),
         gpu: int = 0,
     ) -> None:
-        self.shard, self.gpu = shard, gpu
-        self.ranks: Ranks | None = None
+        self.shard = shard
+        self.gpu = gpu
+        self.ranks: Ranks | None = None  # the collectives, once the rendezvous has set them up
+        self._is_leader = shard.rank == 0
         self._reporter = reporter
-        self._links = [link for _, link in links]
-        self._parts: dict[str, object] = {}
-        self._calls = itertools.count()
-        self._answers: dict[tuple[Connection, int], Future[Any]] = {}
-        self._offers: dict[Connection, queue.SimpleQueue[Any]] = {}
+        self._connections = [link.connection for link in links]
+        self._components: dict[str, object] = {}
+        self._call_ids = itertools.count()
+        self._pending_results: dict[tuple[Connection, int], Future[Any]] = {}
+        self._gathered = {connection: queue.SimpleQueue[Any]() for connection in self._connections}
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._sending = threading.Lock()
-        for name, link in links:
-            self._offers[link] = queue.SimpleQueue()
-            threading.Thread(target=self._read, args=(name, link), daemon=True).start()
+        self._send_lock = threading.Lock()
+        for link in links:
+            threading.Thread(target=self._receive_forever, args=(link,), daemon=True).start()
         if links:
-            threading.Thread(target=self._write, daemon=True).start()  # a stopped rank blocks it
-        if shard.rank:
-            reporter.on_failure = lambda cause: self._send(pickle.dumps(("failed", cause)))
+            # Sending has a thread of its own, because a rank that is stopped would block it.
+            threading.Thread(target=self._send_forever, daemon=True).start()
+        if not self._is_leader:
+            reporter.on_failure = self._report_failure
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. It blocks, and so is for the start only."""
-        if self.shard.rank:
-            self._post("offer", value)
-            return list(self._offers[self._links[0]].get())
-        values = [value, *(self._offers[link].get() for link in self._links)]
-        self._post("offer", values)
-        return values
+        """Returns every rank's value, on every rank. It blocks, so it is only for start-up."""
+        if self._is_leader:
+            others = [self._gathered[connection].get() for connection in self._connections]
+            values = [value, *others]
+            self._post("gather", values)
+            return values
+        self._post("gather", value)
+        (leader,) = self._connections
+        return list(self._gathered[leader].get())
 
-    def add(self, name: str, part: object) -> None:
-        """Returns once every rank has done so."""
-        self._parts[name] = part
+    def add(self, name: str, component: object) -> None:
+        """Makes a component callable by name, and waits until every rank has added its own."""
+        self._components[name] = component
         self.gather(None)
 
-    def call(self, part: str, method: str, *args: object) -> list[Future[Any]]:
-        """A future for each rank. Calls begin in order. A method that takes time gives a future."""
-        answers = self.call_others(part, method, *args)
-        return [self._carry_out(part, method, args), *answers]
+    def call(self, component: str, method: str, *args: object) -> list[Future[Any]]:
+        """Calls a method on every rank, and returns a future for each, in rank order.
 
-    def call_others(self, part: str, method: str, *args: object) -> list[Future[Any]]:
-        number, answers = next(self._calls), [Future[Any]() for _ in self._links]
-        self._answers |= {(link, number): f for link, f in zip(self._links, answers, strict=True)}
-        self._post("call", (number, part, method, args))
-        return answers
+        Calls begin in the same order on every rank. A method that takes time must return a future,
+        or it would hold up the calls behind it.
+        """
+        remote_results = self.call_others(component, method, *args)
+        return [self._call_here(component, method, args), *remote_results]
 
-    def _carry_out(self, part: str, method: str, args: Sequence[object]) -> Future[Any]:
-        result = getattr(self._parts[part], method)(*args)
+    def call_others(self, component: str, method: str, *args: object) -> list[Future[Any]]:
+        """Calls a method on every rank but this one."""
+        call_id = next(self._call_ids)
+        results = []
+        for connection in self._connections:
+            result = Future[Any]()
+            self._pending_results[connection, call_id] = result
+            results.append(result)
+        self._post("call", (call_id, component, method, args))
+        return results
+
+    def _call_here(self, component: str, method: str, args: Sequence[object]) -> Future[Any]:
+        result = getattr(self._components[component], method)(*args)
         if isinstance(result, Future):
             return result
         done = Future[Any]()
         done.set_result(result)
         return done
 
-    def _answer(self, number: int, part: str, method: str, args: Sequence[object]) -> None:
-        def reply(done: Future[Any]) -> None:
+    def _serve_call(
+        self, call_id: int, component: str, method: str, args: Sequence[object]
+    ) -> None:
+        def send_result(done: Future[Any]) -> None:
             if error := done.exception():
                 self._reporter.fail(error)
-            self._post("answer", (number, done.result()))
+            self._post("result", (call_id, done.result()))
 
-        self._carry_out(part, method, args).add_done_callback(reply)
+        self._call_here(component, method, args).add_done_callback(send_result)
 
-    def _read(self, name: str, link: Connection) -> None:
+    def _receive_forever(self, link: RankLink) -> None:
+        connection = link.connection
         with suppress(EOFError, OSError):
             while True:
-                match _PlainData(io.BytesIO(link.recv_bytes())).load():
-                    case "offer", value:
-                        self._offers[link].put(value)
+                message = _RecordUnpickler(io.BytesIO(connection.recv_bytes())).load()
+                match message:
+                    case "gather", value:
+                        self._gathered[connection].put(value)
                     case "call", call:
-                        self._answer(*call)
-                    case "answer", (number, result):
-                        self._answers.pop((link, number)).set_result(result)
+                        self._serve_call(*call)
+                    case "result", (call_id, value):
+                        self._pending_results.pop((connection, call_id)).set_result(value)
                     case "failed", cause:
-                        self._reporter.fail(StartError(f"{name}: {cause}"))
-        if self.shard.rank:
+                        self._reporter.fail(StartError(f"{link.name}: {cause}"))
+        self._exit_after_losing(link)
+
+    def _exit_after_losing(self, link: RankLink) -> NoReturn:
+        """Ends this process, because a worker cannot compute without any one of its ranks."""
+        if not self._is_leader:
             logger.info("Rank 0 has ended, so rank %d does too.", self.shard.rank)
             self._reporter.finish()
-        time.sleep(_CAUSE_WAIT_S)
+        time.sleep(_EXIT_REPORT_WAIT_S)
         self._reporter.fail(
-            StartError(f"{name} is gone, without a word. Its host's log may say why.")
+            StartError(f"{link.name} is gone, without a word. Its host's log may say why.")
         )
 
+    def _report_failure(self, cause: str) -> None:
+        # This bypasses the outbox, because the process exits as soon as it returns.
+        self._send(pickle.dumps(("failed", cause)))
+
     def _post(self, kind: str, content: object) -> None:
-        if self._links:
+        """Queues a message for every link."""
+        if self._connections:
             self._outbox.put(pickle.dumps((kind, content)))
 
-    def _write(self) -> None:
+    def _send_forever(self) -> None:
         while True:
             self._send(self._outbox.get())
 
     def _send(self, message: bytes) -> None:
-        with self._sending:
-            for link in self._links:
-                with suppress(OSError):  # its reader reports that
-                    link.send_bytes(message)
+        with self._send_lock:
+            for connection in self._connections:
+                with suppress(OSError):  # The receiving thread reports a broken link.
+                    connection.send_bytes(message)
 
 
 def all_of(futures: Sequence[Future[Any]], combine: Callable[[list[Any]], Value]) -> Future[Value]:
-    combined, left = Future[Value](), itertools.count(len(futures) - 1, -1)
-    combined.set_running_or_notify_cancel()
+    """Returns a future of `combine` over the results, which is done only when all futures are."""
+    combined = Future[Value]()
+    combined.set_running_or_notify_cancel()  # From here on, it cannot be cancelled.
+    # The callbacks run on several threads, and `next` on this counter is atomic.
+    done_count = itertools.count(1)
 
-    def one_ended(_: Future[Any]) -> None:
-        if next(left) == 0:
+    def on_done(_: Future[Any]) -> None:
+        if next(done_count) == len(futures):
             try:
                 combined.set_result(combine([future.result() for future in futures]))
             except Exception as error:
                 combined.set_exception(error)
 
     for future in futures:
-        future.add_done_callback(one_ended)
+        future.add_done_callback(on_done)
     return combined
 
 
-class _PlainData(pickle.Unpickler):
-    """Builds records of the engine and of the handoff, and calls nothing else."""
+class _RecordUnpickler(pickle.Unpickler):
+    """Builds only kvrelay's dataclasses and named tuples, so a message can name no other code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        # A dotted name could reach anything that one of our modules has imported.
         if module.startswith("kvrelay.") and name.isidentifier():
-            kind = super().find_class(module, name)
-            is_record = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "_fields")
-            if isinstance(kind, type) and is_record:
-                return kind
+            found = super().find_class(module, name)
+            is_record = hasattr(found, "__dataclass_fields__") or hasattr(found, "_fields")
+            if isinstance(found, type) and is_record:
+                return found
         raise pickle.UnpicklingError(f"a rank sent a {module}.{name}")
