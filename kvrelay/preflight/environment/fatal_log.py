@@ -1,38 +1,53 @@
-"""The last words of a process that fails."""
+"""Words the cause of a process's failure, and leaves it where Kubernetes looks for it."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-REPORT_FD_VARIABLE = "KVRELAY_REPORT_FD"  # the pipe on which a child reports to `serve`
-_LOG_VARIABLE = "KVRELAY_TERMINATION_LOG"
+REPORT_FD_VARIABLE = "KVRELAY_REPORT_FD"  # names the pipe on which a child reports to `serve`
+_TERMINATION_LOG_VARIABLE = "KVRELAY_TERMINATION_LOG"
 _KUBERNETES_LOG = "/dev/termination-log"
-_KUBERNETES_BYTES = 4096  # of a longer file it keeps the end, and the cause comes first
+# Of a longer file Kubernetes keeps only the end, and the cause is at the start.
+_MAX_LOG_BYTES = 4096
+_MAX_ERROR_CHARS = 500
 
 
 def write_termination_log(message: str) -> None:
-    """Where `kubectl describe pod` finds it. Kubernetes makes the file, and nothing else should."""
-    path = Path(os.environ.get(_LOG_VARIABLE) or _KUBERNETES_LOG)
+    """Writes the message where `kubectl describe pod` shows it, if that file exists.
+
+    Kubernetes creates the file. Anywhere else, there should be none.
+    """
+    path = Path(os.environ.get(_TERMINATION_LOG_VARIABLE) or _KUBERNETES_LOG)
     with suppress(OSError):
         if path.is_file():
-            path.write_bytes(f"{message}\n".encode(errors="replace")[:_KUBERNETES_BYTES])
+            path.write_bytes(f"{message}\n".encode(errors="replace")[:_MAX_LOG_BYTES])
 
 
 def root_cause(error: BaseException | None) -> str:
-    """The first error in a chain of them, then the last if that is another."""
+    """Returns one line with the error that began a chain, and the error that it led to."""
+    chain = _chain_of_causes(error)
+    if not chain:
+        return "an unknown error"
+    root = _one_line(chain[-1])
+    if len(chain) == 1:
+        return root
+    return f"{root} (which led to {_one_line(chain[0])})"
+
+
+def _chain_of_causes(error: BaseException | None) -> list[BaseException]:
+    """Returns the error, then its cause, and so on. A group stands for its first error."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         else:
             chain.append(error)
-            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    if not chain:
-        return "an unknown error"
-    last, first = (_one_line(chain[index]) for index in (0, -1))
-    return first if len(chain) == 1 else f"{first} (which led to {last})"
+            context = None if error.__suppress_context__ else error.__context__
+            error = error.__cause__ or context
+    return chain
 
 
 def _one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:500]}".removesuffix(": ")
+    text = " ".join(str(error).split())[:_MAX_ERROR_CHARS]
+    name = type(error).__name__
+    return f"{name}: {text}" if text else name

@@ -1,6 +1,7 @@
 """Tries native libraries in a child process, and says which fails, how, and what to install.
 
-This module and those that it imports use the standard library alone.
+A broken native library can abort or hang the process that imports it, so a child goes first. This
+module and those that it imports use only the standard library, which works whatever else is broken.
 """
 
 import atexit
@@ -21,19 +22,28 @@ from kvrelay.errors import StartError
 from kvrelay.preflight.environment import packages
 from kvrelay.preflight.environment.process_exit import Death, OomWatch, memory_verdict
 
+_PROBE_MODULE = "kvrelay.preflight.environment.probe_process"
+_PIPE_READ_BYTES = 64 << 10
+_MAX_OUTPUT_BYTES = 1 << 20
+# A traceback passes through these packages on its way to the library that failed.
+_NEVER_TO_BLAME = ("", "__main__", "importlib", "kvrelay")
+_CUDA_LIBRARY = re.compile(r"\blib(?:cudart|nvrtc|cublas\w*)\.so\.(?P<major>\d+)")
+
 
 @dataclass(frozen=True)
 class Library:
-    package: str  # as pip knows it, if installing it again could help
+    """Something to probe: a module to import and, optionally, one of its functions to call."""
+
+    package: str  # as pip knows it, or "" if installing it again could not help
     module: str
-    function: str = ""  # to call, once that is imported
-    doing: str = ""
+    function: str = ""
+    doing: str = ""  # what a message calls the probe, such as "Using Redis"
 
     def __str__(self) -> str:
         return self.doing or f"Importing {self.module}"
 
 
-# The native libraries that every start needs.
+# These are the native libraries that every start needs.
 CORE = (
     Library("pydantic-core", "pydantic_core"),
     Library("psutil", "psutil"),
@@ -47,125 +57,148 @@ CORE = (
 )
 TORCH = Library("torch", "torch")
 TRITON = Library("triton", "triton")
-NIXL = Library("nixl", "kvrelay.kvtransfer.nixl.probe", "load", "Importing nixl")
+NIXL = Library("nixl", "kvrelay.kvtransfer.nixl.probe", function="load", doing="Importing nixl")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    value: Any = None
-    failure: str = ""
-    trace: str = ""
+    """The result of one probe."""
+
+    value: Any = None  # what its function returned
+    failure: str = ""  # a message for the user, if it failed
+    trace: str = ""  # the child's output, if it failed
 
 
 class Imports:
-    """Starts at once, and tries the libraries in order."""
+    """Probes libraries in order, in a child that starts at once and runs beside the caller.
+
+    If a library ends the child, a new child goes on with the rest.
+    """
 
     def __init__(self, libraries: Sequence[Library], timeout_s: float) -> None:
-        self._pending, self._timeout_s = list(libraries), timeout_s
+        self._pending = list(libraries)
+        self._timeout_s = timeout_s
         self._outcomes: dict[Library, Outcome] = {}
         self._oom = OomWatch()
-        self._child: subprocess.Popen[bytes] | None = None
-        self._unread, self._output_read = b"", 0
-        if libraries:
-            self._start()
+        self._child = _ProbeProcess(libraries, timeout_s) if libraries else None
 
     def outcome(self, library: Library) -> Outcome:
+        """Waits for one library's probe, and returns its result."""
         while library not in self._outcomes:
-            self._listen()
+            self._collect_outcomes()
         return self._outcomes[library]
 
     def require(self, *libraries: Library) -> None:
-        """Waits for these, or for all. Raises StartError for the first that fails."""
+        """Waits for these libraries, or for all, and raises StartError for the first that fails."""
         for library in libraries or (*self._outcomes, *self._pending):
-            if (outcome := self.outcome(library)).failure:
-                raise StartError(outcome.failure + _saved(outcome.trace))
+            outcome = self.outcome(library)
+            if outcome.failure:
+                raise StartError(outcome.failure + _save_trace(outcome.trace))
 
-    def _start(self) -> None:
-        self._answers, writing = os.pipe()
-        self._output = os.memfd_create("kvrelay-probe")
-        self._output_read = 0
-        targets = [f"{library.module}:{library.function}" for library in self._pending]
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "kvrelay.preflight.environment.probe_process",
-            str(writing),
-        ]
-        self._child = subprocess.Popen(
-            [*command, str(self._timeout_s), *targets],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
-            pass_fds=[writing],
-            start_new_session=True,  # Ctrl-C is no failure of an import
-        )
-        os.close(writing)
-        atexit.register(_end, self._child)
-
-    def _listen(self) -> None:
-        if self._child is None:  # an earlier library ended it
-            self._start()
-        data = os.read(self._answers, 1 << 16)
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for answer in map(json.loads, lines):
+    def _collect_outcomes(self) -> None:
+        """Waits until the child reports something or ends."""
+        if self._child is None:  # An earlier library ended the last child.
+            self._child = _ProbeProcess(self._pending, self._timeout_s)
+        child = self._child
+        for report in child.read_reports():
             library = self._pending.pop(0)
-            self._outcomes[library] = Outcome(answer.get("value"))
-            if "error" in answer:
-                failure = _raised(library, answer["error"], answer["modules"])
-                self._outcomes[library] = Outcome(None, failure, self._new_output())
-        if not (data and self._pending):
-            self._bury()
+            if "error" in report:
+                failure = _describe_error(library, report["error"], report["modules"])
+                self._outcomes[library] = Outcome(failure=failure, trace=child.new_output())
+            else:
+                self._outcomes[library] = Outcome(value=report["value"])
+        if self._pending and not child.has_ended:
+            return
 
-    def _bury(self) -> None:
-        assert self._child
-        death = Death(_end(self._child), self._new_output())
-        if self._pending:
-            library = self._pending.pop(0)
-            self._outcomes[library] = Outcome(None, self._died(library, death), death.output)
+        process_exit = child.close()
         self._child = None
-        os.close(self._output)
-        os.close(self._answers)
+        if self._pending:
+            library = self._pending.pop(0)  # The child ended while it was probing this one.
+            failure = self._describe_exit(library, process_exit)
+            self._outcomes[library] = Outcome(failure=failure, trace=process_exit.output)
 
-    def _new_output(self) -> str:
-        data = os.pread(self._output, 1 << 20, self._output_read)
-        self._output_read += len(data)
-        return data.decode(errors="replace")
-
-    def _died(self, library: Library, death: Death) -> str:
-        ending, fix = f"its process {death.ending}", packages.reinstall(library.package)
-        if death.timed_out:
+    def _describe_exit(self, library: Library, process_exit: Death) -> str:
+        ending = f"its process {process_exit.ending}"
+        fix = packages.reinstall(library.package)
+        if process_exit.timed_out:
             ending = f"it hung for {self._timeout_s:g} s"
             fix = f"If it is only slow, raise --import-timeout. {fix}"
-        return "\n".join([f"{library} failed: {ending}.", *death.details(self._oom), fix]).strip()
+        lines = [f"{library} failed: {ending}.", *process_exit.details(self._oom), fix]
+        return "\n".join(lines).strip()
 
 
-def _end(child: subprocess.Popen[bytes]) -> int:
-    """And any process that it has started. Until it is waited for, its group's id stays its own."""
-    if child.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-    return child.wait()
+class _ProbeProcess:
+    """A running `probe_process`, with the pipe of its reports and the file of its output."""
+
+    def __init__(self, libraries: Sequence[Library], timeout_s: float) -> None:
+        self.has_ended = False
+        self._reports_fd, child_fd = os.pipe()
+        self._partial_report = b""
+        self._output_fd = os.memfd_create("kvrelay-probe")
+        self._output_offset = 0
+        targets = [f"{library.module}:{library.function}" for library in libraries]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", _PROBE_MODULE, str(child_fd), str(timeout_s), *targets],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output_fd,
+            stderr=subprocess.STDOUT,
+            pass_fds=[child_fd],
+            start_new_session=True,  # Otherwise Ctrl-C would look like a failed import.
+        )
+        os.close(child_fd)
+        atexit.register(self._kill)
+
+    def read_reports(self) -> list[dict[str, Any]]:
+        """Blocks until the child writes or ends, and returns the reports that are now complete."""
+        data = os.read(self._reports_fd, _PIPE_READ_BYTES)
+        self.has_ended = not data
+        *lines, self._partial_report = (self._partial_report + data).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def new_output(self) -> str:
+        """Returns what the child has printed since the last call."""
+        data = os.pread(self._output_fd, _MAX_OUTPUT_BYTES, self._output_offset)
+        self._output_offset += len(data)
+        return data.decode(errors="replace")
+
+    def close(self) -> Death:
+        """Ends the child if it still runs, and returns how it ended."""
+        process_exit = Death(self._kill(), self.new_output())
+        os.close(self._output_fd)
+        os.close(self._reports_fd)
+        return process_exit
+
+    def _kill(self) -> int:
+        """Kills the child and any process that it started, and returns its status."""
+        # Once the child has been waited for, its group's id may belong to another process.
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        return self._process.wait()
 
 
-def _raised(library: Library, error: str, modules: Sequence[str]) -> str:
-    tops = [module.partition(".")[0] for module in modules]
-    foreign = [top for top in tops if top not in ("", "__main__", "importlib", "kvrelay")]
-    culprit = foreign[-1] if foreign else library.package
-    own = culprit in (library.module, library.package) or not library.package
-    inside = "" if own else f" in {culprit}"
-    lines = [f"{library} failed{inside}: {error}", *memory_verdict(error)]
-    if wanted := re.search(r"\b(lib(?:cudart|nvrtc|cublas\w*))\.so\.(\d+)", error):
-        lines.append(packages.cuda_mismatch(culprit, int(wanted[2])))
-    return "\n".join([*lines, packages.reinstall(library.package)]).strip()
+def _describe_error(library: Library, error: str, modules: Sequence[str]) -> str:
+    """Returns the message for a probe that raised. `modules` are those of its traceback."""
+    traceback_packages = [module.partition(".")[0] for module in modules]
+    suspects = [package for package in traceback_packages if package not in _NEVER_TO_BLAME]
+    culprit = suspects[-1] if suspects else library.package
+    blames_dependency = library.package and culprit not in (library.module, library.package)
+    location = f" in {culprit}" if blames_dependency else ""
+
+    lines = [f"{library} failed{location}: {error}", *memory_verdict(error)]
+    if cuda_library := _CUDA_LIBRARY.search(error):
+        lines.append(packages.cuda_mismatch(culprit, int(cuda_library["major"])))
+    lines.append(packages.reinstall(library.package))
+    return "\n".join(lines).strip()
 
 
-def _saved(trace: str) -> str:
+def _save_trace(trace: str) -> str:
+    """Saves a trace in a temporary file, and returns a line to append that says where."""
     if not trace:
         return ""
     try:
-        descriptor, path = tempfile.mkstemp(prefix="kvrelay-", suffix=".log")
-        os.close(descriptor)
+        fd, path = tempfile.mkstemp(prefix="kvrelay-", suffix=".log")
+        os.close(fd)
         Path(path).write_text(trace)
     except OSError:
         return "\nThe full trace could not be saved. Set TMPDIR to a folder that takes it."
