@@ -1,5 +1,9 @@
-"""A NIXL agent over UCX, and descriptions of the memory that is registered with it."""
+"""Loads NIXL, and wraps its agent and the descriptions of the memory that is registered."""
 
+import functools
+import importlib.machinery
+import importlib.util
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +12,8 @@ from typing import Any
 from kvrelay.errors import StartError
 from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl import ucx
-from kvrelay.kvtransfer.nixl.bindings import load_bindings
 
+_BUILDS = ("nixl_cu13", "nixl_cu12")
 # With NIXL's default of 0, its progress thread spins on a whole core. Traffic wakes the thread, so
 # a long sleep delays no transfer.
 _PROGRESS_SLEEP_US = 100_000
@@ -106,3 +110,45 @@ class Agent:
     def _registration_list(self, regions: Sequence[Region]) -> Any:
         extents = [(region.address, region.size_bytes, region.device_id, "") for region in regions]
         return self.nixl.nixlRegDList(self.memory_type(regions), extents)
+
+
+def usable_builds() -> list[str]:
+    """Returns the NIXL packages that this process can use, in the order in which to try them."""
+    torch = sys.modules.get("torch")
+    cuda_version = torch.version.cuda if torch else None
+    if not cuda_version:
+        return list(_BUILDS)  # Either build can move host memory.
+    cuda_major = cuda_version.partition(".")[0]
+    return [f"nixl_cu{cuda_major}"]
+
+
+@functools.cache
+def load_bindings() -> Any:
+    """Returns the native module of the first usable build that loads.
+
+    NIXL's Python packages are passed over, because they spend seconds importing torch.
+    """
+    failures = []
+    for package in usable_builds():
+        try:
+            return _load_native_module(package)
+        except ImportError as error:
+            failures.append(f"{package.replace('_', '-')}: {error}")
+    raise StartError(f"NIXL could not be imported ({'; '.join(failures)}).")
+
+
+def _load_native_module(package: str) -> Any:
+    """Imports the package's `_bindings` without running its `__init__.py`."""
+    name = f"{package}._bindings"
+    if name in sys.modules:
+        return sys.modules[name]
+    package_spec = importlib.util.find_spec(package)
+    if package_spec is None:
+        raise ImportError("it is not installed")
+    spec = importlib.machinery.PathFinder.find_spec(name, package_spec.submodule_search_locations)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not installed")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules[name] = module
+    return module

@@ -16,8 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import StartError
-from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
-from kvrelay.kvtransfer.nixl.bindings import load_bindings, usable_builds
+from kvrelay.kvtransfer.nixl.agent import (
+    Agent,
+    Region,
+    RemoteEndpoint,
+    load_bindings,
+    usable_builds,
+)
 
 _PAGE_BYTES = 384 << 10
 _PAGES = 128
