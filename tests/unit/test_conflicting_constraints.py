@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from kvrelay.errors import RequestError
-from kvrelay.services.gateway.requests import ChatRequest
+from kvrelay.services.gateway.apis.openai.requests import ChatRequest
 
 SCHEMA = {"type": "array"}
 VLLM = [

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
-from kvrelay.services.gateway.feed import Streams
+from kvrelay.services.gateway.feed import GenerateCalls
 from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.runtime.streams import FEED_WINDOW
 
@@ -40,7 +40,7 @@ async def scenario():
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        streams, received = Streams(channel), {}
+        streams, received = GenerateCalls(channel), {}
 
         def start(name):
             return streams.generate(inference_pb2.GenerateRequest(request_id=name), ())
@@ -82,7 +82,7 @@ def test_a_router_without_a_feed_still_streams_and_one_that_is_gone_is_not_waite
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         async with grpc.aio.insecure_channel(address, interceptors=[calls]) as channel:
-            streams = Streams(channel)
+            streams = GenerateCalls(channel)
             assert await read(streams) == list(range(PIECES))
             await server.stop(grace=None)
             with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
@@ -102,7 +102,7 @@ def test_a_closed_stream_frees_its_call_without_the_garbage_collector():
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         async with grpc.aio.insecure_channel(address) as channel:
-            streams = Streams(channel)
+            streams = GenerateCalls(channel)
             before = calls()
             for _ in range(50):
                 pieces = streams.generate(inference_pb2.GenerateRequest(few_messages=True), ())

@@ -14,19 +14,24 @@ from google.protobuf.message import Message
 
 from kvrelay.config.api import GatewayOptions
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway import failures, metrics, openapi, page, requests, uploads
-from kvrelay.services.gateway.bodies import Body, read_body
-from kvrelay.services.gateway.budget import Budget
-from kvrelay.services.gateway.logprobs import Json
+from kvrelay.services.gateway import http_errors, metrics, openapi, page, uploads
+from kvrelay.services.gateway.apis.openai import requests
+from kvrelay.services.gateway.apis.openai.logprobs import Json
+from kvrelay.services.gateway.apis.openai.responses import (
+    ChatFormatter,
+    CompletionFormatter,
+    ResponseFormatter,
+)
+from kvrelay.services.gateway.bodies import RequestBody, read_body
+from kvrelay.services.gateway.budget import MemoryBudget
 from kvrelay.services.gateway.relay import relay
-from kvrelay.services.gateway.responses import ChatFormatter, CompletionFormatter, ResponseFormatter
 from kvrelay.services.gateway.tokenizing import Call, Tokenizing
 from kvrelay.services.gateway.upstream import QUERY_TIMEOUT_S, Upstream
 from kvrelay.services.gateway.writer import WrittenResponse
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _METADATA_VALUE = re.compile(r"[ -~]{1,512}")
-_BODIES: dict[str, type[Body]] = {
+_BODIES: dict[str, type[RequestBody]] = {
     "/v1/chat/completions": requests.ChatRequest,
     "/v1/completions": requests.CompletionRequest,
     "/tokenize": requests.TokenizeRequest,
@@ -44,16 +49,16 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
     )
     app.openapi = cache(lambda: openapi.document(app, _BODIES))  # type: ignore[method-assign]
     started = int(time.time())
-    for kind in (*failures.EXPECTED, Exception):
+    for kind in (*http_errors.EXPECTED, Exception):
         app.add_exception_handler(kind, _handle)
 
-    replies = Budget(options.reply_buffer_mib << 20)
+    replies = MemoryBudget(options.reply_buffer_mib << 20)
     tokenizing = Tokenizing(upstream)
 
     async def generate(
         http: Request,
         kind: type[requests.ChatRequest | requests.CompletionRequest],
-        shape_kind: type[ResponseFormatter],
+        formatter_class: type[ResponseFormatter],
     ) -> Response:
         def translate(raw: bytearray) -> tuple[inference_pb2.GenerateRequest, ResponseFormatter]:
             body = kind.parse(raw)
@@ -61,21 +66,23 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
             own_id = not (http.scope["request_id_given"] or body.request_id)
             given_id = "" if http.scope["request_id_given"] else body.request_id
             as_ids = body.return_tokens_as_token_ids
-            shape = shape_kind(
+            formatter = formatter_class(
                 body.reply_options(),
                 given_id or http.scope["request_id"],
                 as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
             )
             # A client may give several requests one id, and the router needs each to have its own.
-            request.request_id = shape.id if own_id else f"{shape.id}-{secrets.token_hex(4)}"
-            return request, shape
+            request.request_id = (
+                formatter.id if own_id else f"{formatter.id}-{secrets.token_hex(4)}"
+            )
+            return request, formatter
 
-        request, shape = await read_body(http, translate)
+        request, formatter = await read_body(http, translate)
         given = ((name, http.headers.get(name, "")) for name in _TRACE_HEADERS)
         trace = tuple(header for header in given if _METADATA_VALUE.fullmatch(header[1]))
         upload = http.scope[uploads.SCOPE_KEY]
         pieces = (await upstream.streams()).generate(request, trace, on_sent=upload.release)
-        return WrittenResponse(partial(relay, pieces, shape), replies)
+        return WrittenResponse(partial(relay, pieces, formatter), replies)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
@@ -119,7 +126,9 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
         for card in await model_cards():
             if card["id"] == name:
                 return card
-        raise failures.Refusal(404, f"The model {name[:200]!r} does not exist.", "model_not_found")
+        raise http_errors.HttpError(
+            404, f"The model {name[:200]!r} does not exist.", "model_not_found"
+        )
 
     @app.get("/version")
     async def server_version() -> Json:
@@ -155,7 +164,7 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
 
 
 async def _handle(http: Request, error: Exception) -> Response:
-    return failures.error_response(error)
+    return http_errors.error_response(error)
 
 
 def _plain(value: Any) -> Any:

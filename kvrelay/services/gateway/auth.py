@@ -5,7 +5,7 @@ import secrets
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.services.gateway.failures import Refusal, error_response
+from kvrelay.services.gateway.http_errors import HttpError, error_response
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.security import policy
@@ -39,5 +39,5 @@ class AuthMiddleware:
             app = error_response(refusal)
         elif policy().accepted and not key and path not in _OPEN:
             challenge = {"www-authenticate": "Bearer"}
-            app = error_response(Refusal(401, policy().refusal, "invalid_api_key", challenge))
+            app = error_response(HttpError(401, policy().refusal, "invalid_api_key", challenge))
         await app(scope, receive, send_with_id)

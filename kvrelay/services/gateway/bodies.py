@@ -46,12 +46,12 @@ _large_bodies = ThreadPoolExecutor(1, "large-bodies")
 _huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
 
 
-class Object(BaseModel):
+class JsonObject(BaseModel):
     """Takes null as the default, and ignores what it does not know, as vLLM does."""
 
     model_config = ConfigDict(frozen=True)  # so a default one is shared, and not copied each time
     # Fields that are not implemented, with the values that ask for nothing and so can be accepted.
-    only: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -62,15 +62,17 @@ class Object(BaseModel):
             if isinstance(value, dict) and len(value) > _MAX_KEYS:
                 raise ValueError(f"{name} has more than {_MAX_KEYS} entries")
         given = {name: value for name, value in raw.items() if value is not None}
-        for name in cls.only.keys() & given.keys():
-            if given.pop(name) not in (allowed := cls.only[name]):
+        for name in cls.unsupported_fields.keys() & given.keys():
+            if given.pop(name) not in (allowed := cls.unsupported_fields[name]):
                 unless = f", except as {json.dumps(allowed[0])}" if allowed else ""
                 raise RequestError(f"The field {name} is not supported{unless}.", name)
         return given
 
 
-class Body(Object, extra="allow"):
-    no_effect: ClassVar[frozenset[str]] = frozenset()  # known, and with no bearing on the reply
+class RequestBody(JsonObject, extra="allow"):
+    ignored_fields: ClassVar[frozenset[str]] = (
+        frozenset()
+    )  # known, and with no bearing on the reply
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
@@ -83,7 +85,7 @@ class Body(Object, extra="allow"):
             parsed = cls.model_validate(value)
         except ValidationError as error:
             raise _explain(error) from None
-        for name in sorted((parsed.model_extra or {}).keys() - cls.no_effect)[:_MAX_WARNINGS]:
+        for name in sorted((parsed.model_extra or {}).keys() - cls.ignored_fields)[:_MAX_WARNINGS]:
             cls._note_unknown(name[:64])
         return parsed
 

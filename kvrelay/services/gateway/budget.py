@@ -23,7 +23,7 @@ def return_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
-class Standing(IntEnum):
+class ClaimState(IntEnum):
     """Claims are evicted from the highest down, and the largest first among equals."""
 
     PROTECTED = 0  # the gateway is about to be done with it
@@ -31,7 +31,7 @@ class Standing(IntEnum):
     STALLED = 2  # its client keeps the gateway waiting
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0
@@ -41,9 +41,9 @@ class Budget:
 class Claim:
     """One request's part of a budget."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         self.size_bytes = 0
-        self.standing = Standing.ACTIVE
+        self.state = ClaimState.ACTIVE
         # Must free the memory. It is called when another claim's growth evicts this one.
         self.on_eviction: Callable[[], object] | None = None
         self._budget = budget
@@ -56,8 +56,8 @@ class Claim:
         self.size_bytes += more_bytes
         overdraft = _SMALL_CLAIMS_OVERDRAFT if self.size_bytes <= SMALL_BYTES else 1
         while budget.used_bytes > overdraft * budget.capacity_bytes:
-            victim = max(budget.claims, key=lambda claim: (claim.standing, claim.size_bytes))
-            if victim is self or victim.standing is Standing.PROTECTED:
+            victim = max(budget.claims, key=lambda claim: (claim.state, claim.size_bytes))
+            if victim is self or victim.state is ClaimState.PROTECTED:
                 self.release()
                 return False
             victim.release()

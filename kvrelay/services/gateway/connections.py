@@ -13,8 +13,8 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.services.gateway import uploads
-from kvrelay.services.gateway.budget import Standing
-from kvrelay.services.gateway.failures import Refusal, error_response, overloaded
+from kvrelay.services.gateway.budget import ClaimState
+from kvrelay.services.gateway.http_errors import HttpError, error_response, overloaded
 from kvrelay.services.gateway.uploads import Intake, Upload
 from kvrelay.services.runtime import open_files
 
@@ -93,10 +93,10 @@ class Connection(HttpToolsProtocol):
         waited_s = now_s - self.waiting_since_s
         if waited_s > self._deadline_s:
             message = f"The request did not arrive within {_REQUEST_DEADLINE_S:g} s, or too slowly."
-            self._end(Refusal(408, message, headers=_CLOSE))
+            self._end(HttpError(408, message, headers=_CLOSE))
         is_stalled = waited_s > STALLED_AFTER_S and not self._is_held_back
         if is_stalled and self._upload and self._upload.is_wanted:
-            self._upload.claim.standing = Standing.STALLED
+            self._upload.claim.state = ClaimState.STALLED
 
     def give_way(self) -> None:
         """Ends a waiting connection, unless it is the gateway that is late in reading it."""
@@ -172,7 +172,7 @@ class Connection(HttpToolsProtocol):
         earned_s = len(body) / _LEAST_BODY_BYTES_PER_S
         self.waiting_since_s = min(now_s, self.waiting_since_s + earned_s)
         if now_s - self.waiting_since_s < STALLED_AFTER_S:
-            upload.claim.standing = Standing.ACTIVE
+            upload.claim.state = ClaimState.ACTIVE
         upload.add(body)
         if upload.refusal:
             self._wake_handler()
@@ -233,7 +233,7 @@ class Connection(HttpToolsProtocol):
     def _wake_handler(self) -> None:
         super().on_body(b"")
 
-    def _end(self, refusal: Refusal) -> None:
+    def _end(self, refusal: HttpError) -> None:
         """Tells the client why, if it awaits an answer and has had no part of one."""
         was_ending = self._is_ending
         self._is_ending = True
@@ -284,12 +284,12 @@ class SizedReads(asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
 
-def _headers_too_large() -> Refusal:
+def _headers_too_large() -> HttpError:
     limits = f"{_MAX_HEADER_BYTES >> 10} KiB or {_MAX_HEADERS} lines"
-    return Refusal(431, f"The headers have more than {limits}.", headers=_CLOSE)
+    return HttpError(431, f"The headers have more than {limits}.", headers=_CLOSE)
 
 
-def _as_bytes(refusal: Refusal) -> bytes:
+def _as_bytes(refusal: HttpError) -> bytes:
     """For a request that never reached the application."""
     response = error_response(refusal)
     status = HTTPStatus(response.status_code)

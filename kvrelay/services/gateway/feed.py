@@ -11,8 +11,8 @@ import grpc
 
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
+from kvrelay.services.gateway.apis.openai.responses import RouterOutput
 from kvrelay.services.gateway.budget import SMALL_BYTES
-from kvrelay.services.gateway.responses import Piece
 from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, Outbox
 
 Metadata = Sequence[tuple[str, str]]
@@ -64,7 +64,7 @@ class _Feed:
                 queue.put_nowait(None)
 
 
-class Streams:
+class GenerateCalls:
     """The generations on one channel. They have a feed while there are any, and no longer, because
     a router that drains waits for every open call.
     """
@@ -82,13 +82,13 @@ class Streams:
         request: inference_pb2.GenerateRequest,
         metadata: Metadata,
         on_sent: Callable[[], None] = lambda: None,
-    ) -> AsyncGenerator[Piece, None]:
+    ) -> AsyncGenerator[RouterOutput, None]:
         """Closing it cancels the request. `on_sent` is called once little of that is left here."""
         return self._generate(request.SerializeToString(), request.few_messages, metadata, on_sent)
 
     async def _generate(
         self, request: bytes, few_messages: bool, metadata: Metadata, on_sent: Callable[[], None]
-    ) -> AsyncGenerator[Piece, None]:
+    ) -> AsyncGenerator[RouterOutput, None]:
         number = next(self._numbers)
         call: Any = None
         responses: Any = None
@@ -110,7 +110,7 @@ class Streams:
             count = 0
             responses = aiter(call)
             async for serialized in responses:
-                yield Piece.FromString(serialized)
+                yield RouterOutput.FromString(serialized)
                 while feed and number in feed.queues:
                     if (entry := await feed.queues[number].get()) is None:
                         return  # some pieces may be lost, and its reader sees an early end

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from kvrelay.config.api import GatewayOptions
-from kvrelay.services.gateway.failures import Refusal
+from kvrelay.services.gateway.http_errors import HttpError
 from kvrelay.services.runtime.network import is_loopback, is_wildcard
 
 Headers = Mapping[bytes, bytes]
@@ -28,17 +28,17 @@ class OriginCheck:
         # A gateway on a network has names that it cannot know, unless it is told them.
         self._serves_any_host = not (self._on_loopback or self._host_patterns)
 
-    def refusal(self, headers: Headers) -> Refusal | None:
+    def refusal(self, headers: Headers) -> HttpError | None:
         host = _header(headers, b"host")
         if host and not self._serves_host(_split(host)[0]):
             message = f"The host {host[:200]!r} is not served here. --allowed-hosts can add it."
-            return Refusal(403, message, "host_not_allowed")
+            return HttpError(403, message, "host_not_allowed")
         origin = _header(headers, b"origin")
         if origin and not self._serves_origin(origin, headers):
             message = (
                 f"Pages of {origin[:200]!r} are not served here. --allowed-origins can add it."
             )
-            return Refusal(403, message, "origin_not_allowed")
+            return HttpError(403, message, "origin_not_allowed")
         return None
 
     def _serves_host(self, name: str) -> bool:

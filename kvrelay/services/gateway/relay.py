@@ -7,11 +7,16 @@ from itertools import chain
 from pydantic_core import to_json
 
 from kvrelay.errors import UnavailableError
-from kvrelay.services.gateway import encoding, failures
+from kvrelay.services.gateway import encoding, http_errors
+from kvrelay.services.gateway.apis.openai.logprobs import Json
+from kvrelay.services.gateway.apis.openai.responses import (
+    ResponseFormatter,
+    RouterOutput,
+    Usage,
+    usage_of,
+)
 from kvrelay.services.gateway.budget import SMALL_BYTES
-from kvrelay.services.gateway.held import HeldChoice
-from kvrelay.services.gateway.logprobs import Json
-from kvrelay.services.gateway.responses import Piece, ResponseFormatter, Usage, usage_of
+from kvrelay.services.gateway.buffered import BufferedChoice
 from kvrelay.services.gateway.writer import Writer
 
 _SSE_HEADERS = [
@@ -24,20 +29,20 @@ _CUT_OFF = "The router ended the stream early."
 
 
 async def relay(
-    pieces: AsyncGenerator[Piece, None], shape: ResponseFormatter, writer: Writer
+    pieces: AsyncGenerator[RouterOutput, None], formatter: ResponseFormatter, writer: Writer
 ) -> None:
     """Sends no status before the first token, so that a refusal is never a 200."""
     try:
-        if shape.options.stream:
-            await _send_events(pieces, shape, writer)
+        if formatter.options.stream:
+            await _send_events(pieces, formatter, writer)
         else:
-            await _send_whole(pieces, shape, writer)
+            await _send_whole(pieces, formatter, writer)
     finally:
         await pieces.aclose()
 
 
 async def _send_events(
-    pieces: AsyncIterator[Piece], shape: ResponseFormatter, writer: Writer
+    pieces: AsyncIterator[RouterOutput], formatter: ResponseFormatter, writer: Writer
 ) -> None:
     usages: dict[int, Usage] = {}  # of the choices that have ended
     try:
@@ -52,29 +57,29 @@ async def _send_events(
                 usages[piece.index] = usage_of(piece)
             body = b""
             if is_large:
-                parts = encoding.in_parts(shape.chunk(piece), ensure_ascii=True)
+                parts = encoding.in_parts(formatter.chunk(piece), ensure_ascii=True)
                 await writer.write_parts(chain([b"data: "], parts, [b"\n\n"]))
                 writer.claim.release()
             else:
-                body = _event(shape.chunk(piece))
+                body = _event(formatter.chunk(piece))
             del piece  # the next one may be long in coming
-            if len(usages) == shape.options.choices:
+            if len(usages) == formatter.options.choices:
                 break
             await writer.write(body)
-        if shape.options.stream_options.include_usage:
-            body += _event(shape.usage_chunk(usages))
-    except failures.EXPECTED as error:
+        if formatter.options.stream_options.include_usage:
+            body += _event(formatter.usage_chunk(usages))
+    except http_errors.EXPECTED as error:
         if not writer.has_started:
             raise
-        body = _event(failures.describe(error)[1])
+        body = _event(http_errors.describe(error)[1])
     await writer.write(body + b"data: [DONE]\n\n", more=False)
 
 
 async def _send_whole(
-    pieces: AsyncIterator[Piece], shape: ResponseFormatter, writer: Writer
+    pieces: AsyncIterator[RouterOutput], formatter: ResponseFormatter, writer: Writer
 ) -> None:
-    choices: dict[int, HeldChoice] = defaultdict(HeldChoice)
-    open_choices = shape.options.choices
+    choices: dict[int, BufferedChoice] = defaultdict(BufferedChoice)
+    open_choices = formatter.options.choices
     largest_bytes = 0
     while open_choices or not choices:  # A request for no choice awaits the router's refusal.
         piece = await _next(pieces)
@@ -88,10 +93,10 @@ async def _send_whole(
     if is_large:
         writer.hold(_PARSED_FACTOR * largest_bytes)
     encode = encoding.in_parts if is_large else encoding.at_once
-    await writer.write_json(shape.whole(choices, encode), is_large=is_large)
+    await writer.write_json(formatter.whole(choices, encode), is_large=is_large)
 
 
-async def _next(pieces: AsyncIterator[Piece]) -> Piece:
+async def _next(pieces: AsyncIterator[RouterOutput]) -> RouterOutput:
     try:
         return await anext(pieces)
     except StopAsyncIteration:

@@ -6,8 +6,8 @@ import itertools
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.services.gateway.budget import SMALL_BYTES, Budget, Claim, Standing
-from kvrelay.services.gateway.failures import Refusal, overloaded
+from kvrelay.services.gateway.budget import SMALL_BYTES, Claim, ClaimState, MemoryBudget
+from kvrelay.services.gateway.http_errors import HttpError, overloaded
 
 MAX_BODY_BYTES = 16 << 20
 SCOPE_KEY = "kvrelay.upload"
@@ -24,7 +24,7 @@ class Intake:
     """
 
     def __init__(self, capacity_bytes: int) -> None:
-        self.budget = Budget(capacity_bytes)
+        self.budget = MemoryBudget(capacity_bytes)
         self._unreserved_bytes = capacity_bytes // 2
         self._line: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
@@ -56,7 +56,7 @@ class Upload:
     def __init__(self, intake: Intake) -> None:
         self.claim = Claim(intake.budget)
         self.declared_bytes = 0  # by Content-Length
-        self.refusal: Refusal | None = None
+        self.refusal: HttpError | None = None
         self.has_handler = False
         self._body: bytearray | None = bytearray()  # None once no more of it is wanted
         self._intake = intake
@@ -81,7 +81,7 @@ class Upload:
         if self._body is not None:
             self._body += chunk
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: HttpError) -> None:
         if self.is_wanted:
             self.refusal = refusal
             self.release()
@@ -105,7 +105,7 @@ class Upload:
         body = self._body
         assert body is not None
         self._body = None
-        self.claim.standing = Standing.PROTECTED
+        self.claim.state = ClaimState.PROTECTED
         return body
 
     def release(self) -> None:
@@ -145,13 +145,13 @@ def releasing_uploads(app: ASGIApp) -> ASGIApp:
     return handle
 
 
-def too_large() -> Refusal:
-    return Refusal(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+def too_large() -> HttpError:
+    return HttpError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
 
 
-def cut_off() -> Refusal:
-    return Refusal(400, "The body was cut off.")
+def cut_off() -> HttpError:
+    return HttpError(400, "The body was cut off.")
 
 
-def no_room() -> Refusal:
+def no_room() -> HttpError:
     return overloaded("Too many large requests are arriving at once (--body-buffer-mib).")

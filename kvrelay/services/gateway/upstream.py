@@ -13,7 +13,7 @@ from kvrelay.directory import schema
 from kvrelay.directory.view import read_members
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
-from kvrelay.services.gateway.feed import Streams
+from kvrelay.services.gateway.feed import GenerateCalls
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.network import open_channel
 
@@ -33,7 +33,7 @@ class Upstream:
         self._addresses = [address] if address else []
         self._channel: grpc.aio.Channel | None = None
         self._stub: inference_pb2_grpc.InferenceAsyncStub | None = None
-        self._streams: Streams | None = None
+        self._streams: GenerateCalls | None = None
         self._connecting = asyncio.create_task(self._connect())  # before any burst
         self._queries: dict[object, asyncio.Task[Any]] = {}
 
@@ -52,7 +52,7 @@ class Upstream:
         assert self._channel is not None
         return self._channel
 
-    async def streams(self) -> Streams:
+    async def streams(self) -> GenerateCalls:
         await self.stub()
         assert self._streams is not None
         return self._streams
@@ -108,6 +108,6 @@ class Upstream:
             # The channel is asked again, because a busy event loop times out by itself.
             if channel.get_state() == grpc.ChannelConnectivity.READY:
                 self._channel, self._stub = channel, inference_pb2_grpc.InferenceStub(channel)
-                self._streams = Streams(channel)
+                self._streams = GenerateCalls(channel)
                 return
             await channel.close()

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.services.gateway import failures
-from kvrelay.services.gateway.budget import Budget, Claim, Standing
+from kvrelay.services.gateway import http_errors
+from kvrelay.services.gateway.budget import Claim, ClaimState, MemoryBudget
 from kvrelay.services.gateway.encoding import in_chunks
 
 _PATIENCE_S = 5.0  # how long a reply may wait for its reader, in all, before it can be evicted
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, send: Send, budget: Budget, *, can_chunk: bool) -> None:
+    def __init__(self, send: Send, budget: MemoryBudget, *, can_chunk: bool) -> None:
         self.claim = Claim(budget)
         self._can_chunk = can_chunk
         self.has_started = False
@@ -29,7 +29,7 @@ class Writer:
         """Counts memory that the reply takes. Raises if there is no room for it."""
         capacity_bytes = self._budget.capacity_bytes
         if self.claim.size_bytes + size_bytes > capacity_bytes:
-            raise failures.Refusal(
+            raise http_errors.HttpError(
                 400,
                 f"The reply takes more than the {capacity_bytes >> 20} MiB that the gateway can "
                 "hold (--reply-buffer-mib). Stream it, or ask for less.",
@@ -48,7 +48,7 @@ class Writer:
         """Makes the parts no faster than the client reads them, and lets other streams go on."""
         loop = asyncio.get_running_loop()
         patience_s = _PATIENCE_S
-        self.claim.standing = Standing.PROTECTED
+        self.claim.state = ClaimState.PROTECTED
         for chunk in in_chunks(parts):
             began_s = loop.time()
             losing_patience = loop.call_later(patience_s, self._mark_stalled)
@@ -58,7 +58,7 @@ class Writer:
                 losing_patience.cancel()
             patience_s = max(0, patience_s - (loop.time() - began_s))
             await asyncio.sleep(0)
-        self.claim.standing = Standing.ACTIVE
+        self.claim.state = ClaimState.ACTIVE
 
     async def write_json(self, parts: Iterable[bytes], *, is_large: bool) -> None:
         """The whole response. A large one is chunked, since its length is not known yet."""
@@ -84,14 +84,14 @@ class Writer:
         return chunks
 
     def _mark_stalled(self) -> None:
-        self.claim.standing = Standing.STALLED
+        self.claim.state = ClaimState.STALLED
 
 
 class WrittenResponse(Response):
     """Runs `produce`, and cancels it the moment that the client leaves or its memory is needed."""
 
     def __init__(
-        self, produce: Callable[[Writer], Coroutine[Any, Any, None]], budget: Budget
+        self, produce: Callable[[Writer], Coroutine[Any, Any, None]], budget: MemoryBudget
     ) -> None:
         super().__init__()
         self._produce = produce
@@ -125,12 +125,12 @@ class WrittenResponse(Response):
         """Returns a failure and does not raise it, since a traceback would keep the reply alive."""
         try:
             await self._produce(writer)
-        except failures.EXPECTED as error:
-            return failures.error_response(error)
+        except http_errors.EXPECTED as error:
+            return http_errors.error_response(error)
         except asyncio.CancelledError:  # if the client has left, nobody sees this
-            return failures.error_response(_no_room())
+            return http_errors.error_response(_no_room())
         return None
 
 
-def _no_room() -> failures.Refusal:
-    return failures.overloaded("Too many large replies are being held (--reply-buffer-mib).")
+def _no_room() -> http_errors.HttpError:
+    return http_errors.overloaded("Too many large replies are being held (--reply-buffer-mib).")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.bodies import Items, Object, compact
+from kvrelay.services.gateway.bodies import Items, JsonObject, compact
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _TOOL_CHOICES = {
@@ -15,24 +15,24 @@ _TOOL_CHOICES = {
 }
 
 
-class CalledFunction(Object):
+class CalledFunction(JsonObject):
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Object):
+class ToolCall(JsonObject):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class TextPart(Object):
+class TextPart(JsonObject):
     type: Literal["text"] = "text"
     text: str
 
 
-class Message(Object):
-    only = {"function_call": (), "audio": ()}
+class Message(JsonObject):
+    unsupported_fields = {"function_call": (), "audio": ()}
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str = ""
     name: str | None = None
@@ -71,28 +71,28 @@ def _text_of(part: Any) -> str:
     return text
 
 
-class Function(Object):
+class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Object):
+class Tool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Named(Object):
+class Named(JsonObject):
     name: str
 
 
-class NamedToolChoice(Object):
+class NamedToolChoice(JsonObject):
     type: Literal["function"] = "function"
     function: Named
 
 
-class Conversation(Object):
+class Conversation(JsonObject):
     messages: Items[Message]
     tools: Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"

@@ -7,15 +7,15 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.bodies import Body, Int64, Items, Object, TokenId
-from kvrelay.services.gateway.formats import Formats
-from kvrelay.services.gateway.messages import Conversation, Message, NamedToolChoice
+from kvrelay.services.gateway.apis.openai.messages import Conversation, Message, NamedToolChoice
+from kvrelay.services.gateway.apis.openai.structured_outputs import StructuredOutputFields
+from kvrelay.services.gateway.bodies import Int64, Items, JsonObject, RequestBody, TokenId
 
 _SAMPLING_FIELDS = set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name) - {"logprobs"}
 _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(Items[str | Items[TokenId]])
 
 
-class StreamOptions(Object):
+class StreamOptions(JsonObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -37,8 +37,8 @@ class ReplyOptions:
     include_reasoning: bool = True
 
 
-class Generation(Formats, Body):
-    only = {
+class SamplingRequest(StructuredOutputFields, RequestBody):
+    unsupported_fields = {
         "best_of": (1,),
         "use_beam_search": (False,),
         "priority": (0,),
@@ -49,7 +49,7 @@ class Generation(Formats, Body):
         "logprob_token_ids": ([],),
         "thinking_token_budget": (),
     }
-    no_effect = frozenset(
+    ignored_fields = frozenset(
         "user metadata store service_tier safety_identifier prompt_cache_key prediction "
         "prompt_cache_retention length_penalty spaces_between_special_tokens stream_interval "
         "guided_decoding_backend session_id".split()
@@ -120,8 +120,8 @@ class Generation(Formats, Body):
         )
 
 
-class CompletionRequest(Generation):
-    only = Generation.only | {"suffix": ("",)}
+class CompletionRequest(SamplingRequest):
+    unsupported_fields = SamplingRequest.unsupported_fields | {"suffix": ("",)}
     prompt: list[str | list[int]]
     max_tokens: Int64 | None = 16
     logprobs: Int64 | None = None
@@ -155,8 +155,8 @@ class CompletionRequest(Generation):
         return request
 
 
-class ChatRequest(Conversation, Generation):
-    only = Generation.only | {
+class ChatRequest(Conversation, SamplingRequest):
+    unsupported_fields = SamplingRequest.unsupported_fields | {
         "chat_template": (),  # a client's template would run on the server
         "functions": ([],),
         "function_call": ("none",),
@@ -204,8 +204,8 @@ class ChatRequest(Conversation, Generation):
         return request
 
 
-class TokenizeRequest(Conversation, Body):
-    only = {"chat_template": ()}
+class TokenizeRequest(Conversation, RequestBody):
+    unsupported_fields = {"chat_template": ()}
     model: str = ""
     prompt: str | None = None
     messages: Items[Message] = []
@@ -226,7 +226,7 @@ class TokenizeRequest(Conversation, Body):
         return request
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(RequestBody):
     model: str = ""
     tokens: Items[TokenId]
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pydantic_core import to_json
 
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.held import HeldChoice
-from kvrelay.services.gateway.logprobs import Json, Logprobs
-from kvrelay.services.gateway.requests import ReplyOptions
+from kvrelay.services.gateway.apis.openai.logprobs import Json, Logprobs
+from kvrelay.services.gateway.apis.openai.requests import ReplyOptions
+from kvrelay.services.gateway.buffered import BufferedChoice
 
-Piece = inference_pb2.GenerateResponse
+RouterOutput = inference_pb2.GenerateResponse
 Usage = inference_pb2.Usage
-Scored = Piece | HeldChoice  # where the logprobs are
+Scored = RouterOutput | BufferedChoice  # where the logprobs are
 _STAGE = tuple(inference_pb2.Stage.DESCRIPTOR.fields_by_name)
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
@@ -37,7 +37,7 @@ class ResponseFormatter(ABC):
         self._logprobs: dict[int, Logprobs] = defaultdict(lambda: Logprobs(as_ids=as_ids))
 
     def whole(
-        self, choices: Mapping[int, HeldChoice], encode: Callable[[Json], Iterator[bytes]]
+        self, choices: Mapping[int, BufferedChoice], encode: Callable[[Json], Iterator[bytes]]
     ) -> Iterator[bytes]:
         """The body in parts. Only one choice is unpacked at a time."""
         ending: Json = {}  # the members that follow the choices
@@ -55,7 +55,7 @@ class ResponseFormatter(ABC):
         yield b"]," + next(parts).removeprefix(b"{")
         yield from parts
 
-    def chunk(self, piece: Piece) -> Json:
+    def chunk(self, piece: RouterOutput) -> Json:
         body = self._opening(piece)
         body["choices"] = [self._choice(piece, piece, body)]
         if (options := self.options.stream_options).include_usage:
@@ -66,7 +66,7 @@ class ResponseFormatter(ABC):
     def usage_chunk(self, usages: Mapping[int, Usage]) -> Json:
         return self._envelope | {"choices": [], "usage": self._total_usage(usages)}
 
-    def _opening(self, piece: Piece) -> Json:
+    def _opening(self, piece: RouterOutput) -> Json:
         """A new body. The first piece of all names the model."""
         self._envelope.setdefault("model", piece.model)
         return dict(self._envelope)
@@ -76,7 +76,7 @@ class ResponseFormatter(ABC):
         prompts = [usage for index, usage in usages.items() if not index % self.options.n]
         return _usage(prompts, list(usages.values()))
 
-    def _choice(self, piece: Piece, scored: Scored, body: Json) -> Json:
+    def _choice(self, piece: RouterOutput, scored: Scored, body: Json) -> Json:
         choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": None}
         if piece.finish_reason:
             choice["finish_reason"] = _FINISH_REASONS[piece.finish_reason]
@@ -95,7 +95,7 @@ class ResponseFormatter(ABC):
         return choice
 
     @abstractmethod
-    def _add_content(self, piece: Piece, scored: Scored, choice: Json, body: Json) -> Json:
+    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
         """Returns the object in which facts about the prompt belong."""
 
 
@@ -103,7 +103,7 @@ class CompletionFormatter(ResponseFormatter):
     prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _add_content(self, piece: Piece, scored: Scored, choice: Json, body: Json) -> Json:
+    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
         choice["text"] = piece.prompt_text + piece.text
         if self.options.logprobs:
             prompt = scored.prompt_logprobs if self.options.echo else ()
@@ -121,7 +121,7 @@ class ChatFormatter(ResponseFormatter):
         super().__init__(options, request_id, as_ids=as_ids)
         self._calls: dict[int, int] = {}  # so far, for each choice that has begun
 
-    def _add_content(self, piece: Piece, scored: Scored, choice: Json, body: Json) -> Json:
+    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
         options = self.options
         index = piece.index
         message: Json = {"content": piece.text}
@@ -147,7 +147,7 @@ class ChatFormatter(ResponseFormatter):
         return body
 
 
-def usage_of(piece: Piece) -> Usage:
+def usage_of(piece: RouterOutput) -> Usage:
     """A copy, since a part of a message keeps the whole of it in memory."""
     usage = Usage()
     usage.CopyFrom(piece.usage)

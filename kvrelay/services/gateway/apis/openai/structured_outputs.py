@@ -6,25 +6,25 @@ from pydantic import Field
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.bodies import Items, Object, compact
+from kvrelay.services.gateway.bodies import Items, JsonObject, compact
 
 Schema = dict[str, Any] | str
 
 
-class JsonSchema(Object):
+class JsonSchema(JsonObject):
     name: str = ""
     description: str = ""
     content: dict[str, Any] = Field({"type": "object"}, alias="schema")
     strict: bool = True  # a schema is always enforced
 
 
-class ResponseFormat(Object):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Object):
-    only = {"structural_tag": (), "disable_additional_properties": (False,)}
+class StructuredOutputs(JsonObject):
+    unsupported_fields = {"structural_tag": (), "disable_additional_properties": (False,)}
     json_schema: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -40,7 +40,7 @@ class Constraint(NamedTuple):
     value: Any
 
 
-class Formats(Object):
+class StructuredOutputFields(JsonObject):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from kvrelay.proto.v1 import inference_pb2
 
-Piece = inference_pb2.GenerateResponse
+RouterOutput = inference_pb2.GenerateResponse
 
 
-class HeldLogprobs:
+class BufferedLogprobs:
     """The entries of one field, over several pieces. Only one piece is parsed at a time."""
 
     def __init__(self, field: str) -> None:
@@ -19,7 +19,7 @@ class HeldLogprobs:
         self._pieces: list[bytes] = []
         self._count = 0
 
-    def add(self, piece: Piece, serialized: bytes) -> None:
+    def add(self, piece: RouterOutput, serialized: bytes) -> None:
         if count := len(getattr(piece, self._field)):
             self._pieces.append(serialized)
             self._count += count
@@ -29,16 +29,16 @@ class HeldLogprobs:
 
     def __iter__(self) -> Iterator[inference_pb2.TokenLogprobs]:
         for serialized in self._pieces:
-            yield from getattr(Piece.FromString(serialized), self._field)
+            yield from getattr(RouterOutput.FromString(serialized), self._field)
 
 
-class HeldChoice:
+class BufferedChoice:
     def __init__(self) -> None:
-        self.logprobs = HeldLogprobs("logprobs")
-        self.prompt_logprobs = HeldLogprobs("prompt_logprobs")
+        self.logprobs = BufferedLogprobs("logprobs")
+        self.prompt_logprobs = BufferedLogprobs("prompt_logprobs")
         self._pieces: list[bytes] = []
 
-    def add(self, piece: Piece) -> int:
+    def add(self, piece: RouterOutput) -> int:
         """Returns the bytes that it takes."""
         serialized = piece.SerializeToString()
         self._pieces.append(serialized)
@@ -46,12 +46,12 @@ class HeldChoice:
         self.prompt_logprobs.add(piece, serialized)
         return len(serialized)
 
-    def merged(self) -> Piece:
+    def merged(self) -> RouterOutput:
         """All of the choice but its logprobs, as one piece."""
-        whole = Piece()
+        whole = RouterOutput()
         texts = []
         thoughts = []
-        for piece in map(Piece.FromString, self._pieces):
+        for piece in map(RouterOutput.FromString, self._pieces):
             texts.append(piece.text)
             thoughts.append(piece.reasoning)
             piece.ClearField("logprobs")

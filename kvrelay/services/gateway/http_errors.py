@@ -20,7 +20,7 @@ _STATUSES = {
 }
 
 
-class Refusal(HTTPException):
+class HttpError(HTTPException):
     def __init__(
         self,
         status: int,
@@ -31,13 +31,13 @@ class Refusal(HTTPException):
         super().__init__(status, message, headers)
         self.code = code
 
-    def copy(self) -> "Refusal":
-        return Refusal(self.status_code, self.detail, self.code, self.headers)
+    def copy(self) -> "HttpError":
+        return HttpError(self.status_code, self.detail, self.code, self.headers)
 
 
-def overloaded(cause: str, headers: Mapping[str, str] | None = None) -> Refusal:
+def overloaded(cause: str, headers: Mapping[str, str] | None = None) -> HttpError:
     headers = {"retry-after": "1", **(headers or {})}
-    return Refusal(429, f"{cause} Try again shortly.", "rate_limit_exceeded", headers)
+    return HttpError(429, f"{cause} Try again shortly.", "rate_limit_exceeded", headers)
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
