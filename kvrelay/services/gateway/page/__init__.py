@@ -15,17 +15,28 @@ def response() -> HTMLResponse:
 
 @cache
 def _assemble() -> tuple[str, str]:
-    def read(name: str) -> str:
-        return (files(__name__) / name).read_text(encoding="utf-8")
+    """Returns the document with its style and script inlined, and its content security policy."""
+    style = _read("page.css")
+    script = _read("page.js")
+    document = _read("page.html").replace("/* page.css */", style).replace("/* page.js */", script)
+    directives = [
+        "default-src 'none'",
+        f"style-src {_hash_source(style)}",
+        f"script-src {_hash_source(script)}",
+        "connect-src 'self'",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
+    return document, "; ".join(directives)
 
-    def allowed(text: str) -> str:
-        return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
 
-    style, script = read("page.css"), read("page.js")
-    document = read("page.html").replace("/* page.css */", style).replace("/* page.js */", script)
-    policy = (
-        f"default-src 'none'; style-src {allowed(style)}; script-src {allowed(script)}; "
-        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
-        "frame-ancestors 'none'"
-    )
-    return document, policy
+def _read(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
+
+
+def _hash_source(inline_text: str) -> str:
+    """Returns the source expression by which a policy allows exactly this inline text."""
+    digest = sha256(inline_text.encode()).digest()
+    return f"'sha256-{b64encode(digest).decode()}'"

@@ -1,175 +1,219 @@
 // Whatever comes from the server or the model enters the document as a text node, never as markup.
-// URLs are relative, so that the page works behind a proxy's prefix.
-const POLL_MS = 1000;
-const PAGE_STATES = ["used", "cached", "quarantined", "free"];
+// URLs are relative to the page, so that it works behind a proxy's prefix.
+const POLL_INTERVAL_MS = 1000;
+const QUERY_TIMEOUT_MS = 10_000;
+const FOLLOW_DISTANCE_PX = 40; // A reader who is this near the chat's end follows new text.
+const KV_PAGE_STATES = ["used", "cached", "quarantined", "free"];
+const SIZE_UNITS = ["B", "kB", "MB", "GB", "TB"];
+const BASE_URL = location.origin + location.pathname.replace(/\/?$/, "/");
+
+let apiKey = "";
+let messages = [];
+let currentReply = null; // the AbortController of the reply that is coming in
+
+// Formatting
 
 const byId = (id) => document.getElementById(id);
-const base = location.pathname.replace(/\/?$/, "/");
-let key = "";
-let messages = [];
-let replying = null; // the AbortController of the reply that is coming in
 
-function element(className, ...children) {
-  const made = document.createElement("div");
-  made.className = className;
-  made.append(...children);
-  return made;
+function div(className, ...children) {
+  const element = document.createElement("div");
+  element.className = className;
+  element.append(...children);
+  return element;
 }
 
-const count = (number) => number.toLocaleString("en");
-const time = (s) => (s >= 1 ? `${s.toFixed(2)} s` : `${(s * 1e3).toFixed(s < 0.01 ? 1 : 0)} ms`);
+const formatCount = (count) => count.toLocaleString("en");
 
-function size(bytes) {
-  const unit = Math.min(4, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
-  return `${(bytes / 1000 ** unit).toFixed(unit ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][unit]}`;
+function formatTime(seconds) {
+  if (seconds >= 1) return `${seconds.toFixed(2)} s`;
+  const decimals = seconds < 0.01 ? 1 : 0;
+  return `${(seconds * 1000).toFixed(decimals)} ms`;
 }
 
-// A bar that is divided among `parts`, and its legend.
-function shares(parts) {
+function formatSize(bytes) {
+  const thousands = Math.floor(Math.log10(Math.max(bytes, 1)) / 3);
+  const unit = Math.min(thousands, SIZE_UNITS.length - 1);
+  const decimals = unit > 0 ? 1 : 0;
+  return `${(bytes / 1000 ** unit).toFixed(decimals)} ${SIZE_UNITS[unit]}`;
+}
+
+// Returns a bar that is divided among `parts`, and its legend. A part's name is also its CSS class.
+function stackedBar(parts) {
   const total = parts.reduce((sum, part) => sum + part.amount, 0);
   const segments = parts.filter((part) => part.amount > 0).map((part) => {
-    const segment = element(part.name);
+    const segment = div(part.name);
     segment.style.flexGrow = (100 * part.amount) / total;
     return segment;
   });
-  const labels = parts.map((part) => element(part.name, `${part.name} ${part.label}`));
-  return [element("bar", ...segments), element("legend", ...labels)];
+  const labels = parts.map((part) => div(part.name, `${part.name} ${part.label}`));
+  return [div("bar", ...segments), div("legend", ...labels)];
 }
 
-async function call(path, options = {}) {
+// Calling the gateway
+
+async function request(path, options) {
   const headers = { "content-type": "application/json" };
-  if (key) headers.authorization = `Bearer ${key}`;
-  const response = await fetch(location.origin + base + path, { ...options, headers });
+  if (apiKey) headers.authorization = `Bearer ${apiKey}`;
+  const response = await fetch(BASE_URL + path, { ...options, headers });
   if (response.ok) return response;
   if (response.status === 401) {
     byId("unlock").hidden = false;
-    throw new Error(key ? "That key is wrong." : "This server needs its API key.");
+    throw new Error(apiKey ? "That key is wrong." : "This server needs its API key.");
   }
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `The server answered with HTTP ${response.status}.`);
 }
 
-const query = async (path) => (await call(path, { signal: AbortSignal.timeout(10_000) })).json();
+async function getJson(path) {
+  const response = await request(path, { signal: AbortSignal.timeout(QUERY_TIMEOUT_MS) });
+  return response.json();
+}
+
+// Yields the chunks of a streamed chat completion.
+async function* readChunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) throw new Error("The reply was cut off.");
+    const events = (unfinished + value).split("\n\n");
+    unfinished = events.pop();
+    for (const event of events) {
+      if (event === "data: [DONE]") return;
+      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
+    }
+  }
+}
+
+function errorMessage(error) {
+  const isNetworkError = ["TypeError", "TimeoutError"].includes(error.name);
+  return isNetworkError ? "The gateway does not answer." : error.message;
+}
+
+// The workers
 
 function workerCard(worker) {
   const { blocks, transfer } = worker;
-  const card = element("worker", element("title", worker.id, element(worker.state, worker.state)));
-  if (worker.problem) card.append(element("error", worker.problem));
-  if (!blocks.total) return card; // it did not answer
-  const moved = worker.role === "prefill"
-    ? `${size(transfer.bytes_sent)} sent`
-    : `${size(transfer.bytes_received)} received`;
-  const facts = [`${worker.running} running`, `${worker.waiting} waiting`, moved, worker.kernels];
-  const pages = PAGE_STATES.map((name) => ({ name, amount: blocks[name], label: count(blocks[name]) }));
-  card.append(element("quiet", facts.join(" · ")), ...shares(pages));
+  const card = div("worker", div("title", worker.id, div(worker.state, worker.state)));
+  if (worker.problem) card.append(div("error", worker.problem));
+  const hasAnswered = blocks.total > 0;
+  if (!hasAnswered) return card;
+  const transferred = worker.role === "prefill"
+    ? `${formatSize(transfer.bytes_sent)} sent`
+    : `${formatSize(transfer.bytes_received)} received`;
+  const facts = [`${worker.running} running`, `${worker.waiting} waiting`, transferred, worker.kernels];
+  const pages = KV_PAGE_STATES.map((state) => ({
+    name: state,
+    amount: blocks[state],
+    label: formatCount(blocks[state]),
+  }));
+  card.append(div("quiet", facts.join(" · ")), ...stackedBar(pages));
   return card;
 }
 
-async function refresh() {
+async function refreshCluster() {
   let problem = "";
   try {
-    const { redis, requests, workers } = await query("cluster");
+    const { redis, requests, workers } = await getJson("cluster");
     byId("unlock").hidden = true;
     byId("summary").textContent = `${requests.open} open · ${requests.queued} queued · ` +
       `${requests.migrations} moved · Redis: ${redis}`;
     byId("workers").replaceChildren(...workers.map(workerCard));
     byId("workers").className = "";
-    if (workers.some((worker) => worker.role === "decode" && worker.state === "ready")) {
-      byId("model").textContent = (await query("v1/models")).data[0].id;
+    const canServe = workers.some((worker) => worker.role === "decode" && worker.state === "ready");
+    if (canServe) {
+      const models = await getJson("v1/models");
+      byId("model").textContent = models.data[0].id;
     } else {
       problem = "No decode worker is ready.";
     }
   } catch (error) {
-    problem = explain(error);
+    problem = errorMessage(error);
     byId("workers").className = "stale";
   }
+  // A screen reader announces an alert whenever it is written, so it is written only on a change.
   if (byId("problem").textContent !== problem) byId("problem").textContent = problem;
   byId("problem").hidden = !problem;
 }
 
-function explain(error) {
-  const network = ["TypeError", "TimeoutError"].includes(error.name);
-  return network ? "The gateway does not answer." : error.message;
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (let part; !(part = await reader.read()).done; ) {
-    const whole = (unread + part.value).split("\n\n");
-    unread = whole.pop();
-    for (const event of whole.filter((text) => text.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
-    }
-  }
-  throw new Error("The reply was cut off.");
-}
+// The chat
 
 function timeline(choice, usage) {
   const stages = choice.timeline.map((stage) => ({
     name: stage.name,
     amount: stage.duration_s,
-    label: time(stage.duration_s) + (stage.bytes ? ` (${size(stage.bytes)})` : ""),
+    label: formatTime(stage.duration_s) + (stage.bytes ? ` (${formatSize(stage.bytes)})` : ""),
   }));
-  const path = new Set(choice.timeline.map((stage) => stage.worker).filter(Boolean));
+  const workers = new Set(choice.timeline.map((stage) => stage.worker).filter(Boolean));
+  const cachedTokens = usage.prompt_tokens_details.cached_tokens;
+  const lengthNote = choice.finish_reason === "length" ? " (the context is full)" : "";
   const facts = [
-    `${count(usage.prompt_tokens)} tokens in (${count(usage.prompt_tokens_details.cached_tokens)} cached)`,
-    `${count(usage.completion_tokens)} out${choice.finish_reason === "length" ? " (the context is full)" : ""}`,
-    [...path].join(" → "),
+    `${formatCount(usage.prompt_tokens)} tokens in (${formatCount(cachedTokens)} cached)`,
+    `${formatCount(usage.completion_tokens)} out${lengthNote}`,
+    [...workers].join(" → "),
   ];
-  return element("timeline", ...shares(stages), element("quiet", facts.join(" · ")));
+  return div("timeline", ...stackedBar(stages), div("quiet", facts.join(" · ")));
+}
+
+// Appends to an element of the chat, and scrolls along unless the reader has scrolled up.
+function appendToChat(parent, child) {
+  const chat = byId("chat");
+  const isAtEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < FOLLOW_DISTANCE_PX;
+  parent.append(child);
+  if (isAtEnd) chat.scrollTop = chat.scrollHeight;
 }
 
 async function ask(question) {
   const chat = byId("chat");
-  const [reasoning, text] = [element("reasoning quiet"), element("text")];
-  const reply = element("reply", reasoning, text);
-  const turns = messages; // Clear starts another list
-  const asked = { role: "user", content: question };
-  const show = (parent, ...children) => {
-    const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
-    parent.append(...children);
-    if (atEnd) chat.scrollTop = chat.scrollHeight;
-  };
-  chat.append(element("question", question), reply);
+  const reasoning = div("reasoning quiet");
+  const text = div("text");
+  const reply = div("reply", reasoning, text);
+  const history = messages; // Clear starts another list, which this turn must not join.
+  const userMessage = { role: "user", content: question };
+  chat.append(div("question", question), reply);
   chat.scrollTop = chat.scrollHeight;
-  setReplying(new AbortController());
+  setCurrentReply(new AbortController());
   try {
-    const body = JSON.stringify({
-      messages: [...turns, asked],
-      stream: true,
-      stream_options: { include_usage: true },
-      return_timeline: true,
+    const response = await request("v1/chat/completions", {
+      method: "POST",
+      signal: currentReply.signal,
+      body: JSON.stringify({
+        messages: [...history, userMessage],
+        stream: true,
+        stream_options: { include_usage: true },
+        return_timeline: true,
+      }),
     });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: replying.signal });
-    let last;
-    for await (const event of events(response)) {
-      if (event.error) throw new Error(event.error.message);
-      for (last of event.choices) {
-        show(reasoning, last.delta.reasoning ?? "");
-        show(text, last.delta.content ?? "");
+    let lastChoice;
+    for await (const chunk of readChunks(response)) {
+      if (chunk.error) throw new Error(chunk.error.message);
+      for (const choice of chunk.choices) {
+        appendToChat(reasoning, choice.delta.reasoning ?? "");
+        appendToChat(text, choice.delta.content ?? "");
+        lastChoice = choice;
       }
-      if (event.usage) show(reply, timeline(last, event.usage));
+      if (chunk.usage) appendToChat(reply, timeline(lastChoice, chunk.usage));
     }
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    show(reply, stopped ? element("quiet", "Stopped.") : element("error", explain(error)));
+    const wasStopped = error.name === "AbortError";
+    appendToChat(reply, wasStopped ? div("quiet", "Stopped.") : div("error", errorMessage(error)));
   }
-  if (text.textContent) turns.push(asked, { role: "assistant", content: text.textContent });
-  setReplying(null);
+  if (text.textContent) history.push(userMessage, { role: "assistant", content: text.textContent });
+  setCurrentReply(null);
 }
 
-function setReplying(controller) {
-  replying = controller;
+function setCurrentReply(controller) {
+  currentReply = controller;
   byId("send").hidden = Boolean(controller);
   byId("stop").hidden = !controller;
 }
 
+// The controls
+
 byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   const question = byId("message").value.trim();
-  if (!question || replying) return;
+  if (!question || currentReply) return;
   byId("message").value = "";
   ask(question);
 });
@@ -178,19 +222,20 @@ byId("message").addEventListener("keydown", (event) => {
   event.preventDefault();
   byId("ask").requestSubmit();
 });
-byId("stop").addEventListener("click", () => replying?.abort());
+byId("stop").addEventListener("click", () => currentReply?.abort());
 byId("clear").addEventListener("click", () => {
-  replying?.abort();
+  currentReply?.abort();
   messages = [];
   byId("chat").replaceChildren();
 });
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = byId("key").value.trim().replace(/[^!-~]/g, "?"); // fetch would refuse the header
-  refresh();
+  // No key has other characters than printable ASCII, and fetch would refuse them in a header.
+  apiKey = byId("key").value.trim().replace(/[^!-~]/g, "?");
+  refreshCluster();
 });
 
-for (;;) {
-  if (!document.hidden) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+while (true) {
+  if (!document.hidden) await refreshCluster();
+  await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
 }
