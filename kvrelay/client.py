@@ -11,6 +11,8 @@ __all__ = ["Client"]
 
 
 class Client:
+    """A connection to a router. As a context manager, it closes the connection on exit."""
+
     def __init__(
         self,
         address: str = "127.0.0.1:50051",
@@ -18,14 +20,13 @@ class Client:
         api_key: str = "",
         tls: grpc.ChannelCredentials | None = None,
     ) -> None:
-        """`tls` is what grpc.ssl_channel_credentials() returns."""
-        options = [("grpc.max_receive_message_length", -1)]  # a prompt's logprobs can be large
-        self._channel = (
-            grpc.secure_channel(address, tls, options)
-            if tls
-            else grpc.insecure_channel(address, options)
-        )
-        self._key = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        """Opens a channel. `tls` is what grpc.ssl_channel_credentials() returns."""
+        options = [("grpc.max_receive_message_length", -1)]  # A prompt's logprobs can be large.
+        if tls:
+            self._channel = grpc.secure_channel(address, tls, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._stub = inference_pb2_grpc.InferenceStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -51,8 +52,9 @@ class Client:
     ) -> Generator[inference_pb2.GenerateResponse, None, None]:
         """Streams the reply to a text, to token ids, or to chat messages.
 
-        `sampling` takes the fields of SamplingParams, `chat` further ones of Chat, such as tools,
-        and `request` those of GenerateRequest. Closing the generator cancels the request.
+        Further keyword arguments are fields of SamplingParams. `chat` holds further fields of Chat,
+        such as its tools, and `request` holds further fields of GenerateRequest. Closing the
+        generator cancels the request.
         """
         if isinstance(sampling.get("stop"), str):
             sampling["stop"] = [sampling["stop"]]
@@ -66,16 +68,18 @@ class Client:
         message = inference_pb2.GenerateRequest(
             request_id=request_id, model=model, cache_salt=cache_salt, **fields
         )
-        call = self._stub.Generate(message, timeout=timeout_s, metadata=self._key)
+        call = self._stub.Generate(message, timeout=timeout_s, metadata=self._metadata)
         try:
             yield from call
         finally:
             call.cancel()
 
     def abort(self, request_id: str) -> bool:
-        """Returns whether the request was still running."""
+        """Ends a request, and returns whether it was still running."""
         request = inference_pb2.AbortRequest(request_id=request_id)
-        return self._stub.Abort(request, metadata=self._key).found
+        return self._stub.Abort(request, metadata=self._metadata).found
 
     def model_info(self) -> inference_pb2.ModelInfo:
-        return self._stub.GetModelInfo(inference_pb2.GetModelInfoRequest(), metadata=self._key)
+        """Returns the name, the context length and other facts of the served model."""
+        request = inference_pb2.GetModelInfoRequest()
+        return self._stub.GetModelInfo(request, metadata=self._metadata)

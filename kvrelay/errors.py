@@ -1,4 +1,6 @@
-"""Internal. Failures whose message is written for the user, and is shown without a traceback."""
+"""Failures whose message is written for the user, and is shown without a traceback."""
+
+_MAX_SHOWN_FAULTS = 7
 
 
 class StartError(Exception):
@@ -6,15 +8,19 @@ class StartError(Exception):
 
 
 class CheckpointError(StartError):
-    """A model's weights cannot be loaded. The message has the first few of `problems`."""
+    """A model's weights cannot be loaded.
 
-    SHOWN = 7
+    The message lists the first few faults. `problems` has the same lines with every fault.
+    """
 
     def __init__(self, heading: str, faults: list[str], fix: str) -> None:
-        more = len(faults) - self.SHOWN
-        shown = faults[: self.SHOWN] + [f"and {more} more, which `kvrelay plan` lists"] * (more > 0)
-        super().__init__("\n".join([heading, *(f"  {fault}" for fault in shown), fix]))
-        self.problems = [heading, *(f"  {fault}" for fault in faults), fix]
+        fault_lines = [f"  {fault}" for fault in faults]
+        shown_lines = fault_lines[:_MAX_SHOWN_FAULTS]
+        hidden_count = len(fault_lines) - len(shown_lines)
+        if hidden_count:
+            shown_lines.append(f"  and {hidden_count} more, which `kvrelay plan` lists")
+        super().__init__("\n".join([heading, *shown_lines, fix]))
+        self.problems = [heading, *fault_lines, fix]
 
 
 class RequestError(Exception):
@@ -22,7 +28,8 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.code = param, code  # as in OpenAI's errors
+        self.param = param  # the field that is at fault
+        self.code = code  # a name for programs to match, such as "context_length_exceeded"
 
 
 class UnknownModelError(RequestError):
@@ -34,11 +41,11 @@ class DuplicateRequestError(RequestError):
 
 
 class UnavailableError(Exception):
-    """A sound request cannot be served now, and may succeed if it is sent again."""
+    """A valid request cannot be served now, and may succeed if it is sent again."""
 
 
 class OverloadedError(Exception):
-    """There is no room for a sound request now. It should be sent again after a pause."""
+    """There is no room for a valid request now. It should be sent again after a pause."""
 
     retry_after_s = 1
 
