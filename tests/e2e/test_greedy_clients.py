@@ -37,8 +37,12 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 MANY_LOGPROBS = HELLO | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 390}
-VALUES = yaml.safe_load((Path(__file__).parents[2] / "deploy/helm/kvrelay/values.yaml").read_text())
-REQUESTED_MIB = int(VALUES["gateway"]["resources"]["requests"]["memory"].removesuffix("Mi"))
+CHART_VALUES = Path(__file__).parents[2] / "deploy/helm/kvrelay/values.yaml"
+
+
+def memory_that_the_chart_requests_mib():
+    resources = yaml.safe_load(CHART_VALUES.read_text())["gateway"]["resources"]
+    return int(resources["requests"]["memory"].removesuffix("Mi"))
 
 
 @pytest.fixture(scope="module")
@@ -51,20 +55,20 @@ def shared_gateway():
 @pytest.fixture
 def gateway(shared_gateway):
     yield shared_gateway
-    assert peak_mib(shared_gateway.pid) < REQUESTED_MIB
+    assert peak_mib(shared_gateway.pid) < memory_that_the_chart_requests_mib()
     assert "Traceback" not in shared_gateway.process.output
 
 
 @pytest.fixture(scope="module", autouse=True)
-def dawdlers():
-    """They connect before the first test, so that their deadlines pass while the others run."""
+def stalled_clients():
+    """These connect before the first test, so their deadlines pass while the other tests run."""
     with InstantGateway() as gateway, ExitStack() as stack:
         beginnings = [b"", b"POST /v1/completions HTTP/1.1\r\nhost", head(COMPLETIONS, 99) + b"{"]
         yield [stack.enter_context(connect(gateway.url, sent)) for sent in beginnings]
 
 
 def assert_serves(url):
-    """On new connections."""
+    """Checks that new connections are served."""
     requests = [get("/health"), post(COMPLETIONS, {"prompt": "a"})]
     assert [answer.status for answer in all_at_once(url, requests)] == [200, 200]
 
@@ -81,7 +85,12 @@ def has_answer(client):
     return bool(poll.poll(0))
 
 
-def test_unfinished_bodies_are_capped_and_give_way(gateway):
+def peek_status(client):
+    """Waits for a response, and returns its status without reading any of it."""
+    return int(client.recv(len("HTTP/1.1 200"), socket.MSG_PEEK).split()[1])
+
+
+def test_unfinished_bodies_are_capped_and_evicted(gateway):
     size = 16 << 20
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         unfinished = [head(COMPLETIONS, size) + b" " * (size - 1)] * 60
@@ -142,12 +151,16 @@ def test_headers_and_pipelines_are_bounded(gateway):
 
 
 def test_large_replies_are_right_and_several_at_once_are_bounded(gateway):
-    with ThreadPoolExecutor() as pool:
+    with ExitStack() as stack:
         calls = gateway.router.calls
-        greedy = pool.submit(all_at_once, gateway.url, [post(CHAT, MANY_LOGPROBS)] * 4)
+        request = post(CHAT, MANY_LOGPROBS)
+        clients = [stack.enter_context(connect(gateway.url, request)) for _ in range(4)]
         eventually(lambda: gateway.router.calls >= calls + 4)
         assert_serves(gateway.url)
-        answers = greedy.result()
+        served = [client for client in clients if peek_status(client) == 200]
+        refused = [client for client in clients if client not in served]
+        # Each reply takes seconds to read. The others stay in the gateway's memory meanwhile.
+        answers = [read_answer(client) for client in served[-1:] + refused]
     assert_served_or_told_to_wait(answers)
     reply = json.loads(next(answer.body for answer in answers if answer.status == 200))
     assert (reply["model"], reply["usage"]["completion_tokens"]) == ("instant", 128 * 390)
@@ -176,7 +189,9 @@ def test_a_long_prompts_logprobs_are_right(gateway, stream):
     assert [len(top or ()) for top in logprobs["top_logprobs"]] == [0] + [5] * 5001
     for token, offset in zip(logprobs["tokens"], logprobs["text_offset"], strict=True):
         assert choice["text"].startswith(token, offset)
-    assert [x and int(next(iter(x))) for x in choice["prompt_logprobs"]] == [None, *prompt[1:]]
+    first, *later = choice["prompt_logprobs"]
+    assert first is None
+    assert [int(next(iter(by_token_id))) for by_token_id in later] == prompt[1:]
 
 
 def test_large_tokenizations_are_right_and_bounded(gateway):
@@ -192,7 +207,7 @@ def test_large_tokenizations_are_right_and_bounded(gateway):
     assert response.json() == {"prompt": text[:300_000]}
 
 
-def test_a_reply_that_can_never_fit_is_refused_and_an_unread_one_gives_way():
+def test_a_reply_that_can_never_fit_is_refused_and_an_unread_one_is_evicted():
     nearly_all = post(CHAT, MANY_LOGPROBS | {"n": 40})
     with InstantGateway("--reply-buffer-mib=10") as gateway:
         response = gateway.http.post(CHAT, json=MANY_LOGPROBS)
@@ -206,7 +221,7 @@ def test_a_reply_that_can_never_fit_is_refused_and_an_unread_one_gives_way():
         assert "went unread" in gateway.process.output
 
 
-def test_with_few_files_idle_sockets_give_way_and_excess_requests_are_told_to_wait():
+def test_with_few_files_idle_sockets_are_closed_and_excess_requests_are_told_to_wait():
     with InstantGateway(command=with_file_limits(200, 200, KVRELAY)) as gateway:
         for beginning in (b"", b"GET /hea", head(COMPLETIONS, 99), get("/health")):
             with ExitStack() as stack:
@@ -227,10 +242,11 @@ def test_with_few_files_idle_sockets_give_way_and_excess_requests_are_told_to_wa
         assert "Traceback" not in gateway.process.output
 
 
-def test_with_few_files_unfinished_tls_handshakes_give_way(tmp_path):
+def test_with_few_files_unfinished_tls_handshakes_are_closed(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
-    authority.configure_trust(context := ssl.create_default_context())
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
     few_files = with_file_limits(200, 200, KVRELAY)
     with (
         InstantGateway("--ssl-certfile", tmp_path / "pem", command=few_files) as gateway,
@@ -258,7 +274,7 @@ def test_a_router_that_is_out_of_files_says_so_and_closes_idle_sockets():
         assert answer.status == answer.SERVING
 
 
-def test_headers_and_bodies_have_deadlines(dawdlers):
-    for client in dawdlers:
+def test_headers_and_bodies_have_deadlines(stalled_clients):
+    for client in stalled_clients:
         assert read_answer(client).status == 408
         assert client.recv(1) == b""

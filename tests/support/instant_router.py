@@ -1,5 +1,7 @@
 """A router with no model, which makes replies of any size at once, behind a real gateway."""
 
+import queue
+import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -7,62 +9,103 @@ from contextlib import ExitStack
 import grpc
 import httpx
 
-from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
+from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2, inference_pb2_grpc
+from kvrelay.services.runtime.streams import FEED_KEY
 from support.processes import KVRELAY, Process
 
-_MESSAGE_TOKENS = 256  # as in the real router
+_OUTPUT_TOKENS = 256  # the most that the real router puts in one message
 
 
 def spelling(token_id):
     return f" t{token_id}é"
 
 
-def _entry(token_id, alternatives):
-    def logprob(token_id, rank):
-        spelled = spelling(token_id).encode()
-        return {"token_id": token_id, "token_bytes": spelled, "logprob": -rank / 4, "rank": rank}
-
-    top = [logprob(token_id + rank, rank + 1) for rank in range(alternatives)]
-    return inference_pb2.TokenLogprobs(sampled=logprob(token_id, 1), top=top)
+def _logprob(token_id, rank):
+    token_bytes = spelling(token_id).encode()
+    return {"token_id": token_id, "token_bytes": token_bytes, "logprob": -rank / 4, "rank": rank}
 
 
-class InstantRouter(inference_pb2_grpc.InferenceServicer):
-    """A reply's token ids are 0, 1, ... 255, 0, 1, ... A text has one token a character."""
+def _token_logprobs(token_id, top_count):
+    top = [_logprob(token_id + offset, rank=offset + 1) for offset in range(top_count)]
+    return inference_pb2.TokenLogprobs(sampled=_logprob(token_id, rank=1), top=top)
+
+
+def _outputs(request):
+    """Yields the reply in large outputs, the same for each choice."""
+    sampling = request.sampling
+    prompt = request.prompts.prompts[0].token_ids.ids if request.prompts.prompts else []
+    logprobs = []
+    if sampling.HasField("logprobs"):
+        logprobs = [_token_logprobs(token, sampling.logprobs) for token in range(_OUTPUT_TOKENS)]
+    for start in range(0, sampling.max_tokens, _OUTPUT_TOKENS):
+        count = min(_OUTPUT_TOKENS, sampling.max_tokens - start)
+        output = inference_pb2.GenerateResponse(
+            text="".join(map(spelling, range(count))),
+            token_ids=range(count),
+            logprobs=logprobs[:count],
+            usage={"prompt_tokens": len(prompt), "completion_tokens": start + count},
+        )
+        if start == 0:
+            _add_first_fields(request, prompt, output)
+        if start + count == sampling.max_tokens:
+            output.finish_reason = inference_pb2.FINISH_REASON_LENGTH
+        for index in range(sampling.n or 1):
+            output.index = index
+            yield output
+
+
+def _add_first_fields(request, prompt, output):
+    output.model = "instant"
+    if request.sampling.HasField("prompt_logprobs"):
+        top_count = request.sampling.prompt_logprobs
+        by_token = {token: _token_logprobs(token, top_count) for token in set(prompt)}
+        output.prompt_logprobs.extend(by_token[token] for token in prompt)
+    if request.echo:
+        output.prompt_text = "".join(map(spelling, prompt))
+
+
+class InstantRouter(inference_pb2_grpc.InferenceServicer, feed_pb2_grpc.FeedServicer):
+    """A reply's token ids are 0, 1, ... 255, 0, 1, ... A text has one token for each character.
+
+    Three model names are special. "slow" waits for `answering`, "overloaded" is refused, and
+    "failing" fails after its first output.
+    """
 
     def __init__(self):
         self.answering = threading.Event()
         self.answering.set()
         self.calls = 0
+        self.last_authorization = None
+        self._feeds = {}
+
+    def Follow(self, credits, context):
+        name = secrets.token_hex(8)
+        batches = queue.SimpleQueue()
+        self._feeds[name] = batches
+        context.add_callback(lambda: batches.put(None))
+        yield feed_pb2.Batch(name=name)
+        yield from iter(batches.get, None)
 
     def Generate(self, request, context):
         self.calls += 1
-        sampling = request.sampling
-        prompt = request.prompts.prompts[0].token_ids.ids if request.prompts.prompts else []
+        metadata = dict(context.invocation_metadata())
+        self.last_authorization = metadata.get("authorization")
         if request.model == "slow":
             self.answering.wait()
-        entries = []
-        if sampling.HasField("logprobs"):
-            entries = [_entry(id_, sampling.logprobs) for id_ in range(_MESSAGE_TOKENS)]
-        for start in range(0, sampling.max_tokens, _MESSAGE_TOKENS):
-            ids = range(min(_MESSAGE_TOKENS, sampling.max_tokens - start))
-            piece = inference_pb2.GenerateResponse(
-                text="".join(map(spelling, ids)),
-                token_ids=ids,
-                logprobs=entries[: len(ids)],
-                usage={"prompt_tokens": len(prompt), "completion_tokens": start + len(ids)},
-            )
-            if start == 0:
-                piece.model = "instant"
-                if sampling.HasField("prompt_logprobs"):
-                    by_id = {id_: _entry(id_, sampling.prompt_logprobs) for id_ in set(prompt)}
-                    piece.prompt_logprobs.extend(by_id[id_] for id_ in prompt)
-                if request.echo:
-                    piece.prompt_text = "".join(map(spelling, prompt))
-            if start + len(ids) == sampling.max_tokens:
-                piece.finish_reason = inference_pb2.FINISH_REASON_LENGTH
-            for index in range(sampling.n):
-                piece.index = index
-                yield piece
+        if request.model == "overloaded":
+            context.set_trailing_metadata([("retry-after", "1")])
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
+        for output in _outputs(request):
+            yield output
+            if FEED_KEY in metadata:
+                self._point_back_to_call(metadata[FEED_KEY])
+            if request.model == "failing":
+                context.abort(grpc.StatusCode.UNAVAILABLE, "The worker was lost.")
+
+    def _point_back_to_call(self, feed_header):
+        """Says that what follows comes on the call, as the real router does for a large output."""
+        name, stream_id = feed_header.split()
+        self._feeds[name].put(feed_pb2.Batch(entries=[{"stream_id": int(stream_id)}]))
 
     def Tokenize(self, request, context):
         return inference_pb2.TokenizeResponse(
@@ -76,12 +119,15 @@ class InstantRouter(inference_pb2_grpc.InferenceServicer):
 
 
 class InstantGateway(ExitStack):
+    """A gateway process in front of an InstantRouter that runs in this process."""
+
     def __init__(self, *flags, command=KVRELAY):
         super().__init__()
         self.router = InstantRouter()
         options = [("grpc.max_receive_message_length", -1)]
         server = grpc.server(ThreadPoolExecutor(256), options=options)
         inference_pb2_grpc.add_InferenceServicer_to_server(self.router, server)
+        feed_pb2_grpc.add_FeedServicer_to_server(self.router, server)
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         server.start()
         self.callback(server.stop, None)

@@ -27,6 +27,7 @@ OPENAI = [
 
 
 def translate(*parts):
+    """Returns the sampling parameters of a chat with the fields of all `parts`."""
     body = {"messages": [{"role": "user", "content": "Hi"}]}
     for part in parts:
         for name, value in part.items():
@@ -35,12 +36,12 @@ def translate(*parts):
 
 
 def test_every_pair_is_refused_unless_both_ask_for_any_object():
-    for one in VLLM + OPENAI:
-        assert translate(one).structured_output.WhichOneof("kind")
+    for constraint in VLLM + OPENAI:
+        assert translate(constraint).structured_output.WhichOneof("kind")
     for pair in combinations(VLLM + OPENAI, 2):
         if pair == (VLLM[0], OPENAI[0]):
             assert translate(*pair).structured_output.json_object
-        elif pair != tuple(OPENAI):  # which are one field
+        elif pair != tuple(OPENAI):  # These two are values of one field.
             with pytest.raises(
                 RequestError, match=r"one kind of structured output, not for .+ and"
             ):
@@ -63,7 +64,7 @@ def test_a_forced_call_goes_only_with_a_format_for_the_text(choice):
         assert not translate(forced, text_format).HasField("structured_output")
 
 
-def test_blanks_are_set_once():
+def test_the_whitespace_pattern_may_be_set_in_only_one_way():
     settings = [
         {"structured_outputs": {"whitespace_pattern": " ?"}},
         {"structured_outputs": {"disable_any_whitespace": True}},
@@ -72,5 +73,5 @@ def test_blanks_are_set_once():
     for pair in combinations(settings, 2):
         with pytest.raises(RequestError, match="only one of whitespace_pattern"):
             translate(OPENAI[0], *pair)
-    output = translate(OPENAI[0], {"structured_outputs": {"whitespace_pattern": ""}})
-    assert output.structured_output.HasField("whitespace_pattern")
+    sampling = translate(OPENAI[0], {"structured_outputs": {"whitespace_pattern": ""}})
+    assert sampling.structured_output.HasField("whitespace_pattern")

@@ -3,73 +3,85 @@
 import asyncio
 import gc
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import grpc
 import pytest
 
-from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
+from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2_grpc
+from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from kvrelay.services.gateway.feed import GenerateCalls
 from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.runtime.streams import FEED_WINDOW
 
-PIECES = 3 * FEED_WINDOW
+OUTPUT_COUNT = 3 * FEED_WINDOW
 
 
-class Counting(inference_pb2_grpc.InferenceServicer):
-    """Every hundredth piece is large. The request "fails" ends in an error."""
+class CountingRouter(inference_pb2_grpc.InferenceServicer):
+    """Numbers its outputs. Every hundredth is large, and the request "fails" ends in an error."""
 
     def __init__(self):
-        self.feeds, self.sent, self.fed = FeedService(), Counter(), set()
+        self.feeds = FeedService()
+        self.sent_counts = Counter()
+        self.on_feed = set()
 
     async def Generate(self, request, context):
         with self.feeds.sender(context) as send:
             if send != context.write:
-                self.fed.add(request.request_id)
-            for n in range(PIECES):
-                text = "x" * (1 if n % 100 else 10_000)
-                await send(inference_pb2.GenerateResponse(index=n, text=text))
-                self.sent[request.request_id] += 1
+                self.on_feed.add(request.request_id)
+            for index in range(OUTPUT_COUNT):
+                is_large = index % 100 == 0
+                await send(GenerateResponse(index=index, text="x" * 10_000 if is_large else "x"))
+                self.sent_counts[request.request_id] += 1
         if request.request_id == "fails":
             await context.abort(grpc.StatusCode.INTERNAL, "at the end")
 
 
-async def scenario():
-    server, router = grpc.aio.server(), Counting()
+@asynccontextmanager
+async def serving(router, *, with_feed=True, interceptors=None):
+    """Yields a server for the router, and a gateway's calls to it."""
+    server = grpc.aio.server()
     inference_pb2_grpc.add_InferenceServicer_to_server(router, server)
-    feed_pb2_grpc.add_FeedServicer_to_server(router.feeds, server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    if with_feed:
+        feed_pb2_grpc.add_FeedServicer_to_server(router.feeds, server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        streams, received = GenerateCalls(channel), {}
+    async with (
+        asyncio.timeout(60),
+        grpc.aio.insecure_channel(address, interceptors=interceptors) as channel,
+    ):
+        yield server, GenerateCalls(channel)
+        await server.stop(grace=None)
 
-        def start(name):
-            return streams.generate(inference_pb2.GenerateRequest(request_id=name), ())
 
-        async def read(name):
-            received[name] = []
-            async for piece in start(name):
-                received[name].append(piece.index)
-
-        await anext(stalled := start("stalled"))
-        with pytest.raises(grpc.aio.AioRpcError, match="at the end"):
-            await read("fails")
-        await asyncio.gather(*map(read, "abc"))
-        assert router.fed >= {"stalled", "fails", *"abc"}
-        assert all(indices == list(range(PIECES)) for indices in received.values())
-        assert router.sent["stalled"] == 1 + FEED_WINDOW
-        assert [piece.index async for piece in stalled] == list(range(1, PIECES))
-        await server.stop(grace=600)  # which an open feed would hold up
+async def read_indices(calls, request_id=""):
+    return [output.index async for output in calls.generate(GenerateRequest(request_id=request_id))]
 
 
 def test_streams_keep_their_order_and_errors_and_a_stalled_one_holds_up_only_itself():
-    asyncio.run(asyncio.wait_for(scenario(), 60))
+    async def check():
+        router = CountingRouter()
+        async with serving(router) as (server, calls):
+            stalled = calls.generate(GenerateRequest(request_id="stalled"))
+            await anext(stalled)
+
+            before_error = []
+            with pytest.raises(grpc.aio.AioRpcError, match="at the end"):
+                async for output in calls.generate(GenerateRequest(request_id="fails")):
+                    before_error.append(output.index)
+            others = await asyncio.gather(*(read_indices(calls, name) for name in "abc"))
+
+            assert router.on_feed == {"stalled", "fails", "a", "b", "c"}
+            assert [before_error, *others] == [list(range(OUTPUT_COUNT))] * 4
+            assert router.sent_counts["stalled"] == 1 + FEED_WINDOW
+            assert [output.index async for output in stalled] == list(range(1, OUTPUT_COUNT))
+            await server.stop(grace=600)  # A feed that was left open would hold this up.
+
+    asyncio.run(check())
 
 
-def test_a_router_without_a_feed_still_streams_and_one_that_is_gone_is_not_waited_for_twice():
-    async def read(streams):
-        return [p.index async for p in streams.generate(inference_pb2.GenerateRequest(), ())]
-
-    class Calls(grpc.aio.UnaryStreamClientInterceptor):
+def test_a_router_that_is_gone_is_not_waited_for_twice():
+    class CallCounter(grpc.aio.UnaryStreamClientInterceptor):
         count = 0
 
         async def intercept_unary_stream(self, continuation, details, request):
@@ -77,42 +89,41 @@ def test_a_router_without_a_feed_still_streams_and_one_that_is_gone_is_not_waite
             return await continuation(details, request)
 
     async def check():
-        server, calls = grpc.aio.server(), Calls()
-        inference_pb2_grpc.add_InferenceServicer_to_server(Counting(), server)
-        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        await server.start()
-        async with grpc.aio.insecure_channel(address, interceptors=[calls]) as channel:
-            streams = GenerateCalls(channel)
-            assert await read(streams) == list(range(PIECES))
-            await server.stop(grace=None)
+        generate_calls = CallCounter()
+        async with serving(CountingRouter(), interceptors=[generate_calls]) as (server, calls):
+            assert await read_indices(calls) == list(range(OUTPUT_COUNT))
+            await server.stop(grace=600)
             with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
-                await read(streams)
-            assert calls.count == 1
+                await read_indices(calls)
+            assert generate_calls.count == 1
 
-    asyncio.run(asyncio.wait_for(check(), 60))
+    asyncio.run(check())
+
+
+def test_a_router_without_a_feed_still_streams():
+    async def check():
+        async with serving(CountingRouter(), with_feed=False) as (_, calls):
+            assert await read_indices(calls) == list(range(OUTPUT_COUNT))
+
+    asyncio.run(check())
 
 
 def test_a_closed_stream_frees_its_call_without_the_garbage_collector():
-    def calls():
+    def live_calls():
         return sum(type(item).__name__ == "UnaryStreamCall" for item in gc.get_objects())
 
     async def check():
-        server = grpc.aio.server()
-        inference_pb2_grpc.add_InferenceServicer_to_server(Counting(), server)
-        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        await server.start()
-        async with grpc.aio.insecure_channel(address) as channel:
-            streams = GenerateCalls(channel)
-            before = calls()
+        async with serving(CountingRouter()) as (server, calls):
+            before = live_calls()
             for _ in range(50):
-                pieces = streams.generate(inference_pb2.GenerateRequest(few_messages=True), ())
-                await anext(pieces)
-                await pieces.aclose()
+                outputs = calls.generate(GenerateRequest(few_messages=True))
+                await anext(outputs)
+                await outputs.aclose()
             await server.stop(grace=None)
-            assert calls() - before < 10  # The last few may still be winding down.
+            assert live_calls() - before < 10  # The last few may still be winding down.
 
     gc.disable()
     try:
-        asyncio.run(asyncio.wait_for(check(), 60))
+        asyncio.run(check())
     finally:
         gc.enable()

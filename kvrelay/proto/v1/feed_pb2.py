@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.proto.v1 import inference_pb2 as kvrelay_dot_proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/v1/feed.proto\x12\x13kvrelay.internal.v1\x1a kvrelay/proto/v1/inference.proto\"B\n\x05\x42\x61tch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1a.kvrelay.internal.v1.Entry\"D\n\x05\x45ntry\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12+\n\x05piece\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\"(\n\x05Taken\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\r2L\n\x04\x46\x65\x65\x64\x12\x44\n\x06\x46ollow\x12\x1a.kvrelay.internal.v1.Taken\x1a\x1a.kvrelay.internal.v1.Batch(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/v1/feed.proto\x12\x13kvrelay.internal.v1\x1a kvrelay/proto/v1/inference.proto\"B\n\x05\x42\x61tch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1a.kvrelay.internal.v1.Entry\"H\n\x05\x45ntry\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12,\n\x06output\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\",\n\x06\x43redit\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\r2M\n\x04\x46\x65\x65\x64\x12\x45\n\x06\x46ollow\x12\x1b.kvrelay.internal.v1.Credit\x1a\x1a.kvrelay.internal.v1.Batch(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,9 +35,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCH']._serialized_start=86
   _globals['_BATCH']._serialized_end=152
   _globals['_ENTRY']._serialized_start=154
-  _globals['_ENTRY']._serialized_end=222
-  _globals['_TAKEN']._serialized_start=224
-  _globals['_TAKEN']._serialized_end=264
-  _globals['_FEED']._serialized_start=266
-  _globals['_FEED']._serialized_end=342
+  _globals['_ENTRY']._serialized_end=226
+  _globals['_CREDIT']._serialized_start=228
+  _globals['_CREDIT']._serialized_end=272
+  _globals['_FEED']._serialized_start=274
+  _globals['_FEED']._serialized_end=351
 # @@protoc_insertion_point(module_scope)

@@ -36,7 +36,7 @@ class FeedStub:
         """
         self.Follow = channel.stream_stream(
                 '/kvrelay.internal.v1.Feed/Follow',
-                request_serializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Taken.SerializeToString,
+                request_serializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Credit.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Batch.FromString,
                 _registered_method=True)
 
@@ -45,8 +45,8 @@ class FeedServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Follow(self, request_iterator, context):
-        """The first Batch names the feed. A Generate call joins it with the metadata
-        "kvrelay-feed: NAME NUMBER", and then has only its first and its large pieces on the call.
+        """The first Batch names the feed. A Generate call joins the feed with the metadata
+        "kvrelay-feed: NAME STREAM_ID", where the gateway chooses the id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,7 +57,7 @@ def add_FeedServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Follow': grpc.stream_stream_rpc_method_handler(
                     servicer.Follow,
-                    request_deserializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Taken.FromString,
+                    request_deserializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Credit.FromString,
                     response_serializer=kvrelay_dot_proto_dot_v1_dot_feed__pb2.Batch.SerializeToString,
             ),
     }
@@ -86,7 +86,7 @@ class Feed:
             request_iterator,
             target,
             '/kvrelay.internal.v1.Feed/Follow',
-            kvrelay_dot_proto_dot_v1_dot_feed__pb2.Taken.SerializeToString,
+            kvrelay_dot_proto_dot_v1_dot_feed__pb2.Credit.SerializeToString,
             kvrelay_dot_proto_dot_v1_dot_feed__pb2.Batch.FromString,
             options,
             channel_credentials,

@@ -1,43 +1,85 @@
-"""What every request passes first: it gets an id, and must have a known origin and the key."""
+"""The middleware that gives each request an id, and checks its origin and its API key."""
 
 import re
 import secrets
+from typing import NamedTuple
 
+from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.services.gateway.http_errors import HttpError, error_response
-from kvrelay.services.gateway.origins import OriginCheck
+from kvrelay.services.gateway import apis
+from kvrelay.services.gateway.http_errors import HttpError
+from kvrelay.services.gateway.origins import Headers, OriginCheck
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.security import policy
 
-PROBES = ("/health", "/ready", "/ping")
-_OPEN = (*PROBES, "/", "")  # the page holds no data, and asks for the key itself
-_USABLE_ID = re.compile(rb"[!-~]{1,256}")
+PROBE_PATHS = ("/health", "/ready", "/ping")
+_PAGE_PATHS = ("/", "")  # The page holds no data, and asks its user for the key.
+_VALID_REQUEST_ID = re.compile(rb"[!-~]{1,256}")
+_SCOPE_KEY = "kvrelay.request_id"
+
+
+class RequestId(NamedTuple):
+    """The value of the response's X-Request-Id header."""
+
+    text: str
+    is_from_client: bool
+
+
+def request_id_of(scope: Scope) -> RequestId:
+    request_id: RequestId = scope[_SCOPE_KEY]
+    return request_id
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, origins: OriginCheck) -> None:
+    def __init__(self, app: FastAPI, origins: OriginCheck) -> None:
         self._app = app
         self._origins = origins
+        # A proxy may or may not remove its prefix, and the application serves both forms.
+        self._paths_without_key = {
+            prefix + path for prefix in ("", app.root_path) for path in PROBE_PATHS + _PAGE_PATHS
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
         headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"")
-        request_id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(16).encode()
-        scope["request_id"], scope["request_id_given"] = request_id.decode(), request_id == given
+        request_id = _choose_request_id(headers)
+        scope[_SCOPE_KEY] = request_id
+        id_header = (b"x-request-id", request_id.text.encode())
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                message["headers"] = [*message["headers"], id_header]
             await send(message)
 
-        app = self._app
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        key = policy().key_in(headers.get(b"authorization", b""))
+        key = _accepted_key(path, headers)
         client_key.set(key)
-        if refusal := self._origins.refusal(headers):
-            app = error_response(refusal)
-        elif policy().accepted and not key and path not in _OPEN:
-            challenge = {"www-authenticate": "Bearer"}
-            app = error_response(HttpError(401, policy().refusal, "invalid_api_key", challenge))
-        await app(scope, receive, send_with_id)
+        refusal = self._origins.refusal(headers) or self._key_refusal(path, key)
+        respond: ASGIApp = apis.error_response(path, refusal) if refusal else self._app
+        await respond(scope, receive, send_with_id)
+
+    def _key_refusal(self, path: str, key: str) -> HttpError | None:
+        needs_key = bool(policy().accepted) and path not in self._paths_without_key
+        if key or not needs_key:
+            return None
+        challenge = {"www-authenticate": "Bearer"}
+        return HttpError(401, policy().refusal, code="invalid_api_key", headers=challenge)
+
+
+def _choose_request_id(headers: Headers) -> RequestId:
+    given = headers.get(b"x-request-id", b"")
+    if _VALID_REQUEST_ID.fullmatch(given):
+        return RequestId(given.decode(), is_from_client=True)
+    return RequestId(secrets.token_hex(16), is_from_client=False)
+
+
+def _accepted_key(path: str, headers: Headers) -> str:
+    """Returns the server's API key that the request carries, or "" if it carries none."""
+    if not policy().accepted:
+        return ""
+    if key := policy().key_in(headers.get(b"authorization", b"")):
+        return key
+    key_header = apis.protocol_at(path).key_header
+    if key_header is None:
+        return ""
+    return policy().key_in(b"Bearer " + headers.get(key_header.encode(), b""))

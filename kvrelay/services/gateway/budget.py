@@ -1,15 +1,17 @@
 """Shares a fixed amount of memory among requests.
 
-Memory is counted as it fills, since what a request might come to need says little. When it runs
-out, the request that is most to blame loses its share, so greedy ones never lock small ones out.
+Memory is counted as it fills, because the most that a request could need is a poor estimate. When
+it runs out, a stalled request or else the largest is evicted, so greedy requests never lock small
+ones out.
 """
 
 import ctypes
 from collections.abc import Callable
 from enum import IntEnum
 
-SMALL_BYTES = 16 << 10
-_SMALL_CLAIMS_OVERDRAFT = 1.25  # room that large claims cannot fill, even protected ones
+SMALL_BYTES = 16 << 10  # A request or a reply of up to this size counts as small.
+# Small claims may overdraw the budget by this factor, so large ones can never take all the room.
+_SMALL_CLAIMS_OVERDRAFT = 1.25
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -24,11 +26,11 @@ def return_freed_memory() -> None:
 
 
 class ClaimState(IntEnum):
-    """Claims are evicted from the highest down, and the largest first among equals."""
+    """Claims are evicted from the highest state down, and the largest first among equals."""
 
-    PROTECTED = 0  # the gateway is about to be done with it
+    PROTECTED = 0  # The gateway will soon be done with it, so it is never evicted.
     ACTIVE = 1
-    STALLED = 2  # its client keeps the gateway waiting
+    STALLED = 2  # Its client keeps the gateway waiting.
 
 
 class MemoryBudget:
@@ -44,12 +46,12 @@ class Claim:
     def __init__(self, budget: MemoryBudget) -> None:
         self.size_bytes = 0
         self.state = ClaimState.ACTIVE
-        # Must free the memory. It is called when another claim's growth evicts this one.
+        # This is called when another claim's growth evicts this one, and must free the memory.
         self.on_eviction: Callable[[], object] | None = None
         self._budget = budget
 
     def grow(self, more_bytes: int) -> bool:
-        """Returns False, and releases the claim, if it is this one that must go."""
+        """Evicts other claims as needed. If this one must go, releases it and returns False."""
         budget = self._budget
         budget.claims.add(self)
         budget.used_bytes += more_bytes

@@ -1,4 +1,7 @@
-"""Receives many streams' pieces from a router together. proto/v1/feed.proto has the protocol."""
+"""Makes Generate calls, and receives the outputs of all streamed ones through one feed.
+
+proto/v1/feed.proto describes the feed, and router/grpc/feed.py is its other end.
+"""
 
 import asyncio
 import contextvars
@@ -11,140 +14,184 @@ import grpc
 
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
-from kvrelay.services.gateway.apis.openai.responses import RouterOutput
+from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, Outbox
 
 Metadata = Sequence[tuple[str, str]]
-Entries = asyncio.Queue[feed_pb2.Entry | None]  # None: the feed has broken
+_EntryQueue = asyncio.Queue[feed_pb2.Entry | None]  # None means that the feed has broken.
+
+# Credit is given in halves of the window, so the router never waits for a reader that keeps up.
+_CREDIT_ENTRIES = FEED_WINDOW // 2
+# A Generate call would have failed in the same way, and the client is told so in the same words.
+_CHANNEL_FAILURES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED)
 
 
 def method_path(name: str) -> str:
-    """For a call that takes and gives serialized messages, which the stubs do not offer."""
-    return f"/{inference_pb2.DESCRIPTOR.services_by_name['Inference'].full_name}/{name}"
+    """Returns a method's gRPC path, for calls with serialized messages, which stubs cannot make."""
+    service = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+    return f"/{service.full_name}/{name}"
 
 
 class _Feed:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self.name = ""  # while it is open
-        self._settled = asyncio.Event()  # it has a name, or will get none
-        self._failure: grpc.aio.AioRpcError | None = None
-        self.queues: dict[int, Entries] = {}
-        self.taken = Outbox[feed_pb2.Taken]()
-        # The feed serves every client, so it must not inherit the key of the one that opened it.
-        self.following = asyncio.create_task(self._follow(channel), context=contextvars.Context())
+    """One Follow call, whose entries it sorts into a queue for each stream."""
 
-    async def opened(self) -> bool:
-        """Raises if the router is out of reach, which a further call would wait to find again."""
-        await self._settled.wait()
-        if self._failure and self._failure.code() == grpc.StatusCode.UNAVAILABLE:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.name = ""  # The router gives it one, which it has for as long as it is open.
+        self._opened_or_failed = asyncio.Event()
+        self._failure: grpc.aio.AioRpcError | None = None
+        self._queues: dict[int, _EntryQueue] = {}
+        self._credits = Outbox[feed_pb2.Credit]()
+        # The feed serves every client, so it must not inherit the key of the one that opened it.
+        self._following = asyncio.create_task(self._follow(channel), context=contextvars.Context())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._following.done()
+
+    async def is_unimplemented(self) -> bool:
+        await self._opened_or_failed.wait()
+        return self._failure is not None and self._failure.code() == grpc.StatusCode.UNIMPLEMENTED
+
+    async def join(self, stream_id: int) -> _EntryQueue:
+        """Waits for the feed to open, and returns the queue for a new stream's entries."""
+        await self._opened_or_failed.wait()
+        if self._failure and self._failure.code() in _CHANNEL_FAILURES:
             raise self._failure
-        return bool(self.name)
+        if not self.name:
+            cause = self._failure.code().name if self._failure else "closed"
+            raise UnavailableError(f"The router has no feed open for streamed replies ({cause}).")
+        self._queues[stream_id] = _EntryQueue()
+        return self._queues[stream_id]
+
+    def give_credit(self, stream_id: int) -> None:
+        self._credits.put(feed_pb2.Credit(stream_id=stream_id, entries=_CREDIT_ENTRIES))
+
+    def leave(self, stream_id: int) -> None:
+        self._queues.pop(stream_id, None)
+
+    def close(self) -> None:
+        self._following.cancel()
 
     async def _follow(self, channel: grpc.aio.Channel) -> None:
-        call = feed_pb2_grpc.FeedStub(channel).Follow(aiter(self.taken))
+        call = feed_pb2_grpc.FeedStub(channel).Follow(aiter(self._credits))
         try:
             async for batch in call:
                 if batch.name:
                     self.name = batch.name
-                    self._settled.set()
+                    self._opened_or_failed.set()
                 for entry in batch.entries:
-                    if (queue := self.queues.get(entry.stream)) is not None:
+                    queue = self._queues.get(entry.stream_id)
+                    if queue is not None:
                         queue.put_nowait(entry)
         except grpc.aio.AioRpcError as error:
             self._failure = error
         except grpc.aio.BaseError:
-            pass  # each stream's own call says why
+            pass  # This has no status to pass on, and the streams end below.
         finally:
             call.cancel()
-            self.taken.close()  # a call that has ended does not stop its own sending
+            self._credits.close()  # A call that has ended does not stop its own sending task.
             self.name = ""
-            self._settled.set()
-            for queue in self.queues.values():
+            self._opened_or_failed.set()
+            for queue in self._queues.values():
                 queue.put_nowait(None)
 
 
 class GenerateCalls:
-    """The generations on one channel. They have a feed while there are any, and no longer, because
-    a router that drains waits for every open call.
+    """The Generate calls on one channel.
+
+    Their feed is closed whenever no call is open, because a draining router waits for every call.
     """
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._channel = channel
-        self._call_with_request: Any = channel.unary_stream(method_path("Generate"))
-        self._call_for_writing: Any = channel.stream_stream(method_path("Generate"))
-        self._numbers = itertools.count()
-        self._open = 0
+        self._unary_generate: Any = channel.unary_stream(method_path("Generate"))
+        self._writable_generate: Any = channel.stream_stream(method_path("Generate"))
+        self._stream_ids = itertools.count()
+        self._open_count = 0
         self._feed: _Feed | None = None
 
     def generate(
         self,
-        request: inference_pb2.GenerateRequest,
-        metadata: Metadata,
+        request: GenerateRequest,
+        metadata: Metadata = (),
         on_sent: Callable[[], None] = lambda: None,
-    ) -> AsyncGenerator[RouterOutput, None]:
-        """Closing it cancels the request. `on_sent` is called once little of that is left here."""
-        return self._generate(request.SerializeToString(), request.few_messages, metadata, on_sent)
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Returns the request's outputs. Closing the generator cancels the request.
+
+        `on_sent` is called once the request takes little or no memory in this process.
+        """
+        serialized = request.SerializeToString()
+        return self._generate(serialized, metadata, on_sent, uses_feed=not request.few_messages)
 
     async def _generate(
-        self, request: bytes, few_messages: bool, metadata: Metadata, on_sent: Callable[[], None]
-    ) -> AsyncGenerator[RouterOutput, None]:
-        number = next(self._numbers)
+        self, request: bytes, metadata: Metadata, on_sent: Callable[[], None], *, uses_feed: bool
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        stream_id = next(self._stream_ids)
+        feed = self._current_feed() if uses_feed else None
         call: Any = None
         responses: Any = None
-        feed = None if few_messages else self._current_feed()
-        self._open += 1
+        self._open_count += 1
         try:
-            if feed and await feed.opened():
-                metadata = (*metadata, (FEED_KEY, f"{feed.name} {number}"))
-                feed.queues[number] = Entries()
+            if feed and await feed.is_unimplemented():
+                feed = None
+            if feed:
+                entries = await feed.join(stream_id)
+                metadata = (*metadata, (FEED_KEY, f"{feed.name} {stream_id}"))
             if len(request) <= SMALL_BYTES:
-                call = self._call_with_request(request, metadata=tuple(metadata))
+                call = self._unary_generate(request, metadata=tuple(metadata))
             else:
                 # This is the same on the wire, but the call does not keep the request, which may
                 # wait in the router's queue for minutes.
-                call = self._call_for_writing(metadata=tuple(metadata))
+                call = self._writable_generate(metadata=tuple(metadata))
                 await _write_only_message(call, request)
             del request
             on_sent()
-            count = 0
+
+            entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
-                yield RouterOutput.FromString(serialized)
-                while feed and number in feed.queues:
-                    if (entry := await feed.queues[number].get()) is None:
-                        return  # some pieces may be lost, and its reader sees an early end
-                    if not (count := (count + 1) % (FEED_WINDOW // 2)):
-                        feed.taken.put(feed_pb2.Taken(stream=number, entries=FEED_WINDOW // 2))
-                    if not entry.HasField("piece"):
+                yield GenerateResponse.FromString(serialized)
+                # The next outputs come through the feed, until an entry points back to the call.
+                while feed:
+                    entry = await entries.get()
+                    if entry is None:
+                        return  # Outputs may have been lost, so the reader must see an early end.
+                    entries_read += 1
+                    if entries_read % _CREDIT_ENTRIES == 0:
+                        feed.give_credit(stream_id)
+                    if not entry.HasField("output"):
                         break
-                    yield entry.piece
+                    yield entry.output
         finally:
             if call:
                 call.cancel()
-            self._open -= 1
             if feed:
-                feed.queues.pop(number, None)
-            if self._feed and not self._open:
-                self._feed.following.cancel()
-                self._feed = None
+                feed.leave(stream_id)
+            self._open_count -= 1
+            self._close_feed_if_idle()
             if responses:
-                # Left unfinished, it forms a cycle with its call. Only a full garbage collection
-                # would free that, and bursts pile up hundreds of megabytes before one comes.
+                # An unfinished iterator forms a cycle with its call. Only a full garbage collection
+                # would free them, and bursts pile up hundreds of megabytes before one comes.
                 await responses.aclose()
 
     def _current_feed(self) -> _Feed:
-        if self._feed is None or self._feed.following.done():
+        if self._feed is None or self._feed.has_ended:
             self._feed = _Feed(self._channel)
         return self._feed
 
+    def _close_feed_if_idle(self) -> None:
+        if self._feed and self._open_count == 0:
+            self._feed.close()
+            self._feed = None
+
 
 async def _write_only_message(call: Any, message: bytes) -> None:
-    with suppress(asyncio.InvalidStateError):  # the call has ended, and reading it says why
+    with suppress(asyncio.InvalidStateError):  # The call has ended, and reading it will say why.
         try:
             await call.write(message)
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.INTERNAL:  # what gRPC calls any failed write
+            if error.code() == grpc.StatusCode.INTERNAL:  # gRPC gives any failed write this code.
                 raise UnavailableError("The router did not take the request.") from None
             raise
         with suppress(grpc.aio.BaseError):

@@ -1,16 +1,15 @@
-"""Failures in OpenAI's error shape."""
+"""Failures as HTTP statuses. Each protocol gives them its own shape."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import grpc
-from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
+from starlette.exceptions import HTTPException as StarletteError
 
 from kvrelay.errors import RequestError, UnavailableError
 
-EXPECTED = (grpc.aio.AioRpcError, RequestError, UnavailableError, HTTPException)
-_STATUSES = {
+MAX_QUOTED_CHARS = 200  # the most of a client's own text that a message repeats
+
+_HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.ALREADY_EXISTS: 409,
@@ -18,56 +17,78 @@ _STATUSES = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 503,
 }
+_OVERLOADED_CODE = "rate_limit_exceeded"
 
 
-class HttpError(HTTPException):
+class HttpError(Exception):
+    """A failure with its status, in no protocol's shape yet."""
+
     def __init__(
         self,
         status: int,
         message: str,
+        *,
+        param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(status, message, headers)
-        self.code = code
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param  # the field of the request that is at fault
+        self.code = code  # a name for programs to match, such as "invalid_api_key"
+        self.headers = headers
 
     def copy(self) -> "HttpError":
-        return HttpError(self.status_code, self.detail, self.code, self.headers)
+        return HttpError(
+            self.status, self.message, param=self.param, code=self.code, headers=self.headers
+        )
+
+
+# The messages of these are meant for the client. Any other exception is a bug in the gateway.
+EXPECTED = (HttpError, RequestError, UnavailableError, grpc.aio.AioRpcError, StarletteError)
 
 
 def overloaded(cause: str, headers: Mapping[str, str] | None = None) -> HttpError:
-    headers = {"retry-after": "1", **(headers or {})}
-    return HttpError(429, f"{cause} Try again shortly.", "rate_limit_exceeded", headers)
+    """Returns a 429 that tells the client to come back in a second."""
+    return HttpError(
+        429,
+        f"{cause} Try again shortly.",
+        code=_OVERLOADED_CODE,
+        headers={"retry-after": "1", **(headers or {})},
+    )
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    param, code = getattr(error, "param", None), getattr(error, "code", None)
-    if isinstance(error, grpc.aio.AioRpcError):
-        status, message = _STATUSES.get(error.code(), 500), error.details() or error.code().name
-        trailers = _trailers(error)
-        param, code = trailers.get("error-param"), trailers.get("error-code")
-        if "retry-after" in trailers:  # without it, gRPC itself refused a message for its size
-            status, code = 429, "rate_limit_exceeded"
-        elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
-            status, message = 503, "The router refuses this gateway. Give both the same --api-key."
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, EXPECTED):
-        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
-    else:
-        status, message, param, code = 500, "The gateway failed. Its log has the cause.", None, None
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def as_http_error(error: Exception) -> HttpError:
+    """Returns what the client is told about any exception."""
+    match error:
+        case HttpError():
+            return error
+        case RequestError():
+            return HttpError(400, str(error), param=error.param, code=error.code)
+        case UnavailableError():
+            return HttpError(503, str(error))
+        case grpc.aio.AioRpcError():
+            return _from_router(error)
+        case StarletteError():  # an unknown path or method
+            return HttpError(error.status_code, error.detail, headers=error.headers)
+        case _:
+            return HttpError(500, "The gateway failed. Its log has the cause.")
 
 
-def error_response(error: Exception) -> JSONResponse:
-    status, body = describe(error)
-    if isinstance(error, HTTPException):
-        return JSONResponse(body, status, error.headers)
-    wait = _trailers(error).get("retry-after")
-    return JSONResponse(body, status, {"retry-after": wait} if wait else None)
-
-
-def _trailers(error: Exception) -> dict[str, str]:
-    trailers = error.trailing_metadata() if isinstance(error, grpc.aio.AioRpcError) else None
-    return {name: str(value) for name, value in trailers or ()}
+def _from_router(error: grpc.aio.AioRpcError) -> HttpError:
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return HttpError(503, "The router refuses this gateway. Give both the same --api-key.")
+    message = error.details() or error.code().name
+    trailers = {name: str(value) for name, value in error.trailing_metadata() or ()}
+    # An overloaded router says when to retry. RESOURCE_EXHAUSTED without that trailer comes from
+    # gRPC itself, which has refused a message for its size.
+    if "retry-after" in trailers:
+        headers = {"retry-after": trailers["retry-after"]}
+        return HttpError(429, message, code=_OVERLOADED_CODE, headers=headers)
+    return HttpError(
+        _HTTP_STATUSES.get(error.code(), 500),
+        message,
+        param=trailers.get("error-param"),
+        code=trailers.get("error-code"),
+    )

@@ -1,53 +1,74 @@
-"""The OpenAPI document. Bodies are read by hand, so FastAPI cannot learn their shapes itself."""
+"""Builds the OpenAPI document.
 
-from collections.abc import Mapping
-from typing import Any
+Handlers read their bodies through the gateway's budgets, so FastAPI does not know the bodies'
+models. They are added here from what each protocol declares.
+"""
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from kvrelay.services.gateway.auth import PROBES
+from kvrelay.services.gateway import apis
+from kvrelay.services.gateway.auth import PROBE_PATHS
+from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.runtime.security import policy
 
-_SCHEMAS = "#/components/schemas/"
+_SCHEMA_PREFIX = "#/components/schemas/"
+_BEARER_SCHEME = "key"
 
 
-class Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(BaseModel):
-    error: Problem
-
-
-def document(app: FastAPI, bodies: Mapping[str, type[BaseModel]]) -> dict[str, Any]:
-    """`bodies` has each POST route's model."""
-
-    def json_of(kind: type[BaseModel]) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}}
-
+def document(app: FastAPI) -> Json:
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    kinds: list[type[BaseModel]] = [*bodies.values(), Error]
-    _, schemas = models_json_schema(
-        [(kind, "validation") for kind in kinds], ref_template=_SCHEMAS + "{model}"
-    )
-    key = {"type": "http", "scheme": "bearer"}
-    spec["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}
-    for path, methods in spec["paths"].items():
-        for operation in methods.values():
-            responses = operation["responses"]
-            responses.pop("422", None)
-            responses["4XX"] = {"description": "The request is at fault", **json_of(Error)}
-            responses["5XX"] = {"description": "The server is at fault", **json_of(Error)}
-            if policy().accepted and path not in PROBES:
-                operation["security"] = [{"key": []}]
-            if kind := bodies.get(path):
-                operation["requestBody"] = {"required": True, **json_of(kind)}
-                if "stream" in kind.model_fields:
-                    responses["200"]["content"]["text/event-stream"] = {}
+    spec["components"] = {"schemas": _schemas(), "securitySchemes": _security_schemes()}
+    for path, operations in spec["paths"].items():
+        for method, operation in operations.items():
+            _complete_operation(path, method, operation)
+    # The routes that take a body are the ones that readers look for, so they come first.
+    spec["paths"] = dict(sorted(spec["paths"].items(), key=lambda item: "post" not in item[1]))
     return spec
+
+
+def _schemas() -> Json:
+    models: list[type[BaseModel]] = []
+    for protocol in apis.PROTOCOLS:
+        models += [model for model in protocol.paths.values() if model]
+        models.append(protocol.error_model)
+    _, schemas = models_json_schema(
+        [(model, "validation") for model in models], ref_template=_SCHEMA_PREFIX + "{model}"
+    )
+    definitions: Json = schemas["$defs"]
+    return definitions
+
+
+def _security_schemes() -> Json:
+    schemes = {_BEARER_SCHEME: {"type": "http", "scheme": "bearer"}}
+    for protocol in apis.PROTOCOLS:
+        if header := protocol.key_header:
+            schemes[header] = {"type": "apiKey", "in": "header", "name": header}
+    return schemes
+
+
+def _complete_operation(path: str, method: str, operation: Json) -> None:
+    """Adds the errors, the key and the body to what FastAPI says of a route."""
+    protocol = apis.protocol_at(path)
+    responses = operation["responses"]
+    responses.pop("422", None)  # FastAPI's own validation error, which no route returns
+    error_content = _json_content(protocol.error_model)
+    responses["4XX"] = {"description": "The request is at fault", "content": error_content}
+    responses["5XX"] = {"description": "The server is at fault", "content": error_content}
+
+    if policy().accepted and path not in PROBE_PATHS:
+        operation["security"] = [{_BEARER_SCHEME: []}]
+        if protocol.key_header:
+            operation["security"].append({protocol.key_header: []})
+
+    body_model = protocol.paths.get(path)
+    if body_model and method == "post":
+        operation["requestBody"] = {"required": True, "content": _json_content(body_model)}
+        if "stream" in body_model.model_fields:
+            responses["200"]["content"]["text/event-stream"] = {}
+
+
+def _json_content(model: type[BaseModel]) -> Json:
+    return {"application/json": {"schema": {"$ref": _SCHEMA_PREFIX + model.__name__}}}

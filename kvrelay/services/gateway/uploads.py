@@ -1,8 +1,9 @@
-"""A request's bytes, from their arrival until the router has them."""
+"""Holds a request's bytes, from their arrival until the router has them."""
 
 import asyncio
 import heapq
 import itertools
+from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -11,97 +12,104 @@ from kvrelay.services.gateway.http_errors import HttpError, overloaded
 
 MAX_BODY_BYTES = 16 << 20
 SCOPE_KEY = "kvrelay.upload"
-_MAX_TURN_BYTES = 4 << 20  # a larger body would hold up the line, and takes its chance at once
-_TURN_S = 1.0  # after which the next body is read, even if this one has not all come
-_MAX_WAIT_S = 10.0
+# A larger body would hold up the queue. It is read at once, and is evicted if it does not fit.
+_MAX_QUEUED_BODY_BYTES = 4 << 20
+_MAX_QUEUE_WAIT_S = 10.0  # After this, a body is read even though its turn has not come.
+_TURN_S = 1.0  # After this, the next body is read even though this one is not complete.
+
+
+class _QueuedBody(NamedTuple):
+    size_bytes: int
+    arrival: int  # This orders bodies of one size.
+    turn: asyncio.Future[None]
 
 
 class Intake:
-    """The memory for requests that are arriving.
+    """The memory for requests that are arriving, and the queue for it.
 
-    A burst of long prompts may be many times its size. They take turns, the shortest first, and
-    wait in their sockets meanwhile, which is better than reading them all and refusing most.
+    A burst of long prompts may be many times the size of that memory. So their bodies are read in
+    turns, the shortest first, and wait in their sockets meanwhile. That is better than reading
+    them all and refusing most.
     """
 
     def __init__(self, capacity_bytes: int) -> None:
         self.budget = MemoryBudget(capacity_bytes)
-        self._unreserved_bytes = capacity_bytes // 2
-        self._line: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._unreserved_bytes = capacity_bytes // 2  # The rest is for bodies that do not queue.
+        self._queue: list[_QueuedBody] = []  # a heap
         self._arrivals = itertools.count()
 
     def reserve(self, size_bytes: int) -> asyncio.Future[None]:
-        """Done when it is this body's turn. Cancelling it leaves the line."""
+        """Returns a future that is done at the body's turn. Cancelling it leaves the queue."""
         turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._line, (size_bytes, next(self._arrivals), turn))
-        self._give_turns()
+        heapq.heappush(self._queue, _QueuedBody(size_bytes, next(self._arrivals), turn))
+        self._start_turns()
         return turn
 
-    def give_back(self, size_bytes: int) -> None:
+    def unreserve(self, size_bytes: int) -> None:
         self._unreserved_bytes += size_bytes
-        self._give_turns()
+        self._start_turns()
 
-    def _give_turns(self) -> None:
-        while self._line and self._line[0][0] <= self._unreserved_bytes:
-            size_bytes, _, turn = heapq.heappop(self._line)
-            if not turn.cancelled():
-                self._unreserved_bytes -= size_bytes
-                turn.set_result(None)
+    def _start_turns(self) -> None:
+        while self._queue and self._queue[0].size_bytes <= self._unreserved_bytes:
+            body = heapq.heappop(self._queue)
+            if not body.turn.cancelled():
+                self._unreserved_bytes -= body.size_bytes
+                body.turn.set_result(None)
 
 
 class Upload:
-    """The connection fills it directly. If the bytes went through the application, each of a
-    thousand connections could buffer a socket's worth before any of it was counted.
+    """The headers and the body of one request, counted against the budget.
+
+    The connection fills it directly. If the bytes went through ASGI's `receive`, each of a thousand
+    connections could buffer a socket's worth before any of it was counted.
     """
 
     def __init__(self, intake: Intake) -> None:
         self.claim = Claim(intake.budget)
-        self.declared_bytes = 0  # by Content-Length
-        self.refusal: HttpError | None = None
-        self.has_handler = False
-        self._body: bytearray | None = bytearray()  # None once no more of it is wanted
+        self.content_length = 0
+        self.error: HttpError | None = None  # why the request was refused
+        self.has_handler = False  # Until it has, the connection must release it.
+        self._body: bytearray | None = bytearray()  # None once it is refused, taken or released
         self._intake = intake
         self._turn: asyncio.Future[None] | None = None
 
     @property
-    def needs_turn(self) -> bool:
-        return SMALL_BYTES < self.declared_bytes <= _MAX_TURN_BYTES
+    def must_queue(self) -> bool:
+        return SMALL_BYTES < self.content_length <= _MAX_QUEUED_BODY_BYTES
 
     @property
-    def is_wanted(self) -> bool:
+    def is_receiving(self) -> bool:
         return self._body is not None
 
     def count(self, size_bytes: int) -> None:
-        if self.is_wanted and not self.claim.grow(size_bytes):
-            self.refuse(no_room())
+        """Counts more bytes against the budget, and refuses the request if they do not fit."""
+        if self.is_receiving and not self.claim.grow(size_bytes):
+            self.refuse(buffer_full())
 
-    def add(self, chunk: bytes) -> None:
+    def append(self, chunk: bytes) -> None:
         if self._body is not None and len(self._body) + len(chunk) > MAX_BODY_BYTES:
-            self.refuse(too_large())
+            self.refuse(_too_large())
         self.count(len(chunk))
         if self._body is not None:
             self._body += chunk
 
-    def refuse(self, refusal: HttpError) -> None:
-        if self.is_wanted:
-            self.refusal = refusal
+    def refuse(self, error: HttpError) -> None:
+        """Drops what has arrived, and makes `take_body` raise. It is too late after `take_body`."""
+        if self.is_receiving:
+            self.error = error
             self.release()
 
-    async def take(self, receive: Receive) -> bytearray:
-        """Waits for the whole body. It stays counted until `release`."""
-        if self.declared_bytes > MAX_BODY_BYTES:
-            self.refuse(too_large())
-        if self.needs_turn and not self.refusal:
-            self._turn = self._intake.reserve(self.declared_bytes)
-            if not self._turn.done():
-                await asyncio.wait([self._turn], timeout=_MAX_WAIT_S)
-            too_slow = asyncio.get_running_loop().call_later(_TURN_S, self._end_turn)
-            await self._receive_all(receive)
-            too_slow.cancel()
+    async def take_body(self, receive: Receive) -> bytearray:
+        """Waits for the whole body, and returns it. It stays counted until `release`."""
+        if self.content_length > MAX_BODY_BYTES:
+            self.refuse(_too_large())
+        if self.must_queue and not self.error:
+            await self._receive_in_turn(receive)
         else:
-            await self._receive_all(receive)
-        if self.refusal:
-            # A new one, since an exception that this object held would tie it into a cycle.
-            raise self.refusal.copy()
+            await self._receive(receive)
+        if self.error:
+            # The traceback of the stored error would refer back to this object, in a cycle.
+            raise self.error.copy()
         body = self._body
         assert body is not None
         self._body = None
@@ -114,8 +122,17 @@ class Upload:
         self.claim.on_eviction = None
         self._end_turn()
 
-    async def _receive_all(self, receive: Receive) -> None:
-        while not self.refusal:
+    async def _receive_in_turn(self, receive: Receive) -> None:
+        self._turn = self._intake.reserve(self.content_length)
+        if not self._turn.done():
+            await asyncio.wait([self._turn], timeout=_MAX_QUEUE_WAIT_S)
+        turn_timer = asyncio.get_running_loop().call_later(_TURN_S, self._end_turn)
+        await self._receive(receive)
+        turn_timer.cancel()
+
+    async def _receive(self, receive: Receive) -> None:
+        """Lets the connection read until the body ends. ASGI's messages carry none of its bytes."""
+        while not self.error:
             message = await receive()
             if message["type"] != "http.request":
                 self.refuse(cut_off())
@@ -125,17 +142,24 @@ class Upload:
     def _end_turn(self) -> None:
         turn = self._turn
         self._turn = None
-        if turn and turn.done():
-            self._intake.give_back(self.declared_bytes)
-        elif turn:
+        if turn is None:
+            return
+        if turn.done():
+            self._intake.unreserve(self.content_length)
+        else:
             turn.cancel()
 
 
+def upload_of(scope: Scope) -> Upload:
+    upload: Upload = scope[SCOPE_KEY]
+    return upload
+
+
 def releasing_uploads(app: ASGIApp) -> ASGIApp:
-    """The outermost layer, so that however a request ends, its memory is given back."""
+    """Wraps the whole application, so that a request's memory is freed however it ends."""
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
-        upload: Upload = scope[SCOPE_KEY]
+        upload = upload_of(scope)
         upload.has_handler = True
         try:
             await app(scope, receive, send)
@@ -145,13 +169,13 @@ def releasing_uploads(app: ASGIApp) -> ASGIApp:
     return handle
 
 
-def too_large() -> HttpError:
-    return HttpError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-
-
 def cut_off() -> HttpError:
     return HttpError(400, "The body was cut off.")
 
 
-def no_room() -> HttpError:
+def buffer_full() -> HttpError:
     return overloaded("Too many large requests are arriving at once (--body-buffer-mib).")
+
+
+def _too_large() -> HttpError:
+    return HttpError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")

@@ -1,86 +1,102 @@
-"""Logprobs in OpenAI's two shapes and in vLLM's.
+"""Logprobs in OpenAI's two shapes, and prompt logprobs in vLLM's.
 
 The long arrays are iterators, so their items exist only while they are being written.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Protocol
 
-from kvrelay.proto.v1 import inference_pb2
+from kvrelay.proto.v1.inference_pb2 import Logprob, TokenLogprobs
+from kvrelay.services.gateway.encoding import Json
 
-Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class Entries(Protocol):
-    """One a token. They can be gone through more than once."""
+class LogprobEntries(Protocol):
+    """An entry for each token. Unlike an iterator, it can be read more than once."""
 
     def __len__(self) -> int: ...
 
-    def __iter__(self) -> Iterator[inference_pb2.TokenLogprobs]: ...
+    def __iter__(self) -> Iterator[TokenLogprobs]: ...
 
 
-class Logprobs:
-    """For one choice."""
+class LogprobsFormatter:
+    """Formats the logprobs of one choice, and keeps its text offset from chunk to chunk."""
 
-    def __init__(self, *, as_ids: bool) -> None:
-        self._as_ids = as_ids
-        self._offset = 0
+    def __init__(self, *, tokens_as_ids: bool) -> None:
+        self._tokens_as_ids = tokens_as_ids
+        self._text_offset = 0
 
-    def for_completion(self, prompt: Entries, reply: Entries, echoed_chars: int) -> Json:
-        # Nothing comes before the prompt's first token, so that has no logprob.
-        unscored = [None] if prompt else []
+    def for_completion(
+        self, prompt: LogprobEntries, reply: LogprobEntries, echoed_chars: int
+    ) -> Json:
+        # Nothing comes before the prompt's first token, so that token has no logprob.
+        first_token = [None] if prompt else []
 
-        def scored() -> Iterable[inference_pb2.TokenLogprobs]:
+        def later_tokens() -> Iterable[TokenLogprobs]:
             return chain(islice(prompt, 1, None), reply)
 
-        top = (
-            {self._spelling(option): _value(option) for option in (*entry.top, entry.sampled)}
-            for entry in scored()
-        )
+        sampled_logprobs = (_finite(entry.sampled) for entry in later_tokens())
         return {
-            "tokens": (self._spelling(entry.sampled) for entry in chain(prompt, reply)),
-            "token_logprobs": chain(unscored, (_value(entry.sampled) for entry in scored())),
-            "top_logprobs": chain(unscored, top),
-            "text_offset": self._offsets(prompt, reply, echoed_chars),
+            "tokens": (self._token(entry.sampled) for entry in chain(prompt, reply)),
+            "token_logprobs": chain(first_token, sampled_logprobs),
+            "top_logprobs": chain(first_token, map(self._completion_top, later_tokens())),
+            "text_offset": self._text_offsets(prompt, reply, echoed_chars),
         }
 
-    def for_chat(self, reply: Entries) -> Json:
-        def describe(option: inference_pb2.Logprob) -> Json:
-            spelled = list(option.token_bytes)
-            return {"token": self._spelling(option), "logprob": _value(option), "bytes": spelled}
+    def for_chat(self, reply: LogprobEntries) -> Json:
+        return {"content": map(self._chat_entry, reply), "refusal": None}
 
-        content = (
-            describe(e.sampled) | {"top_logprobs": list(map(describe, e.top))} for e in reply
-        )
-        return {"content": content, "refusal": None}
-
-    def for_prompt(self, prompt: Entries) -> Iterator[Json | None]:
-        def describe(option: inference_pb2.Logprob) -> Json:
-            rank, spelling = option.rank or None, self._spelling(option)
-            return {"logprob": _value(option), "rank": rank, "decoded_token": spelling}
-
-        yield None
+    def for_prompt(self, prompt: LogprobEntries) -> Iterator[Json | None]:
+        yield None  # The first token has no logprob.
         for entry in islice(prompt, 1, None):
-            yield {str(option.token_id): describe(option) for option in (entry.sampled, *entry.top)}
+            candidates = (entry.sampled, *entry.top)
+            yield {str(logprob.token_id): self._prompt_logprob(logprob) for logprob in candidates}
 
-    def _offsets(self, prompt: Entries, reply: Entries, echoed_chars: int) -> Iterator[int]:
-        if prompt:  # a start token is spelled here, and is not in the text
-            self._offset = echoed_chars - sum(map(_characters, prompt))
+    def _completion_top(self, entry: TokenLogprobs) -> Json:
+        return {self._token(logprob): _finite(logprob) for logprob in (*entry.top, entry.sampled)}
+
+    def _chat_entry(self, entry: TokenLogprobs) -> Json:
+        formatted = self._chat_logprob(entry.sampled)
+        formatted["top_logprobs"] = list(map(self._chat_logprob, entry.top))
+        return formatted
+
+    def _chat_logprob(self, logprob: Logprob) -> Json:
+        return {
+            "token": self._token(logprob),
+            "logprob": _finite(logprob),
+            "bytes": list(logprob.token_bytes),
+        }
+
+    def _prompt_logprob(self, logprob: Logprob) -> Json:
+        return {
+            "logprob": _finite(logprob),
+            "rank": logprob.rank or None,
+            "decoded_token": self._token(logprob),
+        }
+
+    def _text_offsets(
+        self, prompt: LogprobEntries, reply: LogprobEntries, echoed_chars: int
+    ) -> Iterator[int]:
+        if prompt:
+            # A start token has an entry but is not in the echoed text, so count back from its end.
+            self._text_offset = echoed_chars - sum(map(_character_count, prompt))
         for entry in chain(prompt, reply):
-            yield max(0, self._offset)
-            self._offset += _characters(entry)
+            yield max(0, self._text_offset)
+            self._text_offset += _character_count(entry)
 
-    def _spelling(self, option: inference_pb2.Logprob) -> str:
-        if self._as_ids:
-            return f"token_id:{option.token_id}"
-        return option.token_bytes.decode(errors="backslashreplace")
-
-
-def _characters(entry: inference_pb2.TokenLogprobs) -> int:
-    return sum(byte & 0xC0 != 0x80 for byte in entry.sampled.token_bytes)
+    def _token(self, logprob: Logprob) -> str:
+        if self._tokens_as_ids:
+            return f"token_id:{logprob.token_id}"
+        return logprob.token_bytes.decode(errors="backslashreplace")
 
 
-def _value(option: inference_pb2.Logprob) -> float:
-    return max(option.logprob, _LEAST_LOGPROB)
+def _character_count(entry: TokenLogprobs) -> int:
+    """Counts the characters that begin in a token, which may hold only a part of one."""
+    return len(entry.sampled.token_bytes.translate(None, delete=_UTF8_CONTINUATION_BYTES))
+
+
+def _finite(logprob: Logprob) -> float:
+    return max(logprob.logprob, _MIN_LOGPROB)

@@ -1,16 +1,29 @@
-"""OpenAI's and vLLM's request bodies, and their translation for the router, which checks ranges."""
+"""The bodies of completions and chats, and their translation into the router's request.
 
+Only types are checked here. The router checks ranges, for HTTP and gRPC alike.
+"""
+
+from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.apis.openai.messages import Conversation, Message, NamedToolChoice
+from kvrelay.services.gateway.apis.openai.messages import Conversation
 from kvrelay.services.gateway.apis.openai.structured_outputs import StructuredOutputFields
-from kvrelay.services.gateway.bodies import Int64, Items, JsonObject, RequestBody, TokenId
+from kvrelay.services.gateway.bodies import (
+    Int64,
+    Items,
+    JsonObject,
+    RequestBody,
+    TokenId,
+    UnsupportedFields,
+)
 
+# A body's field goes to the field of SamplingParams that has its name. `logprobs` is left out,
+# because it is a number in a completion and a boolean in a chat.
 _SAMPLING_FIELDS = set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name) - {"logprobs"}
 _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(Items[str | Items[TokenId]])
 
@@ -22,28 +35,29 @@ class StreamOptions(JsonObject):
 
 @dataclass(frozen=True)
 class ReplyOptions:
-    """The little of a request that shapes its reply. The rest is not kept meanwhile."""
+    """The few fields of a request that its formatter needs, so that the body can be freed."""
 
     stream: bool
     stream_options: StreamOptions
     n: int
-    choices: int  # n for each prompt
     echo: bool
     logprobs: bool
     prompt_logprobs: bool
     return_timeline: bool
     return_token_ids: bool
-    echoed_message: str = ""
+    echoed_message: str = ""  # the final assistant message of a chat with `echo`
     include_reasoning: bool = True
 
 
 class SamplingRequest(StructuredOutputFields, RequestBody):
-    unsupported_fields = {
+    """The fields that completions and chats share."""
+
+    unsupported_fields: ClassVar[UnsupportedFields] = {
         "best_of": (1,),
         "use_beam_search": (False,),
         "priority": (0,),
         "truncation_side": ("left",),
-        "kv_transfer_params": (),  # it would name workers' addresses
+        "kv_transfer_params": (),  # It would let a client name workers' addresses.
         "prompt_embeds": (),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
@@ -54,6 +68,8 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
         "prompt_cache_retention length_penalty spaces_between_special_tokens stream_interval "
         "guided_decoding_backend session_id".split()
     )
+    map_fields = ("logit_bias",)
+
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -88,15 +104,19 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
-    def _as_list(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+    def _stop_as_list(cls, stop: Any) -> Any:
+        if not isinstance(stop, str):
+            return stop
+        return [stop] if stop else []
 
-    def _reply_options(self, *, prompts: int, logprobs: bool) -> ReplyOptions:
+    @abstractmethod
+    def reply_options(self) -> ReplyOptions: ...
+
+    def _shared_reply_options(self, *, logprobs: bool) -> ReplyOptions:
         return ReplyOptions(
             stream=self.stream,
             stream_options=self.stream_options,
             n=self.n,
-            choices=self.n * prompts,
             echo=self.echo,
             logprobs=logprobs,
             prompt_logprobs=self.prompt_logprobs is not None,
@@ -105,23 +125,26 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
         )
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
-        fields = {name: getattr(self, name) for name in _SAMPLING_FIELDS & self.__dict__.keys()}
+        sampling = {name: getattr(self, name) for name in _SAMPLING_FIELDS & vars(self).keys()}
         return inference_pb2.GenerateRequest(
             model=self.model,
             sampling=inference_pb2.SamplingParams(
-                structured_output=self.structured_output(), **fields
+                structured_output=self.structured_output(), **sampling
             ),
             cache_salt=self.cache_salt,
             return_prompt_token_ids=self.return_token_ids,
             return_timeline=self.return_timeline,
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
-            few_messages=not self.stream,
         )
 
 
 class CompletionRequest(SamplingRequest):
-    unsupported_fields = SamplingRequest.unsupported_fields | {"suffix": ("",)}
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        **SamplingRequest.unsupported_fields,
+        "suffix": ("",),
+    }
+
     prompt: list[str | list[int]]
     max_tokens: Int64 | None = 16
     logprobs: Int64 | None = None
@@ -130,15 +153,15 @@ class CompletionRequest(SamplingRequest):
         "prompt", mode="plain", json_schema_input_type=str | list[str] | list[int] | list[list[int]]
     )
     @classmethod
-    def _as_batch(cls, prompt: Any) -> Any:
-        batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    def _prompt_as_batch(cls, prompt: Any) -> Any:
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         try:
-            return _PROMPTS.validate_python(prompt if batch else [prompt], strict=True)
+            return _PROMPTS.validate_python(prompt if is_batch else [prompt], strict=True)
         except ValidationError:
             raise ValueError("must be a string, a list of token ids, or a list of those") from None
 
     def reply_options(self) -> ReplyOptions:
-        return self._reply_options(prompts=len(self.prompt), logprobs=self.logprobs is not None)
+        return self._shared_reply_options(logprobs=self.logprobs is not None)
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
         request = super().to_proto()
@@ -156,34 +179,33 @@ class CompletionRequest(SamplingRequest):
 
 
 class ChatRequest(Conversation, SamplingRequest):
-    unsupported_fields = SamplingRequest.unsupported_fields | {
-        "chat_template": (),  # a client's template would run on the server
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        **SamplingRequest.unsupported_fields,
+        "chat_template": (),  # A client's template would run on the server.
         "functions": ([],),
         "function_call": ("none",),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
     }
+
     max_completion_tokens: Int64 | None = None
     logprobs: bool = False
     top_logprobs: Int64 = 0
     include_reasoning: bool = True
 
     def reply_options(self) -> ReplyOptions:
-        repeats = self.echo and self.messages and self.messages[-1].role == "assistant"
+        ends_with_assistant = bool(self.messages) and self.messages[-1].role == "assistant"
         return replace(
-            self._reply_options(prompts=1, logprobs=self.logprobs),
-            echoed_message=self.messages[-1].content if repeats else "",
+            self._shared_reply_options(logprobs=self.logprobs),
+            echoed_message=self.messages[-1].content if self.echo and ends_with_assistant else "",
             include_reasoning=self.include_reasoning,
         )
 
     def structured_output(self) -> inference_pb2.StructuredOutput | None:
-        output = super().structured_output()
-        forces_call = self.tool_choice == "required" or isinstance(
-            self.tool_choice, NamedToolChoice
-        )
-        if not forces_call:
-            return output
+        structured_output = super().structured_output()
+        if not self.forces_tool_call:
+            return structured_output
         # OpenAI's response_format describes a message's text, and a forced call has none.
         # vLLM's fields describe all that is generated, so they conflict with the call's grammar.
         for constraint in self.constraints():
@@ -194,7 +216,7 @@ class ChatRequest(Conversation, SamplingRequest):
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
         request = super().to_proto()
-        self.fill(request.chat)
+        self.fill_chat(request.chat)
         if self.max_completion_tokens is not None:
             request.sampling.max_tokens = self.max_completion_tokens
         if self.logprobs:
@@ -202,33 +224,3 @@ class ChatRequest(Conversation, SamplingRequest):
         elif self.top_logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return request
-
-
-class TokenizeRequest(Conversation, RequestBody):
-    unsupported_fields = {"chat_template": ()}
-    model: str = ""
-    prompt: str | None = None
-    messages: Items[Message] = []
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-    def to_proto(self) -> inference_pb2.TokenizeRequest:
-        if (self.prompt is None) != bool(self.messages):
-            raise RequestError("Give either prompt or messages.", "prompt")
-        request = inference_pb2.TokenizeRequest(
-            model=self.model,
-            text=self.prompt or "",
-            add_special_tokens=self.add_special_tokens,
-            return_spellings=self.return_token_strs,
-        )
-        if self.messages:
-            self.fill(request.chat)
-        return request
-
-
-class DetokenizeRequest(RequestBody):
-    model: str = ""
-    tokens: Items[TokenId]
-
-    def to_proto(self) -> inference_pb2.DetokenizeRequest:
-        return inference_pb2.DetokenizeRequest(model=self.model, token_ids=self.tokens)

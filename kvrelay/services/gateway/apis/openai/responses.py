@@ -1,21 +1,35 @@
-"""The router's stream in OpenAI's shapes. A whole choice is one large piece of the stream."""
+"""The router's outputs as OpenAI's chunks and whole replies.
+
+Both have the same structure, so a whole choice is formatted as if it were one large output.
+"""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import ClassVar
 
 from pydantic_core import to_json
 
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.apis.openai.logprobs import Json, Logprobs
+from kvrelay.proto.v1.inference_pb2 import GenerateResponse, Usage
+from kvrelay.services.gateway import encoding
+from kvrelay.services.gateway.apis.openai.errors import error_body
+from kvrelay.services.gateway.apis.openai.logprobs import LogprobsFormatter
 from kvrelay.services.gateway.apis.openai.requests import ReplyOptions
-from kvrelay.services.gateway.buffered import BufferedChoice
+from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
+from kvrelay.services.gateway.encoding import Json, JsonEncoder
+from kvrelay.services.gateway.http_errors import HttpError
+from kvrelay.services.gateway.protocol import ResponseFormatter
 
-RouterOutput = inference_pb2.GenerateResponse
-Usage = inference_pb2.Usage
-Scored = RouterOutput | BufferedChoice  # where the logprobs are
-_STAGE = tuple(inference_pb2.Stage.DESCRIPTOR.fields_by_name)
+# A streamed output carries its own logprobs. Those of a whole choice stay in its buffer.
+LogprobsSource = GenerateResponse | BufferedChoice
+
+_EVENT_START = b"data: "
+_EVENT_END = b"\n\n"
+_DONE_EVENT = b"data: [DONE]\n\n"
+_STAGE_FIELDS = tuple(inference_pb2.Stage.DESCRIPTOR.fields_by_name)
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
@@ -24,145 +38,192 @@ _FINISH_REASONS = {
 }
 
 
-class ResponseFormatter(ABC):
-    prefix: str
-    whole_object: str
-    chunk_object: str
+class OpenAiFormatter(ResponseFormatter):
+    """What completions and chat completions share. A subclass adds each choice's content."""
 
-    def __init__(self, options: ReplyOptions, request_id: str, *, as_ids: bool) -> None:
-        self.options = options
-        self.id = f"{self.prefix}-{request_id}"
-        kind = self.chunk_object if options.stream else self.whole_object
-        self._envelope = {"id": self.id, "object": kind, "created": int(time.time())}
-        self._logprobs: dict[int, Logprobs] = defaultdict(lambda: Logprobs(as_ids=as_ids))
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # the `object` field of a whole reply
+    chunk_object: ClassVar[str]  # the `object` field of a chunk
+    # A chat has one prompt, whose ids and logprobs go beside `choices`. Completions may have
+    # several prompts, so there each choice carries its own.
+    has_prompt_fields_in_body: ClassVar[bool]
 
-    def whole(
-        self, choices: Mapping[int, BufferedChoice], encode: Callable[[Json], Iterator[bytes]]
+    def __init__(self, request_id: str, options: ReplyOptions, *, tokens_as_ids: bool) -> None:
+        super().__init__(f"{self.id_prefix}-{request_id}", stream=options.stream)
+        self._options = options
+        self._envelope: Json = {
+            "id": self.reply_id,
+            "object": self.chunk_object if options.stream else self.whole_object,
+            "created": int(time.time()),
+        }
+        self._logprobs: dict[int, LogprobsFormatter] = defaultdict(
+            partial(LogprobsFormatter, tokens_as_ids=tokens_as_ids)
+        )
+
+    def events(self, output: GenerateResponse) -> bytes:
+        return _event(self._chunk(output))
+
+    def events_in_parts(self, output: GenerateResponse) -> Iterator[bytes]:
+        yield _EVENT_START
+        yield from encoding.in_parts(self._chunk(output), ensure_ascii=True)
+        yield _EVENT_END
+
+    def closing_events(self, usages: Mapping[int, Usage]) -> bytes:
+        if not self._options.stream_options.include_usage:
+            return _DONE_EVENT
+        usage_chunk = self._envelope | {"choices": [], "usage": self._total_usage(usages)}
+        return _event(usage_chunk) + _DONE_EVENT
+
+    def error_events(self, error: HttpError) -> bytes:
+        return _event(error_body(error)) + _DONE_EVENT
+
+    def whole_reply(
+        self, choices: Mapping[int, BufferedChoice], encode: JsonEncoder
     ) -> Iterator[bytes]:
-        """The body in parts. Only one choice is unpacked at a time."""
-        ending: Json = {}  # the members that follow the choices
+        """Writes the outer object by hand, so that only one choice is unpacked at a time."""
+        after_choices: Json = {}
         usages: dict[int, Usage] = {}
-        for index in sorted(choices):
-            piece = choices[index].merged()
-            if usages:
-                yield b","
+        for position, index in enumerate(sorted(choices)):
+            output = choices[index].merged()
+            if position == 0:
+                yield to_json(self._new_body(output)).removesuffix(b"}") + b',"choices":['
             else:
-                yield to_json(self._opening(piece)).removesuffix(b"}") + b',"choices":['
-            yield from encode(self._choice(piece, choices[index], ending))
-            usages[index] = usage_of(piece)
-        ending["usage"] = self._total_usage(usages)
-        parts = encode(ending)
-        yield b"]," + next(parts).removeprefix(b"{")
-        yield from parts
+                yield b","
+            yield from encode(self._choice(output, choices[index], after_choices))
+            usages[index] = copy_usage(output)
+        after_choices["usage"] = self._total_usage(usages)
+        closing_parts = encode(after_choices)
+        yield b"]," + next(closing_parts).removeprefix(b"{")
+        yield from closing_parts
 
-    def chunk(self, piece: RouterOutput) -> Json:
-        body = self._opening(piece)
-        body["choices"] = [self._choice(piece, piece, body)]
-        if (options := self.options.stream_options).include_usage:
-            is_continuous = options.continuous_usage_stats
-            body["usage"] = _usage([piece.usage], [piece.usage]) if is_continuous else None
+    def _chunk(self, output: GenerateResponse) -> Json:
+        body = self._new_body(output)
+        body["choices"] = [self._choice(output, output, body)]
+        stream_options = self._options.stream_options
+        if stream_options.include_usage:
+            body["usage"] = None
+            if stream_options.continuous_usage_stats:
+                body["usage"] = _usage(prompts=[output.usage], choices=[output.usage])
         return body
 
-    def usage_chunk(self, usages: Mapping[int, Usage]) -> Json:
-        return self._envelope | {"choices": [], "usage": self._total_usage(usages)}
-
-    def _opening(self, piece: RouterOutput) -> Json:
-        """A new body. The first piece of all names the model."""
-        self._envelope.setdefault("model", piece.model)
-        return dict(self._envelope)
+    def _new_body(self, output: GenerateResponse) -> Json:
+        if "model" not in self._envelope:  # Only a choice's first output names the model.
+            self._envelope["model"] = output.model
+        return self._envelope.copy()
 
     def _total_usage(self, usages: Mapping[int, Usage]) -> Json:
-        # A prompt counts once, however many choices it has.
-        prompts = [usage for index, usage in usages.items() if not index % self.options.n]
-        return _usage(prompts, list(usages.values()))
+        # Each prompt has n choices in a row, and counts only once.
+        prompts = [usage for index, usage in usages.items() if index % self._options.n == 0]
+        return _usage(prompts=prompts, choices=list(usages.values()))
 
-    def _choice(self, piece: RouterOutput, scored: Scored, body: Json) -> Json:
-        choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": None}
-        if piece.finish_reason:
-            choice["finish_reason"] = _FINISH_REASONS[piece.finish_reason]
-            stop = piece.WhichOneof("stop_reason")
-            choice["stop_reason"] = getattr(piece, stop) if stop else None
-            if self.options.return_timeline:
-                choice["timeline"] = [{f: getattr(s, f) for f in _STAGE} for s in piece.timeline]
-        about_prompt = self._add_content(piece, scored, choice, body)
-        if self.options.return_token_ids:
-            choice["token_ids"] = iter(piece.token_ids)
-            if piece.prompt_token_ids:
-                about_prompt["prompt_token_ids"] = iter(piece.prompt_token_ids)
-        if self.options.prompt_logprobs and scored.prompt_logprobs:
-            described = self._logprobs[piece.index].for_prompt(scored.prompt_logprobs)
-            about_prompt["prompt_logprobs"] = described
+    def _choice(self, output: GenerateResponse, source: LogprobsSource, body: Json) -> Json:
+        """Returns an entry of `choices`. It may also add fields to the `body` around it."""
+        options = self._options
+        choice: Json = {"index": output.index, "logprobs": None, "finish_reason": None}
+        if output.finish_reason:
+            self._add_ending(output, choice)
+        self._add_content(output, source, choice)
+        prompt_fields = body if self.has_prompt_fields_in_body else choice
+        if options.return_token_ids:
+            choice["token_ids"] = iter(output.token_ids)
+            if output.prompt_token_ids:
+                prompt_fields["prompt_token_ids"] = iter(output.prompt_token_ids)
+        if options.prompt_logprobs and source.prompt_logprobs:
+            logprobs = self._logprobs[output.index]
+            prompt_fields["prompt_logprobs"] = logprobs.for_prompt(source.prompt_logprobs)
         return choice
+
+    def _add_ending(self, output: GenerateResponse, choice: Json) -> None:
+        choice["finish_reason"] = _FINISH_REASONS[output.finish_reason]
+        stop_field = output.WhichOneof("stop_reason")
+        choice["stop_reason"] = getattr(output, stop_field) if stop_field else None
+        if self._options.return_timeline:
+            choice["timeline"] = [_stage(stage) for stage in output.timeline]
 
     @abstractmethod
-    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
-        """Returns the object in which facts about the prompt belong."""
+    def _add_content(self, output: GenerateResponse, source: LogprobsSource, choice: Json) -> None:
+        """Adds the text and its logprobs to a choice."""
 
 
-class CompletionFormatter(ResponseFormatter):
-    prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+class CompletionFormatter(OpenAiFormatter):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+    has_prompt_fields_in_body = False
 
-    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
-        choice["text"] = piece.prompt_text + piece.text
-        if self.options.logprobs:
-            prompt = scored.prompt_logprobs if self.options.echo else ()
-            choice["logprobs"] = self._logprobs[piece.index].for_completion(
-                prompt, scored.logprobs, len(piece.prompt_text)
+    def _add_content(self, output: GenerateResponse, source: LogprobsSource, choice: Json) -> None:
+        choice["text"] = output.prompt_text + output.text
+        if self._options.logprobs:
+            choice["logprobs"] = self._logprobs[output.index].for_completion(
+                prompt=source.prompt_logprobs if self._options.echo else (),
+                reply=source.logprobs,
+                echoed_chars=len(output.prompt_text),
             )
-        return choice
 
 
-class ChatFormatter(ResponseFormatter):
-    prefix = "chatcmpl"
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+class ChatFormatter(OpenAiFormatter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    has_prompt_fields_in_body = True
 
-    def __init__(self, options: ReplyOptions, request_id: str, *, as_ids: bool) -> None:
-        super().__init__(options, request_id, as_ids=as_ids)
-        self._calls: dict[int, int] = {}  # so far, for each choice that has begun
+    def __init__(self, request_id: str, options: ReplyOptions, *, tokens_as_ids: bool) -> None:
+        super().__init__(request_id, options, tokens_as_ids=tokens_as_ids)
+        self._tool_call_counts: dict[int, int] = {}  # for each choice that has begun
 
-    def _add_content(self, piece: RouterOutput, scored: Scored, choice: Json, body: Json) -> Json:
-        options = self.options
-        index = piece.index
-        message: Json = {"content": piece.text}
-        if index not in self._calls:
-            self._calls[index] = 0
-            message = {"role": "assistant", "content": options.echoed_message + piece.text}
-        if piece.reasoning and options.include_reasoning:  # vLLM's name now, and its earlier one
-            message["reasoning"] = message["reasoning_content"] = piece.reasoning
-        for call in piece.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            place = {"index": self._calls[index]} if options.stream else {}
-            calls = message.setdefault("tool_calls", [])
-            calls.append(place | {"id": call.id, "type": "function", "function": function})
-            self._calls[index] += 1
-        if options.stream:
+    def _add_content(self, output: GenerateResponse, source: LogprobsSource, choice: Json) -> None:
+        options = self._options
+        index = output.index
+        message: Json
+        if index in self._tool_call_counts:
+            message = {"content": output.text}
+        else:
+            self._tool_call_counts[index] = 0
+            message = {"role": "assistant", "content": options.echoed_message + output.text}
+        if output.reasoning and options.include_reasoning:
+            message["reasoning"] = output.reasoning
+            message["reasoning_content"] = output.reasoning  # vLLM's earlier name
+        if output.tool_calls:
+            message["tool_calls"] = [self._tool_call(index, call) for call in output.tool_calls]
+
+        if self.stream:
             choice["delta"] = message
         else:
-            if not message["content"] and (piece.tool_calls or piece.reasoning):
+            if not message["content"] and (output.tool_calls or output.reasoning):
                 message["content"] = None
             choice["message"] = {"refusal": None, "reasoning": None} | message
         if options.logprobs:
-            choice["logprobs"] = self._logprobs[index].for_chat(scored.logprobs)
-        return body
+            choice["logprobs"] = self._logprobs[index].for_chat(source.logprobs)
+
+    def _tool_call(self, choice_index: int, call: inference_pb2.ToolCall) -> Json:
+        position = self._tool_call_counts[choice_index]
+        self._tool_call_counts[choice_index] += 1
+        formatted = {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        return {"index": position, **formatted} if self.stream else formatted
 
 
-def usage_of(piece: RouterOutput) -> Usage:
-    """A copy, since a part of a message keeps the whole of it in memory."""
-    usage = Usage()
-    usage.CopyFrom(piece.usage)
-    return usage
+def _event(payload: Json) -> bytes:
+    # An event is ASCII, because some clients split lines at U+2028 and the like.
+    return _EVENT_START + to_json(payload, ensure_ascii=True) + _EVENT_END
 
 
-def _usage(prompts: list[Usage], choices: list[Usage]) -> Json:
+def _stage(stage: inference_pb2.Stage) -> Json:
+    return {name: getattr(stage, name) for name in _STAGE_FIELDS}
+
+
+def _usage(*, prompts: list[Usage], choices: list[Usage]) -> Json:
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+    cached_tokens = sum(usage.cached_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in choices)
+    reasoning_tokens = sum(usage.reasoning_tokens for usage in choices)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(usage.reasoning_tokens for usage in choices)
-        },
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }

@@ -1,12 +1,12 @@
-"""The three spellings of structured output: OpenAI's, vLLM's, and vLLM's older guided_ fields."""
+"""The three ways to ask for structured output: OpenAI's, vLLM's, and vLLM's guided_ fields."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.bodies import Items, JsonObject, compact
+from kvrelay.services.gateway.bodies import Items, JsonObject, UnsupportedFields, compact_json
 
 Schema = dict[str, Any] | str
 
@@ -14,18 +14,33 @@ Schema = dict[str, Any] | str
 class JsonSchema(JsonObject):
     name: str = ""
     description: str = ""
-    content: dict[str, Any] = Field({"type": "object"}, alias="schema")
-    strict: bool = True  # a schema is always enforced
+    content: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    strict: bool = True  # A schema is enforced whatever this says.
 
 
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
+    def schema_to_enforce(self) -> dict[str, Any] | None:
+        """Returns the schema, if any. Raises if the type and the schema contradict each other."""
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise RequestError("response_format lacks its json_schema.", "response_format")
+            return self.json_schema.content
+        if self.json_schema and "content" in self.json_schema.model_fields_set:
+            message = f'response_format has a json_schema, so its type cannot be "{self.type}".'
+            raise RequestError(message, "response_format")
+        return None
+
 
 class StructuredOutputs(JsonObject):
-    unsupported_fields = {"structural_tag": (), "disable_additional_properties": (False,)}
-    json_schema: Schema | None = Field(None, alias="json")
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        "structural_tag": (),
+        "disable_additional_properties": (False,),
+    }
+
+    json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None
@@ -35,14 +50,16 @@ class StructuredOutputs(JsonObject):
 
 
 class Constraint(NamedTuple):
-    field: str  # as the client spelled it
-    kind: str  # the field of StructuredOutput
+    field: str  # the name that the client used
+    kind: str  # the field of the router's StructuredOutput
     value: Any
 
 
 class StructuredOutputFields(JsonObject):
+    """The fields of a request that constrain its reply."""
+
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
@@ -50,35 +67,31 @@ class StructuredOutputFields(JsonObject):
     guided_whitespace_pattern: str | None = None
 
     def structured_output(self) -> inference_pb2.StructuredOutput | None:
+        """Returns the request's one constraint. Raises if there are several, to drop none."""
         constraints = self.constraints()
-        all_ask_for_any_object = {c.kind for c in constraints} == {"json_object"}
+        if not constraints:
+            return None
+        all_ask_for_any_object = all(constraint.kind == "json_object" for constraint in constraints)
         if len(constraints) > 1 and not all_ask_for_any_object:
             fields = " and ".join(constraint.field for constraint in constraints)
             message = f"Ask for one kind of structured output, not for {fields}."
             raise RequestError(message, "structured_outputs")
-        if not constraints:
-            return None
+
         _, kind, value = constraints[0]
-        if isinstance(value, dict | list):
-            value = {"choices": value} if kind == "choice" else compact(value)
+        if kind == "choice":
+            value = inference_pb2.Choices(choices=value)
+        elif isinstance(value, dict):
+            value = compact_json(value)
         return inference_pb2.StructuredOutput(
             whitespace_pattern=self._whitespace_pattern(), **{kind: value}
         )
 
     def constraints(self) -> list[Constraint]:
-        """Every constraint that the request gives, in any spelling."""
+        """Returns every constraint that the request gives, in any of the three ways."""
         openai = self.response_format
         vllm = self.structured_outputs
-        if openai.type == "json_schema" and not openai.json_schema:
-            raise RequestError("response_format lacks its json_schema.", "response_format")
-        has_schema = openai.json_schema and "content" in openai.json_schema.model_fields_set
-        if openai.type != "json_schema" and has_schema:
-            message = f'response_format has a json_schema, so its type cannot be "{openai.type}".'
-            raise RequestError(message, "response_format")
-        named_schema = openai.json_schema if openai.type == "json_schema" else None
-        openai_schema = named_schema.content if named_schema else None
-        offered = [
-            Constraint("response_format", "json_schema", openai_schema),
+        possible = [
+            Constraint("response_format", "json_schema", openai.schema_to_enforce()),
             Constraint("response_format", "json_object", openai.type == "json_object" or None),
             Constraint("structured_outputs.json", "json_schema", vllm.json_schema),
             Constraint("structured_outputs.json_object", "json_object", vllm.json_object or None),
@@ -90,7 +103,7 @@ class StructuredOutputFields(JsonObject):
             Constraint("guided_choice", "choice", self.guided_choice),
             Constraint("guided_grammar", "grammar", self.guided_grammar),
         ]
-        return [constraint for constraint in offered if constraint.value is not None]
+        return [constraint for constraint in possible if constraint.value is not None]
 
     def _whitespace_pattern(self) -> str | None:
         vllm = self.structured_outputs
