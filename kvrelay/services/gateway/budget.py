@@ -5,24 +5,14 @@ it runs out, a stalled request or else the largest is evicted, so greedy request
 ones out.
 """
 
-import ctypes
 from collections.abc import Callable
 from enum import IntEnum
+
+from kvrelay.services.runtime.allocator import return_freed_memory as return_freed_memory
 
 SMALL_BYTES = 16 << 10  # A request or a reply of up to this size counts as small.
 # Small claims may overdraw the budget by this factor, so large ones can never take all the room.
 _SMALL_CLAIMS_OVERDRAFT = 1.25
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-
-
-def return_freed_memory() -> None:
-    """glibc otherwise learns to keep blocks of up to 32 MiB, apart for each thread. What a budget
-    had freed would then go on counting against the process.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 512 << 10)
-    libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 class ClaimState(IntEnum):
