@@ -21,7 +21,7 @@ from benchmarks.results import Entrant, Results
 from benchmarks.servers import Server, running
 from benchmarks.texts import TEXT_WORKLOADS
 from kvrelay.bench.workloads import WORKLOADS, Figures
-from kvrelay.config.declare import whole
+from kvrelay.config.options import whole
 from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
 

@@ -20,7 +20,7 @@ from benchmarks import command
 from benchmarks.servers import Server, running
 from kvrelay.bench.replay import prompt_of, scaled
 from kvrelay.bench.traces import Arrival, read_trace
-from kvrelay.config.declare import number, whole
+from kvrelay.config.options import number, whole
 from kvrelay.errors import StartError
 
 FIRST_TOKEN_S, GAP_S, LATE_PERCENT = 2.0, 0.1, 10

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from steps import CONTEXT, STEP_TOKENS, load, segment
 
-from kvrelay.config.declare import add_flags, read
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import add_flags, read
 from kvrelay.engine.sampling.sampler import score
 from kvrelay.text.tokenizer_files import read_tokenizer
 from kvrelay.text.vocabulary import Vocabulary

@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks import command
 from benchmarks.servers import Running, Server, kvrelay_server, running
-from kvrelay.config.declare import whole
+from kvrelay.config.options import whole
 
 _INSTANT = {
     "num_hidden_layers": "1",

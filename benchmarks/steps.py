@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvrelay.config.declare import add_flags, read
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import add_flags, read
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Backend, Program, Settings
 from kvrelay.kernels.choice import choose_kernels, open_backend

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kvrelay.bench.workloads import WORKLOADS
-from kvrelay.config.declare import number, whole
+from kvrelay.config.options import number, whole
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:

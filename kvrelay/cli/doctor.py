@@ -20,17 +20,17 @@ from kvrelay.config.api import REDIS_URL_VARIABLE
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import REFERENCE, SLOW_PATH_NOTICE
 from kvrelay.kernels.cuda.gpus import OLDEST_ARCH
-from kvrelay.launch.scratch import temp_folder
+from kvrelay.launch.held_socket import temp_folder
 from kvrelay.preflight.environment import packages
 from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, Imports, Library
 from kvrelay.preflight.memory.host import GIB, gib, host_memory
 
-_TRIALS = "kvrelay.cli.doctor_probes"
-_KERNELS = Library("kvrelay", _TRIALS, "cpu_kernels", "Loading the CPU kernels")
-_DRIVER = Library("", _TRIALS, "driver", "Asking the NVIDIA driver")
-_REDIS = Library("", _TRIALS, "redis", "Using Redis")
+_PROBES = "kvrelay.cli.doctor_probes"
+_KERNELS = Library("kvrelay", _PROBES, "cpu_kernels", "Loading the CPU kernels")
+_DRIVER = Library("", _PROBES, "driver", "Asking the NVIDIA driver")
+_REDIS = Library("", _PROBES, "redis", "Using Redis")
 _TRANSFER = Library("", NIXL.module, "transfer", "A transfer between two processes")
-_TORCH = Library("torch", _TRIALS, "torch", "Importing torch")
+_TORCH = Library("torch", _PROBES, "torch", "Importing torch")
 _NIXL_PACKAGE = Library("nixl", "nixl")
 
 _SETTINGS = re.compile(

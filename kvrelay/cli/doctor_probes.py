@@ -44,8 +44,8 @@ def cpu_kernels() -> list[str]:
 
 def redis() -> dict[str, str] | None:
     """The server that was named, or one started as `serve` would. None if there is neither."""
+    from kvrelay.launch.held_socket import private_folder
     from kvrelay.launch.host import find_redis_server
-    from kvrelay.launch.scratch import private_folder
 
     if url := os.environ.get(REDIS_URL_VARIABLE):
         return {"version": _redis_version(url), "server": "the one that was named"}

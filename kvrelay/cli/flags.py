@@ -20,9 +20,9 @@ from kvrelay.config.api import (
     RouterApiOptions,
     TextOptions,
 )
-from kvrelay.config.declare import add_flags, number, whole
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.faults import HangOptions, RoutingOptions, ShutdownOptions, WorkerOptions
+from kvrelay.config.options import add_flags, number, whole
 from kvrelay.config.parallel import ParallelOptions, RankOptions
 from kvrelay.config.telemetry import LogOptions, MonitorOptions
 from kvrelay.preflight.memory.hardware import named_gpus

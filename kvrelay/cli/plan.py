@@ -13,14 +13,14 @@ from tokenizers.models import BPE
 
 from kvrelay.cli.flags import DEFAULT_PORTS
 from kvrelay.config.api import TextOptions
-from kvrelay.config.declare import read
+from kvrelay.config.options import read
 from kvrelay.config.parallel import RankOptions
 from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
 from kvrelay.kernels.choice import TRITON
 from kvrelay.launch import checks
+from kvrelay.launch.held_socket import temp_folder
 from kvrelay.launch.resolved_config import notes, read_setup
-from kvrelay.launch.scratch import temp_folder
 from kvrelay.models.files import commit_of, has_tokenizer, has_weights
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model

@@ -9,18 +9,24 @@ from pathlib import Path
 
 from kvrelay.cli import flags
 from kvrelay.config.api import REDIS_URL_VARIABLE, ClusterSecurity, PublicSecurity
-from kvrelay.config.declare import read, spell
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import read, spell
 from kvrelay.config.parallel import RankOptions
 from kvrelay.directory import schema
+from kvrelay.launch.allocation import (
+    Allocation,
+    allocate_here,
+    allocate_on_ray,
+    beside_prefill,
+    share_a_core,
+)
 from kvrelay.launch.checks import Checked, check
 from kvrelay.launch.child_logs import LogFolder
 from kvrelay.launch.display import Display, summary
+from kvrelay.launch.held_socket import HeldSocket, private_folder, temp_folder
 from kvrelay.launch.private_redis import start_redis
 from kvrelay.launch.ray.cluster import RayCluster
-from kvrelay.launch.scratch import HeldSocket, private_folder, temp_folder
 from kvrelay.launch.supervisor import Child, Supervisor
-from kvrelay.launch.workers import Place, beside_prefill, places_here, places_on_ray, share_a_core
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.network import is_wildcard, join_address
 from kvrelay.services.telemetry.tracing import open_tracer
@@ -82,10 +88,10 @@ def _launch(
     ray: RayCluster | None,
 ) -> None:
     if ray:
-        places = places_on_ray(checked, ray)
+        places = allocate_on_ray(checked, ray)
     else:
         with private_folder() as folder:
-            places = places_here(checked, folder, borrow_cores=args.borrow_cores)
+            places = allocate_here(checked, folder, borrow_cores=args.borrow_cores)
     aside, host = beside_prefill(checked, places), ray.address if ray else None
     redis_url = args.redis_url or start_redis(supervisor, host, aside.cores)
     if not redis_url:
@@ -99,7 +105,7 @@ def _launch(
     cluster = read(args, ClusterSecurity).for_new_cluster()
     settled: dict[type, object] = {type(o): o for o in (checked.text, public, cluster)}
 
-    def start(name: str, service: str, arguments: list[str], place: Place) -> Child:
+    def start(name: str, service: str, arguments: list[str], place: Allocation) -> Child:
         if service in checked.plan.sizes:
             settled[EngineOptions] = checked.options_for(service)
             settled[RankOptions] = checked.plan.setup.parallel.of_role(service)

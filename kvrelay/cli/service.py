@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from kvrelay.cli.flags import OPTIONS
 from kvrelay.config import api, faults
-from kvrelay.config.declare import read, spell
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.listen import Listen
+from kvrelay.config.options import read, spell
 from kvrelay.config.telemetry import MonitorOptions
 from kvrelay.launch.spawn import KVRELAY
 from kvrelay.services.runtime import security

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvrelay.config.declare import Options, flag, whole
+from kvrelay.config.options import Options, flag, whole
 
 REDIS_URL_VARIABLE = "KVRELAY_REDIS_URL"  # a URL may hold a password
 

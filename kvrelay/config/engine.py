@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvrelay.config.declare import Options, context_length, flag, number, token_count, whole
+from kvrelay.config.options import Options, context_length, flag, number, token_count, whole
 from kvrelay.config.speculation import speculative_config
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 

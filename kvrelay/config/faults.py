@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.config.declare import flag, number, whole
+from kvrelay.config.options import flag, number, whole
 
 
 def _seconds(default: float | None, text: str, least: float = 0.0) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.config.declare import Options, flag, whole
+from kvrelay.config.options import Options, flag, whole
 
 _MOST_RANKS = 128
 

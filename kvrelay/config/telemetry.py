@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from kvrelay.config.declare import flag
+from kvrelay.config.options import flag
 
 
 def _endpoint(text: str) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvrelay.config.api import TextOptions
-from kvrelay.config.declare import read
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import read
 from kvrelay.directory import schema
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import (

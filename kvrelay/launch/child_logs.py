@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvrelay.errors import StartError
-from kvrelay.launch.scratch import TEMP_FOLDER_ADVICE, temp_folder, why_unwritable
+from kvrelay.launch.held_socket import TEMP_FOLDER_ADVICE, temp_folder, why_unwritable
 
 _CHUNK_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 16

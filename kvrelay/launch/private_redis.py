@@ -3,8 +3,8 @@
 import os
 import secrets
 
+from kvrelay.launch.held_socket import HeldSocket, descriptor_path
 from kvrelay.launch.host import find_redis_server
-from kvrelay.launch.scratch import HeldSocket, descriptor_path
 from kvrelay.launch.supervisor import Supervisor
 from kvrelay.services.runtime.network import bind, join_address
 

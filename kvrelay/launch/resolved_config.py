@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import fields, replace
 
-from kvrelay.config.declare import read
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import read
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.kernels.choice import why_no_cuda
 from kvrelay.kernels.cuda.gpus import visible_gpus

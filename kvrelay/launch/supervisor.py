@@ -14,7 +14,7 @@ from typing import NoReturn
 from kvrelay.errors import StartError
 from kvrelay.launch.child_logs import ChildLog, LogFolder
 from kvrelay.launch.exit_report import exit_report
-from kvrelay.launch.scratch import HeldSocket
+from kvrelay.launch.held_socket import HeldSocket
 from kvrelay.launch.spawn import spawn
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 

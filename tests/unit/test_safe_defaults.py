@@ -5,7 +5,7 @@ import pytest
 
 from kvrelay.cli import flags
 from kvrelay.config.api import GatewayOptions
-from kvrelay.config.declare import read, spell
+from kvrelay.config.options import read, spell
 from kvrelay.errors import StartError
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.runtime import network, security

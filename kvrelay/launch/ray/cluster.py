@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from kvrelay.config.declare import read
 from kvrelay.config.engine import EngineOptions
+from kvrelay.config.options import read
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
@@ -42,7 +42,7 @@ class RayCluster:
         has_gpus = ray.cluster_resources().get("GPU") and self._engine.device != "cpu"
         self._unit = "GPU" if has_gpus or self._engine.device == "cuda" else "CPU"
         self.address = str(ray.util.get_node_ip_address())
-        self._seats: list[tuple[int, int, int]] = []  # bundle, place on its node, and of how many
+        self._bundles: list[tuple[int, int, int]] = []  # bundle, place on its node, and of how many
 
     def fit(self, prefill_workers: int | None, decode_workers: int | None) -> str:
         """Raises StartError if the ranks outnumber what is free. Returns a notice if they do so
@@ -91,13 +91,13 @@ class RayCluster:
         nodes = util.placement_group_table(group)["bundles_to_node_id"]
         for node in sorted(set(nodes.values())):  # so that a worker's ranks are neighbours
             here = [bundle for bundle in nodes if nodes[bundle] == node]
-            self._seats += [(bundle, index, len(here)) for index, bundle in enumerate(here)]
+            self._bundles += [(bundle, index, len(here)) for index, bundle in enumerate(here)]
 
     def launcher(self, ranks: int) -> list[str]:
         """What to put before the next worker's arguments, to have it run in its places."""
-        seats, self._seats = self._seats[:ranks], self._seats[ranks:]
-        job = [self._ray.get_runtime_context().gcs_address, self._name, self._unit, seats]
-        return [sys.executable, "-P", "-m", "kvrelay.launch.ray.worker", json.dumps(job)]
+        bundles, self._bundles = self._bundles[:ranks], self._bundles[ranks:]
+        job = [self._ray.get_runtime_context().gcs_address, self._name, self._unit, bundles]
+        return [sys.executable, "-P", "-m", "kvrelay.launch.ray.proxy", json.dumps(job)]
 
     def _ranks(self, prefills: int, decodes: int) -> int:
         prefill, decode = (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kvrelay.config.api import ClusterSecurity, PublicSecurity
-from kvrelay.config.declare import read
+from kvrelay.config.options import read
 from kvrelay.errors import StartError
 
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"  # or a deployment that moves here would lose its key unnoticed

@@ -12,21 +12,21 @@ import time
 from typing import Any, NoReturn
 
 from kvrelay.launch.ranks import rank_environment
+from kvrelay.launch.ray.actor import RankActor
 from kvrelay.launch.ray.cluster import connect
-from kvrelay.launch.ray.host import RankHost
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 
 _PASSED_ON = ("KVRELAY_", "HF_", "UCX_", "NCCL_", "NIXL_", "OTEL_")
 _RANK_ZERO_S = 3.0  # it knows the root cause, if it lives
 
 
-class StandIn:
+class WorkerProxy:
     def __init__(self, job: str, arguments: list[str]) -> None:
-        address, name, unit, seats = json.loads(job)
+        address, name, unit, bundles = json.loads(job)
         self._report_fd, self._explained = int(os.environ.pop(REPORT_FD_VARIABLE)), False
         self._ray = ray = connect(address, name)
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        group, actor = ray.util.get_placement_group(name), ray.remote(RankHost)
+        group, actor = ray.util.get_placement_group(name), ray.remote(RankActor)
         self._hosts = [
             actor.options(
                 num_cpus=int(unit == "CPU"),
@@ -34,12 +34,12 @@ class StandIn:
                 max_concurrency=2,
                 scheduling_strategy=strategy(group, bundle),
             ).remote()
-            for bundle, *_ in seats
+            for bundle, *_ in bundles
         ]
         master = ray.get(self._hosts[0].meeting_place.remote())
         shared = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}
-        for rank, (host, (_, *place)) in enumerate(zip(self._hosts, seats, strict=True)):
-            environment = shared | rank_environment(rank, len(seats), 0, *master)
+        for rank, (host, (_, *place)) in enumerate(zip(self._hosts, bundles, strict=True)):
+            environment = shared | rank_environment(rank, len(bundles), 0, *master)
             news = host.run.remote(arguments, environment, *place)
             threading.Thread(target=self._relay, args=(rank, news), daemon=True).start()
 
@@ -69,7 +69,7 @@ class StandIn:
 
 
 if __name__ == "__main__":
-    stand_in = StandIn(sys.argv[1], sys.argv[2:])
+    proxy = WorkerProxy(sys.argv[1], sys.argv[2:])
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, stand_in.pass_on)
+        signal.signal(stop, proxy.pass_on)
     threading.Event().wait()

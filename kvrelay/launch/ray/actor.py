@@ -12,7 +12,7 @@ from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 from kvrelay.preflight.environment.process_exit import Death, OomWatch
 
 
-class RankHost:
+class RankActor:
     def meeting_place(self) -> tuple[str, int]:
         """This node's address, and a free port on it."""
         import ray

@@ -14,7 +14,7 @@ from kvrelay.launch.spawn import KVRELAY
 
 
 @dataclass(frozen=True)
-class Place:
+class Allocation:
     description: str = ""
     launcher: list[str] = field(default_factory=lambda: KVRELAY)
     cores: list[int] = field(default_factory=list)
@@ -25,20 +25,20 @@ def _ranks(checked: Checked) -> list[int]:
     return [checked.plan.sizes[role].ranks for role in checked.plan.roles]
 
 
-def places_on_ray(checked: Checked, cluster: RayCluster) -> list[Place]:
+def allocate_on_ray(checked: Checked, cluster: RayCluster) -> list[Allocation]:
     cluster.place(sum(ranks := _ranks(checked)))
-    return [Place(f"on Ray ({count} ranks)", cluster.launcher(count)) for count in ranks]
+    return [Allocation(f"on Ray ({count} ranks)", cluster.launcher(count)) for count in ranks]
 
 
-def places_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[Place]:
+def allocate_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[Allocation]:
     ranks, gpus = _ranks(checked), checked.plan.setup.hardware.gpus
     by_rank, places = share_cores(physical_cores(), sum(ranks)), []
     for count, end in zip(ranks, accumulate(ranks), strict=True):
         cores = sorted(set(chain(*by_rank[end - count : end])))
-        place = Place(f"on CPU {_spell(cores)}", cores=cores)
+        place = Allocation(f"on CPU {_spell(cores)}", cores=cores)
         if gpus:
             own = _spell([rank % gpus for rank in range(end - count, end)])
-            place = Place(f"on GPU {own}", KVRELAY, cores, gpu_environment(end - count, gpus))
+            place = Allocation(f"on GPU {own}", KVRELAY, cores, gpu_environment(end - count, gpus))
         places.append(place)
     lone_ranks = 1 < len(ranks) == sum(ranks)
     if not (borrow_cores and checked.kernels in NATIVE and lone_ranks) or share_a_core(places):
@@ -47,13 +47,15 @@ def places_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[P
     return [replace(place, environment=own) for place, own in zip(places, ring, strict=True)]
 
 
-def beside_prefill(checked: Checked, places: list[Place]) -> Place:
+def beside_prefill(checked: Checked, places: list[Allocation]) -> Allocation:
     """For the router, the gateway and Redis. On decode's cores they would make its gaps uneven."""
     pairs = zip(checked.plan.roles, places, strict=True)
-    return Place(cores=[core for role, place in pairs if role == "prefill" for core in place.cores])
+    return Allocation(
+        cores=[core for role, place in pairs if role == "prefill" for core in place.cores]
+    )
 
 
-def share_a_core(places: list[Place]) -> bool:
+def share_a_core(places: list[Allocation]) -> bool:
     cores = [core for place in places for core in place.cores]
     return len(set(cores)) < len(cores)
 
