@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from benchmarks.servers import Server, kvrelay_server
 from kvrelay.errors import StartError
 from kvrelay.models.files import fetch_settings, fetch_weights
@@ -45,6 +47,18 @@ def assignment(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     return name, value
+
+
+def validated(kind: object) -> Callable[[str], object]:
+    """Returns an argparse `type` that reads a pydantic type, such as PositiveInt."""
+
+    def read(text: str) -> object:
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error.errors()[0]['msg']}") from None
+
+    return read
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import uvloop
+from pydantic import PositiveInt
 
 from benchmarks import command, report
 from benchmarks.arithmetic import limits
@@ -21,7 +22,6 @@ from benchmarks.results import Entrant, Results
 from benchmarks.servers import Server, running
 from benchmarks.texts import TEXT_WORKLOADS
 from kvrelay.bench.workloads import WORKLOADS, Figures
-from kvrelay.config.options import whole
 from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
 
@@ -76,7 +76,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     text = "(default the first four)"
     add("--workloads", nargs="+", choices=_ALL_WORKLOADS, default=list(WORKLOADS), help=text)
-    add("--rounds", type=whole(), default=3, help="(default %(default)s)")
+    add("--rounds", type=command.validated(PositiveInt), default=3, help="(default %(default)s)")
     add("--against", metavar="NAME", help="also give ratios to this server")
     add("--march", default="native", help="the instruction set of the ceilings, as for cc")
     text = "write STEM.json and STEM.svg (default %(default)s)"

@@ -13,14 +13,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import Annotated
 
 import uvloop
+from pydantic import Field, PositiveInt
 
 from benchmarks import command
 from benchmarks.servers import Server, running
 from kvrelay.bench.replay import prompt_of, scaled
 from kvrelay.bench.traces import Arrival, read_trace
-from kvrelay.config.options import number, whole
 from kvrelay.errors import StartError
 
 FIRST_TOKEN_S, GAP_S, LATE_PERCENT = 2.0, 0.1, 10
@@ -113,10 +114,16 @@ async def measure(
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, rate = parser.add_argument, number(0.01, _HIGHEST_RATE)
+    add = parser.add_argument
+    rate = command.validated(Annotated[float, Field(ge=0.01, le=_HIGHEST_RATE)])
     add("trace", type=Path, help="an Azure CSV or a Mooncake JSONL trace")
     command.add_server_flags(parser, list(command.MODES))
-    add("--requests", type=whole(), default=100, help="the trace's first (default %(default)s)")
+    add(
+        "--requests",
+        type=command.validated(PositiveInt),
+        default=100,
+        help="the trace's first (default %(default)s)",
+    )
     add("--start", type=rate, default=8.0, help="the first rate tried (default %(default)s)")
     add("--peer-start", type=rate, default=3.0, help="the same for a peer (default %(default)s)")
     add("--floor", type=rate, default=0.25, help="the lowest rate tried (default %(default)s)")

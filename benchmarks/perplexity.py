@@ -6,8 +6,8 @@ from pathlib import Path
 
 from steps import CONTEXT, STEP_TOKENS, load, segment
 
+from kvrelay.cli.arguments import add_flags, read_options
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.options import add_flags, read
 from kvrelay.engine.sampling.sampler import score
 from kvrelay.text.tokenizer_files import read_tokenizer
 from kvrelay.text.vocabulary import Vocabulary
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     add_flags(parser, EngineOptions)
     args = parser.parse_args()
-    model, backend = load(args.model, read(args, EngineOptions), streams=1)
+    model, backend = load(args.model, read_options(parser, args, EngineOptions), streams=1)
     text = " ".join(args.file.read_text().split())
     ids = Vocabulary(read_tokenizer(model.folder)).encode(text, add_special_tokens=True)[:CONTEXT]
     logprobs = []

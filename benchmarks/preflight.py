@@ -27,10 +27,14 @@ _TOO_SMALL = ["--gpus", "2x24GB"]  # the longest search for what would fit
 _ITEM_BYTES = {"BF16": 2, "I32": 4}
 # The same imports, with all that `serve` does before it starts a worker, and with none of it.
 _UNCHECKED = (
-    "import os, sys; from kvrelay.cli import flags, main; args = flags.parse(sys.argv[1:]); "
-    "{}; from kvrelay.cli import serve; {}; os._exit(0)"
+    "import os, sys; from kvrelay.cli import flags, main; words = sys.argv[1:]; "
+    "{}; config = flags.parse(words); {}; from kvrelay.cli import serve; {}; os._exit(0)"
 )
-_CHECKED = _UNCHECKED.format("main._import_with_care(args)", "serve.check(args, serve.Display())")
+_CHECKED = _UNCHECKED.format(
+    "main.probe_pydantic(words)",
+    "main.import_native_libraries(config)",
+    "serve.check(config, serve.Display())",
+)
 
 
 def measure(words: list[str], repeat: int, status: int = 0) -> tuple[float, float]:
@@ -101,7 +105,7 @@ def main() -> None:
         words = ["serve", str(folder), "--port", "0", "--grpc-port", "0", *flags]
         checked_s, unchecked_s = (
             measure([sys.executable, "-P", "-c", script, *words], 3 * args.repeat)[0]
-            for script in (_CHECKED, _UNCHECKED.format("pass", "pass"))
+            for script in (_CHECKED, _UNCHECKED.format("pass", "pass", "pass"))
         )
         print(f"The checks add {checked_s - unchecked_s:.2f} s for {command.model_name(args)}.")
         planned = json.loads(subprocess.check_output([*KVRELAY, "plan", *words[1:], "--json"]))

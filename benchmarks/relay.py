@@ -9,10 +9,10 @@ import time
 
 import psutil
 import uvloop
+from pydantic import PositiveInt
 
 from benchmarks import command
 from benchmarks.servers import Running, Server, kvrelay_server, running
-from kvrelay.config.options import whole
 
 _INSTANT = {
     "num_hidden_layers": "1",
@@ -69,8 +69,15 @@ def _print(unit: str, count: int, wall_s: float, router_s: float, gateway_s: flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_model_flags(parser)
-    parser.add_argument("--streams", type=whole(), default=128, help="(default %(default)s)")
-    parser.add_argument("--tokens", type=whole(), default=384, help="of each (default %(default)s)")
+    parser.add_argument(
+        "--streams", type=command.validated(PositiveInt), default=128, help="(default %(default)s)"
+    )
+    parser.add_argument(
+        "--tokens",
+        type=command.validated(PositiveInt),
+        default=384,
+        help="of each (default %(default)s)",
+    )
     parser.set_defaults(shape=list(_INSTANT.items()))
     args = parser.parse_args()
     flags = [*command.MODES["disaggregated"], "--max-num-seqs", str(args.streams)]

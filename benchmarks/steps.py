@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvrelay.cli.arguments import add_flags, read_options
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.options import add_flags, read
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Backend, Program, Settings
 from kvrelay.kernels.choice import choose_kernels, open_backend
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("model")
     add_flags(parser, EngineOptions)
     args = parser.parse_args()
-    model, backend = load(args.model, read(args, EngineOptions), STREAMS)
+    model, backend = load(args.model, read_options(parser, args, EngineOptions), STREAMS)
 
     def median_ms(steps: list[list[Segment]], repeats: int) -> float:
         times = []

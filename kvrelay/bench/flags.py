@@ -1,33 +1,37 @@
 """The flags of `kvrelay bench`."""
 
-import argparse
 from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from kvrelay.bench.workloads import WORKLOADS
-from kvrelay.config.options import number, whole
+from kvrelay.config.options import MAX_INT, CommandConfig, flag
+from kvrelay.config.server import ServerUrlOptions
 
 
-def add_bench_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--url", default="http://127.0.0.1:8000", help="the server (default %(default)s)")
-    add("--model", help="the name to ask for (default: the first in /v1/models)")
-    either = parser.add_mutually_exclusive_group().add_argument
-    text = "may be repeated (default all)"
-    either("--workload", choices=list(WORKLOADS), action="append", help=text)
-    either("--trace", type=Path, metavar="FILE", help="replay an Azure CSV or Mooncake JSONL trace")
-    text = "multiplies a trace's prompt and reply lengths (default 1)"
-    add("--length-scale", type=number(0.001, 100), metavar="X", help=text)
-    text = "multiplies a trace's times; 0 sends all at once (default 1)"
-    add("--time-scale", type=number(0, 1000), metavar="X", help=text)
-    add("--requests", type=whole(), metavar="N", help="replay only a trace's first N requests")
-    text = "runs of each workload, of which the median is shown (default 1)"
-    add("--repeat", type=whole(), default=1, metavar="N", help=text)
-    add("--json", action="store_true", help="print every run as JSON")
+class BenchConfig(ServerUrlOptions, CommandConfig):
+    command = "bench"
 
+    model: str | None = flag(None, "the name to ask for (default: the first in /v1/models)")
+    workload: tuple[Literal[tuple(WORKLOADS)], ...] = flag(  # type: ignore[valid-type]
+        (), "may be repeated (default all)", repeated=True
+    )
+    trace: Path | None = flag(None, "replay an Azure CSV or Mooncake JSONL trace", metavar="FILE")
+    length_scale: float = flag(
+        1.0, "multiplies a trace's prompt and reply lengths", ge=0.001, le=100, metavar="X"
+    )
+    time_scale: float = flag(
+        1.0, "multiplies a trace's times; 0 sends all at once", ge=0, le=1000, metavar="X"
+    )
+    requests: int | None = flag(None, "replay only a trace's first N requests", ge=1, le=MAX_INT)
+    repeat: int = flag(1, "runs of each workload, of which the median is shown", ge=1, le=MAX_INT)
+    as_json: bool = flag(False, "print every run as JSON", name="--json")
 
-def misuse(args: argparse.Namespace) -> str:
-    """What is wrong with the flags taken together, if anything."""
-    given = (args.length_scale, args.time_scale, args.requests)
-    if not args.trace and any(value is not None for value in given):
-        return "--length-scale, --time-scale and --requests need --trace"
-    return ""
+    @model_validator(mode="after")
+    def _check_trace_flags(self) -> Self:
+        if self.trace and self.workload:
+            raise ValueError("argument --trace: not allowed with argument --workload")
+        if not self.trace and self.model_fields_set & {"length_scale", "time_scale", "requests"}:
+            raise ValueError("--length-scale, --time-scale and --requests need --trace")
+        return self

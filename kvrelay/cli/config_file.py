@@ -1,78 +1,104 @@
-"""--config: flags from a YAML file, each under its long name."""
+"""--config: flags from a YAML file, each under its long name.
+
+A value stays the text that was written, so a key of 0123 or a name of 1.10 does not become a
+number. No message quotes the file, which may hold secrets.
+"""
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from kvrelay.cli.usage import unknown_flag_message
 from kvrelay.errors import StartError
-from kvrelay.models.reading import read_text
 
-_TRUTH = yaml.SafeLoader.bool_values
+_COMMAND_LINE_ONLY = ("--config", "--help")
 
 
-def read_config(
-    path: Path, actions: Mapping[str, argparse.Action]
-) -> Iterator[tuple[str, list[str]]]:
-    """Each entry's place, and the words that it would be on the command line.
+@dataclass(frozen=True)
+class Entry:
+    """One `key: value` of the file."""
 
-    A value stays the text that was written, so a key of 0123 or a name of 1.10 is no number. No
-    message quotes the file, which may hold secrets.
-    """
+    location: str  # "FILE, line N"
+    field_name: str
+    words: list[str]  # What the entry would be on the command line.
+
+
+def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list[Entry]:
+    """Returns the file's entries. `actions` are the command's, by flag."""
+    entries: dict[str, Entry] = {}
+    for key, value in _read_mapping(path):
+        location = f"{path}, line {key.start_mark.line + 1}"
+        flag = "--" + str(key.value).lstrip("-").replace("_", "-")
+        if flag not in actions or flag in _COMMAND_LINE_ONLY:
+            raise StartError(f"{location}: {unknown_flag_message(flag, actions)}")
+        if flag in entries:
+            raise StartError(f"{location}: {flag} is given twice")
+        action = actions[flag]
+        try:
+            entries[flag] = Entry(location, action.dest, _words(flag, action, value))
+        except (ValueError, TypeError, yaml.YAMLError):
+            wanted = "true or false" if action.nargs == 0 else "a plain value"
+            raise StartError(f"{location}: {flag} takes {wanted}") from None
+    return list(entries.values())
+
+
+def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
-        document = yaml.compose(read_text(path), yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "not text")
-        line = f", line {mark.line + 1}" if mark else ""
-        raise StartError(f"{path}{line} is not valid YAML: {problem}") from None
+        # YAML decodes the bytes itself: as UTF-8, or as UTF-16 after a byte-order mark.
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StartError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        cause = f"{error.reason} at position {error.position}"
+        raise StartError(f"{path} is not UTF-8 text: {cause}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartError(f"{path}{line} is not valid YAML: {error.problem}") from None
     if document is None:
-        return
+        return []
     if not isinstance(document, yaml.MappingNode):
         raise StartError(f"{path} must hold lines such as `max-model-len: 8192`")
-    seen = set()
-    for key, value in document.value:
-        place = f"{path}, line {key.start_mark.line + 1}"
-        flag = "--" + str(key.value).lstrip("-").replace("_", "-")
-        if flag not in actions or flag in ("--config", "--help"):
-            raise StartError(f"{place}: {unknown_flag(flag, actions)}")
-        if flag in seen:
-            raise StartError(f"{place}: {flag} is given twice")
-        seen.add(flag)
-        try:
-            yield place, _words(flag, value, actions)
-        except (ValueError, TypeError, yaml.YAMLError):
-            wanted = "true or false" if actions[flag].nargs == 0 else "a plain value"
-            raise StartError(f"{place}: {flag} takes {wanted}") from None
+    return list(document.value)
 
 
-def unknown_flag(flag: str, actions: Mapping[str, argparse.Action]) -> str:
-    longer = [name for name in actions if name.startswith(f"{flag}-")]
-    others = [name for name in actions if name != flag]
-    close = longer[:1] or get_close_matches(f"--{flag.lstrip('-').lower()}", others, 1, 0.7)
-    return f"there is no flag {flag}." + (f" Did you mean {close[0]}?" if close else "")
-
-
-def _words(flag: str, node: yaml.Node, actions: Mapping[str, argparse.Action]) -> list[str]:
-    action = actions[flag]
-    if node.tag.endswith(":null"):
+def _words(flag: str, action: argparse.Action, value: yaml.Node) -> list[str]:
+    """Returns the command-line form of an entry. Raises ValueError if the flag cannot take it."""
+    if value.tag.endswith(":null"):
         return []
-    truth = _TRUTH.get(str(node.value).lower())
-    if action.nargs == 0 or (action.nargs == "?" and truth is False):
+
+    truth = yaml.SafeLoader.bool_values.get(str(value.value).lower())
+    if action.nargs == 0:
         if truth is None:
             raise ValueError
-        opposites = (name for name in action.option_strings if name != flag and name[1] == "-")
-        return [flag] if truth else list(opposites)[:1]
-    if isinstance(node, yaml.ScalarNode):
-        return [f"{flag}={node.value}"]
-    repeats = isinstance(action.default, list)
-    if isinstance(node, yaml.SequenceNode) and (repeats or action.nargs == "+"):
-        if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [flag] if truth else _negation(flag, action)
+    if action.nargs == "?" and truth is False:  # This turns off one of vLLM's refused flags.
+        return []
+
+    if isinstance(value, yaml.ScalarNode):
+        return [f"{flag}={value.value}"]
+
+    is_repeated = isinstance(action, argparse._AppendAction)
+    if isinstance(value, yaml.SequenceNode) and (is_repeated or action.nargs == "+"):
+        if not all(isinstance(item, yaml.ScalarNode) for item in value.value):
             raise ValueError
-        values = [item.value for item in node.value]
-        return [f"{flag}={value}" for value in values] if repeats or not values else [flag, *values]
-    if action.metavar != "JSON" and action.help != argparse.SUPPRESS:
+        items = [item.value for item in value.value]
+        if is_repeated:
+            return [f"{flag}={item}" for item in items]
+        return [flag, *items] if items else []
+
+    takes_json = action.metavar == "JSON"
+    is_vllm_only = action.help == argparse.SUPPRESS
+    if not (takes_json or is_vllm_only):
         raise ValueError
-    return [f"{flag}={json.dumps(yaml.safe_load(yaml.serialize(node)))}"]
+    data = yaml.safe_load(yaml.serialize(value))
+    return [f"{flag}={json.dumps(data)}"]
+
+
+def _negation(flag: str, action: argparse.Action) -> list[str]:
+    """Returns the flag that means the opposite, or nothing if there is none."""
+    others = [name for name in action.option_strings if name.startswith("--") and name != flag]
+    return others[:1]

@@ -1,62 +1,163 @@
 """Reads a command's flags as vLLM does: with dashes or underscores, and from --config."""
 
 import argparse
+import json
+import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from kvrelay.cli import empty_secrets
+from pydantic import ValidationError
+
+from kvrelay.cli.arguments import add_flags, explain, given_values
+from kvrelay.cli.usage import UsageParser, unknown_flag_message
+from kvrelay.cli.vllm_flags import add_vllm_flags
+from kvrelay.config.commands import ModelOptions, ServeConfig, ServiceConfig
+from kvrelay.config.options import CommandConfig
 from kvrelay.errors import StartError
-from kvrelay.preflight.environment.fatal_log import write_termination_log
+from kvrelay.launch.spawn import RESOLVED_CONFIG_FLAG
+
+_URL_WITH_EMPTY_PASSWORD = re.compile(r"\w+://[^:@/]*:\s*@[^@]*")
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(allow_abbrev=False, **options)
-        self._place = ""  # in the file that is being read
+class CommandParser(UsageParser):
+    """Resolves one command's config.
 
-    def error(self, message: str) -> NoReturn:
-        write_termination_log(f"{self.prog}: {self._place}{message}")
-        self.exit(2, f"{self.prog}: {self._place}{message}\nSee: {self.prog} --help\n")
+    The command line wins over the --config file, and both win over the environment.
+    """
 
-    def read(self, words: Sequence[str]) -> argparse.Namespace:
-        """The command line wins over the file. `notices` are lines for the user, by flag."""
-        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), w) for w in words]
-        args = self._read(words, argparse.Namespace(notices={}))
-        empty_secrets.check_environment(self._option_string_actions)
-        empty_secrets.check_arguments(args, place="")
-        if not getattr(args, "config", None):
-            return args
-        from kvrelay.cli.config_file import read_config  # YAML is seldom needed
+    def __init__(self, kind: type[CommandConfig], summary: str) -> None:
+        super().__init__(prog=f"kvrelay {kind.command}", description=summary, exit_on_error=False)
+        self._kind = kind
+        # The lines that say which of vLLM's flags have no effect, by flag.
+        self._notices: dict[str, str] = {}
+        # The file and line of each field whose value comes from --config.
+        self._locations: dict[str, str] = {}
 
-        base = argparse.Namespace(notices={})
+        takes_model = issubclass(kind, ModelOptions)
+        if takes_model:
+            help = "a hub name or a folder; the same as --model"
+            self.add_argument("positional_model", nargs="?", metavar="MODEL", help=help)
+        add_flags(self, kind)
+        if issubclass(kind, ServeConfig | ServiceConfig):
+            help = "a YAML file of flags, by their long names; the command line wins"
+            self.add_argument("--config", metavar="FILE", help=help)
+        if takes_model:
+            add_vllm_flags(self, self._notices)
+
+    def read(self, words: Sequence[str]) -> CommandConfig:
+        """Returns the config. Wrong usage exits with 2, and an empty secret raises StartError."""
+        if len(words) == 2 and words[0] == RESOLVED_CONFIG_FLAG:
+            return self._validate(self._read_resolved_config(words[1]))
+
         try:
-            for place, entry in read_config(Path(args.config), self._option_string_actions):
-                self._place = f"{place}: "
-                self._read(entry, base)
-                empty_secrets.check_arguments(base, self._place)
-                self._place = ""
-            empty_secrets.check_config_file(Path(args.config))
+            args = self._parse_words([_with_dashes(word) for word in words])
         except StartError as error:
-            self._place = ""  # the message has it
             self.error(str(error))
-        # Neither of these would be replaced: a list grows, and a model has two spellings.
-        for name, value in vars(args).items():
-            if value and isinstance(self.get_default(name), list):
-                setattr(base, name, [])
-        if getattr(args, "model", None):
-            base.model_flag = None
-        return self._read(words, base)
+        given = given_values(args, self._kind)
+        self._refuse_empty_variables()
+        self._refuse_empty_secrets(given)
 
-    def _read(self, words: Sequence[str], args: argparse.Namespace) -> argparse.Namespace:
-        args, unknown = self.parse_known_args(words, args)
-        # Values are not repeated, since the one after a mistyped flag may be a key.
-        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            from kvrelay.cli.config_file import unknown_flag
+        positional_model = getattr(args, "positional_model", None)
+        if positional_model and given.get("model"):
+            self.error("name one model: a hub name or a folder")
+        if positional_model:
+            given["model"] = positional_model
+        if config_file := getattr(args, "config", None):
+            given = self._add_config_file(Path(config_file), given)
+        if issubclass(self._kind, ModelOptions) and not given.get("model"):
+            given["model"] = self._take_model_from_names(given)
 
-            self.error(unknown_flag(flags[0], self._option_string_actions))
-        if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        config = self._validate(given)
+        for notice in self._notices.values():
+            print(notice, file=sys.stderr)
+        return config
+
+    def _read_resolved_config(self, text: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(text))
+        except (ValueError, TypeError):
+            self.error(f"{RESOLVED_CONFIG_FLAG} takes a JSON object")
+
+    def _validate(self, given: Mapping[str, object]) -> CommandConfig:
+        try:
+            return self._kind.resolve(given, os.environ)
+        except ValidationError as error:
+            self.error(explain(error, self._kind, given, self._locations))
+
+    def _parse_words(self, words: Sequence[str]) -> argparse.Namespace:
+        """Raises StartError on wrong usage, so that the caller can say where the words are from."""
+        try:
+            args, unknown_words = self.parse_known_args(words)
+        except argparse.ArgumentError as error:
+            raise StartError(str(error)) from None
+        for word in unknown_words:
+            if word.startswith("-"):
+                # No value is quoted, because the one after a mistyped flag may be a key.
+                flag = word.partition("=")[0]
+                raise StartError(unknown_flag_message(flag, self._option_string_actions))
+        if unknown_words:
+            raise StartError(f"unrecognized arguments: {' '.join(unknown_words)}")
         return args
+
+    def _add_config_file(self, path: Path, from_command_line: dict[str, Any]) -> dict[str, Any]:
+        """Returns the file's values, overridden by those from the command line."""
+        from kvrelay.cli.config_file import read_config_file  # YAML is seldom needed.
+
+        try:
+            entries = read_config_file(path, self._option_string_actions)
+        except StartError as error:
+            self.error(str(error))
+        from_file: dict[str, Any] = {}
+        for entry in entries:
+            try:
+                values = given_values(self._parse_words(entry.words), self._kind)
+                # A null or an empty list means the default, which for a secret is to have none.
+                self._refuse_empty_secrets(values or {entry.field_name: ""})
+            except StartError as error:
+                self.error(f"{entry.location}: {error}")
+            from_file |= values
+            for name in values.keys() - from_command_line.keys():
+                self._locations[name] = entry.location
+        return from_file | from_command_line
+
+    def _take_model_from_names(self, given: dict[str, Any]) -> str:
+        """Finds the model in `--served-model-name NAME MODEL`, where argparse sees two names."""
+        names: list[str] = given.get("served_model_name", [])
+        if len(names) < 2:
+            if len(given.get("api_key", [])) > 1:
+                # The last of these may well be a key, which must not be shown or sent to the hub.
+                self.error("name the model before --api-key, which takes several keys")
+            self.error("name one model: a hub name or a folder")
+        return names.pop()
+
+    def _refuse_empty_variables(self) -> None:
+        for variables in self._kind.secret_variables().values():
+            for variable in variables:
+                if variable in os.environ:
+                    _refuse_empty_secret(variable, os.environ[variable], remedy="unset it")
+
+    def _refuse_empty_secrets(self, given: Mapping[str, str | list[str]]) -> None:
+        for name in self._kind.secret_variables():
+            value = given.get(name, [])
+            for secret in [value] if isinstance(value, str) else value:
+                _refuse_empty_secret(self._kind.flag_name(name), secret, remedy="leave it out")
+
+
+def _with_dashes(word: str) -> str:
+    """Returns `--a-b=c_d` for `--a_b=c_d`."""
+    return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+
+
+def _refuse_empty_secret(name: str, value: str, *, remedy: str) -> None:
+    """Raises StartError if a secret is empty.
+
+    An empty secret most likely comes from a variable that was not set, or from a template that was
+    not filled in. Taking it to mean "no secret" would open the server without a word.
+    """
+    if not value.strip():
+        raise StartError(f"{name} is empty. Give it a value that is not empty, or {remedy}.")
+    if _URL_WITH_EMPTY_PASSWORD.fullmatch(value):
+        raise StartError(f"{name} has an empty password. Fill it in, or remove it with its colon.")

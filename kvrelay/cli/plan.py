@@ -1,6 +1,5 @@
 """`kvrelay plan`: will it fit, and if not, what would?"""
 
-import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -11,19 +10,18 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from kvrelay.cli.flags import DEFAULT_PORTS
 from kvrelay.config.api import TextOptions
-from kvrelay.config.options import read
+from kvrelay.config.commands import PlanConfig
 from kvrelay.config.parallel import RankOptions
 from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
 from kvrelay.kernels.choice import TRITON
 from kvrelay.launch import checks
-from kvrelay.launch.held_socket import temp_folder
 from kvrelay.launch.resolved_config import notes, read_setup
 from kvrelay.models.files import commit_of, has_tokenizer, has_weights
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model
+from kvrelay.preflight.environment.temp_folder import temp_folder
 from kvrelay.preflight.memory.advice import disaggregation_needs, suggestions, to_disaggregate
 from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.plan import Plan, Planner
@@ -34,35 +32,18 @@ from kvrelay.services.telemetry.tracing import open_tracer
 from kvrelay.services.worker.text_files import describe_text, named
 from kvrelay.text.tokenizer_files import read_tokenizer
 
-_FIGURES = ("parameters", "weight_bytes_per_gpu", "kv_bytes_per_token")
-
-
-def plan(args: argparse.Namespace) -> None:
-    findings = _Findings()
-    _check_flags(args, findings)
-    if not args.gpus:
-        _check_this_host(args, findings)
-    try:
-        report, table = _work_out(args, findings)
-    except StartError as error:
-        problems = [*findings.problems, str(error)]
-        if not args.json:
-            raise StartError("\n".join(problems)) from None
-        report = {"fits": False, **dict.fromkeys(_FIGURES), "problems": problems}
-        report, table = report | {"suggestions": [], "notes": []}, []
-    print(json.dumps(report, indent=2) if args.json else "\n".join(table + _verdict(report)))
-    sys.exit(0 if report["fits"] else 1)
+Report = dict[str, Any]  # What --json prints.
 
 
 @dataclass
 class _Findings:
-    """`serve` stops at its first problem, and `plan` lists them all."""
+    """Collects problems: `serve` stops at its first one, but `plan` lists them all."""
 
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
@@ -72,167 +53,231 @@ class _Findings:
                 self.problems.append(str(error))
 
 
-def _check_flags(args: argparse.Namespace, findings: _Findings) -> None:
-    with findings.checking():
-        security.check(args)
-    with findings.checking():
-        open_tracer(args.otlp_traces_endpoint)
-    with findings.checking():
-        checks.check_ports_differ(args)
-    if args.gpus and args.kernels not in ("auto", TRITON):
-        findings.problems.append(f"--kernels {args.kernels} does not run on --gpus.")
+def plan(config: PlanConfig) -> None:
+    findings = _Findings()
+    _check_flags(config, findings)
+    if not config.gpus:
+        _check_this_host(config, findings)
+    try:
+        report, text = _plan_model(config, findings)
+    except StartError as error:
+        problems = [*findings.problems, str(error)]
+        if not config.as_json:
+            raise StartError("\n".join(problems)) from None
+        print(json.dumps(_report_without_sizes(problems), indent=2))
+        sys.exit(1)
+    print(json.dumps(report, indent=2) if config.as_json else text)
+    sys.exit(0 if report["fits"] else 1)
 
 
-def _check_this_host(args: argparse.Namespace, findings: _Findings) -> None:
-    with findings.checking():
-        bind(args.host, 0, "--port").close()
-        for flag, port in (("--port", args.port), ("--grpc-port", args.grpc_port)):
+def _check_flags(config: PlanConfig, findings: _Findings) -> None:
+    with findings.collecting():
+        security.check(config)
+    with findings.collecting():
+        open_tracer(config.otlp_traces_endpoint)
+    with findings.collecting():
+        checks.check_ports_differ(config)
+    if config.gpus and config.kernels not in ("auto", TRITON):
+        findings.problems.append(f"--kernels {config.kernels} does not run on --gpus.")
+
+
+def _check_this_host(config: PlanConfig, findings: _Findings) -> None:
+    with findings.collecting():
+        bind(config.host, 0, "--port").close()
+        for name in ("port", "grpc_port"):
+            port = getattr(config, name)
             # A default port is often held by the very server whose successor is being planned.
-            if port != DEFAULT_PORTS[flag]:
-                bind(args.host, port, flag).close()
-    with findings.checking():
+            if port != PlanConfig.model_fields[name].default:
+                bind(config.host, port, config.flag_name(name)).close()
+    with findings.collecting():
         temp_folder()
-    with findings.checking():
-        checks.check_redis(args)
+    with findings.collecting():
+        checks.check_redis(config)
 
 
-def _work_out(args: argparse.Namespace, findings: _Findings) -> tuple[dict[str, Any], list[str]]:
-    setup = read_setup(args, args.gpus)
+def _plan_model(config: PlanConfig, findings: _Findings) -> tuple[Report, str]:
+    """Returns the report, and the same as text for people."""
+    setup = read_setup(config, config.gpus)
     engine = setup.engine
-    model = checks.open_model(args.model, engine)
-    findings.notes += checks.revision_notes(args.model, model, engine)
-    weights, source = open_weights(model, engine.method, dummy=True), "config.json"
-    has_text = _should_have_tokenizer(args, model)
-    _check_text(args, model, findings, with_tokenizer=has_text)
-    if not engine.dummy and has_weights(args.model, model.folder):
-        with findings.checking():
-            weights, source = open_weights(model, engine.method), "the tensors' headers"
-    with findings.checking():
+    model = checks.open_model(config.model, engine)
+    findings.notes += checks.revision_notes(config.model, model, engine)
+
+    weights = open_weights(model, engine.method, dummy=True)
+    sized_from = "config.json"
+    needs_tokenizer = _needs_tokenizer(config, model)
+    _check_text(config, model, findings, with_tokenizer=needs_tokenizer)
+    if not engine.dummy and has_weights(config.model, model.folder):
+        with findings.collecting():
+            weights = open_weights(model, engine.method)
+            sized_from = "the tensors' headers"
+    with findings.collecting():
         checks.check_number_formats(engine, weights)
     findings.notes += weights.remarks
-    if setup.parallel.distributed_executor_backend == "ray" and not args.gpus:
-        findings.notes.append(
-            "This is for this host alone. Name a Ray cluster's cards with --gpus."
-        )
+    if config.distributed_executor_backend == "ray" and not config.gpus:
+        findings.notes.append("This is for this host alone. Name a Ray cluster's GPUs with --gpus.")
+
     planner = Planner(model, weights, engine.method)
     planned = planner.settle(setup)
-    report = _report(planner, planned)
-    report |= {"fits": planned.fits and not findings.problems, "sized_from": source}
-    report["commit"] = commit_of(args.model, model.folder)
-    report["tokenizer_checked"] = has_text
-    report["problems"] += findings.problems
-    report["notes"] += findings.notes
-    heading = f"{args.model}: {_count(report['parameters'])} parameters, sized from {source}"
-    if not has_text:
-        heading += "\nThe folder has no weights and no tokenizer, which `serve` needs."
-    return report, [heading, *_table(planned, report)]
+    report = _report(planner, planned, findings)
+    report["sized_from"] = sized_from
+    report["commit"] = commit_of(config.model, model.folder)
+    report["tokenizer_checked"] = needs_tokenizer
+    return report, _as_text(config.model, planned, report)
 
 
-def _should_have_tokenizer(args: argparse.Namespace, model: Model) -> bool:
-    """A folder with only a config stands in for a model, unless it is to be served as a dummy."""
+def _needs_tokenizer(config: PlanConfig, model: Model) -> bool:
+    """Returns False for a folder with only a config, which stands in for a model of that shape.
+
+    With dummy weights even such a folder is to be served, and so needs a tokenizer.
+    """
+    is_from_hub = commit_of(config.model, model.folder) is not None
     return (
-        args.load_format == "dummy"
-        or commit_of(args.model, model.folder) is not None
-        or has_weights(args.model, model.folder)
+        config.dummy
+        or is_from_hub
+        or has_weights(config.model, model.folder)
         or has_tokenizer(model.folder)
     )
 
 
 def _check_text(
-    args: argparse.Namespace, model: Model, findings: _Findings, *, with_tokenizer: bool
+    config: PlanConfig, model: Model, findings: _Findings, *, with_tokenizer: bool
 ) -> None:
     # Templates, parsers and sampling defaults can be checked with an empty vocabulary.
     tokenizer_json = Tokenizer(BPE()).to_str()
     if with_tokenizer:
-        with findings.checking():
-            trusted_source = args.model if args.trust_remote_code else None
+        with findings.collecting():
+            trusted_source = config.model if config.trust_remote_code else None
             tokenizer_json = read_tokenizer(model.folder, trusted_source)
-    with findings.checking():
-        describe_text(model, tokenizer_json, named(read(args, TextOptions), args.model))
+    with findings.collecting():
+        describe_text(model, tokenizer_json, named(config.extract(TextOptions), config.model))
 
 
-def _report(planner: Planner, planned: Plan) -> dict[str, Any]:
-    setup, engine, sizes = planned.setup, planned.setup.engine, planned.sizes
+def _report(planner: Planner, planned: Plan, findings: _Findings) -> Report:
+    setup = planned.setup
+    engine = setup.engine
     footprints = planner.footprints(engine.method)
-    whole = footprints.of(RankOptions(), setup.backend, engine.storage_dtype)
-    kv_bytes, state_bytes = (
-        sum(page_bytes(group, engine.kv_dtype) for group in whole.groups if isinstance(group, kind))
-        for kind in (KvGroup, StateGroup)
-    )
-    even_share = whole.weight_bytes // setup.ranks("decode")  # where the size does not divide it
-    apart, remarks = to_disaggregate(planner, planned), notes(planner, planned)
-    if apart and not planned.fell_back:
-        remarks.append(disaggregation_needs(planner, planned))
+    unsharded = footprints.of(RankOptions(), setup.backend, engine.storage_dtype)
+
+    def bytes_per_page(kind: type[KvGroup | StateGroup]) -> int:
+        groups = [group for group in unsharded.groups if isinstance(group, kind)]
+        return sum(page_bytes(group, engine.kv_dtype) for group in groups)
+
+    if planned.sizes:
+        weight_bytes_per_gpu = max(size.weight_bytes for size in planned.sizes.values())
+    else:  # The parallel size does not divide the model, so an even share is the best estimate.
+        weight_bytes_per_gpu = unsharded.weight_bytes // setup.ranks("decode")
+
+    plan_notes = notes(planner, planned)
+    gpus_to_disaggregate = None
+    if disaggregated := to_disaggregate(planner, planned):
+        gpus_to_disaggregate = disaggregated.setup.hardware.gpus or None
+        if not planned.fell_back:  # Otherwise the notes have this sentence already.
+            plan_notes.append(disaggregation_needs(planner, planned))
+
     return {
-        "fits": planned.fits,
+        "fits": planned.fits and not findings.problems,
         "dtype": engine.storage_dtype,
         "parameters": footprints.parameters,
-        "weight_bytes_per_gpu": max((s.weight_bytes for s in sizes.values()), default=even_share),
-        "kv_bytes_per_token": kv_bytes // PAGE_TOKENS,
-        "state_bytes_per_request": state_bytes,
+        "weight_bytes_per_gpu": weight_bytes_per_gpu,
+        "kv_bytes_per_token": bytes_per_page(KvGroup) // PAGE_TOKENS,
+        "state_bytes_per_request": bytes_per_page(StateGroup),
         "gpus": setup.hardware.gpus,
         "colocated": planned.colocated,
-        "gpus_to_disaggregate": (apart.setup.hardware.gpus or None) if apart else None,
-        "parallel_sizes_divide": bool(sizes),
+        "gpus_to_disaggregate": gpus_to_disaggregate,
+        "parallel_sizes_divide": bool(planned.sizes),
         "needed_bytes": planned.device_bytes,
         "usable_bytes": planned.usable_bytes,
         "host_bytes": planned.host_bytes,
         "workers": {
             role: {"count": planned.roles.count(role), **asdict(size)}
-            for role, size in sizes.items()
+            for role, size in planned.sizes.items()
         },
-        "problems": list(planned.problems),
+        "problems": [*planned.problems, *findings.problems],
         "suggestions": suggestions(planner, planned),
-        "notes": remarks,
+        "notes": [*plan_notes, *findings.notes],
     }
 
 
-def _table(planned: Plan, report: dict[str, Any]) -> list[str]:
-    hardware, sizes = planned.setup.hardware, planned.sizes
-    mode = "colocated" if planned.colocated else "disaggregated"
-    lines = [f"{mode.capitalize()}, on {hardware}"]
-    if not sizes:
-        return lines
-    each = "a GPU" if hardware.gpus else "a rank"
-    running = "Activations and graphs" if hardware.gpus else "Activations and code"
-    figures: dict[str, tuple[Callable[[WorkerSize], int], Callable[[int], str]]] = {
-        "Tensor-parallel size": (lambda size: size.ranks, str),
-        f"Weights, {each}": (lambda size: size.weight_bytes, gib),
-        f"Weights on the host, {each}": (lambda size: size.offloaded_bytes, gib),
-        f"{running}, {each}": (lambda size: size.working_bytes, gib),
-        f"KV cache, {each}": (lambda size: size.kv_bytes, gib),
-        f"Recurrent state, {each}": (lambda size: size.state_bytes, gib),
-        "Tokens of KV": (lambda size: size.kv_cache_tokens, "{:,}".format),
+def _report_without_sizes(problems: list[str]) -> Report:
+    """Returns the report on a model that could not even be sized."""
+    return {
+        "fits": False,
+        "parameters": None,
+        "weight_bytes_per_gpu": None,
+        "kv_bytes_per_token": None,
+        "problems": problems,
+        "suggestions": [],
+        "notes": [],
     }
+
+
+def _as_text(model: str, planned: Plan, report: Report) -> str:
+    parameters = _format_parameters(report["parameters"])
+    lines = [f"{model}: {parameters} parameters, sized from {report['sized_from']}"]
+    if not report["tokenizer_checked"]:
+        lines.append("The folder has no weights and no tokenizer, which `serve` needs.")
+    mode = "Colocated" if planned.colocated else "Disaggregated"
+    lines.append(f"{mode}, on {planned.setup.hardware}")
+    if planned.sizes:
+        lines += [*_worker_table(planned), "", *_totals(planned, report)]
+    lines += ["", *report["notes"]]
+    lines.append("It fits." if report["fits"] else "It will not start.")
+    lines += report["problems"]
+    lines += [f"  {suggestion}" for suggestion in report["suggestions"]]
+    return "\n".join(lines)
+
+
+def _worker_table(planned: Plan) -> list[str]:
+    """Returns the lines of a table with a column for each role."""
+    roles = list(planned.sizes)
+    rows = {"": roles, "Workers": [str(planned.roles.count(role)) for role in roles]}
+
+    def add_row(
+        label: str, figure: Callable[[WorkerSize], int], to_text: Callable[[int], str] = gib
+    ) -> None:
+        values = [figure(size) for size in planned.sizes.values()]
+        if any(values):
+            rows[label] = [to_text(value) for value in values]
+
+    on_gpus = planned.setup.hardware.gpus > 0
+    each = "a GPU" if on_gpus else "a rank"
+    working_memory = "Activations and graphs" if on_gpus else "Activations and code"
+    add_row("Tensor-parallel size", lambda size: size.ranks, str)
+    add_row(f"Weights, {each}", lambda size: size.weight_bytes)
+    add_row(f"Weights on the host, {each}", lambda size: size.offloaded_bytes)
+    add_row(f"{working_memory}, {each}", lambda size: size.working_bytes)
+    add_row(f"KV cache, {each}", lambda size: size.kv_bytes)
+    add_row(f"Recurrent state, {each}", lambda size: size.state_bytes)
+    add_row("Tokens of KV", lambda size: size.kv_cache_tokens, "{:,}".format)
     if planned.fits:
         label = f"Requests of {planned.context_tokens:,} tokens"
-        figures[label] = (lambda size: size.full_requests, "{:,}".format)
-    rows = {"": list(sizes), "Workers": [str(planned.roles.count(role)) for role in sizes]}
-    for label, (figure, spell) in figures.items():
-        if any(values := [figure(size) for size in sizes.values()]):
-            rows[label] = [spell(value) for value in values]
-    lines += [f"  {label:<34}" + "".join(f"{c:>12}" for c in row) for label, row in rows.items()]
+        add_row(label, lambda size: size.full_requests, "{:,}".format)
 
-    used = f"{gib(planned.device_bytes)} of {gib(planned.usable_bytes)} usable"
-    host = gib(planned.host_bytes) + (f", where {hardware.host}" if hardware.host else "")
-    state = report["state_bytes_per_request"]
-    totals = {"Fullest GPU": used, "Host": host} if hardware.gpus else {"Host": used}
-    totals["KV"] = f"{gib(report['kv_bytes_per_token'])} a token" + (
-        f", and {gib(state)} of state a request" if state else ""
-    )
-    totals["Handoff"] = (
-        f"{gib(sizes['decode'].handoff_bytes)} for a prompt of {planned.context_tokens:,} tokens"
-    )
-    return [*lines, "", *(f"  {label:<13}{text}" for label, text in totals.items())]
+    lines = []
+    for label, cells in rows.items():
+        lines.append(f"  {label:<34}" + "".join(f"{cell:>12}" for cell in cells))
+    return lines
 
 
-def _verdict(report: dict[str, Any]) -> list[str]:
-    verdict = "It fits." if report["fits"] else "It will not start."
-    fixes = [f"  {sentence}" for sentence in report["suggestions"]]
-    return ["", *report["notes"], verdict, *report["problems"], *fixes]
+def _totals(planned: Plan, report: Report) -> list[str]:
+    hardware = planned.setup.hardware
+    device_use = f"{gib(planned.device_bytes)} of {gib(planned.usable_bytes)} usable"
+    if hardware.gpus:
+        totals = {"Fullest GPU": device_use, "Host": gib(planned.host_bytes)}
+        if hardware.host:
+            totals["Host"] += f", where {hardware.host}"
+    else:
+        totals = {"Host": device_use}
+
+    totals["KV"] = f"{gib(report['kv_bytes_per_token'])} a token"
+    if state_bytes := report["state_bytes_per_request"]:
+        totals["KV"] += f", and {gib(state_bytes)} of state a request"
+    handoff_bytes = planned.sizes["decode"].handoff_bytes
+    totals["Handoff"] = f"{gib(handoff_bytes)} for a prompt of {planned.context_tokens:,} tokens"
+    return [f"  {label:<13}{text}" for label, text in totals.items()]
 
 
-def _count(parameters: int) -> str:
-    if parameters >= 1e8:
-        return f"{parameters / 1e9:,.2f} billion"
-    return f"{parameters:,}"
+def _format_parameters(count: int) -> str:
+    if count >= 1e8:
+        return f"{count / 1e9:,.2f} billion"
+    return f"{count:,}"

@@ -1,79 +1,101 @@
-"""`kvrelay router`, `gateway`, `prefill` and `decode`: one service in this process."""
+"""`kvrelay router`, `gateway`, `prefill` and `decode`: one service in this process.
 
-import argparse
+Each function imports its own service, so that a router or a gateway never imports torch.
+"""
+
 from typing import NoReturn
 
-from kvrelay.cli.flags import OPTIONS
-from kvrelay.config import api, faults
+from kvrelay.config.api import GatewayOptions, RouterApiOptions, TextOptions
+from kvrelay.config.commands import (
+    DecodeConfig,
+    GatewayConfig,
+    RouterConfig,
+    ServiceConfig,
+    WorkerConfig,
+)
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.listen import Listen
-from kvrelay.config.options import read, spell
+from kvrelay.config.faults import RoutingOptions, WorkerOptions
 from kvrelay.config.telemetry import MonitorOptions
-from kvrelay.launch.spawn import KVRELAY
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.lifecycle import Reporter, run_service
+from kvrelay.services.runtime.network import bind
 from kvrelay.services.telemetry import logs
 
 
-def service(args: argparse.Namespace) -> None:
-    logs.configure(args.command, args.log_format)
-    security.configure(args)
-    if args.command == "gateway":
-        _gateway(args)
-    start = _router if args.command == "router" else _worker
-    run_service(lambda reporter: start(args, reporter))
+def gateway(config: GatewayConfig) -> None:
+    from kvrelay.launch.gateways import supervise_gateways, take_inherited_listener
 
+    _configure_process(config)
+    inherited_listener = take_inherited_listener()
+    if config.api_server_count > 1 and not inherited_listener:
+        supervise_gateways(config)
+        return
+    listener = inherited_listener or bind(config.host, config.port, "--port")
 
-def _gateway(args: argparse.Namespace) -> NoReturn:
-    from kvrelay.services.gateway.copies import Copies
     from kvrelay.services.gateway.main import run_gateway
 
-    options = read(args, api.GatewayOptions)
-    copies = Copies(Listen(args.host, args.port), options.api_server_count)
-    where = (args.host, copies, args.router, args.redis_url)
-    grace_s = args.shutdown_timeout
-    run_service(lambda reporter: run_gateway(reporter, *where, options, grace_s))
+    async def start(reporter: Reporter) -> None:
+        await run_gateway(
+            reporter,
+            listener,
+            config.extract(GatewayOptions),
+            host=config.host,
+            router=config.router,
+            redis_url=config.redis_url,
+            grace_s=config.shutdown_timeout,
+        )
+
+    run_service(start)
 
 
-async def _router(args: argparse.Namespace, reporter: Reporter) -> None:
-    from kvrelay.services.router.main import run_router
+def router(config: RouterConfig) -> NoReturn:
+    async def start(reporter: Reporter) -> None:
+        from kvrelay.services.router.main import run_router
 
-    listen = Listen(args.host, args.grpc_port, args.advertise_host)
-    routing, requests = read(args, faults.RoutingOptions), read(args, api.RouterApiOptions)
-    await run_router(
-        reporter,
-        listen,
-        args.redis_url,
-        args.worker,
-        routing,
-        requests,
-        read(args, MonitorOptions),
-        hang_timeout_s=args.hang_timeout,
-        grace_s=args.shutdown_timeout,
-    )
+        await run_router(
+            reporter,
+            config.listen,
+            config.redis_url,
+            config.worker,
+            config.extract(RoutingOptions),
+            config.extract(RouterApiOptions),
+            config.extract(MonitorOptions),
+            hang_timeout_s=config.hang_timeout,
+            grace_s=config.shutdown_timeout,
+        )
+
+    _configure_process(config)
+    run_service(start)
 
 
-async def _worker(args: argparse.Namespace, reporter: Reporter) -> None:
-    from kvrelay.launch.ranks import find_rank
+def worker(config: WorkerConfig) -> NoReturn:
+    async def start(reporter: Reporter) -> None:
+        from kvrelay.launch.ranks import start_ranks
 
-    receives = args.command == "decode" and not args.colocated
-    given, secrets = spell(*(read(args, kind) for kind in OPTIONS[args.command]))
-    given += [f"--model={args.model}", f"--host={args.host}"]
-    given += ["--colocated"] * (args.command == "decode" and args.colocated)
-    rank_info = find_rank(args, reporter, [*KVRELAY, args.command, *given], secrets)
+        # The other ranks start first, so that they import beside this one.
+        rank_info = start_ranks(config, reporter)
 
-    from kvrelay.services.worker.main import run_worker
+        from kvrelay.services.worker.main import run_worker
 
-    await run_worker(
-        reporter,
-        args.command,
-        args.model,
-        read(args, EngineOptions),
-        read(args, api.TextOptions),
-        Listen(args.host, args.grpc_port, args.advertise_host),
-        args.redis_url,
-        rank_info,
-        hang_timeout_s=args.hang_timeout,
-        grace_s=args.shutdown_timeout,
-        receiving=read(args, faults.WorkerOptions) if receives else None,
-    )
+        receives_kv = isinstance(config, DecodeConfig) and config.transfers_kv
+        await run_worker(
+            reporter,
+            config.command,
+            config.model,
+            config.extract(EngineOptions),
+            config.extract(TextOptions),
+            config.listen,
+            config.redis_url,
+            rank_info,
+            hang_timeout_s=config.hang_timeout,
+            grace_s=config.shutdown_timeout,
+            receiving=config.extract(WorkerOptions) if receives_kv else None,
+        )
+
+    _configure_process(config)
+    run_service(start)
+
+
+def _configure_process(config: ServiceConfig) -> None:
+    logs.configure(config.command, config.log_format)
+    security.configure(config)

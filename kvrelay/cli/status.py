@@ -1,6 +1,5 @@
 """`kvrelay status`: a running cluster's workers and pools."""
 
-import argparse
 import json
 import time
 from contextlib import nullcontext, suppress
@@ -13,13 +12,16 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.config.server import base_url, key_headers
+from kvrelay.config.commands import StatusConfig
+from kvrelay.config.server import base_url
 from kvrelay.errors import StartError
 
-_WATCH_S = 1.0
+_WATCH_INTERVAL_S = 1.0
 _TIMEOUT_S = 10.0
+_LOG_WIDTH = 200  # Output that goes to a file has no edge to fit.
 _STATE_STYLES = {"ready": "green", "draining": "yellow", "refused": "red", "lost": "red"}
-_COUNTS = {
+# The label of each request count in /cluster.
+_REQUEST_LABELS = {
     "open": "open",
     "queued": "queued",
     "migrations": "moved",
@@ -28,51 +30,53 @@ _COUNTS = {
 }
 
 
-def status(args: argparse.Namespace) -> None:
-    url, headers = base_url(args.url), key_headers(args.api_key)
+def status(config: StatusConfig) -> None:
+    url = base_url(config.url)
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200  # a log has no edge to fit
+        console.width = _LOG_WIDTH
 
-    with httpx.Client(headers=headers, timeout=_TIMEOUT_S) as http:
-        if args.watch:
-            _watch(http, url, console, as_json=args.json)
+    with httpx.Client(headers=config.auth_headers, timeout=_TIMEOUT_S) as http:
+        if config.watch:
+            _watch(http, url, console, as_json=config.as_json)
             return
-        cluster = _fetch(http, url)
-    if args.json:
+        cluster = _fetch_cluster(http, url)
+    if config.as_json:
         print(json.dumps(cluster, indent=2))
     else:
         console.print(_view(url, cluster))
-    if not any(w["role"] == "decode" and w["state"] == "ready" for w in cluster["workers"]):
+    ready_roles = {worker["role"] for worker in cluster["workers"] if worker["state"] == "ready"}
+    if "decode" not in ready_roles:
         raise StartError("No decode worker is ready, so requests cannot be served.")
 
 
 def _watch(http: httpx.Client, url: str, console: Console, *, as_json: bool) -> None:
-    """Outlives the server, because a restart is just what one watches."""
+    """Shows the cluster until Ctrl-C. It outlives the server, whose restart one may be watching."""
     redraws = console.is_terminal and not as_json
     live = Live(console=console, auto_refresh=False)
     with suppress(KeyboardInterrupt), live if redraws else nullcontext():
         while True:
             try:
-                cluster = _fetch(http, url)
+                cluster = _fetch_cluster(http, url)
                 view = _view(url, cluster)
             except StartError as error:
-                cluster, view = {"error": str(error)}, Text(str(error), "red")
+                cluster = {"error": str(error)}
+                view = Text(str(error), style="red")
             if redraws:
                 live.update(view, refresh=True)
             elif as_json:
                 print(json.dumps(cluster), flush=True)
             else:
                 console.print(view)
-            time.sleep(_WATCH_S)
+            time.sleep(_WATCH_INTERVAL_S)
 
 
-def _fetch(http: httpx.Client, url: str) -> dict[str, Any]:
+def _fetch_cluster(http: httpx.Client, url: str) -> dict[str, Any]:
     try:
         response = http.get(f"{url}/cluster")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise StartError(f"No answer from {url} ({error}). Name the gateway with --url.") from None
-    if response.status_code == 401:
+    if response.status_code == httpx.codes.UNAUTHORIZED:
         raise StartError(f"{url} wants its key. Give it with --api-key or $KVRELAY_API_KEY.")
     with suppress(ValueError, LookupError, TypeError):
         body: dict[str, Any] = response.json()
@@ -84,27 +88,35 @@ def _fetch(http: httpx.Client, url: str) -> dict[str, Any]:
 
 
 def _view(url: str, cluster: dict[str, Any]) -> RenderableType:
-    table = Table("Worker", "State", box=None, pad_edge=False, collapse_padding=True)
-    table.columns[0].no_wrap = True
-    for title in ("Run", "Wait", "Pages", "Used", "Cached", "Quar.", "KV moved"):
-        table.add_column(title, justify="right")
-    for worker in cluster["workers"]:
-        state = Text(worker["state"], _STATE_STYLES.get(worker["state"], ""))
-        table.add_row(worker["id"], state, *_figures(worker))
+    workers = cluster["workers"]
     counts = cluster.get("requests", {})
-    requests = ", ".join(f"{counts[key]} {word}" for key, word in _COUNTS.items() if key in counts)
+    requests = [f"{counts[key]} {label}" for key, label in _REQUEST_LABELS.items() if key in counts]
+    problems = [f"{worker['id']}: {worker['problem']}" for worker in workers if worker["problem"]]
     return Group(
-        Text(f"{url}  Redis: {cluster['redis']}", "bold"),
-        Text(f"Requests: {requests}"),
-        table if cluster["workers"] else Text("No workers."),
-        *(Text(f"{w['id']}: {w['problem']}", "red") for w in cluster["workers"] if w["problem"]),
+        Text(f"{url}  Redis: {cluster['redis']}", style="bold"),
+        Text(f"Requests: {', '.join(requests)}"),
+        _worker_table(workers) if workers else Text("No workers."),
+        *(Text(problem, style="red") for problem in problems),
     )
 
 
-def _figures(worker: dict[str, Any]) -> list[str]:
-    pages, transfer = worker["blocks"], worker["transfer"]
-    if not pages["total"]:  # it did not answer
+def _worker_table(workers: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    table.add_column("Worker", no_wrap=True)
+    table.add_column("State")
+    for title in ("Run", "Wait", "Pages", "Used", "Cached", "Quar.", "KV moved"):
+        table.add_column(title, justify="right")
+    for worker in workers:
+        state = Text(worker["state"], style=_STATE_STYLES.get(worker["state"], ""))
+        table.add_row(worker["id"], state, *_worker_figures(worker))
+    return table
+
+
+def _worker_figures(worker: dict[str, Any]) -> list[str]:
+    pages = worker["blocks"]
+    if not pages["total"]:  # The worker did not answer.
         return []
-    counts = [pages[state] for state in ("total", "used", "cached", "quarantined")]
-    moved = decimal(transfer["bytes_sent"] + transfer["bytes_received"])
-    return [*(f"{n:,}" for n in (worker["running"], worker["waiting"], *counts)), moved]
+    counts = [worker["running"], worker["waiting"]]
+    counts += [pages[state] for state in ("total", "used", "cached", "quarantined")]
+    moved_bytes = worker["transfer"]["bytes_sent"] + worker["transfer"]["bytes_received"]
+    return [f"{count:,}" for count in counts] + [decimal(moved_bytes)]

@@ -1,48 +1,56 @@
 """What clients see, and who may connect."""
 
-import argparse
 import json
 import re
-import secrets
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated
 
-from kvrelay.config.options import Options, flag, whole
+from pydantic import AfterValidator
 
-REDIS_URL_VARIABLE = "KVRELAY_REDIS_URL"  # a URL may hold a password
+from kvrelay.config.options import Options, flag, read_json
 
+# vLLM's variable counts too, or a deployment that moves here would lose its key unnoticed.
+API_KEY_VARIABLES = ("KVRELAY_API_KEY", "VLLM_API_KEY")
+REDIS_URL_VARIABLE = "KVRELAY_REDIS_URL"  # The URL is a secret, because it may hold a password.
 
-def _json(kind: type, example: str, text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), kind):
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not JSON like '{example}'")
+_MAX_BUFFER_MIB = 1 << 20
+_HOST_NAME = re.compile(r"([\w.*-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?")
+_JSON_LIST_START = re.compile(r'\[\s*["\]]')  # An IPv6 address begins with a bracket too.
 
 
-def _json_object(text: str) -> str:
-    return text and json.dumps(_json(dict, '{"a": 1}', text))
+def _check_json_object(text: str) -> str:
+    if not text:
+        return text
+    return json.dumps(read_json(text, dict, example='{"a": 1}'))
 
 
-def _json_strings(text: str) -> str:
-    return json.dumps([str(item) for item in _json(list, '["a", "b"]', text)])
+def _read_json_strings(text: str) -> list[str]:
+    return [str(item) for item in read_json(text, list, example='["a", "b"]')]
 
 
-def _host_names(text: str) -> str:
-    """Joined by commas. A JSON list is taken too, since the neighbouring flags take one."""
-    is_json = re.match(r'\[\s*["\]]', text)  # and not an IPv6 address in brackets
-    names = json.loads(_json_strings(text)) if is_json else map(str.strip, text.split(","))
-    checked = []
+def _check_json_strings(text: str) -> str:
+    return json.dumps(_read_json_strings(text))
+
+
+def _split_host_names(values: tuple[str, ...]) -> tuple[str, ...]:
+    """Splits at commas. A JSON list is taken too, since the neighbouring flags take one."""
+    names = []
+    for value in values:
+        if _JSON_LIST_START.match(value):
+            names += _read_json_strings(value)
+        else:
+            names += [name.strip() for name in value.split(",")]
     for name in names:
-        if not re.fullmatch(r"([\w.*-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?", name):
-            raise argparse.ArgumentTypeError(
-                f"{name!r} is not a host name like llm.example.com or *.example.com"
-            )
-        checked.append(name)
-    return ",".join(checked)
+        if not _HOST_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} is not a host name like llm.example.com or *.example.com")
+    return tuple(names)
 
 
-@dataclass(frozen=True)
+# JSON is kept as text, so that the options stay immutable and hashable.
+JsonObject = Annotated[str, AfterValidator(_check_json_object)]
+JsonStrings = Annotated[str, AfterValidator(_check_json_strings)]
+HostNames = Annotated[tuple[str, ...], AfterValidator(_split_host_names)]
+
+
 class TextOptions(Options):
     """The model as clients see it."""
 
@@ -50,62 +58,65 @@ class TextOptions(Options):
         (), "the names in the API (default MODEL)", metavar="NAME"
     )
     chat_template: str | None = flag(None, "a Jinja file, or the template itself", metavar="FILE")
-    default_chat_template_kwargs: str = flag(
-        "", "variables for the template, unless a request sets them", _json_object, metavar="JSON"
+    default_chat_template_kwargs: JsonObject = flag(
+        "", "variables for the template, unless a request sets them", metavar="JSON"
     )
     generation_config: str = flag(
         "auto", "the folder of the sampling defaults; vllm for neutral ones", metavar="FOLDER"
     )
-    override_generation_config: str = flag("", "changes to them", _json_object, metavar="JSON")
+    override_generation_config: JsonObject = flag(
+        "", "changes to the sampling defaults", metavar="JSON"
+    )
     tool_call_parser: str = flag("auto", "how the model writes tool calls", metavar="NAME")
-    reasoning_parser: str = flag("auto", "how it marks its reasoning", metavar="NAME")
+    reasoning_parser: str = flag("auto", "how the model marks its reasoning", metavar="NAME")
 
 
-@dataclass(frozen=True)
-class RouterApiOptions:
-    """Requests."""
+class RouterApiOptions(Options):
+    """What requests may ask for."""
 
     enable_auto_tool_choice: bool = flag(True, "let the model decide whether to call tools")
     allow_control_tokens: bool = flag(
         False, "let users' and tools' messages spell control tokens, as vLLM does"
     )
-    max_logprobs: int = flag(20, "most alternatives for a token", whole(0, 1024))
+    max_logprobs: int = flag(20, "most top logprobs for a token", ge=0, le=1024)
     share_cache_across_keys: bool = flag(
         False, "keep one prefix cache for all API keys, which lets them test each other's prompts"
     )
 
 
-@dataclass(frozen=True)
-class GatewayOptions:
-    """HTTP."""
+class GatewayOptions(Options):
+    """How the gateway serves HTTP."""
 
-    api_server_count: int = flag(1, "gateway processes that share the port", whole(1, 256))
-    allowed_hosts: tuple[str, ...] = flag(
-        (), "the Host names to serve, besides loopback's", _host_names, metavar="NAME"
+    api_server_count: int = flag(1, "gateway processes that share the port", ge=1, le=256)
+    allowed_hosts: HostNames = flag(
+        (), "the Host names to serve, besides loopback's", metavar="NAME"
     )
-    allowed_origins: str = flag(
-        "[]", "other origins whose pages may use the API", _json_strings, metavar="JSON"
+    allowed_origins: JsonStrings = flag(
+        "[]", "other origins whose pages may use the API", metavar="JSON"
     )
-    allowed_methods: str = flag('["*"]', "for CORS", _json_strings, metavar="JSON")
-    allowed_headers: str = flag('["*"]', "for CORS", _json_strings, metavar="JSON")
-    allow_credentials: bool = flag(False, "for CORS")
-    body_buffer_mib: int = flag(48, "memory for requests that are arriving", whole(17, 1 << 20))
-    reply_buffer_mib: int = flag(64, "memory for replies that are not streamed", whole(1, 1 << 20))
+    allowed_methods: JsonStrings = flag('["*"]', "the methods that CORS allows", metavar="JSON")
+    allowed_headers: JsonStrings = flag('["*"]', "the headers that CORS allows", metavar="JSON")
+    allow_credentials: bool = flag(False, "let CORS requests carry credentials")
+    body_buffer_mib: int = flag(
+        48, "memory for requests that are arriving", ge=17, le=_MAX_BUFFER_MIB
+    )
+    reply_buffer_mib: int = flag(
+        64, "memory for replies that are not streamed", ge=1, le=_MAX_BUFFER_MIB
+    )
     root_path: str = flag("", "the prefix under which a proxy serves this", metavar="PATH")
     return_tokens_as_token_ids: bool = flag(False, "spell tokens as token_id:N in logprobs")
 
 
-@dataclass(frozen=True)
-class PublicSecurity:
+class PublicSecurity(Options):
     """Keys and TLS for clients."""
 
     api_key: tuple[str, ...] = flag(
-        (), "clients must send one of these", metavar="KEY", secret_variable="KVRELAY_API_KEY"
+        (), "clients must send one of these", metavar="KEY", secret_variables=API_KEY_VARIABLES
     )
     ssl_certfile: str | None = flag(None, "serve over TLS, with this PEM chain", metavar="FILE")
     ssl_keyfile: str | None = flag(None, "its private key, if in another file", metavar="FILE")
     ssl_ca_certs: str | None = flag(None, "who signs clients' certificates", metavar="FILE")
-    ssl_cert_reqs: int = flag(0, "2 requires a certificate from each client", whole(0, 2))
+    ssl_cert_reqs: int = flag(0, "2 requires a certificate from each client", ge=0, le=2)
     router_ca_certs: str | None = flag(
         None, "gateways reach routers over TLS, and trust this signer", metavar="FILE"
     )
@@ -113,24 +124,13 @@ class PublicSecurity:
         None, "a Unix socket on which the router serves this host's gateways", metavar="PATH"
     )
 
-    def for_new_cluster(self, folder: str) -> "PublicSecurity":
-        """What `serve` gives its children. A certificate seldom names the loopback address."""
-        if not self.ssl_certfile:
-            return self
-        return replace(self, router_socket=self.router_socket or f"{folder}/router.sock")
 
-
-@dataclass(frozen=True)
-class ClusterSecurity:
+class ClusterSecurity(Options):
     """Trust between routers and workers."""
 
     cluster_token: str | None = flag(
         None,
         "workers answer only those who have it; `serve` makes one up",
         metavar="TOKEN",
-        secret_variable="KVRELAY_CLUSTER_TOKEN",
+        secret_variables=["KVRELAY_CLUSTER_TOKEN"],
     )
-
-    def for_new_cluster(self) -> "ClusterSecurity":
-        """What `serve` gives its children."""
-        return replace(self, cluster_token=self.cluster_token or secrets.token_urlsafe(32))

@@ -1,90 +1,110 @@
 """How a worker loads and runs its model."""
 
-import argparse
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
 
-from kvrelay.config.options import Options, context_length, flag, number, token_count, whole
-from kvrelay.config.speculation import speculative_config
+from pydantic import AfterValidator, field_validator
+
+from kvrelay.config.options import MAX_FLOAT, MAX_INT, Options, flag, read_json
+from kvrelay.config.speculation import SpeculativeConfig
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 
-_DTYPES = {"auto": "bfloat16", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
-_DTYPES |= {"float16": "float16", "half": "float16"}
-_QUANTIZATIONS = ["int8", "fp8", "bitsandbytes", "compressed-tensors", "awq", "awq_marlin"]
-_QUANTIZATIONS += ["gptq", "gptq_marlin"]
+_GPU_STEP_TOKENS = 2048
+_CPU_STEP_TOKENS = 256
+_DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
+_TOKEN_COUNT_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+# The tokenizer and the stop tokens are read from the model's files, where no override reaches.
+_FIXED_CONFIG_KEYS = {"model_type", "eos_token_id"}
 
 
-def _config_overrides(text: str) -> str:
-    try:
-        overrides = json.loads(text)
-    except (ValueError, RecursionError):
-        overrides = None
-    if not isinstance(overrides, dict):
-        raise argparse.ArgumentTypeError(f"""{text!r} is not JSON like '{{"rope_theta": 1e6}}'""")
-    text_config = overrides.get("text_config")
-    names = {*overrides, *(text_config if isinstance(text_config, dict) else ())}
-    # The tokenizer and the stop tokens are read from the files themselves.
-    if fixed := names & {"model_type", "eos_token_id"}:
-        raise argparse.ArgumentTypeError(f"cannot set {min(fixed)}: edit a copy of config.json")
+def _check_config_overrides(text: str) -> str:
+    overrides = read_json(text, dict, example='{"rope_theta": 1e6}')
+    keys = set(overrides)
+    if isinstance(overrides.get("text_config"), dict):
+        keys.update(overrides["text_config"])
+    if fixed := keys & _FIXED_CONFIG_KEYS:
+        raise ValueError(f"cannot set {min(fixed)}: edit a copy of config.json")
     return json.dumps(overrides)
 
 
-@dataclass(frozen=True)
-class EngineOptions(Options):
-    """The engine."""
+ConfigOverrides = Annotated[str, AfterValidator(_check_config_overrides)]
+Dtype = Literal["auto", "bfloat16", "float32", "float", "float16", "half"]
+Quantization = Literal[
+    "int8", "fp8", "bitsandbytes", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"
+]
+_KERNELS = ("auto", TRITON, *NATIVE, REFERENCE, INTERPRETER)
 
-    dtype: str = flag(
-        "auto", "auto is bfloat16, or on a GPU a checkpoint's float16", choices=list(_DTYPES)
+
+class EngineOptions(Options):
+    """How a worker loads and runs its model."""
+
+    dtype: Dtype = flag("auto", "auto is bfloat16, or on a GPU a checkpoint's float16")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag("auto", "auto is --dtype")
+    quantization: Quantization | None = flag(
+        None, "int8, fp8 or bitsandbytes quantizes a plain checkpoint while loading", aliases=["-q"]
     )
-    kv_cache_dtype: str = flag("auto", "auto is --dtype", choices=["auto", "fp8", "fp8_e4m3"])
-    quantization: str | None = flag(
-        None,
-        "int8, fp8 or bitsandbytes quantizes a plain checkpoint while loading",
-        choices=_QUANTIZATIONS,
-        aliases=["-q"],
-    )
-    load_format: str = flag(
-        "auto",
-        "dummy gives random weights, for benchmarks",
-        choices=["auto", "safetensors", "bitsandbytes", "dummy"],
+    load_format: Literal["auto", "safetensors", "bitsandbytes", "dummy"] = flag(
+        "auto", "dummy gives random weights, for benchmarks"
     )
     trust_remote_code: bool = flag(False, "run a checkpoint's tokenizer code, if it needs any")
-    device: str = flag("auto", "auto is a GPU, if one can be used", choices=["auto", "cpu", "cuda"])
-    kernels: str = flag(
-        "auto", "auto is the fastest", choices=["auto", TRITON, *NATIVE, REFERENCE, INTERPRETER]
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto is a GPU, if one can be used")
+    kernels: Literal[_KERNELS] = flag("auto", "auto is the fastest")  # type: ignore[valid-type]
+    kv_cache_tokens: int | None = flag(
+        None, "size of each pool (default: by memory)", ge=1, le=MAX_INT
     )
-    kv_cache_tokens: int | None = flag(None, "size of each pool (default: by memory)", token_count)
-    max_model_len: int | None = flag(None, "most tokens in a prompt and its reply", context_length)
-    max_num_seqs: int = flag(128, "most running requests on a worker", whole())
+    max_model_len: int | None = flag(
+        None, "most tokens in a prompt and its reply", ge=2, le=MAX_INT
+    )
+    max_num_seqs: int = flag(128, "most running requests on a worker", ge=1, le=MAX_INT)
     max_num_batched_tokens: int | None = flag(
-        None, "most tokens in a step (default 2048 on a GPU, else 256)", token_count
+        None,
+        f"most tokens in a step (default {_GPU_STEP_TOKENS} on a GPU, else {_CPU_STEP_TOKENS})",
+        ge=1,
+        le=MAX_INT,
     )
     enable_prefix_caching: bool = flag(True, "reuse the KV of prompts that begin alike")
-    speculative_config: str | None = flag(
+    speculative_config: SpeculativeConfig | None = flag(
         None,
-        'guess tokens by n-gram lookup: {"method": "ngram", "num_speculative_tokens": 5}',
-        speculative_config,
+        'draft tokens by n-gram lookup: {"method": "ngram", "num_speculative_tokens": 5}',
         metavar="JSON",
     )
     gpu_memory_utilization: float = flag(
-        0.9, "the share of each GPU that its workers use together", number(0.01, 1)
+        0.9, "the share of each GPU that its workers use together", ge=0.01, le=1
     )
-    cpu_offload_gb: float = flag(0.0, "GiB of each GPU's weights to keep on the host", number(0))
-    offload_backend: str = flag("auto", "how the GPU reads them", choices=["auto", "uva"])
+    cpu_offload_gb: float = flag(
+        0.0, "GiB of each GPU's weights to keep on the host", ge=0, le=MAX_FLOAT
+    )
+    offload_backend: Literal["auto", "uva"] = flag("auto", "how the GPU reads offloaded weights")
     enforce_eager: bool = flag(False, "capture no CUDA graphs")
     download_dir: str | None = flag(None, "where to keep models from the hub", metavar="FOLDER")
     revision: str | None = flag(
         None, "a branch, tag or commit of a model from the hub (default main)", metavar="NAME"
     )
-    hf_overrides: str | None = flag(
-        None, "changes to the model's config.json", _config_overrides, metavar="JSON"
+    hf_overrides: ConfigOverrides | None = flag(
+        None, "changes to the model's config.json", metavar="JSON"
     )
 
-    def for_checkpoint(self, saved_dtype: str | None) -> "EngineOptions":
+    @field_validator("kv_cache_tokens", "max_model_len", "max_num_batched_tokens", mode="before")
+    @classmethod
+    def _expand_unit(cls, value: object) -> object:
+        """Reads a count of tokens as vLLM does: 32k is 32,000, and 32K is 32,768."""
+        short = re.fullmatch(r"(?P<number>\d+(\.\d+)?)(?P<unit>[kKmM])", str(value), re.ASCII)
+        if not short:
+            return value
+        return int(Decimal(short["number"]) * _TOKEN_COUNT_UNITS[short["unit"]])
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _accept_auto_length(cls, value: object) -> object:
+        """Takes vLLM's two ways to ask for the longest context that fits, which is the default."""
+        return None if value in ("-1", "auto") else value
+
+    def for_checkpoint(self, saved_dtype: str | None) -> Self:
         """Settles `--dtype auto`. As in vLLM, a float32 checkpoint runs in bfloat16."""
         if self.dtype == "auto" and saved_dtype in ("float16", "half") and self._has_float16:
-            return replace(self, dtype="float16")
+            return self.with_changes(dtype="float16")
         return self
 
     @property
@@ -92,28 +112,25 @@ class EngineOptions(Options):
         return dict(json.loads(self.hf_overrides or "{}"))
 
     @property
-    def _has_float16(self) -> bool:
-        """No CPU kernel has it."""
-        return self.on_gpu or self.kernels == INTERPRETER
-
-    @property
     def on_gpu(self) -> bool:
         return choose_device(self.device, self.kernels) == "cuda"
 
     @property
     def step_tokens(self) -> int:
-        return self.max_num_batched_tokens or (2048 if self.on_gpu else 256)
+        if self.max_num_batched_tokens:
+            return self.max_num_batched_tokens
+        return _GPU_STEP_TOKENS if self.on_gpu else _CPU_STEP_TOKENS
 
     @property
     def storage_dtype(self) -> str:
         """The type of dense weights in memory."""
         if self.asks_for_float16 and not self._has_float16:
             return "bfloat16"
-        return _DTYPES[self.dtype]
+        return self._requested_dtype
 
     @property
     def asks_for_float16(self) -> bool:
-        return _DTYPES[self.dtype] == "float16"
+        return self._requested_dtype == "float16"
 
     @property
     def kv_dtype(self) -> str:
@@ -121,9 +138,21 @@ class EngineOptions(Options):
 
     @property
     def method(self) -> str | None:
-        """Of quantization. As in vLLM, the bitsandbytes format implies its method."""
-        return self.quantization or ("bitsandbytes" if self.load_format == "bitsandbytes" else None)
+        """The method of quantization. As in vLLM, the bitsandbytes format implies its method."""
+        if self.quantization:
+            return self.quantization
+        return "bitsandbytes" if self.load_format == "bitsandbytes" else None
 
     @property
     def dummy(self) -> bool:
+        """Whether the weights are random, and so need no checkpoint."""
         return self.load_format == "dummy"
+
+    @property
+    def _requested_dtype(self) -> str:
+        return _DTYPE_ALIASES.get(self.dtype, self.dtype)
+
+    @property
+    def _has_float16(self) -> bool:
+        """Whether the kernels can use float16, which only Triton's can."""
+        return self.on_gpu or self.kernels == INTERPRETER

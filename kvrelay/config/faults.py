@@ -1,60 +1,58 @@
 """Where requests go, and how long a fault may go unnoticed."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
-from kvrelay.config.options import flag, number, whole
-
-
-def _seconds(default: float | None, text: str, least: float = 0.0) -> Any:
-    return flag(default, text, number(least), metavar="SECONDS")
+from kvrelay.config.options import MAX_INT, Options, flag, seconds_flag
 
 
-@dataclass(frozen=True)
-class RoutingOptions:
-    """Routing."""
+class RoutingOptions(Options):
+    """Where a router sends requests, and how long they wait."""
 
-    disaggregate: str = flag(
-        "auto",
-        "auto lets a decode worker finish a prompt that it mostly holds",
-        choices=["auto", "always"],
+    disaggregate: Literal["auto", "always"] = flag(
+        "auto", "auto lets a decode worker finish a prompt that it mostly holds"
     )
-    placement: str = flag(
-        "cost", "cost weighs cached blocks against queued work", choices=["cost", "round-robin"]
+    placement: Literal["cost", "round-robin"] = flag(
+        "cost", "cost weighs cached blocks against queued work"
     )
-    crash_timeout: float = _seconds(1, "a worker that is silent this long is avoided", 0.1)
-    recovery_timeout: float = _seconds(60, "how long requests wait when no decode worker is left")
-    max_migrations: int = flag(3, "how many lost workers a request may outlive", whole(0))
+    crash_timeout: float = seconds_flag(1, "a worker that is silent this long is avoided", ge=0.1)
+    recovery_timeout: float = seconds_flag(
+        60, "how long requests wait when no decode worker is left"
+    )
+    max_migrations: int = flag(3, "how many lost workers a request may outlive", ge=0, le=MAX_INT)
     max_queued_requests: int = flag(
-        2048, "most requests that wait for a token, for each decode worker", whole()
+        2048, "most requests that wait for a token, for each decode worker", ge=1, le=MAX_INT
     )
-    queue_timeout: float = _seconds(600, "longest wait for a request's next token", 0.1)
-    request_timeout: float | None = _seconds(None, "longest life of a request (default none)", 0.1)
-    reader_timeout: float = _seconds(30, "a reply that goes unread this long is cancelled", 0.1)
+    queue_timeout: float = seconds_flag(600, "longest wait for a request's next token", ge=0.1)
+    request_timeout: float | None = seconds_flag(
+        None, "longest life of a request (default none)", ge=0.1
+    )
+    reader_timeout: float = seconds_flag(
+        30, "a reply that goes unread this long is cancelled", ge=0.1
+    )
 
 
-@dataclass(frozen=True)
-class HangOptions:
-    """Hangs."""
+class HangOptions(Options):
+    """When another service counts as hung."""
 
-    hang_timeout: float = _seconds(8, "a peer that makes no progress this long is given up", 0.5)
+    hang_timeout: float = seconds_flag(
+        8, "a service that makes no progress this long is given up", ge=0.5
+    )
 
 
-@dataclass(frozen=True)
-class WorkerOptions:
-    """Stalled prefill workers, as a decode worker treats them."""
+class WorkerOptions(Options):
+    """How a decode worker treats a prefill worker that stalls."""
 
     fence: bool = flag(True, "cut off a stalled writer where that is sound, and reuse its pages")
     max_quarantine: float = flag(
         0.5,
         "the share of a pool in quarantine past which the worker drains and exits",
-        number(0, 1),
+        ge=0,
+        le=1,
         metavar="SHARE",
     )
 
 
-@dataclass(frozen=True)
-class ShutdownOptions:
-    """Stopping."""
+class ShutdownOptions(Options):
+    """How a service stops."""
 
-    shutdown_timeout: float = _seconds(20, "how long open requests may go on after SIGTERM")
+    shutdown_timeout: float = seconds_flag(20, "how long open requests may go on after SIGTERM")

@@ -1,130 +1,156 @@
-"""Turns a dataclass of options into flags, and back, so that each is written down once."""
+"""The base classes of all options, and `flag`, with which a field is declared."""
 
-import argparse
-import math
-import os
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from decimal import Decimal
-from typing import Any, Self, TypeVar
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self, TypeVar
 
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
-class Options:
-    """A group of flags."""
-
-    def with_changes(self, **changes: object) -> Self:
-        return replace(self, **changes)  # type: ignore[type-var]
-
-    @classmethod
-    def field_names(cls) -> set[str]:
-        return {option.name for option in fields(cls)}  # type: ignore[arg-type]
-
-
-Kind = TypeVar("Kind")
+MAX_INT = 2**31 - 1
+MAX_FLOAT = 1e9
+REQUIRED = ...  # the default of a flag that has none
 
 
 @dataclass(frozen=True)
-class _Flag:
-    text: str
-    parse: Callable[[str], object]
-    choices: Sequence[str] | None
-    metavar: str | None
-    aliases: Sequence[str]
-    secret_variable: str | None
+class Spelling:
+    """How a field is written on the command line and in the environment."""
+
+    # The flag's long name, where the field cannot have that name.
+    name: str | None = None
+    aliases: Sequence[str] = ()
+    metavar: str | None = None
+    positional: bool = False
+    # A tuple is written as `--flag a b`, unless it is repeated: `--flag a --flag b`.
+    repeated: bool = False
+    # The variables that may hold the value, which make it a secret. The first that is set counts.
+    secret_variables: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, field: FieldInfo) -> Self:
+        declared: Any = field.json_schema_extra
+        return cls(**declared)
 
 
 def flag(
-    default: object,
-    text: str,
-    parse: Callable[[str], object] = str,
-    *,
-    choices: Sequence[str] | None = None,
-    metavar: str | None = None,
-    aliases: Sequence[str] = (),
-    secret_variable: str | None = None,
+    default: Any, help: str, *, ge: float | None = None, le: float | None = None, **spelling: Any
 ) -> Any:
-    """A bool gets a --no- form, and a tuple takes several values. A secret may also come from its
-    environment variable, a value a line, and reaches a child process only that way.
+    """Returns a field that is also a flag. `spelling` takes the fields of `Spelling`.
+
+    The field's type decides the rest: a bool gets a --no- form, a tuple takes several values, and
+    a Literal gives the choices. A number needs both bounds, which its error message names.
     """
-    declared = _Flag(text, parse, choices, metavar, aliases, secret_variable)
-    return field(default=default, repr=not secret_variable, metadata={"flag": declared})
+    declared = Spelling(**spelling)
+    return Field(
+        default,
+        description=help,
+        ge=ge,
+        le=le,
+        repr=not declared.secret_variables,
+        json_schema_extra=asdict(declared),
+    )
 
 
-def whole(least: int = 1, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number in {least}..{most}")
-        return int(text)
-
-    return convert
+def seconds_flag(default: float | None, help: str, *, ge: float = 0, le: float = MAX_FLOAT) -> Any:
+    return flag(default, help, ge=ge, le=le, metavar="SECONDS")
 
 
-def token_count(text: str, least: int = 1) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text, re.ASCII):
-        unit = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[short[2]]
-        text = str(int(Decimal(short[1]) * unit))
-    return whole(least)(text)
+def read_json(text: str, kind: type, example: str) -> Any:
+    """Returns the value of a flag that takes JSON, which must be a `kind` such as dict."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, kind):
+        raise ValueError(f"{text!r} is not JSON like '{example}'")
+    return value
 
 
-def context_length(text: str) -> int | None:
-    """vLLM's two ways to ask for the longest that fits, which is the default here."""
-    return None if text in ("-1", "auto") else token_count(text, least=2)
+AnyOptions = TypeVar("AnyOptions", bound="Options")
 
 
-def number(least: float, most: float = 1e9) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}")
-        return value
+class Options(BaseModel):
+    """A group of flags. The first line of a subclass's docstring is its heading in --help."""
 
-    return convert
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        hide_input_in_errors=True,  # The input may hold secrets.
+        defer_build=True,  # A command builds the validators of only the models that it uses.
+    )
 
+    @classmethod
+    def field_names(cls) -> set[str]:
+        return set(cls.model_fields)
 
-def add_flags(parser: argparse.ArgumentParser, kind: Any) -> None:
-    group = parser.add_argument_group(kind.__doc__.splitlines()[0].rstrip("."))
-    for option in fields(kind):
-        declared: _Flag = option.metadata["flag"]
-        default, text = option.default, declared.text
-        several = isinstance(default, tuple)
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if not isinstance(default, bool):
-            unnamed = "N" if declared.parse is not str and not declared.choices else None
-            how = {"type": declared.parse, "choices": declared.choices}
-            how |= {"metavar": declared.metavar or unnamed, "nargs": "+" if several else None}
-            text += f" (default {default})" if default and not several else ""
-        if declared.secret_variable:
-            text += f" (or ${declared.secret_variable})"
-            if given := os.environ.get(declared.secret_variable):
-                default = tuple(given.splitlines()) if several else given
-        names = (f"--{option.name.replace('_', '-')}", *declared.aliases)
-        group.add_argument(*names, default=default, help=text, **how)
+    @classmethod
+    def flag_name(cls, field_name: str) -> str:
+        spelling = Spelling.of(cls.model_fields[field_name])
+        return spelling.name or "--" + field_name.replace("_", "-")
 
+    def with_changes(self, **changes: object) -> Self:
+        """Returns a copy. The new values are the program's own, so they are not validated."""
+        if unknown := changes.keys() - self.field_names():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
+        return self.model_copy(update=changes)
 
-def read(args: argparse.Namespace, kind: type[Kind]) -> Kind:
-    given = {option.name: getattr(args, option.name) for option in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
+    def extract(self, kind: type[AnyOptions], **changes: object) -> AnyOptions:
+        """Returns options of another `kind`, with the values of the fields that both kinds have."""
+        shared = {name: getattr(self, name) for name in kind.field_names() & self.field_names()}
+        return kind.model_validate(shared | changes)
 
 
-def spell(*all_options: Any) -> tuple[list[str], dict[str, str]]:
-    """The flags and the environment variables that give a child process these options."""
-    flags, environment = [], {}
-    for options in all_options:
-        for option in fields(options):
-            name, value = option.name.replace("_", "-"), getattr(options, option.name)
-            if value == option.default:
+class CommandConfig(Options):
+    """Everything that one command is told. A subclass inherits the groups of flags that it takes.
+
+    A config is resolved once, by the process that the user started. A child process gets it from
+    `public_json` on its command line, and from `secret_environment`, which `ps` does not show.
+    """
+
+    command: ClassVar[str]
+
+    @classmethod
+    def secret_variables(cls) -> dict[str, Sequence[str]]:
+        """Returns the environment variables of each secret field."""
+        spellings = {name: Spelling.of(field) for name, field in cls.model_fields.items()}
+        return {
+            name: spelling.secret_variables
+            for name, spelling in spellings.items()
+            if spelling.secret_variables
+        }
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, object], environment: Mapping[str, str]) -> Self:
+        """Validates the given values. A secret that is not among them comes from `environment`."""
+        secrets: dict[str, object] = {}
+        for name, variables in cls.secret_variables().items():
+            texts = [environment[variable] for variable in variables if variable in environment]
+            if not texts:
                 continue
-            if variable := option.metadata["flag"].secret_variable:
-                environment[variable] = "\n".join(value) if isinstance(value, tuple) else value
-            elif isinstance(value, bool):
-                flags.append(f"--{name}" if value else f"--no-{name}")
-            elif isinstance(value, tuple) and len(value) > 1:
-                flags += [f"--{name}", *map(str, value)]
+            if isinstance(cls.model_fields[name].default, tuple):
+                secrets[name] = texts[0].strip().splitlines()
             else:
-                flags.append(f"--{name}={value[0] if isinstance(value, tuple) else value}")
-    return flags, environment
+                secrets[name] = texts[0]
+        return cls.model_validate({**secrets, **given})
+
+    def public_json(self) -> str:
+        """Returns the values that differ from their defaults, but for the secrets."""
+        values = self.model_dump(exclude_defaults=True)
+        for name in self.secret_variables():
+            if getattr(self, name):
+                del values[name]
+            else:
+                # An unset secret is spelled out, or the child would take it from a variable that
+                # it happens to inherit.
+                values[name] = getattr(self, name)
+        return json.dumps(values, separators=(",", ":"))
+
+    def secret_environment(self) -> dict[str, str]:
+        """Returns the variables that carry the secrets. Several values get a line each."""
+        environment = {}
+        for name, variables in self.secret_variables().items():
+            if value := getattr(self, name):
+                environment[variables[0]] = "\n".join(value) if isinstance(value, tuple) else value
+        return environment

@@ -1,33 +1,35 @@
 """What services write about themselves, and where."""
 
-import argparse
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from kvrelay.config.options import flag
+from pydantic import AfterValidator
+
+from kvrelay.config.options import Options, flag
 
 
-def _endpoint(text: str) -> str:
+def _check_collector_url(text: str) -> str:
     with suppress(ValueError):
-        parts = urlsplit(text if "://" in text else f"grpc://{text}")
-        if parts.scheme in ("grpc", "http", "https") and parts.hostname and parts.port != 0:
+        url = urlsplit(text if "://" in text else f"grpc://{text}")
+        if url.scheme in ("grpc", "http", "https") and url.hostname and url.port != 0:
             return text
-    raise argparse.ArgumentTypeError(f"{text!r} is not a URL like http://collector:4317")
+    raise ValueError(f"{text!r} is not a URL like http://collector:4317")
 
 
-@dataclass(frozen=True)
-class LogOptions:
-    """Logs."""
-
-    log_format: str = flag("text", "json writes one object a line", choices=["text", "json"])
+CollectorUrl = Annotated[str, AfterValidator(_check_collector_url)]
 
 
-@dataclass(frozen=True)
-class MonitorOptions:
-    """Following requests."""
+class LogOptions(Options):
+    """How services log."""
+
+    log_format: Literal["text", "json"] = flag("text", "json writes one object a line")
+
+
+class MonitorOptions(Options):
+    """What a router records about each request."""
 
     enable_log_requests: bool = flag(False, "log every request, not just those that move or fail")
-    otlp_traces_endpoint: str | None = flag(
-        None, "send OpenTelemetry spans to this collector", _endpoint, metavar="URL"
+    otlp_traces_endpoint: CollectorUrl | None = flag(
+        None, "send OpenTelemetry spans to this collector", metavar="URL"
     )

@@ -1,66 +1,97 @@
-"""Where each of `serve`'s workers runs: on which cores and cards, or in which places on Ray."""
+"""Where each of `serve`'s workers runs: on which cores and GPUs, or in which bundles on Ray."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain
-from pathlib import Path
 
 from kvrelay.kernels.choice import NATIVE
 from kvrelay.kernels.cpu.lending import form_ring
 from kvrelay.kernels.cuda.gpus import gpu_environment
-from kvrelay.launch.checks import Checked
+from kvrelay.launch.checks import CheckedModel
 from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.ray.cluster import RayCluster
 from kvrelay.launch.spawn import KVRELAY
+from kvrelay.preflight.environment.temp_folder import private_folder
 
 
 @dataclass(frozen=True)
 class Allocation:
-    description: str = ""
-    launcher: list[str] = field(default_factory=lambda: KVRELAY)
+    """What one service runs on."""
+
+    description: str = ""  # For the summary, such as "on CPU 0-3".
+    launcher: Sequence[str] = KVRELAY  # What comes before the service's name on its command line.
     cores: list[int] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def _ranks(checked: Checked) -> list[int]:
-    return [checked.plan.sizes[role].ranks for role in checked.plan.roles]
+def allocate_on_ray(checked: CheckedModel, ray: RayCluster) -> list[Allocation]:
+    rank_counts = _rank_counts(checked)
+    ray.reserve(sum(rank_counts))
+    return [
+        Allocation(description=f"on Ray ({count} ranks)", launcher=ray.next_launcher(count))
+        for count in rank_counts
+    ]
 
 
-def allocate_on_ray(checked: Checked, cluster: RayCluster) -> list[Allocation]:
-    cluster.place(sum(ranks := _ranks(checked)))
-    return [Allocation(f"on Ray ({count} ranks)", cluster.launcher(count)) for count in ranks]
+def allocate_here(checked: CheckedModel, *, borrow_cores: bool) -> list[Allocation]:
+    """Gives every rank of every worker an equal share of this host's cores, and a GPU in turn."""
+    rank_counts = _rank_counts(checked)
+    gpus = checked.plan.setup.hardware.gpus
+    cores_by_rank = share_cores(physical_cores(), sum(rank_counts))
 
-
-def allocate_here(checked: Checked, folder: Path, *, borrow_cores: bool) -> list[Allocation]:
-    ranks, gpus = _ranks(checked), checked.plan.setup.hardware.gpus
-    by_rank, places = share_cores(physical_cores(), sum(ranks)), []
-    for count, end in zip(ranks, accumulate(ranks), strict=True):
-        cores = sorted(set(chain(*by_rank[end - count : end])))
-        place = Allocation(f"on CPU {_spell(cores)}", cores=cores)
+    allocations = []
+    first_rank = 0
+    for count in rank_counts:
+        ranks = range(first_rank, first_rank + count)
+        cores = sorted({core for rank in ranks for core in cores_by_rank[rank]})
         if gpus:
-            own = _spell([rank % gpus for rank in range(end - count, end)])
-            place = Allocation(f"on GPU {own}", KVRELAY, cores, gpu_environment(end - count, gpus))
-        places.append(place)
-    lone_ranks = 1 < len(ranks) == sum(ranks)
-    if not (borrow_cores and checked.kernels in NATIVE and lone_ranks) or share_a_core(places):
-        return places
-    ring = form_ring(folder / "cores", [place.cores for place in places])
-    return [replace(place, environment=own) for place, own in zip(places, ring, strict=True)]
+            description = f"on GPU {_format_numbers([rank % gpus for rank in ranks])}"
+            environment = gpu_environment(first_rank, gpus)
+        else:
+            description = f"on CPU {_format_numbers(cores)}"
+            environment = {}
+        allocations.append(Allocation(description, cores=cores, environment=environment))
+        first_rank += count
 
-
-def beside_prefill(checked: Checked, places: list[Allocation]) -> Allocation:
-    """For the router, the gateway and Redis. On decode's cores they would make its gaps uneven."""
-    pairs = zip(checked.plan.roles, places, strict=True)
-    return Allocation(
-        cores=[core for role, place in pairs if role == "prefill" for core in place.cores]
+    can_borrow = (
+        checked.kernels in NATIVE
+        and len(rank_counts) > 1
+        and all(count == 1 for count in rank_counts)
+        and not share_a_core(allocations)
     )
+    return _with_core_borrowing(allocations) if borrow_cores and can_borrow else allocations
 
 
-def share_a_core(places: list[Allocation]) -> bool:
-    cores = [core for place in places for core in place.cores]
+def prefill_cores(checked: CheckedModel, allocations: Sequence[Allocation]) -> list[int]:
+    cores = []
+    for role, allocation in zip(checked.plan.roles, allocations, strict=True):
+        if role == "prefill":
+            cores += allocation.cores
+    return cores
+
+
+def share_a_core(allocations: Sequence[Allocation]) -> bool:
+    cores = [core for allocation in allocations for core in allocation.cores]
     return len(set(cores)) < len(cores)
 
 
-def _spell(numbers: list[int]) -> str:
-    if len(numbers) > 2 and max(numbers) - min(numbers) == len(numbers) - 1:
+def _rank_counts(checked: CheckedModel) -> list[int]:
+    """Returns each worker's number of ranks."""
+    return [checked.plan.sizes[role].ranks for role in checked.plan.roles]
+
+
+def _with_core_borrowing(allocations: list[Allocation]) -> list[Allocation]:
+    """Adds the variables with which each worker may use its neighbour's idle cores."""
+    with private_folder() as folder:
+        environments = form_ring(folder / "cores", [allocation.cores for allocation in allocations])
+    return [
+        replace(allocation, environment=environment)
+        for allocation, environment in zip(allocations, environments, strict=True)
+    ]
+
+
+def _format_numbers(numbers: list[int]) -> str:
+    """Returns "0-3" for a run of more than two numbers, and otherwise the likes of "0+2"."""
+    is_run = max(numbers) - min(numbers) == len(numbers) - 1
+    if is_run and len(numbers) > 2:
         return f"{min(numbers)}-{max(numbers)}"
     return "+".join(map(str, sorted(numbers)))

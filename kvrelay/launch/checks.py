@@ -1,22 +1,15 @@
 """What `kvrelay serve` makes sure of before it starts anything. `plan` shares the checks."""
 
-import argparse
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.config.api import TextOptions
+from kvrelay.config.commands import ServeConfig
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.options import read
 from kvrelay.directory import schema
 from kvrelay.errors import StartError
-from kvrelay.kernels.choice import (
-    INTERPRETER,
-    NATIVE,
-    REFERENCE,
-    check_interpreter_dtype,
-    choose_kernels,
-)
+from kvrelay.kernels import choice
 from kvrelay.launch.display import Display
 from kvrelay.launch.resolved_config import notes, read_setup
 from kvrelay.models.files import (
@@ -29,7 +22,7 @@ from kvrelay.models.files import (
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model, describe_model
-from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, Imports
+from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, Imports, Library
 from kvrelay.preflight.memory.advice import refusal
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
@@ -40,23 +33,26 @@ from kvrelay.text.tokenizer_files import read_tokenizer
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedModel:
+    """A model that has passed the checks, with everything that they settled about serving it."""
+
+    name: str
     folder: Path
+    commit: str | None  # Only a model from the hub has one.
     text: TextOptions
+    has_chat_template: bool
     plan: Plan
     kernels: str
-    has_chat_template: bool
-    name: str
-    imports: Imports  # the slow ones, which are tried while the workers start
-    commit: str | None  # of a model from the hub
+    slow_imports: Imports  # This probe goes on while the workers start.
 
     def options_for(self, role: str) -> EngineOptions:
-        """With its pools settled, since a worker does not know who shares its memory, and with
-        the commit that was checked, since a branch may move before the worker starts.
+        """Returns the engine options of a worker.
+
+        Its pools are settled here, since a worker does not know who shares its memory. It gets the
+        commit that was checked, since a branch may move before the worker starts.
         """
         size = self.plan.sizes[role]
-        return replace(
-            self.plan.setup.engine,
+        return self.plan.setup.engine.with_changes(
             kv_cache_tokens=size.kv_cache_tokens,
             max_model_len=size.context_tokens,
             revision=self.commit,
@@ -64,102 +60,131 @@ class Checked:
 
     @property
     def facts(self) -> dict[str, str]:
-        """Lines for the summary."""
-        plan, size = self.plan, self.plan.sizes["decode"]
-        cause = "memory" if plan.is_cut_short else "--kv-cache-tokens"
-        limited = f", limited by {cause}" if size.context_tokens < plan.max_model_len else ""
-        return {
-            **({"Commit": self.commit} if self.commit else {}),
-            "Kernels": f"{self.kernels}, {plan.setup.engine.storage_dtype}",
-            "KV cache": f"{size.kv_cache_tokens:,} tokens a worker "
-            f"({gib(size.cache_bytes * size.ranks)}); context {size.context_tokens:,}{limited}",
-        }
+        """Lines for the summary, by label."""
+        size = self.plan.sizes["decode"]
+        pool = f"{size.kv_cache_tokens:,} tokens a worker ({gib(size.cache_bytes * size.ranks)})"
+        context = f"context {size.context_tokens:,}"
+        if size.context_tokens < self.plan.max_model_len:
+            limit = "memory" if self.plan.is_cut_short else "--kv-cache-tokens"
+            context += f", limited by {limit}"
+
+        facts = {"Commit": self.commit} if self.commit else {}
+        facts["Kernels"] = f"{self.kernels}, {self.plan.setup.engine.storage_dtype}"
+        facts["KV cache"] = f"{pool}; {context}"
+        return facts
 
 
-def check(args: argparse.Namespace, display: Display, hardware: Hardware | None = None) -> Checked:
-    """The quickest checks come first, and all that can come before the weights are fetched."""
-    check_ports_differ(args)
-    bind(args.host, args.port, "--port").close()
-    bind(args.host, args.grpc_port, "--grpc-port").close()
-    # With `hardware`, the workers are elsewhere, and this host need have no GPU.
-    remote_gpus = bool(hardware and hardware.gpus)
-    kernels = "triton" if remote_gpus else choose_kernels(args.kernels, args.device)
-    setup = read_setup(args, hardware)
+def check(config: ServeConfig, display: Display, hardware: Hardware | None = None) -> CheckedModel:
+    """Runs the checks: the quickest first, and as many as can be before the weights are fetched.
+
+    `hardware` is given if the workers run elsewhere, in which case this host need have no GPU.
+    """
+    check_ports_differ(config)
+    bind(config.host, config.port, "--port").close()
+    bind(config.host, config.grpc_port, "--grpc-port").close()
+    if hardware and hardware.gpus:
+        kernels = choice.TRITON
+    else:
+        kernels = choice.choose_kernels(config.kernels, config.device)
+    setup = read_setup(config, hardware)
     engine = setup.engine
-    check_redis(args)
+    check_redis(config)
 
-    display.say(f"Checking {args.model}")
-    model = open_model(args.model, engine)
-    downloads = not engine.dummy and needs_download(args.model, model.folder)
-    # A model that cannot fit is not worth fetching or repairing, so the config is asked first.
-    plan, remarks = _plan(model, setup, display, from_config=engine.dummy or downloads)
-    needed = [TORCH] * (kernels not in NATIVE) + [TRITON] * (kernels not in (*NATIVE, REFERENCE))
-    needed = [] if hardware else needed
-    imports = Imports([*needed, *[NIXL] * (not plan.colocated)], args.import_timeout)
-    text = named(read(args, TextOptions), args.model)
-    tokenizer = read_tokenizer(model.folder, args.model if engine.trust_remote_code else None)
-    info, files = describe_text(model, tokenizer, text)
-    if downloads or not needed:
-        imports.require()
-    if downloads:
-        fetch_weights(args.model, model.folder)
-        plan, remarks = _plan(model, setup, display, from_config=False)
-    for line in [*revision_notes(args.model, model, engine), *remarks]:
+    display.say(f"Checking {config.model}")
+    model = open_model(config.model, engine)
+    must_download = not engine.dummy and needs_download(config.model, model.folder)
+    # A model that cannot fit is not worth fetching, so its config alone is asked first.
+    plan, remarks = _plan_memory(model, setup, display, from_config=engine.dummy or must_download)
+
+    kernel_libraries = [] if hardware else _kernel_libraries(kernels)
+    transfer_libraries = [] if plan.colocated else [NIXL]
+    slow_imports = Imports([*kernel_libraries, *transfer_libraries], config.import_timeout)
+
+    text = named(config.extract(TextOptions), config.model)
+    trusted_source = config.model if engine.trust_remote_code else None
+    info, text_files = describe_text(model, read_tokenizer(model.folder, trusted_source), text)
+
+    # Only torch and Triton are too slow to wait for, unless a long download would follow.
+    if must_download or not kernel_libraries:
+        slow_imports.require()
+    if must_download:
+        fetch_weights(config.model, model.folder)
+        plan, remarks = _plan_memory(model, setup, display, from_config=False)
+    for line in [*revision_notes(config.model, model, engine), *remarks]:
         display.say(line)
-    has_template = bool(files.chat_template)
-    commit = commit_of(args.model, model.folder)
-    return Checked(model.folder, text, plan, kernels, has_template, info.name, imports, commit)
+    return CheckedModel(
+        name=info.name,
+        folder=model.folder,
+        commit=commit_of(config.model, model.folder),
+        text=text,
+        has_chat_template=bool(text_files.chat_template),
+        plan=plan,
+        kernels=kernels,
+        slow_imports=slow_imports,
+    )
 
 
-def check_ports_differ(args: argparse.Namespace) -> None:
-    if args.port and args.port == args.grpc_port:
-        raise StartError(f"--port and --grpc-port are both {args.port}. They must differ.")
+def check_ports_differ(config: ServeConfig) -> None:
+    if config.port and config.port == config.grpc_port:
+        raise StartError(f"--port and --grpc-port are both {config.port}. They must differ.")
 
 
-def check_redis(args: argparse.Namespace) -> None:
-    if args.redis_url:
-        asyncio.run(_probe_redis(args.redis_url))
+def check_redis(config: ServeConfig) -> None:
+    async def connect_and_close(url: str) -> None:
+        client = await schema.connect(url)
+        await client.aclose()
+
+    if config.redis_url:
+        asyncio.run(connect_and_close(config.redis_url))
 
 
 def open_model(source: str, engine: EngineOptions) -> Model:
-    """Fetches everything but the weights."""
+    """Fetches everything but the weights, and returns the model that the config describes."""
     folder = fetch_settings(source, engine.download_dir, engine.revision)
     return describe_model(folder, engine.config_overrides)
 
 
 def revision_notes(source: str, model: Model, engine: EngineOptions) -> list[str]:
-    is_idle = engine.revision and commit_of(source, model.folder) is None
-    return [REVISION_OF_A_FOLDER] if is_idle else []
+    """Returns a note if --revision was given for a local folder, where it has no effect."""
+    if engine.revision and commit_of(source, model.folder) is None:
+        return [REVISION_OF_A_FOLDER]
+    return []
 
 
 def check_number_formats(engine: EngineOptions, weights: WeightLoader) -> None:
     """Finds now what would stop a worker as it opens its back end."""
     engine = engine.for_checkpoint(weights.dtype)
-    if engine.kernels == INTERPRETER:
-        check_interpreter_dtype(engine.storage_dtype)
+    if engine.kernels == choice.INTERPRETER:
+        choice.check_interpreter_dtype(engine.storage_dtype)
     if engine.kv_dtype == "fp8":
-        weights.all_kv_scales()
+        weights.all_kv_scales()  # Reading them checks them.
 
 
-def _plan(
+def _kernel_libraries(kernels: str) -> list[Library]:
+    if kernels in choice.NATIVE:
+        return []
+    return [TORCH] if kernels == choice.REFERENCE else [TORCH, TRITON]
+
+
+def _plan_memory(
     model: Model, setup: Setup, display: Display, *, from_config: bool
 ) -> tuple[Plan, list[str]]:
-    method, fault = setup.engine.method, None
+    """Returns a plan that fits, and remarks for the user. Raises StartError if there is none."""
+    method = setup.engine.method
+    checkpoint_error = None
     try:
         weights = open_weights(model, method, dummy=from_config)
     except StartError as error:
-        weights, fault = open_weights(model, method, dummy=True), error
+        # A checkpoint that would not fit is not worth repairing, so that is said first.
+        checkpoint_error = error
+        weights = open_weights(model, method, dummy=True)
     planner = Planner(model, weights, method)
     plan = planner.settle(setup)
     if not plan.fits:
         for line in notes(planner, plan):
             display.say(line)
         raise refusal(planner, plan)
-    if fault:
-        raise fault
+    if checkpoint_error:
+        raise checkpoint_error
     check_number_formats(setup.engine, weights)
     return plan, [*weights.remarks, *notes(planner, plan)]
-
-
-async def _probe_redis(url: str) -> None:
-    await (await schema.connect(url)).aclose()

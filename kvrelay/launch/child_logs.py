@@ -1,4 +1,4 @@
-"""The logs of `serve`'s children. A folder that is full or gone costs lines, and never a child."""
+"""The logs of `serve`'s children. If the folder is full or gone, only log lines are lost."""
 
 import ctypes
 import fcntl
@@ -10,11 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvrelay.errors import StartError
-from kvrelay.launch.held_socket import TEMP_FOLDER_ADVICE, temp_folder, why_unwritable
+from kvrelay.preflight.environment.temp_folder import (
+    TEMP_FOLDER_ADVICE,
+    temp_folder,
+    why_unwritable,
+)
 
 _CHUNK_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 16
-_PUNCH_HOLE_AND_KEEP_SIZE = 3
+_PUNCH_HOLE_AND_KEEP_SIZE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _libc = ctypes.CDLL(None)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
@@ -27,14 +31,16 @@ class LogFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._fd = _open_folder(path)  # files are opened through it, whatever takes its name
+        # Files are opened through the descriptor, in case something else takes the folder's name.
+        self._fd = _open_folder(path)
         self._has_warned = False
 
     @classmethod
     def make(cls) -> "LogFolder":
         parent = temp_folder()
-        if (named := os.environ.get("TMPDIR")) and (problem := why_unwritable(named)):
-            logger.warning("TMPDIR (%s) %s, so logs go to %s.", named, problem, parent)
+        tmpdir = os.environ.get("TMPDIR")
+        if tmpdir and (problem := why_unwritable(tmpdir)):
+            logger.warning("TMPDIR (%s) %s, so logs go to %s.", tmpdir, problem, parent)
         try:
             return cls(Path(tempfile.mkdtemp(prefix="kvrelay-", dir=parent)))
         except OSError as error:
@@ -64,6 +70,7 @@ class LogFolder:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def _is_in_place(self) -> bool:
+        """Returns whether the path still leads to the folder that was opened."""
         with suppress(OSError):
             return os.path.samestat(self.path.lstat(), os.fstat(self._fd))
         return False
@@ -71,7 +78,8 @@ class LogFolder:
     def _make_again(self) -> None:
         try:
             self.path.mkdir(mode=0o700)
-        except (FileExistsError, FileNotFoundError):  # the name is another's, or TMPDIR is gone
+        except (FileExistsError, FileNotFoundError):
+            # Something else has taken the name, or the temporary folder itself is gone.
             parent = self.path.parent if self.path.parent.is_dir() else Path("/tmp")
             self.path = Path(tempfile.mkdtemp(prefix="kvrelay-", dir=parent))
             logger.warning("The folder of the logs was removed. They now go to %s.", self.path)
@@ -81,8 +89,10 @@ class LogFolder:
 
 
 class ChildLog:
-    """A child writes to `fd`, which is in memory. Unlike a pipe it never blocks the child, even
-    while the supervisor is suspended.
+    """One child's output, on its way to a file in the log folder.
+
+    The child writes to `fd`, which is a file in memory. Unlike a pipe, that never blocks the child,
+    even while the supervisor is suspended.
     """
 
     def __init__(self, folder: LogFolder, name: str) -> None:
@@ -98,11 +108,11 @@ class ChildLog:
         return self._folder.path / self._name
 
     def save(self) -> None:
-        """Moves what the child has written into the folder."""
-        end = os.fstat(self.fd).st_size
-        while self._saved_bytes < end:
+        """Moves what the child has written into the folder, and frees the memory that held it."""
+        written_bytes = os.fstat(self.fd).st_size
+        while self._saved_bytes < written_bytes:
             data = os.pread(self.fd, _CHUNK_BYTES, self._saved_bytes)
-            if not data:  # the child has truncated its output
+            if not data:  # The child has truncated its output.
                 break
             self._folder.append(self._name, data)
             self._saved_bytes += len(data)
@@ -110,7 +120,7 @@ class ChildLog:
             _libc.fallocate(self.fd, _PUNCH_HOLE_AND_KEEP_SIZE, 0, self._saved_bytes)
 
     def take_tail(self) -> str:
-        """The end of what the child has written since the last call."""
+        """Returns the end of what the child has written since the last call."""
         self.save()
         tail = self._tail.decode(errors="replace")
         self._tail = b""

@@ -7,20 +7,24 @@ from pathlib import Path
 from kvrelay.preflight.environment.process_exit import Death, OomWatch, memory_verdict
 
 _CAUSE_LINES_SHOWN = 12
-_oom = OomWatch()  # counts from the supervisor's start
+_FATAL_LOG = re.compile(r"^kvrelay: (.*)", re.MULTILINE | re.DOTALL)
+_oom_watch = OomWatch()  # It counts the kernel's kills from the supervisor's start.
 
 
 def exit_report(
-    name: str, process: subprocess.Popen[bytes], cause: str, output: str, log: Path
+    name: str, process: subprocess.Popen[bytes], cause: str, output: str, log: Path | None
 ) -> str:
-    """`cause` is what the child said of its failure, if anything."""
+    """Returns a few lines for the user. `cause` is what the child reported, if anything."""
     death = Death(process.wait(), output)
-    if not cause and death.status == 1:  # it may have failed before it could report
-        cause = "".join(re.findall(r"^kvrelay: (.*)", death.output, re.MULTILINE | re.DOTALL))
+    if not cause and death.status == 1:  # The child may have failed before it could report.
+        cause = "".join(_FATAL_LOG.findall(death.output))
     if cause:
         lines = f"{name} failed: {cause}".splitlines()[:_CAUSE_LINES_SHOWN]
-        # A worker's other ranks write to its log, and one that crashes leaves a dump there.
-        lines += death.details(_oom) if death.place else memory_verdict(cause)
+        # A worker's other ranks write to its log, and one that crashes leaves a stack dump there.
+        has_stack_dump = bool(death.place)
+        lines += death.details(_oom_watch) if has_stack_dump else memory_verdict(cause)
     else:
-        lines = [f"{name} (pid {process.pid}) {death.ending}.", *death.details(_oom)]
-    return "\n".join([*lines, f"Its log: {log}"])
+        lines = [f"{name} (pid {process.pid}) {death.ending}.", *death.details(_oom_watch)]
+    if log:
+        lines.append(f"Its log: {log}")
+    return "\n".join(lines)

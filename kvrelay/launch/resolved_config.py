@@ -1,10 +1,9 @@
-"""What `serve` and `plan` both make of their flags."""
+"""What `serve` and `plan` both make of their config: the planner's input, and notes on its plan."""
 
-import argparse
-from dataclasses import fields, replace
+from dataclasses import replace
 
+from kvrelay.config.commands import ServeConfig
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.options import read
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.kernels.choice import why_no_cuda
 from kvrelay.kernels.cuda.gpus import visible_gpus
@@ -12,22 +11,27 @@ from kvrelay.preflight.memory.advice import disaggregation_needs
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
 from kvrelay.preflight.memory.plan import Plan, Planner, Setup
 
-_GPU_ONLY = ("gpu_memory_utilization", "cpu_offload_gb", "offload_backend", "enforce_eager")
+_GPU_ONLY_FIELDS = ("gpu_memory_utilization", "cpu_offload_gb", "offload_backend", "enforce_eager")
 
 
-def read_setup(args: argparse.Namespace, hardware: Hardware | None = None) -> Setup:
-    """For this machine, unless another is given."""
-    engine = read(args, EngineOptions)
+def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> Setup:
+    """Returns what to plan for: on this machine, unless other hardware is given."""
+    engine = config.extract(EngineOptions)
     if hardware and hardware.gpus:
-        engine = replace(engine, device="cuda")
-    counts = (args.prefill_workers, args.decode_workers)
-    return Setup(engine, read(args, ParallelOptions), hardware or this_machine(engine), *counts)
+        engine = engine.with_changes(device="cuda")
+    return Setup(
+        engine=engine,
+        parallel=config.extract(ParallelOptions),
+        hardware=hardware or this_machine(engine),
+        prefill_workers=config.prefill_workers,
+        decode_workers=config.decode_workers,
+    )
 
 
 def notes(planner: Planner, plan: Plan) -> list[str]:
-    """Where what would happen differs from what the flags might suggest."""
-    setup, parallel = plan.setup, plan.setup.parallel
-    lines = [] if setup.hardware.gpus else _cpu_notes(plan)
+    """Returns a line for each way in which the plan differs from what the flags might suggest."""
+    parallel = plan.setup.parallel
+    lines = [] if plan.setup.hardware.gpus else _cpu_notes(plan)
     if parallel.enable_expert_parallel and parallel.data_parallel_size > 1:
         lines.append(
             "Experts are sharded within each data-parallel copy. vLLM shards them across all "
@@ -35,14 +39,7 @@ def notes(planner: Planner, plan: Plan) -> list[str]:
         )
     if not plan.fits:
         return lines
-    needs = disaggregation_needs(planner, plan) if plan.fell_back else ""
-    if setup.lacks_gpus_for_prefill:
-        shared = planner.plan(replace(setup, prefill_workers=1))
-        to_share = " With --prefill-workers 1, the workers share GPUs." if shared.fits else ""
-        cause = "There is no GPU left for a prefill worker"
-        lines.append(f"{cause}, so serving is colocated. {needs}".strip() + to_share)
-    elif plan.fell_back:
-        lines.append(f"Two replicas do not fit, so serving is colocated. {needs}".strip())
+    lines += _colocation_notes(planner, plan)
     if plan.is_cut_short:
         lines.append(
             f"Memory limits the context to {plan.context_tokens:,} of the model's "
@@ -53,12 +50,33 @@ def notes(planner: Planner, plan: Plan) -> list[str]:
     return lines
 
 
+def _colocation_notes(planner: Planner, plan: Plan) -> list[str]:
+    """Says why serving is colocated, if the user did not ask for that."""
+    lacks_gpus = plan.setup.lacks_gpus_for_prefill
+    if not (lacks_gpus or plan.fell_back):
+        return []
+    cause = "There is no GPU left for a prefill worker" if lacks_gpus else "Two replicas do not fit"
+    sentences = [f"{cause}, so serving is colocated."]
+    if plan.fell_back:
+        sentences.append(disaggregation_needs(planner, plan))
+    if lacks_gpus and planner.plan(replace(plan.setup, prefill_workers=1)).fits:
+        sentences.append("With --prefill-workers 1, the workers share GPUs.")
+    return [" ".join(filter(None, sentences))]
+
+
 def _cpu_notes(plan: Plan) -> list[str]:
+    """Says why the plan is for the CPU, if the user seems to expect a GPU."""
     engine = plan.setup.engine
-    changed = [f.name for f in fields(engine) if getattr(engine, f.name) != f.default]
-    idle = ", ".join(f"--{name.replace('_', '-')}" for name in changed if name in _GPU_ONLY)
-    ignored = [f"Without effect on the CPU: {idle}."] if idle else []
-    expected_gpu = idle or not plan.fits or plan.setup.ranks("decode") > 1
-    if (engine.device, engine.kernels) == ("auto", "auto") and (expected_gpu or visible_gpus()):
-        return [" ".join([f"This is for the CPU, since {why_no_cuda()}.", *ignored])]
-    return ignored
+    gpu_only_flags = [
+        engine.flag_name(name)
+        for name in _GPU_ONLY_FIELDS
+        if getattr(engine, name) != EngineOptions.model_fields[name].default
+    ]
+    sentences = []
+    chose_no_device = engine.device == "auto" and engine.kernels == "auto"
+    expects_gpu = gpu_only_flags or not plan.fits or plan.setup.ranks("decode") > 1
+    if chose_no_device and (expects_gpu or visible_gpus()):
+        sentences.append(f"This is for the CPU, since {why_no_cuda()}.")
+    if gpu_only_flags:
+        sentences.append(f"Without effect on the CPU: {', '.join(gpu_only_flags)}.")
+    return [" ".join(sentences)] if sentences else []

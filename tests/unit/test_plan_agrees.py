@@ -19,10 +19,10 @@ from support.tiny import edit_json
 
 
 def checked(*words, hardware=None):
-    """What `serve` does before it starts a process."""
-    args = flags.parse(["serve", "--port=0", "--grpc-port=0", *map(str, words)])
-    security.check(args)
-    return check(args, Display(), hardware)
+    """Does what `serve` does before it starts a process."""
+    config = flags.parse(["serve", "--port=0", "--grpc-port=0", *map(str, words)])
+    security.check(config)
+    return check(config, Display(), hardware)
 
 
 def refusal(*words):

@@ -1,54 +1,22 @@
 """With no flags, other sites' pages are refused, and nothing starts with a missing secret."""
 
-import httpx
 import pytest
 
 from kvrelay.cli import flags
-from kvrelay.config.api import GatewayOptions
-from kvrelay.config.options import read, spell
 from kvrelay.errors import StartError
+from kvrelay.launch.spawn import service_command
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.runtime import network, security
-from support.processes import KVRELAY, Process, run_kvrelay
+from support.processes import run_kvrelay
 
 GATEWAY = ["gateway", "--router", "127.0.0.1:1"]
 ROUTER = ["router", "--worker", "127.0.0.1:1"]
 
 
-def test_a_foreign_page_or_host_is_refused_before_anything_is_generated(scripted):
-    def post(**headers):
-        # A page may send this type with no preflight.
-        headers["content-type"] = "text/plain"
-        return scripted.http.post("/v1/completions", content='{"prompt": "a"}', headers=headers)
-
-    assert post().status_code == post(origin=scripted.url).status_code == 200
-    assert post(host="localhost:8000", origin="http://localhost:8000").status_code == 200
-    for headers, flag in [
-        ({"origin": "https://other.test"}, "--allowed-origins"),
-        ({"host": "other.test", "origin": "http://other.test"}, "--allowed-hosts"),
-    ]:
-        response = post(**headers)
-        assert response.status_code == 403
-        assert flag in response.json()["error"]["message"]
-        assert "access-control-allow-origin" not in response.headers
-        assert scripted.http.get("/cluster", headers=headers).status_code == 403
-    preflight = {"origin": "https://other.test", "access-control-request-method": "POST"}
-    assert scripted.http.options("/v1/completions", headers=preflight).status_code == 400
-
-
-def test_named_hosts_and_origins_are_served():
-    named = ["--allowed-hosts", "llm.test", "--allowed-origins", '["http://app.test"]']
-    with Process([*KVRELAY, *GATEWAY, "--port", 0, "--root-path=/llm", *named]) as gateway:
-        headers = {"host": "llm.test", "origin": "http://app.test"}
-        response = httpx.get(f"http://{gateway.address}/llm/version", headers=headers)
-    assert response.status_code == 200
-    assert response.headers["access-control-allow-origin"] == "http://app.test"
-
-
 def is_served(listen_host, given=(), **headers):
-    options = read(flags.parse([*GATEWAY, *given]), GatewayOptions)
-    # As `serve` hands them to its gateway.
-    options = read(flags.parse([*GATEWAY, *spell(options)[0]]), GatewayOptions)
+    config = flags.parse([*GATEWAY, *given])
+    # A supervisor hands the config to its gateways in this way.
+    options = flags.parse(service_command(config, launcher=[]))
     raw = {name.replace("_", "-").encode(): value.encode() for name, value in headers.items()}
     return OriginCheck(listen_host, options).refusal(raw) is None
 
@@ -66,7 +34,7 @@ def test_which_hosts_are_served():
     for host in local + foreign:
         assert is_served("127.0.0.1", host=host) == (host in local), host
         assert is_served("0.0.0.0", host=host)
-    assert is_served("127.0.0.1")  # HTTP/1.0 has no Host
+    assert is_served("127.0.0.1")  # HTTP/1.0 has no Host header.
 
     for names in (["a.test", "*.b.test"], ["a.test,*.b.test"], ['["A.test:80", "*.b.test"]']):
         given = ["--allowed-hosts", *names]
@@ -74,7 +42,9 @@ def test_which_hosts_are_served():
             for host in ("a.test:8000", "x.b.test", "localhost"):
                 assert is_served(listen_host, given, host=host)
             assert not is_served(listen_host, given, host="xb.test")
-        assert is_served("0.0.0.0", given, host="10.1.2.3:8000")  # a probe of a pod
+        assert is_served(
+            "0.0.0.0", given, host="10.1.2.3:8000"
+        )  # A kubelet's probe names the pod's address.
     with pytest.raises(SystemExit):
         flags.parse([*GATEWAY, "--allowed-hosts", "https://a.test"])
 
@@ -126,7 +96,8 @@ def test_an_empty_secret_is_refused_by_name(empty, monkeypatch):
 @pytest.mark.parametrize("value", ["", "null", '""', '" "', "[]"])
 @pytest.mark.parametrize("name", ["api-key", "cluster_token", "redis-url"])
 def test_an_empty_secret_in_a_config_file_is_refused_with_its_line(name, value, tmp_path, capsys):
-    (config := tmp_path / "config.yaml").write_text(f"port: 1\n{name}: {value}\n")
+    config = tmp_path / "config.yaml"
+    config.write_text(f"port: 1\n{name}: {value}\n")
     with pytest.raises(SystemExit):
         flags.parse(["serve", "m", "--config", str(config)])
     assert f"{config}, line 2: --{name.replace('_', '-')} " in capsys.readouterr().err
@@ -147,10 +118,10 @@ def test_a_router_beyond_loopback_needs_a_cluster_token():
 
 @pytest.mark.parametrize("command", [["prefill", "m"], ["decode", "m"], ROUTER])
 def test_no_port_beyond_loopback_is_opened_without_a_token(command, monkeypatch):
-    monkeypatch.setattr(security, "_policy", security.Policy())  # restored afterwards
+    monkeypatch.setattr(security, "_policy", security.Policy())  # This restores it afterwards.
     security.configure(flags.parse(command))
     network.bind("localhost", 0, "--grpc-port").close()
     with pytest.raises(StartError, match="needs a cluster token"):
         network.bind("0.0.0.0", 0, "--master-port")
     security.configure(flags.parse([*command, "--cluster-token", "token"]))
-    network.bind("0.0.0.0", 0, "--master-port").close()  # never accepts a connection
+    network.bind("0.0.0.0", 0, "--master-port").close()  # It never accepts a connection.

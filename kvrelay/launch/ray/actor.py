@@ -1,57 +1,84 @@
-"""The actor that runs one rank on its node."""
+"""The Ray actor that runs one rank on its node."""
 
+import json
 import os
 import selectors
 import socket
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from kvrelay.launch.host import physical_cores, share_cores
-from kvrelay.launch.spawn import KVRELAY, spawn
+from kvrelay.launch.ray.cluster import Bundle
+from kvrelay.launch.spawn import KVRELAY, RESOLVED_CONFIG_FLAG, spawn
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 from kvrelay.preflight.environment.process_exit import Death, OomWatch
 
+_READ_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 16
+
 
 class RankActor:
-    def meeting_place(self) -> tuple[str, int]:
-        """This node's address, and a free port on it."""
-        import ray
+    """Runs a rank as a child process, so that it can still say why if the rank crashes."""
 
-        address = ray.util.get_node_ip_address()
-        with socket.create_server((address, 0)) as probe:
-            return address, probe.getsockname()[1]
+    def free_address(self) -> tuple[str, int]:
+        """Returns this node's address, and a free port on it."""
+        host = _node_address()
+        with socket.create_server((host, 0)) as placeholder:
+            return host, placeholder.getsockname()[1]
 
     def run(
-        self, arguments: Sequence[str], environment: Mapping[str, str], place: int, places: int
+        self, role: str, config_json: str, environment: Mapping[str, str], bundle: Bundle
     ) -> Iterator[tuple[str, bytes]]:
-        """Yields the rank's "report" and "log" as they come, and last how it came to its "end"."""
-        (reading, writing), oom = os.pipe(), OomWatch()
-        self._process = process = spawn(
-            [*KVRELAY, *arguments, f"--host={self.meeting_place()[0]}"],
-            {**environment, REPORT_FD_VARIABLE: str(writing)},
-            share_cores(physical_cores(), places)[place],
+        """Runs the rank, and yields what it writes: each piece as a "report" or as "log".
+
+        The last item is an "end". It says how the rank failed, and is empty if it did not.
+        """
+        # The host is the one option that `serve` cannot resolve, since it depends on the node.
+        config_json = json.dumps(json.loads(config_json) | {"host": _node_address()})
+        oom_watch = OomWatch()
+        report_fd, child_report_fd = os.pipe()
+        self._process = spawn(
+            [*KVRELAY, role, RESOLVED_CONFIG_FLAG, config_json],
+            {**environment, REPORT_FD_VARIABLE: str(child_report_fd)},
+            share_cores(physical_cores(), bundle.bundles_on_node)[bundle.index_on_node],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=[writing],
+            pass_fds=[child_report_fd],
         )
-        os.close(writing)
-        assert process.stdout
-        pipes, last_output = selectors.DefaultSelector(), b""
-        pipes.register(reading, selectors.EVENT_READ, "report")
-        pipes.register(process.stdout, selectors.EVENT_READ, "log")
-        while pipes.get_map():
-            for key, _ in pipes.select():
-                if not (data := os.read(key.fd, 1 << 16)):
-                    pipes.unregister(key.fd)
-                elif key.data == "log":
-                    last_output = (last_output + data)[-(1 << 16) :]
-                yield key.data, data
-        death = Death(process.wait(), last_output.decode(errors="replace"))
-        lines = [
-            f"(pid {process.pid} on {socket.gethostname()}) {death.ending}.",
-            *death.details(oom),
-        ]
-        yield "end", "\n".join(lines).encode() if death.status else b""
+        os.close(child_report_fd)
 
-    def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        assert self._process.stdout
+        log_tail = b""
+        for kind, data in _read_pipes({"report": report_fd, "log": self._process.stdout.fileno()}):
+            if kind == "log":
+                log_tail = (log_tail + data)[-_TAIL_BYTES:]
+            yield kind, data
+
+        death = Death(self._process.wait(), log_tail.decode(errors="replace"))
+        lines = []
+        if death.status:
+            lines.append(f"(pid {self._process.pid} on {socket.gethostname()}) {death.ending}.")
+            lines += death.details(oom_watch)
+        yield "end", "\n".join(lines).encode()
+
+    def send_signal(self, signum: int) -> None:
+        self._process.send_signal(signum)
+
+
+def _node_address() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address())
+
+
+def _read_pipes(fds: Mapping[str, int]) -> Iterator[tuple[str, bytes]]:
+    """Yields data with the name of its pipe, until all the pipes are closed."""
+    with selectors.DefaultSelector() as pipes:
+        for name, fd in fds.items():
+            pipes.register(fd, selectors.EVENT_READ, name)
+        while pipes.get_map():
+            for pipe, _ in pipes.select():
+                if data := os.read(pipe.fd, _READ_BYTES):
+                    yield pipe.data, data
+                else:
+                    pipes.unregister(pipe.fd)

@@ -1,14 +1,15 @@
-"""Starts a gateway."""
+"""Starts a gateway: the app and its middleware, under uvicorn, on a socket that is given."""
 
 import asyncio
 import json
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from kvrelay.config.api import GatewayOptions
 from kvrelay.directory import schema
@@ -16,7 +17,6 @@ from kvrelay.services.gateway.app import create_app
 from kvrelay.services.gateway.auth import AuthMiddleware
 from kvrelay.services.gateway.budget import return_freed_memory
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
-from kvrelay.services.gateway.copies import Copies
 from kvrelay.services.gateway.listener import Listener
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.gateway.uploads import Intake, releasing_uploads
@@ -24,6 +24,8 @@ from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import join_address, warn_if_open
 from kvrelay.services.runtime.security import policy
+
+_TICK_S = 1.0
 
 
 class _Server(uvicorn.Server):
@@ -43,18 +45,20 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # run_service handles them
+        yield  # `run_service` handles the signals.
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second. The Date header and deadlines need only one."""
-        listener = Listener(self._listening, self.config.ssl, self._connections, self._connection)
+        """Ticks once a second, for the Date header and deadlines. uvicorn's ticks ten times."""
+        listener = Listener(
+            self._listening, self.config.ssl, self._connections, self._make_connection
+        )
         while not self._terminated.done():
-            await self.on_tick(0)
+            await self.on_tick(counter=0)
             listener.tick()
-            await asyncio.wait([self._terminated], timeout=1)
+            await asyncio.wait([self._terminated], timeout=_TICK_S)
         listener.close()
 
-    def _connection(self, client: socket.socket) -> Connection:
+    def _make_connection(self, client: socket.socket) -> Connection:
         return Connection(
             client,
             self._connections,
@@ -66,27 +70,52 @@ class _Server(uvicorn.Server):
 
 async def run_gateway(
     reporter: Reporter,
+    listening: socket.socket,
+    options: GatewayOptions,
+    *,
     host: str,
-    copies: Copies,
     router: str | None,
     redis_url: str | None,
-    options: GatewayOptions,
     grace_s: float,
 ) -> None:
+    """Serves until SIGTERM, and then gives open requests `grace_s` to finish."""
     return_freed_memory()
-    tls = policy().tls
     redis = await schema.connect(redis_url) if redis_url else None
-    upstream = Upstream(f"unix:{tls.router_socket}" if tls.router_socket else router, redis)
-    app = CORSMiddleware(  # around the guard, because a browser's preflight carries no key
-        AuthMiddleware(create_app(upstream, options), OriginCheck(host, options)),
+    if router_socket := policy().tls.router_socket:
+        router = f"unix:{router_socket}"
+    config = _uvicorn_config(_app_with_middleware(Upstream(router, redis), host, options))
+    warn_if_open(host)
+
+    terminated = asyncio.ensure_future(reporter.terminated())
+    connections = Connections(Intake(options.body_buffer_mib << 20))
+    server = _Server(config, listening, connections, terminated)
+    reporter.ready(join_address(host, listening.getsockname()[1]))
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(server.serve(sockets=[]))
+        await terminated
+        # The server now takes no new connection, and ends when the open requests have.
+        await asyncio.wait([serving], timeout=grace_s)
+        reporter.finish()
+
+
+def _app_with_middleware(upstream: Upstream, host: str, options: GatewayOptions) -> ASGIApp:
+    authenticated = AuthMiddleware(create_app(upstream, options), OriginCheck(host, options))
+    # CORS is outside the check of the key, because a browser's preflight request carries none.
+    with_cors = CORSMiddleware(
+        authenticated,
         allow_origins=json.loads(options.allowed_origins),
         allow_methods=json.loads(options.allowed_methods),
         allow_headers=json.loads(options.allowed_headers),
         allow_credentials=options.allow_credentials,
         expose_headers=["x-request-id", "retry-after"],
     )
+    return releasing_uploads(with_cors)
+
+
+def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
+    tls = policy().tls
     config = uvicorn.Config(
-        releasing_uploads(app),
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -98,17 +127,4 @@ async def run_gateway(
         ssl_cert_reqs=tls.ssl_cert_reqs,
     )
     config.load()
-    warn_if_open(host)
-    terminated = asyncio.ensure_future(reporter.terminated())
-    connections = Connections(Intake(options.body_buffer_mib << 20))
-    server = _Server(config, copies.listener, connections, terminated)
-    reporter.ready(join_address(host, copies.listener.getsockname()[1]))
-    async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(server.serve(sockets=[]))
-        watching = tasks.create_task(copies.watch())
-        await terminated  # the server then takes no new connection, and waits for open requests
-        watching.cancel()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace_s):
-                await asyncio.gather(serving, copies.stop())
-        reporter.finish()
+    return config
