@@ -1,24 +1,38 @@
-"""Cache groups: the layers that share a page table, and the pages that they need."""
+"""Cache groups: the layers that share a page table, and the shape of their pages.
+
+The scheduler, the page pool and the KV transfer know a model only through these groups.
+"""
+
+from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from kvrelay.graph import ops
-from kvrelay.graph.graph import Graph
+if TYPE_CHECKING:  # Ops import this module, in order to state their own cache specs.
+    from kvrelay.graph.graph import Graph
+    from kvrelay.graph.ops import Node
 
 PAGE_TOKENS = 16
-MAX_SCORED_ROWS = 256  # in a step. Each is as wide as the vocabulary
+# The most rows of prompt logprobs in one step. Each row is as wide as the vocabulary.
+MAX_SCORED_ROWS = 256
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+VECTOR_FLOATS = 16  # in the widest SIMD vector that the CPU kernels use
 
 
 def padded(width: int) -> int:
-    """Whole vectors."""
-    return -(-width // 16) * 16
+    """Returns the width rounded up to whole SIMD vectors."""
+    return width + -width % VECTOR_FLOATS
 
 
 @dataclass(frozen=True)
 class KvGroup:
-    """A page is [KV head][layer][plane][tile]. How a tile is ordered is up to the back end."""
+    """Attention layers that keep the same tokens, in pages of the same shape.
+
+    A page is [KV head][layer][plane][tile]. A tile has `page_tokens` keys or values, in an order
+    that is up to the back end.
+    """
 
     layers: int
     heads: int
@@ -26,17 +40,24 @@ class KvGroup:
     window: int | None = None
     chunk: int | None = None
     page_tokens: int = PAGE_TOKENS
-    planes: int = 2  # K and V, or one latent that is both
+    planes: int = 2  # K and V, or one latent that serves as both
 
     def first_key(self, position: int) -> int:
-        """The earliest token that the one at this position attends to."""
+        """Returns the earliest position that the token at this position attends to."""
         if self.chunk:
             return position - position % self.chunk
-        return max(0, position - self.window + 1) if self.window else 0
+        if self.window:
+            return max(0, position - self.window + 1)
+        return 0
 
     def first_page(self, computed: int) -> int:
-        """The first page that is needed to go on after this many tokens."""
+        """Returns the index of the first page that is needed to go on after this many tokens."""
         return self.first_key(computed) // self.page_tokens
+
+    @property
+    def history_tokens(self) -> float:
+        """The most tokens whose KV a sequence needs at once."""
+        return self.window or self.chunk or math.inf
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -48,20 +69,29 @@ class KvGroup:
 
 @dataclass(frozen=True)
 class StateGroup:
-    """A page is [head][layer][state]: all that is needed to go on after some token."""
+    """Recurrent layers with states of the same shape.
+
+    A page is [head][layer][state], and holds all that is needed to go on after some token.
+    """
 
     layers: int
     heads: int
     state_floats: int
     page_tokens: int = PAGE_TOKENS
-    snapshot_tokens: int = 2048  # a long prompt leaves a snapshot this often
+    snapshot_tokens: int = 2048  # a long prompt leaves a snapshot of its state this often
+
+    @property
+    def history_tokens(self) -> float:
+        """A state stands for all the earlier tokens, so none of them is kept."""
+        return 0
 
     @property
     def page_shape(self) -> tuple[int, ...]:
         return (self.heads, self.layers, self.state_floats)
 
     def dtype(self, kv_dtype: str) -> str:
-        return "float32"  # any rounding would be carried through every later token
+        """Returns float32, because any rounding would be carried through every later token."""
+        return "float32"
 
 
 CacheGroup = KvGroup | StateGroup
@@ -73,38 +103,25 @@ def page_bytes(group: CacheGroup, kv_dtype: str) -> int:
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """A model's cache groups, and where in them each node keeps its cache."""
+
     groups: tuple[CacheGroup, ...]  # the group that keeps the most history comes first
-    places: dict[ops.Cached, tuple[int, int]]  # each node's group, and its layer within the group
+    places: dict[Node, tuple[int, int]]  # each node's group, and its layer within the group
 
     @classmethod
-    def of(cls, graph: Graph) -> "CacheLayout":
-        alike: dict[CacheGroup, list[ops.Cached]] = {}
+    def of(cls, graph: Graph) -> CacheLayout:
+        """Returns the layout in which nodes with equal cache specs form one group."""
+        nodes_by_spec: dict[CacheGroup, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if isinstance(node, ops.Cached):
-                alike.setdefault(_one_layer(node), []).append(node)
-        kinds = sorted(alike, key=_history, reverse=True)
-        return cls(
-            tuple(replace(kind, layers=len(alike[kind])) for kind in kinds),
-            {
-                node: (group, layer)
-                for group, kind in enumerate(kinds)
-                for layer, node in enumerate(alike[kind])
-            },
-        )
+            if node.cache_spec is not None:
+                nodes_by_spec[node.cache_spec].append(node)
 
-
-def _one_layer(node: ops.Cached) -> CacheGroup:
-    if isinstance(node, ops.Attention):
-        return KvGroup(1, node.kv_heads, node.head_dim, node.window, node.chunk)
-    if isinstance(node, ops.LatentAttention):
-        return KvGroup(1, 1, node.latent_dim + node.rotary_dim, planes=1)
-    # [value head][key dim][value dim, padded], then the convolution's [earlier token][channel].
-    floats = (
-        node.fan * node.key_dim * padded(node.value_dim)
-        + (node.conv_kernel_size - 1) * node.channels
-    )
-    return StateGroup(1, node.key_heads, padded(floats))
-
-
-def _history(group: CacheGroup) -> float:
-    return (group.window or group.chunk or math.inf) if isinstance(group, KvGroup) else 0
+        groups = []
+        places = {}
+        specs = sorted(nodes_by_spec, key=lambda spec: spec.history_tokens, reverse=True)
+        for group_index, spec in enumerate(specs):
+            nodes = nodes_by_spec[spec]
+            groups.append(replace(spec, layers=len(nodes)))
+            for layer, node in enumerate(nodes):
+                places[node] = (group_index, layer)
+        return cls(tuple(groups), places)

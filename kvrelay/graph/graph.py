@@ -1,90 +1,106 @@
-"""The nodes that lead to a model's logits, in an order that they can run in."""
+"""A model's graph: the nodes that lead to its outputs, in an order that they can run in."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from graphlib import TopologicalSorter
-from typing import assert_never, get_args
 
 from kvrelay.graph import ops
 
-_NODES = get_args(ops.Node)
-_HOLDERS = (ops.Projection, ops.Norm, ops.Routing, ops.Expert)
-
 
 class Graph:
-    def __init__(self, logits: ops.Node) -> None:
-        self._inputs: dict[ops.Node, tuple[ops.Node, ...]] = {}
-        pending = [logits]
-        while pending:
-            if (node := pending.pop()) not in self._inputs:
-                inputs = (value for value in vars(node).values() if isinstance(value, _NODES))
-                self._inputs[node] = tuple(dict.fromkeys(inputs))
-                pending += self._inputs[node]
-        self.nodes = tuple(TopologicalSorter(self._inputs).static_order())
-        self.weights = tuple(dict.fromkeys(w for node in self.nodes for w in weights_of(node)))
+    """Everything that must run to give `logits`, and any further `outputs` by name.
+
+    Raises ValueError if the nodes do not fit together.
+    """
+
+    def __init__(self, logits: ops.Node, outputs: Mapping[str, ops.Node] | None = None) -> None:
+        self.logits = logits
+        self.outputs = {name: ops.Output(node, name) for name, node in (outputs or {}).items()}
+        self._inputs_of = _find_inputs([*self.outputs.values(), logits])
+        self.nodes = tuple(TopologicalSorter(self._inputs_of).static_order())
+        self.inputs = _named_inputs(self.nodes)
+        self.weights = _unique_weights(self.nodes)
         self.widths: dict[ops.Node, int] = {}
-        self.sampled: set[ops.Node] = set()  # the nodes that have only the wanted rows
-        self._last_reader: dict[ops.Node, ops.Node] = {}
+        self.sampled: set[ops.Node] = set()  # the nodes that have only the sampled tokens' rows
+        self._readers: dict[ops.Node, list[ops.Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
-            self.widths[node] = self._width(node)
-            self._last_reader |= dict.fromkeys(self._inputs[node], node)
-            if isinstance(node, ops.SampledRows) or self.sampled.intersection(self._inputs[node]):
+            self.widths[node] = node.output_width(self.widths)
+            if self._has_sampled_rows(node):
                 self.sampled.add(node)
+            for source in self._inputs_of[node]:
+                self._readers[source].append(node)
 
     @property
     def tensors(self) -> list[ops.Weight]:
         """The checkpoint's tensors that the weights are taken from."""
-        return [weight.whole for weight in {w.name: w for w in self.weights}.values()]
+        by_name = {weight.name: weight for weight in self.weights}
+        return [weight.whole for weight in by_name.values()]
 
     @cached_property
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights)
 
+    @cached_property
+    def ropes(self) -> frozenset[ops.Rope]:
+        return frozenset(rope for node in self.nodes for rope in node.ropes)
+
+    def readers(self, node: ops.Node) -> list[ops.Node]:
+        """Returns the nodes that read this one, in the order in which they run."""
+        return self._readers[node]
+
     def spent_after(self, node: ops.Node) -> list[ops.Node]:
-        """The inputs of this node that no later node reads."""
-        return [x for x in self._inputs[node] if self._last_reader[x] is node]
+        """Returns the inputs of this node whose memory is free once it has run."""
+        return [
+            source
+            for source in self._inputs_of[node]
+            if self._readers[source][-1] is node and source is not self.logits
+        ]
 
-    def _width(self, node: ops.Node) -> int:
-        match node:
-            case ops.Embed():
-                return node.table.shape[1]
-            case ops.Linear():
-                return sum(part.weight.shape[0] for part in node.projections)
-            case ops.SwiGlu():
-                return node.gate.weight.shape[0]
-            case ops.Attention():
-                return node.heads * node.head_dim
-            case ops.LatentAttention():
-                return node.heads * node.value_dim
-            case ops.DeltaNet():
-                return node.key_heads * node.fan * node.value_dim
-            case ops.AllGather():
-                return sum(node.widths)
-            case ops.RmsNorm() | ops.Gate() | ops.Experts() | ops.SampledRows() | ops.AllReduce():
-                return self.widths[node.x]
-            case _:
-                assert_never(node)
-
-
-def weights_of(node: ops.Node) -> Iterator[ops.Weight]:
-    pending = list(vars(node).values())
-    for value in pending:
-        if isinstance(value, ops.Weight):
-            yield value
-        elif isinstance(value, _HOLDERS):
-            pending += vars(value).values()
-        elif isinstance(value, tuple):
-            pending += value
+    def _has_sampled_rows(self, node: ops.Node) -> bool:
+        """Returns whether the node's result has only the sampled rows. Its inputs are known."""
+        inputs_are_sampled = [source in self.sampled for source in self._inputs_of[node]]
+        if not any(inputs_are_sampled):
+            return node.selects_sampled_rows
+        name = type(node).__name__
+        if node.selects_sampled_rows or node.cache_spec is not None:
+            raise ValueError(f"{name} needs a row for every token, but gets only the sampled rows.")
+        if not all(inputs_are_sampled):
+            raise ValueError(f"Some inputs of {name} have only the sampled rows, and some all.")
+        return True
 
 
 def matrices_of(node: ops.Node) -> list[ops.Weight]:
-    """The weights that a back end multiplies by as they are, and so may keep quantized."""
-    match node:
-        case ops.Linear():
-            return [part.weight for part in node.projections]
-        case ops.SwiGlu():
-            return [node.gate.weight, node.up.weight]
-        case ops.Experts():
-            return [weight for e in node.experts for weight in (e.gate, e.up, e.down)]
-    return []
+    """Returns `node.matrices` as a list."""
+    return list(node.matrices)
+
+
+def _find_inputs(results: Iterable[ops.Node]) -> dict[ops.Node, tuple[ops.Node, ...]]:
+    """Returns the distinct inputs of every node that the results depend on.
+
+    The order of the walk settles the order of the nodes, and so which layer of a cache group each
+    one is. Workers that exchange pages must agree on that.
+    """
+    inputs_of: dict[ops.Node, tuple[ops.Node, ...]] = {}
+    pending = list(results)
+    while pending:
+        node = pending.pop()
+        if node not in inputs_of:
+            inputs_of[node] = tuple(dict.fromkeys(node.inputs))
+            pending += inputs_of[node]
+    return inputs_of
+
+
+def _named_inputs(nodes: Iterable[ops.Node]) -> dict[str, ops.Input]:
+    inputs: dict[str, ops.Input] = {}
+    for node in nodes:
+        if isinstance(node, ops.Input):
+            if node.name in inputs:
+                raise ValueError(f"The graph has two inputs that are named {node.name!r}.")
+            inputs[node.name] = node
+    return inputs
+
+
+def _unique_weights(nodes: Iterable[ops.Node]) -> tuple[ops.Weight, ...]:
+    """Returns each weight once, in the order of first use. Tied embeddings are used twice."""
+    return tuple(dict.fromkeys(weight for node in nodes for weight in node.weights))

@@ -1,13 +1,31 @@
-"""The op interface. A model is a graph of these nodes, which every back end can run.
+"""The ops that models are built from.
 
-Nodes name their weights and hold no data. So a model can be checked against a checkpoint and
-sized without torch, and a back end can record it once and replay it for every step.
+An op names its weights and holds no data. So a model can be checked against a checkpoint and
+sized without torch, and a back end can record it once and replay it at every step. Every op's
+result is a matrix with one row for each token of the step, or for each sampled token.
+
+The set is open. A new op is a subclass of `Op`, and a handler in each back end that runs it. A
+back end lists its ops in `kvrelay/kernels/<back end>/supported_ops.py`, and a model that needs
+any other is refused before its weights are read.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, TypeVar
+
+from kvrelay.graph.cache_specs import CacheGroup, KvGroup, StateGroup, padded
+
+_T = TypeVar("_T")
+
+
+def _present(*values: _T | None) -> tuple[_T, ...]:
+    return tuple(value for value in values if value is not None)
+
+
+# The parameters of ops. These are plain values, which are equal if their fields are.
 
 
 @dataclass(frozen=True)
@@ -18,34 +36,43 @@ class Weight:
     stored_shape: tuple[int, ...]
     rows: tuple[range, ...] | None = None  # in the order in which they are used
     columns: range | None = None
-    float32: bool = False  # a matrix that is neither rounded to the model's dtype nor kept packed
+    float32: bool = False  # a matrix that is neither rounded to the model's dtype nor quantized
 
     def dtype(self, model_dtype: str) -> str:
-        """Of this matrix in memory, where it is dense."""
+        """Returns the dtype that this matrix has in memory, unless it is quantized."""
         return "float32" if self.float32 else model_dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows, *rest = self.stored_shape
-        return (
-            rows if self.rows is None else sum(map(len, self.rows)),
-            *(rest if self.columns is None else [len(self.columns)]),
-        )
+        """The shape of the selected rows and columns."""
+        num_rows, *other_sizes = self.stored_shape
+        if self.rows is not None:
+            num_rows = sum(map(len, self.rows))
+        if self.columns is not None:
+            other_sizes = [len(self.columns)]
+        return (num_rows, *other_sizes)
 
     @property
     def whole(self) -> Weight:
+        """The tensor that this weight is taken from."""
         return Weight(self.name, self.stored_shape)
 
 
 @dataclass(frozen=True)
 class Projection:
+    """x @ weight.T + bias"""
+
     weight: Weight  # [outputs, inputs]
     bias: Weight | None = None
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.weight, self.bias)
 
 
 @dataclass(frozen=True)
 class Norm:
-    """x / sqrt(mean(x^2) + eps) * (gains + offset). Without gains, the last factor is 1."""
+    """x / sqrt(mean(x^2) + eps) * (weight + offset). Without a weight, the last factor is 1."""
 
     weight: Weight | None
     eps: float
@@ -54,8 +81,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """For n frequencies, rotates dimension i < n with dimension i + n, by position * frequency i.
-    Dimensions from 2n on pass through.
+    """Rotary position embedding, in the NeoX layout.
+
+    With n frequencies, dimensions i and i + n are rotated together by position * frequencies[i],
+    and multiplied by `magnitude`. Dimensions from 2n on pass through.
     """
 
     frequencies: tuple[float, ...]
@@ -64,7 +93,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class Temperature:
-    """Multiplies a query by 1 + gain * log(1 + floor((position + 1) / step))."""
+    """Multiplies a query by 1 + gain * log(1 + floor((position + 1) / step)), as in Llama 4."""
 
     step: int
     gain: float
@@ -72,7 +101,7 @@ class Temperature:
 
 @dataclass(frozen=True)
 class KvScales:
-    """Where a checkpoint may have the scales for a layer's FP8 cache."""
+    """Says where a checkpoint may have the scales for one layer's FP8 cache."""
 
     module: str
     heads: range  # the KV heads that this rank holds
@@ -81,8 +110,10 @@ class KvScales:
 
 @dataclass(frozen=True)
 class Routing:
-    """Picks `top_k` experts by score plus bias, and weighs them by score alone. Only the experts of
-    the `top_groups` best groups compete. Among equals, the lower index wins.
+    """How a token picks its experts.
+
+    It picks `top_k` experts by score plus bias, and weighs them by score alone. Only the experts
+    of the `top_groups` best groups compete. Among equals, the lower index wins.
     """
 
     top_k: int
@@ -90,7 +121,7 @@ class Routing:
     bias: Weight | None = None
     groups: int = 1
     top_groups: int = 1
-    group_rank: int = 1  # a group is as good as the sum of this many of its best experts
+    group_rank: int = 1  # a group's score is the sum of this many of its best experts' scores
     normalize: bool = False  # the weights of the picked experts sum to 1, before `scale`
     scale: float = 1.0
     weigh_input: bool = False  # the weight multiplies an expert's input, and not its output
@@ -104,25 +135,226 @@ class Expert:
     up: Weight
     down: Weight
 
+    @property
+    def matrices(self) -> tuple[Weight, Weight, Weight]:
+        return (self.gate, self.up, self.down)
+
+
+# The base classes of ops.
+
 
 @dataclass(frozen=True, eq=False)
-class Embed:
-    """A token's row. If the table is a run of rows, a token outside it gives zeros."""
+class Op(ABC):
+    """One operation, which states all that the graph, the loader and the planner must know of it.
+
+    A subclass is a dataclass with `frozen=True, eq=False`. Ops are compared by identity, because
+    two that look alike are still two nodes of the graph.
+    """
+
+    # Whether the op reads a row for every token and gives one for each sampled token.
+    selects_sampled_rows: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Node, ...]:
+        """The nodes whose results this op reads."""
+
+    @abstractmethod
+    def output_width(self, widths: Widths) -> int:
+        """Returns the number of columns in the result. `widths` has those of the inputs."""
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        """Everything that this op needs from the checkpoint."""
+        return ()
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        """Those of the weights that a back end multiplies by as they are, and so can quantize."""
+        return ()
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The rotary embeddings for which a back end must keep a table."""
+        return ()
+
+    @property
+    def cache_spec(self) -> CacheGroup | None:
+        """What this op keeps between steps, as a cache group of one layer."""
+        return None
+
+
+Node: TypeAlias = Op  # an op, seen as a place in a graph or as the result that it gives
+Widths: TypeAlias = Mapping[Node, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Transform(Op):
+    """An op on `x`. Unless a subclass says otherwise, it reads only x and keeps x's width."""
+
+    x: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x,)
+
+    def output_width(self, widths: Widths) -> int:
+        return widths[self.x]
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Transform):
+    """An elementwise op on two inputs of the same width."""
+
+    y: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x, self.y)
+
+    def output_width(self, widths: Widths) -> int:
+        if widths[self.x] != widths[self.y]:
+            raise ValueError(
+                f"The inputs of {type(self).__name__} must be equally wide, "
+                f"but x has {widths[self.x]} columns and y has {widths[self.y]}."
+            )
+        return widths[self.x]
+
+
+@dataclass(frozen=True, eq=False)
+class Cached(Transform):
+    """An op that looks back at a sequence's earlier tokens, through KV pages or a state."""
+
+    @property
+    @abstractmethod
+    def cache_spec(self) -> CacheGroup: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Collective(Transform):
+    """An op in which all the ranks of a worker take part."""
+
+
+# Ops that bring rows into a graph, and take them out.
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Op):
+    """Looks up each token's row. If the table is a shard, a token outside it gives zeros."""
 
     table: Weight
 
+    @property
+    def first_token(self) -> int:
+        """The token of the table's first row."""
+        return self.table.rows[0].start if self.table.rows else 0
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return ()
+
+    def output_width(self, widths: Widths) -> int:
+        return self.table.shape[1]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.table,)
+
 
 @dataclass(frozen=True, eq=False)
-class RmsNorm:
-    x: Node
+class Input(Op):
+    """Rows that the caller of `forward` passes under this name, one for each token of the step."""
+
+    name: str
+    width: int
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return ()
+
+    def output_width(self, widths: Widths) -> int:
+        return self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Output(Transform):
+    """Hands x to the caller of `forward` under this name. `Graph` makes one for each output."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class SampledRows(Transform):
+    """Keeps only the rows whose logits are wanted."""
+
+    selects_sampled_rows: ClassVar[bool] = True
+
+
+# Elementwise ops and norms.
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Binary):
+    """x + y"""
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Binary):
+    """x * y"""
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Transform):
+    """x * factor"""
+
+    factor: float
+
+
+ActivationKind: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid"]
+ACTIVATION_KINDS: tuple[ActivationKind, ...] = ("silu", "gelu", "gelu_tanh", "tanh", "sigmoid")
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Transform):
+    """A function of each element. "gelu" uses erf, and "gelu_tanh" is its tanh approximation."""
+
+    kind: ActivationKind
+
+    def __post_init__(self) -> None:
+        if self.kind not in ACTIVATION_KINDS:
+            known = ", ".join(ACTIVATION_KINDS)
+            raise ValueError(f"There is no activation {self.kind!r}. There are: {known}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Gate(Transform):
+    """x * sigmoid(gate). The gate is as wide as x, or has one column."""
+
+    gate: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x, self.gate)
+
+
+@dataclass(frozen=True, eq=False)
+class RmsNorm(Transform):
+    """Applies `norm` to each row."""
+
     norm: Norm
 
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.norm.weight)
+
+
+# Matmuls.
+
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Transform):
     """The projections of x side by side, plus the residual."""
 
-    x: Node
     projections: tuple[Projection, ...]
     residual: Node | None = None
 
@@ -131,66 +363,124 @@ class Linear:
         """Whether it is computed in float32, and its result is not rounded to the model's dtype."""
         return self.projections[0].weight.float32
 
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return _present(self.x, self.residual)
+
+    def output_width(self, widths: Widths) -> int:
+        return sum(matrix.shape[0] for matrix in self.matrices)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(weight for projection in self.projections for weight in projection.weights)
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return tuple(projection.weight for projection in self.projections)
+
 
 @dataclass(frozen=True, eq=False)
-class SwiGlu:
+class SwiGlu(Transform):
     """silu(gate(x)) * up(x)"""
 
-    x: Node
     gate: Projection
     up: Projection
 
+    def output_width(self, widths: Widths) -> int:
+        return self.gate.weight.shape[0]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (*self.gate.weights, *self.up.weights)
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return (self.gate.weight, self.up.weight)
+
 
 @dataclass(frozen=True, eq=False)
-class Gate:
-    """x * sigmoid(gate). The gate is as wide as x, or one wide."""
+class Experts(Transform):
+    """A mixture of experts: the weighted sum of the picked experts, plus the residual.
 
-    x: Node
-    gate: Node
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """The weighted sum of the picked experts, plus the residual.
-
-    `logits` has a column for every expert of the layer. `experts` are those from `first` on that
-    this rank holds, and a picked expert that it does not hold adds nothing.
+    `logits` has a column for every expert of the layer. This rank holds only `experts`, which are
+    numbered from `first`. A picked expert that it does not hold adds nothing.
     """
 
-    x: Node
     logits: Node
     routing: Routing
     experts: tuple[Expert, ...]
     first: int = 0
     residual: Node | None = None
 
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return _present(self.x, self.logits, self.residual)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (*_present(self.routing.bias), *self.matrices)
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return tuple(matrix for expert in self.experts for matrix in expert.matrices)
+
+
+# Ops with a cache.
+
 
 @dataclass(frozen=True, eq=False)
-class Attention:
+class Attention(Cached):
     """Norms and rotates x = [queries | keys | values], caches the keys and values, and attends."""
 
-    x: Node
     heads: int
     kv_heads: int
     head_dim: int
     rope: Rope | None
     window: int | None = None  # how many keys a query sees, its own included
-    chunk: int | None = None  # a query sees only the keys of its own run of this many positions
+    chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     temperature: Temperature | None = None
     kv_scales: KvScales | None = None
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+
+    @property
+    def score_scale(self) -> float:
+        """The factor on query @ key, before the softmax."""
+        return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    def output_width(self, widths: Widths) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        norms = _present(self.q_norm, self.k_norm)
+        return _present(*(norm.weight for norm in norms))
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return _present(self.rope)
+
+    @property
+    def cache_spec(self) -> KvGroup:
+        return KvGroup(
+            layers=1,
+            heads=self.kv_heads,
+            head_dim=self.head_dim,
+            window=self.window,
+            chunk=self.chunk,
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class LatentAttention:
-    """Multi-head latent attention. x is, for each head, [plain_dim | rotary part].
+class LatentAttention(Cached):
+    """Multi-head latent attention (MLA), as in DeepSeek.
 
-    `latent` is [latent_dim | rotary part], which is normed, rotated and cached. `kv_b_proj` maps
-    the normed latent to each head's [plain part of its key | value].
+    x has the queries: [qk_nope_head_dim | rotary_dim] for each head. `latent` is [latent_dim |
+    rotary_dim]. Its first part is normed and its second is rotated, and both are cached.
+    `kv_b_proj` maps the normed part to each head's [key without its rotary part | value].
     """
 
-    x: Node
     latent: Node
     heads: int
     qk_nope_head_dim: int
@@ -198,7 +488,7 @@ class LatentAttention:
     latent_dim: int
     rope: Rope
     norm: Norm
-    kv_b_proj: Weight  # [heads * (plain_dim + value_dim), latent_dim]
+    kv_b_proj: Weight  # [heads * (qk_nope_head_dim + value_dim), latent_dim]
     scale: float  # of the scores
     kv_scales: KvScales | None = None
 
@@ -206,59 +496,91 @@ class LatentAttention:
     def rotary_dim(self) -> int:
         return 2 * len(self.rope.frequencies)
 
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x, self.latent)
+
+    def output_width(self, widths: Widths) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.kv_b_proj, self.norm.weight)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    @property
+    def cache_spec(self) -> KvGroup:
+        return KvGroup(layers=1, heads=1, head_dim=self.latent_dim + self.rotary_dim, planes=1)
+
 
 @dataclass(frozen=True, eq=False)
-class DeltaNet:
-    """The gated delta rule. Each key head serves `fan` value heads.
+class DeltaNet(Cached):
+    """Linear attention by the gated delta rule. Each key head serves `fan` value heads.
 
-    x is [q | k | fan values | fan output gates] for each key head, and then [fan write strengths |
-    fan decay inputs] for each. q, k and the values pass a causal convolution and SiLU first.
+    x is [q | k | `fan` values | `fan` output gates] for each key head, and after all of those
+    [`fan` betas | `fan` decay inputs] for each key head. q, k and the values pass through a causal
+    convolution and SiLU first. At each token, a value head's state is multiplied by
+    exp(-exp(log_rate) * softplus(decay input + decay_bias)).
     """
 
-    x: Node
     key_heads: int
     fan: int
     key_dim: int
     value_dim: int
-    convolution: Weight  # [key head * (q | k | fan values), 1, taps]
-    log_rate: Weight  # [value head]; a state decays by exp(-exp(log_rate) * softplus(input + bias))
-    decay_bias: Weight  # [value head]
+    convolution: Weight  # [key heads * channels, 1, conv kernel size]
+    log_rate: Weight  # [value head]; checkpoints call it A_log
+    decay_bias: Weight  # [value head]; checkpoints call it dt_bias
     norm: Norm  # of each head's output, which is then multiplied by silu(output gate)
 
     @property
     def channels(self) -> int:
-        """Convolved inputs of one key head."""
+        """How many of one key head's inputs are convolved."""
         return 2 * self.key_dim + self.fan * self.value_dim
 
     @property
     def conv_kernel_size(self) -> int:
         return self.convolution.shape[-1]
 
+    @property
+    def recurrent_state_floats(self) -> int:
+        """The size of one key head's recurrent state: [value head][key dim][padded value dim]."""
+        return self.fan * self.key_dim * padded(self.value_dim)
+
+    @property
+    def conv_state_floats(self) -> int:
+        """The size of one key head's convolution state: [earlier token][channel]."""
+        return (self.conv_kernel_size - 1) * self.channels
+
+    def output_width(self, widths: Widths) -> int:
+        return self.key_heads * self.fan * self.value_dim
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.convolution, self.log_rate, self.decay_bias, self.norm.weight)
+
+    @property
+    def cache_spec(self) -> StateGroup:
+        """A key head's state is its recurrent state, followed by its convolution state."""
+        floats = self.recurrent_state_floats + self.conv_state_floats
+        return StateGroup(layers=1, heads=self.key_heads, state_floats=padded(floats))
+
+
+# Collectives.
+
 
 @dataclass(frozen=True, eq=False)
-class SampledRows:
-    """Keeps only the rows whose logits are wanted."""
-
-    x: Node
-
-
-@dataclass(frozen=True, eq=False)
-class AllReduce:
+class AllReduce(Collective):
     """The sum of every rank's x."""
 
-    x: Node
-
 
 @dataclass(frozen=True, eq=False)
-class AllGather:
+class AllGather(Collective):
     """Every rank's x, side by side."""
 
-    x: Node
-    widths: tuple[int, ...]
+    widths: tuple[int, ...]  # of each rank's x
 
-
-Cached: TypeAlias = Attention | LatentAttention | DeltaNet
-Collective: TypeAlias = AllReduce | AllGather
-Node: TypeAlias = (
-    Embed | RmsNorm | Linear | SwiGlu | Gate | Experts | Cached | SampledRows | Collective
-)
+    def output_width(self, widths: Widths) -> int:
+        return sum(self.widths)

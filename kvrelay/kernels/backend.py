@@ -1,7 +1,8 @@
-"""What every back end is given and what it does."""
+"""The interface of a back end: what it is given, and what it does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,26 +14,31 @@ from kvrelay.graph.ops import Attention, LatentAttention, Rope
 from kvrelay.graph.weights import WeightSource
 from kvrelay.kernels.memory import Pool, host_pool
 
+NamedRows = Mapping[str, Floats]
+NO_INPUTS: NamedRows = MappingProxyType({})
+
 
 class Ranks(Protocol):
-    """The processes that share a model. Every one makes the same calls in the same order."""
+    """The processes that share a model. Each one makes the same calls in the same order."""
 
     def sum(self, rows: Any) -> None:
-        """Replaces a tensor, or an array of floats, with the sum of every rank's."""
+        """Replaces a tensor, or an array of floats, with the sum of every rank's (all-reduce)."""
 
     def join(self, rows: Any, widths: Sequence[int]) -> Any:
-        """A tensor of every rank's rows side by side."""
+        """Returns a tensor of every rank's rows side by side (all-gather)."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    dtype: str  # of dense weights
+    """The number formats and the sizes that a back end is opened with."""
+
+    dtype: str  # of the weights that are not quantized
     kv_dtype: str
     pages: tuple[int, ...]  # in each group's pool, not counting the null page
     max_positions: int
     max_tokens: int  # in a step
     threads: int
-    shared_pools: bool = False
+    shared_pools: bool = False  # whether other processes on this host can map the pools
 
 
 @dataclass(frozen=True)
@@ -43,22 +49,25 @@ class Program:
     layout: CacheLayout
     source: WeightSource
     settings: Settings
-    ranks: Ranks | None = None  # set if the graph has collective nodes
+    ranks: Ranks | None = None  # set if the graph has collective ops
 
     def kv_scales(self, node: Attention | LatentAttention) -> Floats | None:
-        """What keys and values are divided by as they enter an FP8 cache: [KV head, key | value].
-        None for any other cache.
+        """Returns what keys and values are divided by as they enter an FP8 cache.
+
+        The shape is [KV head, key | value]. Any other cache has no scales, and gives None.
         """
         if self.settings.kv_dtype != "fp8":
             return None
         if node.kv_scales is None:
-            return np.ones((node.kv_heads if isinstance(node, Attention) else 1, 2), np.float32)
+            return np.ones((node.cache_spec.heads, 2), np.float32)
         scales = self.source.kv_scales(node.kv_scales)
         if isinstance(node, LatentAttention):
-            return scales[:, [0, 0]]  # a latent is both, and takes the keys' scale as in vLLM
+            # A latent is both key and value. It takes the keys' scale, as in vLLM.
+            return scales[:, [0, 0]]
         return scales
 
     def host_pools(self) -> list[Pool]:
+        """Allocates a pool in host memory for each cache group."""
         settings = self.settings
         return [
             host_pool(page_bytes(group, settings.kv_dtype), pages + 1, shared=settings.shared_pools)
@@ -67,39 +76,64 @@ class Program:
 
 
 class Segment(Protocol):
-    """Consecutive new tokens of one sequence."""
+    """One sequence's share of a step: some consecutive new tokens."""
 
     @property
-    def start(self) -> int: ...
+    def start(self) -> int:
+        """The position of the first of the tokens."""
 
     @property
     def tokens(self) -> Sequence[int]: ...
 
     @property
     def tables(self) -> Sequence[Sequence[int]]:
-        """For each group of KV, the sequence's pages in order, with the null page where one is out
-        of reach. For a group of state: the page to read, unless `start` is 0, and the one to write.
+        """The sequence's page table in each cache group.
+
+        A KV group's table has the pages in order, with the null page in place of any that the
+        window has left behind. A state group's table has two pages: the one to read, which is
+        ignored if `start` is 0, and the one to write.
         """
 
     @property
     def wanted_rows(self) -> int:
-        """After how many of its last tokens the logits are wanted."""
+        """How many of the last tokens are sampled, which means that their logits are wanted."""
 
 
 class Backend(Protocol):
-    pools: list[Pool]  # one a group
+    """Runs a program's graph, one step at a time."""
+
+    pools: list[Pool]  # one for each cache group
 
     def forward(self, batch: Sequence[Segment]) -> Floats:
-        """Caches the batch's KV. Returns a row of logits for each that is wanted.
+        """Caches the batch's KV, and returns a row of logits for each sampled token.
 
         The rows are valid until the next call.
         """
 
 
+class BackendWithNamedRows(Backend, Protocol):
+    """A back end that runs `ops.Input` and `ops.Output`."""
+
+    def forward(self, batch: Sequence[Segment], inputs: NamedRows = NO_INPUTS) -> Floats:
+        """Runs a step. `inputs` has a row for each of the batch's tokens under each name."""
+
+    def output(self, name: str) -> Floats:
+        """Returns the last step's rows of a named output. They are valid until the next step."""
+
+
+def check_inputs(graph: Graph, inputs: NamedRows, num_tokens: int) -> None:
+    """Raises ValueError unless these are exactly the graph's named inputs, in the right shapes."""
+    if inputs.keys() != graph.inputs.keys():
+        raise ValueError(f"the graph's inputs are {sorted(graph.inputs)}, not {sorted(inputs)}")
+    for name, rows in inputs.items():
+        expected = (num_tokens, graph.inputs[name].width)
+        if rows.shape != expected:
+            raise ValueError(f"the input {name!r} has the shape {rows.shape}, not {expected}")
+
+
 def rope_table(rope: Rope, positions: int) -> Floats:
-    """[position, cos | sin, frequency]. The angle is a float32 product, as in training."""
-    angles = np.outer(
-        np.arange(positions, dtype=np.float32), np.array(rope.frequencies, np.float32)
-    )
+    """Returns [position, cos | sin, frequency]. Angles are rounded to float32, as in training."""
+    frequencies = np.array(rope.frequencies, np.float32)
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
     table: Floats = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     return table * np.float32(rope.magnitude)

@@ -1,16 +1,22 @@
-"""The structures and entry points of csrc/abi.h and csrc/library.cpp."""
+"""The structures and entry points of the native library.
+
+csrc/abi.h declares the same structures, field for field, and says what each field means.
+"""
 
 import ctypes
 from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
-from typing import Any
 
 from kvrelay.errors import StartError
 
-PANEL = 64
+PANEL_OUTPUTS = 64  # in one panel of a packed matrix
+MAX_OP_INPUTS = 3
+SPAN_FIELDS = 5  # a Span is this many int32, and is written straight into an array
 
 
 class Kind(IntEnum):
+    """Which kernel a native op runs."""
+
     EMBED = 0
     RMS_NORM = 1
     LINEAR = 2
@@ -20,89 +26,153 @@ class Kind(IntEnum):
     ATTENTION = 6
     DELTA_NET = 7
     SAMPLED_ROWS = 8
-
-
-def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [(name, kind) for kind, names in runs for name in names.split()]
+    ADD = 9
+    MULTIPLY = 10
+    SCALE = 11
+    SILU = 12
+    GELU = 13
+    GELU_TANH = 14
+    TANH = 15
+    SIGMOID = 16
 
 
 class Rows(Structure):
-    _fields_ = _fields((c_void_p, "at"), (c_int64, "width stride"))
+    _fields_ = (
+        ("data", c_void_p),
+        ("width", c_int64),
+        ("stride", c_int64),
+    )
 
 
 class Op(Structure):
-    _fields_ = _fields(
-        (c_int64, "kind sampled"),
-        (Rows * 3, "inputs"),
-        (Rows, "out"),
-        (c_void_p, "details"),
-        (c_int64, "count"),
+    _fields_ = (
+        ("kind", c_int64),
+        ("on_sampled_rows", c_int64),
+        ("inputs", Rows * MAX_OP_INPUTS),
+        ("out", Rows),
+        ("params", c_void_p),
+        ("num_params", c_int64),
     )
 
 
 class Matrix(Structure):
-    _fields_ = _fields(
-        (c_void_p, "data bias order levels"),
-        (c_int64, "outputs inputs codec group in_offset out_offset"),
+    _fields_ = (
+        ("data", c_void_p),
+        ("bias", c_void_p),
+        ("input_order", c_void_p),
+        ("nf4_levels", c_void_p),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("codec", c_int64),
+        ("group_size", c_int64),
+        ("in_offset", c_int64),
+        ("out_offset", c_int64),
     )
 
 
 class Norm(Structure):
-    _fields_ = _fields((c_void_p, "gains"), (c_double, "eps"))
+    _fields_ = (
+        ("weight", c_void_p),
+        ("eps", c_double),
+    )
 
 
-class Mixture(Structure):
-    _fields_ = _fields(
-        (c_void_p, "matrices bias"),
-        (c_int64, "first held top_k softmax groups top_groups group_rank normalize weigh_input"),
-        (c_double, "scale"),
+class ScaleParams(Structure):
+    _fields_ = (("factor", c_double),)
+
+
+class ExpertsParams(Structure):
+    _fields_ = (
+        ("matrices", c_void_p),
+        ("bias", c_void_p),
+        ("first_expert", c_int64),
+        ("local_experts", c_int64),
+        ("top_k", c_int64),
+        ("softmax", c_int64),
+        ("groups", c_int64),
+        ("top_groups", c_int64),
+        ("group_rank", c_int64),
+        ("normalize", c_int64),
+        ("weigh_input", c_int64),
+        ("scale", c_double),
     )
 
 
 class Cache(Structure):
-    _fields_ = _fields((c_void_p, "at"), (c_int64, "group page_stride_bytes head_stride_bytes"))
-
-
-class Heads(Structure):
-    _fields_ = _fields(
-        (Cache, "cache"),
-        (Norm, "q_norm k_norm"),
-        (c_void_p, "rope"),
-        (c_int64, "frequencies heads kv_heads head_dim latent_dim window chunk"),
-        (c_void_p, "fp8"),
-        (c_int64, "sampled_only temperature_step"),
-        (c_double, "temperature_gain scale"),
+    _fields_ = (
+        ("data", c_void_p),
+        ("group", c_int64),
+        ("page_stride_bytes", c_int64),
+        ("head_stride_bytes", c_int64),
     )
 
 
-class Recurrence(Structure):
-    _fields_ = _fields(
-        (Cache, "cache"),
-        (Norm, "norm"),
-        (c_void_p, "convolution rate decay_bias"),
-        (c_int64, "key_heads fan key_dim value_dim taps"),
+class AttentionParams(Structure):
+    _fields_ = (
+        ("cache", Cache),
+        ("q_norm", Norm),
+        ("k_norm", Norm),
+        ("rope_table", c_void_p),
+        ("rope_frequencies", c_int64),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("latent_dim", c_int64),
+        ("window", c_int64),
+        ("chunk", c_int64),
+        ("fp8_scales", c_void_p),
+        ("only_sampled_rows", c_int64),
+        ("temperature_step", c_int64),
+        ("temperature_gain", c_double),
+        ("scale", c_double),
+    )
+
+
+class DeltaNetParams(Structure):
+    _fields_ = (
+        ("cache", Cache),
+        ("norm", Norm),
+        ("convolution", c_void_p),
+        ("decay_rate", c_void_p),
+        ("decay_bias", c_void_p),
+        ("key_heads", c_int64),
+        ("value_heads_per_key", c_int64),
+        ("key_dim", c_int64),
+        ("value_dim", c_int64),
+        ("conv_kernel_size", c_int64),
     )
 
 
 class Step(Structure):
-    _fields_ = _fields(
-        (c_int64, "tokens sampled spans sequences"),
-        (c_void_p, "token_ids sampled_rows span sequence tables"),
+    _fields_ = (
+        ("num_tokens", c_int64),
+        ("num_sampled", c_int64),
+        ("num_page_spans", c_int64),
+        ("num_sequences", c_int64),
+        ("token_ids", c_void_p),
+        ("sampled_rows", c_void_p),
+        ("page_spans", c_void_p),
+        ("sequences", c_void_p),
+        ("tables", c_void_p),
     )
 
 
-class Lending(Structure):
-    _fields_ = _fields(
-        (POINTER(c_int64), "own neighbour"), (POINTER(c_int32), "cpus"), (c_int64, "count")
+class CoreSharing(Structure):
+    _fields_ = (
+        ("own_busy_until_ns", POINTER(c_int64)),
+        ("neighbour_busy_until_ns", POINTER(c_int64)),
+        ("neighbour_cpus", POINTER(c_int32)),
+        ("num_neighbour_cpus", c_int64),
     )
 
 
 def open_library(path: str) -> ctypes.CDLL:
+    """Loads a native library. Raises StartError if it was built from other sources."""
     library = ctypes.CDLL(path)
-    size_bytes = sum(map(ctypes.sizeof, (Op, Matrix, Mixture, Heads, Recurrence, Step)))
-    if library.kvrelay_op_size() != size_bytes:
+    structures = (Op, Matrix, ExpertsParams, AttentionParams, DeltaNetParams, Step)
+    if library.kvrelay_op_size() != sum(map(ctypes.sizeof, structures)):
         raise StartError(f"{path} was built from another version of kvrelay. Install it again.")
-    library.kvrelay_open.argtypes = [c_int64, POINTER(Lending)]
+    library.kvrelay_open.argtypes = [c_int64, POINTER(CoreSharing)]
     library.kvrelay_open.restype = c_void_p
     library.kvrelay_close.argtypes = [c_void_p]
     library.kvrelay_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64, c_void_p]

@@ -1,7 +1,8 @@
 """Lets the workers of one host use each other's cores while those are idle.
 
-They stand in a ring, so that a core has one borrower. A file holds, for each worker, the time until
-which it is busy.
+Each worker may borrow the cores of the next one, and the last those of the first, so that a core
+has only one borrower. In a file that they all map, each worker keeps the time until which it is
+busy. The thread pool in csrc/threads.h writes and reads those times.
 """
 
 import ctypes
@@ -11,31 +12,47 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvrelay.kernels.cpu.abi import Lending
+from kvrelay.kernels.cpu.abi import CoreSharing
 
-_VARIABLE = "KVRELAY_LENDING"
-_SLOT_BYTES = 64  # a cache line each
+_VARIABLE = "KVRELAY_CORE_SHARING"
+_SLOT_BYTES = 64  # Each worker's time has a cache line of its own.
 
 
-def form_ring(path: Path, shares: Sequence[Sequence[int]]) -> list[dict[str, str]]:
-    """The environment of each worker, given each one's CPUs.
+def form_ring(path: Path, cpus_by_worker: Sequence[Sequence[int]]) -> list[dict[str, str]]:
+    """Creates the shared file, and returns the environment variables to give each worker.
 
     Workers reach the file through this process, which keeps it open, so `path` may be removed.
     """
-    path.write_bytes(bytes(_SLOT_BYTES * len(shares)))
-    held = Path("/proc/self").resolve() / "fd" / str(os.open(path, os.O_RDONLY))
-    neighbours = [(index + 1) % len(shares) for index in range(len(shares))]
-    return [
-        {_VARIABLE: json.dumps([str(held), own, neighbour, list(shares[neighbour])])}
-        for own, neighbour in enumerate(neighbours)
-    ]
+    num_workers = len(cpus_by_worker)
+    path.write_bytes(bytes(_SLOT_BYTES * num_workers))
+    fd = os.open(path, os.O_RDONLY)
+    lasting_path = Path("/proc/self").resolve() / "fd" / str(fd)
+    environments = []
+    for worker in range(num_workers):
+        neighbour = (worker + 1) % num_workers
+        settings = {
+            "path": str(lasting_path),
+            "own_slot": worker,
+            "neighbour_slot": neighbour,
+            "neighbour_cpus": list(cpus_by_worker[neighbour]),
+        }
+        environments.append({_VARIABLE: json.dumps(settings)})
+    return environments
 
 
-def join_ring() -> Lending | None:
+def read_core_sharing() -> CoreSharing | None:
+    """Returns what `form_ring` arranged for this process, or None if it shares no cores."""
     if _VARIABLE not in os.environ:
         return None
-    path, own, neighbour, cpus = json.loads(os.environ[_VARIABLE])
-    with Path(path).open("r+b") as file:
-        board = mmap.mmap(file.fileno(), 0)
-    slots = (ctypes.c_int64.from_buffer(board, slot * _SLOT_BYTES) for slot in (own, neighbour))
-    return Lending(*map(ctypes.pointer, slots), (ctypes.c_int32 * len(cpus))(*cpus), len(cpus))
+    settings = json.loads(os.environ[_VARIABLE])
+    with Path(settings["path"]).open("r+b") as file:
+        slots = mmap.mmap(file.fileno(), 0)
+    own_time = ctypes.c_int64.from_buffer(slots, settings["own_slot"] * _SLOT_BYTES)
+    neighbour_time = ctypes.c_int64.from_buffer(slots, settings["neighbour_slot"] * _SLOT_BYTES)
+    cpus = settings["neighbour_cpus"]
+    return CoreSharing(
+        own_busy_until_ns=ctypes.pointer(own_time),
+        neighbour_busy_until_ns=ctypes.pointer(neighbour_time),
+        neighbour_cpus=(ctypes.c_int32 * len(cpus))(*cpus),
+        num_neighbour_cpus=len(cpus),
+    )

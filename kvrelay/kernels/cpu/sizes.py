@@ -1,48 +1,77 @@
-"""How much memory the native kernels' weights take, known before any is read."""
+"""How much memory the native kernels' weights take, which is known before any is read."""
 
 import math
 from collections.abc import Callable
 
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES
-from kvrelay.graph.graph import Graph, matrices_of
+from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, GROUP_UNIT, Encoding
-from kvrelay.kernels.cpu.abi import PANEL
+from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
 
-_LONGEST_RUN = 256  # a row with one scale is cut into groups that fit the cache when decoded
+WORD_BYTES = 4  # Packed matrices are made of 32-bit words.
+WORD_BITS = 32
+_HEADER_WORDS = 1  # for a quantized group's scale and zero point
+_MAX_GROUP_SIZE = 256  # A group of this many inputs still fits the L1 cache once it is decoded.
+
+EncodingOf = Callable[[ops.Weight], Encoding]
 
 
-def packed_group(encoding: Encoding, inputs: int) -> int:
+def packed_group_size(encoding: Encoding, inputs: int) -> int:
+    """Returns how many inputs a packed group has, or 0 for a dense matrix.
+
+    If a whole row shares one scale, it is cut into nearly equal groups that each repeat the scale.
+    """
     if encoding.group < inputs:
         return encoding.group
-    return math.ceil(inputs / math.ceil(inputs / _LONGEST_RUN) / GROUP_UNIT) * GROUP_UNIT
+    num_groups = math.ceil(inputs / _MAX_GROUP_SIZE)
+    return math.ceil(inputs / num_groups / GROUP_UNIT) * GROUP_UNIT
 
 
 def matrix_bytes(shape: tuple[int, ...], encoding: Encoding, dtype: str) -> int:
+    """Returns the size of one packed matrix."""
     outputs, inputs = shape
-    words = -(-inputs * ITEM_BYTES[dtype] // 4)
-    if encoding != DENSE:
-        group = packed_group(encoding, inputs)
-        words = -(-inputs // group) * (1 + group * encoding.codec.bits // 32)
-    return -(-outputs // PANEL) * PANEL * words * 4
+    if encoding == DENSE:
+        row_words = math.ceil(inputs * ITEM_BYTES[dtype] / WORD_BYTES)
+    else:
+        group_size = packed_group_size(encoding, inputs)
+        group_words = _HEADER_WORDS + group_size * encoding.codec.bits // WORD_BITS
+        row_words = math.ceil(inputs / group_size) * group_words
+    num_panels = math.ceil(outputs / PANEL_OUTPUTS)
+    return num_panels * PANEL_OUTPUTS * row_words * WORD_BYTES
 
 
-def packed_bytes(graph: Graph, encoding_of: Callable[[ops.Weight], Encoding], dtype: str) -> int:
-    """Of all matrices."""
-    total = sum(matrix_bytes(w.shape, encoding_of(w), w.dtype(dtype)) for w in _matrices(graph))
+def input_order_bytes(weight: ops.Weight, encoding: Encoding) -> int:
+    """Returns the size of the int32 indices that reorder a matrix's inputs, if it may have any."""
+    return weight.shape[1] * WORD_BYTES if encoding.reordered else 0
+
+
+def packed_bytes(graph: Graph, encoding_of: EncodingOf, dtype: str) -> int:
+    """Returns the size of all the packed matrices."""
+    total = 0
+    for weight in _packed_weights(graph):
+        total += matrix_bytes(weight.shape, encoding_of(weight), weight.dtype(dtype))
     for node in graph.nodes:
         if isinstance(node, ops.LatentAttention):
-            shapes = (node.latent_dim, node.qk_nope_head_dim), (node.value_dim, node.latent_dim)
-            total += node.heads * sum(matrix_bytes(shape, DENSE, dtype) for shape in shapes)
+            # Its kv_b_proj is packed as two dense matrices for each head.
+            query_to_latent = matrix_bytes((node.latent_dim, node.qk_nope_head_dim), DENSE, dtype)
+            latent_to_value = matrix_bytes((node.value_dim, node.latent_dim), DENSE, dtype)
+            total += node.heads * (query_to_latent + latent_to_value)
     return total
 
 
-def weight_bytes(graph: Graph, encoding_of: Callable[[ops.Weight], Encoding], dtype: str) -> int:
-    vectors = sum(math.prod(weight.shape) for weight in graph.weights if len(weight.shape) != 2)
-    orders = sum(weight.shape[1] for weight in _matrices(graph) if encoding_of(weight).reordered)
-    return packed_bytes(graph, encoding_of, dtype) + 4 * (vectors + orders)
+def weight_bytes(graph: Graph, encoding_of: EncodingOf, dtype: str) -> int:
+    """Returns the size of all the weights. Those that are not matrices are kept in float32."""
+    total = packed_bytes(graph, encoding_of, dtype)
+    for weight in _packed_weights(graph):
+        total += input_order_bytes(weight, encoding_of(weight))
+    for weight in graph.weights:
+        if len(weight.shape) != 2:
+            total += math.prod(weight.shape) * ITEM_BYTES["float32"]
+    return total
 
 
-def _matrices(graph: Graph) -> set[ops.Weight]:
-    tables = {node.table for node in graph.nodes if isinstance(node, ops.Embed)}
-    return tables.union(*map(matrices_of, graph.nodes))
+def _packed_weights(graph: Graph) -> set[ops.Weight]:
+    """Returns the matrices and the embedding tables. A tied table counts once."""
+    weights = {matrix for node in graph.nodes for matrix in node.matrices}
+    return weights | {node.table for node in graph.nodes if isinstance(node, ops.Embed)}

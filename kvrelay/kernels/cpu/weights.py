@@ -1,34 +1,44 @@
-"""Weights as the native kernels read them. csrc/abi.h and csrc/codecs.h give the layouts."""
+"""Packs weights as the native kernels read them. csrc/abi.h and csrc/codecs.h give the layouts."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from kvrelay.graph import ops
+from kvrelay.graph.cache_specs import padded
 from kvrelay.graph.floats import Array, to_bfloat16, widen
 from kvrelay.graph.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_weight
 from kvrelay.kernels.backend import Program
-from kvrelay.kernels.cpu import abi
-from kvrelay.kernels.cpu.abi import PANEL
-from kvrelay.kernels.cpu.sizes import matrix_bytes, packed_bytes, packed_group
+from kvrelay.kernels.cpu import abi, sizes
+from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
+from kvrelay.kernels.cpu.sizes import WORD_BITS, WORD_BYTES
 from kvrelay.kernels.memory import allocate
+
+# A group's header is its float32 scale, with the zero point in place of the lowest byte.
+_SCALE_MASK = 0xFFFFFF00
+_SCALE_ROUNDING = 0x80  # half of the last bit that the mask keeps
 
 
 class PackedWeights:
     """Reads each tensor when it is first asked for, and gives out addresses that stay valid."""
 
     def __init__(self, program: Program) -> None:
-        self._source, self._dtype = program.source, program.settings.dtype
+        self._source = program.source
+        self._dtype = program.settings.dtype
         self._matrices: dict[ops.Weight, abi.Matrix] = {}
         self._kept: list[Array] = []
-        # One arena, so that small matrices share huge pages.
-        self._arena = allocate(packed_bytes(program.graph, self._source.encoding, self._dtype))
+        # All matrices are cut from one allocation, so that the small ones share huge pages.
+        arena_bytes = sizes.packed_bytes(program.graph, self._source.encoding, self._dtype)
+        self._free_arena = allocate(arena_bytes)
         self.size_bytes = 0
 
     def keep(self, values: Array) -> int:
-        self._kept.append(np.ascontiguousarray(values))
-        self.size_bytes += values.nbytes
-        return int(self._kept[-1].ctypes.data)
+        """Returns the address of the values, in contiguous memory that lasts."""
+        contiguous = np.ascontiguousarray(values)
+        self._kept.append(contiguous)
+        self.size_bytes += contiguous.nbytes
+        return int(contiguous.ctypes.data)
 
     def vector(self, weight: ops.Weight | None) -> int | None:
         return None if weight is None else self.keep(self._source.floats(weight))
@@ -36,21 +46,16 @@ class PackedWeights:
     def norm(self, norm: ops.Norm | None, width: int) -> abi.Norm:
         if norm is None:
             return abi.Norm()
-        return abi.Norm(self.keep(norm_weight(self._source, norm, width)), norm.eps)
+        return abi.Norm(weight=self.keep(norm_weight(self._source, norm, width)), eps=norm.eps)
 
     def matrix(self, weight: ops.Weight, bias: ops.Weight | None = None) -> abi.Matrix:
+        """Returns a structure that the caller may change. The packed values are shared."""
         if weight not in self._matrices:
-            source = self._source
-            dtype = weight.dtype(self._dtype)
-            matrix = self.pack(
-                weight.shape, source.row_chunks(weight), dtype, source.encoding(weight)
-            )
-            if (order := source.order(weight)) is not None:
-                matrix.order = self.keep(order)
-            self._matrices[weight] = matrix
+            self._matrices[weight] = self._read_matrix(weight)
         matrix = abi.Matrix.from_buffer_copy(self._matrices[weight])
         if bias:
-            matrix.bias = self.keep(np.pad(self._source.floats(bias), (0, -matrix.outputs % 16)))
+            padding = padded(matrix.outputs) - matrix.outputs
+            matrix.bias = self.keep(np.pad(self._source.floats(bias), (0, padding)))
         return matrix
 
     def pack(
@@ -60,44 +65,68 @@ class PackedWeights:
         dtype: str,
         encoding: Encoding = DENSE,
     ) -> abi.Matrix:
-        size_bytes, (outputs, inputs) = matrix_bytes(shape, encoding, dtype), shape
-        packed, self._arena = self._arena[:size_bytes], self._arena[size_bytes:]
-        panels = packed.view(np.uint32).reshape(-(-outputs // PANEL), -1, PANEL)
-        group, panel = packed_group(encoding, inputs), 0
-        for row_chunk in row_chunks:
-            words = (
-                _quantized(row_chunk, group)
-                if isinstance(row_chunk, Quantized)
-                else _dense(row_chunk, dtype)
-            )
-            for rows in np.split(words, range(PANEL, len(words), PANEL)):
-                panels[panel, :, : len(rows)] = rows.T
-                panel += 1
-        self._kept.append(packed)
-        self.size_bytes += size_bytes
-        levels = NF4_LEVELS.ctypes.data
+        """Writes a matrix into the arena as [panel][word][output]."""
+        outputs, inputs = shape
+        group_size = sizes.packed_group_size(encoding, inputs)
+        size_bytes = sizes.matrix_bytes(shape, encoding, dtype)
+        memory = self._free_arena[:size_bytes]
+        self._free_arena = self._free_arena[size_bytes:]
+
+        num_panels = math.ceil(outputs / PANEL_OUTPUTS)
+        panels = iter(memory.view(np.uint32).reshape(num_panels, -1, PANEL_OUTPUTS))
+        for chunk in row_chunks:
+            if isinstance(chunk, Quantized):
+                words = _quantized_words(chunk, group_size)
+            else:
+                words = _dense_words(chunk, dtype)
+            for first_row in range(0, len(words), PANEL_OUTPUTS):
+                rows = words[first_row : first_row + PANEL_OUTPUTS]
+                panel = next(panels)
+                panel[:, : len(rows)] = rows.T
         return abi.Matrix(
-            packed.ctypes.data, None, None, levels, outputs, inputs, encoding.codec, group
+            data=self.keep(memory),
+            nf4_levels=NF4_LEVELS.ctypes.data,
+            outputs=outputs,
+            inputs=inputs,
+            codec=encoding.codec,
+            group_size=group_size,
         )
 
+    def _read_matrix(self, weight: ops.Weight) -> abi.Matrix:
+        source = self._source
+        dtype = weight.dtype(self._dtype)
+        matrix = self.pack(weight.shape, source.row_chunks(weight), dtype, source.encoding(weight))
+        input_order = source.order(weight)
+        if input_order is not None:
+            matrix.input_order = self.keep(input_order)
+        return matrix
 
-def _dense(rows: Array, dtype: str) -> Array:
+
+def _dense_words(rows: Array, dtype: str) -> Array:
+    """Returns [row, word]. An odd number of bfloat16 inputs is padded with a zero."""
     rows = np.ascontiguousarray(to_bfloat16(rows) if dtype == "bfloat16" else widen(rows))
-    if rows.shape[1] * rows.itemsize % 4:
+    row_bytes = rows.shape[1] * rows.itemsize
+    if row_bytes % WORD_BYTES:
         rows = np.concatenate([rows, np.zeros((len(rows), 1), rows.dtype)], axis=1)
     return np.asarray(rows.view(np.uint32))
 
 
-def _quantized(row_chunk: Quantized, group: int) -> Array:
-    (rows, inputs), bits = row_chunk.codes.shape, row_chunk.encoding.codec.bits
-    codes: Array = np.pad(row_chunk.codes, [(0, 0), (0, -inputs % group)])
-    codes = codes.reshape(rows, -1, 16 // bits, 2)
+def _quantized_words(chunk: Quantized, group_size: int) -> Array:
+    """Returns [row, word], where each group is its header followed by its words of codes."""
+    num_rows, inputs = chunk.codes.shape
+    bits = chunk.encoding.codec.bits
+    codes: Array = np.pad(chunk.codes, [(0, 0), (0, -inputs % group_size)])
+
+    # A word's low half holds its even inputs, and its high half the odd ones.
+    pairs_per_word = WORD_BITS // bits // 2
+    codes = codes.reshape(num_rows, -1, pairs_per_word, 2)  # [row, word, pair, even | odd]
     if bits == 4:
-        codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
-    evens_then_odds = np.stack([codes[:, :, i, j] for j in (0, 1) for i in (0, 1)], axis=-1)
-    words = evens_then_odds.view(np.uint32).reshape(rows, -1, group * bits // 32)
-    headers = (
-        np.ascontiguousarray(row_chunk.scales).view(np.uint32) + 0x80
-    ) & 0xFFFFFF00 | row_chunk.zeros
-    headers = np.broadcast_to(headers, words.shape[:2])
-    return np.concatenate([headers[..., None], words], axis=2).reshape(rows, -1)
+        codes = codes[:, :, 0::2] | (codes[:, :, 1::2] << 4)  # [row, word, byte, even | odd]
+    word_bytes = [codes[:, :, byte, half] for half in (0, 1) for byte in (0, 1)]
+    words = np.stack(word_bytes, axis=-1).view(np.uint32)
+    words = words.reshape(num_rows, -1, group_size * bits // WORD_BITS)  # [row, group, word]
+
+    scale_bits = np.ascontiguousarray(chunk.scales).view(np.uint32)
+    headers = ((scale_bits + _SCALE_ROUNDING) & _SCALE_MASK) | chunk.zeros
+    headers = np.broadcast_to(headers, words.shape[:2])  # A row's only scale is repeated.
+    return np.concatenate([headers[..., None], words], axis=2).reshape(num_rows, -1)

@@ -1,81 +1,117 @@
-"""Attention for one sequence. `cache` is this layer's [page, head, plane, slot, dim]."""
-
-from collections.abc import Sequence
+"""Attention and latent attention over paged KV, one sequence at a time."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import KvGroup
-from kvrelay.graph.floats import FP8_MAX, Floats
+from kvrelay.graph.floats import FP8_MAX
+from kvrelay.kernels.backend import Segment
+from kvrelay.kernels.reference.step import Caches, Step
 from kvrelay.kernels.reference.weights import Weights
 
 
-class Pages:
+class SequenceKv:
     """One sequence's view of one layer's cache, during one step."""
 
     def __init__(
-        self,
-        cache: Tensor,
-        group: KvGroup,
-        table: Sequence[int],
-        start: int,
-        count: int,
-        scales: Floats | None,
+        self, node: ops.Attention | ops.LatentAttention, segment: Segment, caches: Caches
     ) -> None:
-        """`scales` are those of an FP8 cache: [head, key | value]."""
-        self._scales = None
+        spec = node.cache_spec
+        self._page_tokens = spec.page_tokens
+        self._page_table = torch.tensor(caches.page_table(node, segment))
+        pages = caches.pages(node)[..., : spec.head_dim]  # [page, head, plane, slot, dim]
+        self._pages = pages.permute(0, 3, 2, 1, 4)  # [page, slot, plane, head, dim]
+
+        self._fp8_scales = None  # [plane, head, 1]
+        scales = caches.kv_scales[node]
         if scales is not None:
-            self._scales = torch.from_numpy(scales).T[: group.planes, :, None]
-        self._cache = cache[..., : group.head_dim].permute(0, 3, 2, 1, 4)
-        self._table, self._size = torch.tensor(table), group.page_tokens
-        self.new = torch.arange(start, start + count)
-        self._seen = torch.arange(group.first_key(start), start + count)
-        first = torch.tensor([group.first_key(position) for position in self.new.tolist()])
-        self._mask = (self._seen >= first[:, None]) & (self._seen <= self.new[:, None])
+            self._fp8_scales = torch.from_numpy(scales).T[: spec.planes, :, None]
+
+        end = segment.start + len(segment.tokens)
+        self.positions = torch.arange(segment.start, end)  # of the new tokens
+        self._key_positions = torch.arange(spec.first_key(segment.start), end)
+        first_keys = torch.tensor(
+            [spec.first_key(position) for position in self.positions.tolist()]
+        )
+        is_in_reach = self._key_positions >= first_keys[:, None]
+        is_causal = self._key_positions <= self.positions[:, None]
+        self._mask = is_in_reach & is_causal
 
     def extend(self, rows: Tensor) -> Tensor:
-        """Stores the new tokens' [token, plane, head, dim], and reads back all that they see."""
-        if self._scales is not None:
-            rows = (rows / self._scales).clamp(-FP8_MAX, FP8_MAX)
-        self._cache[self._slots(self.new)] = rows.to(self._cache.dtype)
-        seen = self._cache[self._slots(self._seen)].float()
-        return seen if self._scales is None else seen * self._scales
+        """Stores the new tokens' [token, plane, head, dim], and returns all that they attend to.
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        The new rows are read back too, so they are rounded just as they will be in later steps.
+        """
+        if self._fp8_scales is not None:
+            rows = (rows / self._fp8_scales).clamp(-FP8_MAX, FP8_MAX)
+        self._pages[self._slots(self.positions)] = rows.to(self._pages.dtype)
+        cached = self._pages[self._slots(self._key_positions)].float()
+        return cached if self._fp8_scales is None else cached * self._fp8_scales
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """Returns [token, head * dim]. q, k and v are [token, head, dim]."""
         q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))  # [1, head, token, dim]
-        y = functional.scaled_dot_product_attention(
+        heads = functional.scaled_dot_product_attention(
             q, k, v, attn_mask=self._mask, scale=scale, enable_gqa=True
         )
-        return y[0].transpose(0, 1).flatten(1)
+        return heads[0].transpose(0, 1).flatten(1)
 
     def _slots(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._table[positions // self._size], positions % self._size
+        """Returns the page of each position, and its slot in that page."""
+        return self._page_table[positions // self._page_tokens], positions % self._page_tokens
 
 
-def attention(node: ops.Attention, x: Tensor, pages: Pages, weights: Weights) -> Tensor:
-    heads = x.view(len(x), -1, node.head_dim)
+def attention(node: ops.Attention, step: Step) -> Tensor:
+    results = []
+    for segment, rows in step.segments():
+        kv = SequenceKv(node, segment, step.caches)
+        results.append(_attend(node, step.values[node.x][rows], kv, step.weights))
+    return torch.cat(results)
+
+
+def latent_attention(node: ops.LatentAttention, step: Step) -> Tensor:
+    results = []
+    for segment, rows in step.segments():
+        kv = SequenceKv(node, segment, step.caches)
+        queries = step.values[node.x][rows]
+        latents = step.values[node.latent][rows]
+        results.append(_attend_to_latents(node, queries, latents, kv, step.weights))
+    return torch.cat(results)
+
+
+def _attend(node: ops.Attention, qkv: Tensor, kv: SequenceKv, weights: Weights) -> Tensor:
+    heads = qkv.view(len(qkv), -1, node.head_dim)
     q, k, v = heads.split_with_sizes([node.heads, node.kv_heads, node.kv_heads], dim=1)
-    q = weights.rotate(weights.norm(q, node.q_norm), node.rope, pages.new)
-    k = weights.rotate(weights.norm(k, node.k_norm), node.rope, pages.new)
+    q = weights.rotate(weights.norm(q, node.q_norm), node.rope, kv.positions)
+    k = weights.rotate(weights.norm(k, node.k_norm), node.rope, kv.positions)
     if node.temperature:
-        steps = (pages.new + 1) // node.temperature.step
+        steps = (kv.positions + 1) // node.temperature.step
         q = q * (1 + node.temperature.gain * steps.log1p())[:, None, None]
-    k, v = pages.extend(torch.stack([k, v], 1)).unbind(1)
-    return pages.attend(q, k, v)
+    k, v = kv.extend(torch.stack([k, v], dim=1)).unbind(1)
+    return kv.attend(q, k, v, node.scale)
 
 
-def latent_attention(
-    node: ops.LatentAttention, x: Tensor, latent: Tensor, pages: Pages, weights: Weights
+def _attend_to_latents(
+    node: ops.LatentAttention, queries: Tensor, latents: Tensor, kv: SequenceKv, weights: Weights
 ) -> Tensor:
-    """Expands every cached latent to keys and values, where the fast back ends absorb instead."""
-    q, q_rotary = x.view(len(x), node.heads, -1).tensor_split([node.qk_nope_head_dim], dim=-1)
-    q = torch.cat([q, weights.rotate(q_rotary, node.rope, pages.new)], dim=-1)
-    c, rotary = latent[:, None].tensor_split([node.latent_dim], dim=-1)
-    new = torch.cat([weights.norm(c, node.norm), weights.rotate(rotary, node.rope, pages.new)], -1)
-    c, rotary = pages.extend(new[:, None])[:, 0].tensor_split([node.latent_dim], dim=-1)
-    expanded = weights.project(c, node.kv_b_proj).view(len(c), node.heads, -1)
-    k, v = expanded.tensor_split([node.qk_nope_head_dim], dim=-1)
-    k = torch.cat([k, rotary.expand(-1, node.heads, -1)], dim=-1)
-    return pages.attend(q, k, v, node.scale)
+    """Expands every cached latent to keys and values.
+
+    The fast back ends absorb `kv_b_proj` into the queries and the results instead, so this checks
+    them by a different route.
+    """
+    q = queries.view(len(queries), node.heads, -1)
+    q_nope, q_rope = q.tensor_split([node.qk_nope_head_dim], dim=-1)
+    q = torch.cat([q_nope, weights.rotate(q_rope, node.rope, kv.positions)], dim=-1)
+
+    compressed, k_rope = latents[:, None].tensor_split([node.latent_dim], dim=-1)
+    compressed = weights.norm(compressed, node.norm)
+    k_rope = weights.rotate(k_rope, node.rope, kv.positions)
+    new_latents = torch.cat([compressed, k_rope], dim=-1)  # [token, 1 head, dim]
+    all_latents = kv.extend(new_latents[:, None])[:, 0]
+
+    compressed, k_rope = all_latents.tensor_split([node.latent_dim], dim=-1)
+    expanded = weights.project(compressed, node.kv_b_proj).view(len(compressed), node.heads, -1)
+    k_nope, v = expanded.tensor_split([node.qk_nope_head_dim], dim=-1)
+    k = torch.cat([k_nope, k_rope.expand(-1, node.heads, -1)], dim=-1)
+    return kv.attend(q, k, v, node.scale)

@@ -1,43 +1,76 @@
-"""The gated delta rule for one sequence, a token at a time."""
+"""The gated delta rule, one sequence and one token at a time."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import padded
+from kvrelay.kernels.reference.step import Step
 from kvrelay.kernels.reference.weights import Weights
 
+_L2_NORM_EPS = 1e-6
 
-def delta_net(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> Tensor:
-    """Updates `page`, which is this layer's [key head, state]."""
-    tokens, heads, fan, key_dim = len(x), node.key_heads, node.fan, node.key_dim
-    state_floats = fan * key_dim * padded(node.value_dim)
-    state = page[:, :state_floats].view(heads, fan, key_dim, -1)[..., : node.value_dim]
-    earlier = page[:, state_floats:][:, : (node.conv_kernel_size - 1) * node.channels]
-    earlier = earlier.view(heads, node.conv_kernel_size - 1, node.channels).transpose(0, 1)
 
-    x, rates = x.tensor_split([-2 * heads * fan], dim=1)
-    x, gates = x.reshape(tokens, heads, -1).tensor_split([node.channels], dim=-1)
-    strength, decay = rates.reshape(tokens, heads, 2, fan).unbind(2)
-    decay = functional.softplus(decay + weights[node.decay_bias].view(heads, fan))
-    decay = torch.exp(-weights[node.log_rate].view(heads, fan).exp() * decay)
+def delta_net(node: ops.DeltaNet, step: Step) -> Tensor:
+    pages = step.caches.pages(node)
+    results = []
+    for segment, rows in step.segments():
+        source, target = step.caches.page_table(node, segment)
+        pages[target] = pages[source] if segment.start else 0
+        results.append(_advance(node, step.values[node.x][rows], pages[target], step.weights))
+    return torch.cat(results)
 
-    x = torch.cat([earlier, x])  # [token, key head, channel]
-    earlier.copy_(x[tokens:])
-    conv_kernel_size = weights[node.convolution].view(heads, node.channels, node.conv_kernel_size)
-    x = functional.silu((x.unfold(0, node.conv_kernel_size, 1) * conv_kernel_size).sum(-1))
-    q, k, v = x.tensor_split([key_dim, 2 * key_dim], dim=-1)
-    q, k = (part * torch.rsqrt(part.square().sum(-1, keepdim=True) + 1e-6) for part in (q, k))
-    q, k = q[:, :, None, :, None] / key_dim**0.5, k[:, :, None, :, None]
-    v = v.reshape(tokens, heads, fan, -1)
+
+def _advance(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> Tensor:
+    """Returns one sequence's outputs, and updates `page`, which is its [key head, state]."""
+    tokens = len(x)
+    heads = node.key_heads
+    state, conv_state = _split_page(node, page)
+
+    qkv_and_gates, betas_and_decays = x.tensor_split([-2 * heads * node.fan], dim=1)
+    qkv, gates = qkv_and_gates.reshape(tokens, heads, -1).tensor_split([node.channels], dim=-1)
+    beta_input, decay_input = betas_and_decays.reshape(tokens, heads, 2, node.fan).unbind(2)
+    time_step = functional.softplus(decay_input + weights[node.decay_bias].view(heads, node.fan))
+    decay = torch.exp(-weights[node.log_rate].view(heads, node.fan).exp() * time_step)
+
+    qkv = _convolve(node, qkv, conv_state, weights)
+    q, k, v = qkv.tensor_split([node.key_dim, 2 * node.key_dim], dim=-1)
+    # A token's q and k are [key head, 1, key dim, 1], so that they broadcast over the state.
+    q = _l2_norm(q)[:, :, None, :, None] / node.key_dim**0.5
+    k = _l2_norm(k)[:, :, None, :, None]
+    v = v.reshape(tokens, heads, node.fan, -1)
 
     outputs = []
     for t in range(tokens):
         state *= decay[t, :, :, None, None]
-        surprise = (v[t] - (state * k[t]).sum(-2)) * strength[t, :, :, None].sigmoid()
-        state += k[t] * surprise[:, :, None]
+        recalled = (state * k[t]).sum(-2)
+        delta = (v[t] - recalled) * beta_input[t, :, :, None].sigmoid()
+        state += k[t] * delta[:, :, None]
         outputs.append((state * q[t]).sum(-2))
-    return weights.norm(torch.stack(outputs), node.norm).flatten(1) * functional.silu(
-        gates.flatten(1)
-    )
+    normed = weights.norm(torch.stack(outputs), node.norm)
+    return normed.flatten(1) * functional.silu(gates.flatten(1))
+
+
+def _split_page(node: ops.DeltaNet, page: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns views of the recurrent state and of the convolution state.
+
+    Their shapes are [key head, value head, key dim, value dim] and [token, key head, channel].
+    """
+    state = page[:, : node.recurrent_state_floats]
+    state = state.view(node.key_heads, node.fan, node.key_dim, -1)[..., : node.value_dim]
+    conv_state = page[:, node.recurrent_state_floats :][:, : node.conv_state_floats]
+    conv_state = conv_state.view(node.key_heads, node.conv_kernel_size - 1, node.channels)
+    return state, conv_state.transpose(0, 1)
+
+
+def _convolve(node: ops.DeltaNet, qkv: Tensor, conv_state: Tensor, weights: Weights) -> Tensor:
+    """Returns the SiLU of the causal convolution, and keeps its last inputs in `conv_state`."""
+    history = torch.cat([conv_state, qkv])  # [token, key head, channel]
+    conv_state.copy_(history[len(qkv) :])
+    kernel = weights[node.convolution].view(node.key_heads, node.channels, node.conv_kernel_size)
+    windows = history.unfold(0, node.conv_kernel_size, 1)
+    return functional.silu((windows * kernel).sum(-1))
+
+
+def _l2_norm(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _L2_NORM_EPS)

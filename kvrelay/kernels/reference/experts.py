@@ -1,44 +1,70 @@
-"""A mixture of experts."""
+"""A mixture of experts, one expert at a time."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.graph import ops
+from kvrelay.kernels.reference.step import Step
 from kvrelay.kernels.reference.weights import Weights
 
-
-def mix_experts(node: ops.Experts, x: Tensor, logits: Tensor, weights: Weights) -> Tensor:
-    picked, shares = route(node.routing, logits, weights)
-    y = torch.zeros_like(x)
-    for index in sorted(set(picked.flatten().tolist())):
-        if 0 <= index - node.first < len(node.experts):
-            expert = node.experts[index - node.first]
-            rows, places = torch.where(picked == index)
-            share = shares[rows, places, None]
-            before, after = (share, 1.0) if node.routing.weigh_input else (1.0, share)
-            gate, up = (weights.project(x[rows] * before, w) for w in (expert.gate, expert.up))
-            y[rows] += weights.project(functional.silu(gate) * up, expert.down) * after
-    return y
+_NORMALIZE_EPS = 1e-20  # as in transformers
 
 
-def route(routing: ops.Routing, logits: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-    """Each row's experts, and their weights."""
+def experts(node: ops.Experts, step: Step) -> Tensor:
+    x = step.values[node.x]
+    topk_ids, topk_weights = _route(node.routing, step.values[node.logits], step.weights)
+    held_ids = range(node.first, node.first + len(node.experts))
+    result = torch.zeros_like(x)
+    for expert_id in sorted(set(topk_ids.flatten().tolist())):
+        if expert_id not in held_ids:
+            continue
+        expert = node.experts[expert_id - node.first]
+        rows, picks = torch.where(topk_ids == expert_id)
+        weight = topk_weights[rows, picks, None]
+        if node.routing.weigh_input:
+            result[rows] += _mlp(expert, x[rows] * weight, step.weights)
+        else:
+            result[rows] += _mlp(expert, x[rows], step.weights) * weight
+    return result if node.residual is None else result + step.values[node.residual]
+
+
+def _mlp(expert: ops.Expert, x: Tensor, weights: Weights) -> Tensor:
+    gate = weights.project(x, expert.gate)
+    up = weights.project(x, expert.up)
+    return weights.project(functional.silu(gate) * up, expert.down)
+
+
+def _route(routing: ops.Routing, logits: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+    """Returns each row's experts, and their weights. Both are [row, top_k]."""
     scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
-    merit = scores + weights[routing.bias] if routing.bias else scores
-    if routing.score == "sigmoid" and not routing.bias and routing.groups == 1:
-        merit = logits  # the same order, without the ties of a saturated sigmoid
+    if routing.bias:
+        selection_scores = scores + weights[routing.bias]
+    elif routing.score == "sigmoid" and routing.groups == 1:
+        # Logits are in the same order as scores, but lack the ties of a saturated sigmoid.
+        selection_scores = logits
+    else:
+        selection_scores = scores
     if routing.groups > 1:
-        grouped = merit.view(len(merit), routing.groups, merit.shape[1] // routing.groups)
-        best = _top(grouped.topk(routing.group_rank).values.sum(-1), routing.top_groups)
-        closed = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
-        merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
-    picked = _top(merit, routing.top_k)
-    shares = scores.gather(1, picked)
+        selection_scores = _mask_losing_groups(routing, selection_scores)
+
+    topk_ids = _top_indices(selection_scores, routing.top_k)
+    topk_weights = scores.gather(1, topk_ids)
     if routing.normalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return picked, shares * routing.scale
+        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + _NORMALIZE_EPS)
+    return topk_ids, topk_weights * routing.scale
 
 
-def _top(values: Tensor, count: int) -> Tensor:
+def _mask_losing_groups(routing: ops.Routing, scores: Tensor) -> Tensor:
+    """Returns the scores with -inf for every expert outside the `top_groups` best groups."""
+    rows, num_experts = scores.shape
+    grouped = scores.view(rows, routing.groups, num_experts // routing.groups)
+    group_scores = grouped.topk(routing.group_rank).values.sum(-1)
+    best_groups = _top_indices(group_scores, routing.top_groups)
+    has_lost = torch.ones(rows, routing.groups, dtype=torch.bool).scatter(1, best_groups, False)
+    return grouped.masked_fill(has_lost[..., None], -torch.inf).flatten(1)
+
+
+def _top_indices(values: Tensor, count: int) -> Tensor:
+    """Returns the columns of each row's largest values. Unlike in `topk`, ties go to the first."""
     return values.argsort(dim=-1, descending=True, stable=True)[:, :count]

@@ -1,4 +1,4 @@
-"""Weights as torch tensors, and the two things that every layer does with them."""
+"""A model's weights as torch tensors, and the projections, norms and rotations that use them."""
 
 import torch
 from torch import Tensor
@@ -9,29 +9,27 @@ from kvrelay.kernels.backend import Program, rope_table
 
 
 class Weights:
-    """Matrices are dequantized and rounded to the program's dtype. All else is float32."""
+    """Holds the matrices dequantized and rounded to the model's dtype, and the rest in float32."""
 
     def __init__(self, program: Program) -> None:
-        dtype = program.settings.dtype
-        self._tensors = {
-            weight: torch.from_numpy(program.source.floats(weight)).to(
-                getattr(torch, weight.dtype(dtype)) if len(weight.shape) == 2 else torch.float32
-            )
-            for weight in program.graph.weights
-        }
-        ropes = {getattr(node, "rope", None) for node in program.layout.places}
-        self._ropes = {
+        self._tensors: dict[ops.Weight, Tensor] = {}
+        for weight in program.graph.weights:
+            is_matrix = len(weight.shape) == 2
+            dtype = weight.dtype(program.settings.dtype) if is_matrix else "float32"
+            values = torch.from_numpy(program.source.floats(weight))
+            self._tensors[weight] = values.to(getattr(torch, dtype))
+        self._rope_tables = {
             rope: torch.from_numpy(rope_table(rope, program.settings.max_positions))
-            for rope in ropes
-            if rope
+            for rope in program.graph.ropes
         }
 
     def __getitem__(self, weight: ops.Weight) -> Tensor:
         return self._tensors[weight]
 
     def project(self, x: Tensor, weight: ops.Weight, bias: ops.Weight | None = None) -> Tensor:
-        y = functional.linear(x.to(self[weight].dtype), self[weight]).float()
-        return y if bias is None else y + self[bias]
+        matrix = self[weight]
+        result = functional.linear(x.to(matrix.dtype), matrix).float()
+        return result if bias is None else result + self[bias]
 
     def norm(self, x: Tensor, norm: ops.Norm | None) -> Tensor:
         if norm is None:
@@ -40,10 +38,10 @@ class Weights:
         return x if norm.weight is None else x * (self[norm.weight] + norm.offset)
 
     def rotate(self, x: Tensor, rope: ops.Rope | None, positions: Tensor) -> Tensor:
-        """x is [token, head, dim]."""
+        """Applies the rotary embedding to x, which is [token, head, dim]."""
         if rope is None:
             return x
-        cos, sin = self._ropes[rope][positions, :, None].unbind(1)
-        n = len(rope.frequencies)
-        low, high, rest = x[..., :n], x[..., n : 2 * n], x[..., 2 * n :]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+        cos, sin = self._rope_tables[rope][positions, :, None].unbind(1)
+        half = len(rope.frequencies)
+        low, high, unrotated = x.tensor_split([half, 2 * half], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1)

@@ -1,7 +1,8 @@
-"""What a model's weights and steps take on each rank, by the back end's own arithmetic.
+"""How much memory a model's weights and steps take on each rank, as the back end counts it.
 
-The largest models have 70,000 expert matrices, and a plan tries many layouts. So each layout is
-sized from a graph that lists one expert a layer, times how many are stored alike.
+The largest models have 70,000 expert matrices, and a plan tries many parallel layouts. So each
+layout is sized from a sketch: a graph that lists only one expert in each layer. The other experts
+are counted, and not built.
 """
 
 import math
@@ -9,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Literal
 
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.parallel import RankOptions
@@ -18,155 +18,213 @@ from kvrelay.graph.cache_specs import ITEM_BYTES, CacheGroup
 from kvrelay.graph.graph import Graph
 from kvrelay.kernels.cpu import sizes as cpu
 from kvrelay.kernels.cuda import sizes as cuda
+from kvrelay.kernels.op_support import BackendName, check_ops
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
 from kvrelay.models.shard import Shard
 
-Backend = Literal["cuda", "native", "reference"]
+Backend = BackendName
 
 # Allowances for a process's code and Python objects, the tokenizer included.
 PROCESS_BYTES: dict[Backend, int] = {"native": 256 << 20, "reference": 512 << 20, "cuda": 2 << 30}
-_MANY_POSITIONS = 1 << 20
-_LIVE_BUFFERS = 3  # of each width of activations
+_FLOAT_BYTES = ITEM_BYTES["float32"]
+_LONG_CONTEXT = 1 << 20  # positions
+_BUFFERS_PER_WIDTH = 3  # how many results of one width a CPU back end holds at once
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """Of a worker's largest rank."""
+    """The memory that a worker's largest rank needs."""
 
     backend: Backend
     ranks: int
     weight_bytes: int
-    offloadable_bytes: int
+    offloadable_bytes: int  # of the weights, which --cpu-offload-gb could move to the host
     groups: tuple[CacheGroup, ...]
     sketch: Graph
-    _working: dict[object, list[int]] = field(default_factory=dict)
+    # For each size of step, the working bytes with no context and with _LONG_CONTEXT.
+    _working_bytes: dict[object, tuple[int, int]] = field(default_factory=dict)
 
     def working_bytes(self, options: EngineOptions, tokens: int, positions: int) -> int:
-        """All but weights and pools, for steps of this many tokens. An estimate."""
-        # It grows evenly with the positions, and a search asks for many.
+        """Returns an estimate of all but the weights and pools, for steps of this many tokens."""
+        # A search asks about many context lengths. The size is linear in them, so two suffice.
         key = (tokens, options.max_num_seqs, options.enforce_eager, options.cpu_offload_gb > 0)
-        if key not in self._working:
-            self._working[key] = [self._measure(options, tokens, n) for n in (0, _MANY_POSITIONS)]
-        none, many = self._working[key]
-        return none + (many - none) * positions // _MANY_POSITIONS
+        if key not in self._working_bytes:
+            self._working_bytes[key] = (
+                self._estimate(options, tokens, positions=0),
+                self._estimate(options, tokens, positions=_LONG_CONTEXT),
+            )
+        base_bytes, long_context_bytes = self._working_bytes[key]
+        return base_bytes + (long_context_bytes - base_bytes) * positions // _LONG_CONTEXT
 
-    def _measure(self, options: EngineOptions, tokens: int, positions: int) -> int:
-        graph, sequences = self.sketch, options.max_num_seqs
+    def _estimate(self, options: EngineOptions, tokens: int, positions: int) -> int:
         if self.backend == "cuda":
             return cuda.working_bytes(
-                graph,
+                self.sketch,
                 options.storage_dtype,
                 max_tokens=tokens,
-                max_sequences=sequences,
+                max_sequences=options.max_num_seqs,
                 max_positions=positions,
                 graphs=not options.enforce_eager,
                 offloads=options.cpu_offload_gb > 0,
             )
-        widths = {graph.widths[node] for node in graph.nodes if node not in graph.sampled}
-        experts = [node for node in graph.nodes if isinstance(node, ops.Experts)]
-        picked = [n.routing.top_k * (n.experts[0].gate.shape[0] + graph.widths[n]) for n in experts]
-        ropes = {rope for node in graph.nodes if (rope := getattr(node, "rope", None))}
-        floats = tokens * (_LIVE_BUFFERS * sum(widths) + max(picked, default=0))
-        floats += min(tokens, sequences) * graph.widths[graph.nodes[-1]]
-        floats += sum(2 * positions * len(rope.frequencies) for rope in ropes)
-        return PROCESS_BYTES[self.backend] + 4 * floats
+        floats = _cpu_working_floats(self.sketch, tokens, options.max_num_seqs, positions)
+        return PROCESS_BYTES[self.backend] + floats * _FLOAT_BYTES
+
+
+@dataclass(frozen=True)
+class _ExpertMatrix:
+    """A matrix of the one expert that a sketch lists for a layer."""
+
+    weight: ops.Weight
+    expert: int
+    layer_experts: int  # how many the whole layer has, on all ranks
+
+    def of_expert(self, expert: int) -> ops.Weight:
+        """Returns the same matrix of another expert."""
+        name = self.weight.name.replace(f".experts.{self.expert}.", f".experts.{expert}.")
+        return replace(self.weight, name=name)
 
 
 class Footprints:
-    """Of one model, with its weights stored in one way."""
+    """Sizes one model, with its weights stored in one way, for any parallel layout and back end."""
 
     def __init__(self, model: Model, weights: WeightLoader) -> None:
-        self._model, self._weights = model, weights
+        self._weights = weights
         self._known: dict[tuple[RankOptions, Backend, str], Footprint] = {}
         self._encoding = cache(weights.encoding)
-        self.whole = model.on_rank(Shard(sketch=True))
+        self._unsharded = model.on_rank(Shard(sketch=True))
 
     @cached_property
     def parameters(self) -> int:
-        graph = self.whole.graph
-        return graph.parameters + sum(
-            (count - 1) * math.prod(matrix.shape) for matrix, _, count in _expert_matrices(graph)
+        sketch = self._unsharded.graph
+        unlisted = sum(
+            (matrix.layer_experts - 1) * math.prod(matrix.weight.shape)
+            for matrix in _expert_matrices(sketch)
         )
+        return sketch.parameters + unlisted
 
     @property
     def has_experts(self) -> bool:
-        return bool(self._alike)
+        return bool(self._experts_by_encoding)
 
     def of(self, options: RankOptions, backend: Backend, dtype: str) -> Footprint:
-        """Raises StartError if the model cannot be split that way."""
-        if (key := (options, backend, dtype)) not in self._known:
-            size, by_expert = options.tensor_parallel_size, options.enable_expert_parallel
+        """Returns the footprint of the largest rank.
 
-            def sized(ranks: Iterable[int]) -> list[Footprint]:
-                splits = (Shard(rank, size, by_expert, sketch=True) for rank in ranks)
-                return [self._rank(shard, backend, dtype) for shard in splits]
-
-            # An uneven split shows between the first rank and the last, and one that cuts groups of
-            # quantized inputs shows in the second or third. Only then are the others worth sizing.
-            found = sized({0, 1 % size, 2 % size, size - 1})
-            uneven = len({footprint.weight_bytes for footprint in found}) > 1
-            if uneven or any(len(kinds) > 1 for kinds in self._alike.values()):
-                found += sized(range(3, size - 1))
-            self._known[key] = max(found, key=lambda footprint: footprint.weight_bytes)
+        Raises StartError if the model cannot be split that way, or needs an op that the back end
+        lacks. `plan`, `serve` and a starting worker all come through here before they read weights.
+        """
+        key = (options, backend, dtype)
+        if key not in self._known:
+            self._known[key] = self._largest_rank(options, backend, dtype)
         return self._known[key]
 
-    def _rank(self, shard: Shard, backend: Backend, dtype: str) -> Footprint:
-        def matrix_bytes(weight: ops.Weight) -> int:
-            if backend == "cuda":
-                return cuda.matrix_bytes(weight, self._encoding(weight), dtype)
-            if backend == "native":
-                encoding = self._encoding(weight)
-                order_bytes = 4 * weight.shape[1] * encoding.reordered
-                return cpu.matrix_bytes(weight.shape, encoding, weight.dtype(dtype)) + order_bytes
-            return math.prod(weight.shape) * ITEM_BYTES[weight.dtype(dtype)]
+    def _largest_rank(self, options: RankOptions, backend: Backend, dtype: str) -> Footprint:
+        size = options.tensor_parallel_size
 
-        model = self.whole.on_rank(shard)
-        graph, unlisted_bytes = model.graph, 0
-        for matrix, first, count in _expert_matrices(graph):
-            held = shard.run(count, "experts", (1,)) if shard.expert_parallel else range(count)
-            for numbers in self._alike[_renumbered(matrix.name, first, 0)]:
-                example = replace(matrix, name=_renumbered(matrix.name, first, min(numbers)))
-                unlisted_bytes += len(numbers.intersection(held)) * matrix_bytes(example)
-            unlisted_bytes -= matrix_bytes(matrix)
+        def footprints_of(ranks: Iterable[int]) -> Iterator[Footprint]:
+            for rank in ranks:
+                shard = Shard(rank, size, options.enable_expert_parallel, sketch=True)
+                yield self._of_rank(shard, backend, dtype)
 
-        movable_bytes = 0
+        # An uneven split shows between the first rank and the last, and one that cuts groups of
+        # quantized inputs shows in the second or third. Only then are the others worth sizing.
+        footprints = list(footprints_of({0, 1 % size, 2 % size, size - 1}))
+        is_uneven = len({footprint.weight_bytes for footprint in footprints}) > 1
+        has_mixed_encodings = any(len(sets) > 1 for sets in self._experts_by_encoding.values())
+        if is_uneven or has_mixed_encodings:
+            footprints += footprints_of(range(3, size - 1))
+        return max(footprints, key=lambda footprint: footprint.weight_bytes)
+
+    def _of_rank(self, shard: Shard, backend: Backend, dtype: str) -> Footprint:
+        model = self._unsharded.on_rank(shard)
+        sketch = model.graph
+        check_ops(sketch, backend)
+        unlisted_bytes = self._unlisted_expert_bytes(sketch, shard, backend, dtype)
+        offloadable_bytes = 0
         if backend == "cuda":
-            listed_bytes = cuda.weight_bytes(graph, self._encoding, dtype)
-            movable_bytes = cuda.offloadable_bytes(graph, self._encoding, dtype) + unlisted_bytes
-        elif backend == "native":
-            listed_bytes = cpu.weight_bytes(graph, self._encoding, dtype)
-        else:
-            listed_bytes = sum(
-                matrix_bytes(weight) if len(weight.shape) == 2 else 4 * math.prod(weight.shape)
-                for weight in graph.weights
-            )
-        total_bytes = listed_bytes + unlisted_bytes
+            offloadable_bytes = cuda.offloadable_bytes(sketch, self._encoding, dtype)
+            offloadable_bytes += unlisted_bytes
         return Footprint(
-            backend, shard.size, total_bytes, movable_bytes, model.layout.groups, graph
+            backend=backend,
+            ranks=shard.size,
+            weight_bytes=self._listed_bytes(sketch, backend, dtype) + unlisted_bytes,
+            offloadable_bytes=offloadable_bytes,
+            groups=model.layout.groups,
+            sketch=sketch,
         )
 
+    def _listed_bytes(self, sketch: Graph, backend: Backend, dtype: str) -> int:
+        """Returns the size of the weights that the sketch lists."""
+        if backend == "cuda":
+            return cuda.weight_bytes(sketch, self._encoding, dtype)
+        if backend == "native":
+            return cpu.weight_bytes(sketch, self._encoding, dtype)
+        return sum(_reference_bytes(weight, dtype) for weight in sketch.weights)
+
+    def _unlisted_expert_bytes(
+        self, sketch: Graph, shard: Shard, backend: Backend, dtype: str
+    ) -> int:
+        """Returns the size of the experts that this rank holds and that the sketch leaves out."""
+        total = 0
+        for matrix in _expert_matrices(sketch):
+            local_experts = range(matrix.layer_experts)
+            if shard.expert_parallel:
+                local_experts = shard.run(matrix.layer_experts, "experts", (1,))
+            for experts in self._experts_by_encoding[matrix.of_expert(0).name]:
+                each_bytes = self._matrix_bytes(matrix.of_expert(min(experts)), backend, dtype)
+                total += len(experts.intersection(local_experts)) * each_bytes
+            total -= self._matrix_bytes(matrix.weight, backend, dtype)  # This one is listed.
+        return total
+
+    def _matrix_bytes(self, weight: ops.Weight, backend: Backend, dtype: str) -> int:
+        if backend == "cuda":
+            return cuda.matrix_bytes(weight, self._encoding(weight), dtype)
+        if backend == "native":
+            encoding = self._encoding(weight)
+            packed_bytes = cpu.matrix_bytes(weight.shape, encoding, weight.dtype(dtype))
+            return packed_bytes + cpu.input_order_bytes(weight, encoding)
+        return _reference_bytes(weight, dtype)
+
     @cached_property
-    def _alike(self) -> dict[str, list[set[int]]]:
-        """For each matrix of a layer's first expert: all the experts, by how they store it."""
-        alike = {}
-        for matrix, _, count in _expert_matrices(self.whole.graph):
-            kinds = defaultdict(set)
-            for number in range(count):
-                weight = ops.Weight(_renumbered(matrix.name, 0, number), matrix.stored_shape)
-                kinds[self._weights.encoding(weight)].add(number)
-            alike[matrix.name] = list(kinds.values())
-        return alike
+    def _experts_by_encoding(self) -> dict[str, list[set[int]]]:
+        """A layer's experts, in sets that store one matrix alike, by the name of expert 0's."""
+        sets_by_name = {}
+        for matrix in _expert_matrices(self._unsharded.graph):
+            by_encoding = defaultdict(set)
+            for expert in range(matrix.layer_experts):
+                by_encoding[self._weights.encoding(matrix.of_expert(expert).whole)].add(expert)
+            sets_by_name[matrix.weight.name] = list(by_encoding.values())
+        return sets_by_name
 
 
-def _expert_matrices(sketch: Graph) -> Iterator[tuple[ops.Weight, int, int]]:
-    """Each that is listed, with its expert's number, and how many experts the layer has."""
+def _expert_matrices(sketch: Graph) -> Iterator[_ExpertMatrix]:
     for node in sketch.nodes:
         if isinstance(node, ops.Experts):
             (expert,) = node.experts
-            for matrix in (expert.gate, expert.up, expert.down):
-                yield matrix, node.first, sketch.widths[node.logits]
+            for weight in expert.matrices:
+                yield _ExpertMatrix(weight, node.first, layer_experts=sketch.widths[node.logits])
 
 
-def _renumbered(name: str, old: int, new: int) -> str:
-    return name.replace(f".experts.{old}.", f".experts.{new}.")
+def _reference_bytes(weight: ops.Weight, dtype: str) -> int:
+    """Returns a weight's size in the reference back end, which keeps nothing quantized."""
+    is_matrix = len(weight.shape) == 2
+    item_bytes = ITEM_BYTES[weight.dtype(dtype)] if is_matrix else _FLOAT_BYTES
+    return math.prod(weight.shape) * item_bytes
+
+
+def _cpu_working_floats(graph: Graph, tokens: int, sequences: int, positions: int) -> int:
+    """Returns how many floats a CPU back end's activations, logits and RoPE tables take."""
+    widths = {graph.widths[node] for node in graph.nodes if node not in graph.sampled}
+    buffer_floats = tokens * _BUFFERS_PER_WIDTH * sum(widths)
+
+    # Each pick of an expert has a row of the expert's hidden units, and a row of its result.
+    expert_floats = 0
+    for node in graph.nodes:
+        if isinstance(node, ops.Experts):
+            pick_floats = node.experts[0].gate.shape[0] + graph.widths[node]
+            expert_floats = max(expert_floats, tokens * node.routing.top_k * pick_floats)
+
+    logit_floats = min(tokens, sequences) * graph.widths[graph.logits]
+    rope_floats = sum(positions * 2 * len(rope.frequencies) for rope in graph.ropes)
+    return buffer_floats + expert_floats + logit_floats + rope_floats

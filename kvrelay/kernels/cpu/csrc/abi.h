@@ -18,6 +18,14 @@ enum Kind : int64_t {
   kAttention,    // [queries | keys | values], or absorbed queries, queries and latents; Heads
   kDeltaNet,     // x; Recurrence
   kSampledRows,  // x
+  kAdd,          // x, y
+  kMultiply,     // x, y
+  kScale,        // x; ScaleParams
+  kSilu,         // x
+  kGelu,         // x
+  kGeluTanh,     // x
+  kTanh,         // x
+  kSigmoid,      // x
 };
 
 // Activations. A stride counts floats, and leaves room to read a vector past the width.
@@ -48,6 +56,10 @@ struct Matrix {
 struct Norm {
   const float* gains;  // null: no norm
   double eps;
+};
+
+struct ScaleParams {
+  double factor;
 };
 
 struct Mixture {

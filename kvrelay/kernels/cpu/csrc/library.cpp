@@ -1,6 +1,7 @@
 // The C entry points. setup.py builds this file once for each instruction set.
 #include "attention.h"
 #include "delta.h"
+#include "elementwise.h"
 #include "experts.h"
 
 namespace {
@@ -25,6 +26,22 @@ void execute(Team& team, const Op& op, const Op* end, const Step& step) {
       });
     case kGate:
       return for_rows(team, rows, [&](int64_t row) { gate_row(op, row); });
+    case kAdd:
+      return map_two_inputs(team, op, rows, [](Vec x, Vec y) { return x + y; });
+    case kMultiply:
+      return map_two_inputs(team, op, rows, [](Vec x, Vec y) { return x * y; });
+    case kScale:
+      return scale(team, op, rows);
+    case kSilu:
+      return map_input(team, op, rows, [](Vec x) { return gated(x, x); });
+    case kGelu:
+      return map_input(team, op, rows, [](Vec x) { return gelu(x); });
+    case kGeluTanh:
+      return map_input(team, op, rows, [](Vec x) { return gelu_tanh(x); });
+    case kTanh:
+      return map_input(team, op, rows, [](Vec x) { return tanh_of(x); });
+    case kSigmoid:
+      return map_input(team, op, rows, [](Vec x) { return gated(splat(1.0f), x); });
     case kLinear:
     case kSwiGlu:
       return linear<Format>(team, op, end, rows);

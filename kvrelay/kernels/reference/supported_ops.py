@@ -1,0 +1,26 @@
+"""The ops that the reference back end runs. The planner reads this, so it imports no torch."""
+
+from kvrelay.graph import ops
+
+SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
+    {
+        ops.Activation,
+        ops.Add,
+        ops.AllGather,
+        ops.AllReduce,
+        ops.Attention,
+        ops.DeltaNet,
+        ops.Embed,
+        ops.Experts,
+        ops.Gate,
+        ops.Input,
+        ops.LatentAttention,
+        ops.Linear,
+        ops.Multiply,
+        ops.Output,
+        ops.RmsNorm,
+        ops.SampledRows,
+        ops.Scale,
+        ops.SwiGlu,
+    }
+)
