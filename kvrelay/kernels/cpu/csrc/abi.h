@@ -1,26 +1,31 @@
 // What Python hands to the library. abi.py declares the same structures, field for field.
+// kvrelay/graph/ops.py says what each op computes.
 #pragma once
 #include <cstdint>
 
 constexpr int64_t kPageTokens = 16;
-constexpr int64_t kPanel = 64;  // outputs in one panel of a packed matrix
+constexpr int64_t kPanelOutputs = 64;  // in one panel of a packed matrix
+// Rows and heads are padded to the widest vector of any build.
+constexpr int64_t kPaddingFloats = 16;
+constexpr int kMaxOpInputs = 3;
 
 enum Codec : int64_t { kDense, kInt8, kInt4, kFp8, kNf4 };
 
-// Each kind with its inputs, and what its `details` point to.
 enum Kind : int64_t {
-  kEmbed,        // -; one Matrix, whose in_offset is its first token
-  kRmsNorm,      // x; Norm
-  kLinear,       // x, residual; `count` of Matrix
-  kSwiGlu,       // x; two of Matrix
+  //                Op::in                     Op::params
+  kEmbed,        // none                       a Matrix, whose in_offset is its first token
+  kRmsNorm,      // x                          a Norm
+  kLinear,       // x, residual                any number of Matrix
+  kSwiGlu,       // x                          two Matrix: gate and up
   kGate,         // x, gate
-  kExperts,      // x, residual, logits; Mixture
-  kAttention,    // [queries | keys | values], or absorbed queries, queries and latents; Heads
-  kDeltaNet,     // x; Recurrence
+  kExperts,      // x, residual, logits        an ExpertsParams
+  kAttention,    // [queries | keys | values]  an AttentionParams
+                 // or, over latents: absorbed queries, queries, latents
+  kDeltaNet,     // x                          a DeltaNetParams
   kSampledRows,  // x
   kAdd,          // x, y
   kMultiply,     // x, y
-  kScale,        // x; ScaleParams
+  kScale,        // x                          a ScaleParams
   kSilu,         // x
   kGelu,         // x
   kGeluTanh,     // x
@@ -28,33 +33,48 @@ enum Kind : int64_t {
   kSigmoid,      // x
 };
 
-// Activations. A stride counts floats, and leaves room to read a vector past the width.
+// A matrix of activations. Each row is followed by at least one vector of padding, which holds
+// arbitrary values. So a kernel may read and write whole vectors at the end of a row.
 struct Rows {
-  float* at;
-  int64_t width, stride;
-  float* operator[](int64_t row) const { return at + row * stride; }
+  float* data;  // null for an input that is left out
+  int64_t width;
+  int64_t stride;  // in floats
+
+  float* operator[](int64_t row) const { return data + row * stride; }
 };
 
 struct Op {
   int64_t kind;
-  int64_t sampled;  // runs on the sampled rows only, not on every token
-  Rows in[3], out;
-  const void* details;
-  int64_t count;
+  int64_t on_sampled_rows;  // whether the result has only the sampled rows, and not every token's
+  Rows in[kMaxOpInputs];
+  Rows out;
+  const void* params;
+  int64_t num_params;
+
+  template <class Params>
+  const Params& params_as() const {
+    return *static_cast<const Params*>(params);
+  }
 };
 
-// Dense: [panel][word of inputs][kPanel outputs]. Quantized: codecs.h.
+// A weight matrix, cut into panels of kPanelOutputs outputs. A panel is a series of "word rows",
+// each of which has one 32-bit word for every output. In a dense matrix, a word holds one float32
+// input or two neighbouring bfloat16 inputs. codecs.h describes the quantized layouts.
 struct Matrix {
   const char* data;
-  const float* bias;     // padded to whole panels, or null
-  const int32_t* order;  // the input that each column multiplies, or null
-  const float* levels;   // of NF4
-  int64_t outputs, inputs, codec, group;
-  int64_t in_offset, out_offset;  // of its part of a row
+  const float* bias;           // padded to whole vectors, or null
+  const int32_t* input_order;  // the input that each column multiplies, or null
+  const float* nf4_levels;
+  int64_t outputs;
+  int64_t inputs;
+  int64_t codec;
+  int64_t group_size;  // how many inputs share a scale, or 0 if the matrix is dense
+  int64_t in_offset;   // the first column of the input that it reads
+  int64_t out_offset;  // the first column of the result that it writes
 };
 
 struct Norm {
-  const float* gains;  // null: no norm
+  const float* weight;  // null if there is no norm
   double eps;
 };
 
@@ -62,69 +82,102 @@ struct ScaleParams {
   double factor;
 };
 
-struct Mixture {
-  const Matrix* matrices;  // gate, up and down for each expert held
-  const float* bias;
-  int64_t first, held, top_k, softmax, groups, top_groups, group_rank, normalize, weigh_input;
+// The fields from top_k on are those of ops.Routing.
+struct ExpertsParams {
+  const Matrix* matrices;  // gate, up and down for each local expert
+  const float* bias;       // on the scores by which experts are picked, or null
+  int64_t first_expert;
+  int64_t local_experts;  // how many this rank holds
+  int64_t top_k;
+  int64_t softmax;  // or else sigmoid
+  int64_t groups;
+  int64_t top_groups;
+  int64_t group_rank;
+  int64_t normalize;
+  int64_t weigh_input;
   double scale;
 };
 
+// Where one layer lies in the pages of its cache group.
 struct Cache {
-  char* at;  // this layer's part of head 0 in page 0
-  int64_t group, page_stride_bytes, head_stride_bytes;
+  char* data;  // this layer's part of head 0 in page 0
+  int64_t group;
+  int64_t page_stride_bytes;
+  int64_t head_stride_bytes;
 };
 
 // An FP8 cache holds keys and values divided by these. A latent has one scale, given twice.
 struct KvScale {
-  float key, value;
+  float key;
+  float value;
 };
 
-struct Heads {
+struct AttentionParams {
   Cache cache;
-  Norm q_norm, k_norm;
-  const float* rope;  // [position][cos | sin][frequencies]
-  int64_t frequencies, heads, kv_heads, head_dim;
-  int64_t latent_dim;     // 0 unless the cache holds latents
-  int64_t window, chunk;  // 0: none
-  const KvScale* fp8;     // one for each KV head, or null if the cache is not FP8
-  int64_t sampled_only;  // nothing reads the other rows
-  int64_t temperature_step;
-  double temperature_gain, scale;
+  Norm q_norm;
+  Norm k_norm;
+  const float* rope_table;   // [position][cos | sin][frequency]
+  int64_t rope_frequencies;  // 0 if there is no rotary embedding
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t latent_dim;         // 0 unless the cache holds latents
+  int64_t window;             // 0 if there is none
+  int64_t chunk;              // 0 if there is none
+  const KvScale* fp8_scales;  // one for each KV head, or null if the cache is not FP8
+  int64_t only_sampled_rows;  // whether the other rows of the result go unread
+  int64_t temperature_step;   // 0 if there is no temperature
+  double temperature_gain;
+  double scale;  // of the scores
 };
 
-struct Recurrence {
+struct DeltaNetParams {
   Cache cache;
   Norm norm;
-  const float* convolution;  // [key head][tap][channel]
-  const float* rate;
-  const float* decay_bias;
-  int64_t key_heads, fan, key_dim, value_dim, taps;
+  const float* convolution;  // [key head][position in the kernel][channel]
+  const float* decay_rate;   // [value head]
+  const float* decay_bias;   // [value head]
+  int64_t key_heads;
+  int64_t value_heads_per_key;
+  int64_t key_dim;
+  int64_t value_dim;
+  int64_t conv_kernel_size;
 };
 
-// New tokens of one sequence: all of them, or those that fall in one page.
+// Consecutive new tokens of one sequence.
 struct Span {
-  int32_t row, position, count;
-  int32_t tables;   // where in Step::tables the sequence's list of tables is
-  int32_t sampled;  // whether any of its rows is
+  int32_t first_row;
+  int32_t position;  // of the first token
+  int32_t num_tokens;
+  int32_t tables_at;  // where the sequence's part of Step::tables starts
+  int32_t has_sampled_rows;
 };
 
+// The batch of one step.
 struct Step {
-  int64_t tokens, sampled, spans, sequences;
+  int64_t num_tokens;
+  int64_t num_sampled;
+  int64_t num_page_spans;
+  int64_t num_sequences;
   const int32_t* token_ids;
   const int32_t* sampled_rows;
-  const Span* span;
-  const Span* sequence;
-  const int32_t* tables;  // for each sequence: where each group's table starts, then the tables
+  const Span* page_spans;  // the sequences' new tokens, cut at every page boundary
+  const Span* sequences;   // each sequence's new tokens, whole
+  // For each sequence: the index at which each cache group's page table starts, then those tables.
+  const int32_t* tables;
 
-  char* page(const Cache& cache, const Span& of, int64_t index, int64_t head) const {
-    const int64_t number = tables[tables[of.tables + cache.group] + index];
-    return cache.at + number * cache.page_stride_bytes + head * cache.head_stride_bytes;
+  // Returns one head's part of the page at this index of the sequence's page table.
+  char* page(const Cache& cache, const Span& span, int64_t index, int64_t head) const {
+    const int32_t table_start = tables[span.tables_at + cache.group];
+    const int64_t page_number = tables[table_start + index];
+    return cache.data + page_number * cache.page_stride_bytes + head * cache.head_stride_bytes;
   }
 };
 
-// Until when this worker and its neighbour are busy, in shared memory, and the neighbour's CPUs.
-struct Lending {
-  int64_t *own, *neighbour;
-  const int32_t* cpus;
-  int64_t count;
+// Lets a worker borrow its neighbour's cores. The two times are in memory that both have mapped.
+struct CoreSharing {
+  int64_t* own_busy_until_ns;
+  int64_t* neighbour_busy_until_ns;
+  const int32_t* neighbour_cpus;
+  int64_t num_neighbour_cpus;
 };

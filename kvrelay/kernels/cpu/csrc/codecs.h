@@ -1,8 +1,16 @@
-// Quantized weights: [panel][group][header, then words of codes][kPanel outputs]. A header is the
-// group's scale with its zero point in the low byte. A word's low half holds its even inputs.
+// Decoders for quantized weights, and FP8 for the KV cache.
 //
-// A code is decoded without its scale, so an integer or FP8 one is exact even in bfloat16.
-// `value` gives one input as floats. `pair` gives two as a word of bfloat16.
+// A quantized panel is [group][one header, then words of codes][kPanelOutputs]. A header is the
+// group's float32 scale, with the zero point in place of its lowest byte. A word's low half holds
+// the codes of its even inputs, and its high half those of its odd inputs.
+//
+// A code is decoded without its scale, so an integer or FP8 code is exact even in bfloat16. Every
+// decoder has these members:
+//
+//   kBits                         The size of one code.
+//   value(codes, input, header)   One input of each word, as a float.
+//   pair(codes, index, header)    Inputs 2 * index and 2 * index + 1, as two bfloat16.
+//                                 It exists only where the processor multiplies such pairs.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -10,97 +18,141 @@
 #include "abi.h"
 #include "simd.h"
 
+constexpr uint32_t kZeroPointMask = 0xff;  // of a header
+
+// Shifts one input's code to the lowest bits of each word. The bits above it are not cleared.
 template <int Bits>
-INLINE Words from_input(Words codes, int i) { return codes >> (i % 2 * 16 + i / 2 * Bits); }
+INLINE Words shift_to_input(Words codes, int input) {
+  return codes >> (input % 2 * 16 + input / 2 * Bits);
+}
 
 INLINE Vec lane_floats() { return __builtin_convertvector(lane_numbers(), Vec); }
 
+// An unsigned code, minus the zero point.
 template <int Bits>
 struct Integers {
   static constexpr int kBits = Bits;
-  static constexpr uint32_t kTwoTo23 = 0x4b000000;  // a float whose last bit is worth 1
+  // The bits of the float 2^23, whose last bit is worth 1. An integer that is ORed in is added to
+  // it.
+  static constexpr uint32_t kTwoTo23 = 0x4b000000;
+
   explicit Integers(const Matrix&) {}
 
-  INLINE Vec value(Words codes, int i, Words header) const {
-    const Words code = from_input<Bits>(codes, i) & ((1u << Bits) - 1);
-    return (Vec)(code | kTwoTo23) - (Vec)((header & 0xff) | kTwoTo23);
+  INLINE Vec value(Words codes, int input, Words header) const {
+    const Words code = shift_to_input<Bits>(codes, input) & ((1u << Bits) - 1);
+    return (Vec)(code | kTwoTo23) - (Vec)((header & kZeroPointMask) | kTwoTo23);
   }
 
 #if defined(__AVX512BF16__)
-  const __m512i table = (__m512i)_mm512_cvtne2ps_pbh(lane_floats(), lane_floats() - 16.0f);
+  // The integers from -16 to 15 in bfloat16, which is every difference of two 4-bit numbers.
+  const __m512i differences = (__m512i)_mm512_cvtne2ps_pbh(lane_floats(), lane_floats() - 16.0f);
 
-  INLINE Words pair(Words codes, int j, Words header) const {
+  INLINE Words pair(Words codes, int index, Words header) const {
     if constexpr (Bits == 8) {
-      // Each byte is worth 1 where it lies, in a float of the right exponent.
-      const uint32_t mask = 0xff << 8 * j, exponent = kTwoTo23 - (8 * j << 23);
-      const Vec zero = (Vec)((header & 0xff) << 8 * j | exponent);
-      const Vec even = (Vec)((codes & mask) | exponent) - zero;
-      const Vec odd = (Vec)((codes >> 16 & mask) | exponent) - zero;
+      // The byte is not shifted down. The exponent is lowered instead, until its last bit is
+      // worth 1.
+      const int shift = 8 * index;
+      const uint32_t mask = 0xff << shift;
+      const uint32_t exponent = kTwoTo23 - (shift << kFloatMantissaBits);
+      const Vec zero_point = (Vec)((header & kZeroPointMask) << shift | exponent);
+      const Vec even = (Vec)((codes & mask) | exponent) - zero_point;
+      const Vec odd = (Vec)((codes >> 16 & mask) | exponent) - zero_point;
       return (Words)even >> 16 | (Words)odd;
     } else {
-      const Words lift = 16 - (header & 0xff), code = codes >> 4 * j & 0x000f000f;
-      return (Words)_mm512_permutexvar_epi16((__m512i)(code + (lift | lift << 16)), table);
+      const Words table_offset = 16 - (header & kZeroPointMask);
+      const Words two_codes = codes >> 4 * index & 0x000f000f;
+      const Words entries = two_codes + (table_offset | table_offset << 16);
+      return (Words)_mm512_permutexvar_epi16((__m512i)entries, differences);
     }
   }
 #endif
 };
 
+// E4M3: a sign, four bits of exponent with a bias of 7, and three bits of mantissa.
 struct Fp8 {
   static constexpr int kBits = 8;
+  static constexpr float kMax = 448.0f;
+  static constexpr float kMinNormal = 0x1p-6f;
+  static constexpr float kMinSubnormal = 0x1p-9f;
+  static constexpr int kMantissaBits = 3;
+  static constexpr int kDroppedBits = kFloatMantissaBits - kMantissaBits;
+  static constexpr int kBiasDifference = kFloatExponentBias - 7;
+
   explicit Fp8(const Matrix&) {}
 
-  // Of the low byte. No step is a subnormal float, which some processors are slow at.
+  // Decodes the low byte of each word. No intermediate is a subnormal float, since some processors
+  // are slow at those.
   static INLINE Vec widen(Words code) {
-    const Vec normal = (Vec)(((code & 0x7f) << 20) + (120 << 23));
-    const Vec subnormal = mul_add(normal, splat(2.0f), splat(-0x1p-6f));
-    return (Vec)((Words)(subnormal < normal ? subnormal : normal) | (code << 24 & 0x80000000u));
+    const Vec as_normal =
+        (Vec)(((code & 0x7f) << kDroppedBits) + (kBiasDifference << kFloatMantissaBits));
+    const Vec as_subnormal = mul_add(as_normal, splat(2.0f), splat(-kMinNormal));
+    // The subnormal reading is the smaller one exactly when the exponent is zero.
+    const Vec magnitude = as_subnormal < as_normal ? as_subnormal : as_normal;
+    return (Vec)((Words)magnitude | (code << 24 & 0x80000000u));
   }
 
-  // To nearest, ties to even, and no further than the largest finite number.
+  // Rounds to nearest, with ties to even, and saturates at kMax.
   static INLINE uint8_t narrow(float x) {
-    const float size = std::min(448.0f, std::fabs(x)), small = size * 512 + 0x1p23f;
-    const uint32_t bits = load<uint32_t>(&size), sign = load<uint32_t>(&x) >> 24 & 0x80;
-    if (size < 0x1p-6f) return sign | (load<uint32_t>(&small) & 0x7f);
-    return sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3));
+    const float magnitude = std::min(kMax, std::fabs(x));
+    // Adding 2^23 rounds to an integer, and leaves that in the low bits.
+    const float subnormal_steps = magnitude * (1 / kMinSubnormal) + 0x1p23f;
+    const uint32_t bits = load<uint32_t>(&magnitude);
+    const uint32_t sign = load<uint32_t>(&x) >> 24 & 0x80;
+    if (magnitude < kMinNormal) return sign | (load<uint32_t>(&subnormal_steps) & 0x7f);
+    constexpr uint32_t kJustUnderHalf = (1 << (kDroppedBits - 1)) - 1;
+    const uint32_t rounded = (bits + kJustUnderHalf + (bits >> kDroppedBits & 1)) >> kDroppedBits;
+    return sign | (rounded - (kBiasDifference << kMantissaBits));
   }
 
-  INLINE Vec value(Words codes, int i, Words) const { return widen(from_input<8>(codes, i)); }
+  INLINE Vec value(Words codes, int input, Words) const {
+    return widen(shift_to_input<8>(codes, input));
+  }
 
 #if defined(__AVX512BF16__)
-  const __m512i subnormals = (__m512i)_mm512_cvtne2ps_pbh(Vec{}, lane_floats() * 0x1p-9f);
+  const __m512i subnormals = (__m512i)_mm512_cvtne2ps_pbh(Vec{}, lane_floats() * kMinSubnormal);
 
-  INLINE Words pair(Words codes, int j, Words) const {
-    const Words size = codes >> 8 * j & 0x007f007f, sign = codes << (8 - 8 * j) & 0x80008000u;
-    const __mmask32 small = _mm512_cmplt_epu16_mask((__m512i)size, _mm512_set1_epi16(8));
-    const auto normal = (__m512i)((size << 4) + 0x3c003c00);
-    return (Words)_mm512_mask_permutexvar_epi16(normal, small, (__m512i)size, subnormals) | sign;
+  INLINE Words pair(Words codes, int index, Words) const {
+    constexpr uint32_t kBothBiasDifferences = 0x3c003c00;  // in the exponents of two bfloat16
+    const Words magnitudes = codes >> 8 * index & 0x007f007f;
+    const Words signs = codes << (8 - 8 * index) & 0x80008000u;
+    const __mmask32 is_subnormal =
+        _mm512_cmplt_epu16_mask((__m512i)magnitudes, _mm512_set1_epi16(1 << kMantissaBits));
+    const auto as_normal = (__m512i)((magnitudes << 4) + kBothBiasDifferences);
+    const __m512i decoded =
+        _mm512_mask_permutexvar_epi16(as_normal, is_subnormal, (__m512i)magnitudes, subnormals);
+    return (Words)decoded | signs;
   }
 #endif
 };
 
+// An index into a table of 16 levels.
 struct Nf4 {
   static constexpr int kBits = 4;
-  explicit Nf4(const Matrix& matrix) : levels(matrix.levels) {}
   const float* const levels;
 
-  INLINE Vec value(Words codes, int i, Words) const {
-    const Words code = from_input<4>(codes, i);
+  explicit Nf4(const Matrix& matrix) : levels(matrix.nf4_levels) {}
+
+  INLINE Vec value(Words codes, int input, Words) const {
+    const Words code = shift_to_input<4>(codes, input);
 #if defined(__AVX512F__)
     return _mm512_permutexvar_ps((__m512i)code, load(levels));
 #elif defined(__AVX2__)
+    // A vector holds only half of the table. The code's top bit, moved to the sign, picks the half.
     const Vec low = _mm256_permutevar8x32_ps(load(levels), (__m256i)code);
     const Vec high = _mm256_permutevar8x32_ps(load(levels + 8), (__m256i)code);
     return _mm256_blendv_ps(low, high, (Vec)(code << 28));
 #else
-    return Vec{levels[code[0] & 15], levels[code[1] & 15], levels[code[2] & 15], levels[code[3] & 15]};
+    return Vec{levels[code[0] & 15], levels[code[1] & 15], levels[code[2] & 15],
+               levels[code[3] & 15]};
 #endif
   }
 
 #if defined(__AVX512BF16__)
-  const __m512i twice = (__m512i)_mm512_cvtne2ps_pbh(load(levels), load(levels));
+  // The lookup reads five bits of each index. With the table repeated, the fifth does not matter.
+  const __m512i levels_twice = (__m512i)_mm512_cvtne2ps_pbh(load(levels), load(levels));
 
-  INLINE Words pair(Words codes, int j, Words) const {
-    return (Words)_mm512_permutexvar_epi16((__m512i)(codes >> 4 * j), twice);
+  INLINE Words pair(Words codes, int index, Words) const {
+    return (Words)_mm512_permutexvar_epi16((__m512i)(codes >> 4 * index), levels_twice);
   }
 #endif
 };

@@ -1,5 +1,7 @@
-// The gated delta rule, one token after another, so that any chunking gives the same state.
-// A key head's part of a page: [value head][key dim][padded value dim], then [earlier token][channel].
+// The gated delta rule. It takes one token after another, so any chunking gives the same state.
+//
+// A key head's part of a page is its recurrent state, [value head][key dim][padded value dim], and
+// then its convolution state, [earlier token][channel]. ops.DeltaNet describes the input's columns.
 #pragma once
 #include "rowwise.h"
 
@@ -8,114 +10,191 @@ class DeltaNet {
   DeltaNet(const Op& op, const Step& step)
       : op_(op),
         step_(step),
-        net_(*static_cast<const Recurrence*>(op.details)),
-        values_(net_.fan * net_.value_dim),
-        channels_(2 * net_.key_dim + values_),
-        dims_(round_up(net_.value_dim, 16)),
-        stride_(round_up(channels_, 16) + 32) {}
+        params_(op.params_as<DeltaNetParams>()),
+        value_floats_(params_.value_heads_per_key * params_.value_dim),
+        channels_(2 * params_.key_dim + value_floats_),
+        padded_value_dim_(round_up(params_.value_dim, kPaddingFloats)),
+        qkv_stride_(round_up(channels_, kPaddingFloats) + 2 * kPaddingFloats) {}
 
-  void run(Team& team) const {
-    team.run(step_.sequences * net_.key_heads, [&](int64_t i) {
-      advance(step_.sequence[i / net_.key_heads], i % net_.key_heads);
+  void run(ThreadPool& threads) const {
+    threads.run(step_.num_sequences * params_.key_heads, [&](int64_t task) {
+      advance(step_.sequences[task / params_.key_heads], task % params_.key_heads);
     });
   }
 
  private:
-  const float* input(int64_t row, int64_t head) const {
-    return op_.in[0][row] + head * (channels_ + values_);
+  static constexpr int64_t kPageToRead = 0;  // in a state group's page table
+  static constexpr int64_t kPageToWrite = 1;
+  static constexpr float kL2NormEps = 1e-6f;
+  static constexpr float kSoftplusThreshold = 20;  // Above it, softplus(x) is x, as in torch.
+
+  // How one token changes one value head's state.
+  struct Gates {
+    float beta;   // how strongly the token is written
+    float decay;  // the factor on the state before that
+  };
+
+  // Returns a key head's [q | k | values | output gates] in one row of the input.
+  const float* head_input(int64_t row, int64_t key_head) const {
+    return op_.in[0][row] + key_head * (channels_ + value_floats_);
   }
 
-  void advance(const Span& span, int64_t head) const {
-    thread_local Scratch memory;
-    const int64_t state_floats = net_.key_dim * dims_, earlier = (net_.taps - 1) * channels_;
-    const int64_t floats = net_.fan * state_floats + earlier;
-    auto* page = reinterpret_cast<float*>(step_.page(net_.cache, span, 1, head));
-    const auto* source = reinterpret_cast<float*>(step_.page(net_.cache, span, 0, head));
-    if (span.position == 0) std::fill_n(page, floats, 0.0f);
-    else if (source != page) std::copy_n(source, floats, page);
+  // Runs one sequence's new tokens through one key head, and the value heads that it serves.
+  void advance(const Span& span, int64_t key_head) const {
+    thread_local Scratch qkv_memory;
+    thread_local Scratch output_memory;
+    thread_local Scratch gate_memory;
+    float* qkv = qkv_memory.get<float>(span.num_tokens * qkv_stride_);
+    float* outputs = output_memory.get<float>(span.num_tokens * padded_value_dim_);
+    Gates* gates = gate_memory.get<Gates>(span.num_tokens);
 
-    float* mixed = memory.get<float>(span.count * (stride_ + dims_ + 2) + kLanes);
-    float *outputs = mixed + span.count * stride_, *rates = outputs + span.count * dims_;
-    convolve(span, head, page + net_.fan * state_floats, mixed);
-    for (int64_t i = 0; i < net_.fan; ++i) {
-      const int64_t value_head = head * net_.fan + i;
-      for (int64_t t = 0; t < span.count; ++t) {
-        const float* raw = input(span.row + t, net_.key_heads) + 2 * head * net_.fan + i;
-        const float x = raw[net_.fan] + net_.decay_bias[value_head];
-        const float softplus = x > 20 ? x : std::log1p(std::exp(x));
-        rates[2 * t] = gated(splat(1.0f), splat(raw[0]))[0];
-        rates[2 * t + 1] = std::exp(-net_.rate[value_head] * softplus);
-      }
-      for_columns<2>(0, dims_, [&](auto vecs, int64_t first) {
-        for (int64_t t = 0; t < span.count; ++t) {
-          const float* q = mixed + t * stride_;
-          update<vecs()>(page + i * state_floats + first, q, i * net_.value_dim + first,
-                         rates + 2 * t, outputs + t * dims_ + first);
+    const int64_t state_floats = params_.key_dim * padded_value_dim_;  // of one value head
+    float* page = load_page(span, key_head);
+    float* conv_state = page + params_.value_heads_per_key * state_floats;
+    convolve(span, key_head, conv_state, qkv);
+    for (int64_t head = 0; head < params_.value_heads_per_key; ++head) {
+      compute_gates(span, key_head, head, gates);
+      // A state's columns are independent, so a few of them at a time go through all the tokens. An
+      // update has two tiles of one row, which take the registers of one tile of two rows.
+      for_column_tiles<2>(0, padded_value_dim_, [&](auto vecs, int64_t first_dim) {
+        for (int64_t token = 0; token < span.num_tokens; ++token) {
+          update<vecs()>(page + head * state_floats + first_dim, qkv + token * qkv_stride_,
+                         head * params_.value_dim + first_dim, gates[token],
+                         outputs + token * padded_value_dim_ + first_dim);
         }
       });
-      for (int64_t t = 0; t < span.count; ++t) {
-        float *y = outputs + t * dims_, *out = op_.out[span.row + t] + value_head * net_.value_dim;
-        const float* gate = input(span.row + t, head) + channels_ + i * net_.value_dim;
-        rms_norm(y, net_.norm, net_.value_dim, y);
-        for (int64_t d = 0; d < net_.value_dim; d += kLanes) {
-          store_first(out + d, load(y + d) * gated(load(gate + d), load(gate + d)), net_.value_dim - d);
-        }
-      }
+      write_results(span, key_head, head, outputs);
     }
   }
 
-  // Fills `mixed` with each token's [q | k | values], and moves `earlier` on.
-  void convolve(const Span& span, int64_t head, float* earlier, float* mixed) const {
-    const int64_t kept = net_.taps - 1;
-    const auto at = [&](int64_t t) {
-      return t < 0 ? earlier + (kept + t) * channels_ : input(span.row + t, head);
+  // Returns the key head's part of the page to write, holding the state from before these tokens.
+  float* load_page(const Span& span, int64_t key_head) const {
+    const int64_t recurrent_floats =
+        params_.value_heads_per_key * params_.key_dim * padded_value_dim_;
+    const int64_t conv_floats = (params_.conv_kernel_size - 1) * channels_;
+    auto* page = reinterpret_cast<float*>(step_.page(params_.cache, span, kPageToWrite, key_head));
+    const auto* source =
+        reinterpret_cast<float*>(step_.page(params_.cache, span, kPageToRead, key_head));
+    if (span.position == 0) {
+      std::fill_n(page, recurrent_floats + conv_floats, 0.0f);
+    } else if (source != page) {
+      std::copy_n(source, recurrent_floats + conv_floats, page);
+    }
+    return page;
+  }
+
+  // Fills `qkv` with each token's [q | k | values], after the convolution, SiLU and the norms of q
+  // and k. Leaves the last inputs in `conv_state`.
+  void convolve(const Span& span, int64_t key_head, float* conv_state, float* qkv) const {
+    const int64_t kept_tokens = params_.conv_kernel_size - 1;
+    const auto input_at = [&](int64_t token) {  // A negative token is one of an earlier step.
+      return token < 0 ? conv_state + (kept_tokens + token) * channels_
+                       : head_input(span.first_row + token, key_head);
     };
-    for (int64_t t = 0; t < span.count; ++t) {
-      float* row = mixed + t * stride_;
-      std::fill_n(row, stride_, 0.0f);
-      for (int64_t tap = 0; tap <= kept; ++tap) {
-        const float *x = at(t - kept + tap), *w = net_.convolution + (head * net_.taps + tap) * channels_;
-        for (int64_t c = 0; c < channels_; ++c) row[c] += x[c] * w[c];
+    for (int64_t token = 0; token < span.num_tokens; ++token) {
+      float* row = qkv + token * qkv_stride_;
+      std::fill_n(row, qkv_stride_, 0.0f);
+      for (int64_t i = 0; i < params_.conv_kernel_size; ++i) {
+        const float* x = input_at(token - kept_tokens + i);
+        const float* weight =
+            params_.convolution + (key_head * params_.conv_kernel_size + i) * channels_;
+        for (int64_t channel = 0; channel < channels_; ++channel) {
+          row[channel] += x[channel] * weight[channel];
+        }
       }
-      for (int64_t c = 0; c < channels_; c += kLanes) store(row + c, gated(load(row + c), load(row + c)));
-      for (float* part : {row, row + net_.key_dim}) {
-        const float squares = sum_of_squares(part, net_.key_dim) + 1e-6f;
-        const float scale = 1.0f / std::sqrt(part == row ? squares * net_.key_dim : squares);
-        for (int64_t d = 0; d < net_.key_dim; ++d) part[d] *= scale;
+      for (int64_t channel = 0; channel < channels_; channel += kLanes) {
+        store(row + channel, silu(load(row + channel)));
       }
+      normalize(row, /*squared_divisor=*/params_.key_dim);
+      normalize(row + params_.key_dim, /*squared_divisor=*/1);
     }
-    for (int64_t i = 0; i < kept; ++i) {
-      std::copy_n(at(span.count - kept + i), channels_, earlier + i * channels_);
+    for (int64_t i = 0; i < kept_tokens; ++i) {
+      std::copy_n(input_at(span.num_tokens - kept_tokens + i), channels_,
+                  conv_state + i * channels_);
     }
   }
 
-  // One token, for a few columns of one state. `rates` are the write strength and the decay.
-  template <int Vecs>
-  INLINE void update(float* state, const float* q, int64_t column, const float* rates,
-                     float* output) const {
-    const int64_t key_dim = net_.key_dim, dims = dims_;
-    const float *k = q + key_dim, *value = k + key_dim + column;
-    const Vec decay = splat(rates[1]);
-    Tile<Float32, 1, Vecs> recalled, read;
-    recalled.clear(), read.clear();
-    for (int64_t d = 0; d < key_dim; ++d) {
-      recalled.step(k + d, 0, [&](int at) INLINED { return state + d * dims + at; });
+  // Scales a query or a key to the length 1 / sqrt(squared_divisor).
+  INLINE void normalize(float* x, float squared_divisor) const {
+    const float squares = sum_of_squares(x, params_.key_dim) + kL2NormEps;
+    const float scale = 1.0f / std::sqrt(squares * squared_divisor);
+    for (int64_t dim = 0; dim < params_.key_dim; ++dim) x[dim] *= scale;
+  }
+
+  // `head` counts the value heads of this key head, here and in write_results.
+  void compute_gates(const Span& span, int64_t key_head, int64_t head, Gates* gates) const {
+    const int64_t heads_per_key = params_.value_heads_per_key;
+    const int64_t value_head = key_head * heads_per_key + head;
+    for (int64_t token = 0; token < span.num_tokens; ++token) {
+      const float* after_all_heads = head_input(span.first_row + token, params_.key_heads);
+      const float* beta_inputs = after_all_heads + 2 * key_head * heads_per_key;
+      const float* decay_inputs = beta_inputs + heads_per_key;
+      const float x = decay_inputs[head] + params_.decay_bias[value_head];
+      const float softplus = x > kSoftplusThreshold ? x : std::log1p(std::exp(x));
+      gates[token].beta = sigmoid(splat(beta_inputs[head]))[0];
+      gates[token].decay = std::exp(-params_.decay_rate[value_head] * softplus);
     }
-    recalled.each([&](Vec& s, int, int at) INLINED { s = (load(value + at) - s * decay) * rates[0]; });
-    for (int64_t d = 0; d < key_dim; ++d) {
-      const Vec key = splat(k[d]), query = splat(q[d]);
-      read.each([&](Vec& s, int, int at) INLINED {
-        float* cell = state + d * dims + at;
-        const Vec next = mul_add(key, recalled.sum[0][at / kLanes], load(cell) * decay);
-        store(cell, next);
-        s = mul_add(query, next, s);
+  }
+
+  // Applies one token to Vecs vectors of a state's columns, whose values start at `first_value`:
+  //
+  //   delta = (value - decay * (k x state)) * beta
+  //   state = decay * state + outer(k, delta)
+  //   output = q x state
+  template <int Vecs>
+  INLINE void update(float* state, const float* qkv, int64_t first_value, const Gates& gates,
+                     float* output) const {
+    const int64_t key_dim = params_.key_dim;
+    const int64_t stride = padded_value_dim_;
+    const float* q = qkv;
+    const float* k = q + key_dim;
+    const float* value = k + key_dim + first_value;
+    const Vec decay = splat(gates.decay);
+    Tile<Float32, 1, Vecs> delta;
+    Tile<Float32, 1, Vecs> result;
+    delta.clear();
+    result.clear();
+    for (int64_t dim = 0; dim < key_dim; ++dim) {
+      delta.add_word(k + dim, 0, [&](int column) INLINED { return state + dim * stride + column; });
+    }
+    delta.each([&](Vec& sum, int, int column) INLINED {
+      sum = (load(value + column) - sum * decay) * gates.beta;
+    });
+    for (int64_t dim = 0; dim < key_dim; ++dim) {
+      const Vec key = splat(k[dim]);
+      const Vec query = splat(q[dim]);
+      result.each([&](Vec& sum, int, int column) INLINED {
+        float* cells = state + dim * stride + column;
+        const Vec updated = mul_add(key, delta.sums[0][column / kLanes], load(cells) * decay);
+        store(cells, updated);
+        sum = mul_add(query, updated, sum);
       });
     }
-    read.save(output, 0);
+    result.save(output, 0);
+  }
+
+  // Norms one value head's outputs, and multiplies them by the SiLU of their gates, into the op's
+  // result.
+  void write_results(const Span& span, int64_t key_head, int64_t head, float* outputs) const {
+    const int64_t value_dim = params_.value_dim;
+    const int64_t value_head = key_head * params_.value_heads_per_key + head;
+    for (int64_t token = 0; token < span.num_tokens; ++token) {
+      float* output = outputs + token * padded_value_dim_;
+      float* out = op_.out[span.first_row + token] + value_head * value_dim;
+      const float* output_gate =
+          head_input(span.first_row + token, key_head) + channels_ + head * value_dim;
+      rms_norm(output, params_.norm, value_dim, output);
+      for (int64_t dim = 0; dim < value_dim; dim += kLanes) {
+        store_first(out + dim, load(output + dim) * silu(load(output_gate + dim)), value_dim - dim);
+      }
+    }
   }
 
   const Op& op_;
   const Step& step_;
-  const Recurrence& net_;
-  const int64_t values_, channels_, dims_, stride_;
+  const DeltaNetParams& params_;
+  const int64_t value_floats_;  // of all the value heads of one key head
+  const int64_t channels_;      // one key head's inputs that are convolved
+  const int64_t padded_value_dim_;
+  const int64_t qkv_stride_;  // with room to read the last value head's padding
 };

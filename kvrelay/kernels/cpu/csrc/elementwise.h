@@ -5,10 +5,11 @@
 #pragma once
 #include "rowwise.h"
 
-INLINE Vec absolute(Vec x) { return larger(-x, x); }
+INLINE Vec absolute(Vec x) { return maximum(-x, x); }
 
 INLINE Vec tanh_of(Vec x) {
-  // Near zero, 2 * sigmoid(2x) - 1 loses its digits to cancellation, so the Taylor series takes over.
+  // Near zero, 2 * sigmoid(2x) - 1 loses its digits to cancellation, so the Taylor series takes
+  // over.
   constexpr float kSeriesBelow = 0.25f;
   const Vec square = x * x;
   Vec series = splat(62.0f / 2835);
@@ -16,7 +17,7 @@ INLINE Vec tanh_of(Vec x) {
   series = mul_add(series, square, splat(2.0f / 15));
   series = mul_add(series, square, splat(-1.0f / 3));
   series = mul_add(series, square, splat(1.0f));
-  return absolute(x) < kSeriesBelow ? x * series : gated(splat(2.0f), x + x) - 1.0f;
+  return absolute(x) < kSeriesBelow ? x * series : times_sigmoid(splat(2.0f), x + x) - 1.0f;
 }
 
 // Returns x * P(a standard normal variable < x). The tail of the distribution comes from formula
@@ -34,17 +35,17 @@ INLINE Vec gelu(Vec x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-// Returns x * (1 + tanh(u)) / 2, which is x * sigmoid(2u), for u = sqrt(2 / pi) * (x + 0.044715 x^3).
+// With u = sqrt(2 / pi) * (x + 0.044715 x^3), returns x * (1 + tanh(u)) / 2, or x * sigmoid(2u).
 INLINE Vec gelu_tanh(Vec x) {
   constexpr float kSqrtTwoOverPi = 0.79788456f;
   const Vec u = kSqrtTwoOverPi * x * mul_add(x * x, splat(0.044715f), splat(1.0f));
-  return gated(x, u + u);
+  return times_sigmoid(x, u + u);
 }
 
 // Computes out = function(in[0]).
 template <class Function>
-void map_input(Team& team, const Op& op, int64_t rows, const Function& function) {
-  for_rows(team, rows, [&](int64_t row) {
+void map_input(ThreadPool& threads, const Op& op, int64_t rows, const Function& function) {
+  for_rows(threads, rows, [&](int64_t row) {
     const float* x = op.in[0][row];
     float* out = op.out[row];
     const int64_t width = op.out.width;
@@ -54,8 +55,8 @@ void map_input(Team& team, const Op& op, int64_t rows, const Function& function)
 
 // Computes out = function(in[0], in[1]).
 template <class Function>
-void map_two_inputs(Team& team, const Op& op, int64_t rows, const Function& function) {
-  for_rows(team, rows, [&](int64_t row) {
+void map_two_inputs(ThreadPool& threads, const Op& op, int64_t rows, const Function& function) {
+  for_rows(threads, rows, [&](int64_t row) {
     const float* x = op.in[0][row];
     const float* y = op.in[1][row];
     float* out = op.out[row];
@@ -64,7 +65,20 @@ void map_two_inputs(Team& team, const Op& op, int64_t rows, const Function& func
   });
 }
 
-inline void scale(Team& team, const Op& op, int64_t rows) {
-  const float factor = static_cast<const ScaleParams*>(op.details)->factor;
-  map_input(team, op, rows, [factor](Vec x) { return x * factor; });
+inline void scale_rows(ThreadPool& threads, const Op& op, int64_t rows) {
+  const float factor = op.params_as<ScaleParams>().factor;
+  map_input(threads, op, rows, [factor](Vec x) { return x * factor; });
+}
+
+// Computes out = in[0] * sigmoid(in[1]). A gate of one column applies to the whole row.
+inline void gate(ThreadPool& threads, const Op& op, int64_t rows) {
+  for_rows(threads, rows, [&](int64_t row) {
+    const float* x = op.in[0][row];
+    const float* gates = op.in[1][row];
+    const bool has_one_column = op.in[1].width == 1;
+    for (int64_t i = 0; i < op.out.width; i += kLanes) {
+      store(op.out[row] + i,
+            times_sigmoid(load(x + i), has_one_column ? splat(*gates) : load(gates + i)));
+    }
+  });
 }

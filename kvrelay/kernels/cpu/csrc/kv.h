@@ -1,8 +1,13 @@
-// What attention reads and writes: queries, and the tiles of a page.
+// What attention reads and writes: its queries, and the keys and values in the pages.
 //
-// For each KV head and layer a page holds two tiles, laid out as the products read them:
-//   K [word of dims][kPageTokens]     V [word of tokens][dims]
-// A latent is stored once, as a K tile. FP8 keeps the order, with a byte for each number.
+// For each KV head and layer, a page holds two tiles. Each is laid out as a matmul reads it, with
+// the summed dimension outermost, and with that dimension's neighbours sharing a word in bfloat16:
+//
+//   K tile: [word of dims][token]        V tile: [word of tokens][dim]
+//
+// A latent is both key and value, and is stored once, as a K tile. An FP8 cache keeps the same
+// order, with a byte for each number. Both are expanded to a plain K tile and V tile before they
+// are read.
 #pragma once
 #include "codecs.h"
 #include "rowwise.h"
@@ -10,122 +15,159 @@
 template <class Format>
 class KvTiles {
   using Stored = typename Format::Stored;
-  static constexpr int kPack = Format::kPack;
+  static constexpr int kPerWord = Format::kPerWord;
 
  public:
   KvTiles(const Op& op, const Step& step)
       : op(op),
         step(step),
-        heads(*static_cast<const Heads*>(op.details)),
-        dims(round_up(heads.head_dim, 16)),
-        value_dim(heads.latent_dim ? heads.latent_dim : heads.head_dim),
-        value_dims(round_up(value_dim, 16)),
-        key_bytes(dims * kPageTokens * sizeof(Stored)) {}
+        params(op.params_as<AttentionParams>()),
+        padded_dim(round_up(params.head_dim, kPaddingFloats)),
+        value_dim(params.latent_dim ? params.latent_dim : params.head_dim),
+        padded_value_dim(round_up(value_dim, kPaddingFloats)),
+        tile_bytes(padded_dim * kPageTokens * sizeof(Stored)) {}
 
   const Op& op;
   const Step& step;
-  const Heads& heads;
-  const int64_t dims, value_dim, value_dims, key_bytes;
+  const AttentionParams& params;
+  const int64_t padded_dim;  // of a query or a key
+  const int64_t value_dim;
+  const int64_t padded_value_dim;
+  const int64_t tile_bytes;  // of a plain K tile, after which its V tile starts
 
-  bool is_readable_in_place() const { return !heads.fp8 && !heads.latent_dim; }
+  bool is_readable_in_place() const { return !params.fp8_scales && !params.latent_dim; }
 
-  KvScale scale_of(int64_t kv_head) const { return heads.fp8 ? heads.fp8[kv_head] : KvScale{1, 1}; }
+  KvScale scale_of(int64_t kv_head) const {
+    return params.fp8_scales ? params.fp8_scales[kv_head] : KvScale{1, 1};
+  }
 
-  // Normed, rotated, padded with zeros, and with the factor for its scores.
-  float query(int64_t row, int64_t position, int64_t head, float* out) const {
-    if (const int64_t latent = heads.latent_dim) {
-      const int64_t rotary = heads.head_dim - latent, width = op.in[1].width / heads.heads;
-      std::copy_n(op.in[0][row] + head * latent, latent, out);
-      std::copy_n(op.in[1][row] + (head + 1) * width - rotary, rotary, out + latent);
+  // Writes one query to `out`: normed, rotated, and padded with zeros. Returns its scores' factor.
+  float prepare_query(int64_t row, int64_t position, int64_t head, float* out) const {
+    const int64_t latent_dim = params.latent_dim;
+    if (latent_dim) {
+      // The absorbed query comes first, and then the rotary end of the query that it was made from.
+      const int64_t rotary_dim = params.head_dim - latent_dim;
+      const int64_t query_dim = op.in[1].width / params.heads;
+      std::copy_n(op.in[0][row] + head * latent_dim, latent_dim, out);
+      std::copy_n(op.in[1][row] + (head + 1) * query_dim - rotary_dim, rotary_dim,
+                  out + latent_dim);
     } else {
-      rms_norm(op.in[0][row] + head * heads.head_dim, heads.q_norm, heads.head_dim, out);
+      rms_norm(op.in[0][row] + head * params.head_dim, params.q_norm, params.head_dim, out);
     }
-    rotate(position, out);
-    if (!heads.temperature_step) return heads.scale;
-    const double steps = (position + 1) / heads.temperature_step;
-    return heads.scale * (1 + heads.temperature_gain * std::log1p(steps));
+    rotate_and_pad(position, out);
+    if (!params.temperature_step) return params.scale;
+    const double whole_steps = (position + 1) / params.temperature_step;
+    return params.scale * (1 + params.temperature_gain * std::log1p(whole_steps));
   }
 
+  // Caches the keys and values of a span that lies within one page.
   void write(const Span& span) const {
-    if (heads.fp8) write<uint8_t>(span, [](float x, float scale) { return Fp8::narrow(x / scale); });
-    else write<Stored>(span, [](float x, float) { return Format::narrow(x); });
+    if (params.fp8_scales) {
+      write_as<uint8_t>(span, [](float x, float scale) { return Fp8::narrow(x / scale); });
+    } else {
+      write_as<Stored>(span, [](float x, float) { return Format::narrow(x); });
+    }
   }
 
-  // Makes a K tile and a V tile from a page that does not hold them as they are read.
+  // Makes a plain K tile and V tile from a page that is not readable in place.
   void expand(const char* page, char* tiles) const {
-    const int64_t count = dims * kPageTokens * (heads.latent_dim ? 1 : 2);
-    if (heads.fp8) widen(page, count, reinterpret_cast<Stored*>(tiles));
-    else std::memcpy(tiles, page, key_bytes);
-    if (heads.latent_dim) transpose(tiles, tiles + key_bytes);
+    if (params.fp8_scales) {
+      const int64_t stored_tiles = params.latent_dim ? 1 : 2;
+      widen_fp8(page, padded_dim * kPageTokens * stored_tiles, reinterpret_cast<Stored*>(tiles));
+    } else {
+      std::memcpy(tiles, page, tile_bytes);
+    }
+    if (params.latent_dim) transpose(tiles, tiles + tile_bytes);
   }
 
  private:
-  void rotate(int64_t position, float* x) const {
-    const int64_t half = heads.frequencies;
-    const float *cos = heads.rope + position * 2 * half, *sin = cos + half;
-    float* low = x + heads.latent_dim;
-    for_numbers(half, [&](auto like, int64_t i) INLINED {
-      using T = decltype(like);
-      const T a = load<T>(low + i), b = load<T>(low + half + i), c = load<T>(cos + i), s = load<T>(sin + i);
-      store(low + i, a * c - b * s);
-      store(low + half + i, b * c + a * s);
+  // Applies the rotary embedding to a query or a key, and zeroes its padding.
+  void rotate_and_pad(int64_t position, float* x) const {
+    const int64_t half = params.rope_frequencies;
+    const float* cosines = params.rope_table + position * 2 * half;
+    const float* sines = cosines + half;
+    float* rotary = x + params.latent_dim;
+    for_elements(half, [&](auto unit, int64_t i) INLINED {
+      using Unit = decltype(unit);
+      const Unit low = load<Unit>(rotary + i);
+      const Unit high = load<Unit>(rotary + half + i);
+      const Unit cos = load<Unit>(cosines + i);
+      const Unit sin = load<Unit>(sines + i);
+      store(rotary + i, low * cos - high * sin);
+      store(rotary + half + i, high * cos + low * sin);
     });
-    std::fill(x + heads.head_dim, x + dims, 0.0f);
+    std::fill(x + params.head_dim, x + padded_dim, 0.0f);
   }
 
-  // A word of V is read whole, so its later token must not be a NaN left by the page's last user.
+  // narrow(x, scale) returns the Item that the cache holds for x.
+  //
+  // In bfloat16, two tokens share each word of a V tile, and a word is read whole. So writing the
+  // first token also zeroes the second, which could otherwise be a NaN that the page's last user
+  // left there.
   template <class Item, class Narrow>
-  void write(const Span& span, const Narrow& narrow) const {
-    thread_local Scratch scratch;
-    float* key = scratch.get<float>(dims);
-    const int64_t head_dim = heads.head_dim, latent = heads.latent_dim;
-    for (int64_t head = 0; head < heads.kv_heads; ++head) {
+  void write_as(const Span& span, const Narrow& narrow) const {
+    thread_local Scratch key_memory;
+    float* key = key_memory.get<float>(padded_dim);
+    const int64_t head_dim = params.head_dim;
+    const bool is_latent = params.latent_dim != 0;
+    for (int64_t head = 0; head < params.kv_heads; ++head) {
       const KvScale scale = scale_of(head);
-      auto* keys = reinterpret_cast<Item*>(
-          step.page(heads.cache, span, span.position / kPageTokens, head));
-      for (int64_t t = 0; t < span.count; ++t) {
-        const int64_t slot = (span.position + t) % kPageTokens, row = span.row + t;
-        const float* in = latent ? op.in[2][row] : op.in[0][row] + (heads.heads + head) * head_dim;
-        rms_norm(in, heads.k_norm, value_dim, key);
-        std::copy(in + value_dim, in + head_dim, key + value_dim);
-        rotate(span.position + t, key);
-        for (int64_t d = 0; d < dims; d += kPack) {
-          Item* word = keys + d * kPageTokens + slot * kPack;
-          if (latent && slot % kPack == 0) std::fill_n(word, kPack * kPack, Item{});
-          for (int i = 0; i < kPack; ++i) word[i] = narrow(key[d + i], scale.key);
+      auto* k_tile =
+          reinterpret_cast<Item*>(step.page(params.cache, span, span.position / kPageTokens, head));
+      for (int64_t token = 0; token < span.num_tokens; ++token) {
+        const int64_t slot = (span.position + token) % kPageTokens;
+        const int64_t row = span.first_row + token;
+        const bool starts_word = slot % kPerWord == 0;
+
+        // The norm covers a whole key, but not the rotary end of a latent.
+        const float* raw_key =
+            is_latent ? op.in[2][row] : op.in[0][row] + (params.heads + head) * head_dim;
+        rms_norm(raw_key, params.k_norm, value_dim, key);
+        std::copy(raw_key + value_dim, raw_key + head_dim, key + value_dim);
+        rotate_and_pad(span.position + token, key);
+        for (int64_t dim = 0; dim < padded_dim; dim += kPerWord) {
+          Item* word = k_tile + dim * kPageTokens + slot * kPerWord;
+          if (is_latent && starts_word) std::fill_n(word, kPerWord * kPerWord, Item{});
+          for (int i = 0; i < kPerWord; ++i) word[i] = narrow(key[dim + i], scale.key);
         }
-        if (latent) continue;
-        Item* values = keys + dims * kPageTokens + slot / kPack * kPack * dims;
-        if (slot % kPack == 0) std::fill_n(values, dims * kPack, Item{});
-        const float* value = in + heads.kv_heads * head_dim;
-        for (int64_t d = 0; d < head_dim; ++d) {
-          values[d * kPack + slot % kPack] = narrow(value[d], scale.value);
+        if (is_latent) continue;
+
+        Item* v_tile = k_tile + padded_dim * kPageTokens;
+        Item* words = v_tile + slot / kPerWord * kPerWord * padded_dim;
+        if (starts_word) std::fill_n(words, padded_dim * kPerWord, Item{});
+        const float* value = raw_key + params.kv_heads * head_dim;
+        for (int64_t dim = 0; dim < head_dim; ++dim) {
+          words[dim * kPerWord + slot % kPerWord] = narrow(value[dim], scale.value);
         }
       }
     }
   }
 
-  static void widen(const char* codes, int64_t count, Stored* __restrict to) {
-    using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  static void widen_fp8(const char* codes, int64_t count, Stored* __restrict to) {
+    using HalfWords = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec x = Fp8::widen(load_bytes(codes + i));
-      if constexpr (kPack == 1) store(to + i, x);
-      else store(to + i, __builtin_convertvector((Words)x >> 16, Halves));
+      const Vec values = Fp8::widen(load_bytes(codes + i));
+      if constexpr (kPerWord == 1) {
+        store(to + i, values);
+      } else {
+        store(to + i, __builtin_convertvector((Words)values >> 16, HalfWords));
+      }
     }
   }
 
-  // In bfloat16, two dims of two tokens move together, and only swap their middle halves.
-  void transpose(const char* keys, char* __restrict values) const {
-    using Unit = std::conditional_t<kPack == 1, uint32_t, uint64_t>;
-    const int64_t rows = value_dims / kPack, columns = kPageTokens / kPack;
-    for (int64_t d = 0; d < rows; ++d) {
-      UNROLLED for (int64_t t = 0; t < columns; ++t) {
-        Unit unit = load<Unit>(keys + (d * columns + t) * sizeof(Unit));
-        if constexpr (kPack == 2) {
-          const Unit differing = (unit ^ unit >> 16) & 0xffff0000u;
-          unit ^= differing | differing << 16;
+  // Makes a V tile from a K tile, in blocks of kPerWord dims by kPerWord tokens.
+  void transpose(const char* k_tile, char* __restrict v_tile) const {
+    using Block = std::conditional_t<kPerWord == 1, uint32_t, uint64_t>;
+    const int64_t dim_blocks = padded_value_dim / kPerWord;
+    const int64_t token_blocks = kPageTokens / kPerWord;
+    for (int64_t dim = 0; dim < dim_blocks; ++dim) {
+      UNROLLED for (int64_t token = 0; token < token_blocks; ++token) {
+        Block block = load<Block>(k_tile + (dim * token_blocks + token) * sizeof(Block));
+        if constexpr (kPerWord == 2) {  // Transposing two by two swaps the middle two numbers.
+          const Block differing_bits = (block ^ block >> 16) & 0xffff0000u;
+          block ^= differing_bits | differing_bits << 16;
         }
-        store(values + (t * rows + d) * sizeof(Unit), unit);
+        store(v_tile + (token * dim_blocks + dim) * sizeof(Block), block);
       }
     }
   }

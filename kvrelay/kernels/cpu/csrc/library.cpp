@@ -6,51 +6,46 @@
 
 namespace {
 
+// Runs one op. A matmul looks at the ops that follow, up to `ops_end`, to prefetch their weights.
 template <class Format>
-void execute(Team& team, const Op& op, const Op* end, const Step& step) {
-  const int64_t rows = op.sampled ? step.sampled : step.tokens;
+void execute(ThreadPool& threads, const Op& op, const Op* ops_end, const Step& step) {
+  const int64_t rows = op.on_sampled_rows ? step.num_sampled : step.num_tokens;
   if (rows == 0) return;
-  team.muster();
+  threads.update_size();
   switch (op.kind) {
     case kEmbed:
-      return for_rows(team, rows, [&](int64_t row) {
-        embed<Format>(*static_cast<const Matrix*>(op.details), step.token_ids[row], op.out[row]);
-      });
+      return embed<Format>(threads, op, step);
     case kRmsNorm:
-      return for_rows(team, rows, [&](int64_t row) {
-        rms_norm(op.in[0][row], *static_cast<const Norm*>(op.details), op.out.width, op.out[row]);
-      });
-    case kSampledRows:
-      return for_rows(team, rows, [&](int64_t row) {
-        std::copy_n(op.in[0][step.sampled_rows[row]], op.out.width, op.out[row]);
-      });
-    case kGate:
-      return for_rows(team, rows, [&](int64_t row) { gate_row(op, row); });
-    case kAdd:
-      return map_two_inputs(team, op, rows, [](Vec x, Vec y) { return x + y; });
-    case kMultiply:
-      return map_two_inputs(team, op, rows, [](Vec x, Vec y) { return x * y; });
-    case kScale:
-      return scale(team, op, rows);
-    case kSilu:
-      return map_input(team, op, rows, [](Vec x) { return gated(x, x); });
-    case kGelu:
-      return map_input(team, op, rows, [](Vec x) { return gelu(x); });
-    case kGeluTanh:
-      return map_input(team, op, rows, [](Vec x) { return gelu_tanh(x); });
-    case kTanh:
-      return map_input(team, op, rows, [](Vec x) { return tanh_of(x); });
-    case kSigmoid:
-      return map_input(team, op, rows, [](Vec x) { return gated(splat(1.0f), x); });
+      return rms_norm_rows(threads, op, rows);
     case kLinear:
     case kSwiGlu:
-      return linear<Format>(team, op, end, rows);
+      return linear<Format>(threads, op, ops_end, rows);
+    case kGate:
+      return gate(threads, op, rows);
     case kExperts:
-      return mix_experts<Format>(team, op, rows);
+      return Experts<Format>(op, rows).run(threads);
     case kAttention:
-      return Attention<Format>(op, step).run(team);
+      return Attention<Format>(op, step).run(threads);
     case kDeltaNet:
-      return DeltaNet(op, step).run(team);
+      return DeltaNet(op, step).run(threads);
+    case kSampledRows:
+      return copy_sampled_rows(threads, op, step);
+    case kAdd:
+      return map_two_inputs(threads, op, rows, [](Vec x, Vec y) { return x + y; });
+    case kMultiply:
+      return map_two_inputs(threads, op, rows, [](Vec x, Vec y) { return x * y; });
+    case kScale:
+      return scale_rows(threads, op, rows);
+    case kSilu:
+      return map_input(threads, op, rows, [](Vec x) { return silu(x); });
+    case kGelu:
+      return map_input(threads, op, rows, [](Vec x) { return gelu(x); });
+    case kGeluTanh:
+      return map_input(threads, op, rows, [](Vec x) { return gelu_tanh(x); });
+    case kTanh:
+      return map_input(threads, op, rows, [](Vec x) { return tanh_of(x); });
+    case kSigmoid:
+      return map_input(threads, op, rows, [](Vec x) { return sigmoid(x); });
   }
 }
 
@@ -58,18 +53,25 @@ void execute(Team& team, const Op& op, const Op* end, const Step& step) {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Changes with almost any change to abi.h, so that a stale build is noticed.
+// Returns a number that changes with most changes to abi.h, so that Python notices a stale build.
 EXPORT int64_t kvrelay_op_size() {
-  return sizeof(Op) + sizeof(Matrix) + sizeof(Mixture) + sizeof(Heads) + sizeof(Recurrence) + sizeof(Step);
+  return sizeof(Op) + sizeof(Matrix) + sizeof(ExpertsParams) + sizeof(AttentionParams) +
+         sizeof(DeltaNetParams) + sizeof(Step);
 }
 
-EXPORT void* kvrelay_open(int64_t threads, const Lending* lending) { return new Team(threads, lending); }
+// Starts a thread pool. `sharing` may be null.
+EXPORT void* kvrelay_open(int64_t num_threads, const CoreSharing* sharing) {
+  return new ThreadPool(num_threads, sharing);
+}
 
-EXPORT void kvrelay_close(Team* team) { delete team; }
+EXPORT void kvrelay_close(ThreadPool* threads) { delete threads; }
 
-EXPORT void kvrelay_run(Team* team, int64_t bfloat16, const Op* ops, int64_t count, const Step* step) {
+// Runs the ops in order. `bfloat16` is the format of their dense weights and KV, or else float32
+// is.
+EXPORT void kvrelay_run(ThreadPool* threads, int64_t bfloat16, const Op* ops, int64_t num_ops,
+                        const Step* step) {
   const auto run = bfloat16 ? execute<BFloat16> : execute<Float32>;
-  team->begin_step();
-  for (int64_t i = 0; i < count; ++i) run(*team, ops[i], ops + count, *step);
-  team->end_step();
+  threads->begin_step();
+  for (int64_t i = 0; i < num_ops; ++i) run(*threads, ops[i], ops + num_ops, *step);
+  threads->end_step();
 }

@@ -1,4 +1,5 @@
-// Products with packed matrices, with the bias, the residual and SwiGLU applied on the way out.
+// Matmuls with packed matrices. This file divides them among the threads, converts their inputs,
+// and applies the bias, SwiGLU and the residual to their results. panels.h does the multiplying.
 #pragma once
 #include <tuple>
 #include <vector>
@@ -6,152 +7,227 @@
 #include "panels.h"
 #include "rowwise.h"
 
-struct Product {
+// out = matrix x in + bias + residual
+struct Matmul {
   const Matrix* matrix;
-  const Matrix* up;  // if set, the result is silu(matrix x) * (up x)
-  Rows in, out, residual;
-  int64_t rows;
-  const int32_t* pick = nullptr;  // the input row for each output row
-  const float* weigh = nullptr;   // a factor for each output row's input
+  Rows in;
+  Rows out;
+  int64_t rows = 0;
+  Rows residual = {};
+  const Matrix* up = nullptr;            // If set, out = silu(matrix x in) * (up x in).
+  const int32_t* input_rows = nullptr;   // if set, the row of `in` for each row of `out`
+  const float* input_factors = nullptr;  // if set, a factor on the input for each row of `out`
 };
 
 template <class Format>
-class Products {
+class Matmuls {
   using Operand = typename Format::Operand;
-  static constexpr int64_t kBlockRows = 132;
+  static constexpr int64_t kMaxTaskRows = 22 * kMaxTileRows;
 
-  // A block of a product's rows, times one panel.
+  // A chunk of one matmul's rows, times one panel.
   struct Task {
-    const Product* product;
-    int64_t first, rows, panel;
-    const char* then;  // the panel that its thread is likely to need next
+    const Matmul* matmul;
+    int64_t first_row;
+    int64_t rows;
+    int64_t panel;
+    const char* next_weights;  // the panel that its thread is likely to need next
 
-    const char* weights() const { return panel_at<Format>(*product->matrix, panel); }
+    const char* weights() const { return panel_at<Format>(*matmul->matrix, panel); }
   };
 
-  // The rows that a thread staged last, which its next task mostly needs again.
-  struct Stage {
+  // All that decides a task's operands: the call of run(), then the input's address, row indices,
+  // column order, group size and width, and the task's first row.
+  using OperandsKey =
+      std::tuple<int64_t, const float*, const int32_t*, const int32_t*, int64_t, int64_t, int64_t>;
+
+  // The operands that a thread made last. Its next task is usually the same rows times the next
+  // panel.
+  struct OperandCache {
     Scratch memory;
-    Staged<Operand> rows;
-    std::tuple<int64_t, const float*, const int32_t*, const int32_t*, int64_t, int64_t, int64_t> source;
+    Operands<Operand> operands;
+    OperandsKey key;
   };
 
  public:
-  // `later` are the products that come next, if those are known.
-  static void run(Team& team, const std::vector<Product>& products, const std::vector<Product>& later = {}) {
-    static std::atomic<int64_t> calls;
+  // Runs matmuls that do not depend on each other. `upcoming` are those that come next, if they are
+  // known.
+  static void run(ThreadPool& threads, const std::vector<Matmul>& matmuls,
+                  const std::vector<Matmul>& upcoming = {}) {
+    static std::atomic<int64_t> num_calls;
     thread_local std::vector<Task> tasks;
-    tasks.clear();
-    int64_t blocks = 0;
-    for (const Product& product : products) blocks = std::max(blocks, ceil_div(product.rows, kBlockRows));
-    for (int64_t b = 0; b < blocks; ++b) {
-      for (const Product& product : products) {
-        const int64_t own = ceil_div(product.rows, kBlockRows), first = cut(product.rows, own, b);
-        const int64_t rows = cut(product.rows, own, b + 1) - first;
-        for (int64_t panel = 0; b < own && panel < panels_of(product); ++panel) {
-          tasks.push_back({&product, first, rows, panel, nullptr});
-        }
+    make_tasks(matmuls, tasks);
+
+    const int64_t num_tasks = tasks.size();
+    for (int64_t i = 0; i < num_tasks; ++i) {
+      tasks[i].next_weights = tasks[std::min(i + 1, num_tasks - 1)].weights();
+    }
+    if (!upcoming.empty()) {
+      for (int thread = 0; thread < threads.size(); ++thread) {
+        const int64_t last_task = threads.first_task(num_tasks, thread + 1) - 1;
+        tasks[last_task].next_weights = first_panel_of_thread(threads, thread, upcoming);
       }
     }
-    const int64_t count = tasks.size();
-    for (int64_t i = 0; i < count; ++i) tasks[i].then = tasks[std::min(i + 1, count - 1)].weights();
-    for (int seat = 0; seat < team.size() && !later.empty(); ++seat) {
-      tasks[team.first_task(count, seat + 1) - 1].then = first_panel(team, seat, later);
-    }
-    team.run(count, [all = tasks.data(), call = ++calls](int64_t i) { work(all[i], call); });
+    // `tasks` is thread-local, so the other threads must be given its address.
+    const Task* shared_tasks = tasks.data();
+    const int64_t call = ++num_calls;
+    threads.run(num_tasks, [shared_tasks, call](int64_t i) { run_task(shared_tasks[i], call); });
   }
 
  private:
-  static int64_t panels_of(const Product& product) { return ceil_div(product.matrix->outputs, kPanel); }
-
-  static const char* first_panel(const Team& team, int seat, const std::vector<Product>& products) {
-    int64_t panels = 0;
-    for (const Product& product : products) panels += panels_of(product);
-    int64_t panel = team.first_task(panels * ceil_div(products[0].rows, kBlockRows), seat) % panels;
-    const Product* product = products.data();
-    while (panel >= panels_of(*product)) panel -= panels_of(*product++);
-    return panel_at<Format>(*product->matrix, panel);
+  static int64_t num_panels(const Matmul& matmul) {
+    return ceil_div(matmul.matrix->outputs, kPanelOutputs);
+  }
+  static int64_t num_row_chunks(const Matmul& matmul) {
+    return ceil_div(matmul.rows, kMaxTaskRows);
   }
 
-  static void work(const Task& task, int64_t call) {
-    thread_local Stage stages[2];
-    const Product& product = *task.product;
-    const Matrix &matrix = *product.matrix, *up = product.up;
-    const auto staged = [&](const Matrix& of, Stage& last) {
-      const decltype(last.source) source{call,     product.in.at + of.in_offset, product.pick, of.order,
-                                         of.group, of.inputs,                    task.first};
-      if (source != last.source) last.rows = stage(task, of, last.memory), last.source = source;
-      return last.rows;
+  // Orders the tasks by [row chunk][matmul][panel], so that neighbours share their operands.
+  static void make_tasks(const std::vector<Matmul>& matmuls, std::vector<Task>& tasks) {
+    tasks.clear();
+    int64_t max_chunks = 0;
+    for (const Matmul& matmul : matmuls) max_chunks = std::max(max_chunks, num_row_chunks(matmul));
+    for (int64_t chunk = 0; chunk < max_chunks; ++chunk) {
+      for (const Matmul& matmul : matmuls) {
+        const int64_t chunks = num_row_chunks(matmul);
+        if (chunk >= chunks) continue;
+        const int64_t first_row = part_start(matmul.rows, chunks, chunk);
+        const int64_t rows = part_start(matmul.rows, chunks, chunk + 1) - first_row;
+        for (int64_t panel = 0; panel < num_panels(matmul); ++panel) {
+          tasks.push_back({&matmul, first_row, rows, panel, nullptr});
+        }
+      }
+    }
+  }
+
+  // Returns the weights with which this thread will begin, once these matmuls are run.
+  static const char* first_panel_of_thread(const ThreadPool& threads, int thread,
+                                           const std::vector<Matmul>& matmuls) {
+    int64_t total_panels = 0;
+    for (const Matmul& matmul : matmuls) total_panels += num_panels(matmul);
+    int64_t panel =
+        threads.first_task(total_panels * num_row_chunks(matmuls[0]), thread) % total_panels;
+    const Matmul* matmul = matmuls.data();
+    for (; panel >= num_panels(*matmul); ++matmul) panel -= num_panels(*matmul);
+    return panel_at<Format>(*matmul->matrix, panel);
+  }
+
+  static void run_task(const Task& task, int64_t call) {
+    thread_local OperandCache
+        caches[2];  // The second is for an `up` that needs operands of its own.
+    const Matmul& matmul = *task.matmul;
+    const Matrix& matrix = *matmul.matrix;
+    const Matrix* up = matmul.up;
+    const auto operands_for = [&](const Matrix& factor, OperandCache& cache) {
+      const OperandsKey key{call,
+                            matmul.in.data + factor.in_offset,
+                            matmul.input_rows,
+                            factor.input_order,
+                            factor.group_size,
+                            factor.inputs,
+                            task.first_row};
+      if (key != cache.key) {
+        cache.operands = make_operands(task, factor, cache.memory);
+        cache.key = key;
+      }
+      return cache.operands;
     };
-    alignas(64) float sums[kBlockRows * kPanel], up_sums[kBlockRows * kPanel];
-    const auto corner = [&](Rows rows) {
-      if (rows.at) rows.at = rows[task.first] + matrix.out_offset + task.panel * kPanel;
+    const auto part_of_task = [&](Rows rows) {
+      if (rows.data) {
+        rows.data = rows[task.first_row] + matrix.out_offset + task.panel * kPanelOutputs;
+      }
       return rows;
     };
-    const Upcoming last{task.then, corner(product.out), corner(product.residual)};
-    multiply_panel<Format>(matrix, task.panel, staged(matrix, stages[0]), sums,
-                           up ? Upcoming{panel_at<Format>(*up, task.panel)} : last);
+
+    alignas(kCacheLineBytes) float sums[kMaxTaskRows * kPanelOutputs];
+    alignas(kCacheLineBytes) float up_sums[kMaxTaskRows * kPanelOutputs];
+    const Upcoming after_task{task.next_weights, part_of_task(matmul.out),
+                              part_of_task(matmul.residual)};
+    multiply_panel<Format>(matrix, task.panel, operands_for(matrix, caches[0]), sums,
+                           up ? Upcoming{panel_at<Format>(*up, task.panel)} : after_task);
     if (up) {
-      const bool alike = up->order == matrix.order && up->group == matrix.group;
-      multiply_panel<Format>(*up, task.panel, staged(*up, stages[!alike]), up_sums, last);
+      const bool shares_operands =
+          up->input_order == matrix.input_order && up->group_size == matrix.group_size;
+      multiply_panel<Format>(*up, task.panel, operands_for(*up, caches[shares_operands ? 0 : 1]),
+                             up_sums, after_task);
     }
-    for (int64_t r = 0; r < task.rows; ++r) {
-      finish(product, task.panel * kPanel, task.first + r, sums + r * kPanel, up_sums + r * kPanel);
+    for (int64_t i = 0; i < task.rows; ++i) {
+      write_row(matmul, task.panel * kPanelOutputs, task.first_row + i, sums + i * kPanelOutputs,
+                up_sums + i * kPanelOutputs);
     }
   }
 
-  static Staged<Operand> stage(const Task& task, const Matrix& matrix, Scratch& memory) {
-    thread_local Scratch reordered;
-    const Product& product = *task.product;
-    const int64_t inputs = matrix.inputs, width = round_up(inputs, matrix.group ? matrix.group : 1);
-    const int64_t stride = round_up(width, 64) + 32;  // so that rows fall in different cache sets
+  // Copies the task's input rows as the matrix needs them: in its order of columns, in the
+  // operands' type, and padded with zeros to whole groups.
+  static Operands<Operand> make_operands(const Task& task, const Matrix& matrix, Scratch& memory) {
+    thread_local Scratch reordered_memory;
+    const Matmul& matmul = *task.matmul;
+    const int64_t inputs = matrix.inputs;
+    const int64_t width = round_up(inputs, matrix.group_size ? matrix.group_size : 1);
+    // The stride is an odd multiple of 32, so that the rows fall in different cache sets.
+    const int64_t stride = round_up(width, 64) + 32;
     Operand* operands = memory.get<Operand>(task.rows * stride);
-    for (int64_t r = 0, row = task.first; r < task.rows; ++r, ++row) {
-      const float* in = product.in[product.pick ? product.pick[row] : row] + matrix.in_offset;
-      if (matrix.order) {
-        float* gathered = reordered.get<float>(inputs + kLanes);
-        for (int64_t i = 0; i < inputs; ++i) gathered[i] = in[matrix.order[i]];
-        in = gathered;
+    for (int64_t i = 0; i < task.rows; ++i) {
+      const int64_t row = task.first_row + i;
+      const float* in =
+          matmul.in[matmul.input_rows ? matmul.input_rows[row] : row] + matrix.in_offset;
+      if (matrix.input_order) {
+        float* reordered = reordered_memory.get<float>(inputs + kLanes);
+        for (int64_t column = 0; column < inputs; ++column) {
+          reordered[column] = in[matrix.input_order[column]];
+        }
+        in = reordered;
       }
-      const float factor = product.weigh ? product.weigh[row] : 1.0f;
-      for (int64_t i = 0; i < width; i += kLanes) {
-        const Vec x = i < inputs ? load_first(in + i, inputs - i) * factor : Vec{};
-        Format::store_operands(operands + r * stride + i, x);
+      const float factor = matmul.input_factors ? matmul.input_factors[row] : 1.0f;
+      for (int64_t column = 0; column < width; column += kLanes) {
+        const Vec x = column < inputs ? load_first(in + column, inputs - column) * factor : Vec{};
+        Format::store_operands(operands + i * stride + column, x);
       }
     }
     return {operands, stride, task.rows};
   }
 
-  static INLINE void finish(const Product& product, int64_t first, int64_t row, const float* sums,
-                            const float* up_sums) {
-    const Matrix& matrix = *product.matrix;
-    const int64_t at = matrix.out_offset + first, count = std::min(kPanel, matrix.outputs - first);
+  // Writes one row of one panel's results, from its sums.
+  static INLINE void write_row(const Matmul& matmul, int64_t first_output, int64_t row,
+                               const float* sums, const float* up_sums) {
+    const Matrix& matrix = *matmul.matrix;
+    const int64_t first_column = matrix.out_offset + first_output;
+    const int64_t count = std::min(kPanelOutputs, matrix.outputs - first_output);
     for (int64_t i = 0; i < count; i += kLanes) {
-      const auto biased = [&](const Matrix& of, const float* from) INLINED {
-        return of.bias ? load(from + i) + load(of.bias + first + i) : load(from + i);
+      const auto with_bias = [&](const Matrix& factor, const float* from) INLINED {
+        return factor.bias ? load(from + i) + load(factor.bias + first_output + i) : load(from + i);
       };
-      Vec y = biased(matrix, sums);
-      if (product.up) y = gated(y, y) * biased(*product.up, up_sums);
-      if (product.residual.at) y += load(product.residual[row] + at + i);
-      store_first(product.out[row] + at + i, y, count - i);
+      Vec result = with_bias(matrix, sums);
+      if (matmul.up) result = silu(result) * with_bias(*matmul.up, up_sums);
+      if (matmul.residual.data) result += load(matmul.residual[row] + first_column + i);
+      store_first(matmul.out[row] + first_column + i, result, count - i);
     }
   }
 };
 
-inline void list_products(const Op& op, int64_t rows, std::vector<Product>& products) {
-  const auto* matrices = static_cast<const Matrix*>(op.details);
-  if (op.kind == kSwiGlu) products.push_back({matrices, matrices + 1, op.in[0], op.out, {}, rows});
-  for (int64_t i = 0; op.kind == kLinear && i < op.count; ++i) {
-    products.push_back({matrices + i, nullptr, op.in[0], op.out, op.in[1], rows});
+// Appends the op's matmuls, if it is a kLinear or a kSwiGlu.
+inline void append_matmuls(const Op& op, int64_t rows, std::vector<Matmul>& matmuls) {
+  const auto* matrices = static_cast<const Matrix*>(op.params);
+  if (op.kind == kSwiGlu) {
+    Matmul gate_up{matrices, op.in[0], op.out, rows};
+    gate_up.up = matrices + 1;
+    matmuls.push_back(gate_up);
+  } else if (op.kind == kLinear) {
+    for (int64_t i = 0; i < op.num_params; ++i) {
+      matmuls.push_back(Matmul{matrices + i, op.in[0], op.out, rows, /*residual=*/op.in[1]});
+    }
   }
 }
 
-// `end` is that of the list that holds `op`.
+// Runs a kLinear or a kSwiGlu, and prefetches for the next one before `ops_end`.
 template <class Format>
-void linear(Team& team, const Op& op, const Op* end, int64_t rows) {
-  thread_local std::vector<Product> products, later;
-  products.clear(), later.clear();
-  list_products(op, rows, products);
-  for (const Op* next = &op + 1; next < end && later.empty(); ++next) list_products(*next, rows, later);
-  Products<Format>::run(team, products, later);
+void linear(ThreadPool& threads, const Op& op, const Op* ops_end, int64_t rows) {
+  thread_local std::vector<Matmul> matmuls;
+  thread_local std::vector<Matmul> upcoming;
+  matmuls.clear();
+  upcoming.clear();
+  append_matmuls(op, rows, matmuls);
+  for (const Op* next = &op + 1; next < ops_end && upcoming.empty(); ++next) {
+    append_matmuls(*next, rows, upcoming);
+  }
+  Matmuls<Format>::run(threads, matmuls, upcoming);
 }

@@ -1,218 +1,282 @@
-// A block of staged rows times one panel of a matrix, into sums[row][kPanel].
+// The inner loops of a matmul: a chunk of rows times one panel of a matrix, into
+// sums[row][kPanelOutputs].
+//
+// abi.h and codecs.h describe a panel, which is a series of word rows.
 #pragma once
 #include <initializer_list>
 
 #include "codecs.h"
 #include "tile.h"
 
-constexpr int64_t kLineBytes = kPanel * 4;  // one word for each output of a panel
-constexpr int64_t kLinesAhead = 32;        // how far a lone tile prefetches
+constexpr int64_t kWordRowBytes = kPanelOutputs * kWordBytes;
 
-// A tile under three rows high is alone, and reads each weight once.
+// Prefetches some cache lines of weights, `spacing` bytes apart. A tile under three rows high is
+// the only tile of its task, so it reads each weight just once, and the processor's policy for that
+// applies.
 template <int Height>
 INLINE void prefetch_weights(const char* first, int lines, int64_t spacing) {
-  const Streaming how = Height < 3 ? kStreaming : Streaming::kEveryLine;
+  const PrefetchPolicy policy = Height < 3 ? kPrefetchPolicy : PrefetchPolicy::kEveryLine;
   UNROLLED for (int line = 0; line < lines; ++line) {
-    if (how == Streaming::kPastCaches) __builtin_prefetch(first + line * spacing, 0, 0);
-    else if (how == Streaming::kEveryLine || !line) __builtin_prefetch(first + line * spacing, 0, 2);
+    if (policy == PrefetchPolicy::kNonTemporal) {
+      prefetch_non_temporal(first + line * spacing);
+    } else if (policy == PrefetchPolicy::kEveryLine || line == 0) {
+      prefetch_to_l2(first + line * spacing);
+    }
   }
 }
 
 template <class Format>
 const char* panel_at(const Matrix& matrix, int64_t panel) {
-  const int64_t bits = matrix.codec == kInt8 || matrix.codec == kFp8 ? 8 : 4;
-  const int64_t lines = matrix.codec == kDense
-                            ? ceil_div(matrix.inputs, Format::kPack)
-                            : ceil_div(matrix.inputs, matrix.group) * (1 + matrix.group * bits / 32);
-  return matrix.data + panel * lines * kLineBytes;
+  if (matrix.codec == kDense) {
+    return matrix.data + panel * ceil_div(matrix.inputs, Format::kPerWord) * kWordRowBytes;
+  }
+  const int64_t code_bits = matrix.codec == kInt8 || matrix.codec == kFp8 ? 8 : 4;
+  const int64_t group_words = 1 + matrix.group_size * code_bits / kWordBits;  // with the header
+  return matrix.data +
+         panel * ceil_div(matrix.inputs, matrix.group_size) * group_words * kWordRowBytes;
 }
 
+// Input rows, in the type and the order in which a matrix multiplies them.
 template <class Operand>
-struct Staged {
-  const Operand* at;
-  int64_t stride, rows;
+struct Operands {
+  const Operand* data;
+  int64_t stride;
+  int64_t rows;
 };
 
-// What the caller touches after a panel, for prefetching. The rows may be unset.
+// What the caller will touch after this panel, so that it can be prefetched.
 struct Upcoming {
   const char* weights;
-  Rows out, residual;  // from the block's first row and the panel's first output
+  // These start at the chunk's first row and the panel's first output. Either may be unset.
+  Rows out;
+  Rows residual;
 
   INLINE void prefetch_rows(int64_t begin, int64_t end) const {
     for (const Rows& rows : {out, residual}) {
-      for (int64_t r = begin; rows.at && r < end; ++r) {
-        UNROLLED for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(rows[r] + i, 0, 2);
+      for (int64_t row = begin; rows.data && row < end; ++row) {
+        UNROLLED for (int i = 0; i < kPanelOutputs; i += kCacheLineWords) {
+          prefetch_to_l2(rows[row] + i);
+        }
       }
     }
   }
 };
 
+// A dense panel is taken in blocks of word rows. Every tile of rows passes over one block before
+// any starts on the next. Meanwhile each tile prefetches its share of the next block, so that
+// reading memory and arithmetic overlap.
 template <class Format>
 class DensePanel {
   using Operand = typename Format::Operand;
-  static constexpr int kPack = Format::kPack;
+  static constexpr int kPerWord = Format::kPerWord;
+  // With up to this many tiles, a matmul waits for memory. With more, it waits for arithmetic.
+  static constexpr int64_t kMemoryBoundTiles = 4;
 
  public:
-  // The tiles take a run of words at a time, and share the fetching of the next run, so that memory
-  // and arithmetic overlap. After the last comes `then`.
-  static void multiply(const Matrix& matrix, int64_t panel, Staged<Operand> a, float* sums,
-                       const Upcoming& then) {
-    const int64_t words = ceil_div(matrix.inputs, kPack), tiles = ceil_div(a.rows, kTileRows);
-    // Few rows wait for memory, and keep a run in the L1 cache. Many keep it in the L2 cache.
-    const int64_t lone = kStreaming == Streaming::kPastCaches ? 32 : 64;
-    const int64_t most = tiles == 1 ? lone : tiles <= 4 ? 96 : 1024;
-    const int64_t length = ceil_div(words, ceil_div(words, most)), pace = ceil_div(kLineBytes, tiles);
-    const char* b = panel_at<Format>(matrix, panel);
-    for (int64_t word = 0; word < words; word += length, b += length * kLineBytes) {
-      const int64_t count = std::min(length, words - word);
-      const char* ahead = word + count < words ? b + count * kLineBytes : then.weights;
-      for_tiles(a.rows, [&](auto height, int64_t row, int64_t t) {
-        if (word == 0 && tiles > 4) then.prefetch_rows(row, row + height());
-        sweep<height()>(a.at + row * a.stride + word * kPack, a.stride, b, count, word > 0,
-                        sums + row * kPanel, ahead + t * pace * count, pace);
+  static void multiply(const Matrix& matrix, int64_t panel, Operands<Operand> in, float* sums,
+                       const Upcoming& upcoming) {
+    const int64_t words = ceil_div(matrix.inputs, kPerWord);
+    const int64_t tiles = ceil_div(in.rows, kMaxTileRows);
+    const int64_t block_words = ceil_div(words, ceil_div(words, max_block_words(tiles)));
+    // the bytes for each tile and word row
+    const int64_t prefetch_step = ceil_div(kWordRowBytes, tiles);
+    const char* block = panel_at<Format>(matrix, panel);
+    for (int64_t word = 0; word < words;
+         word += block_words, block += block_words * kWordRowBytes) {
+      const int64_t count = std::min(block_words, words - word);
+      const char* next_block =
+          word + count < words ? block + count * kWordRowBytes : upcoming.weights;
+      for_row_tiles(in.rows, [&](auto height, int64_t row, int64_t tile) {
+        if (word == 0 && tiles > kMemoryBoundTiles) upcoming.prefetch_rows(row, row + height());
+        multiply_block<height()>(
+            in.data + row * in.stride + word * kPerWord, in.stride, block, count,
+            /*resume=*/word > 0, sums + row * kPanelOutputs,
+            /*prefetch_from=*/next_block + tile * prefetch_step * count, prefetch_step);
       });
     }
   }
 
  private:
+  // A few tiles keep their block in the L1 cache, and many keep it in the L2 cache.
+  static INLINE int64_t max_block_words(int64_t tiles) {
+    if (tiles == 1) return kPrefetchPolicy == PrefetchPolicy::kNonTemporal ? 32 : 64;
+    return tiles <= kMemoryBoundTiles ? 96 : 1024;
+  }
+
+  // Multiplies Height rows by a block of `words` word rows. With `resume`, it goes on from `sums`.
   template <int Height>
-  static NOT_INLINED void sweep(const Operand* a, int64_t stride, const char* b, int64_t count, bool resume,
-                                float* sums, const char* ahead, int64_t pace) {
-    for_columns<Height>(0, kPanel, [&](auto vecs, int64_t first) INLINED {
-      constexpr int kLines = ceil_div(vecs() * kLanes, 16);
+  static NOT_INLINED void multiply_block(const Operand* operands, int64_t stride, const char* block,
+                                         int64_t words, bool resume, float* sums,
+                                         const char* prefetch_from, int64_t prefetch_step) {
+    constexpr int kLinesPerWordRow = kWordRowBytes / kCacheLineBytes;
+    for_column_tiles<Height>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
+      constexpr int kTileLines = ceil_div(vecs() * kLanes, kCacheLineWords);
       Tile<Format, Height, vecs()> tile;
-      tile.each([&](Vec& s, int r, int column) INLINED {
-        s = resume ? load(sums + r * kPanel + first + column) : Vec{};
+      tile.each([&](Vec& sum, int row, int column) INLINED {
+        sum = resume ? load(sums + row * kPanelOutputs + first_output + column) : Vec{};
       });
-      const char* fetch = ahead + pace * first / kPanel;
-      for (int64_t w = 0; w < count; ++w, fetch += pace) {
-        if (pace > 64) prefetch_weights<Height>(fetch, kLines, pace / 4);
-        else prefetch_weights<Height>(fetch, 1, 0);
-        tile.step(a + w * kPack, stride,
-                  [&](int column) INLINED { return b + w * kLineBytes + (first + column) * 4; });
+      const char* prefetch_at = prefetch_from + prefetch_step * first_output / kPanelOutputs;
+      for (int64_t word = 0; word < words; ++word, prefetch_at += prefetch_step) {
+        if (prefetch_step > kCacheLineBytes) {
+          prefetch_weights<Height>(prefetch_at, kTileLines, prefetch_step / kLinesPerWordRow);
+        } else {
+          prefetch_weights<Height>(prefetch_at, 1, 0);
+        }
+        tile.add_word(operands + word * kPerWord, stride, [&](int column) INLINED {
+          return block + word * kWordRowBytes + (first_output + column) * kWordBytes;
+        });
       }
-      tile.save(sums + first, kPanel);
+      tile.save(sums + first_output, kPanelOutputs);
     });
   }
 };
 
-// Each group is summed on its own, and then added with its scale. A few rows decode in
-// registers, and more rows share one decoding through memory. The arithmetic is the same.
-template <class Math>
+// Each group of a quantized panel is summed on its own, and then added to the sums with its scale.
+// A few rows decode the weights in registers. More rows share one decoding through memory. The
+// arithmetic is the same either way. `Format` is the one that the codes are decoded to.
+template <class Format>
 class QuantizedPanel {
-  using Operand = typename Math::Operand;
-  static constexpr int kPack = Math::kPack;
-  static constexpr int64_t kDecodedWords = 128;  // about as many as stay in the L1 cache
-  static constexpr int kDirectRows = kPack == 2 ? kTileRows : 2;
+  using Operand = typename Format::Operand;
+  static constexpr int kPerWord = Format::kPerWord;
+  static constexpr int kMaxRowsInRegisters = kPerWord == 2 ? kMaxTileRows : 2;
+  // about as many word rows as stay in the L1 cache
+  static constexpr int64_t kMaxDecodedWords = 128;
+  static constexpr int64_t kPrefetchDistanceBytes = 32 * kWordRowBytes;
 
  public:
   template <class Decoder>
-  static void multiply(const Matrix& matrix, int64_t panel, Staged<Operand> a, float* sums) {
+  static void multiply(const Matrix& matrix, int64_t panel, Operands<Operand> in, float* sums) {
     const Decoder decoder(matrix);
-    const int64_t groups = ceil_div(matrix.inputs, matrix.group);
-    const int64_t lines = matrix.group * Decoder::kBits / 32, bytes = (1 + lines) * kLineBytes;
-    const char* b = matrix.data + panel * groups * bytes;
-    std::fill_n(sums, a.rows * kPanel, 0.0f);
-    if (a.rows <= kDirectRows) {
-      return with_rows<kDirectRows>(
-          a.rows, [&](auto height) { direct<height()>(decoder, a, b, groups, lines, sums); });
+    const int64_t groups = ceil_div(matrix.inputs, matrix.group_size);
+    // of one group and output
+    const int64_t code_words = matrix.group_size * Decoder::kBits / kWordBits;
+    const int64_t group_bytes = (1 + code_words) * kWordRowBytes;
+    const char* packed = matrix.data + panel * groups * group_bytes;
+    std::fill_n(sums, in.rows * kPanelOutputs, 0.0f);
+    if (in.rows <= kMaxRowsInRegisters) {
+      return with_constant_height<kMaxRowsInRegisters>(in.rows, [&](auto height) {
+        multiply_in_registers<height()>(decoder, in, packed, groups, code_words, sums);
+      });
     }
 
-    thread_local Scratch scratch;
-    const int64_t words = matrix.group / kPack, most = std::max<int64_t>(1, kDecodedWords / words);
-    char* decoded = scratch.get<char>(most * words * kLineBytes);
-    for (int64_t g = 0; g < groups; g += most) {
-      const int64_t count = std::min(most, groups - g);
+    thread_local Scratch decoded_memory;
+    const int64_t decoded_words = matrix.group_size / kPerWord;  // of one group and output
+    const int64_t groups_at_once = std::max<int64_t>(1, kMaxDecodedWords / decoded_words);
+    char* decoded = decoded_memory.get<char>(groups_at_once * decoded_words * kWordRowBytes);
+    for (int64_t group = 0; group < groups; group += groups_at_once) {
+      const int64_t count = std::min(groups_at_once, groups - group);
       for (int64_t i = 0; i < count; ++i) {
-        decode(decoder, b + (g + i) * bytes, lines, decoded + i * words * kLineBytes);
+        decode_group(decoder, packed + (group + i) * group_bytes, code_words,
+                     decoded + i * decoded_words * kWordRowBytes);
       }
-      absorb({a.at + g * matrix.group, a.stride, a.rows}, decoded, words, b + g * bytes, bytes,
-             count, sums);
+      const Operands<Operand> columns{in.data + group * matrix.group_size, in.stride, in.rows};
+      multiply_decoded(columns, decoded, decoded_words, packed + group * group_bytes, group_bytes,
+                       count, sums);
     }
   }
 
  private:
+  // Returns the word at `index`, of those that a word of codes decodes to.
   template <class Decoder>
-  static INLINE Words word(const Decoder& decoder, Words codes, int j, Words header) {
-    if constexpr (kPack == 2) return decoder.pair(codes, j, header);
-    else return (Words)decoder.value(codes, j, header);
+  static INLINE Words decode_word(const Decoder& decoder, Words codes, int index, Words header) {
+    if constexpr (kPerWord == 2) {
+      return decoder.pair(codes, index, header);
+    } else {
+      return (Words)decoder.value(codes, index, header);
+    }
   }
 
-  template <class Sums>
-  static INLINE void add_scaled(Sums& tile, const char* headers, float* sums) {
-    tile.each([&](Vec& s, int r, int column) INLINED {
-      const Vec scale = (Vec)(load<Words>(headers + column * 4) & ~0xffu);
-      store(sums + r * kPanel + column, mul_add(s, scale, load(sums + r * kPanel + column)));
+  // Adds one group's tile to the sums, with the scales in its headers.
+  template <class GroupTile>
+  static INLINE void add_scaled(GroupTile& tile, const char* headers, float* sums) {
+    tile.each([&](Vec& group_sum, int row, int column) INLINED {
+      const Vec scale = (Vec)(load<Words>(headers + column * kWordBytes) & ~kZeroPointMask);
+      float* sum = sums + row * kPanelOutputs + column;
+      store(sum, mul_add(group_sum, scale, load(sum)));
     });
   }
 
   template <int Height, class Decoder>
-  static void direct(const Decoder decoder, Staged<Operand> a, const char* panel, int64_t groups,
-                     int64_t lines, float* __restrict sums) {
-    constexpr int kCodes = 32 / Decoder::kBits;
-    for_columns<Height>(0, kPanel, [&](auto vecs, int64_t first) INLINED {
+  static void multiply_in_registers(const Decoder decoder, Operands<Operand> in, const char* panel,
+                                    int64_t groups, int64_t code_words, float* __restrict sums) {
+    constexpr int kCodesPerWord = kWordBits / Decoder::kBits;
+    for_column_tiles<Height>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
       constexpr int kVecs = vecs();
-      const auto prefetch = [](const char* line) INLINED {
-        prefetch_weights<Height>(line + kLinesAhead * kLineBytes, ceil_div(kVecs * kLanes, 16), 64);
+      const auto prefetch_beyond = [](const char* word_row) INLINED {
+        constexpr int kTileLines = ceil_div(kVecs * kLanes, kCacheLineWords);
+        prefetch_weights<Height>(word_row + kPrefetchDistanceBytes, kTileLines, kCacheLineBytes);
       };
-      const Operand* x = a.at;
-      const char* b = panel + first * 4;
-      for (int64_t g = 0; g < groups; ++g) {
-        const char* headers = b;
-        Tile<Math, Height, vecs()> tile;
+      const Operand* operands = in.data;
+      const char* word_row = panel + first_output * kWordBytes;
+      for (int64_t group = 0; group < groups; ++group) {
+        const char* headers = word_row;
+        Tile<Format, Height, vecs()> tile;
         tile.clear();
-        prefetch(b);
-        b += kLineBytes;
-        for (int64_t line = 0; line < lines; ++line, b += kLineBytes, x += kCodes) {
-          prefetch(b);
-          UNROLLED for (int v = 0; v < kVecs; ++v) {
-            const Words codes = load<Words>(b + v * kLanes * 4);
-            const Words header = load<Words>(headers + v * kLanes * 4);
-            UNROLLED for (int j = 0; j < kCodes / kPack; ++j) {
-              const Words weights = word(decoder, codes, j, header);
-              UNROLLED for (int r = 0; r < Height; ++r) {
-                tile.sum[r][v] = Math::accumulate(tile.sum[r][v], x + r * a.stride + j * kPack, weights);
+        prefetch_beyond(word_row);
+        word_row += kWordRowBytes;
+        for (int64_t word = 0; word < code_words;
+             ++word, word_row += kWordRowBytes, operands += kCodesPerWord) {
+          prefetch_beyond(word_row);
+          UNROLLED for (int vec = 0; vec < kVecs; ++vec) {
+            const Words codes = load<Words>(word_row + vec * kLanes * kWordBytes);
+            const Words header = load<Words>(headers + vec * kLanes * kWordBytes);
+            UNROLLED for (int index = 0; index < kCodesPerWord / kPerWord; ++index) {
+              const Words weights = decode_word(decoder, codes, index, header);
+              UNROLLED for (int row = 0; row < Height; ++row) {
+                tile.sums[row][vec] = Format::accumulate(
+                    tile.sums[row][vec], operands + row * in.stride + index * kPerWord, weights);
               }
             }
           }
         }
-        add_scaled(tile, headers, sums + first);
+        add_scaled(tile, headers, sums + first_output);
       }
     });
   }
 
+  // Writes one group's weights as the word rows of a dense panel, still without their scales.
   template <class Decoder>
-  static void decode(const Decoder decoder, const char* group, int64_t lines, char* __restrict to) {
-    constexpr int kWords = 32 / Decoder::kBits / kPack;
-    for (int64_t at = 0; at < kLineBytes; at += kLanes * 4) {
-      const Words header = load<Words>(group + at);
-      for (int64_t line = 0; line < lines; ++line) {
-        const Words codes = load<Words>(group + (1 + line) * kLineBytes + at);
-        UNROLLED for (int j = 0; j < kWords; ++j) {
-          store(to + (line * kWords + j) * kLineBytes + at, word(decoder, codes, j, header));
+  static void decode_group(const Decoder decoder, const char* group, int64_t code_words,
+                           char* __restrict to) {
+    constexpr int kDecodedPerWord = kWordBits / Decoder::kBits / kPerWord;
+    for (int64_t offset = 0; offset < kWordRowBytes; offset += kLanes * kWordBytes) {
+      const Words header = load<Words>(group + offset);
+      for (int64_t word = 0; word < code_words; ++word) {
+        const Words codes = load<Words>(group + (1 + word) * kWordRowBytes + offset);
+        UNROLLED for (int index = 0; index < kDecodedPerWord; ++index) {
+          store(to + (word * kDecodedPerWord + index) * kWordRowBytes + offset,
+                decode_word(decoder, codes, index, header));
         }
       }
     }
   }
 
-  // `count` decoded groups, whose packed forms take `bytes` each. The next ones are prefetched.
-  static void absorb(Staged<Operand> a, const char* decoded, int64_t words, const char* packed,
-                     int64_t bytes, int64_t count, float* sums) {
-    const int64_t pace = ceil_div(bytes, words * ceil_div(a.rows, kTileRows));
-    for_tiles(a.rows, [&](auto height, int64_t row, int64_t t) {
-      for_columns<height()>(0, kPanel, [&](auto vecs, int64_t first) INLINED {
-        const char* fetch = packed + count * (bytes + t * words * pace);
-        const Operand* x = a.at + row * a.stride;
-        const char* b = decoded + first * 4;
-        for (int64_t g = 0; g < count; ++g) {
-          Tile<Math, decltype(height)::value, vecs()> tile;
+  // Multiplies by some decoded groups of `words` word rows each. Their scales are read from
+  // `packed`, and the packed groups that follow them are prefetched.
+  static void multiply_decoded(Operands<Operand> in, const char* decoded, int64_t words,
+                               const char* packed, int64_t group_bytes, int64_t groups,
+                               float* sums) {
+    const int64_t prefetch_step = ceil_div(group_bytes, words * ceil_div(in.rows, kMaxTileRows));
+    for_row_tiles(in.rows, [&](auto height, int64_t row, int64_t tile_index) {
+      for_column_tiles<height()>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
+        const char* prefetch_at =
+            packed + groups * (group_bytes + tile_index * words * prefetch_step);
+        const Operand* operands = in.data + row * in.stride;
+        const char* word_row = decoded + first_output * kWordBytes;
+        for (int64_t group = 0; group < groups; ++group) {
+          Tile<Format, decltype(height)::value, vecs()> tile;
           tile.clear();
-          for (int64_t w = 0; w < words; ++w, fetch += pace, x += kPack, b += kLineBytes) {
-            __builtin_prefetch(fetch, 0, 2);
-            if (pace > 64) __builtin_prefetch(fetch + pace / 2, 0, 2);
-            tile.step(x, a.stride, [&](int column) INLINED { return b + column * 4; });
+          for (int64_t word = 0; word < words; ++word) {
+            prefetch_to_l2(prefetch_at);
+            if (prefetch_step > kCacheLineBytes) prefetch_to_l2(prefetch_at + prefetch_step / 2);
+            tile.add_word(operands, in.stride,
+                          [&](int column) INLINED { return word_row + column * kWordBytes; });
+            prefetch_at += prefetch_step;
+            operands += kPerWord;
+            word_row += kWordRowBytes;
           }
-          add_scaled(tile, packed + g * bytes + first * 4, sums + row * kPanel + first);
+          const char* headers = packed + group * group_bytes + first_output * kWordBytes;
+          add_scaled(tile, headers, sums + row * kPanelOutputs + first_output);
         }
       });
     });
@@ -220,15 +284,22 @@ class QuantizedPanel {
 };
 
 template <class Format>
-void multiply_panel(const Matrix& matrix, int64_t panel, Staged<typename Format::Operand> a,
-                    float* sums, const Upcoming& then) {
-  using Quantized = QuantizedPanel<
-      std::conditional_t<std::is_same_v<typename Format::Operand, float>, Float32, Format>>;
+void multiply_panel(const Matrix& matrix, int64_t panel, Operands<typename Format::Operand> in,
+                    float* sums, const Upcoming& upcoming) {
+  // Codes are decoded to the operands' type, which is bfloat16 only where the processor multiplies
+  // that.
+  constexpr bool kHasFloatOperands = std::is_same_v<typename Format::Operand, float>;
+  using Quantized = QuantizedPanel<std::conditional_t<kHasFloatOperands, Float32, Format>>;
   switch (matrix.codec) {
-    case kDense: return DensePanel<Format>::multiply(matrix, panel, a, sums, then);
-    case kInt8: return Quantized::template multiply<Integers<8>>(matrix, panel, a, sums);
-    case kInt4: return Quantized::template multiply<Integers<4>>(matrix, panel, a, sums);
-    case kFp8: return Quantized::template multiply<Fp8>(matrix, panel, a, sums);
-    case kNf4: return Quantized::template multiply<Nf4>(matrix, panel, a, sums);
+    case kDense:
+      return DensePanel<Format>::multiply(matrix, panel, in, sums, upcoming);
+    case kInt8:
+      return Quantized::template multiply<Integers<8>>(matrix, panel, in, sums);
+    case kInt4:
+      return Quantized::template multiply<Integers<4>>(matrix, panel, in, sums);
+    case kFp8:
+      return Quantized::template multiply<Fp8>(matrix, panel, in, sums);
+    case kNf4:
+      return Quantized::template multiply<Nf4>(matrix, panel, in, sums);
   }
 }

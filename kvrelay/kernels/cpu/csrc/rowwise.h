@@ -1,4 +1,4 @@
-// Operations on one row at a time.
+// Ops that work on one row at a time: the embedding, RMS norm and the choice of sampled rows.
 #pragma once
 #include <cmath>
 
@@ -6,10 +6,11 @@
 #include "threads.h"
 #include "tile.h"
 
+// Calls visit(row) for every row, on all the threads.
 template <class Visit>
-void for_rows(Team& team, int64_t rows, const Visit& visit) {
-  constexpr int64_t kRowsPerTask = 32;  // fewer are not worth waking a thread for
-  team.run(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
+void for_rows(ThreadPool& threads, int64_t rows, const Visit& visit) {
+  constexpr int64_t kRowsPerTask = 32;  // Fewer are not worth waking a thread for.
+  threads.run(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
     const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
     for (int64_t row = task * kRowsPerTask; row < end; ++row) visit(row);
   });
@@ -24,31 +25,52 @@ INLINE float sum_of_squares(const float* in, int64_t width) {
   return lane_sum(squares);
 }
 
+// Copies the row unchanged if there is no norm.
 INLINE void rms_norm(const float* in, const Norm& norm, int64_t width, float* out) {
-  if (!norm.gains) return void(std::copy_n(in, width, out));
+  if (!norm.weight) {
+    std::copy_n(in, width, out);
+    return;
+  }
   const float scale = 1.0f / std::sqrt(sum_of_squares(in, width) / width + float(norm.eps));
-  for_numbers(width, [&, gains = norm.gains](auto like, int64_t i) INLINED {
-    store(out + i, load<decltype(like)>(in + i) * scale * load<decltype(like)>(gains + i));
+  for_elements(width, [&, weight = norm.weight](auto unit, int64_t i) INLINED {
+    using Unit = decltype(unit);
+    store(out + i, load<Unit>(in + i) * scale * load<Unit>(weight + i));
   });
 }
 
-inline void gate_row(const Op& op, int64_t row) {
-  const float *x = op.in[0][row], *gate = op.in[1][row];
-  for (int64_t i = 0; i < op.out.width; i += kLanes) {
-    store(op.out[row] + i, gated(load(x + i), op.in[1].width == 1 ? splat(*gate) : load(gate + i)));
+inline void rms_norm_rows(ThreadPool& threads, const Op& op, int64_t rows) {
+  for_rows(threads, rows, [&](int64_t row) {
+    rms_norm(op.in[0][row], op.params_as<Norm>(), op.out.width, op.out[row]);
+  });
+}
+
+inline void copy_sampled_rows(ThreadPool& threads, const Op& op, const Step& step) {
+  for_rows(threads, step.num_sampled, [&](int64_t row) {
+    std::copy_n(op.in[0][step.sampled_rows[row]], op.out.width, op.out[row]);
+  });
+}
+
+// The table is a packed matrix, so that a tied lm_head can share it. A token is one of its outputs.
+template <class Format>
+void embed_token(const Matrix& table, int64_t token, float* out) {
+  constexpr int kPerWord = Format::kPerWord;
+  const int64_t output = token - table.in_offset;
+  if (output < 0 || output >= table.outputs) {  // The token is in another rank's shard.
+    std::fill_n(out, table.inputs, 0.0f);
+    return;
+  }
+  const int64_t panel_words = ceil_div(table.inputs, kPerWord) * kPanelOutputs;
+  const int64_t first_word = output / kPanelOutputs * panel_words + output % kPanelOutputs;
+  const auto* column =
+      reinterpret_cast<const typename Format::Stored*>(table.data) + first_word * kPerWord;
+  for (int64_t i = 0; i < table.inputs; ++i) {
+    out[i] = Format::widen(column[i / kPerWord * kPanelOutputs * kPerWord + i % kPerWord]);
   }
 }
 
-// The table is a packed matrix, so that a tied output layer shares it.
 template <class Format>
-void embed(const Matrix& table, int64_t token, float* out) {
-  constexpr int kPack = Format::kPack;
-  token -= table.in_offset;
-  if (token < 0 || token >= table.outputs) return void(std::fill_n(out, table.inputs, 0.0f));
-  const int64_t words = ceil_div(table.inputs, kPack);
-  const auto* column = reinterpret_cast<const typename Format::Stored*>(table.data) +
-                       (token / kPanel * words * kPanel + token % kPanel) * kPack;
-  for (int64_t i = 0; i < table.inputs; ++i) {
-    out[i] = Format::widen(column[i / kPack * kPanel * kPack + i % kPack]);
-  }
+void embed(ThreadPool& threads, const Op& op, const Step& step) {
+  for_rows(threads, step.num_tokens, [&](int64_t row) {
+    embed_token<Format>(op.params_as<Matrix>(), step.token_ids[row], op.out[row]);
+  });
 }
