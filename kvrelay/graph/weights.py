@@ -1,5 +1,6 @@
 """Weights as a back end gets them, whatever format the checkpoint is in."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,8 +12,10 @@ import numpy.typing as npt
 from kvrelay.graph.floats import FP8_LEVELS, Array, Floats
 from kvrelay.graph.ops import KvScales, Norm, Weight
 
-GROUP_UNIT = 8  # a group of inputs is a multiple of this, unless it is the whole row
-ROW_CHUNK_UNIT = 64  # and so are the rows of each slab but the last
+# A quantization group has a multiple of this many inputs, unless it is the whole row.
+GROUP_UNIT = 8
+# Each row chunk but a matrix's last has a multiple of this many rows.
+ROW_CHUNK_UNIT = 64
 
 # The quantiles of NormalFloat4 (Dettmers et al., "QLoRA", 2023).
 NF4_LEVELS = np.array(
@@ -27,12 +30,12 @@ NF4_LEVELS = np.array(
 
 
 class Codec(IntEnum):
-    """What a code stands for, before its scale."""
+    """What a stored code stands for, before it is multiplied by its scale."""
 
-    DENSE = 0
+    DENSE = 0  # not quantized
     INT8 = 1  # code - zero point, both unsigned
-    INT4 = 2
-    FP8 = 3  # the bits of an E4M3 number
+    INT4 = 2  # code - zero point, both unsigned
+    FP8 = 3  # FP8_LEVELS[code]
     NF4 = 4  # NF4_LEVELS[code]
 
     @property
@@ -40,14 +43,21 @@ class Codec(IntEnum):
         return 4 if self in (Codec.INT4, Codec.NF4) else 8
 
 
+_LEVELS = {Codec.FP8: FP8_LEVELS, Codec.NF4: NF4_LEVELS}
+_INTEGER_LEVELS = np.arange(256, dtype=np.float32)
+
+
 @dataclass(frozen=True)
 class Encoding:
+    """How a matrix is quantized, if it is."""
+
     codec: Codec = Codec.DENSE
-    group: int = 0  # how many neighbouring inputs share a scale. The last group may be short
-    reordered: bool = False  # the source may give an order for the inputs
+    group: int = 0  # how many neighbouring inputs share a scale; the last group may be short
+    reordered: bool = False  # whether the source may give an order for the inputs (act-order)
 
     def groups(self, inputs: int) -> int:
-        return -(-inputs // self.group)
+        """Returns how many groups a row of this many inputs has."""
+        return math.ceil(inputs / self.group)
 
 
 DENSE = Encoding()
@@ -58,39 +68,42 @@ class Quantized:
     """Some rows of a quantized matrix."""
 
     encoding: Encoding
-    codes: npt.NDArray[np.uint8]  # [row, input], one a byte
+    codes: npt.NDArray[np.uint8]  # [row, input], with a byte for each code of any size
     scales: Floats  # [row, group]
-    zeros: npt.NDArray[np.uint8]  # [row, group]; 0 unless the codes are integers
+    zeros: npt.NDArray[np.uint8]  # [row, group]; the zero points, which are 0 for FP8 and NF4
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def values(self) -> Floats:
-        codec, group = self.encoding.codec, np.arange(self.codes.shape[1]) // self.encoding.group
-        integers = np.arange(256, dtype=np.float32)
-        levels = {Codec.NF4: NF4_LEVELS, Codec.FP8: FP8_LEVELS}.get(codec, integers)
-        values: Floats = (levels[self.codes] - self.zeros[:, group]) * self.scales[:, group]
+        """Returns the rows dequantized."""
+        levels = _LEVELS.get(self.encoding.codec, _INTEGER_LEVELS)
+        groups = np.arange(self.codes.shape[1]) // self.encoding.group  # of each input
+        values: Floats = (levels[self.codes] - self.zeros[:, groups]) * self.scales[:, groups]
         return values
 
 
 class WeightSource(Protocol):
+    """Gives a back end the values of a graph's weights."""
+
     def encoding(self, weight: Weight) -> Encoding:
-        """How `row_chunks` will give this matrix."""
+        """Returns how `row_chunks` will give this matrix."""
 
     def row_chunks(self, weight: Weight) -> Iterator[Array | Quantized]:
-        """A matrix's rows, a few MB at a time. A dense slab has any float type, or BFLOAT16."""
+        """Yields a matrix's rows, a few MB at a time. Dense rows may have any float type."""
 
     def order(self, weight: Weight) -> npt.NDArray[np.int32] | None:
-        """If not None, column i of the slabs multiplies input order[i]."""
+        """Returns the input that each column of the row chunks multiplies, if they are permuted."""
 
     def floats(self, weight: Weight) -> Floats:
-        """Any weight, whole, dequantized, and with its inputs in their natural order."""
+        """Returns any weight whole, dequantized, and with its inputs in their natural order."""
 
     def kv_scales(self, where: KvScales) -> Floats:
-        """[KV head, key | value]. Ones, if the checkpoint has none."""
+        """Returns [KV head, key | value], which is all ones if the checkpoint has no scales."""
 
 
 def norm_weight(source: WeightSource, norm: Norm, width: int) -> Floats:
+    """Returns what a normalized row is multiplied by, with the norm's offset added."""
     if norm.weight is None:
         return np.ones(width, np.float32)
     return source.floats(norm.weight) + np.float32(norm.offset)
