@@ -1,3 +1,6 @@
+"""Whole tiny models on the CPU back ends: against transformers, and against themselves."""
+
+import functools
 import os
 import platform
 import random
@@ -15,8 +18,9 @@ from support.front import eventually
 from support.tiny import VARIANTS, load_oracle, random_ids
 
 SEQUENCES = [random_ids(600, 0), random_ids(45, 1), random_ids(3, 2)]
+# Where each sequence's chunks end. Some lie around the edges of pages and of key blocks.
 CUTS = [[1, 16, 33, 255, 256, 257, 511, 599, 600], [43, 44, 45], [1, 2, 3]]
-PLACES = [(i, cut) for i, cuts in enumerate(CUTS) for cut in cuts]
+SAMPLED = [(index, cut) for index, cuts in enumerate(CUTS) for cut in cuts]
 
 
 def test_every_library_was_built():
@@ -24,26 +28,39 @@ def test_every_library_was_built():
     assert all(map(library_path, expected))
 
 
+@functools.cache
+def logits_of_transformers(folder, dtype):
+    oracle = load_oracle(folder, dtype)
+    logits = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
+    return np.stack([logits[index][cut - 1] for index, cut in SAMPLED])
+
+
+def logits_of_kvrelay(folder, kernels, dtype):
+    logits = logits_at(open_model(folder, kernels, dtype), SEQUENCES, CUTS)
+    return np.stack([logits[key] for key in SAMPLED])
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_agree_with_transformers(tiny, variant):
-    def theirs(dtype):
-        oracle = load_oracle(tiny(variant), dtype)
-        rows = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
-        return np.stack([rows[i][cut - 1] for i, cut in PLACES])
+def test_float32_logits_agree_with_transformers(tiny, variant):
+    expected = logits_of_transformers(tiny(variant), torch.float32)
+    for kernels in [*NATIVE_HERE, REFERENCE]:
+        got = logits_of_kvrelay(tiny(variant), kernels, "float32")
+        np.testing.assert_allclose(got, expected, atol=5e-4, err_msg=kernels)
 
-    def ours(kernels, dtype):
-        results = logits_at(open_model(tiny(variant), kernels, dtype), SEQUENCES, CUTS)
-        return np.stack([results[place] for place in PLACES])
 
-    def error(logits):
-        """Of the median row, since rounding now and then swaps an expert."""
+@pytest.mark.slow  # torch is slow at bfloat16 on most processors.
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_bfloat16_logits_are_as_accurate_as_those_of_transformers(tiny, variant):
+    exact = logits_of_transformers(tiny(variant), torch.float32)
+
+    def median_error(logits):
+        # The worst row would say little, since rounding now and then swaps an expert.
         return np.median(np.linalg.norm(logits - exact, axis=1))
 
-    exact = theirs(torch.float32)
-    their_rounding = error(theirs(torch.bfloat16))
+    their_error = median_error(logits_of_transformers(tiny(variant), torch.bfloat16))
     for kernels in [*NATIVE_HERE, REFERENCE]:
-        np.testing.assert_allclose(ours(kernels, "float32"), exact, atol=5e-4, err_msg=kernels)
-        assert error(ours(kernels, "bfloat16")) < 1.25 * their_rounding, kernels
+        our_error = median_error(logits_of_kvrelay(tiny(variant), kernels, "bfloat16"))
+        assert our_error < 1.25 * their_error, kernels
 
 
 @pytest.mark.parametrize(
@@ -62,11 +79,13 @@ def test_logits_agree_with_transformers(tiny, variant):
     ],
 )
 def test_logits_do_not_depend_on_batch_chunking_threads_or_pages(tiny, variant, dtype, kernels):
-    alone = {}
-    for i, tokens in enumerate(SEQUENCES):
-        backend = open_model(tiny(variant), kernels, dtype, threads=1)
-        stepwise = logits_at(backend, [tokens], [range(1, len(tokens) + 1)])
-        alone |= {(i, cut): logits for (_, cut), logits in stepwise.items()}
+    token_by_token = {}
+    backend = open_model(tiny(variant), kernels, dtype, threads=1)
+    for index, tokens in enumerate(SEQUENCES):
+        every_token = range(1, len(tokens) + 1)
+        for (_, cut), logits in logits_at(backend, [tokens], [every_token]).items():
+            token_by_token[index, cut] = logits
+
     for seed in range(6):
         rng = random.Random(seed)
         cuts = [
@@ -74,34 +93,45 @@ def test_logits_do_not_depend_on_batch_chunking_threads_or_pages(tiny, variant, 
             for tokens in SEQUENCES
         ]
         backend = open_model(tiny(variant), kernels, dtype, threads=1 + seed % 3)
-        for place, logits in logits_at(backend, SEQUENCES, cuts, seed).items():
+        for key, logits in logits_at(backend, SEQUENCES, cuts, seed).items():
             assert np.isfinite(logits).all()
-            assert logits.tobytes() == alone[place].tobytes(), place
+            assert logits.tobytes() == token_by_token[key].tobytes(), key
+
+
+def threads_of_this_process():
+    return set(Path("/proc/self/task").iterdir())
+
+
+def sleep_count(thread):
+    """Returns how often the thread has gone to sleep, as text, or None while it is awake."""
+    status = (thread / "status").read_text()
+    if "State:\tS" not in status:
+        return None
+    return re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[1]
 
 
 def test_a_neighbours_core_is_borrowed_only_while_it_is_idle(tiny, tmp_path, monkeypatch):
-    def threads():
-        return set(Path("/proc/self/task").iterdir())
+    folder = tiny("llama")
+    shared_file = tmp_path / "cores"
+    cpu = max(os.sched_getaffinity(0))
+    own_environment, _ = form_ring(shared_file, [[cpu], [cpu]])
+    monkeypatch.setenv(*own_environment.popitem())
+    earlier_threads = threads_of_this_process()
+    backend = open_model(folder, NATIVE_HERE[0], "bfloat16", threads=1)
+    (borrower,) = threads_of_this_process() - earlier_threads
+    own_slot, neighbour_slot = np.memmap(shared_file, np.int64).reshape(2, -1)
 
     def run():
         return logits_at(backend, SEQUENCES[:1], [[300, 600]])[0, 600].tobytes()
 
-    def times_asleep():
-        status = (borrower / "status").read_text()
-        return "State:\tS" in status and re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[1]
+    far_future_ns = 2**62
+    neighbour_slot[0] = far_future_ns
+    sleeps_before = eventually(lambda: sleep_count(borrower))
+    logits_alone = run()
+    assert sleep_count(borrower) == sleeps_before
+    assert 0 < own_slot[0] < far_future_ns
 
-    folder, board, cpu = tiny("llama"), tmp_path / "cores", max(os.sched_getaffinity(0))
-    own, _ = form_ring(board, [[cpu], [cpu]])
-    monkeypatch.setenv(*own.popitem())
-    others, backend = threads(), open_model(folder, NATIVE_HERE[0], "bfloat16", threads=1)
-    (borrower,) = threads() - others
-    busy_until_ns = np.memmap(board, np.int64).reshape(2, -1)[:, 0]
-
-    busy_until_ns[1] = 2**62
-    before, alone = eventually(times_asleep), run()
-    assert times_asleep() == before
-    assert 0 < busy_until_ns[0] < 2**62
-    busy_until_ns[1] = 0
-    assert run() == alone
-    eventually(lambda: times_asleep() not in (False, before))
+    neighbour_slot[0] = 0
+    assert run() == logits_alone
+    eventually(lambda: sleep_count(borrower) not in (None, sleeps_before))
     assert os.sched_getaffinity(int(borrower.name)) == {cpu}

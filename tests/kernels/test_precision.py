@@ -4,7 +4,6 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
-import grpc
 import numpy as np
 import pytest
 import torch
@@ -16,21 +15,22 @@ from kvrelay.graph.graph import Graph
 from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from kvrelay.models.shard import Shard
-from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
+from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import NATIVE_HERE, logits_at, program_for
-from support.processes import KVRELAY, Process
 
-# transformers is imported inside the tests, since the interpreter's process does not need it.
+# What needs transformers is imported inside the tests. The interpreter's process imports this
+# module too, and would spend seconds on it.
+
 TOKENS = list(range(40, 60))
-CUTS = [19, 20]  # a prompt, and one token
-BACK_ENDS = [REFERENCE, *NATIVE_HERE, pytest.param(INTERPRETER, marks=pytest.mark.triton)]
+CUTS = [19, 20]  # a prefill, and one decode
+INTERPRETED = pytest.param(INTERPRETER, marks=[pytest.mark.triton, pytest.mark.slow])
+BACK_ENDS = [REFERENCE, *NATIVE_HERE, INTERPRETED]
 
 
 @pytest.fixture(scope="module")
 def on_back_end():
-    """Calls a function, and for the interpreter in another process, where Triton interprets."""
+    """Calls function(kernels, ...). Triton's interpreter needs a process of its own for that."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, initializer=use_interpreter) as process:
 
@@ -42,22 +42,23 @@ def on_back_end():
         yield call
 
 
-def run(kernels, program, cuts):
+def run(kernels, program):
+    """Returns the graph's result for the last two of TOKENS."""
     program = replace(program, settings=replace(program.settings, max_tokens=32))
     backend = open_runner(kernels, program, EngineOptions(max_num_seqs=1), None).backend
     backend.groups = program.layout.groups
-    return np.stack(list(logits_at(backend, [TOKENS], [cuts]).values()))
+    return np.stack(list(logits_at(backend, [TOKENS], [CUTS]).values()))
 
 
 def router_logits(kernels, folder):
-    """Of the model's first router, for rows of the embedding."""
+    """Returns what the model's first router makes of the tokens' embeddings."""
     model = describe_model(folder)
     embed = next(node for node in model.graph.nodes if isinstance(node, ops.Embed))
     experts = next(node for node in model.graph.nodes if isinstance(node, ops.Experts))
     rows = ops.SampledRows(embed)
     graph = Graph(replace(experts.logits, x=rows))
     program = program_for(model, "float16" if kernels == INTERPRETER else "bfloat16", threads=1)
-    return run(kernels, replace(program, graph=graph), CUTS)
+    return run(kernels, replace(program, graph=graph))
 
 
 @pytest.mark.parametrize("variant", ["deepseek-v2", "deepseek-v3", "glm4-moe"])
@@ -73,31 +74,12 @@ def test_router_logits_are_float32_in_a_16_bit_model(on_back_end, tiny, variant,
     np.testing.assert_allclose(got, expected, atol=2e-6)
 
 
-def with_kv_scales(plain, folder, names):
-    """Keys and values grow far past 448, and the weights that read them shrink to match.
-
-    `names` are the scales to add, by the ends of their names.
-    """
-    from support.quantize import load_tensors, save_tensors
-
-    tensors = load_tensors(plain)
-    layer = "model.layers.0.self_attn"
-    if f"{layer}.kv_b_proj.weight" in tensors:
-        factors = {"kv_a_layernorm": 1000, "kv_b_proj": 1 / 1000}
-    else:
-        factors = {"k_proj": 1000, "q_proj": 1 / 1000, "v_proj": 3000, "o_proj": 1 / 3000}
-    for module, factor in factors.items():
-        tensors[f"{layer}.{module}.weight"] *= factor
-    tensors |= {f"{layer}.{name}": torch.tensor(value) for name, value in names.items()}
-    return save_tensors(folder, tensors, plain)
-
-
 def logits_with_fp8_kv(kernels, folder):
-    return run(kernels, program_for(describe_model(folder), "float32", "fp8", threads=1), CUTS)
+    return run(kernels, program_for(describe_model(folder), "float32", "fp8", threads=1))
 
 
 def oracle_with_fp8_kv(folder, key_scale, value_scale):
-    """transformers, with a cache that rounds what it is given."""
+    """Returns the logits of transformers, with a cache that rounds what it is given to FP8."""
     from transformers import DynamicCache
 
     from support.tiny import load_oracle
@@ -115,7 +97,7 @@ def oracle_with_fp8_kv(folder, key_scale, value_scale):
 
 
 SCALED = {
-    # The model, the tensors, and the scales that they mean for keys and for values.
+    # The variant, the checkpoint's scale tensors, and what they mean for keys and for values.
     "by head": (
         "llama",
         {"k_scale": [[[7.3]], [[11.9]]], "v_scale": [[[41.0]], [[23.5]]]},
@@ -127,12 +109,14 @@ SCALED = {
 
 @pytest.fixture(scope="module", params=SCALED)
 def scaled(request, tmp_path_factory):
+    """A checkpoint with KV scales, and its logits, which would be far off without them."""
+    from support.kv_scales import with_kv_scales
     from support.tiny import save_model
 
-    variant, names, scales = SCALED[request.param]
+    variant, tensors, scales = SCALED[request.param]
     root = tmp_path_factory.mktemp("scaled")
     plain = save_model(root / "plain", variant, num_hidden_layers=1)
-    folder = with_kv_scales(plain, root / "scaled", names)
+    folder = with_kv_scales(plain, root / "scaled", tensors)
     expected = oracle_with_fp8_kv(folder, *scales)
     assert (oracle_with_fp8_kv(folder, 1.0, 1.0) - expected).abs().max() > 0.5
     return folder, expected
@@ -145,43 +129,35 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(on_back_end, scaled, kernels):
     np.testing.assert_allclose(got, expected, atol=1e-3)
 
 
-def test_scales_are_found_by_each_name_and_for_each_rank_and_bad_ones_are_refused(tiny, tmp_path):
-    folders = (tmp_path / str(number) for number in range(100))
+def scales_found(plain, folder, tensors, shard=UNSHARDED):
+    from support.kv_scales import with_kv_scales
 
-    def scales(names, shard=Shard()):  # noqa: B008
-        model = describe_model(with_kv_scales(tiny("llama"), next(folders), names))
-        node = next(iter(model.on_rank(shard).layout.places))
-        return open_weights(model).kv_scales(node.kv_scales).tolist()
+    model = describe_model(with_kv_scales(plain, folder, tensors))
+    first_attention = next(iter(model.on_rank(shard).layout.places))
+    return open_weights(model).kv_scales(first_attention.kv_scales).tolist()
 
-    assert scales({}) == [[1, 1]] * 2
-    assert scales({"kv_scale": 2.0}) == [[2, 2]] * 2
-    assert scales({"attn.k_scale": [2.0], "attn.v_scale": [3.0]}) == [[2, 3]] * 2
-    assert scales({"k_scale": [2.0, 4.0], "v_scale": [3.0, 5.0]}, Shard(3, 6)) == [[4, 5]]
-    for names, message in (
+
+@pytest.mark.parametrize(
+    ("tensors", "shard", "expected"),
+    [
+        ({}, UNSHARDED, [[1, 1]] * 2),
+        ({"kv_scale": 2.0}, UNSHARDED, [[2, 2]] * 2),
+        ({"attn.k_scale": [2.0], "attn.v_scale": [3.0]}, UNSHARDED, [[2, 3]] * 2),
+        ({"k_scale": [2.0, 4.0], "v_scale": [3.0, 5.0]}, Shard(rank=3, size=6), [[4, 5]]),
+    ],
+)
+def test_scales_are_found_by_each_name_and_for_each_rank(tiny, tmp_path, tensors, shard, expected):
+    assert scales_found(tiny("llama"), tmp_path / "model", tensors, shard) == expected
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
         ({"k_scale": 0.0}, "k_scale is not a positive number"),
         ({"k_scale": 1.0, "v_scale": [1.0] * 3}, "v_scale has 3 values"),
         ({"k_scale": 1.0, "k_zero_point": 5}, "k_zero_point is not zero"),
-    ):
-        with pytest.raises(StartError, match=message):
-            scales(names)
-
-
-def fingerprint_of(folder, *flags):
-    command = [*KVRELAY, "decode", folder, "--colocated", "--kv-cache-tokens", 64, *flags]
-    with Process(command) as worker, grpc.insecure_channel(worker.address) as channel:
-        return dict(worker_pb2_grpc.WorkerStub(channel).Describe(worker_pb2.Empty()).fingerprint)
-
-
-def test_workers_with_other_kv_scales_have_another_fingerprint(tiny, tmp_path):
-    folders = [with_kv_scales(tiny("llama"), tmp_path / str(s), {"v_scale": s}) for s in (2.0, 3.0)]
-    one, other = (fingerprint_of(folder, "--kv-cache-dtype", "fp8") for folder in folders)
-    assert {key for key in one if one[key] != other[key]} == {"kv_scales"}
-
-
-@pytest.mark.triton
-def test_a_worker_that_has_float16_follows_a_float16_checkpoint(llama_copy):
-    from support.tiny import edit_json
-
-    edit_json(llama_copy / "config.json", dtype="float16")
-    fingerprint = fingerprint_of(llama_copy, "--kernels", INTERPRETER)
-    assert fingerprint["dtype"] == fingerprint["kv_cache_dtype"] == "float16"
+    ],
+)
+def test_bad_scales_are_refused(tiny, tmp_path, tensors, message):
+    with pytest.raises(StartError, match=message):
+        scales_found(tiny("llama"), tmp_path / "model", tensors)

@@ -9,7 +9,7 @@ from support.forward import NATIVE_HERE, logits_at, open_model
 from support.shapes import save_shape
 from support.tiny import random_ids
 
-BILLIONS = {
+BILLIONS_OF_PARAMETERS = {
     "qwen3-0.6b": 0.60,
     "llama-3.1-8b": 8.03,
     "deepseek-v2-lite": 15.71,
@@ -19,34 +19,34 @@ BILLIONS = {
     "llama-4-maverick-fp8": 400.71,
     "kimi-k2-thinking-int4": 1026.41,
 }
-# Fewer layers, experts and tokens. Every width stays.
-_SHARED = {"first_k_dense_replace": 0, "n_routed_experts": 3, "num_experts_per_tok": 2}
-CUT = {
-    "deepseek-v2-lite": _SHARED | {"n_routed_experts": 8, "num_experts_per_tok": 6},
-    "kimi-k2-thinking-int4": _SHARED,
-    "glm-4.7-fp8": _SHARED,
+# Changes to a config that leave fewer layers, experts and tokens, and keep every width.
+_FEW_EXPERTS = {"first_k_dense_replace": 0, "n_routed_experts": 3, "num_experts_per_tok": 2}
+SHRUNK = {
+    "deepseek-v2-lite": _FEW_EXPERTS | {"n_routed_experts": 8, "num_experts_per_tok": 6},
+    "kimi-k2-thinking-int4": _FEW_EXPERTS,
+    "glm-4.7-fp8": _FEW_EXPERTS,
     "qwen3-next-80b-awq": {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16},
     "llama-4-scout": {"num_local_experts": 2, "attention_chunk_size": 32},
 }
 
 
-@pytest.mark.parametrize("name", BILLIONS)
+@pytest.mark.parametrize("name", BILLIONS_OF_PARAMETERS)
 def test_the_graph_has_the_published_number_of_parameters(tmp_path, name):
     graph = describe_model(save_shape(tmp_path, name)).graph
-    assert round(graph.parameters / 1e9, 2) == BILLIONS[name]
+    assert round(graph.parameters / 1e9, 2) == BILLIONS_OF_PARAMETERS[name]
 
 
-@pytest.mark.parametrize("name", CUT)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHRUNK)
 def test_a_layer_of_real_width_agrees_with_the_reference(tmp_path, name):
-    save_shape(tmp_path, name, **{"num_hidden_layers": 1, "vocab_size": 300} | CUT[name])
+    changes = {"num_hidden_layers": 1, "vocab_size": 300} | SHRUNK[name]
+    save_shape(tmp_path, name, **changes)
 
-    def run(kernels):
+    def logits_of(kernels):
         backend = open_model(tmp_path, kernels, "bfloat16", dummy=True)
-        results = logits_at(backend, [random_ids(40, 0)], [[35, 36, 37, 38, 40]])
-        return np.stack(list(results.values()))
+        logits = logits_at(backend, [random_ids(40, 0)], [[35, 36, 37, 38, 40]])
+        return np.stack(list(logits.values()))
 
-    expected = run(REFERENCE)
-    errors = np.linalg.norm(run(NATIVE_HERE[0]) - expected, axis=1) / np.linalg.norm(
-        expected, axis=1
-    )
-    assert np.median(errors) < 0.02
+    expected = logits_of(REFERENCE)
+    errors = np.linalg.norm(logits_of(NATIVE_HERE[0]) - expected, axis=1)
+    assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.02
