@@ -32,9 +32,11 @@ class RopeConfig(BaseModel, frozen=True):
     mscale_all_dim: float | None = None
 
     @model_validator(mode="after")
-    def _check_factor(self) -> Self:
+    def _check_scaling(self) -> Self:
         if self.factor is None and self.rope_type in ("linear", "llama3"):
             raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.rope_theta == 1 and self.rope_type == "yarn":  # It is the base of a logarithm.
+            raise ValueError("yarn scaling needs a rope_theta other than 1")
         return self
 
     def max_positions(self, max_position_embeddings: int) -> int:

@@ -76,6 +76,7 @@ def test_the_digest_follows_the_weights_and_not_the_folder(tiny, llama_copy):
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs a factor"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta other than 1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'. Supported: compressed"),
     ],
