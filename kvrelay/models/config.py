@@ -5,9 +5,17 @@ workers from exchanging KV with those of an earlier version.
 """
 
 from functools import cache
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from kvrelay.graph.ops import Rope
@@ -17,6 +25,12 @@ from kvrelay.models.rope import RopeConfig
 OUTER_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
 _build_rope = cache(RopeConfig.build)  # Every layer of every rank asks for the same frequencies.
+
+
+def _require_silu(name: object) -> object:
+    if name not in ("silu", "swish"):
+        raise ValueError(f"hidden_act is {name!r}. Input should be 'silu' or 'swish'")
+    return name
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -38,7 +52,8 @@ class ModelConfig(BaseModel, frozen=True):
     head_dim: PositiveInt
     max_position_embeddings: PositiveInt
     rope_parameters: RopeConfig
-    hidden_act: Literal["silu", "swish"] = "silu"
+    # A family with another activation declares this field again, with the names that it accepts.
+    hidden_act: Annotated[str, BeforeValidator(_require_silu)] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False

@@ -4,7 +4,7 @@ A family's function starts a `Decoder`, loops over its layers, and returns the l
 computed here: each method returns a node of the graph, which names the weights that it needs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,16 +87,14 @@ class Layer:
     def norm(self, x: ops.Node, name: str) -> ops.Node:
         return ops.RmsNorm(x, self.decoder.norm_of(self.path(name), self.config.hidden_size))
 
-    def add(self, residual: ops.Node, *outputs: PartialOutput) -> ops.Node:
-        """Returns the residual plus the outputs, summed over all ranks."""
+    def add(self, residual: ops.Node, *outputs: PartialOutput, scale: float = 1.0) -> ops.Node:
+        """Returns the residual plus `scale` times the outputs, summed over all ranks."""
         if isinstance(outputs[0].x, ops.SampledRows):  # see attention_output
             residual = ops.SampledRows(residual)
-        # Each addition is fused into a matmul. Only the first rank adds the residual, or the
-        # all-reduce would count it several times.
-        total = replace(outputs[0], residual=residual if self.shard.rank == 0 else None)
-        for output in outputs[1:]:
-            total = replace(output, residual=total)
-        return self.decoder.all_reduce(total)
+        if scale != 1:
+            return ops.Add(residual, ops.Scale(self._sum(outputs, residual=None), scale))
+        # Only the first rank adds the residual, or the all-reduce would count it several times.
+        return self._sum(outputs, residual if self.shard.rank == 0 else None)
 
     def attention(
         self,
@@ -113,7 +111,7 @@ class Layer:
 
         With `interleaved_rope`, the checkpoint expects RoPE to rotate neighbouring dimensions.
         With `output_gate`, q_proj holds a gate after each head's query. `op_fields` set fields of
-        `ops.Attention`, such as `window`.
+        `ops.Attention`, such as `window` or `scale`.
         """
         config = self.config
         head_dim = config.head_dim
@@ -177,9 +175,10 @@ class Layer:
         *,
         name: str = "mlp",
         bias: bool = False,
+        activation: ops.ActivationKind = "silu",
         output_gate: ops.Node | None = None,
     ) -> ops.Linear:
-        """Returns down_proj(silu(gate_proj(x)) * up_proj(x)).
+        """Returns down_proj(activation(gate_proj(x)) * up_proj(x)).
 
         With an `output_gate`, the input of down_proj is also multiplied by that gate's sigmoid.
         """
@@ -187,7 +186,12 @@ class Layer:
         shape = (intermediate_size, self.config.hidden_size)
         gate_proj = projection(self.path(f"{name}.gate_proj"), *shape, rows=[units], bias=bias)
         up_proj = projection(self.path(f"{name}.up_proj"), *shape, rows=[units], bias=bias)
-        hidden: ops.Node = ops.SwiGlu(x, gate_proj, up_proj)
+        hidden: ops.Node
+        if activation == "silu":
+            hidden = ops.SwiGlu(x, gate_proj, up_proj)  # Back ends have a fused kernel for this.
+        else:
+            activated = ops.Activation(ops.Linear(x, (gate_proj,)), activation)
+            hidden = ops.Multiply(activated, ops.Linear(x, (up_proj,)))
         if output_gate is not None:
             hidden = ops.Gate(hidden, output_gate)
         return self._row_parallel(
@@ -230,6 +234,13 @@ class Layer:
         )
         router_logits = ops.Linear(x, (ops.Projection(router_weight),))
         return ops.Experts(x, router_logits, routing, tuple(map(expert, listed)), first=held.start)
+
+    def _sum(self, outputs: Sequence[PartialOutput], residual: ops.Node | None) -> ops.Node:
+        """Adds up the outputs of all ranks. Each addition on this rank is fused into a matmul."""
+        total = replace(outputs[0], residual=residual)
+        for output in outputs[1:]:
+            total = replace(output, residual=total)
+        return self.decoder.all_reduce(total)
 
     def _row_parallel(
         self, x: ops.Node, name: str, *, inputs: int, columns: range, bias: bool
