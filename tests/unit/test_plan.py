@@ -250,12 +250,13 @@ def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, na
     weights = open_weights(model)
     footprints = Footprints(model, weights)
     for size, expert_parallel in ((2, False), (6, False), (6, True)):
+        options = RankOptions(tensor_parallel_size=size, enable_expert_parallel=expert_parallel)
         graphs = [model.on_rank(Shard(rank, size, expert_parallel)).graph for rank in range(size)]
         for backend, sizes in (("native", cpu_sizes), ("cuda", cuda_sizes)):
             largest = max(
                 sizes.weight_bytes(graph, weights.encoding, "bfloat16") for graph in graphs
             )
-            found = footprints.of(RankOptions(size, expert_parallel), backend, "bfloat16")
+            found = footprints.of(options, backend, "bfloat16")
             assert found.weight_bytes == largest
 
 
