@@ -76,6 +76,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report what was frozen as leaked.
+
+
 @pytest.fixture(autouse=True)
 def same_environment():
     """Restores the environment, in which a NIXL agent sets variables that others must not get."""

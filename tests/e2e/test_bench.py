@@ -1,8 +1,10 @@
+"""`kvrelay bench`, against a real server."""
+
 import json
 
 import pytest
 
-from support.processes import Served, free_port, run_kvrelay
+from support.processes import Cluster, free_port, run_kvrelay
 from support.tiny import save_model
 
 
@@ -10,7 +12,7 @@ from support.tiny import save_model
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
     save_model(folder, "llama", vocab_size=30_000, max_position_embeddings=4096)
-    with Served(folder, "--kv-cache-tokens", 8192) as cluster:
+    with Cluster(folder, "--kv-cache-tokens", 8192) as cluster:
         yield cluster
 
 
@@ -37,13 +39,12 @@ def test_all_four_workloads_run_against_a_server(cluster):
     assert all(value > 0 for (run,) in runs.values() for value in run.values())
     token_bytes = 3 * 2 * 16 * 2 * 2  # layers, KV heads, padded head size, K and V, bfloat16
     assert runs["batch"][0]["kv_received_mb"] == pytest.approx(32 * 256 * token_bytes / 1e6)
-    assert (wrong_model.returncode, "answered 404" in wrong_model.stderr) == (1, True)
+    assert wrong_model.returncode == 1
+    assert "answered 404" in wrong_model.stderr
 
 
 def test_a_server_that_is_down_is_named():
     url = f"http://127.0.0.1:{free_port()}"
     result = run_kvrelay("bench", "--url", url)
-    assert (result.returncode, result.stderr.startswith(f"kvrelay: No answer from {url}")) == (
-        1,
-        True,
-    )
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"kvrelay: No answer from {url}")

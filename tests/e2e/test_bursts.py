@@ -1,6 +1,9 @@
 """Thousands of requests at once, at a cluster that was started with the usual 1,024 open files."""
 
 import asyncio
+import itertools
+import os
+import signal
 from collections import Counter
 
 import grpc
@@ -9,29 +12,49 @@ import pytest
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.services.runtime import open_files
 from support.crowds import all_at_once, get, post, with_file_limits
+from support.faults import signalled
 from support.processes import KVRELAY, Served
 
 BURST = 5000
-QUEUE = 256  # the default would only take longer
+QUEUE = 256  # The default would only take longer.
+ANSWERS_BEFORE_DECODE_WAKES = 4000
 
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    open_files.raise_limit()  # for this process's own sockets
+    open_files.raise_limit()  # This process needs as many sockets.
     command = with_file_limits(1024, open_files.limit(), KVRELAY)
     flags = ["--served-model-name=m", "--kv-cache-tokens=4096", f"--max-queued-requests={QUEUE}"]
+    flags += ["--crash-timeout=600", "--hang-timeout=600"]  # A stopped worker is only slow here.
     with Served(tiny("llama"), *flags, command=command) as cluster:
         yield cluster
 
 
-def test_every_http_request_is_served_or_told_to_wait(cluster):
+@pytest.fixture
+def count_answer(cluster):
+    """Stops the decode worker for most of the burst, so that the queue overflows on any machine.
+
+    Gives a function to call for each answer. The rest of the burst meets a worker that serves.
+    """
+    decode = cluster.worker("decode")
+    answers = itertools.count(1)
+
+    def count_answer():
+        if next(answers) == ANSWERS_BEFORE_DECODE_WAKES:
+            os.kill(decode["pid"], signal.SIGCONT)
+
+    with signalled(decode, signal.SIGSTOP):
+        yield count_answer
+
+
+def test_every_http_request_is_served_or_told_to_wait(cluster, count_answer):
     kinds = [
         post("/v1/completions", {"prompt": [5, 6], "max_tokens": 2, "stream": stream} | named)
         for stream in (False, True)
         for named in ({}, {"model": "m"})
     ]
     queries = [get("/health"), get("/ready"), get("/v1/models")] * 100
-    answers = all_at_once(cluster.url, kinds * (BURST // len(kinds)) + queries)
+    answers = all_at_once(cluster.url, kinds * (BURST // len(kinds)) + queries, count_answer)
 
     statuses = Counter(answer.status for answer in answers[:BURST])
     assert statuses.keys() <= {200, 429} and statuses[200] >= QUEUE
@@ -45,7 +68,7 @@ def test_every_http_request_is_served_or_told_to_wait(cluster):
     assert cluster.counts()["open"] == 0
 
 
-def test_every_grpc_call_is_served_or_told_to_wait(cluster):
+def test_every_grpc_call_is_served_or_told_to_wait(cluster, count_answer):
     request = inference_pb2.GenerateRequest(token_ids={"ids": [5, 6]}, sampling={"max_tokens": 2})
 
     async def generate(stub):
@@ -53,6 +76,8 @@ def test_every_grpc_call_is_served_or_told_to_wait(cluster):
             pieces = [piece async for piece in stub.Generate(request, timeout=300)]
         except grpc.aio.AioRpcError as error:
             return "wait" if error.trailing_metadata().get("retry-after") else error.code()
+        finally:
+            count_answer()
         return "served" if pieces[-1].finish_reason else "cut off"
 
     async def burst():

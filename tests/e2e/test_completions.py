@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Served
 from support.scripted import REMARK, THOUGHT
@@ -22,7 +23,7 @@ def exact(tiny):
     flags = ["--dtype", "float32", "--disaggregate", "always", "--kv-cache-tokens", 2048]
     flags += ["--max-queued-requests", 4, "--allow-control-tokens", "--root-path", "/proxied"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3, "temperature": 0}']
-    with Served(tiny("llama"), *flags, "--served-model-name", "m") as cluster:
+    with Served(tiny("llama"), *flags, "--served-model-name", "m", launch=forked) as cluster:
         yield cluster
 
 

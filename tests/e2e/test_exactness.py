@@ -3,10 +3,11 @@
 import torch
 import transformers
 
-from support.processes import REAL_MODEL, Served
+from support.processes import REAL_MODEL, Cluster
 from support.tiny import load_oracle, random_ids
 
 STORY = "The lighthouse keeper climbed the stairs, counted the ships, and wrote them down. "
+REPLY_TOKENS = 40  # A reply outgrows the page that is kept free for it, so a full pool preempts.
 SEEDED = {
     "temperature": 0.9,
     "top_k": 50,
@@ -28,7 +29,7 @@ def test_float32_greedy_tokens_equal_transformers(real_folder):
         (chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]),
         *((text, tokenizer.encode(text)) for text in ("def fibonacci(n):", STORY * 20)),
     ]
-    with Served(REAL_MODEL, "--dtype", "float32", "--kv-cache-tokens", 2048) as cluster:
+    with Cluster(REAL_MODEL, "--dtype", "float32", "--kv-cache-tokens", 2048) as cluster:
         for prompt, ids in prompts:
             output = oracle.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
             expected = output[0, len(ids) :].tolist()
@@ -39,32 +40,32 @@ def test_float32_greedy_tokens_equal_transformers(real_folder):
 
 
 def test_bfloat16_is_bit_identical_in_every_placement(served):
-    prompts = [STORY * 18, "Once upon a time", random_ids(64, 1), random_ids(97, 2)]
+    # The first prompt takes two steps, and the third ends where a page does.
+    prompts = [STORY * 16, "Once upon a time", random_ids(64, 1), random_ids(97, 2)]
     requests = [
-        {"prompt": prompt, "max_tokens": 48, **sampling}
+        {"prompt": prompt, "max_tokens": REPLY_TOKENS, **sampling}
         for seed, prompt in enumerate(prompts)
         for sampling in ({}, SEEDED | {"seed": seed})
     ]
-    plain = ["--prefill-workers", 0, "--kv-cache-tokens", 2048, "--max-num-batched-tokens", 2048]
-    with Served(REAL_MODEL, *plain, "--no-enable-prefix-caching") as colocated:
+    plain = ["--kv-cache-tokens", 2048, "--max-num-batched-tokens", 2048]
+    with Cluster(REAL_MODEL, *plain, "--no-enable-prefix-caching", prefill_workers=0) as colocated:
         expected = [colocated.generate(**request) for request in requests]
         assert colocated.worker("decode")["kernels"].startswith("cpu-")
         assert not any(reply.cached_tokens for reply in expected)
         assert colocated.generate_together(requests) == expected
     assert len({tuple(reply.ids) for reply in expected}) == len(requests)
 
-    cold = served.generate_together(
-        [request | {"cache_salt": f"exact-{i}"} for i, request in enumerate(requests)]
-    )
+    salted = [request | {"cache_salt": f"exact-{i}"} for i, request in enumerate(requests)]
+    cold = served.generate_together(salted)
     assert cold == expected
     assert not any(reply.cached_tokens for reply in cold)
-    cached = [served.generate(**r, cache_salt=f"exact-{i}") for i, r in enumerate(requests)]
+    cached = served.generate_together(salted)
     assert cached == expected
     assert [reply.cached_tokens for reply in cached[4:]] == [48, 48, 96, 96]
 
-    cramped = ["--kv-cache-tokens", 384, "--max-num-batched-tokens", 23]
-    with Served(REAL_MODEL, *cramped) as small:
-        salted = [request | {"cache_salt": str(i)} for i, request in enumerate(requests * 2)]
-        assert small.generate_together(salted) == expected * 2
+    cramped = ["--kv-cache-tokens", 320, "--max-num-batched-tokens", 23]
+    with Cluster(REAL_MODEL, *cramped) as small:
+        twice = [request | {"cache_salt": str(i)} for i, request in enumerate(requests * 2)]
+        assert small.generate_together(twice) == expected * 2
         assert small.worker("decode")["preemptions"] > 0
         small.settle()

@@ -2,18 +2,19 @@
 
 import itertools
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import psutil
 import pytest
 import yaml
 
+from support.crowds import peak_mib
 from support.processes import Served
 from support.tools import ROOT
 
 VALUES = yaml.safe_load((ROOT / "deploy/helm/kvrelay/values.yaml").read_text())
-ROUTER_BYTES = int(VALUES["router"]["resources"]["requests"]["memory"].removesuffix("Mi")) << 20
+ROUTER_MIB = int(VALUES["router"]["resources"]["requests"]["memory"].removesuffix("Mi"))
 COMPLETIONS = "/v1/completions"
 WORDS = "1." * (1 << 20)
 BAD_WORDS = ["🙂" * 1021 + f"{index:03}" for index in range(128)]
@@ -40,12 +41,12 @@ def cluster(scripted_folder):
         yield cluster
 
 
-def peak_bytes(router):
-    """The router's peak so far, and those of the processes that it has now."""
-    total = 0
-    for process in (router, *router.children(recursive=True)):
-        with suppress(OSError), open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
-            total += sum(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+def total_peak_mib(router):
+    """Returns the sum of the router's peak so far and those of the children that it has now."""
+    total = peak_mib(router.pid)
+    for child in router.children(recursive=True):
+        with suppress(ProcessLookupError):
+            total += peak_mib(child.pid)
     return total
 
 
@@ -59,15 +60,16 @@ def test_a_greedy_request_costs_others_nothing(cluster, name):
             word = next(_new_words)
             short = cluster.http.post(COMPLETIONS, json={"prompt": "a", "guided_choice": [word]})
             assert short.json()["choices"][0]["text"] == word
-            assert peak_bytes(cluster.router) < ROUTER_BYTES
+            assert total_peak_mib(cluster.router) < ROUTER_MIB
             served_meanwhile += 1
+            wait(greedy, timeout=0.05)  # Asking without a pause would only take a core.
     assert {call.result().status_code for call in greedy} == {status}
     assert served_meanwhile > 2
-    assert peak_bytes(cluster.router) < ROUTER_BYTES
+    assert total_peak_mib(cluster.router) < ROUTER_MIB
 
 
 def test_refused_requests_are_not_kept(cluster):
     body = json.dumps({"prompt": "a" * 15_000_000})
     for _ in range(40):
         assert cluster.http.post("/tokenize", content=body).status_code == 400
-    assert peak_bytes(cluster.router) < ROUTER_BYTES
+    assert total_peak_mib(cluster.router) < ROUTER_MIB

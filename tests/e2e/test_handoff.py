@@ -2,31 +2,58 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import grpc
 import psutil
 import pytest
 
+from support.forks import forked
 from support.front import eventually
-from support.processes import Served
-from support.tiny import random_ids
+from support.processes import Cluster, Services
+from support.saboteur import SLOWED
+from support.tiny import random_ids, save_model
 
 REAL_PAGE_BYTES = 16 * 30 * 3 * 64 * 2 * 2  # tokens, layers, KV heads, head size, K and V, bf16
 SMALL = ["--kv-cache-tokens", 2048]
 
 
+LONG_CONTEXT = 16384
+
+
+class Counters(NamedTuple):
+    prefill_tokens: int
+    bytes_sent: int
+    bytes_received: int
+    decode_tokens: int
+
+
+@pytest.fixture(scope="module")
+def slowed(tmp_path_factory):
+    """A tiny model whose steps are short and slowed, so that a handoff is long and costs little."""
+    model = save_model(
+        tmp_path_factory.mktemp("long"), "llama", max_position_embeddings=LONG_CONTEXT
+    )
+    flags = [model, f"--kv-cache-tokens={LONG_CONTEXT}", "--max-num-batched-tokens=16"]
+    with Services(launch=forked) as services:
+        services.start_workers(["prefill", *flags], ["decode", *flags], program=SLOWED)
+        front = services.start_front("--disaggregate=always")
+        eventually(lambda: len(front.ready(None)) == 2)
+        yield front
+
+
 def counters(cluster):
     prefill, decode = cluster.worker("prefill"), cluster.worker("decode")
-    return (
-        prefill["prompt_tokens_computed"],
-        prefill["transfer"]["bytes_sent"],
-        decode["transfer"]["bytes_received"],
-        decode["prompt_tokens_computed"],
+    return Counters(
+        prefill_tokens=prefill["prompt_tokens_computed"],
+        bytes_sent=prefill["transfer"]["bytes_sent"],
+        bytes_received=decode["transfer"]["bytes_received"],
+        decode_tokens=decode["prompt_tokens_computed"],
     )
 
 
 def growth(cluster, before):
-    return tuple(now - then for now, then in zip(counters(cluster), before, strict=True))
+    return Counters(*(now - then for now, then in zip(counters(cluster), before, strict=True)))
 
 
 def test_decode_computes_no_prompt_and_only_the_pages_that_it_lacks_travel(served):
@@ -37,33 +64,34 @@ def test_decode_computes_no_prompt_and_only_the_pages_that_it_lacks_travel(serve
         assert growth(served, before) == (computed, *[pages * REAL_PAGE_BYTES] * 2, 0)
 
 
-def test_the_first_chunk_arrives_before_the_last_is_computed(served):
-    before = counters(served)
+def test_the_first_chunk_arrives_before_the_last_is_computed(slowed):
+    before = counters(slowed)
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(served.generate, random_ids(2048, 11), max_tokens=1)
-        eventually(lambda: growth(served, before)[2] > 0)
-        computed_since = growth(served, before)[0]
+        reply = pool.submit(slowed.generate, random_ids(4096, 11), max_tokens=1)
+        eventually(lambda: growth(slowed, before).bytes_received > 0)
+        computed_since = growth(slowed, before).prefill_tokens
         reply.result()
-    assert 0 < computed_since < 2048
+    assert 0 < computed_since < 4096
 
 
-def test_cancelling_at_any_moment_leaks_no_page_and_disturbs_nobody(served):
-    witness = {"prompt": random_ids(40, 12), "max_tokens": 200}
-    expected = served.generate(**witness)
+def test_cancelling_at_any_moment_leaks_no_page_and_disturbs_nobody(slowed):
+    witness = {"prompt": random_ids(40, 12), "max_tokens": 500}
+    expected = slowed.generate(**witness)
     started = time.monotonic()
-    served.generate(random_ids(300, 13), max_tokens=1)
+    slowed.generate(random_ids(300, 13), max_tokens=1)
     handoff_s = time.monotonic() - started
     with ThreadPoolExecutor() as pool:
-        undisturbed = pool.submit(served.generate, **witness)
-        for i in range(24):  # deadlines from before the reservation to about twice the commit
+        undisturbed = pool.submit(slowed.generate, **witness)
+        # The deadlines range from before the reservation to about twice the time of the commit.
+        for i in range(24):
             prompt, deadline_s = random_ids(300, 100 + i), handoff_s * (i + 0.1) / 12
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-                list(served.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True))
-        past_the_commit = served.stream(random_ids(300, 99), max_tokens=5000)
+                list(slowed.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True))
+        past_the_commit = slowed.stream(random_ids(300, 99), max_tokens=5000)
         next(past_the_commit)
         past_the_commit.close()
         assert undisturbed.result() == expected
-    served.settle()
+    slowed.settle()
 
 
 def test_an_idle_cluster_sleeps(served):
@@ -76,7 +104,7 @@ def test_an_idle_cluster_sleeps(served):
 
     before = busy_s()
     time.sleep(5)
-    assert busy_s() - before < 0.2  # catches a spinning thread; docs/performance.md has the figure
+    assert busy_s() - before < 0.2  # A thread that spins would take far more.
 
 
 @pytest.mark.parametrize(
@@ -93,17 +121,22 @@ def test_every_boundary_length_equals_the_colocated_run(tiny, variant, flags, en
         for length in lengths
         for seed, count in ((length, 1), (length, 2), (0, 3), (0, 70))
     ]
-    with Served(tiny(variant), "--prefill-workers", 0, *SMALL, *flags) as colocated:
+    with Cluster(tiny(variant), *SMALL, *flags, prefill_workers=0) as colocated:
         expected = [colocated.generate(**request) for request in requests]
     assert [len(reply.ids) for reply in expected] == [r["max_tokens"] for r in requests]
-    flags = [*flags, "--disaggregate", "always", "--max-num-batched-tokens", 32]
-    workers = ["--prefill-workers", 2, "--decode-workers", 2]
-    with Served(tiny(variant), *SMALL, *flags, *workers, env=env) as cluster:
+    with Cluster(
+        tiny(variant),
+        *SMALL,
+        *flags,
+        "--max-num-batched-tokens=32",
+        prefill_workers=2,
+        decode_workers=2,
+        router_flags=["--disaggregate=always"],
+        env=env,
+    ) as cluster:
         assert [cluster.generate(**request) for request in requests] == expected
         assert not any(worker["prompt_tokens_computed"] for worker in cluster.workers("decode"))
         assert cluster.generate_together(requests) == expected
-        assert all(
-            any(w["transfer"][k] for k in ("bytes_sent", "bytes_received"))
-            for w in cluster.workers()
-        )
+        transfers = [worker["transfer"] for worker in cluster.workers()]
+        assert all(transfer["bytes_sent"] or transfer["bytes_received"] for transfer in transfers)
         cluster.settle()

@@ -18,6 +18,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from kvrelay.client import Client
 from support.faults import signalled
+from support.forks import forked
 from support.front import eventually
 from support.metrics import Scrape
 from support.processes import KVRELAY, Process, Services, free_port, run_kvrelay
@@ -55,7 +56,7 @@ def cluster(tmp_path_factory):
     otlp_grpc.add_TraceServiceServicer_to_server(collector, server)
     endpoint = f"--otlp-traces-endpoint=http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
-    with Services({"OTEL_BSP_SCHEDULE_DELAY": "50"}) as services:
+    with Services({"OTEL_BSP_SCHEDULE_DELAY": "50"}, launch=forked) as services:
         services.callback(server.stop, None)
         services.collector = collector
         services.worker = [model, "--kv-cache-tokens=15360", "--max-num-batched-tokens=64"]
@@ -217,7 +218,7 @@ def test_a_router_that_stops_sends_its_last_spans_over_http(cluster):
         Thread(target=server.handle_request, daemon=True).start()
         flags = [f"--otlp-traces-endpoint=http://127.0.0.1:{server.server_port}/v1/traces"]
         flags += ["--grpc-port=0", f"--worker={cluster.workers[1].address}"]
-        with Process([*KVRELAY, "router", *flags], env) as router:
+        with Process([*KVRELAY, "router", *flags], env, launch=forked) as router:
             with Client(router.address) as client:
                 list(client.generate([5, 6], max_tokens=2))
             router.popen.terminate()

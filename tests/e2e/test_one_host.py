@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from support.faults import sampled
+from support.forks import forked
 from support.front import eventually
 from support.namespaces import after_mounting, in_namespaces
 from support.ports import listening_ports
@@ -21,9 +22,10 @@ def front_of(services, workers):
 
 
 def test_several_ranks_hand_over_with_no_further_port_even_where_cma_is_forbidden(tiny):
-    with Services() as services:
+    without_cma = [*WITHOUT_CMA, *KVRELAY]
+    with Services(launch=forked) as services:
         commands = [(role, tiny("llama"), SMALL, "-tp", 2) for role in ("prefill", "decode")]
-        workers = services.start_workers(*commands, program=[*WITHOUT_CMA, *KVRELAY])
+        workers = services.start_workers(*commands, program=without_cma, launch=subprocess.Popen)
         front = front_of(services, workers)
         assert len(front.generate(**sampled(1, 200, max_tokens=8)).ids) == 8
         assert front.worker("decode")["prompt_tokens_computed"] == 0
@@ -34,9 +36,11 @@ def test_several_ranks_hand_over_with_no_further_port_even_where_cma_is_forbidde
 
 def test_a_worker_that_shared_memory_cannot_reach_is_explained_and_requests_are_served(tiny):
     apart = [*in_namespaces("--ipc"), *KVRELAY]
-    with Services() as services:
+    with Services(launch=forked) as services:
         (prefill,) = services.start_workers(("prefill", tiny("llama"), SMALL))
-        (decode,) = services.start_workers(("decode", tiny("llama"), SMALL), program=apart)
+        (decode,) = services.start_workers(
+            ("decode", tiny("llama"), SMALL), program=apart, launch=subprocess.Popen
+        )
         front = front_of(services, [prefill, decode])
         assert len(front.generate(**sampled(1, max_tokens=8)).ids) == 8
         assert "For others, set UCX_TLS=tcp on both." in prefill.output

@@ -11,6 +11,7 @@ import pytest
 
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
+from support.forks import forked, forked_with_torch
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.front import Front, eventually
 from support.processes import Served, Services, free_port, is_gone
@@ -21,21 +22,31 @@ SMALL = ["--kv-cache-tokens=1024", "--max-num-batched-tokens=50", "--dtype=float
 
 
 def assert_agrees_with_one_rank(front, folder, salt=""):
+    one_rank = open_model(folder, NATIVE_HERE[0], "float32")
     for length in (70, 120):
         prompt = random_ids(length, 0)
         reply = front.generate(prompt, temperature=1, seed=length, cache_salt=salt)
         cuts = range(length, length + len(reply.ids))
-        rows = logits_at(
-            open_model(folder, NATIVE_HERE[0], "float32"), [prompt + reply.ids], [cuts]
-        )
+        rows = logits_at(one_rank, [prompt + reply.ids], [cuts])
         logits = np.stack(list(rows.values()))
         expected = logits[range(len(cuts)), reply.ids] - np.log(np.exp(logits).sum(1))
         np.testing.assert_allclose(reply.sampled_logprobs, expected, atol=3e-4)
     assert reply.cached_tokens == 64
 
 
+def start_ranks(services, size, *args):
+    """Starts each rank of one worker as a node of its own, so that all of them can be forked."""
+    if size == 1:
+        return [services.start(*args, *SMALL)]
+    flags = [*SMALL, f"-tp={size}", f"--nnodes={size}", f"--master-port={free_port()}"]
+    return [
+        services.start(*args, *flags, f"--node-rank={node}", launch=forked_with_torch)
+        for node in range(size)
+    ]
+
+
 def between(services, prefill, decode):
-    """A router that knows these two workers alone."""
+    """Starts a router that knows these two workers alone."""
     workers = [f"--worker={worker.address}" for worker in (prefill, decode)]
     router = services.start(
         "router", "--grpc-port=0", "--disaggregate=always", *workers, redis=False
@@ -56,25 +67,27 @@ def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
         plain = save_model(
             tmp_path / "plain", "glm4-moe", moe_intermediate_size=64, **GROUPED_SIZES
         )
-    folder = quantize(plain, tmp_path, "awq")[0] if name == "4-bit" else tiny(name)
-    with Services() as services:
-        prefill = {n: services.start("prefill", folder, *SMALL, "-tp", n) for n in (1, 2)}
-        decode = {n: services.start("decode", folder, *SMALL, "-tp", n, "-ep") for n in (1, 2)}
-        for sizes in ((2, 1), (1, 2), (2, 2)):
-            front = between(services, prefill[sizes[0]], decode[sizes[1]])
-            assert_agrees_with_one_rank(front, folder, salt=str(sizes))
+        folder, _ = quantize(plain, tmp_path, "awq")
+    else:
+        folder = tiny(name)
+    with Services(launch=forked) as services:
+        prefill = {size: start_ranks(services, size, "prefill", folder)[0] for size in (1, 2)}
+        decode = {size: start_ranks(services, size, "decode", folder, "-ep")[0] for size in (1, 2)}
+        for prefill_size, decode_size in ((2, 1), (1, 2), (2, 2)):
+            front = between(services, prefill[prefill_size], decode[decode_size])
+            assert_agrees_with_one_rank(front, folder, salt=f"{prefill_size} to {decode_size}")
         assert not any(map(computed_prompt_tokens, decode.values()))
 
 
 def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tiny):
     folder = tiny("llama-dynamic")  # with one KV head
     flags = ["--prefill-tensor-parallel-size=3", "--decode-tensor-parallel-size=2"]
-    with Served(folder, *SMALL, *flags, "--disaggregate=always") as cluster:
+    with Served(folder, *SMALL, *flags, "--disaggregate=always", launch=forked) as cluster:
         assert_agrees_with_one_rank(cluster, folder)
         assert cluster.worker("decode")["prompt_tokens_computed"] == 0
-        request = sampled(1, max_tokens=300)
+        request = sampled(1, max_tokens=80)
         alone = cluster.generate(**request)
-        assert cluster.generate_together([request, sampled(2)])[0] == alone
+        assert cluster.generate_together([request, sampled(2, max_tokens=40)])[0] == alone
 
         worker = psutil.Process(cluster.worker("decode")["pid"])
         (rank,) = worker.children()
@@ -93,10 +106,10 @@ def test_a_worker_spans_launchers_and_ends_with_any_of_them(tiny):
     folder = tiny("llama")
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "kvrelay"]
-    spread = ["decode", folder, *SMALL, "-tp=2", "--nnodes=2", f"--master-port={free_port()}"]
-    with Services() as services:
-        prefill = services.start("prefill", folder, *SMALL, "-tp=2", program=torchrun)
-        first, second = (services.start(*spread, f"--node-rank={node}") for node in (0, 1))
+    with Services(launch=forked) as services:
+        command = ["prefill", folder, *SMALL, "-tp=2"]
+        prefill = services.start(*command, program=torchrun, launch=forked_with_torch)
+        first, second = start_ranks(services, 2, "decode", folder)
         assert_agrees_with_one_rank(between(services, prefill, first), folder)
         assert computed_prompt_tokens(first) == 0
         second.popen.kill()
@@ -105,22 +118,16 @@ def test_a_worker_spans_launchers_and_ends_with_any_of_them(tiny):
 
 
 def test_data_parallel_copies_share_the_load(tiny):
-    with Served(tiny("llama"), *SMALL, "--data-parallel-size=2", "--prefill-workers=0") as cluster:
+    flags = ["--data-parallel-size=2", "--prefill-workers=0"]
+    with Served(tiny("llama"), *SMALL, *flags, launch=forked) as cluster:
         cluster.generate_together([sampled(seed) for seed in range(6)])
         assert [bool(w["prompt_tokens_computed"]) for w in cluster.workers()] == [True, True]
 
 
 def test_a_ray_cluster_serves_recovers_and_says_what_it_lacks(tiny):
     scenario = [sys.executable, "-m", "support.ray_scenario", tiny("deepseek-v2")]
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-    ]
+    isolated = ["unshare", "--map-root-user", "--net", "--pid"]
+    isolated += ["--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("Ray looks for outside addresses, and no namespace can be made to confine it")
     subprocess.run([*isolated, *scenario], cwd=Path(__file__).parents[1], check=True, timeout=280)

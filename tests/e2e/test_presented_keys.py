@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
+from support.forks import forked
 from support.processes import KVRELAY, Process
 
 
@@ -34,8 +35,9 @@ def test_a_gateway_presents_its_clients_key_and_no_other(flags):
     inference_pb2_grpc.add_InferenceServicer_to_server(router, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
+    command = [*KVRELAY, "gateway", "--port", 0, "--router", address, *flags]
     with (
-        Process([*KVRELAY, "gateway", "--port", 0, "--router", address, *flags]) as gateway,
+        Process(command, launch=forked) as gateway,
         httpx.Client(base_url=f"http://{gateway.address}", timeout=60) as http,
     ):
         for key in ("second", "first", "second"):  # all on one connection

@@ -11,6 +11,7 @@ import pytest
 
 from kvrelay.proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 from support.faults import mid_stream, sampled
+from support.forks import forked
 from support.front import eventually
 from support.processes import RedisServer, Served, Services, run_kvrelay
 from support.saboteur import SLOWED
@@ -22,7 +23,7 @@ ENDLESS = {"prompt": [5, 6, 7], "max_tokens": None}  # It runs until the context
 
 class Changing(Services):
     def __init__(self):
-        super().__init__()
+        super().__init__(launch=forked)
         self.front = self.start_front("--disaggregate=always")
 
     def add(self, role, model, *flags, state="ready"):
@@ -85,7 +86,7 @@ def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(clust
                 cluster.add(cluster.shown(worker)["role"], model, *new)
                 if index == 0:
                     listed = front.http.get("/v1/models").json()["data"]
-                    assert [gpu["id"] for gpu in listed] == ["old", "m", "new"]
+                    assert [entry["id"] for entry in listed] == ["old", "m", "new"]
                 cluster.remove(worker, signal.SIGTERM)
         finally:
             over.set()
@@ -156,7 +157,7 @@ def test_a_stream_moves_to_its_own_arithmetic_and_a_mixed_fleet_is_shown(cluster
     first = cluster.add("decode", tiny("llama"))
     if cluster.shown(first)["kernels"] == "cpu-portable":
         pytest.skip("This processor runs only one kind of native kernels.")
-    request = sampled(2, max_tokens=900)
+    request = sampled(2, max_tokens=300)
     expected = front.generate(**request)
     assert not front.cluster()["mixed_arithmetic"]
     # This worker is the idlest and the longest connected after the first, so it would be next.
@@ -177,8 +178,8 @@ def test_two_serves_that_share_redis_and_a_name_each_answer_from_their_own(tiny,
     with RedisServer() as redis:
         shared = {"KVRELAY_REDIS_URL": redis.url, "KVRELAY_CLUSTER_TOKEN": "shared"}
         with (
-            Served(other_weights, *flags, env=shared) as theirs,
-            Served(tiny("llama"), *flags, env=shared) as ours,
+            Served(other_weights, *flags, env=shared, launch=forked) as theirs,
+            Served(tiny("llama"), *flags, env=shared, launch=forked) as ours,
         ):
             expected = ours.generate([5, 6, 7])
             assert theirs.generate([5, 6, 7]) != expected

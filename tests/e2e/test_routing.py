@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from kvrelay.directory import schema
+from support.forks import forked
 from support.front import Front, eventually
 from support.processes import Services
 from support.tiny import random_ids
@@ -15,7 +16,7 @@ POOL = ["--kv-cache-tokens", 512]
 
 @pytest.fixture(scope="module")
 def services(tiny):
-    with Services() as services:
+    with Services(launch=forked) as services:
         services.workers = services.start_workers(
             *([role, tiny("llama"), *POOL] for role in ["prefill", "decode"] * 2)
         )

@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvrelay.client import Client
 from kvrelay.launch.host import find_redis_server
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
+from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Process, Served, free_port
 
@@ -141,7 +142,7 @@ def test_separate_services_use_secrets_from_the_environment_and_mutual_tls(scrip
     with ExitStack() as stack:
 
         def start(*args, env=secrets):
-            return stack.enter_context(Process([*KVRELAY, *args], env))
+            return stack.enter_context(Process([*KVRELAY, *args], env, launch=forked))
 
         decode = start("decode", scripted_folder, "--colocated", "--kv-cache-tokens", 1024)
         router = ["router", "--grpc-port", 0, "--worker", decode.address]

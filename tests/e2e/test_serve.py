@@ -18,7 +18,16 @@ from safetensors.torch import load_file, save_file
 
 from support.front import Reply, eventually
 from support.ports import listening_ports
-from support.processes import ANY_PORTS, KVRELAY, Process, Served, free_port, is_gone, run_kvrelay
+from support.processes import (
+    ANY_PORTS,
+    KVRELAY,
+    Cluster,
+    Process,
+    Served,
+    free_port,
+    is_gone,
+    run_kvrelay,
+)
 from support.tiny import edit_json
 
 SMALL = ["--kv-cache-tokens", 512]
@@ -120,7 +129,7 @@ def test_damaged_weights_fail_the_request_and_not_the_server(llama_copy):
         if "model.embed_tokens.weight" in tensors:
             tensors["model.embed_tokens.weight"][7] = torch.nan
             save_file(tensors, shard)
-    with Served(llama_copy, *SMALL) as cluster:
+    with Cluster(llama_copy, *SMALL) as cluster:
         expected = cluster.generate([5] * 21, logit_bias={7: -100})
         with pytest.raises(grpc.RpcError, match="NaN"):
             cluster.generate([7] * 500)  # leaves NaN in every page

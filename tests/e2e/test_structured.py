@@ -12,6 +12,7 @@ import openai
 import pydantic
 import pytest
 
+from support.forks import forked
 from support.processes import REAL_MODEL, Services
 from support.scripted import THOUGHT
 
@@ -115,7 +116,7 @@ def test_a_grammar_survives_preemption_and_migration(scripted, scripted_folder):
     preempted = long_replies(scripted)  # 5,600 tokens, in a pool of 4,096
     assert scripted.worker("decode")["preemptions"] > before
 
-    with Services() as services:
+    with Services(launch=forked) as services:
         decode = ["decode", scripted_folder, "--colocated", "--kv-cache-tokens", 8192]
         workers = services.start_workers(decode, decode)
         front = services.start_front()

@@ -3,6 +3,7 @@
 import grpc
 import pytest
 
+from support.forks import forked
 from support.front import Front
 from support.processes import Services
 from support.saboteur import SLOWED
@@ -13,7 +14,7 @@ KEYS = {"KVRELAY_API_KEY": "first\nsecond"}
 
 @pytest.fixture(scope="module")
 def services(tiny):
-    with Services(KEYS) as services:
+    with Services(KEYS, launch=forked) as services:
         roles = ("prefill", "decode")
         commands = ([role, tiny("llama"), "--kv-cache-tokens=2048"] for role in roles)
         services.start_workers(*commands, program=SLOWED)

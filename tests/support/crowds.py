@@ -72,8 +72,8 @@ def read_answer(client):
     return reader.answer
 
 
-def all_at_once(url, requests):
-    """The answer to each request, which has a connection of its own and is never sent again."""
+def all_at_once(url, requests, on_answer=lambda: None):
+    """Returns the answers. Each request has a connection of its own, and is never sent again."""
 
     async def ask(request):
         incoming, outgoing = await asyncio.open_connection(*address_of(url))
@@ -82,6 +82,7 @@ def all_at_once(url, requests):
             reader = _Reader()
             while not reader.answer:
                 reader.feed(await incoming.read(1 << 20))
+            on_answer()
             return reader.answer
         finally:
             outgoing.close()
@@ -94,8 +95,17 @@ def all_at_once(url, requests):
 
 
 def peak_mib(pid):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
+    """Returns the most memory that the process has held. An ended one raises ProcessLookupError."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except FileNotFoundError:
+        status = ""
+    peak_kib = re.search(r"VmHWM:\s+(\d+)", status)  # A zombie has no such line.
+    if not peak_kib:
+        raise ProcessLookupError(pid)
+    return int(peak_kib[1]) >> 10
 
 
 def with_file_limits(soft, hard, command):
+    """Returns a command that runs `command` under these limits on open files."""
     return ["sh", "-c", f'ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$@"', "sh", *command]

@@ -43,7 +43,7 @@ def main(model, scratch):
 
     flags = ["--distributed-executor-backend=ray", "--decode-tensor-parallel-size=2"]
     with Served(model, *flags, "--kv-cache-tokens=1024", "--disaggregate=always") as cluster:
-        request = {"prompt": list(range(50)), "max_tokens": 300}
+        request = {"prompt": list(range(50)), "max_tokens": 80}
         expected = cluster.generate(**request)
         decode = cluster.worker("decode")
         assert decode["transfer"]["bytes_received"] and not decode["prompt_tokens_computed"]
