@@ -141,7 +141,8 @@ def keyed(tiny):
 @pytest.fixture(scope="session")
 def pem(tmp_path_factory):
     """An authority and its certificate for loopback: as files, as flags and as clients' trust."""
-    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    folder = tmp_path_factory.mktemp("tls")
+    authority = trustme.CA()
     files = SimpleNamespace(ca=folder / "ca", cert=folder / "cert", key=folder / "key")
     issued = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(files.ca)

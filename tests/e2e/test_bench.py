@@ -19,10 +19,11 @@ def cluster(tmp_path_factory):
 def test_a_trace_is_replayed_with_its_shared_prefixes(cluster, tmp_path):
     requests = [(0, 1536, [1, 2, 3]), (10_000, 1400, [1, 2, 4]), (10_000, 40_000, [])]
     lines = [
-        json.dumps({"timestamp": at, "input_length": size, "output_length": 40, "hash_ids": ids})
-        for at, size, ids in requests
+        json.dumps({"timestamp": at_ms, "input_length": size, "output_length": 40, "hash_ids": ids})
+        for at_ms, size, ids in requests
     ]
-    (trace := tmp_path / "trace.jsonl").write_text("\n".join(lines))
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("\n".join(lines))
     scales = ["--length-scale", 0.125, "--time-scale", 0.1]
     result = run_kvrelay("bench", "--url", cluster.url, "--trace", trace, *scales, "--json")
     (figures,) = json.loads(result.stdout)["workloads"]["trace"]

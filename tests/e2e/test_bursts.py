@@ -73,12 +73,12 @@ def test_every_grpc_call_is_served_or_told_to_wait(cluster, count_answer):
 
     async def generate(stub):
         try:
-            pieces = [piece async for piece in stub.Generate(request, timeout=300)]
+            responses = [response async for response in stub.Generate(request, timeout=300)]
         except grpc.aio.AioRpcError as error:
             return "wait" if error.trailing_metadata().get("retry-after") else error.code()
         finally:
             count_answer()
-        return "served" if pieces[-1].finish_reason else "cut off"
+        return "served" if responses[-1].finish_reason else "cut off"
 
     async def burst():
         async with grpc.aio.insecure_channel(cluster.grpc_address) as channel:

@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from kvrelay.proto.v1.inference_pb2 import FINISH_REASON_ABORT
 from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Served
@@ -20,6 +21,7 @@ SAMPLED = {"model": "m", "max_tokens": 20, "extra_body": {"ignore_eos": True}}
 
 @pytest.fixture(scope="module")
 def exact(tiny):
+    """A float32 model that transformers can check, with flags that change the API's defaults."""
     flags = ["--dtype", "float32", "--disaggregate", "always", "--kv-cache-tokens", 2048]
     flags += ["--max-queued-requests", 4, "--allow-control-tokens", "--root-path", "/proxied"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3, "temperature": 0}']
@@ -32,10 +34,15 @@ def complete(cluster, **body):
 
 
 def test_each_choice_of_a_batch_is_the_reply_that_it_would_be_alone(scripted):
-    create, prompts = scripted.sdk.completions.create, ["ab", "cde"]
-    alone = [create(prompt=p, seed=s, **SAMPLED).choices[0].text for p in prompts for s in (5, 6)]
+    create = scripted.sdk.completions.create
+    prompts = ["ab", "cde"]
+    alone = [
+        create(prompt=prompt, seed=seed, **SAMPLED).choices[0].text
+        for prompt in prompts
+        for seed in (5, 6)
+    ]
     whole = create(prompt=prompts, n=2, seed=5, **SAMPLED)
-    assert [(c.index, c.text) for c in whole.choices] == list(enumerate(alone))
+    assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(alone))
     assert len(set(alone)) == 4
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (5, 80)
 
@@ -52,8 +59,9 @@ def test_each_choice_of_a_batch_is_the_reply_that_it_would_be_alone(scripted):
 
 
 def test_further_choices_find_their_prompt_in_the_cache(scripted):
-    pieces = scripted.client.generate(random_ids(70, seed=1), n=3, max_tokens=1)
-    assert sorted((p.index, p.usage.cached_tokens) for p in pieces) == [(0, 0), (1, 64), (2, 64)]
+    responses = scripted.client.generate(random_ids(70, seed=1), n=3, max_tokens=1)
+    cached = sorted((response.index, response.usage.cached_tokens) for response in responses)
+    assert cached == [(0, 0), (1, 64), (2, 64)]
 
 
 def test_a_batch_may_be_larger_than_the_queue(exact):
@@ -65,7 +73,8 @@ def test_leaving_or_aborting_ends_every_choice(scripted):
     stream = scripted.client.generate("Go", request_id="many", **options)
     next(stream)
     assert scripted.client.abort("many")
-    assert sorted(p.index for p in stream if p.finish_reason == 3) == [0, 1, 2, 3]
+    aborted = [last.index for last in stream if last.finish_reason == FINISH_REASON_ABORT]
+    assert sorted(aborted) == [0, 1, 2, 3]
     stream = scripted.client.generate("Go", **options)
     next(stream)
     stream.close()
@@ -74,12 +83,13 @@ def test_leaving_or_aborting_ends_every_choice(scripted):
 
 
 def test_echo_gives_the_prompts_logprobs_after_a_handoff_and_a_cache_hit(exact, tiny):
-    prompt = random_ids(300, seed=0)  # two chunks
+    prompt = random_ids(300, seed=0)  # It is computed in two chunks.
     logprobs = load_oracle(tiny("llama"))(torch.tensor([prompt])).logits[0].log_softmax(-1)
     expected = [logprobs[at, token].item() for at, token in enumerate(prompt[1:])]
     before = exact.worker("decode")["transfer"]["bytes_received"]
     request = {"prompt": prompt, "echo": True, "logprobs": 1, "return_tokens_as_token_ids": True}
-    cold, warm = (complete(exact, **request, max_tokens=n)["choices"][0] for n in (0, 2))
+    cold = complete(exact, **request, max_tokens=0)["choices"][0]
+    warm = complete(exact, **request, max_tokens=2)["choices"][0]
     assert exact.worker("decode")["transfer"]["bytes_received"] > before
     assert cold["logprobs"]["tokens"] == [f"token_id:{token}" for token in prompt]
     first, *values = cold["logprobs"]["token_logprobs"]
@@ -95,9 +105,11 @@ def test_echo_gives_the_prompts_logprobs_after_a_handoff_and_a_cache_hit(exact, 
 
 def test_an_echoed_stream_has_offsets_into_its_text(scripted):
     request = {"prompt": "é <think>", "echo": True, "logprobs": 0, "stream": True, "model": "m"}
-    choices = [c.choices[0] for c in scripted.sdk.completions.create(**request, max_tokens=2)]
+    chunks = scripted.sdk.completions.create(**request, max_tokens=2)
+    choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(choice.text for choice in choices) == f"é <think>{THOUGHT}"
-    assert [at for c in choices for at in c.logprobs.text_offset] == [0, 1, 1, 2, 9, 15]
+    offsets = [offset for choice in choices for offset in choice.logprobs.text_offset]
+    assert offsets == [0, 1, 1, 2, 9, 15]
 
 
 def test_the_reason_for_a_stop_and_a_truncated_prompt_are_reported(scripted):

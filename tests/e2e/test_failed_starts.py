@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import broken, reports
+from support.forks import forked
 from support.processes import ANY_PORTS, KVRELAY, Served, free_port
 from support.quantize import GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.shapes import save_shape
@@ -20,7 +21,7 @@ SMALL = ["--kv-cache-tokens", 512]
 
 @pytest.fixture
 def run(tmp_path):
-    """Packages in tmp_path/site come before the installed ones."""
+    """Gives a function that runs kvrelay with tmp_path/site before the installed packages."""
 
     def run(*words, **env):
         path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
@@ -33,8 +34,11 @@ def run(tmp_path):
 
 @pytest.fixture
 def failed_start(run, tmp_path):
+    """Gives a function that expects a start to fail in a few lines, and returns them."""
+
     def failed_start(*words, command="serve", **env):
-        (log := tmp_path / "termination-log").touch()
+        log = tmp_path / "termination-log"
+        log.touch()
         ports = ANY_PORTS if command == "serve" else []
         result = run(command, *words, *ports, KVRELAY_TERMINATION_LOG=str(log), **env)
         said = result.stdout + result.stderr
@@ -48,6 +52,8 @@ def failed_start(run, tmp_path):
 
 @pytest.fixture
 def doctor(run):
+    """Gives a function that runs `kvrelay doctor`, and returns its findings by name."""
+
     def doctor(*words, **env):
         result = run("doctor", "--json", "--import-timeout", 200, *words, **env)
         report = json.loads(result.stdout)
@@ -84,14 +90,18 @@ def test_a_mixed_checkpoint_is_served_and_a_damaged_one_is_refused(failed_start,
     mixed, _ = quantize(plain, tmp_path, "w4a16", keep=lambda name: "shared_expert.down" in name)
     words = [*reports.QWEN_NEXT, "-tp", 1, "--max-model-len", 512, "--max-num-seqs", 4]
     expected = reports.planned(mixed, *words)["workers"]
-    with Served(mixed, *words) as cluster:
+    with Served(mixed, *words, launch=forked) as cluster:
         cluster.http.headers["Authorization"] = "Bearer K"
         body = {"prompt": "abc", "max_tokens": 3, "ignore_eos": True}
         assert cluster.http.post("/v1/completions", json=body).json()["usage"]["total_tokens"] == 6
         pools = {worker["role"]: worker["blocks"]["total"] for worker in cluster.workers()}
         assert pools == {role: sum(size["pages"]) for role, size in expected.items()}
 
-    tensors = {k: v for k, v in load_tensors(mixed).items() if "shared_expert.down" not in k}
+    tensors = {
+        name: tensor
+        for name, tensor in load_tensors(mixed).items()
+        if "shared_expert.down" not in name
+    }
     said = failed_start(save_tensors(tmp_path / "damaged", tensors, mixed), *words)
     assert "*.mlp.shared_expert.down_proj.weight is missing (4 tensors in layers 0-3)" in said
     assert "Loading" not in said
@@ -111,7 +121,8 @@ def test_where_two_replicas_do_not_fit_serve_says_so_and_runs_one(tiny):
 
 
 def test_a_missing_cuda_runtime_is_traced_to_its_package(failed_start, doctor, tiny, tmp_path):
-    major = broken.needing_cudart(site := tmp_path / "site", "nixl_cu12", "nixl_cu13")
+    site = tmp_path / "site"
+    major = broken.needing_cudart(site, "nixl_cu12", "nixl_cu13")
     broken.cuda_torch(site)
     said = failed_start(tiny("llama"), *reports.GLM, "--max-model-len", 512)
     findings = doctor()
@@ -152,7 +163,7 @@ def test_an_import_that_aborts_is_named(failed_start, tiny, tmp_path, name, comm
 
 
 def test_an_import_that_hangs_is_named(failed_start, tiny, tmp_path):
-    # The first that is tried, so that a slow machine cannot fail an honest one before it.
+    # This library is probed first, so a slow machine cannot fail a sound one before it.
     broken.package(tmp_path / "site", "pydantic_core", "import time\ntime.sleep(600)")
     said = failed_start(tiny("llama"), "--import-timeout", 1)
     assert "Importing pydantic_core failed: it hung for 1 s" in said
@@ -168,9 +179,11 @@ def test_doctor_passes_a_sound_environment_and_moves_real_bytes(doctor):
 
 
 def test_doctor_goes_on_after_an_abort_and_keeps_secrets(doctor, tmp_path):
-    broken.aborting(site := tmp_path / "site", "torch")
+    site = tmp_path / "site"
+    broken.aborting(site, "torch")
     broken.package(site, "triton", "import os\nraise OSError(os.environ['HF_TOKEN'])")
-    (stale := site / "nixl_cu13-0.9.0.dist-info").mkdir()
+    stale = site / "nixl_cu13-0.9.0.dist-info"
+    stale.mkdir()
     (stale / "METADATA").write_text("Name: nixl-cu13\nVersion: 0.9.0\n")
     findings = doctor(
         f"--redis-url=redis://:hunter1@127.0.0.1:{free_port()}",
@@ -198,9 +211,14 @@ def test_doctor_fails_gpus_that_torch_cannot_use_and_a_transfer_that_cannot_star
 
 
 def test_a_rank_that_crashes_while_loading_is_named_once(failed_start, tiny, tmp_path):
-    source = "import os, sys\nif os.environ.get('RANK') == '1':\n    print('doomed', flush=True)\n"
-    source += (
-        "    sys.addaudithook(lambda _, a: a and str(a[0]).endswith('.safetensors') and os.abort())"
+    source = (
+        "import os, sys\n"
+        "def abort_at_weights(event, args):\n"
+        "    if args and str(args[0]).endswith('.safetensors'):\n"
+        "        os.abort()\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    print('doomed', flush=True)\n"
+        "    sys.addaudithook(abort_at_weights)\n"
     )
     broken.package(tmp_path / "site", "sitecustomize", source)
     said = failed_start(tiny("llama"), *SMALL, "-tp", 2, "--prefill-workers", 0)

@@ -15,6 +15,7 @@ from support.faults import Fragile, mid_stream, sampled, signalled
 from support.front import eventually
 
 ROLES = ["prefill", "decode"]
+PAGE_BYTES = 16 * 3 * 2 * 16 * 2 * 2  # tokens, layers, KV heads, padded head size, K and V, bf16
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +47,16 @@ def stopped_mid_push(front, lengths):
     """Two handoffs stall. Gives a function that checks their replies."""
     requests = [sampled(i, length, max_tokens=8) for i, length in enumerate(lengths)]
     expected = [front.generate(**request, cache_salt="undisturbed") for request in requests]
-    prefill, salt = front.worker("prefill"), os.urandom(4).hex()
+    prefill = front.worker("prefill")
+    salt = os.urandom(4).hex()
 
     def check():
         assert [reply.result() for reply in replies] == expected
 
     with ThreadPoolExecutor() as pool, signalled(prefill, saboteur.STOP_MID_PUSH):
-        front.cluster()  # the worker has run its signal handler once it has answered
-        replies = [pool.submit(front.generate, **r, cache_salt=salt) for r in requests]
+        # Once the worker has answered, it has run its signal handler.
+        front.cluster()
+        replies = [pool.submit(front.generate, **request, cache_salt=salt) for request in requests]
         eventually(lambda: psutil.Process(prefill["pid"]).status() == psutil.STATUS_STOPPED)
         yield check
 
@@ -65,33 +68,40 @@ def decode(front):
 @pytest.mark.parametrize("transport", ["over_cma", "without_cma", "over_tcp"])
 def test_a_fenced_writers_late_bytes_reach_nobody(request, transport):
     front = request.getfixturevalue(transport).recovered()
-    heirs = [sampled(10 + i, 241, max_tokens=15) for i in range(4)]  # they fill the pool
+    # These fill the pool, and so take the pages that the stalled writes were meant for.
+    successors = [sampled(10 + i, 241, max_tokens=15) for i in range(4)]
     with stopped_mid_push(front, [200, 200]) as check_replies:
         check_replies()
         eventually(lambda: decode(front)["transfer"]["fences"] == 1)
         assert decode(front)["blocks"]["quarantined"] == 0
-        expected = [front.generate(**heir) for heir in heirs]
+        expected = [front.generate(**request) for request in successors]
         received = decode(front)["transfer"]["bytes_received"]
     # The writer has woken, and takes its old writes for a success.
     eventually(
-        lambda: [w for w in front.ready("prefill") if w["transfer"]["bytes_sent"] > received]
+        lambda: [
+            worker
+            for worker in front.ready("prefill")
+            if worker["transfer"]["bytes_sent"] > received
+        ]
     )
     front.settle()
-    assert [front.generate(**heir) for heir in heirs] == expected
-    page_bytes = 16 * 3 * 2 * 16 * 2 * 2
-    assert decode(front)["transfer"]["bytes_received"] - received == len(heirs) * page_bytes
+    assert [front.generate(**request) for request in successors] == expected
+    assert decode(front)["transfer"]["bytes_received"] - received == len(successors) * PAGE_BYTES
 
 
 def test_a_write_that_never_ends_is_given_up_though_both_workers_answer(over_cma):
-    front, request = over_cma.recovered(), sampled(15, max_tokens=8)
-    expected, prefill = front.generate(**request), front.worker("prefill")
+    front = over_cma.recovered()
+    request = sampled(15, max_tokens=8)
+    expected = front.generate(**request)
+    prefill = front.worker("prefill")
     fences = decode(front)["transfer"]["fences"]
     os.kill(prefill["pid"], saboteur.STALL)
     try:
         front.cluster()
         assert front.generate(**request, cache_salt="stalled") == expected
         eventually(lambda: decode(front)["transfer"]["fences"] > fences)
-        assert front.worker("prefill")["blocks"]["used"]  # the write's source pages
+        # The write still holds its source pages.
+        assert front.worker("prefill")["blocks"]["used"]
     finally:
         os.kill(prefill["pid"], saboteur.STALL)
     front.settle()
@@ -126,12 +136,14 @@ def test_a_window_is_unmapped_once_its_writer_cannot_write_and_not_before(over_c
 
 def test_without_a_fence_pages_wait_in_quarantine_until_the_writer_drains(unfenced):
     front = unfenced.recovered()
-    writer, handoffs = front.worker("prefill")["id"], schema.handoffs_key(decode(front)["id"])
+    writer = front.worker("prefill")["id"]
+    handoffs = schema.handoffs_key(decode(front)["id"])
     with stopped_mid_push(front, [200, 200]) as check_replies:
         check_replies()
         eventually(lambda: decode(front)["blocks"]["quarantined"] == 26)
         eventually(lambda: unfenced.redis.client.hvals(handoffs) == [writer.encode()] * 2)
-        assert len(front.generate(**sampled(5, 500)).ids) == 100  # takes every other page
+        # This request takes all the pages that are left.
+        assert len(front.generate(**sampled(5, 500)).ids) == 100
         assert decode(front)["blocks"]["quarantined"] == 26
     unfenced.recovered()
     assert decode(front)["transfer"]["fences"] == 0
@@ -140,7 +152,8 @@ def test_without_a_fence_pages_wait_in_quarantine_until_the_writer_drains(unfenc
 
 def test_without_a_fence_a_writers_exit_ends_the_quarantine(unfenced):
     front = unfenced.recovered()
-    before, pid = decode(front)["id"], front.worker("prefill")["pid"]
+    before = decode(front)["id"]
+    pid = front.worker("prefill")["pid"]
     with stopped_mid_push(front, [100, 100]) as check_replies:
         os.kill(pid, signal.SIGKILL)
         check_replies()
@@ -151,7 +164,8 @@ def test_without_a_fence_a_writers_exit_ends_the_quarantine(unfenced):
 def test_a_worker_past_the_quarantine_cap_restarts_and_loses_no_request(unfenced):
     front = unfenced.recovered()
     before = decode(front)["id"]
-    with stopped_mid_push(front, [450, 450]) as check_replies:  # neither fits beside the quarantine
+    # Neither prompt fits beside the quarantine.
+    with stopped_mid_push(front, [450, 450]) as check_replies:
         check_replies()
         assert decode(front)["id"] != before
     assert "91% of the KV pool is in quarantine" in unfenced.output
@@ -159,9 +173,11 @@ def test_a_worker_past_the_quarantine_cap_restarts_and_loses_no_request(unfenced
 
 
 def test_requests_wait_for_the_only_decode_workers_replacement(over_cma):
-    front, requests = over_cma.recovered(), [sampled(20), sampled(21)]
+    front = over_cma.recovered()
+    requests = [sampled(20), sampled(21)]
     expected = front.generate_together(requests)
-    keeper = over_cma.workers[1].popen  # which restarts nothing while it is stopped
+    # This process restarts the decode worker, but not while it is stopped.
+    keeper = over_cma.workers[1].popen
     with ThreadPoolExecutor() as pool, mid_stream(front, requests[:1]) as replies:
         with signalled({"pid": keeper.pid}, signal.SIGSTOP):
             os.kill(decode(front)["pid"], signal.SIGKILL)
@@ -173,14 +189,19 @@ def test_requests_wait_for_the_only_decode_workers_replacement(over_cma):
     assert front.http.get("/ready").status_code == 200
 
 
+def kill_and_await_replacement(front, victim):
+    os.kill(victim["pid"], signal.SIGKILL)
+    eventually(lambda: any(worker["id"] != victim["id"] for worker in front.ready(victim["role"])))
+
+
 def test_ten_restarts_each_way_on_the_same_port(over_tcp):
-    front, request = over_tcp.recovered(), sampled(30, max_tokens=4)
+    front = over_tcp.recovered()
+    request = sampled(30, max_tokens=4)
     expected = front.generate(**request)
     for role in ["prefill"] * 10 + ["decode"] * 10:
         (other,) = (worker for worker in front.workers() if worker["role"] != role)
         victim = front.worker(role)
-        os.kill(victim["pid"], signal.SIGKILL)
-        eventually(lambda: [w for w in front.ready(role) if w["id"] != victim["id"]])  # noqa: B023
+        kill_and_await_replacement(front, victim)
         assert front.generate(**request, cache_salt=victim["id"]) == expected
         assert front.worker(other["role"])["id"] == other["id"]
         assert decode(front)["prompt_tokens_computed"] == (

@@ -1,3 +1,5 @@
+"""kvrelay's own gRPC service, with the real model."""
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc

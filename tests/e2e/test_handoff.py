@@ -43,7 +43,8 @@ def slowed(tmp_path_factory):
 
 
 def counters(cluster):
-    prefill, decode = cluster.worker("prefill"), cluster.worker("decode")
+    prefill = cluster.worker("prefill")
+    decode = cluster.worker("decode")
     return Counters(
         prefill_tokens=prefill["prompt_tokens_computed"],
         bytes_sent=prefill["transfer"]["bytes_sent"],
@@ -84,7 +85,8 @@ def test_cancelling_at_any_moment_leaks_no_page_and_disturbs_nobody(slowed):
         undisturbed = pool.submit(slowed.generate, **witness)
         # The deadlines range from before the reservation to about twice the time of the commit.
         for i in range(24):
-            prompt, deadline_s = random_ids(300, 100 + i), handoff_s * (i + 0.1) / 12
+            prompt = random_ids(300, 100 + i)
+            deadline_s = handoff_s * (i + 0.1) / 12
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
                 list(slowed.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True))
         past_the_commit = slowed.stream(random_ids(300, 99), max_tokens=5000)
@@ -100,7 +102,8 @@ def test_an_idle_cluster_sleeps(served):
     supervisor = psutil.Process(served.process.popen.pid)
 
     def busy_s():
-        return sum(sum(p.cpu_times()[:2]) for p in [supervisor, *supervisor.children()])
+        times = [process.cpu_times() for process in (supervisor, *supervisor.children())]
+        return sum(spent.user + spent.system for spent in times)
 
     before = busy_s()
     time.sleep(5)
@@ -123,7 +126,7 @@ def test_every_boundary_length_equals_the_colocated_run(tiny, variant, flags, en
     ]
     with Cluster(tiny(variant), *SMALL, *flags, prefill_workers=0) as colocated:
         expected = [colocated.generate(**request) for request in requests]
-    assert [len(reply.ids) for reply in expected] == [r["max_tokens"] for r in requests]
+    assert [len(reply.ids) for reply in expected] == [request["max_tokens"] for request in requests]
     with Cluster(
         tiny(variant),
         *SMALL,

@@ -39,18 +39,21 @@ def undisturbed(fragile):
     stopped = sampled(1, stop=[text[:-12] + "never", text[-9:-3]])
     eager_to_end = sampled(2, min_tokens=90, ignore_eos=False, logit_bias={EOS: 50})
     requests = [stopped, eager_to_end, sampled(3)]
-    requests = [r | {"cache_salt": str(copy)} for r in requests for copy in range(2)]
+    requests = [request | {"cache_salt": str(copy)} for request in requests for copy in range(2)]
     replies = fragile.front.generate_together(requests)
     assert (replies[0].text, len(replies[2].ids)) == (text[:-9], 91)
     return requests, replies
 
 
 def cold(requests, salt):
+    """Returns the requests with salts that no cache has seen."""
     return [request | {"cache_salt": f"{salt}{i}"} for i, request in enumerate(requests)]
 
 
 @pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, signal.SIGSTOP, saboteur.HANG, signal.SIGTERM], ids=lambda s: s.name
+    "fault",
+    [signal.SIGKILL, signal.SIGSTOP, saboteur.HANG, signal.SIGTERM],
+    ids=lambda fault: fault.name,
 )
 def test_streams_outlive_their_decode_worker(fragile, front, undisturbed, fault):
     requests, expected = undisturbed
@@ -79,8 +82,10 @@ def test_choices_keep_their_place_in_a_schema_and_their_usage(front):
     def ask(salt, kill):
         texts = ["", "", ""]
         with front.http.stream("POST", "/v1/completions", json=body | {"cache_salt": salt}) as sse:
-            for line in (line[6:] for line in sse.iter_lines() if line.startswith("data: {")):
-                event = json.loads(line)
+            for line in sse.iter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                event = json.loads(line.removeprefix("data: "))
                 for choice in event["choices"]:
                     texts[choice["index"]] += choice["text"]
                 if kill and all(texts):
@@ -96,7 +101,7 @@ def test_choices_keep_their_place_in_a_schema_and_their_usage(front):
 
 
 @pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, signal.SIGSTOP, saboteur.HANG], ids=lambda s: s.name
+    "fault", [signal.SIGKILL, signal.SIGSTOP, saboteur.HANG], ids=lambda fault: fault.name
 )
 def test_another_prefill_worker_takes_the_prompt_of_a_lost_one(front, fault):
     request = sampled(4, length=900, max_tokens=3)
@@ -128,7 +133,8 @@ def test_a_request_that_kills_workers_fails_and_its_neighbours_do_not(front, und
 @pytest.mark.parametrize("fault", ["stopped", "flushed", "restarted"])
 def test_streams_and_moves_need_no_redis(fragile, front, undisturbed, fault):
     requests, expected = undisturbed
-    redis, before = fragile.redis, front.counts()["migrations"]
+    redis = fragile.redis
+    before = front.counts()["migrations"]
     begin, end = {
         "stopped": (lambda: redis.signal(signal.SIGSTOP), lambda: redis.signal(signal.SIGCONT)),
         "flushed": (redis.client.flushall, lambda: None),
@@ -147,6 +153,10 @@ def test_streams_and_moves_need_no_redis(fragile, front, undisturbed, fault):
     eventually(lambda: ids <= redis.client.smembers(schema.MEMBERS))
 
 
+def worker_ids(front):
+    return [worker["id"] for worker in front.workers()]
+
+
 def test_a_rolling_restart_under_load_fails_nothing(fragile, front, undisturbed):
     requests, expected = undisturbed
     for worker in front.workers():
@@ -154,19 +164,19 @@ def test_a_rolling_restart_under_load_fails_nothing(fragile, front, undisturbed)
             os.kill(worker["pid"], signal.SIGTERM)
             assert front.generate(**requests[0]) == expected[0]
             assert replies() == expected
-        eventually(lambda old=worker["id"]: old not in [w["id"] for w in front.workers()])
+        eventually(lambda old=worker["id"]: old not in worker_ids(front))
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda s: s.name)
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
 def test_workers_release_a_lost_routers_requests(fragile, front, fault):
     doomed = fragile.start_front(fragile.hang_flag)
     stream = doomed.stream([5], max_tokens=1000)
     next(stream)
     busy(front, "decode")
-    sessions = fragile.output.count("Released 1 requests of router-")
+    releases = fragile.output.count("Released 1 requests of router-")
     doomed.router.popen.send_signal(fault)
     try:
-        eventually(lambda: fragile.output.count("Released 1 requests of router-") > sessions)
+        eventually(lambda: fragile.output.count("Released 1 requests of router-") > releases)
         front.settle()
     finally:
         doomed.router.popen.kill()
@@ -180,7 +190,8 @@ def test_a_router_avoids_anothers_load_and_finishes_its_streams_on_sigterm(fragi
         eventually(
             lambda: 1 in json.loads(fragile.redis.client.hget(key, "member"))["load"].values()
         )
-        for seed in range(2):  # taking turns would send it one of them
+        # Round-robin placement would send one of these to the loaded worker.
+        for seed in range(2):
             front.generate(**sampled(50 + seed, max_tokens=1))
         assert busy(front, "decode")["transfer"] == loaded["transfer"]
         leaving.router.popen.terminate()

@@ -26,7 +26,8 @@ from support.tiny import random_ids, save_model
 
 JSON_LOGS = "--log-format=json"
 STAGES = ["queue", "prefill", "transfer", "decode"]
-TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+TRACE = "0af7651916cd43dd8448eb211c80319c"
+PARENT = "b7ad6b7169203331"
 
 
 class Collector(otlp_grpc.TraceServiceServicer):
@@ -39,7 +40,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
         return otlp.ExportTraceServiceResponse()
 
     def trace(self, trace_id):
-        """The request's span, which is sent last, and the others in order."""
+        """Returns the request's span, which is sent last, and the others in order."""
 
         def spans():
             return [span for span in self.spans if span.trace_id.hex() == trace_id]
@@ -52,20 +53,22 @@ class Collector(otlp_grpc.TraceServiceServicer):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     model = save_model(tmp_path_factory.mktemp("long"), "llama", max_position_embeddings=15_000)
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
+    collector = Collector()
+    server = grpc.server(ThreadPoolExecutor(1))
     otlp_grpc.add_TraceServiceServicer_to_server(collector, server)
     endpoint = f"--otlp-traces-endpoint=http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     with Services({"OTEL_BSP_SCHEDULE_DELAY": "50"}, launch=forked) as services:
         services.callback(server.stop, None)
         services.collector = collector
-        services.worker = [model, "--kv-cache-tokens=15360", "--max-num-batched-tokens=64"]
+        services.worker_args = [model, "--kv-cache-tokens=15360", "--max-num-batched-tokens=64"]
         services.workers = [
-            services.start(role, *services.worker, JSON_LOGS) for role in ("prefill", "decode")
+            services.start(role, *services.worker_args, JSON_LOGS) for role in ("prefill", "decode")
         ]
         assert all(worker.address for worker in services.workers)
         flags = ["--disaggregate=always", JSON_LOGS, "--enable-log-requests", endpoint]
-        services.front, services.other = services.start_front(*flags), services.start_front()
+        services.front = services.start_front(*flags)
+        services.other = services.start_front()
         eventually(lambda: len(Scrape.of(services.front).series("router_up")) == 2)
         yield services
 
@@ -81,10 +84,14 @@ def names(timeline):
 
 
 def attributes(span):
-    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in span.attributes}
+    return {
+        pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in span.attributes
+    }
 
 
 def logged(process, request_id):
+    """Waits for the JSON log line about this request, and returns it."""
+
     def line():
         lines = map(json.loads, process.output.splitlines())
         return next((line for line in lines if request_id in line.get("request_id", "")), None)
@@ -94,10 +101,12 @@ def logged(process, request_id):
 
 @pytest.mark.parametrize("max_tokens", [1, 9])
 def test_a_timeline_has_no_gap_and_names_who_did_what(cluster, max_tokens):
-    front, began_s = cluster.front, time.monotonic()
+    front = cluster.front
+    began_s = time.monotonic()
     before = front.worker("prefill")
     timeline = complete(front, max_tokens, max_tokens=max_tokens).json()["choices"][0]["timeline"]
-    waited_s, prefill = time.monotonic() - began_s, front.worker("prefill")
+    waited_s = time.monotonic() - began_s
+    prefill = front.worker("prefill")
     assert names(timeline) == STAGES and timeline[0]["start_s"] == 0
     for stage, following in pairwise(timeline):
         assert stage["duration_s"] > 0
@@ -130,9 +139,10 @@ def test_a_wait_for_the_prefill_worker_counts_as_queue(cluster):
 
 
 def test_every_gateway_reports_what_all_routers_have_counted(cluster):
-    front, other = cluster.front, cluster.other
+    front = cluster.front
+    other = cluster.other
     before = Scrape.of(front)
-    replies = [complete(f, seed).json() for f, seed in ((front, 20), (other, 21), (other, 21))]
+    replies = [complete(front, 20).json(), complete(other, 21).json(), complete(other, 21).json()]
     assert complete(front, 22, max_tokens=10**6).status_code == 400
     with signalled(front.worker("decode"), signal.SIGSTOP), ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(
@@ -164,9 +174,8 @@ def test_every_gateway_reports_what_all_routers_have_counted(cluster):
         spent_s = sum(stage["duration_s"] for stage in stages if stage["name"] == name)
         assert rise(f"{name}_seconds_sum") == pytest.approx(spent_s, abs=1e-5)
     for worker in front.workers():
-        pages = {
-            s.labels["state"]: s.value for s in after.series("worker_pages", role=worker["role"])
-        }
+        samples = after.series("worker_pages", role=worker["role"])
+        pages = {sample.labels["state"]: sample.value for sample in samples}
         assert pages | {"total": 960} == worker["blocks"]
 
 
@@ -176,7 +185,8 @@ def test_the_manual_lists_exactly_the_metrics_that_exist(cluster):
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|([^|]+)\|", table)))
     suffixes = {"counter": "_total"}
     families = Scrape.of(cluster.front).families
-    assert {f"kvrelay_{n}" for n in listed} == {f.name + suffixes.get(f.type, "") for f in families}
+    existing = {family.name + suffixes.get(family.type, "") for family in families}
+    assert {f"kvrelay_{name}" for name in listed} == existing
 
 
 def test_spans_join_the_callers_trace_and_the_log_names_it(cluster):
@@ -195,7 +205,8 @@ def test_spans_join_the_callers_trace_and_the_log_names_it(cluster):
     assert line["request_id"] == attributes(request)["kvrelay.request_id"]
     assert (line["service"], line["outcome"], line["trace_id"]) == ("router", "completed", TRACE)
     assert (line["prompt_tokens"], line["completion_tokens"]) == (200, 9)
-    assert "Request" not in cluster.other.router.output  # which was not asked to log them all
+    # The other router was not asked to log every request.
+    assert "Request" not in cluster.other.router.output
 
 
 @pytest.mark.parametrize("value", [b"nonsense", b"caf\xe9", b"a\tb", b"0" * 20_000])
@@ -257,11 +268,12 @@ def test_status_and_probe_show_the_workers(cluster):
 
 
 def test_a_move_shows_in_the_timeline_the_metrics_and_the_log(cluster):
-    front, first = cluster.other, cluster.other.worker("decode")
+    front = cluster.other
+    first = cluster.other.worker("decode")
     asked = {"request_id": "mover", "request": {"return_timeline": True}}
-    pieces = front.stream([7, 8], max_tokens=14_000, **asked)
-    next(pieces)
-    reading = ThreadPoolExecutor(1).submit(list, pieces)
+    responses = front.stream([7, 8], max_tokens=14_000, **asked)
+    next(responses)
+    reading = ThreadPoolExecutor(1).submit(list, responses)
     cluster.workers[1].popen.kill()
     eventually(lambda: not front.ready("decode"))
     lost = run_kvrelay("status", "--url", front.url)
@@ -271,7 +283,7 @@ def test_a_move_shows_in_the_timeline_the_metrics_and_the_log(cluster):
     assert scrape.total("workers", role="decode", state="lost") == 1
     assert not scrape.series("worker_running", role="decode")
 
-    cluster.start("decode", *cluster.worker)
+    cluster.start("decode", *cluster.worker_args)
     delivered = scrape.total("generated_tokens_total")
     eventually(lambda: Scrape.of(front).total("generated_tokens_total") > delivered)
     assert front.client.abort("mover")

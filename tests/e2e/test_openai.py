@@ -1,3 +1,5 @@
+"""OpenAI's API through its SDK, with the real model."""
+
 import json
 import socket
 from urllib.parse import urlsplit
@@ -25,16 +27,18 @@ def test_a_chat_is_answered_alike_streamed_or_not(sdk):
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"
     assert whole.usage.completion_tokens == len(choice.logprobs.content)
-    assert all(e.top_logprobs[0].token == e.token for e in choice.logprobs.content)
+    assert all(entry.top_logprobs[0].token == entry.token for entry in choice.logprobs.content)
 
     *chunks, last = sdk.chat.completions.create(
         **request, stream=True, stream_options={"include_usage": True}
     )
-    choices = [chunk.choices[0] for chunk in chunks]
-    assert choices[0].delta.role == "assistant"
-    assert "".join(c.delta.content for c in choices) == choice.message.content
-    assert [entry for c in choices for entry in c.logprobs.content] == choice.logprobs.content
-    assert [c.finish_reason for c in choices] == [None] * (len(choices) - 1) + ["stop"]
+    streamed = [chunk.choices[0] for chunk in chunks]
+    assert streamed[0].delta.role == "assistant"
+    assert "".join(part.delta.content for part in streamed) == choice.message.content
+    assert [
+        entry for part in streamed for entry in part.logprobs.content
+    ] == choice.logprobs.content
+    assert [part.finish_reason for part in streamed] == [None] * (len(streamed) - 1) + ["stop"]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
@@ -61,7 +65,8 @@ def test_text_and_its_token_ids_complete_alike(sdk):
 def test_no_part_of_a_stop_string_leaks(sdk):
     request = {"prompt": "1, 2, 3,", "max_tokens": 30, **GREEDY}
     full = sdk.completions.create(**request).choices[0].text
-    stop = ["5, 7", "6, 7"]  # the first begins to match, and then does not
+    # The first stop string begins to match, and then does not.
+    stop = ["5, 7", "6, 7"]
     whole = sdk.completions.create(**request, stop=stop)
     assert whole.choices[0].text == full[: full.index("6, 7")]
     assert whole.choices[0].finish_reason == "stop"
@@ -105,7 +110,8 @@ def test_a_client_that_leaves_ends_its_request(served, stream):
     with socket.create_connection(("127.0.0.1", urlsplit(served.url).port)) as connection:
         connection.sendall((head + body).encode())
         eventually(lambda: served.worker("decode")["running"])
-    eventually(lambda: not served.worker("decode")["running"], timeout_s=20)  # not 8,000 steps
+    # The timeout is far too short for all 8,000 steps.
+    eventually(lambda: not served.worker("decode")["running"], timeout_s=20)
     served.settle()
 
 

@@ -11,7 +11,7 @@ from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from support.faults import Fragile, mid_stream, sampled, signalled
 from support.front import Reply, eventually
 
-ENDLESS = {"prompt": [5], "max_tokens": 1000}  # four seconds or more
+ENDLESS = {"prompt": [5], "max_tokens": 1000}  # It takes four seconds or more.
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +33,8 @@ def impatient(fragile):
 
 
 def test_a_full_queue_refuses_at_once_and_a_long_wait_ends(fragile, strict):
-    seated = fragile.front.stream(**ENDLESS)
-    next(seated)
+    running = fragile.front.stream(**ENDLESS)
+    next(running)
     with ThreadPoolExecutor() as pool:
         waiting = [pool.submit(strict.generate, [6]) for _ in range(2)]
         eventually(lambda: strict.counts()["queued"] == 2)
@@ -45,7 +45,7 @@ def test_a_full_queue_refuses_at_once_and_a_long_wait_ends(fragile, strict):
         for reply in waiting:
             with pytest.raises(grpc.RpcError, match=r"(?s)DEADLINE_EXCEEDED.*--queue-timeout"):
                 reply.result()
-    seated.close()
+    running.close()
     assert len(strict.generate([7]).ids) == 12
     fragile.recovered()
 

@@ -23,9 +23,11 @@ def browser():
 
 @pytest.fixture
 def page(browser, keyed):
-    """Unlocked. It must ask no other host for anything, and break none of its own policy."""
+    """The page, with its key entered. It must ask no other host, and keep to its own policy."""
     with browser.new_context() as context:
-        page, urls, errors = context.new_page(), [], []
+        page = context.new_page()
+        urls = []
+        errors = []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", errors.append)
         page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
@@ -65,7 +67,8 @@ def test_markup_from_the_model_is_text_and_the_reply_has_its_timeline(page, keye
     assert sum(widths) == pytest.approx(reply.locator(".bar").bounding_box()["width"], abs=1)
 
     keyed.settle()
-    for worker in keyed.workers():  # the pools have changed since the page was opened
+    # The pools have changed since the page was opened.
+    for worker in keyed.workers():
         assert worker["blocks"]["cached"] > 0
         expect(reply).to_contain_text(worker["id"])
         states = ("used", "cached", "quarantined", "free")
@@ -82,7 +85,8 @@ def test_a_refusal_a_stop_and_a_lost_gateway_are_shown(page, keyed):
     expect(reply.locator(".error")).to_contain_text("1024")
     with signalled(keyed.worker("decode"), signal.SIGSTOP):
         sent, reply = ask(page, "Wait")
-        assert len(sent["messages"]) == 1  # without the one that was refused
+        # The message that was refused is not sent again.
+        assert len(sent["messages"]) == 1
         page.get_by_role("button", name="Stop").click()
         expect(reply).to_have_text("Stopped.")
     page.context.set_offline(True)

@@ -62,7 +62,7 @@ def computed_prompt_tokens(worker):
 
 @pytest.mark.parametrize("name", ["llama4-maverick", "deepseek-v3", "qwen3-next", "4-bit"])
 def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
-    """Prefill splits each expert, and decode deals them out."""
+    """The prefill workers shard each expert, and the decode workers are expert parallel."""
     if name == "4-bit":
         plain = save_model(
             tmp_path / "plain", "glm4-moe", moe_intermediate_size=64, **GROUPED_SIZES
@@ -80,7 +80,7 @@ def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
 
 
 def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tiny):
-    folder = tiny("llama-dynamic")  # with one KV head
+    folder = tiny("llama-dynamic")  # It has one KV head.
     flags = ["--prefill-tensor-parallel-size=3", "--decode-tensor-parallel-size=2"]
     with Served(folder, *SMALL, *flags, "--disaggregate=always", launch=forked) as cluster:
         assert_agrees_with_one_rank(cluster, folder)
@@ -121,7 +121,10 @@ def test_data_parallel_copies_share_the_load(tiny):
     flags = ["--data-parallel-size=2", "--prefill-workers=0"]
     with Served(tiny("llama"), *SMALL, *flags, launch=forked) as cluster:
         cluster.generate_together([sampled(seed) for seed in range(6)])
-        assert [bool(w["prompt_tokens_computed"]) for w in cluster.workers()] == [True, True]
+        assert [bool(worker["prompt_tokens_computed"]) for worker in cluster.workers()] == [
+            True,
+            True,
+        ]
 
 
 def test_a_ray_cluster_serves_recovers_and_says_what_it_lacks(tiny):

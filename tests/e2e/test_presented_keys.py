@@ -40,7 +40,8 @@ def test_a_gateway_presents_its_clients_key_and_no_other(flags):
         Process(command, launch=forked) as gateway,
         httpx.Client(base_url=f"http://{gateway.address}", timeout=60) as http,
     ):
-        for key in ("second", "first", "second"):  # all on one connection
+        # All these requests share one connection.
+        for key in ("second", "first", "second"):
             for path, fields in [
                 ("/v1/completions", {}),
                 ("/v1/completions", {"stream": True}),

@@ -14,7 +14,8 @@ from support.processes import KVRELAY, Process, Served, run_kvrelay
 from support.reports import planned
 from support.tiny import load_oracle, random_ids
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ ENDLESS = {"prompt": [5, 6, 7], "max_tokens": None}  # It runs until the context
 
 
 class Changing(Services):
+    """A router and its gateway, to which a test adds workers and from which it removes them."""
+
     def __init__(self):
         super().__init__(launch=forked)
         self.front = self.start_front("--disaggregate=always")
@@ -39,7 +41,8 @@ class Changing(Services):
         eventually(lambda: self.shown(worker).get("state", "lost") == "lost")
 
     def shown(self, worker):
-        return next((w for w in self.front.workers() if w["pid"] == worker.popen.pid), {})
+        """Returns the worker's entry in /cluster, or an empty one."""
+        return {entry["pid"]: entry for entry in self.front.workers()}.get(worker.popen.pid, {})
 
     def complete(self, **body):
         body = {"messages": CHAT, "temperature": 0, "return_token_ids": True} | body
@@ -63,7 +66,7 @@ def is_ready(worker):
 
 def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(cluster, tiny):
     model = tiny("llama")
-    old = [cluster.add(role, model, "--served-model-name", "old", "m") for role in ["decode"] * 2]
+    old = [cluster.add("decode", model, "--served-model-name", "old", "m") for _ in range(2)]
     old.append(cluster.add("prefill", model))
     front = cluster.front
     expected = front.generate(**sampled(1))
@@ -152,7 +155,7 @@ def test_new_weights_are_refused_until_they_replace_the_old(cluster, tiny, other
     assert cluster.shown(prefill)["transfer"]["bytes_sent"] > 0
 
 
-def test_a_stream_moves_to_its_own_arithmetic_and_a_mixed_fleet_is_shown(cluster, tiny):
+def test_a_stream_moves_to_its_own_arithmetic_and_a_mixed_cluster_is_shown(cluster, tiny):
     front = cluster.front
     first = cluster.add("decode", tiny("llama"))
     if cluster.shown(first)["kernels"] == "cpu-portable":

@@ -34,9 +34,11 @@ def auto(services):
 
 
 def computed(front):
-    return sum(
-        (Counter({w["role"]: w["prompt_tokens_computed"]}) for w in front.workers()), Counter()
-    )
+    """Returns the prompt tokens that the workers of each role have computed."""
+    tokens = Counter()
+    for worker in front.workers():
+        tokens[worker["role"]] += worker["prompt_tokens_computed"]
+    return tokens
 
 
 def listed(services, worker):
@@ -44,10 +46,13 @@ def listed(services, worker):
 
 
 def await_directory(services, front):
+    """Waits until Redis lists as many blocks as each worker has cached."""
+
+    def is_up_to_date(worker):
+        return len(listed(services, worker)) == worker["blocks"]["cached"]
+
     front.settle()
-    eventually(
-        lambda: all(len(listed(services, w)) == w["blocks"]["cached"] for w in front.workers())
-    )
+    eventually(lambda: all(map(is_up_to_date, front.workers())))
 
 
 def test_a_fresh_router_finds_a_prompts_holders_from_redis_alone(services, front):
@@ -58,10 +63,13 @@ def test_a_fresh_router_finds_a_prompts_holders_from_redis_alone(services, front
     assert all(worker["blocks"]["cached"] == 12 for worker in before)
 
     fresh = services.start_front("--disaggregate", "always")
-    for i in (0, 2, 3, 1):  # an order that taking turns would get wrong
+    # Round-robin placement would get this order wrong.
+    for i in (0, 2, 3, 1):
         reply = fresh.generate(prompts[i])
         assert (reply, reply.cached_tokens) == (expected[i], 80)
-    assert [w["transfer"] for w in fresh.workers()] == [w["transfer"] for w in before]
+    assert [worker["transfer"] for worker in fresh.workers()] == [
+        worker["transfer"] for worker in before
+    ]
 
 
 def test_evictions_remove_redis_entries(services, front):
@@ -76,7 +84,8 @@ def test_evictions_remove_redis_entries(services, front):
 
 
 def test_auto_lets_decode_finish_a_prompt_that_it_mostly_holds(auto):
-    prompt, before = random_ids(100, 30), computed(auto)
+    prompt = random_ids(100, 30)
+    before = computed(auto)
     assert auto.generate(prompt) == auto.generate(prompt)
     assert computed(auto) - before == {"prefill": 100, "decode": 4}
 
@@ -91,15 +100,19 @@ def test_a_chats_next_turn_recomputes_nothing_of_the_answer(front, auto):
 
 
 def test_decode_hands_off_what_the_router_wrongly_takes_it_to_hold(services, front):
-    blind = services.start_front(*(f"--worker={w.address}" for w in services.workers), redis=False)
+    blind = services.start_front(
+        *(f"--worker={worker.address}" for worker in services.workers), redis=False
+    )
     prompt = random_ids(100, 33)
     expected = blind.generate(prompt)
-    seeds, untouched = itertools.count(60), front.workers("decode")
+    seeds = itertools.count(60)
+    untouched = front.workers("decode")
     while any(
-        w["transfer"] == old["transfer"]
-        for w, old in zip(front.workers("decode"), untouched, strict=True)
+        worker["transfer"] == old["transfer"]
+        for worker, old in zip(front.workers("decode"), untouched, strict=True)
     ):
-        front.generate(random_ids(500, next(seeds)))  # another router's requests fill each pool
+        # Another router's requests fill each pool.
+        front.generate(random_ids(500, next(seeds)))
     before = computed(blind)
     assert blind.generate(prompt) == expected
     assert list(computed(blind) - before) == ["prefill"]
@@ -127,7 +140,9 @@ def test_serving_goes_on_without_redis_and_the_directory_comes_back(services, fr
 
 def test_a_worker_of_another_dtype_is_named_and_never_used(services, front, tiny):
     (odd,) = services.start_workers(["prefill", tiny("llama"), *POOL, "--dtype", "float32"])
-    (seen,) = eventually(lambda: [w for w in front.workers() if w["pid"] == odd.popen.pid])
+    (seen,) = eventually(
+        lambda: [worker for worker in front.workers() if worker["pid"] == odd.popen.pid]
+    )
     assert "dtype (float32 against bfloat16)" in seen["problem"]
     assert seen["problem"] in front.router.output
     for seed in range(50, 54):

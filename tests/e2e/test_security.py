@@ -19,12 +19,14 @@ from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Process, Served, free_port
 
-KEY, OTHER_KEY, PASSWORD = "sk-first-key", "sk-second-key", "redis-password"
+KEY = "sk-first-key"
+OTHER_KEY = "sk-second-key"
+PASSWORD = "redis-password"
 
 
 @pytest.fixture(scope="module")
 def locked(scripted_folder, pem):
-    """With keys, TLS, two gateways, and a Redis that has a password and TLS."""
+    """A cluster with keys, TLS, two gateways, and a Redis that has a password and TLS."""
     port = free_port()
     settings = ["--bind", "127.0.0.1", "--port", 0, "--tls-port", port, "--requirepass", PASSWORD]
     settings += ["--tls-cert-file", pem.cert, "--tls-key-file", pem.key, "--tls-auth-clients", "no"]
@@ -33,7 +35,7 @@ def locked(scripted_folder, pem):
     options += ["--kv-cache-tokens", 1024, "--api-key", KEY, OTHER_KEY]
     with Process([find_redis_server(), *settings, "--save", ""]) as redis:
         redis.expect("Ready to accept")
-        with Served(scripted_folder, *options) as cluster:
+        with Served(scripted_folder, *options, launch=forked) as cluster:
             cluster.http.close()
             cluster.http = httpx.Client(base_url=cluster.url, verify=pem.context, timeout=120)
             cluster.children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
@@ -50,21 +52,23 @@ def test_every_route_but_the_probes_needs_a_key(locked):
     routes |= {("get", path) for path in ("/openapi.json", "/metrics", "/health/../cluster")}
     for headers in ({}, bearer("wrong"), bearer(KEY[:-1]), {"authorization": KEY}):
         answered = {
-            p for m, p in routes if locked.http.request(m, p, headers=headers).status_code != 401
+            path
+            for method, path in routes
+            if locked.http.request(method, path, headers=headers).status_code != 401
         }
         assert answered == {"/health", "/ready", "/ping"}
     assert locked.http.get("/ready").status_code == 200
 
 
 def test_the_sdk_works_over_tls_with_either_key(locked, pem):
-    def models(key):
+    def complete(key):
         client = openai.DefaultHttpxClient(verify=pem.context)
         with openai.OpenAI(base_url=f"{locked.url}/v1", api_key=key, http_client=client) as sdk:
             return sdk.completions.create(model="", prompt="<think>", max_tokens=1).choices[0].text
 
-    assert models(KEY) == models(OTHER_KEY) == "I need"
+    assert complete(KEY) == complete(OTHER_KEY) == "I need"
     with pytest.raises(openai.AuthenticationError) as failure:
-        models("wrong")
+        complete("wrong")
     assert failure.value.code == "invalid_api_key"
     assert locked.http.get("/cluster", headers=bearer(KEY)).json()["redis"] == "connected"
 
@@ -103,7 +107,8 @@ def token_of(cluster):
 def test_a_worker_answers_only_to_the_cluster_token(locked):
     address = re.search(r"Ready at (\S+)", logs_of(locked)["decode-0"])[1]
     with grpc.insecure_channel(address) as channel:
-        worker, handoff = worker_pb2_grpc.WorkerStub(channel), worker_pb2_grpc.HandoffStub(channel)
+        worker = worker_pb2_grpc.WorkerStub(channel)
+        handoff = worker_pb2_grpc.HandoffStub(channel)
         proof = list(bearer(token_of(locked)).items())
         assert worker.Describe(worker_pb2.Empty(), metadata=proof).role == "decode"
         for metadata in ([], list(bearer(KEY).items())):
@@ -133,7 +138,8 @@ def test_both_gateways_take_connections(locked, pem):
             stream = client.get(f"{locked.url}/ready").extensions["network_stream"]
             ports.add(stream.get_extra_info("client_addr")[1])
         for gateway in gateways:
-            assert ports & {c.raddr.port for c in gateway.net_connections("tcp") if c.raddr}
+            peers = [connection.raddr for connection in gateway.net_connections("tcp")]
+            assert ports & {peer.port for peer in peers if peer}
 
 
 def test_separate_services_use_secrets_from_the_environment_and_mutual_tls(scripted_folder, pem):
@@ -145,10 +151,12 @@ def test_separate_services_use_secrets_from_the_environment_and_mutual_tls(scrip
             return stack.enter_context(Process([*KVRELAY, *args], env, launch=forked))
 
         decode = start("decode", scripted_folder, "--colocated", "--kv-cache-tokens", 1024)
-        router = ["router", "--grpc-port", 0, "--worker", decode.address]
-        stranger, router = start(*router, env={}), start(*router, *mutual)
+        router_args = ["router", "--grpc-port", 0, "--worker", decode.address]
+        stranger = start(*router_args, env={})
+        router = start(*router_args, *mutual)
         behind = ["--router", router.address, "--router-ca-certs", pem.ca]
-        url = f"https://{start('gateway', '--port', 0, *behind, *mutual).address}/v1/models"
+        gateway = start("gateway", "--port", 0, *behind, *mutual)
+        url = f"https://{gateway.address}/v1/models"
         eventually(lambda: "--cluster-token" in stranger.output)
 
         with pytest.raises(httpx.TransportError):

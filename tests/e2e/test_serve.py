@@ -16,6 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.forks import forked
 from support.front import Reply, eventually
 from support.ports import listening_ports
 from support.processes import (
@@ -38,6 +39,7 @@ def children(process):
 
 
 def refusal(*args, status=1):
+    """Runs a command that must be refused in a few lines, and returns them."""
     result = run_kvrelay(*args)
     assert result.returncode == status
     assert len(result.stderr.splitlines()) <= 6
@@ -55,9 +57,11 @@ def test_workers_have_their_own_cores_and_every_socket_is_on_loopback(served):
     prefill, decode = map(os.sched_getaffinity, pids)
     assert prefill | decode == os.sched_getaffinity(0)
     assert not prefill & decode or len(prefill | decode) == 1
-    others = [c for c in psutil.Process(served.process.popen.pid).children() if c.pid not in pids]
+    supervisor = psutil.Process(served.process.popen.pid)
+    others = [child for child in supervisor.children() if child.pid not in pids]
     assert [os.sched_getaffinity(child.pid) for child in others] == [prefill] * 3
-    hosts = {c.laddr.ip for child in children(served.process) for c in child.net_connections()}
+    sockets = [found for child in children(served.process) for found in child.net_connections()]
+    hosts = {found.laddr.ip for found in sockets}
     assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
@@ -69,7 +73,7 @@ def test_a_worker_listens_on_nothing_but_its_grpc_port(served):
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(tiny, signum, tmp_path):
-    with Served(tiny("llama"), *SMALL, env={"TMPDIR": str(tmp_path)}) as cluster:
+    with Served(tiny("llama"), *SMALL, env={"TMPDIR": str(tmp_path)}, launch=forked) as cluster:
         family = children(cluster.process)
         assert len(family) == 5
         cluster.process.popen.send_signal(signum)
@@ -88,7 +92,7 @@ def test_ctrl_c_while_loading_leaves_nothing(tiny):
 
 
 def test_every_child_is_restarted_and_sigterm_lets_a_stream_finish(tiny, tmp_path):
-    with Served(tiny("llama"), *SMALL, env={"TMPDIR": str(tmp_path)}) as cluster:
+    with Served(tiny("llama"), *SMALL, env={"TMPDIR": str(tmp_path)}, launch=forked) as cluster:
         expected = cluster.generate([5], max_tokens=500)
         stream = cluster.stream([5], max_tokens=500)
         first = next(stream)
@@ -109,7 +113,7 @@ def test_every_child_is_restarted_and_sigterm_lets_a_stream_finish(tiny, tmp_pat
         body = {"prompt": [5], "max_tokens": 500, "temperature": 0, "ignore_eos": True}
         with cluster.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
             cluster.process.popen.terminate()
-            *events, last = (line[6:] for line in reply.iter_lines() if line)
+            *events, last = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
         assert "".join(json.loads(event)["choices"][0]["text"] for event in events) == expected.text
         assert (last, cluster.process.popen.wait(20)) == ("[DONE]", 0)
 
@@ -132,7 +136,8 @@ def test_damaged_weights_fail_the_request_and_not_the_server(llama_copy):
     with Cluster(llama_copy, *SMALL) as cluster:
         expected = cluster.generate([5] * 21, logit_bias={7: -100})
         with pytest.raises(grpc.RpcError, match="NaN"):
-            cluster.generate([7] * 500)  # leaves NaN in every page
+            # This prompt leaves NaN in every page.
+            cluster.generate([7] * 500)
         assert cluster.generate([5] * 21, logit_bias={7: -100}) == expected
         cluster.settle()
 

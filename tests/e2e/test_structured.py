@@ -83,7 +83,7 @@ def test_the_sdk_parses_a_real_models_reply(served):
         ({"response_format": {"type": "json_object"}, "max_tokens": 2000}, r"(?s)\{.*\}"),
     ],
 )
-def test_each_kind_holds_from_the_first_token_which_prefill_draws(scripted, fields, pattern):
+def test_each_kind_holds_from_the_first_token_which_prefill_samples(scripted, fields, pattern):
     before = scripted.worker("decode")["transfer"]["bytes_received"]
     reply = scripted.sdk.completions.create(model="m", prompt="Go", n=6, seed=0, extra_body=fields)
     for choice in reply.choices:
@@ -103,10 +103,10 @@ def test_the_grammar_starts_where_the_prompts_reasoning_ends(scripted, variables
 
 def long_replies(front, on_token=lambda count: None):
     texts = [""] * 8
-    pieces = front.client.generate("Go", n=8, seed=1, structured_output={"regex": LONG})
-    for piece in pieces:
-        texts[piece.index] += piece.text
-        on_token(piece.usage.completion_tokens)
+    responses = front.client.generate("Go", n=8, seed=1, structured_output={"regex": LONG})
+    for response in responses:
+        texts[response.index] += response.text
+        on_token(response.usage.completion_tokens)
     assert all(re.fullmatch(LONG, text) for text in texts)
     return texts
 
@@ -132,9 +132,8 @@ def test_a_grammar_survives_preemption_and_migration(scripted, scripted_folder):
 def test_allowed_ids_and_bad_words_rule_out_tokens(scripted):
     def text(**fields):
         request = {"prompt": "Go", "max_tokens": 200, "seed": 0, "allowed_token_ids": [64, 65]}
-        return scripted.http.post("/v1/completions", json=request | fields).json()["choices"][0][
-            "text"
-        ]
+        reply = scripted.http.post("/v1/completions", json=request | fields).json()
+        return reply["choices"][0]["text"]
 
     assert set(text()) == {"a", "b"}
     assert "aab" in text()
@@ -161,13 +160,15 @@ def test_others_are_served_while_a_huge_schema_compiles(scripted):
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     request = {"prompt": "Go", "max_tokens": 1, "guided_json": schema}
     with ThreadPoolExecutor(1) as pool:
-        huge, meanwhile = pool.submit(scripted.http.post, "/v1/completions", json=request), 0
+        huge = pool.submit(scripted.http.post, "/v1/completions", json=request)
+        served_meanwhile = False
         while not huge.done():
             open_before = scripted.counts()["open"]
             scripted.generate("Hi", max_tokens=4)
-            meanwhile += open_before and scripted.counts()["queued"]
+            if open_before and scripted.counts()["queued"]:
+                served_meanwhile = True
     assert huge.result().json()["choices"][0]["text"] == "{"
-    assert meanwhile
+    assert served_meanwhile
 
 
 @pytest.mark.parametrize(

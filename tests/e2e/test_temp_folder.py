@@ -14,6 +14,7 @@ import psutil
 import pytest
 import trustme
 
+from support.forks import forked
 from support.front import Reply, eventually
 from support.namespaces import after_mounting
 from support.processes import ANY_PORTS, KVRELAY, Served, is_gone
@@ -31,7 +32,7 @@ def kill_and_await_return(cluster, *services):
             return len(cluster.ready(None)) == 2 and cluster.cluster()["redis"] == "connected"
 
     children = psutil.Process(cluster.process.popen.pid).children()
-    victims = [c for c in children if {c.name(), *c.cmdline()} & set(services)]
+    victims = [child for child in children if {child.name(), *child.cmdline()} & set(services)]
     assert len(victims) == len(services)
     for victim in victims:
         victim.kill()
@@ -42,15 +43,18 @@ def kill_and_await_return(cluster, *services):
 def test_every_child_comes_back_after_the_folder_is_removed_or_taken(tiny, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
-    authority.configure_trust(trust := ssl.create_default_context())
-    (temp := tmp_path / "temp").mkdir()
+    trust = ssl.create_default_context()
+    authority.configure_trust(trust)
+    temp = tmp_path / "temp"
+    temp.mkdir()
     flags = [SMALL, f"--ssl-certfile={tmp_path / 'pem'}"]
-    with Served(tiny("llama"), *flags, env={"TMPDIR": str(temp)}) as cluster:
+    with Served(tiny("llama"), *flags, env={"TMPDIR": str(temp)}, launch=forked) as cluster:
         cluster.http.close()
         cluster.http = httpx.Client(base_url=cluster.url, verify=trust, timeout=120)
         folder = log_folder(cluster)
         shutil.rmtree(folder)
-        kill_and_await_return(cluster, "decode", "gateway")  # they need the others' old sockets
+        # These two need the sockets that the others had in the folder.
+        kill_and_await_return(cluster, "decode", "gateway")
         assert folder.stat().st_mode & 0o777 == 0o700
         eventually(lambda: "Ready at" in (folder / "decode-0.log").read_text())
 

@@ -22,7 +22,7 @@ class Unit(pydantic.BaseModel):
 
 
 class Convert(pydantic.BaseModel):
-    to: Unit  # so that the schema has $defs
+    to: Unit  # A nested model gives the schema $defs.
 
 
 TOOLS = [openai.pydantic_function_tool(Weather, name="weather")]
@@ -67,7 +67,9 @@ def test_the_async_stream_helper_assembles_each_choices_call(scripted):
             return [event async for event in stream], await stream.get_final_completion()
 
     events, final = asyncio.run(run())
-    done = [e.arguments for e in events if e.type == "tool_calls.function.arguments.done"]
+    done = [
+        event.arguments for event in events if event.type == "tool_calls.function.arguments.done"
+    ]
     assert done == [ARGUMENTS] * 2
     for choice in final.choices:
         assert (choice.message.reasoning, choice.message.content) == (THOUGHT, REMARK)
@@ -99,7 +101,10 @@ def test_required_calls_fit_their_schemas(scripted, several):
         jsonschema.validate(json.loads(call.arguments), schemas[call.name])
     assert {call.name for call in calls} == set(schemas)
     assert (len(calls) > 12) == several
-    endings = {(c.message.reasoning, c.message.content, c.finish_reason) for c in reply.choices}
+    endings = {
+        (choice.message.reasoning, choice.message.content, choice.finish_reason)
+        for choice in reply.choices
+    }
     assert endings == {(THOUGHT, None, "tool_calls")}
 
 
@@ -148,10 +153,10 @@ def test_a_final_message_can_be_continued(scripted):
 
 def test_grpc_has_tools_and_reasoning_too(scripted):
     chat = {"tools": [{"name": "weather", "parameters_json": "{}"}]}
-    pieces = list(scripted.client.generate(ASK["messages"], chat=chat))
-    assert "".join(piece.reasoning for piece in pieces) == THOUGHT
-    assert [call.arguments for piece in pieces for call in piece.tool_calls] == [ARGUMENTS]
-    assert pieces[-1].finish_reason == inference_pb2.FINISH_REASON_TOOL_CALLS
+    responses = list(scripted.client.generate(ASK["messages"], chat=chat))
+    assert "".join(response.reasoning for response in responses) == THOUGHT
+    assert [call.arguments for response in responses for call in response.tool_calls] == [ARGUMENTS]
+    assert responses[-1].finish_reason == inference_pb2.FINISH_REASON_TOOL_CALLS
     info = scripted.client.model_info()
     assert (info.tool_call_parser, info.reasoning_parser) == ("hermes", "deepseek_r1")
 

@@ -25,19 +25,19 @@ def test_a_reply_equals_the_native_one_streamed_or_not(scripted, engine):
     (whole,) = engine.Generate(pb.GenerateRequest(**request))
     *chunks, last = engine.Generate(pb.GenerateRequest(**request, stream=True))
     assert last == whole
-    assert [token for c in chunks for token in c.chunk.token_ids] == expected
+    assert [token for part in chunks for token in part.chunk.token_ids] == expected
     done = whole.complete
     assert (done.output_ids, done.output_logprobs.token_ids) == (expected, expected)
     assert (done.finish_reason, done.prompt_tokens, done.completion_tokens) == ("length", 3, 9)
-    assert [x.HasField("value") for x in done.input_logprobs.token_logprobs] == [False, True, True]
+    prompt_logprobs = done.input_logprobs.token_logprobs
+    assert [entry.HasField("value") for entry in prompt_logprobs] == [False, True, True]
 
 
 def test_constraints_stops_and_n(engine):
     params = {"choice": {"choices": ["abc"]}, "stop": ["b"], "n": 2}
-    replies = [
-        r.complete for r in engine.Generate(pb.GenerateRequest(text="x", sampling_params=params))
-    ]
-    found = sorted((r.index, list(r.output_ids), r.matched_stop_str) for r in replies)
+    responses = engine.Generate(pb.GenerateRequest(text="x", sampling_params=params))
+    replies = [response.complete for response in responses]
+    found = sorted((done.index, list(done.output_ids), done.matched_stop_str) for done in replies)
     assert found == [(0, [64, 65], "b"), (1, [64, 65], "b")]
 
 
@@ -54,11 +54,9 @@ def test_abort(engine):
 def test_a_gateway_can_learn_the_model(engine, scripted_folder):
     assert engine.HealthCheck(pb.HealthCheckRequest()).healthy
     info = engine.GetModelInfo(pb.GetModelInfoRequest())
-    assert (info.served_model_name, info.max_context_length, info.model_type) == (
-        "m",
-        4096,
-        "llama",
-    )
+    assert info.served_model_name == "m"
+    assert info.max_context_length == 4096
+    assert info.model_type == "llama"
     chunks = list(engine.GetTokenizer(common_pb2.GetTokenizerRequest()))
     data = b"".join(chunk.data for chunk in chunks)
     assert chunks[-1].sha256 == hashlib.sha256(data).hexdigest()

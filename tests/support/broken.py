@@ -1,4 +1,4 @@
-"""Environments that are broken for real, and a driver that pretends to have cards."""
+"""Environments that are broken for real, and a driver that pretends to have GPUs."""
 
 import ctypes
 import itertools
@@ -32,7 +32,7 @@ def package(root, name, source):
 
 
 def cuda_torch(root):
-    """Says that it was built for CUDA 12.8, and can do nothing."""
+    """Writes a torch that says that it was built for CUDA 12.8, and can do nothing."""
     source = (
         "from types import SimpleNamespace\nfrom torch import version\n"
         "__version__, cuda = version.__version__, SimpleNamespace(is_available=lambda: False)\n"
@@ -42,15 +42,16 @@ def cuda_torch(root):
 
 
 def two_gpus(root):
-    """The variables under which a process finds a driver with two cards of 80 GB."""
+    """Returns the variables under which a process finds a driver with two GPUs of 80 GB."""
     compile_library(root / "libcuda.so.1", _DRIVER)
     cuda_torch(root)
     return {"LD_LIBRARY_PATH": str(root), "PYTHONPATH": str(root)}
 
 
 def needing_cudart(root, *names):
-    """Packages whose native module is linked to a CUDA runtime that is not there: that of
-    CUDA 13, unless this machine has it. Returns the version.
+    """Writes packages that link to a missing CUDA runtime, and returns its major version.
+
+    That is 13, unless this machine has CUDA 13.
     """
     for major in itertools.count(13):
         try:
@@ -68,6 +69,6 @@ def needing_cudart(root, *names):
 
 
 def aborting(root, name):
-    """A package whose native module throws std::bad_alloc as it is loaded."""
+    """Writes a package whose native module throws std::bad_alloc as it is loaded."""
     source = "#include <new>\nstatic int never = (throw std::bad_alloc(), 0);"
     compile_library(package(root, name, "from . import _native\n") / "_native.so", source)

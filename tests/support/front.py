@@ -58,7 +58,8 @@ class Front:
     """A cluster as its clients see it."""
 
     def __init__(self, grpc_address, url, key=""):
-        self.grpc_address, self.url = grpc_address, url
+        self.grpc_address = grpc_address
+        self.url = url
         self.client = Client(grpc_address, api_key=key)
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=url, timeout=120, headers=headers)

@@ -11,10 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def mock_hub(commits, refs, monkeypatch, home):
-    """`commits` are folders by hash, and `refs` are hashes by name, which a test may move.
+    """Runs the hub, and gives the list of the files that it is asked for.
 
-    Gives the files that were asked for. Only new processes use it: the hub's library reads its
-    address once, as it is imported.
+    `commits` are folders by hash, and `refs` are hashes by name, which a test may move. Only new
+    processes use this hub, because the hub's library reads its address once, as it is imported.
     """
     asked = []
 
@@ -29,15 +29,19 @@ def mock_hub(commits, refs, monkeypatch, home):
         headers = {"X-Repo-Commit": commit}
         files = sorted(commits[commit].iterdir())
         if "/tree/" in path:
-            entries = [{"path": f.name, "size": f.stat().st_size, "oid": f.name} for f in files]
-            return 200, headers, json.dumps([e | {"type": "file"} for e in entries]).encode()
+            entries = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": file.name}
+                for file in files
+            ]
+            return 200, headers, json.dumps(entries).encode()
         if path.startswith("/api/"):
             siblings = [{"rfilename": file.name} for file in files]
             info = {"id": "team/any", "sha": commit, "siblings": siblings}
             return 200, headers, json.dumps(info).encode()
         if "gated" in path:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        asked.append(name := path.rpartition("/")[2])
+        name = path.rpartition("/")[2]
+        asked.append(name)
         body = (commits[commit] / name).read_bytes()
         return 200, headers | {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
 

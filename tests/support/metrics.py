@@ -4,6 +4,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Scrape:
+    """The samples of one reading of /metrics. Names are given without `kvrelay_`."""
+
     def __init__(self, text):
         self.families = list(text_string_to_metric_families(text))
         self.samples = [sample for family in self.families for sample in family.samples]
@@ -13,7 +15,7 @@ class Scrape:
         return cls(front.http.get("/metrics").raise_for_status().text)
 
     def series(self, name, **labels):
-        named = [s for s in self.samples if s.name == f"kvrelay_{name}"]
+        named = [sample for sample in self.samples if sample.name == f"kvrelay_{name}"]
         return [sample for sample in named if labels.items() <= sample.labels.items()]
 
     def total(self, name, **labels):

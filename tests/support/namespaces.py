@@ -9,15 +9,16 @@ from pathlib import Path
 from support.processes import Process
 from support.tools import lacking, tool
 
-NEAR, FAR = "10.77.0.1", "10.77.0.2"
-DEVICE = "link0"  # at both ends
+NEAR = "10.77.0.1"
+FAR = "10.77.0.2"
+DEVICE = "link0"  # The link has this name at both ends.
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
-_MOUNT = "mount -t sysfs sysfs /sys"  # where UCX looks for network devices
+_MOUNT = "mount -t sysfs sysfs /sys"  # UCX looks for network devices there.
 _INSIDE = "KVRELAY_TEST_ISOLATED"
 
 
 def in_namespaces(*options):
-    """What goes before a command that is to have these namespaces of its own."""
+    """Returns the prefix of a command that is to have these namespaces of its own."""
     command = [tool("unshare"), "--user", "--map-root-user", *options]
     if subprocess.run([*command, "true"]).returncode:
         lacking("no namespaces can be made here")
@@ -25,7 +26,7 @@ def in_namespaces(*options):
 
 
 def after_mounting(script):
-    """What goes before a command that is to follow this script, with mounts of its own."""
+    """Returns the prefix of a command that is to follow this script, with mounts of its own."""
     return [*in_namespaces("--mount"), "sh", "-c", f'{script} && exec "$@"', "sh"]
 
 
@@ -48,16 +49,8 @@ class FarSide(Process):
 
     def __init__(self):
         assert os.environ.get(_INSIDE), "call isolate() first"
-        super().__init__(
-            [
-                "unshare",
-                "--net",
-                "--mount",
-                "sh",
-                "-c",
-                f"{_MOUNT} && echo up && exec sleep infinity",
-            ]
-        )
+        script = f"{_MOUNT} && echo up && exec sleep infinity"
+        super().__init__(["unshare", "--net", "--mount", "sh", "-c", script])
         pid = str(self.popen.pid)
         self.expect("^up")
         self.enter = ["nsenter", "--target", pid, "--net", "--mount", f"--wd={Path.cwd()}"]
@@ -68,11 +61,11 @@ class FarSide(Process):
             _ip(side, "link set lo up")
 
     def __exit__(self, *_):
-        self.popen.kill()  # as a shell's background job, it would ignore SIGINT
+        self.popen.kill()  # As a shell's background job, it would ignore SIGINT.
         super().__exit__()
 
     def cut(self):
-        """Packets go to a hardware address that nobody has, so neither side is told."""
+        """Sends packets to a hardware address that nobody has, so that neither side is told."""
         for side, peer in (([], FAR), (self.enter, NEAR)):
             _ip(side, f"neighbour replace {peer} lladdr 02:00:00:00:00:01 dev {DEVICE}")
 

@@ -4,7 +4,7 @@ import psutil
 
 
 def listening_ports(pid):
-    """The TCP and UDP ports of this process and its descendants."""
+    """Returns the TCP and UDP ports of this process and its descendants."""
     process = psutil.Process(pid)
     return sorted(
         found.laddr.port

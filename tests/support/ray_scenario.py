@@ -1,4 +1,4 @@
-"""Two Ray nodes with logical GPUs. To be run in network and pid namespaces of its own."""
+"""Two Ray nodes with logical GPUs. Run it in network and pid namespaces of its own."""
 
 import fcntl
 import os
@@ -15,32 +15,41 @@ from support.front import Reply, eventually
 from support.processes import ANY_PORTS, Served, run_kvrelay
 from support.shapes import save_shape
 
-_SET_FLAGS, _UP = 0x8914, 1
-CASE_E = [
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+SIXTEEN_GPUS = [
     *("--distributed-executor-backend", "ray", "--tensor-parallel-size", 8),
     *("--data-parallel-size", 2, "--enable-expert-parallel", "--max-model-len", 512),
     "--enforce-eager",
 ]
 
 
-def main(model, scratch):
+def bring_up_loopback():
     with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def start_nodes(scratch):
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": scratch}
     nodes = Cluster()
     for gpus in (2, 1):
         small = {"num_cpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
         nodes.add_node(num_gpus=gpus, node_ip_address="127.0.0.1", **small)
     os.environ["RAY_ADDRESS"] = nodes.address
+    return nodes
 
+
+def check_that_missing_gpus_are_named(scratch):
     refused = run_kvrelay(
-        "serve", save_shape(Path(scratch), "deepseek-v2-lite"), *CASE_E, *ANY_PORTS
+        "serve", save_shape(Path(scratch), "deepseek-v2-lite"), *SIXTEEN_GPUS, *ANY_PORTS
     )
     assert refused.returncode == 1, refused
     for words in ("needs 16 GPUs (32 with", "has 3 free", "2 of 2 free", "1 of 1 free"):
         assert words in refused.stderr, refused.stderr
     assert len(refused.stderr.splitlines()) <= 15, refused.stderr
 
+
+def check_that_a_stream_outlives_its_worker(model):
     flags = ["--distributed-executor-backend=ray", "--decode-tensor-parallel-size=2"]
     with Served(model, *flags, "--kv-cache-tokens=1024", "--disaggregate=always") as cluster:
         request = {"prompt": list(range(50)), "max_tokens": 80}
@@ -53,6 +62,13 @@ def main(model, scratch):
         assert Reply.of([first, *stream]).ids == expected.ids
         assert cluster.counts()["migrations"] == 1
         eventually(lambda: "was killed by SIGKILL" in cluster.process.output)
+
+
+def main(model, scratch):
+    bring_up_loopback()
+    nodes = start_nodes(scratch)
+    check_that_missing_gpus_are_named(scratch)
+    check_that_a_stream_outlives_its_worker(model)
     nodes.shutdown()
 
 

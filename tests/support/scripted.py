@@ -12,7 +12,9 @@ from safetensors.numpy import save_file
 
 from support.tiny import byte_tokenizer
 
-THOUGHT, REMARK, ARGUMENTS = "I need the weather.", "One moment.", '{"city": "Zürich"}'
+THOUGHT = "I need the weather."
+REMARK = "One moment."
+ARGUMENTS = '{"city": "Zürich"}'
 SCRIPT = [
     "<|assistant|>",
     *("<think>", "I need", " the weather.", "</think>", "\n\n", REMARK),
@@ -26,31 +28,56 @@ TEMPLATE = (
     "<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ prefix }}"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
-_SIZE = 288
+_SIZE = 288  # of the vocabulary and of the hidden state
+_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": _SIZE,
+    "hidden_size": _SIZE,
+    "head_dim": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 4096,
+}
 
 
 def save_scripted_model(folder):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<|assistant|>", "<tool_call>", "</tool_call>"])
-    tokenizer.add_tokens([piece for piece in SCRIPT if tokenizer.token_to_id(piece) is None])
+    tokenizer.add_tokens([token for token in SCRIPT if tokenizer.token_to_id(token) is None])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    config = {"model_type": "llama", "vocab_size": _SIZE, "hidden_size": _SIZE, "head_dim": 16}
-    config |= {"intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    weights = _weights(_scripted_logits(tokenizer))
+    in_float32 = {name: weight.astype(np.float32) for name, weight in weights.items()}
+    save_file(in_float32, folder / "model.safetensors")
+    return folder
 
-    logits = np.random.default_rng(0).normal(size=(_SIZE, _SIZE))  # [next, last]
-    for closer in ('"', "}", "]", ",", "<|end|>"):  # so that random JSON ends
-        logits[tokenizer.token_to_id(closer)] += 3
+
+def _scripted_logits(tokenizer):
+    logits = np.random.default_rng(0).normal(size=(_SIZE, _SIZE))  # [next token, last token]
+    for closer in ('"', "}", "]", ",", "<|end|>"):
+        logits[tokenizer.token_to_id(closer)] += 3  # Random JSON then comes to an end.
     for last, following in pairwise(map(tokenizer.token_to_id, SCRIPT)):
         logits[following, last] = 40
+    return logits
+
+
+def _weights(logits):
+    """Returns a one-hot embedding, a layer of zeros, and a head that looks `logits` up."""
     weights = {"model.embed_tokens.weight": np.eye(_SIZE), "lm_head.weight": logits / _SIZE**0.5}
-    shapes = {f"self_attn.{x}_proj": (32, _SIZE) for x in "qkv"} | {"self_attn.o_proj": (_SIZE, 32)}
-    shapes |= {f"mlp.{x}_proj": (16, _SIZE) for x in ("gate", "up")}
-    for name, shape in (shapes | {"mlp.down_proj": (_SIZE, 16)}).items():
+    shapes = {
+        "self_attn.q_proj": (32, _SIZE),
+        "self_attn.k_proj": (32, _SIZE),
+        "self_attn.v_proj": (32, _SIZE),
+        "self_attn.o_proj": (_SIZE, 32),
+        "mlp.gate_proj": (16, _SIZE),
+        "mlp.up_proj": (16, _SIZE),
+        "mlp.down_proj": (_SIZE, 16),
+    }
+    for name, shape in shapes.items():
         weights[f"model.layers.0.{name}.weight"] = np.zeros(shape)
     for name in ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"):
         weights[f"model.{name}.weight"] = np.ones(_SIZE)
-    save_file({k: v.astype(np.float32) for k, v in weights.items()}, folder / "model.safetensors")
-    return folder
+    return weights

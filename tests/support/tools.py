@@ -16,9 +16,12 @@ def lacking(reason):
 
 
 def tool(*names):
+    """Returns the path of the first of these programs that is installed."""
     path = f"{ROOT / '.venv/tools/bin'}:{os.environ['PATH']}:/usr/sbin"
-    found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
-    return found or lacking(f"there is no {names[0]}: run `make test-tools`")
+    for name in names:
+        if found := shutil.which(name, path=path):
+            return found
+    return lacking(f"there is no {names[0]}: run `make test-tools`")
 
 
 def output_of(*command, **options):

@@ -25,7 +25,8 @@ AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
     ],
 )
 def test_an_azure_trace_reads_the_same_however_it_was_saved(tmp_path, content):
-    (path := tmp_path / "trace").write_bytes(content)
+    path = tmp_path / "trace"
+    path.write_bytes(content)
     first, second = read_trace(path)
     assert second.at_s - first.at_s == pytest.approx(4.25)
     assert (second.input_tokens, second.output_tokens) == (396, 109)
@@ -43,7 +44,8 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(tmp_path, content):
     ],
 )
 def test_a_bad_trace_is_refused_by_line(tmp_path, content, cause):
-    (path := tmp_path / "trace").write_text(content)
+    path = tmp_path / "trace"
+    path.write_text(content)
     with pytest.raises(StartError, match=cause):
         read_trace(path)
 

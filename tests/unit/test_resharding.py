@@ -18,7 +18,8 @@ def _sizes(heads):
     data=st.data(), heads=st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16, 48]), size=st.integers(1, 5)
 )
 def test_resharding_writes_each_needed_byte_exactly_once(data, heads, size):
-    senders, receivers = data.draw(_sizes(heads)), data.draw(_sizes(heads))
+    senders = data.draw(_sizes(heads))
+    receivers = data.draw(_sizes(heads))
 
     def page(rank, ranks):
         first = heads * rank // ranks

@@ -42,7 +42,7 @@ def test_a_childs_output_does_not_stay_in_memory(tmp_path):
     assert os.fstat(log.fd).st_blocks * 512 <= 2 << 20
 
 
-def test_a_crash_in_native_code_is_told_by_its_last_words_and_its_caller(tmp_path):
+def test_a_crash_in_native_code_is_told_by_its_last_output_and_its_caller(tmp_path):
     log = ChildLog(LogFolder(tmp_path), "child.log")
     script = tmp_path / "child.py"
     for words in ("first life", "second life"):
@@ -61,7 +61,8 @@ def test_a_crash_in_native_code_is_told_by_its_last_words_and_its_caller(tmp_pat
 
 
 def test_the_kernels_kill_for_memory_is_told_from_any_other(tmp_path):
-    (events := tmp_path / "sys/fs/cgroup/memory.events").parent.mkdir(parents=True)
+    events = tmp_path / "sys/fs/cgroup/memory.events"
+    events.parent.mkdir(parents=True)
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("0::/\n")
     events.write_text("oom 7\noom_kill 3\noom_group_kill 0\n")
