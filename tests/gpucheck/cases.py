@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
-from kvrelay.kernels.cuda.probe import Noise, Trial, random_input
+from kvrelay.kernels.cuda.probe import Noise, Probe, random_input
 
 
 def _norm(name, width, eps=1e-5):
@@ -21,9 +21,9 @@ def _projection(name, outputs, inputs, bias=False):
     return ops.Projection(ops.Weight(name, (outputs, inputs)), biases)
 
 
-def _product(codec, group, inputs=200, *, reordered=False):
+def _matmul(codec, group, inputs=200, *, reordered=False):
     node = ops.Linear(random_input("x", inputs), (_projection("w", 70, inputs),))
-    return Trial(node, Noise({"w": Encoding(codec, group)}, frozenset("w" if reordered else "")))
+    return Probe(node, Noise({"w": Encoding(codec, group)}, frozenset("w" if reordered else "")))
 
 
 def _attention(heads, kv_heads, dim, pairs):
@@ -72,38 +72,38 @@ _GROUPED = ops.Routing(
 )
 
 CASES = {
-    "embedding, a run of rows": Trial(ops.Embed(ops.Weight("input", (300, 72), (range(50, 150),)))),
-    "rms norm": Trial(ops.RmsNorm(_X, _norm("x", 72))),
-    "gate": Trial(ops.Gate(_X, random_input("gate", 1))),
-    "swiglu": Trial(ops.SwiGlu(_X, *_MIXED[:2])),
-    "dense product": Trial(ops.Linear(_X, _MIXED, random_input("residual", 84))),
-    "a residual that is read again": Trial(
+    "embedding, a run of rows": Probe(ops.Embed(ops.Weight("input", (300, 72), (range(50, 150),)))),
+    "rms norm": Probe(ops.RmsNorm(_X, _norm("x", 72))),
+    "gate": Probe(ops.Gate(_X, random_input("gate", 1))),
+    "swiglu": Probe(ops.SwiGlu(_X, *_MIXED[:2])),
+    "dense product": Probe(ops.Linear(_X, _MIXED, random_input("residual", 84))),
+    "a residual that is read again": Probe(
         ops.Gate(ops.Linear(ops.RmsNorm(_X, _norm("x", 72)), (_projection("w", 72, 72),), _X), _X)
     ),
-    "float32 product": Trial(
+    "float32 product": Probe(
         ops.Linear(_X, (ops.Projection(ops.Weight("w", (21, 72), float32=True)),))
     ),
-    "mixed product": Trial(
+    "mixed product": Probe(
         ops.Linear(_X, _MIXED, random_input("residual", 84)),
         Noise({"a": _INT4, "b": _INT4, "d": _INT8}),
     ),
-    "int4, groups of 32": _product(Codec.INT4, 32),
-    "int4, groups of 128, reordered": _product(Codec.INT4, 128, 384, reordered=True),
-    "int4 by row": _product(Codec.INT4, 101, 101),
-    "int8, groups of 24": _product(Codec.INT8, 24),
-    "int8 by row": _product(Codec.INT8, 200),
-    "fp8, groups of 128": _product(Codec.FP8, 128),
-    "fp8 by row": _product(Codec.FP8, 200),
-    "nf4": _product(Codec.NF4, 64),
-    "attention": Trial(_attention(6, 2, 24, 12)),
-    "attention, wide heads": Trial(_attention(2, 1, 256, 32)),
-    "attention, more heads than a tile": Trial(_attention(18, 1, 16, 8)),
-    "attention, window and norms": Trial(
+    "int4, groups of 32": _matmul(Codec.INT4, 32),
+    "int4, groups of 128, reordered": _matmul(Codec.INT4, 128, 384, reordered=True),
+    "int4 by row": _matmul(Codec.INT4, 101, 101),
+    "int8, groups of 24": _matmul(Codec.INT8, 24),
+    "int8 by row": _matmul(Codec.INT8, 200),
+    "fp8, groups of 128": _matmul(Codec.FP8, 128),
+    "fp8 by row": _matmul(Codec.FP8, 200),
+    "nf4": _matmul(Codec.NF4, 64),
+    "attention": Probe(_attention(6, 2, 24, 12)),
+    "attention, wide heads": Probe(_attention(2, 1, 256, 32)),
+    "attention, more heads than a tile": Probe(_attention(18, 1, 16, 8)),
+    "attention, window and norms": Probe(
         replace(
             _attention(2, 2, 40, 6), window=37, q_norm=_norm("q", 40), k_norm=_norm("k", 40, 0.3)
         )
     ),
-    "attention, chunks and temperature": Trial(
+    "attention, chunks and temperature": Probe(
         replace(
             _attention(5, 1, 16, 0),
             chunk=69,
@@ -111,15 +111,15 @@ CASES = {
             temperature=ops.Temperature(20, 0.3),
         )
     ),
-    "attention, fp8 KV": Trial(_scaled(_attention(2, 2, 128, 64), 2), fp8_kv=True),
-    "latent attention": Trial(_latent(3, 40, 4)),
-    "latent attention, full width, fp8 KV": Trial(_scaled(_latent(2, 512, 32), 1), fp8_kv=True),
-    "experts, softmax": Trial(_experts(ops.Routing(2, "softmax"), 5, range(5))),
-    "experts, weighed inputs": Trial(
+    "attention, fp8 KV": Probe(_scaled(_attention(2, 2, 128, 64), 2), fp8_kv=True),
+    "latent attention": Probe(_latent(3, 40, 4)),
+    "latent attention, full width, fp8 KV": Probe(_scaled(_latent(2, 512, 32), 1), fp8_kv=True),
+    "experts, softmax": Probe(_experts(ops.Routing(2, "softmax"), 5, range(5))),
+    "experts, weighed inputs": Probe(
         _experts(ops.Routing(1, "sigmoid", weigh_input=True), 3, range(3))
     ),
-    "experts, groups, some held": Trial(_experts(_GROUPED, 12, range(4, 9))),
-    "experts, stored differently": Trial(
+    "experts, groups, some held": Probe(_experts(_GROUPED, 12, range(4, 9))),
+    "experts, stored differently": Probe(
         _experts(ops.Routing(2, "softmax", normalize=True), 3, range(3)),
         Noise(
             dict.fromkeys(["gate 0", "up 0", "gate 1", "up 1", "up 2"], _INT4)
@@ -127,8 +127,8 @@ CASES = {
             frozenset(["gate 0", "up 0", "gate 1", "up 1"]),
         ),
     ),
-    "delta net": Trial(_delta_net(2, 2, 12, 20)),
-    "delta net, wide heads": Trial(_delta_net(1, 1, 128, 48)),
+    "delta net": Probe(_delta_net(2, 2, 12, 20)),
+    "delta net, wide heads": Probe(_delta_net(1, 1, 128, 48)),
 }
 
 

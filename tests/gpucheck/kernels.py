@@ -13,16 +13,16 @@ from kvrelay.kernels.cuda.opening import open_device
 OFFLOADED = ["dense product", "mixed product", "experts, stored differently"]
 
 
-def report(trials, device):
-    """`trials` are (name, trial, options). Returns the names of those that fail."""
+def report(probes, device):
+    """`probes` are (name, trial, options). Returns the names of those that fail."""
     failed = []
-    for name, trial, options in trials:
+    for name, probe, options in probes:
         try:
-            error = trial.error(device, **options)
+            error = probe.error(device, **options)
         except Exception:
             error = float("inf")
             traceback.print_exc()
-        good = error <= trial.tolerance(device)
+        good = error <= probe.tolerance(device)
         print(f"{name:48}error {error:.1e}{'' if good else '  WRONG'}")
         failed += [] if good else [name]
     return failed
@@ -30,11 +30,11 @@ def report(trials, device):
 
 def check_cases(gpu, dtype):
     device = open_device(dtype, gpu)
-    trials = [(name, trial, {}) for name, trial in CASES.items()]
-    trials += [
+    probes = [(name, probe, {}) for name, probe in CASES.items()]
+    probes += [
         (f"{name}, offloaded", CASES[name], {"offload_bytes": 1 << 30}) for name in OFFLOADED
     ]
-    failed = report(trials, device)
+    failed = report(probes, device)
     check_fp8(device)
     assert not failed, failed
 

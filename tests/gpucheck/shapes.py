@@ -6,7 +6,7 @@ from pathlib import Path
 from gpucheck.kernels import report
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.opening import open_device
-from kvrelay.kernels.cuda.selfcheck import trials_for
+from kvrelay.kernels.cuda.selfcheck import probes_for
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from support.shapes import SHAPES, save_shape
@@ -29,6 +29,6 @@ def check_shapes(gpu):
         model, dtype = shaped(name, **changes), device.dtype_name
         settings = Settings(dtype, dtype, (), 0, 0, 1)
         program = Program(model.graph, model.layout, open_weights(model, dummy=True), settings)
-        trials = [(f"{name}, {type(t.node).__name__}", t, {}) for t in trials_for(program)]
-        failed += report(trials, device)
+        probes = [(f"{name}, {type(t.node).__name__}", t, {}) for t in probes_for(program)]
+        failed += report(probes, device)
     assert not failed, failed

@@ -57,8 +57,8 @@ def roofline(device, sizes):
     a, b, c = (device.empty(sizes.side, sizes.side).normal_() for _ in range(3))
     source, target = (device.zeros(16 * sizes.side**2, dtype=torch.uint8) for _ in range(2))
     copy_s = seconds(device, lambda: [target.copy_(source) for _ in range(20)], sizes.repeats)
-    product_s = seconds(device, lambda: [torch.mm(a, b, out=c) for _ in range(20)], sizes.repeats)
-    return 20 * 2 * source.nbytes / copy_s, 20 * 2 * sizes.side**3 / product_s
+    matmul_s = seconds(device, lambda: [torch.mm(a, b, out=c) for _ in range(20)], sizes.repeats)
+    return 20 * 2 * source.nbytes / copy_s, 20 * 2 * sizes.side**3 / matmul_s
 
 
 def requests(count, length, reply, vocabulary):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvrelay.errors import StartError
 from kvrelay.kernels.cuda import sizes
-from kvrelay.kernels.cuda.backend import GraphSegment
+from kvrelay.kernels.cuda.backend import DummySegment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
@@ -56,8 +56,8 @@ def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
     assert not [c for c in cubins if c.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
     assert not [c for c in cubins if c.spilled_bytes]
     prefill = [c for c in cubins if c.name == "_attend" and "log_sums" not in c.settings]
-    products = [c for c in cubins if c.name == "_multiply"]
-    assert prefill and all(c.wgmma == (arch == 90) for c in prefill + products)
+    matmuls = [c for c in cubins if c.name == "_matmul"]
+    assert prefill and all(c.wgmma == (arch == 90) for c in prefill + matmuls)
 
 
 class Traced(Device):
@@ -84,7 +84,7 @@ class OnTheDevice(TorchDispatchMode):
 def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
     """A fake tensor raises if its values are read, or if a shape depends on them."""
     backend, traces = hollow_backend(shaped(tmp_path, name), Traced()), []
-    long = [GraphSegment(700, [9], [[3] * 50] * len(backend.pools), 1)] * 3
+    long = [DummySegment(700, [9], [[3] * 50] * len(backend.pools), 1)] * 3
     for segments in ([], long):
         batch = backend.inputs.write(segments, padding=4 - len(segments))
         with FakeTensorMode(allow_non_fake_inputs=True), OnTheDevice():

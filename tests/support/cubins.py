@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.backend import GraphSegment, TritonBackend
+from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
 from kvrelay.kernels.cuda.device import COMPILER_OPTIONS, Device
 from kvrelay.models.loader.choice import open_weights
 
@@ -93,7 +93,7 @@ def hollow_backend(model, device, kv_dtype=None, quantization=None, offload_byte
 
 
 def idle(backend, counts):
-    return [GraphSegment(0, [0] * n, [[0] * max(2, n)] * len(backend.pools), 1) for n in counts]
+    return [DummySegment(0, [0] * n, [[0] * max(2, n)] * len(backend.pools), 1) for n in counts]
 
 
 def compile_model(model, arch, dtype, **options):

@@ -6,32 +6,32 @@ from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.weights import norm_weight
-from kvrelay.kernels.cuda.batch import Batch
+from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.flash import PagedKv, attend
 from kvrelay.kernels.cuda.rope import place_heads, place_latents, rotate_tails
 from kvrelay.kernels.cuda.rowwise import ELEMENTS
-from kvrelay.kernels.cuda.tiles import block, blocks
-from kvrelay.kernels.cuda.weights import Weights
+from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
+from kvrelay.kernels.cuda.weights import WeightLoader
 
 _NO_NORM = ops.Norm(None, 1.0)
 
 
 class Attention:
-    def __init__(self, node: ops.Attention, kv: PagedKv, weights: Weights) -> None:
+    def __init__(self, node: ops.Attention, kv: PagedKv, weights: WeightLoader) -> None:
         self._node, self._kv, self._device = node, kv, weights.device
         self._rope = weights.rope(node.rope) if node.rope else None
         self._norms = (node.q_norm or _NO_NORM, node.k_norm or _NO_NORM)
-        gains = [norm_weight(weights.source, norm, node.head_dim) for norm in self._norms]
-        self._gains = weights.device.constant(np.stack(gains))
+        weight = [norm_weight(weights.source, norm, node.head_dim) for norm in self._norms]
+        self._norm_weight = weights.device.constant(np.stack(weight))
 
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+    def __call__(self, batch: DeviceBatch, x: Tensor) -> Tensor:
         node, device, kv, rows = self._node, self._device, self._kv, len(x)
         q = device.empty(rows, node.heads, node.head_dim)
-        lines = max(1, ELEMENTS // block(node.head_dim))
+        lines = max(1, ELEMENTS // next_power_of_2(node.head_dim))
         device.launch(
             place_heads,
-            (blocks(rows * (node.heads + 2 * node.kv_heads), lines),),
-            *(q, kv.memory, kv.scales, x, self._gains, self._rope),
+            (cdiv(rows * (node.heads + 2 * node.kv_heads), lines),),
+            *(q, kv.memory, kv.scales, x, self._norm_weight, self._rope),
             *(batch.positions, batch.table_starts[kv.index], batch.tables, rows),
             *(float(norm.eps) for norm in self._norms),
             float(node.temperature.gain) if node.temperature else 0.0,
@@ -43,7 +43,7 @@ class Attention:
             K_NORM=int(node.k_norm is not None),
             TEMPERATURE_STEP=node.temperature.step if node.temperature else 0,
             LINES=lines,
-            BLOCK=block(node.head_dim),
+            BLOCK=next_power_of_2(node.head_dim),
             **kv.strides,
         )
         return attend(device, kv, batch, q, None, node.head_dim**-0.5).flatten(1)
@@ -52,32 +52,32 @@ class Attention:
 class LatentAttention:
     """Absorbed: the expansion is applied to queries and results, and never to the cache."""
 
-    def __init__(self, node: ops.LatentAttention, kv: PagedKv, weights: Weights) -> None:
+    def __init__(self, node: ops.LatentAttention, kv: PagedKv, weights: WeightLoader) -> None:
         self._node, self._kv, self._device = node, kv, weights.device
         self._rope = weights.rope(node.rope)
-        self._gains = weights.gains(node.norm, node.latent_dim)
+        self._norm_weight = weights.norm_weight(node.norm, node.latent_dim)
         kv_b_proj = weights.floats(node.kv_b_proj, weights.device.dtype)
         kv_b_proj = kv_b_proj.view(node.heads, -1, node.latent_dim)
         self._absorb = kv_b_proj[:, : node.qk_nope_head_dim]
         self._expand = kv_b_proj[:, node.qk_nope_head_dim :].transpose(1, 2)
 
-    def __call__(self, batch: Batch, x: Tensor, latents: Tensor) -> Tensor:
+    def __call__(self, batch: DeviceBatch, x: Tensor, latents: Tensor) -> Tensor:
         node, device, kv, rows = self._node, self._device, self._kv, len(x)
-        half, tail_block = len(node.rope.frequencies), block(node.rotary_dim)
-        each = max(1, ELEMENTS // block(node.latent_dim))
+        half, tail_block = len(node.rope.frequencies), next_power_of_2(node.rotary_dim)
+        each = max(1, ELEMENTS // next_power_of_2(node.latent_dim))
         device.launch(
             place_latents,
-            (blocks(rows, each),),
-            *(kv.memory, kv.scales, latents, self._gains, self._rope),
+            (cdiv(rows, each),),
+            *(kv.memory, kv.scales, latents, self._norm_weight, self._rope),
             *(batch.positions, batch.table_starts[kv.index], batch.tables, rows),
             *(float(node.norm.eps), node.latent_dim, half),
             *(kv.strides["PAGE_STRIDE"], kv.strides["SLOT_STRIDE"]),
-            *(each, block(node.latent_dim), tail_block),
+            *(each, next_power_of_2(node.latent_dim), tail_block),
         )
         tails, lines = device.empty(rows, node.heads, node.rotary_dim), ELEMENTS // tail_block
         device.launch(
             rotate_tails,
-            (blocks(rows * node.heads, lines),),
+            (cdiv(rows * node.heads, lines),),
             *(tails, x, self._rope, batch.positions, rows),
             *(node.heads, node.qk_nope_head_dim, half, lines, tail_block),
         )

@@ -15,23 +15,23 @@ from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda import rowwise, sizes
 from kvrelay.kernels.cuda.attention import Attention, LatentAttention
-from kvrelay.kernels.cuda.batch import Batch, Inputs
+from kvrelay.kernels.cuda.batch import DeviceBatch, InputBuffer
 from kvrelay.kernels.cuda.delta import DeltaNet
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.experts import Experts
 from kvrelay.kernels.cuda.flash import PagedKv
 from kvrelay.kernels.cuda.linear import Linear
-from kvrelay.kernels.cuda.tiles import blocks
-from kvrelay.kernels.cuda.weights import Weights
+from kvrelay.kernels.cuda.tiles import cdiv
+from kvrelay.kernels.cuda.weights import WeightLoader
 from kvrelay.kernels.memory import Pool
 
 Values = dict[ops.Node, Tensor]
-Layer = Callable[[Batch, Values], Tensor]
+Layer = Callable[[DeviceBatch, Values], Tensor]
 OnLayer = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
-class GraphSegment:
+class DummySegment:
     """A Segment that no request stands behind."""
 
     start: int
@@ -58,8 +58,8 @@ class TritonBackend:
             self.pages = [device.zeros(*shape, dtype=torch.uint8) for shape in shapes]  # by group
             # The tokens that the last step drew. Whoever samples writes them.
             self.drawn = device.zeros(self.max_sequences, dtype=torch.int32)
-            self.inputs = Inputs(program, device, self.max_sequences)
-            weights = Weights(program, device, offload_bytes)
+            self.inputs = InputBuffer(program, device, self.max_sequences)
+            weights = WeightLoader(program, device, offload_bytes)
             self._layers = [
                 (node, self._layer(node, weights), graph.spent_after(node)) for node in graph.nodes
             ]
@@ -103,7 +103,7 @@ class TritonBackend:
             return self._graphs[bucket]()[:count]
         return self.run(self.inputs.write(segments), on_layer)
 
-    def run(self, batch: Batch, on_layer: OnLayer = None) -> Tensor:
+    def run(self, batch: DeviceBatch, on_layer: OnLayer = None) -> Tensor:
         graph = self._program.graph
         values: Values = {}
         for node, layer, spent in self._layers:
@@ -117,7 +117,7 @@ class TritonBackend:
                 on_layer()
         return values[graph.nodes[-1]]
 
-    def _layer(self, node: ops.Node, weights: Weights) -> Layer:
+    def _layer(self, node: ops.Node, weights: WeightLoader) -> Layer:
         """Every result is contiguous, and shares its memory with no other that is still needed."""
         device, ranks = self.device, self._program.ranks
         match node:
@@ -128,8 +128,8 @@ class TritonBackend:
                     device, table, first, batch.tokens, self.drawn
                 )
             case ops.RmsNorm():
-                gains = weights.gains(node.norm, self._program.graph.widths[node])
-                return lambda _, v: rowwise.rms_norm(device, v[node.x], gains, node.norm.eps)
+                weight = weights.norm_weight(node.norm, self._program.graph.widths[node])
+                return lambda _, v: rowwise.rms_norm(device, v[node.x], weight, node.norm.eps)
             case ops.Linear():
                 linear = Linear(node.projections, weights)
                 if (residual := node.residual) is None:
@@ -187,14 +187,14 @@ class TritonBackend:
         on_device = None if scales is None else self.device.constant(scales)
         return PagedKv(self._cache(node), group, index, on_device)
 
-    def _idle_step(self, rows: int) -> list[GraphSegment]:
+    def _idle_step(self, rows: int) -> list[DummySegment]:
         """Single tokens for all the sequences that the rows leave room for, and prompts."""
         longest, groups = self._program.settings.max_positions, len(self.pools)
-        counts = [1] * min(self.max_sequences - blocks(rows, longest), rows // 2)
+        counts = [1] * min(self.max_sequences - cdiv(rows, longest), rows // 2)
         while sum(counts) < rows and len(counts) < self.max_sequences:
             counts.append(min(longest, rows - sum(counts)))
         return [
-            GraphSegment(0, [0] * n, [[0] * max(2, blocks(n, PAGE_TOKENS))] * groups, 1)
+            DummySegment(0, [0] * n, [[0] * max(2, cdiv(n, PAGE_TOKENS))] * groups, 1)
             for n in counts
         ]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.tiles import blocks
+from kvrelay.kernels.cuda.tiles import cdiv
 
 SPAN_TOKENS = 128
 _COPIES = 2  # on the host: one step is written while the one before is still to be copied
@@ -20,7 +20,7 @@ _NULL_TABLE = (0, 0)  # for padding. It comes first among the tables, and serves
 
 
 @dataclass(frozen=True)
-class Batch:
+class DeviceBatch:
     """int32 tensors on the device. Their lengths are all that the host knows of a step."""
 
     tokens: Tensor  # [row]; -1 - i stands for the i-th token that the step before drew
@@ -28,25 +28,25 @@ class Batch:
     offsets: Tensor  # [row], within its segment
     wanted: Tensor  # the rows whose logits are wanted
     # Each of these is a run of (first row, count) pairs.
-    singles: Tensor  # the segments of one token
-    longs: Tensor  # the other segments
-    spans: Tensor  # `longs`, cut to SPAN_TOKENS
+    decodes: Tensor  # the segments of one token
+    prefills: Tensor  # the other segments
+    spans: Tensor  # `prefills`, cut to SPAN_TOKENS
     table_starts: tuple[Tensor, ...]  # for each group, [row]: where in `tables` its table begins
     tables: Tensor
 
 
-class Inputs:
+class InputBuffer:
     """One buffer on the device, with a section for each field of a Batch, filled by one copy."""
 
     def __init__(self, program: Program, device: Device, max_sequences: int) -> None:
         self._device, self._settings = device, program.settings
         self._groups = program.layout.groups
-        rows, pages = self._settings.max_tokens, blocks(self._settings.max_positions, PAGE_TOKENS)
+        rows, pages = self._settings.max_tokens, cdiv(self._settings.max_positions, PAGE_TOKENS)
         sizes = [rows] * 4 + [2 * max_sequences] * 2 + [2 * (max_sequences + rows // SPAN_TOKENS)]
         sizes += [rows] * len(self._groups)
         sizes += [len(_NULL_TABLE) + len(self._groups) * max_sequences * max(2, pages)]
         # Triton compiles a kernel again for a pointer of another alignment.
-        self._starts = np.cumsum([0, *(blocks(size, 32) * 32 for size in sizes)]).tolist()
+        self._starts = np.cumsum([0, *(cdiv(size, 32) * 32 for size in sizes)]).tolist()
         self._memory = device.zeros(self._starts[-1], dtype=torch.int32)
         self._hosts = deque(
             (device.pinned(torch.zeros(self._starts[-1], dtype=torch.int32)), device.mark())
@@ -54,7 +54,7 @@ class Inputs:
         )
         self._max_sequences = max_sequences
 
-    def write(self, segments: Sequence[Segment], padding: int = 0) -> Batch:
+    def write(self, segments: Sequence[Segment], padding: int = 0) -> DeviceBatch:
         """Appends `padding` segments of one token, which touch only the null pages."""
         sections = self._sections(segments, padding)
         host, wait_until_copied = self._hosts.popleft()
@@ -65,17 +65,27 @@ class Inputs:
         used = self._starts[-2] + len(sections[-1])
         self._memory[:used].copy_(host[:used], non_blocking=True)
         self._hosts.append((host, self._device.mark()))
-        tokens, positions, offsets, wanted, singles, longs, spans, *table_starts = (
+        tokens, positions, offsets, wanted, decodes, prefills, spans, *table_starts = (
             self._memory[start : start + len(section)]
             for start, section in zip(self._starts, sections[:-1], strict=False)
         )
         tables = self._memory[self._starts[-2] :]
-        return Batch(
-            tokens, positions, offsets, wanted, singles, longs, spans, tuple(table_starts), tables
+        return DeviceBatch(
+            tokens,
+            positions,
+            offsets,
+            wanted,
+            decodes,
+            prefills,
+            spans,
+            tuple(table_starts),
+            tables,
         )
 
     def _sections(self, segments: Sequence[Segment], padding: int) -> "list[array[int]]":
-        tokens, positions, offsets, wanted, singles, longs, spans = (array("i") for _ in range(7))
+        tokens, positions, offsets, wanted, decodes, prefills, spans = (
+            array("i") for _ in range(7)
+        )
         table_starts, tables = [array("i") for _ in self._groups], array("i", _NULL_TABLE)
         for segment in segments:
             row, count = len(tokens), len(segment.tokens)
@@ -84,7 +94,7 @@ class Inputs:
             positions.extend(range(segment.start, segment.start + count))
             offsets.extend(range(count))
             wanted.extend(range(row + count - segment.wanted_rows, row + count))
-            (singles if count == 1 else longs).extend((row, count))
+            (decodes if count == 1 else prefills).extend((row, count))
             if count > 1:  # the last first, as they have the most keys to read
                 for first in reversed(range(0, count, SPAN_TOKENS)):
                     spans.extend((row + first, min(SPAN_TOKENS, count - first)))
@@ -93,12 +103,12 @@ class Inputs:
                 tables.extend(table)
         for row in range(len(tokens), len(tokens) + padding):
             wanted.append(row)
-            singles.extend((row, 1))
+            decodes.extend((row, 1))
             for section in (tokens, positions, offsets, *table_starts):
                 section.append(0)
         if len(tokens) > self._settings.max_tokens or len(segments) + padding > self._max_sequences:
             raise ValueError(f"{len(tokens)} tokens of {len(segments)} sequences exceed a step")
-        return [tokens, positions, offsets, wanted, singles, longs, spans, *table_starts, tables]
+        return [tokens, positions, offsets, wanted, decodes, prefills, spans, *table_starts, tables]
 
     def _check(self, segment: Segment) -> None:
         """A kernel would not notice, and would write to another sequence's page."""

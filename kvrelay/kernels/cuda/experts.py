@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.graph import ops
-from kvrelay.kernels.cuda.linear import stacks_of
-from kvrelay.kernels.cuda.matmul import Picks, multiply
+from kvrelay.kernels.cuda.linear import fuse_matrices
+from kvrelay.kernels.cuda.matmul import Picks, matmul
 from kvrelay.kernels.cuda.rowwise import ELEMENTS, elements, sigmoid, swiglu
-from kvrelay.kernels.cuda.tiles import block, blocks
-from kvrelay.kernels.cuda.weights import Stack, Weights
+from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
+from kvrelay.kernels.cuda.weights import FusedMatrices, WeightLoader
 
 
 @triton.jit
@@ -143,31 +143,31 @@ def _combine(
 class _Grouped:
     """Every expert's projections side by side. One product, unless they are stored differently."""
 
-    def __init__(self, matrices: Sequence[Sequence[ops.Weight]], weights: Weights) -> None:
+    def __init__(self, matrices: Sequence[Sequence[ops.Weight]], weights: WeightLoader) -> None:
         self._device, source = weights.device, weights.source
         self._width = sum(weight.shape[0] for weight in matrices[0])
-        alike: defaultdict[tuple[range, Hashable], dict[int, Stack]] = defaultdict(dict)
+        alike: defaultdict[tuple[range, Hashable], dict[int, FusedMatrices]] = defaultdict(dict)
         for expert, parts in enumerate(matrices):
-            for columns, stack in stacks_of(source, parts):
+            for columns, stack in fuse_matrices(source, parts):
                 storage = source.encoding(stack[0]), source.order(stack[0]) is None
                 alike[columns, storage][expert] = stack
-        self._pieces = []
+        self._column_ranges = []
         for (columns, _), stacks in alike.items():
             places = np.full(len(matrices), -1, np.int32)
             places[list(stacks)] = range(len(stacks))
-            bank = weights.bank(list(stacks.values()), experts=True)
-            self._pieces.append((columns, bank, self._device.constant(places)))
+            stacked = weights.stacked(list(stacks.values()), experts=True)
+            self._column_ranges.append((columns, stacked, self._device.constant(places)))
 
     def __call__(self, x: Tensor, picks: Picks, count: int) -> Tensor:
         out = self._device.empty(count, self._width)
-        for columns, bank, places in self._pieces:
+        for columns, stacked, places in self._column_ranges:
             part = out[:, columns.start : columns.stop]
-            multiply(self._device, part, x, bank, picks=picks, places=places)
+            matmul(self._device, part, x, stacked, picks=picks, places=places)
         return out
 
 
 class Experts:
-    def __init__(self, node: ops.Experts, weights: Weights) -> None:
+    def __init__(self, node: ops.Experts, weights: WeightLoader) -> None:
         self._node, self._device = node, weights.device
         self._bias = weights.floats(node.routing.bias) if node.routing.bias else None
         self._gate_and_up = _Grouped([(e.gate, e.up) for e in node.experts], weights)
@@ -181,7 +181,7 @@ class Experts:
         inner = swiglu(device, self._gate_and_up(x, picks, len(picked)), before)
         results, out = self._down(inner, picks, len(picked)), torch.empty_like(x)
         arguments = (out, results, picked, after, residual, len(x), routing.top_k, x.shape[1])
-        device.launch(_combine, (blocks(x.numel(), ELEMENTS),), *arguments, ELEMENTS)
+        device.launch(_combine, (cdiv(x.numel(), ELEMENTS),), *arguments, ELEMENTS)
         return out
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor, Picks]:
@@ -191,10 +191,10 @@ class Experts:
         shares = device.empty(rows * routing.top_k, dtype=torch.float32)
         counts = device.zeros(held, dtype=torch.int32)
         members = device.empty(held, rows, dtype=torch.int32)
-        each = max(1, 256 // block(experts))
+        each = max(1, 256 // next_power_of_2(experts))
         device.launch(
             _route,
-            (blocks(rows, each),),
+            (cdiv(rows, each),),
             *(picked, shares, counts, members, logits, self._bias),
             *(rows, node.first, held, float(routing.scale)),
             EXPERTS=experts,
@@ -205,8 +205,8 @@ class Experts:
             TOP_GROUPS=routing.top_groups,
             GROUP_RANK=routing.group_rank,
             ROWS=each,
-            BLOCK=block(experts),
-            TOP_BLOCK=block(routing.top_k),
+            BLOCK=next_power_of_2(experts),
+            TOP_BLOCK=next_power_of_2(routing.top_k),
             num_warps=1,
         )
         return picked, shares, Picks(counts, members, len(picked) // experts)

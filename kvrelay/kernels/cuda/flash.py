@@ -12,12 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.graph.cache_specs import KvGroup
-from kvrelay.kernels.cuda.batch import SPAN_TOKENS, Batch
+from kvrelay.kernels.cuda.batch import SPAN_TOKENS, DeviceBatch
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import load_kv
 from kvrelay.kernels.cuda.rope import PAGE, slot_offsets
-from kvrelay.kernels.cuda.sizes import MOST_SPLITS
-from kvrelay.kernels.cuda.tiles import block, blocks, for_head
+from kvrelay.kernels.cuda.sizes import MAX_KV_SPLITS
+from kvrelay.kernels.cuda.tiles import cdiv, for_head, next_power_of_2
 
 _MOST_PREFILL_VALUES = 256  # dimensions that one program sums. More would not fit its registers
 _PROGRAMS_A_PROCESSOR = 4
@@ -147,7 +147,7 @@ def _merge_splits(
     out,
     parts,
     log_sums,
-    singles,
+    decodes,
     splits,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -155,17 +155,17 @@ def _merge_splits(
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    single = tl.program_id(0)
+    decode = tl.program_id(0)
     head = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None, None]
     split = tl.arange(0, SPLITS)[None, :, None]
     dim = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
-    at, inside = (single * HEADS + head).to(tl.int64) * splits + split, split < splits
+    at, inside = (decode * HEADS + head).to(tl.int64) * splits + split, split < splits
     logs = tl.load(log_sums + at, inside & (head < HEADS), -1e30)
     weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
     wanted = (head < HEADS) & (dim < DIM)
     values = tl.load(parts + at * DIM + dim, inside & wanted, 0.0)
     result = tl.sum(values * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-    row = tl.load(singles + 2 * single).to(tl.int64)
+    row = tl.load(decodes + 2 * decode).to(tl.int64)
     tl.store(out + (row * HEADS + head) * DIM + dim, result.to(out.dtype.element_ty), wanted)
 
 
@@ -185,11 +185,11 @@ class PagedKv:
 
 
 def attend(
-    device: Device, kv: PagedKv, batch: Batch, q: Tensor, tails: Tensor | None, scale: float
+    device: Device, kv: PagedKv, batch: DeviceBatch, q: Tensor, tails: Tensor | None, scale: float
 ) -> Tensor:
     """q and the result are [row, head, dim]. The new tokens are in their pages already."""
     out, (_, heads, dim), kv_heads = torch.empty_like(q), q.shape, kv.group.heads
-    group, tail, width = heads // kv_heads, kv.group.head_dim - dim, block(dim, 16)
+    group, tail, width = heads // kv_heads, kv.group.head_dim - dim, next_power_of_2(dim, 16)
     tables = (batch.positions, batch.table_starts[kv.index], batch.tables, scale / math.log(2))
     settings = {
         "KV_HEADS": kv_heads,
@@ -199,7 +199,7 @@ def attend(
         "WINDOW": kv.group.window or 0,
         "CHUNK": kv.group.chunk or 0,
         "BLOCK": width,
-        "TAIL_BLOCK": block(tail, 16),
+        "TAIL_BLOCK": next_power_of_2(tail, 16),
         "NATIVE_FP8": device.has_fp8,
         "PRECISION": device.precision,
         **kv.strides,
@@ -208,8 +208,8 @@ def attend(
         tile, values = for_head(device.tiles.prefill, dim), min(width, _MOST_PREFILL_VALUES)
         if width > values and kv.memory.dtype == torch.uint8:
             values //= 2  # decoding such wide keys takes registers too
-        each = blocks(SPAN_TOKENS * group, tile.rows)
-        grid = (spans * each, kv_heads, blocks(dim, values))
+        each = cdiv(SPAN_TOKENS * group, tile.rows)
+        grid = (spans * each, kv_heads, cdiv(dim, values))
         arguments: tuple[object, ...] = (
             out,
             None,
@@ -223,21 +223,21 @@ def attend(
             values,
         )
         device.launch(_attend, grid, *arguments, **settings, **tile.launch)
-    if singles := len(batch.singles) // 2:
+    if decodes := len(batch.decodes) // 2:
         tile = for_head(device.tiles.decode, dim)
-        each = blocks(group, tile.rows)
+        each = cdiv(group, tile.rows)
         # Enough to fill the card. It must not depend on the lengths, which a graph does not know.
-        splits = blocks(_PROGRAMS_A_PROCESSOR * device.processors, singles * each * kv_heads)
-        splits = min(max(splits, 2), MOST_SPLITS)
-        parts = device.empty(singles, heads, splits, dim, dtype=torch.float32)
-        log_sums = device.empty(singles, heads, splits, dtype=torch.float32)
-        grid = (singles * each, kv_heads, splits)
+        splits = cdiv(_PROGRAMS_A_PROCESSOR * device.processors, decodes * each * kv_heads)
+        splits = min(max(splits, 2), MAX_KV_SPLITS)
+        parts = device.empty(decodes, heads, splits, dim, dtype=torch.float32)
+        log_sums = device.empty(decodes, heads, splits, dtype=torch.float32)
+        grid = (decodes * each, kv_heads, splits)
         arguments = (parts, log_sums, q, tails, kv.memory, kv.scales)
-        arguments += (batch.singles, *tables, each, width)
+        arguments += (batch.decodes, *tables, each, width)
         device.launch(_attend, grid, *arguments, **settings, **tile.launch)
         values = min(width, 128)
         lines = 128 // values
-        grid = (singles, blocks(heads, lines), blocks(dim, values))
-        merged = (out, parts, log_sums, batch.singles, splits)
-        device.launch(_merge_splits, grid, *merged, heads, dim, MOST_SPLITS, lines, values)
+        grid = (decodes, cdiv(heads, lines), cdiv(dim, values))
+        merged = (out, parts, log_sums, batch.decodes, splits)
+        device.launch(_merge_splits, grid, *merged, heads, dim, MAX_KV_SPLITS, lines, values)
     return out

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.weights import Codec, WeightSource
-from kvrelay.kernels.cuda.matmul import multiply
-from kvrelay.kernels.cuda.weights import Stack, Weights
+from kvrelay.kernels.cuda.matmul import matmul
+from kvrelay.kernels.cuda.weights import FusedMatrices, WeightLoader
 
 
-def stacks_of(
+def fuse_matrices(
     source: WeightSource, matrices: Sequence[ops.Weight]
-) -> Iterator[tuple[range, Stack]]:
+) -> Iterator[tuple[range, FusedMatrices]]:
     """Runs of matrices that can be multiplied by at once, each with its columns of the result."""
 
     def storage(weight: ops.Weight) -> Hashable:
@@ -30,11 +30,11 @@ def stacks_of(
 
 
 class Linear:
-    def __init__(self, projections: Sequence[ops.Projection], weights: Weights) -> None:
+    def __init__(self, projections: Sequence[ops.Projection], weights: WeightLoader) -> None:
         self._device, source = weights.device, weights.source
-        self._pieces = [
-            (slice(columns.start, columns.stop), weights.bank([stack], experts=False))
-            for columns, stack in stacks_of(source, [part.weight for part in projections])
+        self._column_ranges = [
+            (slice(columns.start, columns.stop), weights.stacked([stack], experts=False))
+            for columns, stack in fuse_matrices(source, [part.weight for part in projections])
         ]
         self._dtype = getattr(torch, projections[0].weight.dtype(self._device.dtype_name))
         self._bias = None
@@ -47,16 +47,20 @@ class Linear:
 
     def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """Adds to `onto` in place, so that a residual costs no pass of its own."""
-        device, width = self._device, self._pieces[-1][0].stop
+        device, width = self._device, self._column_ranges[-1][0].stop
         x = x.to(self._dtype)
         out = device.empty(len(x), width, dtype=self._dtype) if onto is None else onto
-        for columns, stored in self._pieces:
-            bank = stored.fetched(device) if stored.offloaded else stored
-            if bank.encoding.codec is Codec.DENSE and bank.outputs == width and bank.orders is None:
-                self._with_cublas(out, x, bank.codes[0].T, add=onto is not None)
+        for columns, stored in self._column_ranges:
+            stacked = stored.fetched(device) if stored.offloaded else stored
+            if (
+                stacked.encoding.codec is Codec.DENSE
+                and stacked.outputs == width
+                and stacked.orders is None
+            ):
+                self._with_cublas(out, x, stacked.codes[0].T, add=onto is not None)
             else:
                 bias = None if self._bias is None else self._bias[columns]
-                multiply(device, out[:, columns], x, bank, bias=bias, add=onto is not None)
+                matmul(device, out[:, columns], x, stacked, bias=bias, add=onto is not None)
         return out
 
     def _with_cublas(self, out: Tensor, x: Tensor, matrix: Tensor, *, add: bool) -> None:

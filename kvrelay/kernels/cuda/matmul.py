@@ -15,7 +15,7 @@ from kvrelay.graph.weights import Codec
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import from_fp8
 from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
-from kvrelay.kernels.cuda.tiles import block, blocks
+from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 from kvrelay.kernels.cuda.weights import StackedWeights
 
 _DEPTH = NIBBLE_RUN // 2  # inputs in one tl.dot
@@ -63,7 +63,7 @@ def _by_group(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _multiply(
+def _matmul(
     out,
     x,
     codes,
@@ -161,11 +161,11 @@ def _multiply(
     tl.store(targets, sums.to(dtype), wanted & real[None, :])
 
 
-def multiply(
+def matmul(
     device: Device,
     out: Tensor,
     x: Tensor,
-    bank: StackedWeights,
+    stacked: StackedWeights,
     *,
     bias: Tensor | None = None,
     add: bool = False,
@@ -177,28 +177,28 @@ def multiply(
     With `picks`, `out` has a row for each pick, and x has that or one for each row. `places` has
     each expert's matrix in the bank, or -1.
     """
-    codec, group = bank.encoding.codec, bank.encoding.group
-    group = group if group < bank.inputs else 0
+    codec, group = stacked.encoding.codec, stacked.encoding.group
+    group = group if group < stacked.inputs else 0
     many = (picks.expected if picks else len(x)) > _FEW_ROWS
     tile = device.tiles.many_rows if many else device.tiles.few_rows
     experts, rows = picks.members.shape if picks else (0, len(x))
     # At worst, each expert that is picked at all has a tile that is nearly empty.
-    tiles = min(experts, len(out)) + len(out) // tile.rows if picks else blocks(rows, tile.rows)
-    orders = bank.orders
+    tiles = min(experts, len(out)) + len(out) // tile.rows if picks else cdiv(rows, tile.rows)
+    orders = stacked.orders
     if orders is not None and not picks:
         x, orders = x.index_select(1, orders[0]), None  # once, and not in every tile
     device.launch(
-        _multiply,
-        (blocks(bank.outputs, tile.columns), tiles),
-        *(out, x, bank.codes, bank.scales, bank.zeros, orders, bank.levels, bias),
+        _matmul,
+        (cdiv(stacked.outputs, tile.columns), tiles),
+        *(out, x, stacked.codes, stacked.scales, stacked.zeros, orders, stacked.levels, bias),
         *((picks.counts, picks.members, places) if picks else (None, None, None)),
-        *(rows, bank.outputs, bank.inputs, out.stride(0), bank.codes.shape[2]),
+        *(rows, stacked.outputs, stacked.inputs, out.stride(0), stacked.codes.shape[2]),
         BITS=0 if codec is Codec.DENSE else codec.bits,
         GROUP=group,
         RUN=math.gcd(group, _DEPTH),
         ADD=add,
         EXPERTS=experts,
-        EXPERT_BLOCK=block(experts),
+        EXPERT_BLOCK=next_power_of_2(experts),
         PICKS_A_ROW=len(out) // len(x),
         NATIVE_FP8=device.has_fp8,
         PRECISION=device.precision,

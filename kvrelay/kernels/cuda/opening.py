@@ -15,7 +15,7 @@ from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import CudaDevice, Device
 from kvrelay.kernels.cuda.selfcheck import check_kernels
 
-_TRIAL_BYTES = 1 << 28
+_PROBE_BYTES = 1 << 28
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def open_triton(program: Program, placement: GpuSettings) -> TritonBackend:
 def _check(program: Program, device: Device) -> None:
     """These are the first launches, so a Triton that does not work on this host shows here."""
     try:
-        with device.room_for("the self-check's trials", _TRIAL_BYTES):
+        with device.room_for("the self-check's trials", _PROBE_BYTES):
             check_kernels(program, device)
     except (RuntimeError, subprocess.CalledProcessError, triton.TritonError) as error:
         raise StartError(

@@ -17,7 +17,7 @@ from kvrelay.graph.floats import Array, Floats
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, Codec, Encoding, Quantized
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.backend import GraphSegment, TritonBackend
+from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.reference.backend import ReferenceBackend
 
@@ -64,7 +64,7 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Probe:
     node: ops.Node  # whose inputs come from `random_input`
     source: Noise = field(default_factory=Noise)
     fp8_kv: bool = False
@@ -105,11 +105,11 @@ def worst_row(got: Floats, expected: Floats) -> float:
     return float(errors.max()) if np.isfinite(errors).all() else np.inf
 
 
-def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[GraphSegment]]:
+def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[DummySegment]]:
     free, each = rng.sample(range(1, _PAGES + 1), _PAGES), _POSITIONS // PAGE_TOKENS
     owned, done = [free[i * each : (i + 1) * each] for i in range(3)], [0, 0, 0]
     for step, counts in enumerate(_STEPS):
-        pieces = []
+        segments = []
         for i, (pages, count) in enumerate(zip(owned, counts, strict=True)):
             tables = []
             for group in layout.groups:
@@ -118,11 +118,11 @@ def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[GraphSegmen
                     tables.append([0] * gone + pages[gone:])
                 else:  # the state stays, then moves, then stays
                     tables.append([pages[step // 2], pages[(step + 1) // 2]])
-            pieces.append(
-                GraphSegment(done[i], rng.choices(range(_TOKENS), k=count), tables, count)
+            segments.append(
+                DummySegment(done[i], rng.choices(range(_TOKENS), k=count), tables, count)
             )
             done[i] += count
-        yield pieces
+        yield segments
 
 
 def _generator(name: str) -> np.random.Generator:

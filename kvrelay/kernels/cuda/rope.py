@@ -35,7 +35,7 @@ def place_heads(
     cache,
     kv_scales,
     x,
-    gains,
+    weight,
     rope,
     positions,
     table_starts,
@@ -57,7 +57,7 @@ def place_heads(
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A line of x is one head of one row: a query, a key or a value. `gains` is [q | k, DIM]."""
+    """A line of x is one head of one row: a query, a key or a value. `weight` is [q | k, DIM]."""
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     dim = tl.arange(0, BLOCK)[None, :]
     row, head = line // (HEADS + 2 * KV_HEADS), line % (HEADS + 2 * KV_HEADS)
@@ -71,14 +71,14 @@ def place_heads(
         normed = tl.where(is_q, Q_NORM, tl.where(is_v, 0, K_NORM)) != 0
         mean = tl.sum(values * values, 1)[:, None] / DIM
         factor = tl.where(normed, tl.rsqrt(mean + tl.where(is_q, q_eps, k_eps)), 1.0)
-        own_gains = gains + tl.where(is_q, 0, DIM)
-        values *= factor * tl.load(own_gains + dim, inside & normed, 1.0)
+        own_norm_weight = weight + tl.where(is_q, 0, DIM)
+        values *= factor * tl.load(own_norm_weight + dim, inside & normed, 1.0)
     if HALF > 0:
         turned = inside & (head < HEADS + KV_HEADS) & (dim < 2 * HALF)
         partner = _partners(dim, HALF)
         partners = tl.load(source + partner, turned, 0.0).to(tl.float32)
         if Q_NORM or K_NORM:
-            partners *= factor * tl.load(own_gains + partner, turned & normed, 1.0)
+            partners *= factor * tl.load(own_norm_weight + partner, turned & normed, 1.0)
         values = _rotate(values, partners, rope, position, dim, turned, HALF)
     if TEMPERATURE_STEP > 0:
         steps = ((position + 1) // TEMPERATURE_STEP).to(tl.float32)
@@ -100,7 +100,7 @@ def place_latents(
     cache,
     kv_scales,
     latents,
-    gains,
+    weight,
     rope,
     positions,
     table_starts,
@@ -126,7 +126,7 @@ def place_latents(
     inside = (row < rows) & (dim < DIM)
     values = tl.load(source + dim, inside, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
-    values *= tl.load(gains + dim, dim < DIM, 0.0)
+    values *= tl.load(weight + dim, dim < DIM, 0.0)
     if kv_scales is not None:
         values /= tl.load(kv_scales)
     store_kv(slot + dim, values, inside)
@@ -149,7 +149,7 @@ def rotate_tails(
     positions,
     rows,
     HEADS: tl.constexpr,
-    PLAIN: tl.constexpr,
+    NOPE_DIM: tl.constexpr,
     HALF: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -158,7 +158,7 @@ def rotate_tails(
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     row, dim = line // HEADS, tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (dim < 2 * HALF)
-    source = x + line * (PLAIN + 2 * HALF) + PLAIN
+    source = x + line * (NOPE_DIM + 2 * HALF) + NOPE_DIM
     values = tl.load(source + dim, inside, 0.0).to(tl.float32)
     partners = tl.load(source + _partners(dim, HALF), inside, 0.0).to(tl.float32)
     position = tl.load(positions + row, row < rows, 0)

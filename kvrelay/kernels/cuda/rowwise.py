@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.tiles import block, blocks
+from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 
 ELEMENTS = 1024  # that one program takes
 
@@ -40,28 +40,28 @@ def embed(device: Device, table: Tensor, first: int, tokens: Tensor, drawn: Tens
     held, width = table.shape
     out = device.empty(len(tokens), width)
     arguments = (out, table, tokens, drawn, len(tokens), first, held)
-    device.launch(_embed, (blocks(out.numel(), ELEMENTS),), *arguments, width, ELEMENTS)
+    device.launch(_embed, (cdiv(out.numel(), ELEMENTS),), *arguments, width, ELEMENTS)
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
-    out, x, gains, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    out, x, weight, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < WIDTH)
     values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    values *= tl.load(gains + column, column < WIDTH, 0.0)
+    values *= tl.load(weight + column, column < WIDTH, 0.0)
     tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
 
 
-def rms_norm(device: Device, x: Tensor, gains: Tensor, eps: float) -> Tensor:
+def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, (rows, width) = torch.empty_like(x), x.shape
-    each = max(1, ELEMENTS // block(width))
-    arguments = (out, x, gains, rows, float(eps), width, each, block(width))
-    device.launch(_rms_norm, (blocks(rows, each),), *arguments, num_warps=4 + 4 * (width > 2048))
+    each = max(1, ELEMENTS // next_power_of_2(width))
+    arguments = (out, x, weight, rows, float(eps), width, each, next_power_of_2(width))
+    device.launch(_rms_norm, (cdiv(rows, each),), *arguments, num_warps=4 + 4 * (width > 2048))
     return out
 
 
@@ -81,6 +81,6 @@ def _swiglu(out, x, factors, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def swiglu(device: Device, x: Tensor, factors: Tensor | None = None) -> Tensor:
     """x is [gate | up]. Each row is multiplied by its factor first."""
     out = device.empty(len(x), x.shape[1] // 2)
-    grid = (blocks(out.numel(), ELEMENTS),)
+    grid = (cdiv(out.numel(), ELEMENTS),)
     device.launch(_swiglu, grid, out, x, factors, len(x), out.shape[1], ELEMENTS)
     return out

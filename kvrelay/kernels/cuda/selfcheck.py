@@ -10,7 +10,7 @@ from kvrelay.graph.graph import matrices_of
 from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.probe import Noise, Trial, random_input
+from kvrelay.kernels.cuda.probe import Noise, Probe, random_input
 
 _LONGEST_SIDE = 256  # of a matrix, about
 _DISTINCT_MATRICES = 23  # experts share them. No multiple of 3, so that neighbours differ
@@ -18,27 +18,27 @@ _REACH = 70  # so that windows, chunks and temperature steps end within a trial
 
 
 def check_kernels(program: Program, device: Device) -> None:
-    for trial in trials_for(program):
-        error, tolerance = trial.error(device), trial.tolerance(device)
-        if error > tolerance and isinstance(trial.node, ops.Experts):
-            error = trial.error(device, seed=1)  # the last bit may have decided between two experts
+    for probe in probes_for(program):
+        error, tolerance = probe.error(device), probe.tolerance(device)
+        if error > tolerance and isinstance(probe.node, ops.Experts):
+            error = probe.error(device, seed=1)  # the last bit may have decided between two experts
         if error > tolerance:
             raise StartError(
-                f"The GPU kernels for {type(trial.node).__name__} in {device.dtype_name} are off "
+                f"The GPU kernels for {type(probe.node).__name__} in {device.dtype_name} are off "
                 f"by {error:.2g} against the reference, and {tolerance:g} is allowed. This worker "
                 "would give wrong answers, so it does not start. Please report that with the "
                 "output of `make gpu-check`. --device cpu does not use these kernels."
             )
 
 
-def trials_for(program: Program) -> list[Trial]:
+def probes_for(program: Program) -> list[Probe]:
     """One for each kind of node in the model, with its heads, routing and encodings."""
-    trials = {}
+    probes = {}
     for node in program.graph.nodes:
         if not isinstance(node, ops.Embed | ops.SampledRows | ops.Gate | ops.Collective):
-            trial = _Miniature(program, node).trial()
-            trials[repr(trial)] = trial
-    return list(trials.values())
+            probe = _Miniature(program, node).probe()
+            probes[repr(probe)] = probe
+    return list(probes.values())
 
 
 def _shrunk(size: int) -> int:
@@ -53,13 +53,13 @@ class _Miniature:
         self._encodings: dict[str, Encoding] = {}
         self._reordered: set[str] = set()
 
-    def trial(self) -> Trial:
+    def probe(self) -> Probe:
         node = self._copy(self._node, "")
         if isinstance(node, ops.Linear) and node.residual:
             width = sum(part.weight.shape[0] for part in node.projections)
             node = replace(node, residual=random_input("residual", width))
         fp8_kv = self._program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
-        return Trial(node, Noise(self._encodings, frozenset(self._reordered)), fp8_kv)
+        return Probe(node, Noise(self._encodings, frozenset(self._reordered)), fp8_kv)
 
     def _copy(self, value: Any, role: str) -> Any:
         if role in ("x", "residual", "logits", "latent") and value is not None:

@@ -9,7 +9,7 @@ from kvrelay.graph.graph import Graph, matrices_of
 from kvrelay.graph.weights import Codec, Encoding
 
 NIBBLE_RUN = 128  # byte i of a run of 4-bit codes holds its inputs i and i + 64
-MOST_SPLITS = 32  # of one sequence's keys, in decode attention
+MAX_KV_SPLITS = 32  # of one sequence's keys, in decode attention
 LARGEST_BUCKET = 256  # a larger decode step is long enough to hide its launches
 SAMPLED_TOGETHER = 64  # rows; bounds the sampler's temporary memory
 # The CUDA context, cuBLAS's workspaces, the kernels' code and UCX's buffers. An allowance.
@@ -88,8 +88,8 @@ def working_bytes(
         total += _step_bytes(graph, item, sizes[-1], sizes[-1], sizes[-1])
         total += sum(sizes) * (vocabulary * item + 1024 * len(graph.nodes))
     if offloads:  # a product's matrices are copied over, in an eager step and in the graphs
-        products = (node for node in graph.nodes if not isinstance(node, ops.Experts))
-        largest = max(sum(math.prod(w.shape) for w in matrices_of(node)) for node in products)
+        matmuls = (node for node in graph.nodes if not isinstance(node, ops.Experts))
+        largest = max(sum(math.prod(w.shape) for w in matrices_of(node)) for node in matmuls)
         total += (1 + graphs) * largest * item
     total += _NCCL_BYTES * any(isinstance(node, ops.Collective) for node in graph.nodes)
     ropes = {rope for node in graph.nodes if (rope := getattr(node, "rope", None))}
@@ -97,7 +97,7 @@ def working_bytes(
     return CONTEXT_BYTES + total + 8 * sequences * max_positions // PAGE_TOKENS
 
 
-def _step_bytes(graph: Graph, item: int, tokens: int, sampled: int, singles: int) -> int:
+def _step_bytes(graph: Graph, item: int, tokens: int, sampled: int, decodes: int) -> int:
     """The peak of the results that are alive and the running node's temporaries."""
     sizes: dict[ops.Node, int] = {}
     alive = peak = 0
@@ -109,9 +109,9 @@ def _step_bytes(graph: Graph, item: int, tokens: int, sampled: int, singles: int
         if isinstance(node, ops.Linear) and node.float32:
             temporary += rows * (graph.widths[node.x] + graph.widths[node]) * 4
         elif isinstance(node, ops.Attention):
-            temporary += singles * MOST_SPLITS * node.heads * node.head_dim * 4
+            temporary += decodes * MAX_KV_SPLITS * node.heads * node.head_dim * 4
         elif isinstance(node, ops.LatentAttention):
-            temporary += singles * MOST_SPLITS * node.heads * node.latent_dim * 4
+            temporary += decodes * MAX_KV_SPLITS * node.heads * node.latent_dim * 4
         peak = max(peak, alive + temporary)
         alive -= sum(sizes[spent] for spent in graph.spent_after(node))
     return peak

@@ -16,7 +16,9 @@ from kvrelay.kernels.backend import Program, rope_table
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.device import Device
 
-Stack = tuple[ops.Weight, ...]  # matrices of one encoding and input order, one below the other
+FusedMatrices = tuple[
+    ops.Weight, ...
+]  # matrices of one encoding and input order, one below the other
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class StackedWeights:
         return replace(self, codes=codes, scales=scales, zeros=zeros, offloaded=False)
 
 
-class Weights:
+class WeightLoader:
     def __init__(self, program: Program, device: Device, offload_bytes: int = 0) -> None:
         self.source, self.device = program.source, device
         self._positions = program.settings.max_positions
@@ -60,7 +62,7 @@ class Weights:
     def floats(self, weight: ops.Weight, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.device.constant(self.source.floats(weight), dtype)
 
-    def gains(self, norm: ops.Norm, width: int) -> Tensor:
+    def norm_weight(self, norm: ops.Norm, width: int) -> Tensor:
         return self.device.constant(norm_weight(self.source, norm, width))
 
     def table(self, weight: ops.Weight) -> Tensor:
@@ -68,7 +70,7 @@ class Weights:
         self._tables[weight] = self._load([(weight,)], DENSE, offloaded=False)
         return self._tables[weight].codes[0]
 
-    def bank(self, stacks: Sequence[Stack], *, experts: bool) -> StackedWeights:
+    def stacked(self, stacks: Sequence[FusedMatrices], *, experts: bool) -> StackedWeights:
         first = stacks[0][0]
         if stacks == [(first,)] and first in self._tables:
             return self._tables[first]
@@ -82,8 +84,10 @@ class Weights:
     def _rope(self, rope: ops.Rope) -> Tensor:
         return self.device.constant(rope_table(rope, self._positions))
 
-    def _load(self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool) -> StackedWeights:
-        bank = self._allocate(stacks, encoding, offloaded)
+    def _load(
+        self, stacks: Sequence[FusedMatrices], encoding: Encoding, offloaded: bool
+    ) -> StackedWeights:
+        stacked = self._allocate(stacks, encoding, offloaded)
         for index, stack in enumerate(stacks):
             row = 0
             for row_chunk in (
@@ -91,18 +95,18 @@ class Weights:
             ):
                 rows, row = slice(row, row + len(row_chunk)), row + len(row_chunk)
                 if not isinstance(row_chunk, Quantized):
-                    bank.codes[index, rows].copy_(_tensor(row_chunk))
-                elif bank.scales is None:
-                    bank.codes[index, rows].copy_(_tensor(row_chunk.values()))
+                    stacked.codes[index, rows].copy_(_tensor(row_chunk))
+                elif stacked.scales is None:
+                    stacked.codes[index, rows].copy_(_tensor(row_chunk.values()))
                 else:
-                    bank.codes[index, rows].copy_(_tensor(_packed(row_chunk)))
-                    bank.scales[index, :, rows].copy_(_tensor(row_chunk.scales.T))
-                    if bank.zeros is not None:
-                        bank.zeros[index, :, rows].copy_(_tensor(row_chunk.zeros.T))
-        return bank
+                    stacked.codes[index, rows].copy_(_tensor(_packed(row_chunk)))
+                    stacked.scales[index, :, rows].copy_(_tensor(row_chunk.scales.T))
+                    if stacked.zeros is not None:
+                        stacked.zeros[index, :, rows].copy_(_tensor(row_chunk.zeros.T))
+        return stacked
 
     def _allocate(
-        self, stacks: Sequence[Stack], encoding: Encoding, offloaded: bool
+        self, stacks: Sequence[FusedMatrices], encoding: Encoding, offloaded: bool
     ) -> StackedWeights:
         device, codec, count = self.device, encoding.codec, len(stacks)
         outputs, inputs = sum(weight.shape[0] for weight in stacks[0]), stacks[0][0].shape[1]
