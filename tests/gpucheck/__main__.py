@@ -1,52 +1,76 @@
 """Runs each part in a process of its own, because one bad access ends a whole CUDA context."""
 
 import argparse
-import importlib
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gpucheck
 from gpucheck.parts import PARTS
-from kvrelay.kernels.choice import use_interpreter, why_no_cuda
+from kvrelay.kernels.choice import why_no_cuda
+from support.interpreter import use_quick_interpreter
 
-MISSING_PACKAGE = 77  # an exit status
-CHECKS_S, SPEED_S = 250, 200  # together under 8 minutes
+MISSING_PACKAGE_STATUS = 77
+OUTCOMES = {0: "passed", MISSING_PACKAGE_STATUS: "NOT RUN"}  # by exit status
+# On a GPU, these two limits add up to under 8 minutes.
+CHECKS_LIMIT_S = 250
+TIMED_PART_LIMIT_S = 200
+INTERPRETED_CHECKS_LIMIT_S = 1000
 
 
 def run_here(name, device):
-    if device == "cpu":
-        use_interpreter()
-    module, function = PARTS[name].function.split(".")
+    part = PARTS[name]
+    gpu = 0 if device == "cuda" else None
     try:
-        check = getattr(importlib.import_module(f"gpucheck.{module}"), function)
-        check(None if device == "cpu" else 0, *PARTS[name].arguments)
+        if gpu is None:
+            use_quick_interpreter()
+        pkgutil.resolve_name(part.function)(gpu, **part.arguments)
     except ModuleNotFoundError as error:
         print(f"{error.name} is not installed")
-        sys.exit(MISSING_PACKAGE)
+        sys.exit(MISSING_PACKAGE_STATUS)
 
 
-def run_apart(name, device, deadline_s):
+def run_in_subprocess(name, device, deadline_s):
+    """Runs one part, prints its report, and returns its outcome."""
     started_s = time.monotonic()
-    command = [sys.executable, "-u", "-m", "gpucheck", "--device", device, "--here", name]
-    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **piped) as process:
+    with subprocess.Popen(
+        [sys.executable, "-u", "-m", "gpucheck", "--device", device, "--here", name],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
         try:
-            output = process.communicate(timeout=max(0, deadline_s - started_s))[0]
-            outcome = {0: "passed", MISSING_PACKAGE: "NOT RUN"}.get(process.returncode, "FAILED")
+            output, _ = process.communicate(timeout=max(0, deadline_s - started_s))
+            outcome = OUTCOMES.get(process.returncode, "FAILED")
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            output, outcome = process.communicate()[0], "OUT OF TIME"
+            output, _ = process.communicate()
+            outcome = "OUT OF TIME"
     print(f"== {name}: {outcome} in {time.monotonic() - started_s:.0f} s\n{output}", flush=True)
     return outcome
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        "make gpu-check ARGS=", description=sys.modules["gpucheck"].__doc__
-    )
+def run_all(names, device):
+    """Returns each part's outcome. The checks mostly compile, so they run one to a core."""
+    checks = [name for name in names if not PARTS[name].is_timed]
+    limit_s = CHECKS_LIMIT_S if device == "cuda" else INTERPRETED_CHECKS_LIMIT_S
+    deadline_s = time.monotonic() + limit_s
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = pool.map(lambda name: run_in_subprocess(name, device, deadline_s), checks)
+        outcomes = dict(zip(checks, results, strict=True))
+    for name in names:
+        if PARTS[name].is_timed:
+            outcomes[name] = run_in_subprocess(name, device, time.monotonic() + TIMED_PART_LIMIT_S)
+    return outcomes
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("make gpu-check ARGS=", description=gpucheck.__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu: small sizes"
@@ -57,22 +81,26 @@ def main():
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     if args.here and len(args.parts) != 1:
         parser.error("--here takes one part")
-    if args.device == "cuda" and (cause := why_no_cuda()):
+    return args
+
+
+def main():
+    args = parse_arguments()
+    on_gpu = args.device == "cuda"
+    if on_gpu and (cause := why_no_cuda()):
         sys.exit(f"The GPU cannot be used: {cause}. ARGS='--device cpu' runs the same on the CPU.")
     if args.here:
-        return run_here(args.parts[0], args.device)
+        run_here(args.parts[0], args.device)
+        return
 
-    os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
-    names = args.parts or [n for n, part in PARTS.items() if part.on_cpu or args.device == "cuda"]
-    checks = [name for name in names if name != "speed"]
-    deadline_s = time.monotonic() + CHECKS_S * (1 if args.device == "cuda" else 4)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # they mostly compile
-        results = pool.map(lambda name: run_apart(name, args.device, deadline_s), checks)
-        outcomes = dict(zip(checks, results, strict=True))
-    if "speed" in names:  # alone
-        outcomes["speed"] = run_apart("speed", args.device, time.monotonic() + SPEED_S)
-    print("\n".join(f"{name:18}{outcome}" for name, outcome in outcomes.items()))
-    sys.exit(any(outcome != "passed" for outcome in outcomes.values()))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    default_names = [name for name, part in PARTS.items() if on_gpu or part.on_cpu]
+    outcomes = run_all(args.parts or default_names, args.device)
+    for name, outcome in outcomes.items():
+        print(f"{name:18}{outcome}")
+    all_passed = all(outcome == "passed" for outcome in outcomes.values())
+    sys.exit(0 if all_passed else 1)
 
 
 main()

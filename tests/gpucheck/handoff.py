@@ -9,35 +9,47 @@ from support.processes import Served
 from support.tiny import load_oracle, random_ids, save_model
 
 LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-STAGED = "KV goes through pinned host memory"
+FLAGS = [
+    *("--dtype", "float32"),
+    *("--disaggregate", "always"),
+    *("--prefill-workers", 1),  # Without this, a single GPU would get one colocated worker.
+    *("--kv-cache-tokens", 512),
+    *("--max-num-batched-tokens", 32),
+    *("--max-num-seqs", 4),
+    *("--hang-timeout", 60),
+]
+REPLY_TOKENS = 3
+STAGING_NOTICE = "KV goes through pinned host memory"
 
 
-def check_handoff(gpu, without_cuda_transports):
-    flags = ["--kernels", "triton-interpreter"] if gpu is None else ["--device", "cuda"]
-    flags += ["--dtype", "float32", "--disaggregate", "always", "--kv-cache-tokens", 512]
-    flags += ["--max-num-batched-tokens", 32, "--max-num-seqs", 4, "--hang-timeout", 60]
-    flags += ["--prefill-workers", 1]  # on a single card too
-    environment = {"UCX_TLS": "tcp"} if without_cuda_transports else {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = save_model(Path(name), "qwen3-next", **LAYERS)
+def assert_reply_is_the_oracles(cluster, oracle, prompt):
+    events = list(cluster.stream(prompt, max_tokens=REPLY_TOKENS))
+    ids = [token for event in events for token in event.token_ids]
+    logprobs = [entry.sampled.logprob for event in events for entry in event.logprobs]
+    logits = oracle(torch.tensor([prompt + ids[:-1]])).logits[0, -REPLY_TOKENS:]
+    best = logits.log_softmax(1).max(1)
+    assert ids == best.indices.tolist()
+    torch.testing.assert_close(torch.tensor(logprobs), best.values, atol=2e-4, rtol=0)
+
+
+def check_handoff(gpu, force_staging):
+    device_flags = ["--kernels", "triton-interpreter"] if gpu is None else ["--device", "cuda"]
+    # Without its CUDA transports, UCX refuses GPU memory.
+    environment = {"UCX_TLS": "tcp"} if force_staging else {}
+    two_chunks = random_ids(37, seed=0)
+    first_page_cached = [*two_chunks[:16], 5, 6]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = save_model(Path(temporary), "qwen3-next", **LAYERS)
         oracle = load_oracle(folder)
-        with Served(folder, *flags, env=environment) as cluster:
-            # Two chunks, and then a prompt of which decode holds the first page.
-            first = random_ids(37, seed=0)
-            for prompt in (first, [*first[:16], 5, 6]):
-                pieces = list(cluster.stream(prompt, max_tokens=3))
-                ids = [token for piece in pieces for token in piece.token_ids]
-                got = [entry.sampled.logprob for piece in pieces for entry in piece.logprobs]
-                logits = oracle(torch.tensor([prompt + ids[:-1]])).logits[0, -3:]
-                best = logits.log_softmax(1).max(1)
-                assert ids == best.indices.tolist()
-                torch.testing.assert_close(torch.tensor(got), best.values, atol=2e-4, rtol=0)
+        with Served(folder, *device_flags, *FLAGS, env=environment) as cluster:
+            assert_reply_is_the_oracles(cluster, oracle, two_chunks)
+            assert_reply_is_the_oracles(cluster, oracle, first_page_cached)
             decode = cluster.worker("decode")
             assert decode["prompt_tokens_computed"] == 0
             cluster.settle()
             logs = Path(cluster.process.expect(r"Logs +(\S+)\n")[1])
-            notices = [log.read_text().count(STAGED) for log in logs.glob("*-0.log")]
-    if gpu is None or without_cuda_transports:
+            notices = [log.read_text().count(STAGING_NOTICE) for log in logs.glob("*-0.log")]
+    if gpu is None or force_staging:
         assert notices == [1, 1]
-    way = "through host memory" if any(notices) else "from GPU to GPU"
-    print(f"{decode['transfer']['bytes_received']:,} bytes of KV and state went {way}")
+    route = "through host memory" if any(notices) else "from GPU to GPU"
+    print(f"{decode['transfer']['bytes_received']:,} bytes of KV and state went {route}")

@@ -10,56 +10,68 @@ from gpucheck.cases import CASES
 from kvrelay.kernels.cuda.fp8 import from_fp8, to_fp8
 from kvrelay.kernels.cuda.opening import open_device
 
-OFFLOADED = ["dense product", "mixed product", "experts, stored differently"]
+OFFLOADED_CASES = ["dense matmul", "mixed matmul", "experts, stored differently"]
 
 
-def report(probes, device):
-    """`probes` are (name, trial, options). Returns the names of those that fail."""
-    failed = []
-    for name, probe, options in probes:
-        try:
-            error = probe.error(device, **options)
-        except Exception:
-            error = float("inf")
-            traceback.print_exc()
-        good = error <= probe.tolerance(device)
-        print(f"{name:48}error {error:.1e}{'' if good else '  WRONG'}")
-        failed += [] if good else [name]
-    return failed
+def passes(name, probe, device, offload_bytes=0):
+    """Runs a probe and prints its error. An exception fails this probe, and hides no other."""
+    try:
+        error = probe.error(device, offload_bytes=offload_bytes)
+    except Exception:
+        error = float("inf")
+        traceback.print_exc()
+    is_right = error <= probe.tolerance(device)
+    print(f"{name:48}error {error:.1e}{'' if is_right else '  WRONG'}")
+    return is_right
 
 
 def check_cases(gpu, dtype):
     device = open_device(dtype, gpu)
-    probes = [(name, probe, {}) for name, probe in CASES.items()]
-    probes += [
-        (f"{name}, offloaded", CASES[name], {"offload_bytes": 1 << 30}) for name in OFFLOADED
-    ]
-    failed = report(probes, device)
+    failed = [name for name, probe in CASES.items() if not passes(name, probe, device)]
+    for case in OFFLOADED_CASES:
+        name = f"{case}, offloaded"
+        if not passes(name, CASES[case], device, offload_bytes=1 << 30):
+            failed.append(name)
     check_fp8(device)
     assert not failed, failed
 
 
 @triton.jit
-def _convert(codes, decoded, values, SIZE: tl.constexpr, NATIVE: tl.constexpr):
-    at = tl.arange(0, SIZE)
-    code = to_fp8(tl.load(values + at))
-    tl.store(codes + at, code)
-    tl.store(decoded + at, from_fp8(code, NATIVE))
+def _fp8_round_trip(codes, decoded, values, SIZE: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """Converts to FP8 and back, in one program. All three tensors are [SIZE]."""
+    index = tl.arange(0, SIZE)
+    code = to_fp8(tl.load(values + index))
+    tl.store(codes + index, code)
+    tl.store(decoded + index, from_fp8(code, NATIVE_FP8))
+
+
+def hard_fp8_values():
+    """Returns every code's value, every tie between two codes, and the floats next to each."""
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    too_large = torch.tensor([470, 1e9, torch.inf])
+    exact = torch.cat([levels, ties, too_large])
+    below = exact.nextafter(torch.tensor(0.0))
+    above = exact.nextafter(torch.tensor(1e9))
+    positive = torch.cat([exact, below, above, exact])  # The repeat makes a power of two.
+    return torch.cat([positive, -positive])
 
 
 def check_fp8(device):
-    """Every code, every tie between two codes, and the floats next to each."""
-    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    values = torch.cat(
-        [levels, (levels[1:] + levels[:-1]) / 2, torch.tensor([470, 1e9, torch.inf])]
-    )
-    values = torch.cat([values, *(values.nextafter(torch.tensor(to)) for to in (0.0, 1e9)), values])
-    values = torch.cat([values, -values])
+    values = hard_fp8_values()
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn)
-    for native in {False, device.has_fp8}:
-        size = len(values)
-        codes, decoded = device.empty(size, dtype=torch.uint8), device.empty(size, dtype=torch.half)
-        device.launch(_convert, (1,), codes, decoded, values.to(device.where), size, native)
+    for native_fp8 in {False, device.has_fp8}:
+        codes = device.empty(len(values), dtype=torch.uint8)
+        decoded = device.empty(len(values), dtype=torch.half)
+        device.launch(
+            _fp8_round_trip,
+            (1,),
+            codes=codes,
+            decoded=decoded,
+            values=values.to(device.where),
+            SIZE=len(values),
+            NATIVE_FP8=native_fp8,
+        )
         assert torch.equal(codes.cpu(), expected.view(torch.uint8))
         assert torch.equal(decoded.cpu(), expected.half())
     print("fp8 codes are exact")

@@ -1,9 +1,9 @@
-"""The self-check of a start, for the published models' shapes."""
+"""The start's self-check, for the shapes of published models."""
 
 import tempfile
 from pathlib import Path
 
-from gpucheck.kernels import report
+from gpucheck.kernels import passes
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.selfcheck import probes_for
@@ -11,24 +11,41 @@ from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from support.shapes import SHAPES, save_shape
 
-SMALL = {"hidden_size": 64, "intermediate_size": 320, "num_attention_heads": 2, "head_dim": 32}
-SMALL |= {"num_key_value_heads": 1, "vocab_size": 300, "num_hidden_layers": 1}
-SMALL |= {"bos_token_id": 1, "eos_token_id": 2}
+# These changes to a config make a model small enough for the interpreter.
+TINY_CONFIG = {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 320,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": 300,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
-def shaped(name, **changes):
+def model_of_shape(name, **config_changes):
     with tempfile.TemporaryDirectory() as folder:
-        return describe_model(save_shape(Path(folder), name, **changes))
+        return describe_model(save_shape(Path(folder), name, **config_changes))
 
 
 def check_shapes(gpu):
-    device = open_device("float16" if gpu is None else "bfloat16", gpu)
-    models = {"qwen3-0.6b": SMALL} if gpu is None else {n: {"num_hidden_layers": 4} for n in SHAPES}
+    if gpu is None:
+        dtype = "float16"
+        changes_by_shape = {"qwen3-0.6b": TINY_CONFIG}
+    else:
+        dtype = "bfloat16"
+        changes_by_shape = {name: {"num_hidden_layers": 4} for name in SHAPES}
+    device = open_device(dtype, gpu)
+    # Probes have sizes of their own, and take only the dtypes from these settings.
+    settings = Settings(dtype, kv_dtype=dtype, pages=(), max_positions=0, max_tokens=0, threads=1)
     failed = []
-    for name, changes in models.items():
-        model, dtype = shaped(name, **changes), device.dtype_name
-        settings = Settings(dtype, dtype, (), 0, 0, 1)
+    for shape, config_changes in changes_by_shape.items():
+        model = model_of_shape(shape, **config_changes)
         program = Program(model.graph, model.layout, open_weights(model, dummy=True), settings)
-        probes = [(f"{name}, {type(t.node).__name__}", t, {}) for t in probes_for(program)]
-        failed += report(probes, device)
+        for probe in probes_for(program):
+            name = f"{shape}, {type(probe.node).__name__}"
+            if not passes(name, probe, device):
+                failed.append(name)
     assert not failed, failed

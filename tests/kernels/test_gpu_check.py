@@ -1,33 +1,22 @@
 """`make gpu-check` on the CPU. This is where each kernel meets the reference, interpreted."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from gpucheck.parts import PARTS
+from support.interpreter import assert_part_passes, gpu_check
 
 pytestmark = pytest.mark.triton
-ROOT = Path(__file__).parents[2]
+
+# The handoff starts a cluster, so its test is in tests/e2e.
+PARTS_WITHOUT_A_CLUSTER = [
+    name for name, part in PARTS.items() if part.on_cpu and name != "handoff"
+]
 
 
-def gpu_check(*arguments, first_on_path=ROOT, **environment):
-    path = os.pathsep.join(map(str, [first_on_path, ROOT, ROOT / "tests"]))
-    return subprocess.run(
-        [sys.executable, "-m", "gpucheck", *arguments],
-        env=os.environ | environment | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-    )
-
-
-@pytest.mark.parametrize("name", [name for name, part in PARTS.items() if part.on_cpu])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PARTS_WITHOUT_A_CLUSTER)
 def test_a_part_passes_under_the_interpreter(name):
-    done = gpu_check("--device", "cpu", name)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"== {name}: passed" in done.stdout
+    assert_part_passes(name)
 
 
 def test_a_missing_package_or_a_crash_hides_no_other_part(tmp_path):

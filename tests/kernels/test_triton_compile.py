@@ -1,4 +1,4 @@
-"""The kernels as a card would get them: compiled for it, and launched so as to be captured.
+"""The kernels as a GPU would get them: compiled for it, and launched so that they can be captured.
 
 KVRELAY_COMPILE_ALL=1 compiles every shape for every architecture, which takes many minutes.
 """
@@ -14,6 +14,9 @@ from kvrelay.errors import StartError
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.backend import DummySegment
 from kvrelay.kernels.cuda.device import Device
+from kvrelay.kernels.cuda.layers import LAYER_BUILDERS
+from kvrelay.kernels.cuda.selfcheck import MINIATURE_BUILDERS
+from kvrelay.kernels.cuda.supported_ops import SUPPORTED_OPS
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
@@ -23,7 +26,7 @@ from support.shapes import SHAPES, save_shape
 pytestmark = pytest.mark.triton
 
 FP8_KV = {"kv_dtype": "fp8"}
-# (shape, architecture, dtype, ranks, options)
+# Each is a shape, an architecture, a dtype, a number of ranks, and options.
 BUILDS = [
     ("qwen3-next-80b-awq", 90, "float16", 4, {}),
     ("deepseek-v2-lite", 80, "bfloat16", 1, {}),
@@ -44,96 +47,130 @@ if os.environ.get("KVRELAY_COMPILE_ALL"):
     ]
 
 
-def shaped(folder, name, ranks=1):
-    """Four layers have every kind that these models have."""
+def four_layers_of(folder, name, ranks=1):
+    """Returns rank 0's part of a model. Four layers have every kind that these models have."""
     return describe_model(save_shape(folder, name, num_hidden_layers=4)).on_rank(Shard(0, ranks))
 
 
+def assert_fit(cubins, arch):
+    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
+    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
+    assert not [cubin for cubin in cubins if cubin.spilled_bytes]
+
+
+def test_every_declared_op_has_a_layer_and_a_place_in_the_self_check():
+    assert set(LAYER_BUILDERS) == SUPPORTED_OPS
+    assert set(MINIATURE_BUILDERS) == SUPPORTED_OPS
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "arch", "dtype", "ranks", "options"), BUILDS, ids=str)
 def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
-    cubins = compile_model(shaped(tmp_path, name, ranks), arch, dtype, **options)
-    assert not [c for c in cubins if c.shared_bytes > SHARED_KIB[arch] * 1024]
-    assert not [c for c in cubins if c.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
-    assert not [c for c in cubins if c.spilled_bytes]
-    prefill = [c for c in cubins if c.name == "_attend" and "log_sums" not in c.settings]
-    matmuls = [c for c in cubins if c.name == "_matmul"]
-    assert prefill and all(c.wgmma == (arch == 90) for c in prefill + matmuls)
+    cubins = compile_model(four_layers_of(tmp_path, name, ranks), arch, dtype, **options)
+    assert_fit(cubins, arch)
+
+    attention = [cubin for cubin in cubins if cubin.name == "_attend"]
+    prefill_attention = [cubin for cubin in attention if "log_sums" not in cubin.tensors]
+    matmuls = [cubin for cubin in cubins if cubin.name == "_matmul"]
+    is_hopper = arch == 90
+    assert prefill_attention
+    assert all(cubin.uses_wgmma == is_hopper for cubin in prefill_attention + matmuls)
 
 
-class Traced(Device):
+class TracingDevice(Device):
     """Notes each launch's grid, its numbers, and the shapes of its tensors."""
 
     def __init__(self):
-        super().__init__("bfloat16", "meta")
+        super().__init__("bfloat16", where="meta")
         self.launches = []
 
-    def launch(self, kernel, grid, *arguments, **settings):
-        shapes = [a.shape if isinstance(a, torch.Tensor) else a for a in arguments]
-        self.launches.append((kernel.__name__, grid, shapes, settings))
+    def launch(self, kernel, grid, **arguments):
+        noted = {
+            name: value.shape if torch.is_tensor(value) else value
+            for name, value in arguments.items()
+        }
+        self.launches.append((kernel.__name__, grid, noted))
 
 
-class OnTheDevice(TorchDispatchMode):
+class NoHostTensors(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        tensors = [x for x in (*args, result) if isinstance(x, torch.Tensor)]
-        assert all(x.device.type != "cpu" for x in tensors), f"{function} touches the host"
+        devices = {value.device.type for value in (*args, result) if torch.is_tensor(value)}
+        assert "cpu" not in devices, f"{function} touches the host"
         return result
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
-    """A fake tensor raises if its values are read, or if a shape depends on them."""
-    backend, traces = hollow_backend(shaped(tmp_path, name), Traced()), []
-    long = [DummySegment(700, [9], [[3] * 50] * len(backend.pools), 1)] * 3
-    for segments in ([], long):
+    backend = hollow_backend(four_layers_of(tmp_path, name), TracingDevice())
+
+    def launches_of(segments):
+        backend.device.launches = []
         batch = backend.inputs.write(segments, padding=4 - len(segments))
-        with FakeTensorMode(allow_non_fake_inputs=True), OnTheDevice():
+        # A fake tensor raises if its values are read, or if a shape depends on them.
+        with FakeTensorMode(allow_non_fake_inputs=True), NoHostTensors():
             assert len(backend.run(batch)) == 4
-        traces.append(backend.device.launches[:])
-        backend.device.launches.clear()
-    assert traces[0] and traces[0] == traces[1]
+        return backend.device.launches
+
+    tables = [[3] * 50] * len(backend.pools)
+    late_decode = DummySegment(start=700, tokens=[9], tables=tables, wanted_rows=1)
+    only_padding = launches_of([])
+    assert only_padding
+    assert launches_of([late_decode] * 3) == only_padding
 
 
-class Counting(Traced):
-    on_gpu = on_host = 0
+class CountingDevice(TracingDevice):
+    """Adds up the bytes that weights take."""
+
+    gpu_bytes = 0
+    host_bytes = 0
 
     def empty(self, *shape, dtype=None):
-        self.on_gpu += (tensor := super().empty(*shape, dtype=dtype)).nbytes
+        tensor = super().empty(*shape, dtype=dtype)
+        self.gpu_bytes += tensor.nbytes
         return tensor
 
     def constant(self, values, dtype=None):
-        self.on_gpu += (tensor := super().constant(values, dtype)).nbytes
+        tensor = super().constant(values, dtype)
+        self.gpu_bytes += tensor.nbytes
         return tensor
 
     def mapped(self, *shape, dtype):
-        self.on_host += (tensor := super().empty(*shape, dtype=dtype)).nbytes
+        tensor = super().empty(*shape, dtype=dtype)
+        self.host_bytes += tensor.nbytes
         return tensor
 
 
 @pytest.mark.parametrize("name", ["qwen3-0.6b", "glm-4.7-fp8", "kimi-k2-thinking-int4"])
 def test_weights_take_the_planned_bytes_and_offloading_takes_its_share(tmp_path, name):
     model = describe_model(save_shape(tmp_path, name, num_hidden_layers=4, n_routed_experts=16))
-    stored = (model.graph, open_weights(model, dummy=True).encoding, "bfloat16")
-    most = sizes.offloadable_bytes(*stored)
-    for asked in (0, most // 2, 2 * most):
-        device = hollow_backend(model, Counting(), offload_bytes=asked).device
-        total = device.on_gpu + device.on_host
-        assert total == pytest.approx(sizes.weight_bytes(*stored), abs=5 << 20)  # a RoPE table
-        assert min(asked, most) <= device.on_host <= min(2 * asked, most)
+    encoding_of = open_weights(model, dummy=True).encoding
+    planned = sizes.weight_bytes(model.graph, encoding_of, "bfloat16")
+    offloadable = sizes.offloadable_bytes(model.graph, encoding_of, "bfloat16")
+    rope_table_bytes = 5 << 20  # The device counts it, but it is no weight.
+    for asked in (0, offloadable // 2, 2 * offloadable):
+        device = hollow_backend(model, CountingDevice(), offload_bytes=asked).device
+        assert device.gpu_bytes + device.host_bytes == pytest.approx(planned, abs=rope_table_bytes)
+        assert min(asked, offloadable) <= device.host_bytes <= min(2 * asked, offloadable)
 
 
-class Full(Traced):
+class FullDevice(TracingDevice):
+    """Has this much of its 80 GiB free, and runs out of memory in any step."""
+
     def __init__(self, free_gib):
         super().__init__()
-        self.free_and_total_bytes = lambda: (free_gib << 30, 80 << 30)
+        self.free_gib = free_gib
 
-    def launch(self, *arguments, **settings):
+    def free_and_total_bytes(self):
+        return self.free_gib << 30, 80 << 30
+
+    def launch(self, kernel, grid, **arguments):
         raise torch.OutOfMemoryError
 
 
 def test_a_lack_of_memory_is_told_with_what_was_needed_and_what_was_free(tmp_path):
     model = describe_model(save_shape(tmp_path, "llama-3.1-8b"))
-    with pytest.raises(StartError, match=r"pools need about 15.0 GiB, and 9.0 of the card's 80.0"):
-        hollow_backend(model, Full(9))
+    with pytest.raises(StartError, match=r"pools need about 15.0 GiB, and 9.0 of the GPU's 80.0"):
+        hollow_backend(model, FullDevice(free_gib=9))
     with pytest.raises(StartError, match=r"activations need about \d.\d GiB, and 16.0 of"):
-        hollow_backend(model, Full(16)).warm_up()
+        hollow_backend(model, FullDevice(free_gib=16)).warm_up()

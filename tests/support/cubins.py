@@ -1,7 +1,7 @@
 """Compiles, without a GPU, exactly the kernels that a back end would launch on one.
 
 The back end runs on meta tensors, which have shapes and alignments but no memory. Each launch goes
-through Triton's own argument binding, so it gets the specialization that it would get on a card.
+through Triton's own argument binding, so it gets the specialization that it would get on a GPU.
 """
 
 import re
@@ -16,63 +16,68 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
+from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import COMPILER_OPTIONS, Device
 from kvrelay.models.loader.choice import open_weights
 
-# The most that one block may ask for, from the CUDA programming guide's table.
+# The most shared memory that one block may ask for, by the CUDA programming guide's table.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
-_ROWS = 8192
+_MAX_TOKENS = 8192
+_H100_SM_COUNT = 132
 
 
 @dataclass(frozen=True)
 class Cubin:
+    """One compiled kernel, and the resources that it takes."""
+
     name: str
-    settings: dict
+    constants: dict
+    tensors: frozenset  # the names of the tensor arguments that were not None
     registers: int
     spilled_bytes: int
     shared_bytes: int
     tensor_memory_columns: int
-    wgmma: bool
+    uses_wgmma: bool
 
 
-class Compiler(Device):
+class CompilingDevice(Device):
+    """Compiles each kernel for an architecture, in place of launching it."""
+
     def __init__(self, dtype, arch):
-        super().__init__(dtype, "meta", arch, processors=132)
-        self.kernels = {}
-        target = GPUTarget("cuda", arch, 32)
-        # Triton keeps its kernels by device, so each architecture poses as one.
+        super().__init__(dtype, where="meta", arch=arch, sm_count=_H100_SM_COUNT)
+        self.compiled = {}  # by hash: a kernel, and the arguments of its first launch
+        target = GPUTarget("cuda", arch, warp_size=32)
+        # Triton keeps its kernels by device, so each architecture poses as a device.
         self._driver = SimpleNamespace(
             get_current_target=lambda: target,
             get_current_device=lambda: arch,
             get_current_stream=lambda _: 0,
         )
 
-    def launch(self, kernel, grid, *args, **settings):
-        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
+    def launch(self, kernel, grid, **arguments):
+        assert 0 < grid[0] < 2**31
+        assert all(0 < size < 2**16 for size in grid[1:])
         driver = triton.runtime.driver
-        before = driver._active
+        previous = driver._active
         driver.set_active(self._driver)
         try:
-            compiled = kernel.warmup(*args, grid=grid, **settings, **COMPILER_OPTIONS)
+            compiled = kernel.warmup(grid=grid, **arguments, **COMPILER_OPTIONS)
         finally:
-            driver.set_active(before)
-        named = dict(zip(kernel.arg_names, args, strict=False)) | settings
-        shown = {k: v for k, v in named.items() if k.isupper()}
-        shown |= {k: True for k, v in named.items() if isinstance(v, torch.Tensor)}
-        self.kernels.setdefault(compiled.hash, (compiled, shown))
+            driver.set_active(previous)
+        self.compiled.setdefault(compiled.hash, (compiled, arguments))
 
     def cubins(self):
-        return [_inspect(*entry) for entry in self.kernels.values()]
+        return [_inspect(kernel, arguments) for kernel, arguments in self.compiled.values()]
 
 
-class Hollow:
+class HollowWeights:
     """A model's weights, with their encodings and no values."""
 
-    def __init__(self, weights):
-        self.encoding, self.order = weights.encoding, weights.order
-        self.kv_scales = weights.kv_scales
+    def __init__(self, source):
+        self.encoding = source.encoding
+        self.order = source.order
+        self.kv_scales = source.kv_scales
 
     def row_chunks(self, weight):
         return iter(())
@@ -82,41 +87,46 @@ class Hollow:
 
 
 def hollow_backend(model, device, kv_dtype=None, quantization=None, offload_bytes=0):
-    dtype, pages = device.dtype_name, (8,) * len(model.layout.groups)
-    settings = Settings(dtype, kv_dtype or dtype, pages, _ROWS, _ROWS, 1)
-    weights = Hollow(open_weights(model, quantization, dummy=True))
+    """Returns a back end for a device of meta tensors. Its collectives only get shapes right."""
+    settings = Settings(
+        dtype=device.dtype_name,
+        kv_dtype=kv_dtype or device.dtype_name,
+        pages=(8,) * len(model.layout.groups),
+        max_positions=_MAX_TOKENS,
+        max_tokens=_MAX_TOKENS,
+        threads=1,
+    )
+    source = HollowWeights(open_weights(model, quantization, dummy=True))
     ranks = SimpleNamespace(
         sum=lambda rows: None, join=lambda rows, widths: rows.new_empty(len(rows), sum(widths))
     )
-    program = Program(model.graph, model.layout, weights, settings, ranks)
-    return TritonBackend(program, device, 64, offload_bytes)
-
-
-def idle(backend, counts):
-    return [DummySegment(0, [0] * n, [[0] * max(2, n)] * len(backend.pools), 1) for n in counts]
+    program = Program(model.graph, model.layout, source, settings, ranks)
+    return TritonBackend(program, device, max_sequences=64, offload_bytes=offload_bytes)
 
 
 def compile_model(model, arch, dtype, **options):
-    """The kernels of a long prompt's step and of a decode step."""
-    backend = hollow_backend(model, Compiler(dtype, arch), **options)
-    backend.launch(idle(backend, [_ROWS - 1, 1]))
-    backend.launch(idle(backend, [1] * 3))
+    """Returns the kernels of a step with a long prefill, and of a decode step."""
+    backend = hollow_backend(model, CompilingDevice(dtype, arch), **options)
+    decode = backend.dummy_segment(1)
+    backend.launch([backend.dummy_segment(_MAX_TOKENS - 1), decode])
+    backend.launch([decode] * 3)
     return backend.device.cubins()
 
 
-def _inspect(compiled, settings):
+def _inspect(kernel, arguments):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = re.search(r"REG:(?P<registers>\d+) STACK:(?P<stack>\d+)", output)
     return Cubin(
-        compiled.name,
-        settings,
-        registers,
-        stack,
-        compiled.metadata.shared,
-        getattr(compiled.metadata, "tmem_size", None) or 0,
-        "wgmma.mma_async" in compiled.asm["ptx"],
+        name=kernel.name,
+        constants={name: value for name, value in arguments.items() if name.isupper()},
+        tensors=frozenset(name for name, value in arguments.items() if torch.is_tensor(value)),
+        registers=int(usage["registers"]),
+        spilled_bytes=int(usage["stack"]),
+        shared_bytes=kernel.metadata.shared,
+        tensor_memory_columns=getattr(kernel.metadata, "tmem_size", None) or 0,
+        uses_wgmma="wgmma.mma_async" in kernel.asm["ptx"],
     )

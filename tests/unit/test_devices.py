@@ -1,4 +1,4 @@
-"""Choosing a device, with a driver library that reports two cards."""
+"""Choosing a device, with a stand-in for the CUDA driver that reports two GPUs."""
 
 import os
 import subprocess
@@ -10,20 +10,21 @@ from kvrelay.errors import StartError
 from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kernels.cuda.gpus import gpu_environment
 
-DRIVER = """
+# The variable ARCH sets the GPUs' architecture. With 0, the driver finds no GPU.
+DRIVER_SOURCE = """
 #include <stdlib.h>
 #include <string.h>
 int cuInit(unsigned flags) { return atoi(getenv("ARCH")) ? 0 : 100; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
-int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Card"); return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Fake"); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (80ull + device) << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
   *value = which == 75 ? atoi(getenv("ARCH")) / 10 : which == 76 ? atoi(getenv("ARCH")) % 10 : -1;
   return 0;
 }
 """
-CHOOSE = """
+CHOOSE_SCRIPT = """
 import sys
 from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kernels.cuda.gpus import visible_gpus
@@ -35,25 +36,25 @@ assert not {"torch", "triton"} & set(sys.modules)
 
 
 @pytest.mark.parametrize(
-    ("arch", "cuda", "printed", "warning"),
+    ("arch", "torch_cuda", "printed", "warning"),
     [
         (90, "13.0", "[(90, 80), (90, 81)]\nTrue float16\n", ""),
         (0, "13.0", "[]\nFalse bfloat16\n", ""),
-        (75, "13.0", "False bfloat16\n", "the Card is sm_75, and sm_80 or later is needed"),
+        (75, "13.0", "False bfloat16\n", "the Fake is sm_75, and sm_80 or later is needed"),
         (90, None, "False bfloat16\n", "torch 2.13.0 was built without CUDA"),
     ],
 )
 def test_auto_takes_a_usable_gpu_and_says_why_it_leaves_another(
-    tmp_path, arch, cuda, printed, warning
+    tmp_path, arch, torch_cuda, printed, warning
 ):
     build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(build, input=DRIVER, text=True, check=True)
+    subprocess.run(build, input=DRIVER_SOURCE, text=True, check=True)
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").touch()
-    (tmp_path / "torch/version.py").write_text(f"__version__, cuda = '2.13.0', {cuda!r}")
+    (tmp_path / "torch/version.py").write_text(f"__version__ = '2.13.0'\ncuda = {torch_cuda!r}")
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "ARCH": str(arch)}
     done = subprocess.run(
-        [sys.executable, "-c", CHOOSE],
+        [sys.executable, "-c", CHOOSE_SCRIPT],
         cwd=tmp_path,
         env=environment,
         capture_output=True,
@@ -61,7 +62,10 @@ def test_auto_takes_a_usable_gpu_and_says_why_it_leaves_another(
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(printed)
-    assert warning in done.stderr and bool(warning) == bool(done.stderr)
+    if warning:
+        assert warning in done.stderr
+    else:
+        assert not done.stderr
 
 
 @pytest.mark.parametrize(("kernels", "device"), [("reference", "cuda"), ("triton", "cpu")])

@@ -1,11 +1,11 @@
-"""A step's tokens, positions and page tables, at addresses that never change."""
+"""A step's tokens, positions and page tables, at the fixed addresses that CUDA graphs need."""
 
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,107 +14,181 @@ from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import cdiv
 
-SPAN_TOKENS = 128
-_COPIES = 2  # on the host: one step is written while the one before is still to be copied
-_NULL_TABLE = (0, 0)  # for padding. It comes first among the tables, and serves every group
+SPAN_TOKENS = 128  # Attention cuts prefills into spans of at most this many tokens.
+STATE_TABLE_PAGES = 2  # A state group's table has the page to read and the page to write.
+
+# The host writes one step while the step before may still wait to be copied.
+_HOST_BUFFERS = 2
+# Padding uses this table for every group. It comes first among a step's tables.
+_NULL_TABLE = (0,) * STATE_TABLE_PAGES
+# Sections start at multiples of this, since Triton compiles a kernel again for another alignment.
+_SECTION_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """int32 tensors on the device. Their lengths are all that the host knows of a step."""
+    """A step's inputs, as int32 tensors on the device. The host knows only their lengths."""
 
-    tokens: Tensor  # [row]; -1 - i stands for the i-th token that the step before drew
+    tokens: Tensor  # [row]; -1 - i is a placeholder for the i-th token of the last step's samples
     positions: Tensor  # [row]
-    offsets: Tensor  # [row], within its segment
-    wanted: Tensor  # the rows whose logits are wanted
-    # Each of these is a run of (first row, count) pairs.
+    segment_offsets: Tensor  # [row]: how many tokens of its segment come before it
+    sampled_rows: Tensor  # the rows whose logits are wanted
+    # Each of the next three is a flat list of (first row, token count) pairs.
     decodes: Tensor  # the segments of one token
-    prefills: Tensor  # the other segments
-    spans: Tensor  # `prefills`, cut to SPAN_TOKENS
-    table_starts: tuple[Tensor, ...]  # for each group, [row]: where in `tables` its table begins
-    tables: Tensor
+    prefills: Tensor  # the longer segments
+    prefill_spans: Tensor  # the prefills again, cut to SPAN_TOKENS
+    table_starts: tuple[Tensor, ...]  # for each cache group, [row]: its table's index in `tables`
+    tables: Tensor  # all page tables, end to end
+
+
+class _HostBatch:
+    """Collects the fields of a DeviceBatch on the host."""
+
+    def __init__(self, group_count: int) -> None:
+        self.tokens = array("i")
+        self.positions = array("i")
+        self.segment_offsets = array("i")
+        self.sampled_rows = array("i")
+        self.decodes = array("i")
+        self.prefills = array("i")
+        self.prefill_spans = array("i")
+        self.table_starts = [array("i") for _ in range(group_count)]
+        self.tables = array("i", _NULL_TABLE)
+
+    def add(self, segment: Segment) -> None:
+        first_row = len(self.tokens)
+        count = len(segment.tokens)
+        end_row = first_row + count
+        self.tokens.extend(segment.tokens)
+        self.positions.extend(range(segment.start, segment.start + count))
+        self.segment_offsets.extend(range(count))
+        self.sampled_rows.extend(range(end_row - segment.wanted_rows, end_row))
+        if count == 1:
+            self.decodes.extend((first_row, count))
+        else:
+            self.prefills.extend((first_row, count))
+            # The last spans go first, because they have the most keys to read.
+            for offset in reversed(range(0, count, SPAN_TOKENS)):
+                self.prefill_spans.extend((first_row + offset, min(SPAN_TOKENS, count - offset)))
+        for starts, table in zip(self.table_starts, segment.tables, strict=True):
+            starts.extend([len(self.tables)] * count)
+            self.tables.extend(table)
+
+    def add_padding(self, count: int) -> None:
+        """Adds decodes of token 0 at position 0, whose table is the null table."""
+        first_row = len(self.tokens)
+        for row in range(first_row, first_row + count):
+            self.sampled_rows.append(row)
+            self.decodes.extend((row, 1))
+        for section in (self.tokens, self.positions, self.segment_offsets, *self.table_starts):
+            section.extend([0] * count)
+
+    def sections(self) -> "list[array[int]]":
+        """Returns the fields in the order of a DeviceBatch's."""
+        return [
+            self.tokens,
+            self.positions,
+            self.segment_offsets,
+            self.sampled_rows,
+            self.decodes,
+            self.prefills,
+            self.prefill_spans,
+            *self.table_starts,
+            self.tables,
+        ]
 
 
 class InputBuffer:
-    """One buffer on the device, with a section for each field of a Batch, filled by one copy."""
+    """One buffer on the device, with a section for each field of a batch. One copy fills it."""
 
     def __init__(self, program: Program, device: Device, max_sequences: int) -> None:
-        self._device, self._settings = device, program.settings
+        self._device = device
+        self._settings = program.settings
         self._groups = program.layout.groups
-        rows, pages = self._settings.max_tokens, cdiv(self._settings.max_positions, PAGE_TOKENS)
-        sizes = [rows] * 4 + [2 * max_sequences] * 2 + [2 * (max_sequences + rows // SPAN_TOKENS)]
-        sizes += [rows] * len(self._groups)
-        sizes += [len(_NULL_TABLE) + len(self._groups) * max_sequences * max(2, pages)]
-        # Triton compiles a kernel again for a pointer of another alignment.
-        self._starts = np.cumsum([0, *(cdiv(size, 32) * 32 for size in sizes)]).tolist()
-        self._memory = device.zeros(self._starts[-1], dtype=torch.int32)
-        self._hosts = deque(
-            (device.pinned(torch.zeros(self._starts[-1], dtype=torch.int32)), device.mark())
-            for _ in range(_COPIES)
-        )
         self._max_sequences = max_sequences
 
+        aligned = [
+            cdiv(capacity, _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT
+            for capacity in self._section_capacities()
+        ]
+        *self._section_starts, size = itertools.accumulate(aligned, initial=0)
+        self._memory = device.zeros(size, dtype=torch.int32)
+        # Each host buffer comes with a call that waits until its last copy has ended.
+        self._host_buffers = deque(
+            (device.pinned(torch.zeros(size, dtype=torch.int32)), device.mark())
+            for _ in range(_HOST_BUFFERS)
+        )
+
     def write(self, segments: Sequence[Segment], padding: int = 0) -> DeviceBatch:
-        """Appends `padding` segments of one token, which touch only the null pages."""
-        sections = self._sections(segments, padding)
-        host, wait_until_copied = self._hosts.popleft()
+        """Copies a step to the device, with `padding` more decodes that touch only null pages."""
+        batch = _HostBatch(len(self._groups))
+        for segment in segments:
+            self._check_positions(segment)
+            batch.add(segment)
+        batch.add_padding(padding)
+
+        too_many_tokens = len(batch.tokens) > self._settings.max_tokens
+        too_many_sequences = len(segments) + padding > self._max_sequences
+        if too_many_tokens or too_many_sequences:
+            raise ValueError(
+                f"{len(batch.tokens)} tokens of {len(segments)} sequences exceed a step"
+            )
+
+        sections = batch.sections()
+        self._copy_to_device(sections)
+        return self._device_batch(sections)
+
+    def _section_capacities(self) -> list[int]:
+        rows = self._settings.max_tokens
+        sequences = self._max_sequences
+        table_pages = max(STATE_TABLE_PAGES, cdiv(self._settings.max_positions, PAGE_TOKENS))
+        return [
+            rows,  # tokens
+            rows,  # positions
+            rows,  # segment_offsets
+            rows,  # sampled_rows
+            2 * sequences,  # decodes
+            2 * sequences,  # prefills
+            2 * (sequences + rows // SPAN_TOKENS),  # prefill_spans
+            *(rows for _ in self._groups),  # table_starts
+            len(_NULL_TABLE) + len(self._groups) * sequences * table_pages,  # tables
+        ]
+
+    def _copy_to_device(self, sections: "list[array[int]]") -> None:
+        host, wait_until_copied = self._host_buffers.popleft()
         wait_until_copied()
         values = host.numpy()
-        for start, section in zip(self._starts, sections, strict=False):
+        for start, section in zip(self._section_starts, sections, strict=True):
             values[start : start + len(section)] = section
-        used = self._starts[-2] + len(sections[-1])
+        used = self._section_starts[-1] + len(sections[-1])
         self._memory[:used].copy_(host[:used], non_blocking=True)
-        self._hosts.append((host, self._device.mark()))
-        tokens, positions, offsets, wanted, decodes, prefills, spans, *table_starts = (
+        self._host_buffers.append((host, self._device.mark()))
+
+    def _device_batch(self, sections: "list[array[int]]") -> DeviceBatch:
+        views = (
             self._memory[start : start + len(section)]
-            for start, section in zip(self._starts, sections[:-1], strict=False)
+            for start, section in zip(self._section_starts, sections, strict=True)
         )
-        tables = self._memory[self._starts[-2] :]
         return DeviceBatch(
-            tokens,
-            positions,
-            offsets,
-            wanted,
-            decodes,
-            prefills,
-            spans,
-            tuple(table_starts),
-            tables,
+            tokens=next(views),
+            positions=next(views),
+            segment_offsets=next(views),
+            sampled_rows=next(views),
+            decodes=next(views),
+            prefills=next(views),
+            prefill_spans=next(views),
+            table_starts=tuple(next(views) for _ in self._groups),
+            # This is the whole section, because a CUDA graph is replayed with tables of any length.
+            tables=self._memory[self._section_starts[-1] :],
         )
 
-    def _sections(self, segments: Sequence[Segment], padding: int) -> "list[array[int]]":
-        tokens, positions, offsets, wanted, decodes, prefills, spans = (
-            array("i") for _ in range(7)
-        )
-        table_starts, tables = [array("i") for _ in self._groups], array("i", _NULL_TABLE)
-        for segment in segments:
-            row, count = len(tokens), len(segment.tokens)
-            self._check(segment)
-            tokens.extend(segment.tokens)
-            positions.extend(range(segment.start, segment.start + count))
-            offsets.extend(range(count))
-            wanted.extend(range(row + count - segment.wanted_rows, row + count))
-            (decodes if count == 1 else prefills).extend((row, count))
-            if count > 1:  # the last first, as they have the most keys to read
-                for first in reversed(range(0, count, SPAN_TOKENS)):
-                    spans.extend((row + first, min(SPAN_TOKENS, count - first)))
-            for starts, table in zip(table_starts, segment.tables, strict=True):
-                starts.extend([len(tables)] * count)
-                tables.extend(table)
-        for row in range(len(tokens), len(tokens) + padding):
-            wanted.append(row)
-            decodes.extend((row, 1))
-            for section in (tokens, positions, offsets, *table_starts):
-                section.append(0)
-        if len(tokens) > self._settings.max_tokens or len(segments) + padding > self._max_sequences:
-            raise ValueError(f"{len(tokens)} tokens of {len(segments)} sequences exceed a step")
-        return [tokens, positions, offsets, wanted, decodes, prefills, spans, *table_starts, tables]
-
-    def _check(self, segment: Segment) -> None:
-        """A kernel would not notice, and would write to another sequence's page."""
+    def _check_positions(self, segment: Segment) -> None:
+        """Refuses a token that has no page. A kernel would write it to another sequence's page."""
         end = segment.start + len(segment.tokens)
-        if end > self._settings.max_positions or any(
+        beyond_model = end > self._settings.max_positions
+        beyond_table = any(
             isinstance(group, KvGroup) and end > len(table) * PAGE_TOKENS
             for group, table in zip(self._groups, segment.tables, strict=True)
-        ):
+        )
+        if beyond_model or beyond_table:
             raise ValueError(f"position {end - 1} lies beyond the page table or the model")

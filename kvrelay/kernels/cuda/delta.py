@@ -1,4 +1,9 @@
-"""The delta net: a causal convolution, the delta rule, and a gated norm."""
+"""The Gated DeltaNet layer: a causal convolution, the delta rule, and a gated norm.
+
+The kernels read the layer's input x in place. X_STRIDE lies between its rows, and X_HEAD_STRIDE
+between a row's key heads. The first CHANNELS of a key head are convolved, and its output gates
+follow them. The conv state is a sequence's last CONV_SIZE - 1 inputs, oldest first.
+"""
 
 import torch
 import triton
@@ -9,63 +14,86 @@ from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import padded
 from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.delta_rule import delta_rule
-from kvrelay.kernels.cuda.rowwise import ELEMENTS, elements, sigmoid
-from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
+from kvrelay.kernels.cuda.rowwise import (
+    PROGRAM_ELEMENTS,
+    elementwise_grid,
+    program_elements,
+    sigmoid,
+    vectors_per_program,
+)
+from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, cdiv, next_power_of_2
 from kvrelay.kernels.cuda.weights import WeightLoader
 
-_CHUNK_LEVELS = 4
+_LOG2_PREFILL_CHUNK = 4
 _VALUE_BLOCK = 32
+_CONV_STATE_CHANNEL_BLOCK = 256
 
 
 @triton.jit
-def _input_at(x, earlier, offset, back, position, mask, X_STRIDE, CHANNELS, CONV_KERNEL_SIZE):
-    """The input `back` tokens before the one at x, which is `offset` tokens into its segment.
-    `earlier` holds the TAPS - 1 inputs before the segment.
+def _load_earlier_input(
+    x, conv_state, segment_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
+):
+    """Loads the input that lies `distance` tokens before the one at x.
+
+    It is in x if it belongs to this segment, and else in the conv state. Before position 0 it is 0.
     """
-    new = tl.load(x - back * X_STRIDE, mask & (back <= offset), 0.0).to(tl.float32)
-    kept = earlier + (CONV_KERNEL_SIZE - 1 + offset - back) * CHANNELS
-    return new + tl.load(kept, mask & (back > offset) & (back <= position), 0.0)
+    from_x = tl.load(x - distance * X_STRIDE, mask & (distance <= segment_offset), 0.0)
+    from_x = from_x.to(tl.float32)
+    state_pointers = conv_state + (CONV_SIZE - 1 + segment_offset - distance) * CHANNELS
+    in_state = mask & (distance > segment_offset) & (distance <= position)
+    return from_x + tl.load(state_pointers, in_state, 0.0)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _convolve(
     out,
-    earlier,
+    conv_states,
     x,
     positions,
     table_starts,
     tables,
-    offsets,
+    segment_offsets,
     conv_weight,
     rows,
     KEY_HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CONV_KERNEL_SIZE: tl.constexpr,
+    CONV_SIZE: tl.constexpr,
     X_STRIDE: tl.constexpr,
     X_HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    row, column, inside = elements(rows, KEY_HEADS * CHANNELS, BLOCK)
-    head, channel = column // CHANNELS, column % CHANNELS
-    position, offset = tl.load(positions + row, inside, 0), tl.load(offsets + row, inside, 0)
-    source = tl.load(tables + tl.load(table_starts + row, inside, 0)).to(tl.int64)
+    """Applies the causal convolution, and then SiLU.
+
+    Grid: (blocks of `out`,)
+    out: [rows, KEY_HEADS, CHANNELS]
+    conv_states: [page, KEY_HEADS, CONV_SIZE - 1, CHANNELS], strided
+    x: [rows, KEY_HEADS, CHANNELS], strided
+    conv_weight: [CONV_SIZE, KEY_HEADS, CHANNELS]
+    """
+    WIDTH: tl.constexpr = KEY_HEADS * CHANNELS
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    head = column // CHANNELS
+    channel = column % CHANNELS
+    position = tl.load(positions + row, mask, 0)
+    segment_offset = tl.load(segment_offsets + row, mask, 0)
+    source_page = tl.load(tables + tl.load(table_starts + row, mask, 0)).to(tl.int64)
     x += row * X_STRIDE + head * X_HEAD_STRIDE + channel
-    earlier += source * PAGE_STRIDE + head * HEAD_STRIDE + channel
+    conv_state = conv_states + (source_page * PAGE_STRIDE + head * HEAD_STRIDE + channel)
     total = tl.full([BLOCK], 0.0, tl.float32)
-    for tap in tl.static_range(CONV_KERNEL_SIZE):
-        back = CONV_KERNEL_SIZE - 1 - tap
-        value = _input_at(
-            x, earlier, offset, back, position, inside, X_STRIDE, CHANNELS, CONV_KERNEL_SIZE
+    for index in tl.static_range(CONV_SIZE):
+        distance = CONV_SIZE - 1 - index
+        value = _load_earlier_input(
+            x, conv_state, segment_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
         )
-        total += value * tl.load(conv_weight + tap * (KEY_HEADS * CHANNELS) + column)
-    tl.store(out + row * (KEY_HEADS * CHANNELS) + column, total * sigmoid(total), inside)
+        total += value * tl.load(conv_weight + index * WIDTH + column)
+    tl.store(out + row * WIDTH + column, total * sigmoid(total), mask)
 
 
 @triton.jit
-def _keep_inputs(
-    earlier,
+def _update_conv_state(
+    conv_states,
     x,
     positions,
     table_starts,
@@ -73,132 +101,223 @@ def _keep_inputs(
     segments,
     KEY_HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CONV_KERNEL_SIZE: tl.constexpr,
+    CONV_SIZE: tl.constexpr,
     X_STRIDE: tl.constexpr,
     X_HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
-    TAP_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
 ):
-    """Leaves each segment's last TAPS - 1 inputs in its state."""
-    offset = tl.load(segments + 2 * tl.program_id(0) + 1) - 1
-    row = (tl.load(segments + 2 * tl.program_id(0)) + offset).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    head, channel = column // CHANNELS, column % CHANNELS
-    back = tl.arange(0, TAP_BLOCK)[:, None]
-    inside = (back < CONV_KERNEL_SIZE - 1) & (head < KEY_HEADS)
-    table, position = tables + tl.load(table_starts + row), tl.load(positions + row)
-    x += row * X_STRIDE + head * X_HEAD_STRIDE + channel
-    earlier += head * HEAD_STRIDE + channel
-    source = earlier + tl.load(table).to(tl.int64) * PAGE_STRIDE
-    target = earlier + tl.load(table + 1).to(tl.int64) * PAGE_STRIDE
-    values = _input_at(
-        x, source, offset, back, position, inside, X_STRIDE, CHANNELS, CONV_KERNEL_SIZE
+    """Writes the conv state that follows a segment's last token to the segment's target page.
+
+    Grid: (segments, blocks of CHANNEL_BLOCK of all heads' channels)
+    conv_states: [page, KEY_HEADS, CONV_SIZE - 1, CHANNELS], strided
+    x: [row, KEY_HEADS, CHANNELS], strided
+    segments: [segment, first row | token count]
+    """
+    last_offset = tl.load(segments + 2 * tl.program_id(0) + 1) - 1
+    last_row = (tl.load(segments + 2 * tl.program_id(0)) + last_offset).to(tl.int64)
+    column = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
+    head = column // CHANNELS
+    channel = column % CHANNELS
+    distance = tl.arange(0, TOKEN_BLOCK)[:, None]
+    mask = (distance < CONV_SIZE - 1) & (head < KEY_HEADS)
+    table = tables + tl.load(table_starts + last_row)
+    position = tl.load(positions + last_row)
+    x += last_row * X_STRIDE + head * X_HEAD_STRIDE + channel
+    conv_states += head * HEAD_STRIDE + channel
+    source = conv_states + tl.load(table).to(tl.int64) * PAGE_STRIDE
+    target = conv_states + tl.load(table + 1).to(tl.int64) * PAGE_STRIDE
+    values = _load_earlier_input(
+        x, source, last_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
     )
-    tl.debug_barrier()  # the target is mostly the source, shifted
-    tl.store(target + (CONV_KERNEL_SIZE - 2 - back) * CHANNELS, values, inside)
+    # The target is usually the source's own page, so all loads must end before any store.
+    tl.debug_barrier()
+    tl.store(target + (CONV_SIZE - 2 - distance) * CHANNELS, values, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm(
     out,
-    y,
+    head_outputs,
     gates,
-    weight,
+    norm_weight,
     rows,
     eps,
     KEY_HEADS: tl.constexpr,
-    FAN: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     X_STRIDE: tl.constexpr,
     X_HEAD_STRIDE: tl.constexpr,
-    LINES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    VECTOR_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
 ):
-    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    row, head, dim = (
-        line // (KEY_HEADS * FAN),
-        line % (KEY_HEADS * FAN),
-        tl.arange(0, BLOCK)[None, :],
-    )
-    inside = (row < rows) & (dim < DIM)
-    values = tl.load(y + line * DIM + dim, inside, 0.0)
+    """Norms each vector, which is one value head of one row, and multiplies it by silu(gate).
+
+    Grid: (blocks of VECTOR_BLOCK vectors,)
+    out, head_outputs: [rows, KEY_HEADS * GROUP_HEADS, DIM]
+    gates: [rows, KEY_HEADS, GROUP_HEADS, DIM], with the strides of x
+    norm_weight: [DIM]
+    """
+    VALUE_HEADS: tl.constexpr = KEY_HEADS * GROUP_HEADS
+    vector = tl.program_id(0).to(tl.int64) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
+    row = vector // VALUE_HEADS
+    head = vector % VALUE_HEADS
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    mask = (row < rows) & (dim < DIM)
+    values = tl.load(head_outputs + vector * DIM + dim, mask, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
-    gates += row * X_STRIDE + head // FAN * X_HEAD_STRIDE + head % FAN * DIM
-    gate = tl.load(gates + dim, inside, 0.0).to(tl.float32)
-    values *= tl.load(weight + dim, dim < DIM, 0.0) * gate * sigmoid(gate)
-    tl.store(out + line * DIM + dim, values.to(out.dtype.element_ty), inside)
+    gates += row * X_STRIDE + head // GROUP_HEADS * X_HEAD_STRIDE + head % GROUP_HEADS * DIM
+    gate = tl.load(gates + dim, mask, 0.0).to(tl.float32)
+    values *= tl.load(norm_weight + dim, dim < DIM, 0.0) * gate * sigmoid(gate)
+    tl.store(out + vector * DIM + dim, values.to(out.dtype.element_ty), mask)
 
 
 class DeltaNet:
+    """One layer. `states` is its part of cache group `group_index`: [page, key head, state]."""
+
     def __init__(
-        self, node: ops.DeltaNet, states: Tensor, group: int, weights: WeightLoader
+        self, node: ops.DeltaNet, states: Tensor, group_index: int, loader: WeightLoader
     ) -> None:
-        """`states` is this layer's [page, key head, state]."""
-        self._node, self._states, self._group, self._device = node, states, group, weights.device
-        self._earlier = states[:, :, node.fan * node.key_dim * padded(node.value_dim) :]
-        self._conv_weight = (
-            weights.floats(node.convolution).view(-1, node.conv_kernel_size).T.contiguous()
-        )
-        self._rates = (weights.floats(node.log_rate), weights.floats(node.decay_bias))
-        self._norm_weight = weights.norm_weight(node.norm, node.value_dim)
-        self._head_width = node.channels + node.fan * node.value_dim  # in x
+        self._node = node
+        self._device = loader.device
+        self._group_index = group_index
+        self._value_heads = node.key_heads * node.fan
+        self._conv_channels = node.key_heads * node.channels
+        self._x_head_stride = node.channels + node.fan * node.value_dim
+
+        # A key head's state has the delta rule's matrices, and then the conv state.
+        self._states = states
+        self._conv_states = states[:, :, node.fan * node.key_dim * padded(node.value_dim) :]
+        self._page_stride, self._head_stride, _ = states.stride()
+
+        conv_weight = loader.floats(node.convolution).view(-1, node.conv_kernel_size)
+        self._conv_weight = conv_weight.T.contiguous()
+        self._log_rates = loader.floats(node.log_rate)
+        self._decay_biases = loader.floats(node.decay_bias)
+        self._norm_weight = loader.norm_weight(node.norm, node.value_dim)
 
     def __call__(self, batch: DeviceBatch, x: Tensor) -> Tensor:
-        node, device = self._node, self._device
-        tables = (batch.positions, batch.table_starts[self._group], batch.tables)
-        y = self._recur(batch, x, self._convolve(batch, x, tables), tables)
-        out, lines = device.empty(*y.shape), max(1, ELEMENTS // next_power_of_2(node.value_dim))
-        device.launch(
-            _gated_norm,
-            (cdiv(len(x) * node.key_heads * node.fan, lines),),
-            *(out, y, x[:, node.channels :], self._norm_weight, len(x), float(node.norm.eps)),
-            *(node.key_heads, node.fan, node.value_dim, x.shape[1], self._head_width),
-            *(lines, next_power_of_2(node.value_dim)),
+        qkv = self._convolve(batch, x)
+        for segments in (batch.decodes, batch.prefills):
+            if len(segments):
+                self._update_conv_state(batch, segments, x)
+        head_outputs = self._delta_rule(batch, x, qkv)
+        del qkv  # The norm's result can then take its memory.
+        return self._gated_norm(head_outputs, x)
+
+    def _convolve(self, batch: DeviceBatch, x: Tensor) -> Tensor:
+        node = self._node
+        rows, x_stride = x.shape
+        out = self._device.empty(rows, self._conv_channels, dtype=torch.float32)
+        self._device.launch(
+            _convolve,
+            elementwise_grid(out),
+            out=out,
+            conv_states=self._conv_states,
+            x=x,
+            positions=batch.positions,
+            table_starts=batch.table_starts[self._group_index],
+            tables=batch.tables,
+            segment_offsets=batch.segment_offsets,
+            conv_weight=self._conv_weight,
+            rows=rows,
+            KEY_HEADS=node.key_heads,
+            CHANNELS=node.channels,
+            CONV_SIZE=node.conv_kernel_size,
+            X_STRIDE=x_stride,
+            X_HEAD_STRIDE=self._x_head_stride,
+            PAGE_STRIDE=self._page_stride,
+            HEAD_STRIDE=self._head_stride,
+            BLOCK=PROGRAM_ELEMENTS,
         )
         return out
 
-    def _convolve(self, batch: DeviceBatch, x: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
-        node, device, width = self._node, self._device, self._node.key_heads * self._node.channels
-        mixed = device.empty(len(x), width, dtype=torch.float32)
-        inputs = (self._earlier, x, *tables)
-        shape = (node.key_heads, node.channels, node.conv_kernel_size, x.shape[1], self._head_width)
-        strides = self._states.stride()[:2]
-        arguments = (
-            mixed,
-            *inputs,
-            batch.offsets,
-            self._conv_weight,
-            len(x),
-            *shape,
-            *strides,
-            ELEMENTS,
+    def _update_conv_state(self, batch: DeviceBatch, segments: Tensor, x: Tensor) -> None:
+        node = self._node
+        self._device.launch(
+            _update_conv_state,
+            (len(segments) // 2, cdiv(self._conv_channels, _CONV_STATE_CHANNEL_BLOCK)),
+            conv_states=self._conv_states,
+            x=x,
+            positions=batch.positions,
+            table_starts=batch.table_starts[self._group_index],
+            tables=batch.tables,
+            segments=segments,
+            KEY_HEADS=node.key_heads,
+            CHANNELS=node.channels,
+            CONV_SIZE=node.conv_kernel_size,
+            X_STRIDE=x.shape[1],
+            X_HEAD_STRIDE=self._x_head_stride,
+            PAGE_STRIDE=self._page_stride,
+            HEAD_STRIDE=self._head_stride,
+            TOKEN_BLOCK=next_power_of_2(node.conv_kernel_size - 1),
+            CHANNEL_BLOCK=_CONV_STATE_CHANNEL_BLOCK,
         )
-        device.launch(_convolve, (cdiv(mixed.numel(), ELEMENTS),), *arguments)
-        tile = (next_power_of_2(node.conv_kernel_size - 1), 256)
-        for segments in (batch.decodes, batch.prefills):
-            if len(segments):
-                grid = (len(segments) // 2, cdiv(width, tile[1]))
-                device.launch(_keep_inputs, grid, *inputs, segments, *shape, *strides, *tile)
-        return mixed
 
-    def _recur(
-        self, batch: DeviceBatch, x: Tensor, mixed: Tensor, tables: tuple[Tensor, ...]
-    ) -> Tensor:
-        node, device, heads = self._node, self._device, self._node.key_heads * self._node.fan
-        y = device.empty(len(x), heads * node.value_dim, dtype=torch.float32)
-        rates = x[:, node.key_heads * self._head_width :]
-        for segments, levels in ((batch.decodes, 0), (batch.prefills, _CHUNK_LEVELS)):
-            if len(segments):
-                device.launch(
-                    delta_rule,
-                    (len(segments) // 2, heads, cdiv(node.value_dim, _VALUE_BLOCK)),
-                    *(y, self._states, mixed, rates, *self._rates, segments, *tables),
-                    *(node.key_heads, node.fan, node.key_dim, node.value_dim, x.shape[1]),
-                    *(*self._states.stride()[:2], padded(node.value_dim)),
-                    *(next_power_of_2(node.key_dim, 16), _VALUE_BLOCK, levels, device.precision),
-                    num_warps=8 if levels else 4,
-                    num_stages=2,
-                )
-        return y
+    def _delta_rule(self, batch: DeviceBatch, x: Tensor, qkv: Tensor) -> Tensor:
+        node = self._node
+        rows, x_stride = x.shape
+        out = self._device.empty(rows, self._value_heads * node.value_dim, dtype=torch.float32)
+        beta_and_decay = x[:, node.key_heads * self._x_head_stride :]
+
+        def launch(segments: Tensor, *, log2_chunk: int, warps: int) -> None:
+            self._device.launch(
+                delta_rule,
+                (len(segments) // 2, self._value_heads, cdiv(node.value_dim, _VALUE_BLOCK)),
+                out=out,
+                states=self._states,
+                qkv=qkv,
+                beta_and_decay=beta_and_decay,
+                log_rates=self._log_rates,
+                decay_biases=self._decay_biases,
+                segments=segments,
+                positions=batch.positions,
+                table_starts=batch.table_starts[self._group_index],
+                tables=batch.tables,
+                KEY_HEADS=node.key_heads,
+                GROUP_HEADS=node.fan,
+                KEY_DIM=node.key_dim,
+                VALUE_DIM=node.value_dim,
+                X_STRIDE=x_stride,
+                PAGE_STRIDE=self._page_stride,
+                HEAD_STRIDE=self._head_stride,
+                STATE_STRIDE=padded(node.value_dim),
+                KEY_BLOCK=next_power_of_2(node.key_dim, at_least=MIN_DOT_SIZE),
+                VALUE_BLOCK=_VALUE_BLOCK,
+                LOG2_CHUNK=log2_chunk,
+                PRECISION=self._device.dot_precision,
+                num_warps=warps,
+                num_stages=2,
+            )
+
+        if len(batch.decodes):
+            launch(batch.decodes, log2_chunk=0, warps=4)
+        if len(batch.prefills):
+            launch(batch.prefills, log2_chunk=_LOG2_PREFILL_CHUNK, warps=8)
+        return out
+
+    def _gated_norm(self, head_outputs: Tensor, x: Tensor) -> Tensor:
+        node = self._node
+        rows, x_stride = x.shape
+        out = self._device.empty(*head_outputs.shape)
+        vector_block = vectors_per_program(node.value_dim)
+        self._device.launch(
+            _gated_norm,
+            (cdiv(rows * self._value_heads, vector_block),),
+            out=out,
+            head_outputs=head_outputs,
+            gates=x[:, node.channels :],
+            norm_weight=self._norm_weight,
+            rows=rows,
+            eps=float(node.norm.eps),
+            KEY_HEADS=node.key_heads,
+            GROUP_HEADS=node.fan,
+            DIM=node.value_dim,
+            X_STRIDE=x_stride,
+            X_HEAD_STRIDE=self._x_head_stride,
+            VECTOR_BLOCK=vector_block,
+            DIM_BLOCK=next_power_of_2(node.value_dim),
+        )
+        return out

@@ -1,7 +1,7 @@
-"""The gated delta rule: a step for single tokens, and a chunked form for prompts.
+"""The gated delta rule: a recurrent step for decodes, and a chunked form for prefills.
 
-Both take one value head of one segment, and some of its value dimensions. `mixed` is the
-convolution's result, [row, key head, q | k | fan values]. `rates` is x from its write strengths on.
+Each token decays a value head's state S by exp(g), then writes S += k^T beta (v - k S), and then
+reads q S. Both g and beta, the write strength, come from the token's input.
 """
 
 import triton
@@ -11,16 +11,23 @@ from kvrelay.kernels.cuda.rowwise import sigmoid
 
 
 @triton.jit
-def _unit(x):
+def _l2_normalize(x):
     return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
 
 
 @triton.jit
-def _inverse(lower, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
-    """Of I + lower. Each round of block substitution doubles the inverted diagonal blocks."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+def _invert_unit_lower(
+    lower, CHUNK: tl.constexpr, LOG2_CHUNK: tl.constexpr, PRECISION: tl.constexpr
+):
+    """Returns the inverse of I + lower, where `lower` is strictly lower triangular.
+
+    It starts with the inverses of the diagonal's 2 x 2 blocks. Each round of block substitution
+    then doubles the size of the inverted blocks.
+    """
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
-    for level in tl.static_range(1, LEVELS):
+    for level in tl.static_range(1, LOG2_CHUNK):
         corners = tl.where((i ^ j) >> level == 1, lower, 0.0)
         corners = tl.dot(inverse, corners, input_precision=PRECISION)
         inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
@@ -28,11 +35,64 @@ def _inverse(lower, CHUNK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.con
 
 
 @triton.jit
+def _recurrent_step(state, q, k, v, beta, log_decay):
+    """Runs one token. Returns what it reads, and the new state."""
+    state *= tl.exp(log_decay)[:, None]
+    state += tl.trans(k) * ((v - tl.sum(state * tl.trans(k), 0)[None, :]) * beta)
+    return tl.sum(state * tl.trans(q), 0)[None, :], state
+
+
+@triton.jit
+def _chunked_step(
+    state,
+    q,
+    k,
+    v,
+    beta,
+    log_decay,
+    token,
+    READ_DTYPE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LOG2_CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Runs a chunk of tokens at once. Returns what they read, and the new state.
+
+    Token i writes k_i^T u_i, where u_i depends on the earlier tokens' writes. That makes a
+    triangular system of equations for u.
+    """
+    log_decay_so_far = tl.cumsum(log_decay, 0)
+    chunk_log_decay = tl.sum(log_decay, 0)
+    i = token[:, None]
+    j = token[None, :]
+    # These say how much is left at token i of what token j wrote, and of the incoming state.
+    write_decay = tl.exp(
+        tl.where(i >= j, log_decay_so_far[:, None] - log_decay_so_far[None, :], -float("inf"))
+    )
+    state_decay = tl.exp(log_decay_so_far)[:, None]
+
+    key_overlap = tl.dot(k, tl.trans(k), input_precision=PRECISION) * write_decay * beta
+    delta = (v - state_decay * tl.dot(k, state, input_precision=PRECISION)) * beta
+    inverse = _invert_unit_lower(tl.where(i > j, key_overlap, 0.0), CHUNK, LOG2_CHUNK, PRECISION)
+    u = tl.dot(inverse, delta, input_precision=PRECISION)
+
+    # Reading leaves the state as it is, so it may round as the activations do.
+    query = q.to(READ_DTYPE)
+    scores = tl.dot(query, tl.trans(k.to(READ_DTYPE)), input_precision=PRECISION) * write_decay
+    result = state_decay * tl.dot(query, state.to(READ_DTYPE), input_precision=PRECISION)
+    result = tl.dot(scores, u, result, input_precision=PRECISION)
+
+    u *= tl.exp(chunk_log_decay - log_decay_so_far)[:, None]
+    state = tl.dot(tl.trans(k), u, state * tl.exp(chunk_log_decay), input_precision=PRECISION)
+    return result, state
+
+
+@triton.jit
 def delta_rule(
     out,
     states,
-    mixed,
-    rates,
+    qkv,
+    beta_and_decay,
     log_rates,
     decay_biases,
     segments,
@@ -40,7 +100,7 @@ def delta_rule(
     table_starts,
     tables,
     KEY_HEADS: tl.constexpr,
-    FAN: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     X_STRIDE: tl.constexpr,
@@ -49,67 +109,73 @@ def delta_rule(
     STATE_STRIDE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
-    LEVELS: tl.constexpr,
+    LOG2_CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """A chunk has 2^LEVELS tokens. With none, the segments are single tokens."""
-    CHUNK: tl.constexpr = 1 << LEVELS
-    CHANNELS: tl.constexpr = 2 * KEY_DIM + FAN * VALUE_DIM
+    """Runs one segment through VALUE_BLOCK dimensions of one value head, a chunk at a time.
+
+    Each key head serves a group of GROUP_HEADS value heads. A LOG2_CHUNK of 0 selects the
+    recurrent step. A segment's table has the page to read its state from, and the page to write.
+
+    Grid: (segments, value heads, blocks of VALUE_BLOCK dimensions)
+    out: [row, value head, VALUE_DIM]
+    states: [page, KEY_HEADS, GROUP_HEADS, KEY_DIM, STATE_STRIDE], strided
+    qkv: [row, KEY_HEADS, q | k | GROUP_HEADS values], after the convolution
+    beta_and_decay: [row, KEY_HEADS, beta | decay, GROUP_HEADS], with X_STRIDE between rows
+    log_rates, decay_biases: [value head]
+    segments: [segment, first row | token count]
+    """
+    CHUNK: tl.constexpr = 1 << LOG2_CHUNK
+    CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP_HEADS * VALUE_DIM
+    dtype: tl.constexpr = beta_and_decay.dtype.element_ty
+
     first_row = tl.load(segments + 2 * tl.program_id(0))
-    count = tl.load(segments + 2 * tl.program_id(0) + 1)
+    token_count = tl.load(segments + 2 * tl.program_id(0) + 1)
     head = tl.program_id(1)
-    key_head, branch = head // FAN, head % FAN
+    key_head = head // GROUP_HEADS
+    head_in_group = head % GROUP_HEADS
     key_dim = tl.arange(0, KEY_BLOCK)
     value_dim = tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
-    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(decay_biases + head)
+    decay_rate = tl.exp(tl.load(log_rates + head))
+    decay_bias = tl.load(decay_biases + head)
 
     table = tables + tl.load(table_starts + first_row)
-    source, target = tl.load(table).to(tl.int64), tl.load(table + 1).to(tl.int64)
-    cells = (
-        key_head * HEAD_STRIDE + (branch * KEY_DIM + key_dim[:, None]) * STATE_STRIDE + value_dim
+    source_page = tl.load(table).to(tl.int64)
+    target_page = tl.load(table + 1).to(tl.int64)
+    state_offsets = (
+        key_head * HEAD_STRIDE
+        + (head_in_group * KEY_DIM + key_dim[:, None]) * STATE_STRIDE
+        + value_dim
     )
-    in_state = (key_dim[:, None] < KEY_DIM) & (value_dim < VALUE_DIM)
-    state = tl.load(states + source * PAGE_STRIDE + cells, in_state, 0.0)
-    state = tl.where(tl.load(positions + first_row) > 0, state, 0.0)
+    state_mask = (key_dim[:, None] < KEY_DIM) & (value_dim < VALUE_DIM)
+    state = tl.load(states + source_page * PAGE_STRIDE + state_offsets, state_mask, 0.0)
+    has_history = tl.load(positions + first_row) > 0
+    state = tl.where(has_history, state, 0.0)
 
     token = tl.arange(0, CHUNK)
-    for done in range(0, count, CHUNK):
-        # A token beyond the end writes nothing and lets nothing decay.
-        row, real = (first_row + done + token).to(tl.int64), done + token < count
-        own = mixed + (row[:, None] * KEY_HEADS + key_head) * CHANNELS
-        in_keys = real[:, None] & (key_dim[None, :] < KEY_DIM)
-        in_values = real[:, None] & (value_dim < VALUE_DIM)
-        q = _unit(tl.load(own + key_dim[None, :], in_keys, 0.0)) * KEY_DIM**-0.5
-        k = _unit(tl.load(own + KEY_DIM + key_dim[None, :], in_keys, 0.0))
-        v = tl.load(own + 2 * KEY_DIM + branch * VALUE_DIM + value_dim, in_values, 0.0)
-        own_rates = rates + row * X_STRIDE + key_head * (2 * FAN) + branch
-        strength = sigmoid(tl.load(own_rates, real, 0.0).to(tl.float32))[:, None]
-        pace = tl.load(own_rates + FAN, real, 0.0).to(tl.float32) + bias
-        softplus = tl.maximum(pace, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(pace)))
-        log_decay = tl.where(real, -rate * softplus, 0.0)
+    for chunk_start in range(0, token_count, CHUNK):
+        row = (first_row + chunk_start + token).to(tl.int64)
+        # A token beyond the segment's end writes nothing, and lets nothing decay.
+        token_mask = chunk_start + token < token_count
+        head_qkv = qkv + (row[:, None] * KEY_HEADS + key_head) * CHANNELS
+        key_mask = token_mask[:, None] & (key_dim[None, :] < KEY_DIM)
+        value_mask = token_mask[:, None] & (value_dim < VALUE_DIM)
+        q = _l2_normalize(tl.load(head_qkv + key_dim[None, :], key_mask, 0.0)) * KEY_DIM**-0.5
+        k = _l2_normalize(tl.load(head_qkv + KEY_DIM + key_dim[None, :], key_mask, 0.0))
+        v = tl.load(head_qkv + 2 * KEY_DIM + head_in_group * VALUE_DIM + value_dim, value_mask, 0.0)
 
-        if LEVELS == 0:
-            state *= tl.exp(log_decay)[:, None]
-            state += tl.trans(k) * ((v - tl.sum(state * tl.trans(k), 0)[None, :]) * strength)
-            result = tl.sum(state * tl.trans(q), 0)[None, :]
+        head_beta = beta_and_decay + row * X_STRIDE + key_head * (2 * GROUP_HEADS) + head_in_group
+        beta = sigmoid(tl.load(head_beta, token_mask, 0.0).to(tl.float32))[:, None]
+        decay_input = tl.load(head_beta + GROUP_HEADS, token_mask, 0.0).to(tl.float32) + decay_bias
+        softplus = tl.maximum(decay_input, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(decay_input)))
+        log_decay = tl.where(token_mask, -decay_rate * softplus, 0.0)
+
+        if LOG2_CHUNK == 0:
+            result, state = _recurrent_step(state, q, k, v, beta, log_decay)
         else:
-            # Token i writes k_i u_i, where u_i depends on the earlier writes. That is a triangular
-            # system for u. `between` is how much is left at token i of what token j wrote.
-            so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
-            i, j = token[:, None], token[None, :]
-            between = tl.exp(tl.where(i >= j, so_far[:, None] - so_far[None, :], -float("inf")))
-            left = tl.exp(so_far)[:, None]
-            overlap = tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * strength
-            surprise = (v - left * tl.dot(k, state, input_precision=PRECISION)) * strength
-            inverse = _inverse(tl.where(i > j, overlap, 0.0), CHUNK, LEVELS, PRECISION)
-            u = tl.dot(inverse, surprise, input_precision=PRECISION)
-            # Reading leaves the state as it is, so it may round as the activations do.
-            query = q.to(rates.dtype.element_ty)
-            reads = tl.dot(query, tl.trans(k.to(query.dtype)), input_precision=PRECISION) * between
-            result = left * tl.dot(query, state.to(query.dtype), input_precision=PRECISION)
-            result = tl.dot(reads, u, result, input_precision=PRECISION)
-            u *= tl.exp(whole - so_far)[:, None]
-            state = tl.dot(tl.trans(k), u, state * tl.exp(whole), input_precision=PRECISION)
-        at = (row[:, None] * (KEY_HEADS * FAN) + head) * VALUE_DIM + value_dim
-        tl.store(out + at, result, in_values)
-    tl.store(states + target * PAGE_STRIDE + cells, state, in_state)
+            result, state = _chunked_step(
+                state, q, k, v, beta, log_decay, token, dtype, CHUNK, LOG2_CHUNK, PRECISION
+            )
+        out_offsets = (row[:, None] * (KEY_HEADS * GROUP_HEADS) + head) * VALUE_DIM + value_dim
+        tl.store(out + out_offsets, result, value_mask)
+    tl.store(states + target_page * PAGE_STRIDE + state_offsets, state, state_mask)

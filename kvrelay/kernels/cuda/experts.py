@@ -1,7 +1,12 @@
-"""A mixture of experts. The host never learns which were picked."""
+"""A mixture of experts. The host never learns which were picked, so a step can be a CUDA graph.
+
+A pick is one row's choice of one expert: pick p is choice p % top_k of row p // top_k. The local
+experts are those that this rank holds.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,55 +15,68 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.graph import ops
-from kvrelay.kernels.cuda.linear import fuse_matrices
-from kvrelay.kernels.cuda.matmul import Picks, matmul
-from kvrelay.kernels.cuda.rowwise import ELEMENTS, elements, sigmoid, swiglu
+from kvrelay.kernels.cuda.matmul import PicksByExpert, matmul
+from kvrelay.kernels.cuda.rowwise import (
+    PROGRAM_ELEMENTS,
+    elementwise_grid,
+    program_elements,
+    sigmoid,
+    swiglu,
+)
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import FusedMatrices, WeightLoader
+from kvrelay.kernels.cuda.weights import FusedMatrices, StackedWeights, WeightLoader, fuse_matrices
+
+_ROUTE_PROGRAM_LOGITS = 256  # how many logits one program routes, with its single warp
 
 
 @triton.jit
-def _best(values, eligible, index, BLOCK: tl.constexpr):
-    """Each row's largest eligible value, and the lowest index that has it."""
+def _max_and_index(values, eligible, index, EXPERT_BLOCK: tl.constexpr):
+    """Returns each row's largest eligible value, and the lowest index that has it."""
     best = tl.max(tl.where(eligible, values, -float("inf")), 1)[:, None]
-    return best, tl.min(tl.where(eligible & (values == best), index, BLOCK), 1)[:, None]
+    best_index = tl.min(tl.where(eligible & (values == best), index, EXPERT_BLOCK), 1)[:, None]
+    return best, best_index
 
 
 @triton.jit
-def _in_best_groups(
-    merit,
+def _in_top_groups(
+    choice_scores,
     expert,
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     GROUP_RANK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
 ):
-    group = tl.broadcast_to(expert // (EXPERTS // GROUPS), merit.shape)
-    worth = tl.full(merit.shape, 0.0, tl.float32)  # of each expert's group
-    for g in range(GROUPS):
-        left = group == g
+    """Returns whether each expert is in one of its row's TOP_GROUPS best groups.
+
+    A group's score is the sum of its GROUP_RANK best experts' scores.
+    """
+    group = tl.broadcast_to(expert // (EXPERTS // GROUPS), choice_scores.shape)
+    group_scores = tl.full(choice_scores.shape, 0.0, tl.float32)  # [row, expert]
+    for scored_group in range(GROUPS):
+        uncounted = group == scored_group
         for _ in tl.static_range(GROUP_RANK):
-            best, index = _best(merit, left, expert, BLOCK)
-            worth += tl.where(group == g, best, 0.0)
-            left &= expert != index
+            best, best_expert = _max_and_index(choice_scores, uncounted, expert, EXPERT_BLOCK)
+            group_scores += tl.where(group == scored_group, best, 0.0)
+            uncounted &= expert != best_expert
     passed_over = group < GROUPS
     for _ in range(TOP_GROUPS):
-        passed_over &= group != _best(worth, passed_over, group, BLOCK)[1]
+        best_group = _max_and_index(group_scores, passed_over, group, EXPERT_BLOCK)[1]
+        passed_over &= group != best_group
     return ~passed_over
 
 
-@triton.jit(do_not_specialize=["rows", "first", "held"])
+@triton.jit(do_not_specialize=["rows", "first_local", "local_experts"])
 def _route(
-    picked,
-    shares,
-    counts,
-    members,
+    topk_ids,
+    topk_weights,
+    pick_counts,
+    expert_picks,
     logits,
     bias,
     rows,
-    first,
-    held,
+    first_local,
+    local_experts,
     scale,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -67,136 +85,221 @@ def _route(
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     GROUP_RANK: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TOP_BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    TOP_K_BLOCK: tl.constexpr,
 ):
-    """`picked` gets each pick's place among the experts that are held, or -1."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert = tl.arange(0, BLOCK)[None, :]
-    free = tl.broadcast_to(expert < EXPERTS, (ROWS, BLOCK))
-    x = tl.load(logits + row * EXPERTS + expert, free & (row < rows), 0.0).to(tl.float32)
+    """Picks each row's experts as `ops.Routing` says, and lists each local expert's picks.
+
+    Grid: (blocks of ROW_BLOCK rows,)
+    topk_ids: [rows, TOP_K]. It gets each pick's index among the local experts, or -1.
+    topk_weights: [rows, TOP_K]
+    pick_counts: [local_experts], which must start as zeros
+    expert_picks: [local_experts, rows]
+    logits: [rows, EXPERTS]
+    bias: [EXPERTS] or None
+    """
+    row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
+    expert = tl.arange(0, EXPERT_BLOCK)[None, :]
+    unpicked = tl.broadcast_to(expert < EXPERTS, (ROW_BLOCK, EXPERT_BLOCK))
+    logit = tl.load(logits + row * EXPERTS + expert, unpicked & (row < rows), 0.0).to(tl.float32)
+
+    # `scores` weigh the experts, and `choice_scores` decide which are picked.
     if SOFTMAX:
-        x = tl.where(free, x, -float("inf"))
-        scores = tl.exp(x - tl.max(x, 1)[:, None])
+        logit = tl.where(unpicked, logit, -float("inf"))
+        scores = tl.exp(logit - tl.max(logit, 1)[:, None])
         scores /= tl.sum(scores, 1)[:, None]
     else:
-        scores = sigmoid(x)
+        scores = sigmoid(logit)
     if bias is not None:
-        merit = scores + tl.load(bias + expert, expert < EXPERTS, 0.0)
+        choice_scores = scores + tl.load(bias + expert, expert < EXPERTS, 0.0)
     elif GROUPS > 1:
-        merit = scores
+        choice_scores = scores
     else:
-        merit = x  # the same order, and exact
-    merit = tl.where(merit == merit, merit, -float("inf"))  # NaN must still pick real experts
+        choice_scores = logit  # The logits have the scores' order, and no rounding.
+    # A row of NaN must still pick experts that exist, or later kernels would read out of bounds.
+    is_number = choice_scores == choice_scores
+    choice_scores = tl.where(is_number, choice_scores, -float("inf"))
     if GROUPS > 1:
-        competes = _in_best_groups(merit, expert, EXPERTS, GROUPS, TOP_GROUPS, GROUP_RANK, BLOCK)
-        merit = tl.where(competes, merit, -float("inf"))
+        competes = _in_top_groups(
+            choice_scores, expert, EXPERTS, GROUPS, TOP_GROUPS, GROUP_RANK, EXPERT_BLOCK
+        )
+        choice_scores = tl.where(competes, choice_scores, -float("inf"))
 
-    choice = tl.arange(0, TOP_BLOCK)[None, :]
-    chosen = tl.full([ROWS, TOP_BLOCK], 0, tl.int32)
-    share = tl.full([ROWS, TOP_BLOCK], 0.0, tl.float32)
+    choice = tl.arange(0, TOP_K_BLOCK)[None, :]
+    ids = tl.full([ROW_BLOCK, TOP_K_BLOCK], 0, tl.int32)
+    weights = tl.full([ROW_BLOCK, TOP_K_BLOCK], 0.0, tl.float32)
     for k in range(TOP_K):
-        index = _best(merit, free, expert, BLOCK)[1]
-        score = tl.sum(tl.where(expert == index, scores, 0.0), 1)[:, None]
-        chosen = tl.where(choice == k, index, chosen)
-        share = tl.where(choice == k, score, share)
-        free &= expert != index
+        best_expert = _max_and_index(choice_scores, unpicked, expert, EXPERT_BLOCK)[1]
+        score = tl.sum(tl.where(expert == best_expert, scores, 0.0), 1)[:, None]
+        ids = tl.where(choice == k, best_expert, ids)
+        weights = tl.where(choice == k, score, weights)
+        unpicked &= expert != best_expert
     if NORMALIZE:
-        share /= tl.sum(share, 1)[:, None] + 1e-20
+        weights /= tl.sum(weights, 1)[:, None] + 1e-20
 
-    pick, inside = row * TOP_K + choice, (row < rows) & (choice < TOP_K)
-    chosen -= first
-    here = inside & (chosen >= 0) & (chosen < held)
-    tl.store(picked + pick, tl.where(here, chosen, -1), inside)
-    tl.store(shares + pick, share * scale, inside)
-    rank = tl.atomic_add(counts + chosen, 1, here, sem="relaxed")
-    tl.store(members + chosen * rows + rank, pick, here)
+    pick = row * TOP_K + choice
+    pick_mask = (row < rows) & (choice < TOP_K)
+    local_ids = ids - first_local
+    is_local = pick_mask & (local_ids >= 0) & (local_ids < local_experts)
+    tl.store(topk_ids + pick, tl.where(is_local, local_ids, -1), pick_mask)
+    tl.store(topk_weights + pick, weights * scale, pick_mask)
+    pick_index = tl.atomic_add(pick_counts + local_ids, 1, is_local, sem="relaxed")
+    tl.store(expert_picks + local_ids * rows + pick_index, pick, is_local)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _combine(
     out,
-    results,
-    picked,
-    shares,
+    pick_results,
+    topk_ids,
+    topk_weights,
     residual,
     rows,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    row, column, inside = elements(rows, WIDTH, BLOCK)
+    """Sums the weighted results of each row's local picks, and adds the residual.
+
+    Grid: (blocks of `out`,)
+    out: [rows, WIDTH]
+    pick_results: [rows, TOP_K, WIDTH]
+    topk_ids: [rows, TOP_K]
+    topk_weights: [rows, TOP_K], or None if they have been applied already
+    residual: [rows, WIDTH] or None
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
     total = tl.full([BLOCK], 0.0, tl.float32)
     for k in tl.static_range(TOP_K):
         pick = row * TOP_K + k
-        here = tl.load(picked + pick, inside, -1) >= 0
-        result = tl.load(results + pick * WIDTH + column, here, 0.0).to(tl.float32)
-        if shares is not None:
-            result *= tl.load(shares + pick, here, 0.0)
+        is_local = tl.load(topk_ids + pick, mask, -1) >= 0
+        result = tl.load(pick_results + pick * WIDTH + column, is_local, 0.0).to(tl.float32)
+        if topk_weights is not None:
+            result *= tl.load(topk_weights + pick, is_local, 0.0)
         total += result
     if residual is not None:
-        total += tl.load(residual + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), inside)
+        total += tl.load(residual + row * WIDTH + column, mask, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), mask)
 
 
-class _Grouped:
-    """Every expert's projections side by side. One product, unless they are stored differently."""
+@dataclass(frozen=True)
+class _ExpertStack:
+    """The matrices that one launch serves. They are stored alike, and fill the same columns."""
 
-    def __init__(self, matrices: Sequence[Sequence[ops.Weight]], weights: WeightLoader) -> None:
-        self._device, source = weights.device, weights.source
-        self._width = sum(weight.shape[0] for weight in matrices[0])
+    columns: slice  # of the result
+    weights: StackedWeights
+    expert_matrices: Tensor  # [local expert]: its index in `weights`, or -1
+
+
+class _GroupedMatmul:
+    """Multiplies each pick by its expert's matrices, side by side.
+
+    That takes one launch, unless some of the matrices are stored differently from the others.
+    """
+
+    def __init__(self, by_expert: Sequence[Sequence[ops.Weight]], loader: WeightLoader) -> None:
+        self._device = loader.device
+        self._width = sum(weight.shape[0] for weight in by_expert[0])
+
+        source = loader.source
         alike: defaultdict[tuple[range, Hashable], dict[int, FusedMatrices]] = defaultdict(dict)
-        for expert, parts in enumerate(matrices):
-            for columns, stack in fuse_matrices(source, parts):
-                storage = source.encoding(stack[0]), source.order(stack[0]) is None
-                alike[columns, storage][expert] = stack
-        self._column_ranges = []
-        for (columns, _), stacks in alike.items():
-            places = np.full(len(matrices), -1, np.int32)
-            places[list(stacks)] = range(len(stacks))
-            stacked = weights.stacked(list(stacks.values()), experts=True)
-            self._column_ranges.append((columns, stacked, self._device.constant(places)))
+        for expert, matrices in enumerate(by_expert):
+            for columns, fused in fuse_matrices(source, matrices):
+                is_reordered = source.order(fused[0]) is not None
+                storage = (source.encoding(fused[0]), is_reordered)
+                alike[columns, storage][expert] = fused
 
-    def __call__(self, x: Tensor, picks: Picks, count: int) -> Tensor:
-        out = self._device.empty(count, self._width)
-        for columns, stacked, places in self._column_ranges:
-            part = out[:, columns.start : columns.stop]
-            matmul(self._device, part, x, stacked, picks=picks, places=places)
+        self._stacks = []
+        for (columns, _), fused_by_expert in alike.items():
+            expert_matrices = np.full(len(by_expert), -1, np.int32)
+            expert_matrices[list(fused_by_expert)] = range(len(fused_by_expert))
+            stack = _ExpertStack(
+                columns=slice(columns.start, columns.stop),
+                weights=loader.experts(list(fused_by_expert.values())),
+                expert_matrices=self._device.constant(expert_matrices),
+            )
+            self._stacks.append(stack)
+
+    def __call__(self, x: Tensor, by_expert: PicksByExpert, pick_count: int) -> Tensor:
+        out = self._device.empty(pick_count, self._width)
+        for stack in self._stacks:
+            matmul(
+                self._device,
+                out[:, stack.columns],
+                x,
+                stack.weights,
+                by_expert=by_expert,
+                expert_matrices=stack.expert_matrices,
+            )
         return out
 
 
 class Experts:
-    def __init__(self, node: ops.Experts, weights: WeightLoader) -> None:
-        self._node, self._device = node, weights.device
-        self._bias = weights.floats(node.routing.bias) if node.routing.bias else None
-        self._gate_and_up = _Grouped([(e.gate, e.up) for e in node.experts], weights)
-        self._down = _Grouped([(e.down,) for e in node.experts], weights)
+    def __init__(self, node: ops.Experts, loader: WeightLoader) -> None:
+        self._node = node
+        self._device = loader.device
+        self._bias = loader.floats(node.routing.bias) if node.routing.bias else None
+        self._gate_up = _GroupedMatmul([(each.gate, each.up) for each in node.experts], loader)
+        self._down = _GroupedMatmul([(each.down,) for each in node.experts], loader)
 
     def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None) -> Tensor:
-        device, routing = self._device, self._node.routing
-        picked, shares, picks = self._route(logits)
-        # The first products are linear, so weighing their results is weighing their input.
-        before, after = (shares, None) if routing.weigh_input else (None, shares)
-        inner = swiglu(device, self._gate_and_up(x, picks, len(picked)), before)
-        results, out = self._down(inner, picks, len(picked)), torch.empty_like(x)
-        arguments = (out, results, picked, after, residual, len(x), routing.top_k, x.shape[1])
-        device.launch(_combine, (cdiv(x.numel(), ELEMENTS),), *arguments, ELEMENTS)
+        routing = self._node.routing
+        rows, width = x.shape
+        pick_count = rows * routing.top_k
+        topk_ids, topk_weights, by_expert = self._route(logits)
+
+        # The gate and up matmuls are linear, so weighing their results is weighing their input.
+        input_weights = topk_weights if routing.weigh_input else None
+        output_weights = None if routing.weigh_input else topk_weights
+        hidden = swiglu(self._device, self._gate_up(x, by_expert, pick_count), input_weights)
+        pick_results = self._down(hidden, by_expert, pick_count)
+
+        out = torch.empty_like(x)
+        self._device.launch(
+            _combine,
+            elementwise_grid(out),
+            out=out,
+            pick_results=pick_results,
+            topk_ids=topk_ids,
+            topk_weights=output_weights,
+            residual=residual,
+            rows=rows,
+            TOP_K=routing.top_k,
+            WIDTH=width,
+            BLOCK=PROGRAM_ELEMENTS,
+        )
         return out
 
-    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor, Picks]:
-        device, node, routing = self._device, self._node, self._node.routing
-        (rows, experts), held = logits.shape, len(node.experts)
-        picked = device.empty(rows * routing.top_k, dtype=torch.int32)
-        shares = device.empty(rows * routing.top_k, dtype=torch.float32)
-        counts = device.zeros(held, dtype=torch.int32)
-        members = device.empty(held, rows, dtype=torch.int32)
-        each = max(1, 256 // next_power_of_2(experts))
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor, PicksByExpert]:
+        """Returns each pick's local expert, each pick's weight, and each local expert's picks."""
+        device = self._device
+        routing = self._node.routing
+        rows, experts = logits.shape
+        local_experts = len(self._node.experts)
+        pick_count = rows * routing.top_k
+        topk_ids = device.empty(pick_count, dtype=torch.int32)
+        topk_weights = device.empty(pick_count, dtype=torch.float32)
+        by_expert = PicksByExpert(
+            counts=device.zeros(local_experts, dtype=torch.int32),
+            picks=device.empty(local_experts, rows, dtype=torch.int32),
+            mean_count=pick_count // experts,
+        )
+        expert_block = next_power_of_2(experts)
+        row_block = max(1, _ROUTE_PROGRAM_LOGITS // expert_block)
         device.launch(
             _route,
-            (cdiv(rows, each),),
-            *(picked, shares, counts, members, logits, self._bias),
-            *(rows, node.first, held, float(routing.scale)),
+            (cdiv(rows, row_block),),
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            pick_counts=by_expert.counts,
+            expert_picks=by_expert.picks,
+            logits=logits,
+            bias=self._bias,
+            rows=rows,
+            first_local=self._node.first,
+            local_experts=local_experts,
+            scale=float(routing.scale),
             EXPERTS=experts,
             TOP_K=routing.top_k,
             SOFTMAX=routing.score == "softmax",
@@ -204,9 +307,9 @@ class Experts:
             GROUPS=routing.groups,
             TOP_GROUPS=routing.top_groups,
             GROUP_RANK=routing.group_rank,
-            ROWS=each,
-            BLOCK=next_power_of_2(experts),
-            TOP_BLOCK=next_power_of_2(routing.top_k),
+            ROW_BLOCK=row_block,
+            EXPERT_BLOCK=expert_block,
+            TOP_K_BLOCK=next_power_of_2(routing.top_k),
             num_warps=1,
         )
-        return picked, shares, Picks(counts, members, len(picked) // experts)
+        return topk_ids, topk_weights, by_expert

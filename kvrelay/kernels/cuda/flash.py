@@ -1,6 +1,7 @@
-"""Flash attention over pages. One kernel serves prompts, and with split keys, single tokens.
+"""Flash attention over pages. One kernel serves prefills and, with its keys split, decodes.
 
-A tile's lines are (token, query head) pairs of one KV head, so that a head group shares each read.
+A program's queries are (token, query head) pairs of one KV head, so that the query heads of a
+group share each read of the cache.
 """
 
 import math
@@ -15,16 +16,19 @@ from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.cuda.batch import SPAN_TOKENS, DeviceBatch
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import load_kv
-from kvrelay.kernels.cuda.rope import PAGE, slot_offsets
+from kvrelay.kernels.cuda.rope import PAGE_SLOTS, slot_offsets
 from kvrelay.kernels.cuda.sizes import MAX_KV_SPLITS
-from kvrelay.kernels.cuda.tiles import cdiv, for_head, next_power_of_2
+from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, cdiv, config_for_head, next_power_of_2
 
-_MOST_PREFILL_VALUES = 256  # dimensions that one program sums. More would not fit its registers
-_PROGRAMS_A_PROCESSOR = 4
+_MAX_PREFILL_VALUE_BLOCK = 256  # The sums of more dimensions would not fit a program's registers.
+_DECODE_PROGRAMS_PER_SM = 4
+_MIN_KV_SPLITS = 2
+_MERGE_PROGRAM_OUTPUTS = 128
 
 
 @triton.jit
 def _first_key(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    """Returns the earliest position that the query at this position attends to."""
     if CHUNK > 0:
         first = position - position % CHUNK
     elif WINDOW > 0:
@@ -39,205 +43,315 @@ def _attend(
     out,
     log_sums,
     queries,
-    query_tails,
+    rope_queries,
     cache,
     kv_scales,
-    spans,
+    segments,
     positions,
     table_starts,
     tables,
     scale,
-    TILES_A_SPAN: tl.constexpr,
+    BLOCKS_PER_SEGMENT: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    TAIL: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TAIL_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
 ):
-    """With a TAIL, a slot is a latent: DIM that are both key and value, then TAIL more of key.
+    """Attends with QUERY_BLOCK queries of one segment and one KV head, by online softmax.
 
-    With `log_sums`, the grid's third axis splits the keys and `out` is [span, head, split, DIM].
-    Without, it splits the value's dimensions and `out` is [row, head, DIM].
+    A ROPE_DIM above 0 means latent attention. A slot then holds DIM numbers that are both key and
+    value, and ROPE_DIM more of the key. `scale` includes log2(e), as the softmax is in base 2.
+
+    Grid: (segments * BLOCKS_PER_SEGMENT, KV_HEADS, parts). For prefills, a part is VALUE_BLOCK
+        dimensions of the value. For decodes, it is a split of the keys.
+    out: [row, head, DIM] for prefills, and [segment, head, split, DIM] for decodes
+    log_sums: None for prefills, and [segment, head, split] for decodes
+    queries: [row, KV_HEADS * GROUP_HEADS, DIM]
+    rope_queries: [row, KV_HEADS * GROUP_HEADS, ROPE_DIM] or None
+    cache: [page, KV_HEADS, key | value, slot, DIM], strided
+    kv_scales: [KV_HEADS, key | value] for an FP8 cache, and else None
+    segments: [segment, first row | token count]
     """
-    span, kv_head = tl.program_id(0) // TILES_A_SPAN, tl.program_id(1)
-    first_line = tl.program_id(0) % TILES_A_SPAN * ROWS
-    first_row, count = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
-    if first_line >= count * GROUP:
-        return
+    HEADS: tl.constexpr = KV_HEADS * GROUP_HEADS
+    IS_LATENT: tl.constexpr = ROPE_DIM > 0
     dtype: tl.constexpr = queries.dtype.element_ty
-    start = tl.load(positions + first_row)
+
+    segment = tl.program_id(0) // BLOCKS_PER_SEGMENT
+    kv_head = tl.program_id(1)
+    first_query = tl.program_id(0) % BLOCKS_PER_SEGMENT * QUERY_BLOCK
+    first_row = tl.load(segments + 2 * segment)
+    token_count = tl.load(segments + 2 * segment + 1)
+    if first_query >= token_count * GROUP_HEADS:
+        return
+    first_position = tl.load(positions + first_row)
     table = tables + tl.load(table_starts + first_row)
     cache += kv_head * HEAD_STRIDE
     if kv_scales is not None:
         scale *= tl.load(kv_scales + 2 * kv_head)
 
-    line = first_line + tl.arange(0, ROWS)
-    real = line < count * GROUP
-    head = kv_head * GROUP + line % GROUP
-    position = start + line // GROUP
-    at = (first_row + line // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head
-    dim = tl.arange(0, BLOCK)[None, :]
-    q = tl.load(queries + at[:, None] * DIM + dim, real[:, None] & (dim < DIM), 0.0)
-    if TAIL > 0:
-        tail = tl.arange(0, TAIL_BLOCK)[None, :]
-        q_tail = tl.load(
-            query_tails + at[:, None] * TAIL + tail, real[:, None] & (tail < TAIL), 0.0
-        )
+    # Load the queries.
+    query = first_query + tl.arange(0, QUERY_BLOCK)
+    query_mask = query < token_count * GROUP_HEADS
+    head = kv_head * GROUP_HEADS + query % GROUP_HEADS
+    position = first_position + query // GROUP_HEADS
+    vector = (first_row + query // GROUP_HEADS).to(tl.int64) * HEADS + head
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    q = tl.load(queries + vector[:, None] * DIM + dim, query_mask[:, None] & (dim < DIM), 0.0)
+    if IS_LATENT:
+        rope_dim = tl.arange(0, ROPE_BLOCK)[None, :]
+        q_rope_pointers = rope_queries + vector[:, None] * ROPE_DIM + rope_dim
+        q_rope = tl.load(q_rope_pointers, query_mask[:, None] & (rope_dim < ROPE_DIM), 0.0)
 
-    low = _first_key(start + first_line // GROUP, WINDOW, CHUNK)
-    high = start + tl.minimum(count, (first_line + ROWS - 1) // GROUP + 1)
+    # Find the keys that any of the queries sees, and this program's part of the work.
+    key_start = _first_key(first_position + first_query // GROUP_HEADS, WINDOW, CHUNK)
+    last_token = (first_query + QUERY_BLOCK - 1) // GROUP_HEADS
+    key_end = first_position + tl.minimum(token_count, last_token + 1)
     value_dim = tl.arange(0, VALUE_BLOCK)[None, :]
     if log_sums is not None:
-        each = ((high - low - 1) // (tl.num_programs(2) * COLUMNS) + 1) * COLUMNS
-        low += tl.program_id(2) * each
-        high = tl.minimum(high, low + each)
+        split_blocks = (key_end - key_start - 1) // (tl.num_programs(2) * KEY_BLOCK) + 1
+        split_keys = split_blocks * KEY_BLOCK
+        key_start += tl.program_id(2) * split_keys
+        key_end = tl.minimum(key_end, key_start + split_keys)
     else:
         value_dim += tl.program_id(2) * VALUE_BLOCK
 
-    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, as a block may hold no key for some line
-    total = tl.full([ROWS], 0.0, tl.float32)
-    sums = tl.full([ROWS, VALUE_BLOCK], 0.0, tl.float32)
-    for first in range(low, high, COLUMNS):
-        key = first + tl.arange(0, COLUMNS)
-        slots = cache + slot_offsets(table, key, key < high, PAGE_STRIDE, SLOT_STRIDE)[:, None]
-        held = (key < high)[:, None]
-        k = load_kv(slots + dim, held & (dim < DIM), dtype, NATIVE_FP8)
+    # The maximum starts finite, because a block may hold no key that some query sees.
+    max_score = tl.full([QUERY_BLOCK], -1e30, tl.float32)
+    weight_sum = tl.full([QUERY_BLOCK], 0.0, tl.float32)
+    value_sum = tl.full([QUERY_BLOCK, VALUE_BLOCK], 0.0, tl.float32)
+    for block_start in range(key_start, key_end, KEY_BLOCK):
+        key = block_start + tl.arange(0, KEY_BLOCK)
+        slots = cache + slot_offsets(table, key, key < key_end, PAGE_STRIDE, SLOT_STRIDE)[:, None]
+        key_mask = (key < key_end)[:, None]
+        k = load_kv(slots + dim, key_mask & (dim < DIM), dtype, NATIVE_FP8)
         scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        if TAIL > 0:
-            k_tail = load_kv(slots + DIM + tail, held & (tail < TAIL), dtype, NATIVE_FP8)
-            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision=PRECISION)
-        seen = key[None, :] <= position[:, None]
+        if IS_LATENT:
+            k_rope_pointers = slots + DIM + rope_dim
+            k_rope = load_kv(k_rope_pointers, key_mask & (rope_dim < ROPE_DIM), dtype, NATIVE_FP8)
+            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision=PRECISION)
+        is_visible = key[None, :] <= position[:, None]
         if WINDOW > 0 or CHUNK > 0:
-            seen &= key[None, :] >= _first_key(position, WINDOW, CHUNK)[:, None]
-        scores = tl.where(seen, scores * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        peak = new_peak
-        if TAIL > 0 and VALUE_BLOCK == BLOCK:
+            is_visible &= key[None, :] >= _first_key(position, WINDOW, CHUNK)[:, None]
+        scores = tl.where(is_visible, scores * scale, -float("inf"))
+
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(max_score - new_max)
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        max_score = new_max
+
+        if IS_LATENT and VALUE_BLOCK == DIM_BLOCK:
             v = k
         else:
-            values = slots + (0 if TAIL > 0 else PAGE * SLOT_STRIDE) + value_dim
-            v = load_kv(values, held & (value_dim < DIM), dtype, NATIVE_FP8)
-        sums = tl.dot(weights.to(dtype), v, sums * fade[:, None], input_precision=PRECISION)
+            v_pointers = slots + (0 if IS_LATENT else PAGE_SLOTS * SLOT_STRIDE) + value_dim
+            v = load_kv(v_pointers, key_mask & (value_dim < DIM), dtype, NATIVE_FP8)
+        value_sum = tl.dot(
+            weights.to(dtype), v, value_sum * rescale[:, None], input_precision=PRECISION
+        )
 
-    total = tl.where(total == 0, 1.0, total)  # a split with no keys weighs 2^-1e30
+    # A split with no keys must not divide by zero. Its log sum of -1e30 gives it no weight.
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
     if log_sums is not None:
-        at = (span * (KV_HEADS * GROUP) + head).to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
-        tl.store(log_sums + at, peak + tl.log2(total), real)
+        vector = (segment * HEADS + head).to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
+        tl.store(log_sums + vector, max_score + tl.log2(weight_sum), query_mask)
     if kv_scales is not None:
-        total /= tl.load(kv_scales + 2 * kv_head + 1)
-    result = (sums / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + at[:, None] * DIM + value_dim, result, real[:, None] & (value_dim < DIM))
+        weight_sum /= tl.load(kv_scales + 2 * kv_head + 1)
+    result = (value_sum / weight_sum[:, None]).to(out.dtype.element_ty)
+    out_pointers = out + vector[:, None] * DIM + value_dim
+    tl.store(out_pointers, result, query_mask[:, None] & (value_dim < DIM))
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
     out,
-    parts,
+    split_results,
     log_sums,
     decodes,
     splits,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    SPLITS: tl.constexpr,
-    LINES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
 ):
+    """Averages the results of a decode's splits, each by its share of the softmax.
+
+    Grid: (decodes, blocks of HEAD_BLOCK heads, blocks of DIM_BLOCK dimensions)
+    out: [row, HEADS, DIM]
+    split_results: [decode, HEADS, splits, DIM]
+    log_sums: [decode, HEADS, splits]
+    decodes: [decode, row | 1]
+    """
     decode = tl.program_id(0)
-    head = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None, None]
-    split = tl.arange(0, SPLITS)[None, :, None]
-    dim = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
-    at, inside = (decode * HEADS + head).to(tl.int64) * splits + split, split < splits
-    logs = tl.load(log_sums + at, inside & (head < HEADS), -1e30)
-    weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
-    wanted = (head < HEADS) & (dim < DIM)
-    values = tl.load(parts + at * DIM + dim, inside & wanted, 0.0)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None, None]
+    split = tl.arange(0, SPLIT_BLOCK)[None, :, None]
+    dim = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)[None, None, :]
+    vector = (decode * HEADS + head).to(tl.int64) * splits + split
+    split_mask = split < splits
+    log_sum = tl.load(log_sums + vector, split_mask & (head < HEADS), -1e30)
+    weights = tl.exp2(log_sum - tl.max(log_sum, 1, keep_dims=True))
+    out_mask = (head < HEADS) & (dim < DIM)
+    values = tl.load(split_results + vector * DIM + dim, split_mask & out_mask, 0.0)
     result = tl.sum(values * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
     row = tl.load(decodes + 2 * decode).to(tl.int64)
-    tl.store(out + (row * HEADS + head) * DIM + dim, result.to(out.dtype.element_ty), wanted)
+    tl.store(out + (row * HEADS + head) * DIM + dim, result.to(out.dtype.element_ty), out_mask)
 
 
 @dataclass(frozen=True)
 class PagedKv:
-    """One layer's part of a pool."""
+    """One layer's part of a KV pool."""
 
-    memory: Tensor  # [page, head, plane, slot, dim]
+    cache: Tensor  # [page, head, plane, slot, dim]
     group: KvGroup
-    index: int  # of the group
+    group_index: int
     scales: Tensor | None  # of an FP8 cache: [head, key | value]
 
-    @property
-    def strides(self) -> dict[str, int]:
-        page, head, _, slot, _ = self.memory.stride()
-        return {"PAGE_STRIDE": page, "HEAD_STRIDE": head, "SLOT_STRIDE": slot}
 
+class FlashAttention:
+    """Launches one layer's attention. `dim` is the width of a value, and of a query's main part."""
 
-def attend(
-    device: Device, kv: PagedKv, batch: DeviceBatch, q: Tensor, tails: Tensor | None, scale: float
-) -> Tensor:
-    """q and the result are [row, head, dim]. The new tokens are in their pages already."""
-    out, (_, heads, dim), kv_heads = torch.empty_like(q), q.shape, kv.group.heads
-    group, tail, width = heads // kv_heads, kv.group.head_dim - dim, next_power_of_2(dim, 16)
-    tables = (batch.positions, batch.table_starts[kv.index], batch.tables, scale / math.log(2))
-    settings = {
-        "KV_HEADS": kv_heads,
-        "GROUP": group,
-        "DIM": dim,
-        "TAIL": tail,
-        "WINDOW": kv.group.window or 0,
-        "CHUNK": kv.group.chunk or 0,
-        "BLOCK": width,
-        "TAIL_BLOCK": next_power_of_2(tail, 16),
-        "NATIVE_FP8": device.has_fp8,
-        "PRECISION": device.precision,
-        **kv.strides,
-    }
-    if spans := len(batch.spans) // 2:
-        tile, values = for_head(device.tiles.prefill, dim), min(width, _MOST_PREFILL_VALUES)
-        if width > values and kv.memory.dtype == torch.uint8:
-            values //= 2  # decoding such wide keys takes registers too
-        each = cdiv(SPAN_TOKENS * group, tile.rows)
-        grid = (spans * each, kv_heads, cdiv(dim, values))
-        arguments: tuple[object, ...] = (
-            out,
-            None,
-            q,
-            tails,
-            kv.memory,
-            kv.scales,
-            batch.spans,
-            *tables,
-            each,
-            values,
+    def __init__(self, device: Device, kv: PagedKv, *, heads: int, dim: int, scale: float) -> None:
+        self._device = device
+        self._kv = kv
+        self._heads = heads
+        self._group_heads = heads // kv.group.heads
+        self._dim = dim
+        self._dim_block = next_power_of_2(dim, at_least=MIN_DOT_SIZE)
+        self._prefill_tile = config_for_head(device.tiles.prefill, dim)
+        self._decode_tile = config_for_head(device.tiles.decode, dim)
+
+        rope_dim = kv.group.head_dim - dim
+        page_stride, head_stride, _, slot_stride, _ = kv.cache.stride()
+        # These arguments of `_attend` are the same in every launch of this layer.
+        self._layer_arguments = {
+            "cache": kv.cache,
+            "kv_scales": kv.scales,
+            "scale": scale / math.log(2),
+            "KV_HEADS": kv.group.heads,
+            "GROUP_HEADS": self._group_heads,
+            "DIM": dim,
+            "ROPE_DIM": rope_dim,
+            "WINDOW": kv.group.window or 0,
+            "CHUNK": kv.group.chunk or 0,
+            "PAGE_STRIDE": page_stride,
+            "HEAD_STRIDE": head_stride,
+            "SLOT_STRIDE": slot_stride,
+            "DIM_BLOCK": self._dim_block,
+            "ROPE_BLOCK": next_power_of_2(rope_dim, at_least=MIN_DOT_SIZE),
+            "NATIVE_FP8": device.has_fp8,
+            "PRECISION": device.dot_precision,
+        }
+
+    def __call__(
+        self, batch: DeviceBatch, queries: Tensor, rope_queries: Tensor | None = None
+    ) -> Tensor:
+        """Returns [row, head, dim], like `queries`. The step's KV must be in its pages already."""
+        out = torch.empty_like(queries)
+        if len(batch.prefill_spans):
+            self._attend_prefills(out, batch, queries, rope_queries)
+        if len(batch.decodes):
+            split_results, log_sums = self._attend_decodes(batch, queries, rope_queries)
+            self._merge(out, batch, split_results, log_sums)
+        return out
+
+    def _attend_prefills(
+        self, out: Tensor, batch: DeviceBatch, queries: Tensor, rope_queries: Tensor | None
+    ) -> None:
+        kv = self._kv
+        tile = self._prefill_tile
+        spans = len(batch.prefill_spans) // 2
+        blocks_per_span = cdiv(SPAN_TOKENS * self._group_heads, tile.rows)
+        value_block = min(self._dim_block, _MAX_PREFILL_VALUE_BLOCK)
+        if value_block < self._dim_block and kv.cache.dtype == torch.uint8:
+            value_block //= 2  # Converting such wide keys from FP8 takes registers too.
+        self._device.launch(
+            _attend,
+            (spans * blocks_per_span, kv.group.heads, cdiv(self._dim, value_block)),
+            out=out,
+            log_sums=None,
+            queries=queries,
+            rope_queries=rope_queries,
+            segments=batch.prefill_spans,
+            positions=batch.positions,
+            table_starts=batch.table_starts[kv.group_index],
+            tables=batch.tables,
+            BLOCKS_PER_SEGMENT=blocks_per_span,
+            VALUE_BLOCK=value_block,
+            QUERY_BLOCK=tile.rows,
+            KEY_BLOCK=tile.columns,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **self._layer_arguments,
         )
-        device.launch(_attend, grid, *arguments, **settings, **tile.launch)
-    if decodes := len(batch.decodes) // 2:
-        tile = for_head(device.tiles.decode, dim)
-        each = cdiv(group, tile.rows)
-        # Enough to fill the card. It must not depend on the lengths, which a graph does not know.
-        splits = cdiv(_PROGRAMS_A_PROCESSOR * device.processors, decodes * each * kv_heads)
-        splits = min(max(splits, 2), MAX_KV_SPLITS)
-        parts = device.empty(decodes, heads, splits, dim, dtype=torch.float32)
-        log_sums = device.empty(decodes, heads, splits, dtype=torch.float32)
-        grid = (decodes * each, kv_heads, splits)
-        arguments = (parts, log_sums, q, tails, kv.memory, kv.scales)
-        arguments += (batch.decodes, *tables, each, width)
-        device.launch(_attend, grid, *arguments, **settings, **tile.launch)
-        values = min(width, 128)
-        lines = 128 // values
-        grid = (decodes, cdiv(heads, lines), cdiv(dim, values))
-        merged = (out, parts, log_sums, batch.decodes, splits)
-        device.launch(_merge_splits, grid, *merged, heads, dim, MAX_KV_SPLITS, lines, values)
-    return out
+
+    def _attend_decodes(
+        self, batch: DeviceBatch, queries: Tensor, rope_queries: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the result and the log sum of each split of each decode's keys."""
+        device = self._device
+        kv = self._kv
+        tile = self._decode_tile
+        decodes = len(batch.decodes) // 2
+        blocks_per_decode = cdiv(self._group_heads, tile.rows)
+
+        # There are enough splits to fill the GPU. Their number must not depend on the sequences'
+        # lengths, which a CUDA graph does not know.
+        programs_per_split = decodes * blocks_per_decode * kv.group.heads
+        splits = cdiv(_DECODE_PROGRAMS_PER_SM * device.sm_count, programs_per_split)
+        splits = min(max(splits, _MIN_KV_SPLITS), MAX_KV_SPLITS)
+
+        split_results = device.empty(decodes, self._heads, splits, self._dim, dtype=torch.float32)
+        log_sums = device.empty(decodes, self._heads, splits, dtype=torch.float32)
+        device.launch(
+            _attend,
+            (decodes * blocks_per_decode, kv.group.heads, splits),
+            out=split_results,
+            log_sums=log_sums,
+            queries=queries,
+            rope_queries=rope_queries,
+            segments=batch.decodes,
+            positions=batch.positions,
+            table_starts=batch.table_starts[kv.group_index],
+            tables=batch.tables,
+            BLOCKS_PER_SEGMENT=blocks_per_decode,
+            VALUE_BLOCK=self._dim_block,
+            QUERY_BLOCK=tile.rows,
+            KEY_BLOCK=tile.columns,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **self._layer_arguments,
+        )
+        return split_results, log_sums
+
+    def _merge(
+        self, out: Tensor, batch: DeviceBatch, split_results: Tensor, log_sums: Tensor
+    ) -> None:
+        decodes, heads, splits, dim = split_results.shape
+        dim_block = min(self._dim_block, _MERGE_PROGRAM_OUTPUTS)
+        head_block = _MERGE_PROGRAM_OUTPUTS // dim_block
+        self._device.launch(
+            _merge_splits,
+            (decodes, cdiv(heads, head_block), cdiv(dim, dim_block)),
+            out=out,
+            split_results=split_results,
+            log_sums=log_sums,
+            decodes=batch.decodes,
+            splits=splits,
+            HEADS=heads,
+            DIM=dim,
+            SPLIT_BLOCK=MAX_KV_SPLITS,
+            HEAD_BLOCK=head_block,
+            DIM_BLOCK=dim_block,
+        )

@@ -1,7 +1,7 @@
-"""The product with a bank of matrices, which are decoded in registers.
+"""The matmul for quantized weights and for experts. Weights are dequantized in registers.
 
 The weights are the left operand, because tensor cores take that one from registers and want it
-tall. So a step of a few rows uses them as well as a step of many.
+tall. So a step of a few rows uses the tensor cores as well as a step of many.
 """
 
 import math
@@ -18,48 +18,59 @@ from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 from kvrelay.kernels.cuda.weights import StackedWeights
 
-_DEPTH = NIBBLE_RUN // 2  # inputs in one tl.dot
-_FEW_ROWS = 32  # for each matrix
+_INPUT_BLOCK = NIBBLE_RUN // 2  # inputs in one tl.dot: the low or the high nibbles of a run
+_MAX_FEW_ROWS = 32  # A matrix that gets more rows than this takes the tile for many rows.
 
 
 @dataclass(frozen=True)
-class Picks:
+class PicksByExpert:
     """Which rows go to which expert. Pick p is choice p % top_k of row p // top_k."""
 
     counts: Tensor  # [expert]
-    members: Tensor  # [expert, row]: the first `count` of them are its picks, in any order
-    expected: int  # picks for each expert, on average
+    picks: Tensor  # [expert, row]: the first `count` of them are the expert's picks, in any order
+    mean_count: int  # all that the host knows of the counts
 
 
 @triton.jit
-def _find_tile(counts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    """Experts have tiles for their picks, one after the other. Returns this program's expert, or
-    EXPERT_BLOCK if there is none left, and how many of that expert's picks come before its own.
+def _find_expert_block(
+    pick_counts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr
+):
+    """Returns this program's expert, and the index of its first pick among that expert's.
+
+    The grid's second axis has the blocks of expert 0's picks, then those of expert 1, and so on.
+    A program beyond the last block gets the expert EXPERT_BLOCK, which does not exist.
     """
     experts = tl.arange(0, EXPERT_BLOCK)
-    tiles = (tl.load(counts + experts, experts < EXPERTS, 0) + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
-    skipped = tl.sum(tl.where(earlier, tiles, 0), 0)
-    return tl.sum(earlier.to(tl.int32), 0), (tl.program_id(1) - skipped) * ROWS
+    blocks = (tl.load(pick_counts + experts, experts < EXPERTS, 0) + ROW_BLOCK - 1) // ROW_BLOCK
+    is_earlier = tl.cumsum(blocks, 0) <= tl.program_id(1)
+    earlier_blocks = tl.sum(tl.where(is_earlier, blocks, 0), 0)
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    return expert, (tl.program_id(1) - earlier_blocks) * ROW_BLOCK
 
 
 @triton.jit
-def _by_group(
-    values,
-    first,
-    wanted,
+def _load_by_group(
+    pointers,
+    first_input,
+    output_mask,
     outputs,
     inputs,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_RUN: tl.constexpr,
+    OUTPUT_BLOCK: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr,
 ):
-    """Scales or zero points, as float32, for the inputs from `first` on. RUN in a row share one."""
-    starts = first + tl.arange(0, DEPTH // RUN)[None, :] * RUN
-    loaded = tl.load(values + starts // GROUP * outputs, wanted & (starts < inputs), 0)
-    spread = tl.broadcast_to(loaded.to(tl.float32)[:, :, None], (COLUMNS, DEPTH // RUN, RUN))
-    return tl.reshape(spread, (COLUMNS, DEPTH))
+    """Loads the scale or zero point of each weight of a block, as float32.
+
+    `pointers` lead to each output's value for group 0. No run of GROUP_RUN inputs crosses the end
+    of a group, so one load serves each run.
+    """
+    RUNS: tl.constexpr = INPUT_BLOCK // GROUP_RUN
+    run_starts = first_input + tl.arange(0, RUNS)[None, :] * GROUP_RUN
+    run_pointers = pointers + run_starts // GROUP_SIZE * outputs
+    by_run = tl.load(run_pointers, output_mask & (run_starts < inputs), 0)
+    by_input = tl.broadcast_to(by_run.to(tl.float32)[:, :, None], (OUTPUT_BLOCK, RUNS, GROUP_RUN))
+    return tl.reshape(by_input, (OUTPUT_BLOCK, INPUT_BLOCK))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -72,136 +83,207 @@ def _matmul(
     orders,
     levels,
     bias,
-    counts,
-    members,
-    places,
+    pick_counts,
+    expert_picks,
+    expert_matrices,
     rows,
     outputs,
     inputs,
     out_stride,
     code_stride,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ADD: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_RUN: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
-    PICKS_A_ROW: tl.constexpr,
+    PICKS_PER_X_ROW: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     PRECISION: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    OUTPUT_BLOCK: tl.constexpr,
 ):
-    """A GROUP of 0 is a whole row, whose scale is applied at the end."""
+    """Multiplies ROW_BLOCK rows of x by OUTPUT_BLOCK outputs of one matrix.
+
+    The tensors that are given tell the codec: NF4 has levels, INT4 and INT8 have zeros, FP8 has
+    only scales, and dense weights have none of them. A GROUP_SIZE of 0 means one group for each
+    output, whose scale is applied at the end.
+
+    Grid: (blocks of outputs, blocks of rows or of one expert's picks)
+    out: [rows, outputs], or [pick, outputs] for experts, with `out_stride` between rows
+    x: [rows of out / PICKS_PER_X_ROW, inputs]
+    codes: [matrix, outputs, code_stride]
+    scales, zeros: [matrix, group, outputs] or None
+    orders: [matrix, inputs] or None
+    levels: [code] or None
+    bias: [outputs] or None
+    pick_counts: [EXPERTS]. This and the next two are None unless the matrices are experts.
+    expert_picks: [EXPERTS, rows]
+    expert_matrices: [EXPERTS]: each expert's matrix, or -1 if another launch has it
+    """
     dtype: tl.constexpr = x.dtype.element_ty
-    if counts is not None:
-        expert, before = _find_tile(counts, EXPERTS, EXPERT_BLOCK, ROWS)
-        matrix = tl.load(places + expert, expert < EXPERTS, -1).to(tl.int64)
+    # The low bits of the float 2^23 count in ones. So setting a code in them gives 2^23 + code,
+    # several times faster than a conversion would.
+    TWO_POW_23: tl.constexpr = 8388608.0
+    TWO_POW_23_BITS: tl.constexpr = 0x4B000000
+
+    # Find this program's matrix, and its rows of `out`.
+    if pick_counts is not None:
+        expert, first_pick = _find_expert_block(pick_counts, EXPERTS, EXPERT_BLOCK, ROW_BLOCK)
+        matrix = tl.load(expert_matrices + expert, expert < EXPERTS, -1).to(tl.int64)
         if matrix < 0:
             return
-        rank = before + tl.arange(0, ROWS)
-        real = rank < tl.load(counts + expert)
-        row = tl.load(members + expert * rows + rank, real, 0)
+        pick_index = first_pick + tl.arange(0, ROW_BLOCK)
+        row_mask = pick_index < tl.load(pick_counts + expert)
+        row = tl.load(expert_picks + expert * rows + pick_index, row_mask, 0)
     else:
         matrix = 0
-        row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-        real = row < rows
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    wanted, depth = column < outputs, tl.arange(0, DEPTH)
-    sources = x + (row // PICKS_A_ROW).to(tl.int64)[None, :] * inputs
-    codes += (matrix * outputs + column.to(tl.int64)) * code_stride
-    if GROUP > 0:
-        at = matrix * ((inputs + GROUP - 1) // GROUP) * outputs + column
+        row = tl.program_id(1) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
+        row_mask = row < rows
+
+    output = tl.program_id(0) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)[:, None]
+    output_mask = output < outputs
+    block_input = tl.arange(0, INPUT_BLOCK)
+    x_rows = x + (row // PICKS_PER_X_ROW).to(tl.int64)[None, :] * inputs
+    codes += (matrix * outputs + output.to(tl.int64)) * code_stride
+    if GROUP_SIZE > 0:
+        scale_offset = matrix * ((inputs + GROUP_SIZE - 1) // GROUP_SIZE) * outputs + output
     else:
-        at = matrix * outputs + column
+        scale_offset = matrix * outputs + output
         if zeros is not None:
-            zero = tl.load(zeros + at, wanted, 0).to(tl.float32)
+            zero = tl.load(zeros + scale_offset, output_mask, 0).to(tl.float32)
 
-    sums = tl.full([COLUMNS, ROWS], 0.0, tl.float32)
-    for first_code in range(0, code_stride, DEPTH):
-        byte = first_code + depth[None, :]
-        loaded = tl.load(codes + byte, wanted & (byte < code_stride), 0)
-        for half in tl.static_range(2 if BITS == 4 else 1):
-            first = first_code * 2 + half * DEPTH if BITS == 4 else first_code
+    sums = tl.full([OUTPUT_BLOCK, ROW_BLOCK], 0.0, tl.float32)
+    for first_code in range(0, code_stride, INPUT_BLOCK):
+        code_index = first_code + block_input[None, :]
+        stored = tl.load(codes + code_index, output_mask & (code_index < code_stride), 0)
+        # Bytes of 4-bit codes hold two blocks of inputs: one in the low nibbles, one in the high.
+        for nibble in tl.static_range(2 if BITS == 4 else 1):
+            first_input = first_code * 2 + nibble * INPUT_BLOCK if BITS == 4 else first_code
             if scales is None:
-                weights = loaded
+                weights = stored
             else:
-                code = (loaded.to(tl.int32) >> (4 * half)) & ((1 << BITS) - 1)
+                code = (stored.to(tl.int32) >> (4 * nibble)) & ((1 << BITS) - 1)
                 if levels is not None:
-                    decoded = tl.load(levels + code)
+                    dequantized = tl.load(levels + code)
                 elif zeros is None:
-                    decoded = from_fp8(loaded, NATIVE_FP8).to(tl.float32)
+                    dequantized = from_fp8(stored, NATIVE_FP8).to(tl.float32)
                 else:
-                    if GROUP > 0:
-                        zero = _by_group(
-                            zeros + at, first, wanted, outputs, inputs, GROUP, RUN, COLUMNS, DEPTH
+                    if GROUP_SIZE > 0:
+                        zero = _load_by_group(
+                            zeros + scale_offset,
+                            first_input,
+                            output_mask,
+                            outputs,
+                            inputs,
+                            GROUP_SIZE,
+                            GROUP_RUN,
+                            OUTPUT_BLOCK,
+                            INPUT_BLOCK,
                         )
-                    # These bits are the float 2^23 + code. A conversion is several times slower.
-                    decoded = (code | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 8388608.0)
-                if GROUP > 0:
-                    decoded *= _by_group(
-                        scales + at, first, wanted, outputs, inputs, GROUP, RUN, COLUMNS, DEPTH
+                    shifted_code = (code | TWO_POW_23_BITS).to(tl.float32, bitcast=True)
+                    dequantized = shifted_code - (zero + TWO_POW_23)
+                if GROUP_SIZE > 0:
+                    dequantized *= _load_by_group(
+                        scales + scale_offset,
+                        first_input,
+                        output_mask,
+                        outputs,
+                        inputs,
+                        GROUP_SIZE,
+                        GROUP_RUN,
+                        OUTPUT_BLOCK,
+                        INPUT_BLOCK,
                     )
-                weights = decoded.to(dtype)
-            index = first + depth[:, None]
-            inside = index < inputs
-            if orders is not None:
-                index = tl.load(orders + matrix * inputs + index, inside, 0)
-            values = tl.load(sources + index, inside & real[None, :], 0.0)
-            sums = tl.dot(weights, values, sums, input_precision=PRECISION)
+                weights = dequantized.to(dtype)
 
-    if scales is not None and GROUP == 0:
-        sums *= tl.load(scales + at, wanted, 0.0).to(tl.float32)
+            input_index = first_input + block_input[:, None]
+            input_mask = input_index < inputs
+            if orders is not None:
+                input_index = tl.load(orders + matrix * inputs + input_index, input_mask, 0)
+            activations = tl.load(x_rows + input_index, input_mask & row_mask[None, :], 0.0)
+            sums = tl.dot(weights, activations, sums, input_precision=PRECISION)
+
+    if scales is not None and GROUP_SIZE == 0:
+        sums *= tl.load(scales + scale_offset, output_mask, 0.0).to(tl.float32)
     if bias is not None:
-        sums += tl.load(bias + column, wanted, 0.0).to(tl.float32)
-    targets = out + row.to(tl.int64)[None, :] * out_stride + column
-    if ADD:
-        sums += tl.load(targets, wanted & real[None, :], 0.0).to(tl.float32)
-    tl.store(targets, sums.to(dtype), wanted & real[None, :])
+        sums += tl.load(bias + output, output_mask, 0.0).to(tl.float32)
+    out_pointers = out + row.to(tl.int64)[None, :] * out_stride + output
+    if ACCUMULATE:
+        sums += tl.load(out_pointers, output_mask & row_mask[None, :], 0.0).to(tl.float32)
+    tl.store(out_pointers, sums.to(dtype), output_mask & row_mask[None, :])
 
 
 def matmul(
     device: Device,
     out: Tensor,
     x: Tensor,
-    stacked: StackedWeights,
+    weights: StackedWeights,
     *,
     bias: Tensor | None = None,
-    add: bool = False,
-    picks: Picks | None = None,
-    places: Tensor | None = None,
+    accumulate: bool = False,
+    by_expert: PicksByExpert | None = None,
+    expert_matrices: Tensor | None = None,
 ) -> None:
-    """Writes or adds to `out`, which may be some columns of a wider tensor.
+    """Writes the result to `out`, or adds it. `out` may be some columns of a wider tensor.
 
-    With `picks`, `out` has a row for each pick, and x has that or one for each row. `places` has
-    each expert's matrix in the bank, or -1.
+    With `by_expert`, `out` has a row for each pick, and x has one for each pick or for each token.
+    `expert_matrices` then has each expert's index in `weights`, or -1.
     """
-    codec, group = stacked.encoding.codec, stacked.encoding.group
-    group = group if group < stacked.inputs else 0
-    many = (picks.expected if picks else len(x)) > _FEW_ROWS
-    tile = device.tiles.many_rows if many else device.tiles.few_rows
-    experts, rows = picks.members.shape if picks else (0, len(x))
-    # At worst, each expert that is picked at all has a tile that is nearly empty.
-    tiles = min(experts, len(out)) + len(out) // tile.rows if picks else cdiv(rows, tile.rows)
-    orders = stacked.orders
-    if orders is not None and not picks:
-        x, orders = x.index_select(1, orders[0]), None  # once, and not in every tile
+    out_rows = len(out)
+    rows_per_matrix = by_expert.mean_count if by_expert else out_rows
+    has_many_rows = rows_per_matrix > _MAX_FEW_ROWS
+    tile = device.tiles.matmul_many_rows if has_many_rows else device.tiles.matmul_few_rows
+
+    orders = weights.orders
+    if by_expert:
+        experts, rows = by_expert.picks.shape
+        # At worst, each expert that is picked at all has a block that is nearly empty.
+        row_blocks = min(experts, out_rows) + out_rows // tile.rows
+    else:
+        experts = 0
+        rows = out_rows
+        row_blocks = cdiv(rows, tile.rows)
+        if orders is not None:
+            # With only one matrix, the inputs can be reordered once, and not in every program.
+            x = x.index_select(1, orders[0])
+            orders = None
+
+    codec = weights.encoding.codec
+    has_several_groups = weights.encoding.group < weights.inputs
+    group_size = weights.encoding.group if has_several_groups else 0
     device.launch(
         _matmul,
-        (cdiv(stacked.outputs, tile.columns), tiles),
-        *(out, x, stacked.codes, stacked.scales, stacked.zeros, orders, stacked.levels, bias),
-        *((picks.counts, picks.members, places) if picks else (None, None, None)),
-        *(rows, stacked.outputs, stacked.inputs, out.stride(0), stacked.codes.shape[2]),
+        (cdiv(weights.outputs, tile.columns), row_blocks),
+        out=out,
+        x=x,
+        codes=weights.codes,
+        scales=weights.scales,
+        zeros=weights.zeros,
+        orders=orders,
+        levels=weights.levels,
+        bias=bias,
+        pick_counts=by_expert.counts if by_expert else None,
+        expert_picks=by_expert.picks if by_expert else None,
+        expert_matrices=expert_matrices,
+        rows=rows,
+        outputs=weights.outputs,
+        inputs=weights.inputs,
+        out_stride=out.stride(0),
+        code_stride=weights.codes.shape[2],
         BITS=0 if codec is Codec.DENSE else codec.bits,
-        GROUP=group,
-        RUN=math.gcd(group, _DEPTH),
-        ADD=add,
+        GROUP_SIZE=group_size,
+        GROUP_RUN=math.gcd(group_size, _INPUT_BLOCK),
+        ACCUMULATE=accumulate,
         EXPERTS=experts,
         EXPERT_BLOCK=next_power_of_2(experts),
-        PICKS_A_ROW=len(out) // len(x),
+        PICKS_PER_X_ROW=out_rows // len(x),
         NATIVE_FP8=device.has_fp8,
-        PRECISION=device.precision,
-        DEPTH=_DEPTH,
-        **tile.launch,
+        PRECISION=device.dot_precision,
+        INPUT_BLOCK=_INPUT_BLOCK,
+        ROW_BLOCK=tile.rows,
+        OUTPUT_BLOCK=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )

@@ -1,4 +1,4 @@
-"""From a program to a back end that is checked, warm and captured."""
+"""Starts the Triton back end: checks its kernels, loads it, warms it up and captures its graphs."""
 
 import gc
 import logging
@@ -15,16 +15,18 @@ from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import CudaDevice, Device
 from kvrelay.kernels.cuda.selfcheck import check_kernels
 
-_PROBE_BYTES = 1 << 28
+_PROBE_BYTES = 256 << 20  # an allowance, which only the out-of-memory message uses
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class GpuSettings:
-    gpu: int | None  # None: Triton's interpreter, on the CPU
+    """What the Triton back end needs to know beyond a program's own settings."""
+
+    gpu: int | None  # None stands for Triton's interpreter, on the CPU.
     max_sequences: int
-    graphs: bool = True
+    graphs: bool = True  # whether decode steps are replayed as CUDA graphs
     offload_bytes: int = 0
 
 
@@ -35,32 +37,29 @@ def open_device(dtype: str, gpu: int | None) -> Device:
     try:
         return CudaDevice(dtype, gpu)
     except (RuntimeError, AssertionError) as error:
-        raise StartError(
-            f"torch {torch.__version__} cannot use GPU {gpu}: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise StartError(f"torch {torch.__version__} cannot use GPU {gpu}: {cause}") from error
 
 
-def open_triton(program: Program, placement: GpuSettings) -> TritonBackend:
-    device, on_gpu = (
-        open_device(program.settings.dtype, placement.gpu),
-        placement.gpu is not None,
-    )
+def open_triton(program: Program, settings: GpuSettings) -> TritonBackend:
+    device = open_device(program.settings.dtype, settings.gpu)
+    on_gpu = settings.gpu is not None
     if on_gpu:
         logger.info("Compiling this model's GPU kernels, and checking them against the reference")
-        _check(program, device)
-        gc.collect()  # the trials' memory must not be freed in the middle of a capture
-    backend = TritonBackend(program, device, placement.max_sequences, placement.offload_bytes)
+        _self_check(program, device)
+        gc.collect()  # The probes' memory must not be freed in the middle of a capture.
+    backend = TritonBackend(program, device, settings.max_sequences, settings.offload_bytes)
     if on_gpu:
         backend.warm_up()
-    if placement.graphs:
+    if settings.graphs:
         backend.record_graphs()
     return backend
 
 
-def _check(program: Program, device: Device) -> None:
-    """These are the first launches, so a Triton that does not work on this host shows here."""
+def _self_check(program: Program, device: Device) -> None:
+    """Checks the kernels. These are the first launches, so a broken Triton also shows here."""
     try:
-        with device.room_for("the self-check's trials", _PROBE_BYTES):
+        with device.room_for("the self-check's probes", _PROBE_BYTES):
             check_kernels(program, device)
     except (RuntimeError, subprocess.CalledProcessError, triton.TritonError) as error:
         raise StartError(

@@ -1,4 +1,4 @@
-"""Runs one node on the device and on the reference, with random weights and inputs."""
+"""Runs one node on the device and on the reference back end, with random weights and inputs."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import PAGE_TOKENS, CacheLayout, KvGroup
+from kvrelay.graph.cache_specs import PAGE_TOKENS, CacheGroup, CacheLayout, KvGroup
 from kvrelay.graph.floats import Array, Floats
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, Codec, Encoding, Quantized
@@ -21,25 +21,33 @@ from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.reference.backend import ReferenceBackend
 
-# Of a row's error, as a share of its length.
-TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2, "fp8": 4e-2}
-_TOKENS = 199
-# How many tokens each of three sequences gets in each step.
-_STEPS = ((137, 1, 15), (1, 2, 19), (1, 1, 1))
-_PAGES, _POSITIONS = 32, 144
-_UNWRITTEN = 0xFF  # NaN in every type
-_SPREADS = {Codec.INT8: 100.0, Codec.INT4: 6.0, Codec.FP8: 0.6, Codec.NF4: 0.5}
+# The largest error that a row may have, as a share of its L2 norm.
+_TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2, "fp8": 4e-2}
+_VOCABULARY = 199
+_SEQUENCES = 3
+# How many tokens each sequence gets in each step.
+_STEP_LENGTHS = ((137, 1, 15), (1, 2, 19), (1, 1, 1))
+_MAX_POSITIONS = 144
+_POOL_PAGES = 32
+_UNWRITTEN_BYTE = 0xFF  # It makes a NaN in every type.
+# Roughly how large random codes are before their scale is applied.
+_CODE_MAGNITUDES = {Codec.INT8: 100.0, Codec.INT4: 6.0, Codec.FP8: 0.6, Codec.NF4: 0.5}
 
 
 def random_input(name: str, width: int) -> ops.Node:
-    return ops.Embed(ops.Weight(f"input {name}", (_TOKENS, width)))
+    """Returns a node of random rows: an embedding, which a probe feeds with random tokens."""
+    return ops.Embed(ops.Weight(f"input {name}", (_VOCABULARY, width)))
 
 
 @dataclass(frozen=True)
 class Noise:
-    """A WeightSource. The last word of a weight's name says what its values should be like."""
+    """A WeightSource of random weights, each seeded by its name.
 
-    encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    Names that start with "input", or end with "norm_weight" or "log_rate", get values that suit
+    that use.
+    """
+
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)  # The others are dense.
     reordered: frozenset[str] = frozenset()
 
     def encoding(self, weight: ops.Weight) -> Encoding:
@@ -51,11 +59,12 @@ class Noise:
         return _generator(weight.name).permutation(weight.shape[1]).astype(np.int32)
 
     def row_chunks(self, weight: ops.Weight) -> Iterator[Array | Quantized]:
-        yield _draw(weight, self.encoding(weight))
+        yield _random_weight(weight, self.encoding(weight))
 
     def floats(self, weight: ops.Weight) -> Floats:
-        drawn, order = _draw(weight, self.encoding(weight)), self.order(weight)
-        values = drawn.values() if isinstance(drawn, Quantized) else drawn
+        stored = _random_weight(weight, self.encoding(weight))
+        values = stored.values() if isinstance(stored, Quantized) else stored
+        order = self.order(weight)
         return values if order is None else values[:, order.argsort()]
 
     def kv_scales(self, where: ops.KvScales) -> Floats:
@@ -65,64 +74,93 @@ class Noise:
 
 @dataclass(frozen=True)
 class Probe:
-    node: ops.Node  # whose inputs come from `random_input`
+    """A node to compare with the reference. Its inputs come from `random_input`."""
+
+    node: ops.Node
     source: Noise = field(default_factory=Noise)
     fp8_kv: bool = False
 
     def tolerance(self, device: Device) -> float:
-        return TOLERANCES["fp8" if self.fp8_kv else device.dtype_name]
+        return _TOLERANCES["fp8" if self.fp8_kv else device.dtype_name]
 
     def error(self, device: Device, seed: int = 0, offload_bytes: int = 0) -> float:
-        """Of the worst row in a few ragged steps on scattered pages. Infinite for a stray write."""
-        graph, dtype = Graph(self.node), device.dtype_name
-        layout = CacheLayout.of(graph)
-        pages, kv_dtype = (_PAGES,) * len(layout.groups), "fp8" if self.fp8_kv else dtype
-        rows, threads = max(map(sum, _STEPS)), torch.get_num_threads()
-        settings = Settings(dtype, kv_dtype, pages, _POSITIONS, rows, threads)
-        program, own = Program(graph, layout, self.source, settings), copy.copy(device)
-        oracle, backend = ReferenceBackend(program), TritonBackend(program, own, 3, offload_bytes)
-        for pool, memory in zip(oracle.pools, backend.pages, strict=True):
-            pool.memory.fill(_UNWRITTEN)
-            memory.fill_(_UNWRITTEN)
+        """Runs a few ragged steps on scattered pages, and returns the worst row's error.
+
+        The error is infinite if the two back ends do not write to the same pages.
+        """
+        program = self._program(device.dtype_name)
+        own_device = copy.copy(device)  # Its tiles are changed below.
+        reference = ReferenceBackend(program)
+        backend = TritonBackend(program, own_device, _SEQUENCES, offload_bytes)
+        for pool, pages in zip(reference.pools, backend.pages, strict=True):
+            pool.memory.fill(_UNWRITTEN_BYTE)
+            pages.fill_(_UNWRITTEN_BYTE)
 
         # The first step takes the tiles of a long prompt, however many experts share its rows.
-        own.tiles = replace(device.tiles, few_rows=device.tiles.many_rows)
-        expected, got = [], []
-        for step in _steps(layout, random.Random(seed)):
-            expected.append(oracle.forward(step))
+        own_device.tiles = replace(device.tiles, matmul_few_rows=device.tiles.matmul_many_rows)
+        expected = []
+        got = []
+        for step in _random_steps(program.layout, random.Random(seed)):
+            expected.append(reference.forward(step))
             got.append(backend.forward(step))
-            own.tiles = device.tiles
-        for pool, memory in zip(oracle.pools, backend.pages, strict=True):
-            written = (memory != _UNWRITTEN).any(1).cpu().numpy()
-            if (written != (pool.memory != _UNWRITTEN).any(1)).any():
-                return np.inf
-        return worst_row(np.concatenate(got), np.concatenate(expected))
+            own_device.tiles = device.tiles
+
+        if not _wrote_the_same_pages(reference, backend):
+            return np.inf
+        return _worst_row_error(np.concatenate(got), np.concatenate(expected))
+
+    def _program(self, dtype: str) -> Program:
+        graph = Graph(self.node)
+        layout = CacheLayout.of(graph)
+        settings = Settings(
+            dtype=dtype,
+            kv_dtype="fp8" if self.fp8_kv else dtype,
+            pages=(_POOL_PAGES,) * len(layout.groups),
+            max_positions=_MAX_POSITIONS,
+            max_tokens=max(sum(lengths) for lengths in _STEP_LENGTHS),
+            threads=torch.get_num_threads(),
+        )
+        return Program(graph, layout, self.source, settings)
 
 
-def worst_row(got: Floats, expected: Floats) -> float:
-    lengths = np.linalg.norm(expected, axis=1)
-    errors = np.linalg.norm(got - expected, axis=1) / np.maximum(lengths, lengths.mean())
+def _wrote_the_same_pages(reference: ReferenceBackend, backend: TritonBackend) -> bool:
+    for pool, pages in zip(reference.pools, backend.pages, strict=True):
+        expected = (pool.memory != _UNWRITTEN_BYTE).any(1)
+        written = (pages != _UNWRITTEN_BYTE).any(1).cpu().numpy()
+        if not np.array_equal(written, expected):
+            return False
+    return True
+
+
+def _worst_row_error(got: Floats, expected: Floats) -> float:
+    norms = np.linalg.norm(expected, axis=1)
+    # A row near zero is measured against the mean norm, or its rounding would look like an error.
+    errors = np.linalg.norm(got - expected, axis=1) / np.maximum(norms, norms.mean())
     return float(errors.max()) if np.isfinite(errors).all() else np.inf
 
 
-def _steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[DummySegment]]:
-    free, each = rng.sample(range(1, _PAGES + 1), _PAGES), _POSITIONS // PAGE_TOKENS
-    owned, done = [free[i * each : (i + 1) * each] for i in range(3)], [0, 0, 0]
-    for step, counts in enumerate(_STEPS):
+def _random_steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[DummySegment]]:
+    shuffled_pages = rng.sample(range(1, _POOL_PAGES + 1), _POOL_PAGES)
+    pages_each = _MAX_POSITIONS // PAGE_TOKENS
+    computed = [0] * _SEQUENCES
+    for step, lengths in enumerate(_STEP_LENGTHS):
         segments = []
-        for i, (pages, count) in enumerate(zip(owned, counts, strict=True)):
-            tables = []
-            for group in layout.groups:
-                if isinstance(group, KvGroup):
-                    gone = group.first_page(done[i])
-                    tables.append([0] * gone + pages[gone:])
-                else:  # the state stays, then moves, then stays
-                    tables.append([pages[step // 2], pages[(step + 1) // 2]])
-            segments.append(
-                DummySegment(done[i], rng.choices(range(_TOKENS), k=count), tables, count)
-            )
-            done[i] += count
+        for sequence, length in enumerate(lengths):
+            start = computed[sequence]
+            pages = shuffled_pages[sequence * pages_each : (sequence + 1) * pages_each]
+            tables = [_page_table(group, pages, start, step) for group in layout.groups]
+            tokens = rng.choices(range(_VOCABULARY), k=length)
+            segments.append(DummySegment(start, tokens, tables, wanted_rows=length))
+            computed[sequence] += length
         yield segments
+
+
+def _page_table(group: CacheGroup, pages: list[int], computed: int, step: int) -> list[int]:
+    if isinstance(group, KvGroup):
+        released = group.first_page(computed)
+        return [0] * released + pages[released:]
+    # A state stays on its page in the first step, moves in the second, and stays in the third.
+    return [pages[step // 2], pages[(step + 1) // 2]]
 
 
 def _generator(name: str) -> np.random.Generator:
@@ -130,22 +168,37 @@ def _generator(name: str) -> np.random.Generator:
 
 
 @functools.lru_cache(maxsize=128)
-def _draw(weight: ops.Weight, encoding: Encoding) -> Floats | Quantized:
-    rng, shape, codec = _generator(weight.name), weight.shape, encoding.codec
-    if codec is not Codec.DENSE:
-        codes = rng.integers(1 << codec.bits, size=shape, dtype=np.uint8)
-        groups = (shape[0], encoding.groups(shape[1]))
-        scales = rng.uniform(0.5, 1.5, groups) / _SPREADS[codec] / shape[1] ** 0.5
-        integers = codec in (Codec.INT8, Codec.INT4)
-        zeros = rng.integers(1 << codec.bits if integers else 1, size=groups, dtype=np.uint8)
-        codes &= 0xBF if codec is Codec.FP8 else 0xFF  # below 2, and so never NaN
-        return Quantized(encoding, codes, scales.astype(np.float32), zeros)
-    values: Floats = rng.standard_normal(shape).astype(np.float32)
+def _random_weight(weight: ops.Weight, encoding: Encoding) -> Floats | Quantized:
+    if encoding.codec is Codec.DENSE:
+        return _random_dense(weight)
+    return _random_quantized(weight, encoding)
+
+
+def _random_dense(weight: ops.Weight) -> Floats:
+    values: Floats = _generator(weight.name).standard_normal(weight.shape).astype(np.float32)
     if weight.name.startswith("input"):
         return values
     if weight.name.endswith("log_rate"):
-        return values - 3  # slow enough that the state matters
-    if weight.name.endswith("gains"):
+        return values - 3  # The decay is then slow enough that the state matters.
+    if weight.name.endswith("norm_weight"):
         return (1 + values / 4).astype(np.float32)
-    values /= shape[-1] ** 0.5 if len(shape) > 1 else 4
+    is_bias = len(weight.shape) == 1
+    values /= 4 if is_bias else weight.shape[-1] ** 0.5
     return values
+
+
+def _random_quantized(weight: ops.Weight, encoding: Encoding) -> Quantized:
+    rng = _generator(weight.name)
+    codec = encoding.codec
+    outputs, inputs = weight.shape
+    code_count = 1 << codec.bits
+    codes = rng.integers(code_count, size=weight.shape, dtype=np.uint8)
+    if codec is Codec.FP8:
+        codes &= 0xBF  # Without the exponent's top bit, a value is below 2, and so never NaN.
+    scales_shape = (outputs, encoding.groups(inputs))
+    scales = rng.uniform(0.5, 1.5, scales_shape) / _CODE_MAGNITUDES[codec] / inputs**0.5
+    if codec in (Codec.INT8, Codec.INT4):
+        zeros = rng.integers(code_count, size=scales_shape, dtype=np.uint8)
+    else:
+        zeros = np.zeros(scales_shape, np.uint8)
+    return Quantized(encoding, codes, scales.astype(np.float32), zeros)

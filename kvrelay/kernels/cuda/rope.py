@@ -1,4 +1,8 @@
-"""Norms and rotates queries and keys, and writes the new tokens to their pages, in one pass."""
+"""Norms and rotates queries and keys, and writes the new tokens' KV to their pages, in one pass.
+
+`cos_sin` is RoPE's table, [position, cos | sin, ROPE_PAIRS]. Dimension i < ROPE_PAIRS is rotated
+with its partner, which is dimension i + ROPE_PAIRS.
+"""
 
 import triton
 import triton.language as tl
@@ -6,37 +10,38 @@ import triton.language as tl
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.cuda.fp8 import store_kv
 
-PAGE = tl.constexpr(PAGE_TOKENS)
+PAGE_SLOTS = tl.constexpr(PAGE_TOKENS)  # A kernel can read only globals of this type.
 
 
 @triton.jit
 def slot_offsets(table, position, mask, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr):
-    """Of these positions, from the start of page 0."""
-    page = tl.load(table + position // PAGE, mask, 0).to(tl.int64)
-    return page * PAGE_STRIDE + (position % PAGE) * SLOT_STRIDE
+    """Returns where the cache holds these positions, counted from the start of page 0."""
+    page = tl.load(table + position // PAGE_SLOTS, mask, 0).to(tl.int64)
+    return page * PAGE_STRIDE + (position % PAGE_SLOTS) * SLOT_STRIDE
 
 
 @triton.jit
-def _partners(dim, HALF: tl.constexpr):
-    return tl.where(dim < HALF, dim + HALF, dim - HALF)
+def _partner_dims(dim, ROPE_PAIRS: tl.constexpr):
+    return tl.where(dim < ROPE_PAIRS, dim + ROPE_PAIRS, dim - ROPE_PAIRS)
 
 
 @triton.jit
-def _rotate(values, partners, rope, position, dim, mask, HALF: tl.constexpr):
-    """Changes nothing where the mask is off. `rope` is [position, cos | sin, frequency]."""
-    angle = rope + position.to(tl.int64) * (2 * HALF) + dim % HALF
-    cos, sin = tl.load(angle, mask, 1.0), tl.load(angle + HALF, mask, 0.0)
-    return values * cos + tl.where(dim < HALF, -partners, partners) * sin
+def _rotate(values, partners, cos_sin, position, dim, mask, ROPE_PAIRS: tl.constexpr):
+    """Rotates each value with its partner. It changes nothing where the mask is off."""
+    entry = cos_sin + position.to(tl.int64) * (2 * ROPE_PAIRS) + dim % ROPE_PAIRS
+    cos = tl.load(entry, mask, 1.0)
+    sin = tl.load(entry + ROPE_PAIRS, mask, 0.0)
+    return values * cos + tl.where(dim < ROPE_PAIRS, -partners, partners) * sin
 
 
 @triton.jit(do_not_specialize=["rows"])
-def place_heads(
+def rope_and_cache_kv(
     queries,
     cache,
     kv_scales,
-    x,
-    weight,
-    rope,
+    qkv,
+    norm_weights,
+    cos_sin,
     positions,
     table_starts,
     tables,
@@ -47,120 +52,154 @@ def place_heads(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    HALF: tl.constexpr,
+    ROPE_PAIRS: tl.constexpr,
     Q_NORM: tl.constexpr,
     K_NORM: tl.constexpr,
     TEMPERATURE_STEP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    LINES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    VECTOR_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
 ):
-    """A line of x is one head of one row: a query, a key or a value. `weight` is [q | k, DIM]."""
-    line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
-    dim = tl.arange(0, BLOCK)[None, :]
-    row, head = line // (HEADS + 2 * KV_HEADS), line % (HEADS + 2 * KV_HEADS)
-    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
-    inside = (row < rows) & (dim < DIM)
-    position = tl.load(positions + row, row < rows, 0)
-    source = x + line.to(tl.int64) * DIM
-    values = tl.load(source + dim, inside, 0.0).to(tl.float32)
+    """Writes the finished queries to `queries`, and the keys and values to `cache`.
+
+    A vector is one head of one row of `qkv`: a query, a key or a value. A ROPE_PAIRS or a
+    TEMPERATURE_STEP of 0 turns that feature off.
+
+    Grid: (blocks of VECTOR_BLOCK vectors,)
+    queries: [rows, HEADS, DIM]
+    cache: [page, KV_HEADS, key | value, slot, DIM], strided
+    kv_scales: [KV_HEADS, key | value] for an FP8 cache, and else None
+    qkv: [rows, HEADS queries | KV_HEADS keys | KV_HEADS values, DIM]
+    norm_weights: [query | key, DIM]
+    """
+    ROW_VECTORS: tl.constexpr = HEADS + 2 * KV_HEADS
+    vector = tl.program_id(0) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    row = vector // ROW_VECTORS
+    head = vector % ROW_VECTORS
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    row_mask = row < rows
+    mask = row_mask & (dim < DIM)
+    position = tl.load(positions + row, row_mask, 0)
+    source = qkv + vector.to(tl.int64) * DIM
+    values = tl.load(source + dim, mask, 0.0).to(tl.float32)
 
     if Q_NORM or K_NORM:
-        normed = tl.where(is_q, Q_NORM, tl.where(is_v, 0, K_NORM)) != 0
-        mean = tl.sum(values * values, 1)[:, None] / DIM
-        factor = tl.where(normed, tl.rsqrt(mean + tl.where(is_q, q_eps, k_eps)), 1.0)
-        own_norm_weight = weight + tl.where(is_q, 0, DIM)
-        values *= factor * tl.load(own_norm_weight + dim, inside & normed, 1.0)
-    if HALF > 0:
-        turned = inside & (head < HEADS + KV_HEADS) & (dim < 2 * HALF)
-        partner = _partners(dim, HALF)
-        partners = tl.load(source + partner, turned, 0.0).to(tl.float32)
+        is_normed = tl.where(is_query, Q_NORM, tl.where(is_value, 0, K_NORM)) != 0
+        mean_square = tl.sum(values * values, 1)[:, None] / DIM
+        eps = tl.where(is_query, q_eps, k_eps)
+        inverse_rms = tl.where(is_normed, tl.rsqrt(mean_square + eps), 1.0)
+        norm_weight = norm_weights + tl.where(is_query, 0, DIM)
+        values *= inverse_rms * tl.load(norm_weight + dim, mask & is_normed, 1.0)
+    if ROPE_PAIRS > 0:
+        is_rotated = mask & (head < HEADS + KV_HEADS) & (dim < 2 * ROPE_PAIRS)
+        partner_dim = _partner_dims(dim, ROPE_PAIRS)
+        partners = tl.load(source + partner_dim, is_rotated, 0.0).to(tl.float32)
         if Q_NORM or K_NORM:
-            partners *= factor * tl.load(own_norm_weight + partner, turned & normed, 1.0)
-        values = _rotate(values, partners, rope, position, dim, turned, HALF)
+            partner_weight = tl.load(norm_weight + partner_dim, is_rotated & is_normed, 1.0)
+            partners *= inverse_rms * partner_weight
+        values = _rotate(values, partners, cos_sin, position, dim, is_rotated, ROPE_PAIRS)
     if TEMPERATURE_STEP > 0:
         steps = ((position + 1) // TEMPERATURE_STEP).to(tl.float32)
-        values *= tl.where(is_q, 1.0 + temperature_gain * tl.log(1.0 + steps), 1.0)
+        values *= tl.where(is_query, 1.0 + temperature_gain * tl.log(1.0 + steps), 1.0)
 
     query = queries + (row.to(tl.int64) * HEADS + head) * DIM
-    tl.store(query + dim, values.to(queries.dtype.element_ty), inside & is_q)
-    table = tables + tl.load(table_starts + row, row < rows, 0)
-    slot = slot_offsets(table, position, row < rows, PAGE_STRIDE, SLOT_STRIDE)
+    tl.store(query + dim, values.to(queries.dtype.element_ty), mask & is_query)
+
+    table = tables + tl.load(table_starts + row, row_mask, 0)
+    slot = slot_offsets(table, position, row_mask, PAGE_STRIDE, SLOT_STRIDE)
     kv_head = (head - HEADS) % KV_HEADS
-    slot += kv_head * HEAD_STRIDE + tl.where(is_v, PAGE * SLOT_STRIDE, 0)
+    slot += kv_head * HEAD_STRIDE + tl.where(is_value, PAGE_SLOTS * SLOT_STRIDE, 0)
     if kv_scales is not None:
-        values /= tl.load(kv_scales + 2 * kv_head + tl.where(is_v, 1, 0), head >= HEADS, 1.0)
-    store_kv(cache + slot + dim, values, inside & (head >= HEADS))
+        values /= tl.load(kv_scales + 2 * kv_head + tl.where(is_value, 1, 0), head >= HEADS, 1.0)
+    store_kv(cache + slot + dim, values, mask & (head >= HEADS))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def place_latents(
+def rope_and_cache_latents(
     cache,
     kv_scales,
     latents,
-    weight,
-    rope,
+    norm_weight,
+    cos_sin,
     positions,
     table_starts,
     tables,
     rows,
     eps,
-    DIM: tl.constexpr,
-    HALF: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROPE_PAIRS: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TAIL_BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    LATENT_BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
 ):
-    """A row of `latents` is [DIM to be normed | 2 * HALF to be rotated]."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    position = tl.load(positions + row, row < rows, 0)
-    table = tables + tl.load(table_starts + row, row < rows, 0)
-    slot = cache + slot_offsets(table, position, row < rows, PAGE_STRIDE, SLOT_STRIDE)
-    source = latents + row.to(tl.int64) * (DIM + 2 * HALF)
+    """Norms each row's latent, rotates the rest of the row, and writes both to the row's slot.
 
-    dim = tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (dim < DIM)
-    values = tl.load(source + dim, inside, 0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
-    values *= tl.load(weight + dim, dim < DIM, 0.0)
-    if kv_scales is not None:
-        values /= tl.load(kv_scales)
-    store_kv(slot + dim, values, inside)
+    Grid: (blocks of ROW_BLOCK rows,)
+    cache: [page, slot, LATENT_DIM | 2 * ROPE_PAIRS], strided
+    kv_scales: for an FP8 cache, a tensor whose first value is the scale, and else None
+    latents: [rows, LATENT_DIM | 2 * ROPE_PAIRS]
+    norm_weight: [LATENT_DIM]
+    """
+    row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
+    row_mask = row < rows
+    position = tl.load(positions + row, row_mask, 0)
+    table = tables + tl.load(table_starts + row, row_mask, 0)
+    slot = cache + slot_offsets(table, position, row_mask, PAGE_STRIDE, SLOT_STRIDE)
+    source = latents + row.to(tl.int64) * (LATENT_DIM + 2 * ROPE_PAIRS)
 
-    tail = tl.arange(0, TAIL_BLOCK)[None, :]
-    in_tail = (row < rows) & (tail < 2 * HALF)
-    rotary = tl.load(source + DIM + tail, in_tail, 0.0).to(tl.float32)
-    partners = tl.load(source + DIM + _partners(tail, HALF), in_tail, 0.0).to(tl.float32)
-    rotary = _rotate(rotary, partners, rope, position, tail, in_tail, HALF)
+    dim = tl.arange(0, LATENT_BLOCK)[None, :]
+    latent_mask = row_mask & (dim < LATENT_DIM)
+    latent = tl.load(source + dim, latent_mask, 0.0).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent, 1) / LATENT_DIM + eps)[:, None]
+    latent *= tl.load(norm_weight + dim, dim < LATENT_DIM, 0.0)
     if kv_scales is not None:
-        rotary /= tl.load(kv_scales)
-    store_kv(slot + DIM + tail, rotary, in_tail)
+        latent /= tl.load(kv_scales)
+    store_kv(slot + dim, latent, latent_mask)
+
+    rope_dim = tl.arange(0, ROPE_BLOCK)[None, :]
+    rope_mask = row_mask & (rope_dim < 2 * ROPE_PAIRS)
+    rope_source = source + LATENT_DIM
+    k_rope = tl.load(rope_source + rope_dim, rope_mask, 0.0).to(tl.float32)
+    partner_dim = _partner_dims(rope_dim, ROPE_PAIRS)
+    partners = tl.load(rope_source + partner_dim, rope_mask, 0.0).to(tl.float32)
+    k_rope = _rotate(k_rope, partners, cos_sin, position, rope_dim, rope_mask, ROPE_PAIRS)
+    if kv_scales is not None:
+        k_rope /= tl.load(kv_scales)
+    store_kv(slot + LATENT_DIM + rope_dim, k_rope, rope_mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def rotate_tails(
+def rope_latent_queries(
     out,
-    x,
-    rope,
+    queries,
+    cos_sin,
     positions,
     rows,
     HEADS: tl.constexpr,
     NOPE_DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    LINES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROPE_PAIRS: tl.constexpr,
+    VECTOR_BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
 ):
-    """The rotary part of each head of x, which is [row, head, PLAIN | 2 * HALF]."""
-    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    row, dim = line // HEADS, tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (dim < 2 * HALF)
-    source = x + line * (NOPE_DIM + 2 * HALF) + NOPE_DIM
-    values = tl.load(source + dim, inside, 0.0).to(tl.float32)
-    partners = tl.load(source + _partners(dim, HALF), inside, 0.0).to(tl.float32)
+    """Rotates the RoPE part of latent attention's queries. A vector is one head of one row.
+
+    Grid: (blocks of VECTOR_BLOCK vectors,)
+    out: [rows, HEADS, 2 * ROPE_PAIRS]
+    queries: [rows, HEADS, NOPE_DIM | 2 * ROPE_PAIRS]
+    """
+    vector = tl.program_id(0).to(tl.int64) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
+    row = vector // HEADS
+    dim = tl.arange(0, ROPE_BLOCK)[None, :]
+    mask = (row < rows) & (dim < 2 * ROPE_PAIRS)
+    source = queries + vector * (NOPE_DIM + 2 * ROPE_PAIRS) + NOPE_DIM
+    values = tl.load(source + dim, mask, 0.0).to(tl.float32)
+    partners = tl.load(source + _partner_dims(dim, ROPE_PAIRS), mask, 0.0).to(tl.float32)
     position = tl.load(positions + row, row < rows, 0)
-    values = _rotate(values, partners, rope, position, dim, inside, HALF)
-    tl.store(out + line * (2 * HALF) + dim, values.to(out.dtype.element_ty), inside)
+    values = _rotate(values, partners, cos_sin, position, dim, mask, ROPE_PAIRS)
+    tl.store(out + vector * (2 * ROPE_PAIRS) + dim, values.to(out.dtype.element_ty), mask)

@@ -1,4 +1,4 @@
-"""The kernels that take each row by itself: embedding, RMSNorm and SwiGLU."""
+"""The kernels that take each row by itself: embedding, RMSNorm and the elementwise ops."""
 
 import torch
 import triton
@@ -8,12 +8,23 @@ from torch import Tensor
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 
-ELEMENTS = 1024  # that one program takes
+PROGRAM_ELEMENTS = 1024  # how many elements one program takes
+_WIDEST_NORM_FOR_4_WARPS = 2048
+
+
+def elementwise_grid(tensor: Tensor) -> tuple[int]:
+    """Returns the grid of a kernel that finds its share of the tensor with `program_elements`."""
+    return (cdiv(tensor.numel(), PROGRAM_ELEMENTS),)
+
+
+def vectors_per_program(width: int) -> int:
+    """Returns how many vectors of this width one program takes, if it needs each one whole."""
+    return max(1, PROGRAM_ELEMENTS // next_power_of_2(width))
 
 
 @triton.jit
-def elements(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's part of [rows, WIDTH]: each element's row and column, and whether it is in."""
+def program_elements(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns the rows, columns and mask of this program's BLOCK elements of [rows, WIDTH]."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = index // WIDTH
     return row, index % WIDTH, row < rows
@@ -21,66 +32,133 @@ def elements(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def sigmoid(x):
+    """Computes the sigmoid in a form whose exponential cannot overflow."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x < 0, small, 1.0) / (1.0 + small)
 
 
-@triton.jit(do_not_specialize=["rows", "first", "held"])
-def _embed(out, table, tokens, drawn, rows, first, held, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, column, inside = elements(rows, WIDTH, BLOCK)
-    token = tl.load(tokens + row, inside, 0)
-    token = tl.where(token < 0, tl.load(drawn + (-1 - token), token < 0, 0), token) - first
-    here = inside & (token >= 0) & (token < held)
-    values = tl.load(table + token.to(tl.int64) * WIDTH + column, here, 0.0)
-    tl.store(out + row * WIDTH + column, values, inside)
+@triton.jit(do_not_specialize=["rows", "first_token", "table_rows"])
+def _embed(
+    out,
+    table,
+    tokens,
+    last_sampled,
+    rows,
+    first_token,
+    table_rows,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Looks up each row's token. A token that another rank holds gives zeros.
+
+    Grid: (blocks of `out`,)
+    out: [rows, WIDTH]
+    table: [table_rows, WIDTH], for the tokens from `first_token` on
+    tokens: [rows], where -1 - i is a placeholder for last_sampled[i]
+    last_sampled: [sequence]
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    token = tl.load(tokens + row, mask, 0)
+    is_placeholder = token < 0
+    token = tl.where(is_placeholder, tl.load(last_sampled + (-1 - token), is_placeholder, 0), token)
+    table_row = token - first_token
+    in_table = mask & (table_row >= 0) & (table_row < table_rows)
+    values = tl.load(table + table_row.to(tl.int64) * WIDTH + column, in_table, 0.0)
+    tl.store(out + row * WIDTH + column, values, mask)
 
 
-def embed(device: Device, table: Tensor, first: int, tokens: Tensor, drawn: Tensor) -> Tensor:
-    """`table` holds the rows of the tokens from `first` on."""
-    held, width = table.shape
+def embed(
+    device: Device, table: Tensor, first_token: int, tokens: Tensor, last_sampled: Tensor
+) -> Tensor:
+    table_rows, width = table.shape
     out = device.empty(len(tokens), width)
-    arguments = (out, table, tokens, drawn, len(tokens), first, held)
-    device.launch(_embed, (cdiv(out.numel(), ELEMENTS),), *arguments, width, ELEMENTS)
+    device.launch(
+        _embed,
+        elementwise_grid(out),
+        out=out,
+        table=table,
+        tokens=tokens,
+        last_sampled=last_sampled,
+        rows=len(tokens),
+        first_token=first_token,
+        table_rows=table_rows,
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
-    out, x, weight, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    out, x, weight, rows, eps, WIDTH: tl.constexpr, ROW_BLOCK: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """Applies RMSNorm to each row.
+
+    Grid: (blocks of ROW_BLOCK rows,)
+    out, x: [rows, WIDTH]
+    weight: [WIDTH]
+    """
+    row = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    mask = (row < rows) & (column < WIDTH)
+    values = tl.load(x + row * WIDTH + column, mask, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     values *= tl.load(weight + column, column < WIDTH, 0.0)
-    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask)
 
 
 def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, (rows, width) = torch.empty_like(x), x.shape
-    each = max(1, ELEMENTS // next_power_of_2(width))
-    arguments = (out, x, weight, rows, float(eps), width, each, next_power_of_2(width))
-    device.launch(_rms_norm, (cdiv(rows, each),), *arguments, num_warps=4 + 4 * (width > 2048))
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    row_block = vectors_per_program(width)
+    device.launch(
+        _rms_norm,
+        (cdiv(rows, row_block),),
+        out=out,
+        x=x,
+        weight=weight,
+        rows=rows,
+        eps=float(eps),
+        WIDTH=width,
+        ROW_BLOCK=row_block,
+        BLOCK=next_power_of_2(width),
+        num_warps=4 if width <= _WIDEST_NORM_FOR_4_WARPS else 8,
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _swiglu(out, x, factors, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, column, inside = elements(rows, WIDTH, BLOCK)
-    gate = tl.load(x + row * (2 * WIDTH) + column, inside, 0.0).to(tl.float32)
-    up = tl.load(x + row * (2 * WIDTH) + WIDTH + column, inside, 0.0).to(tl.float32)
-    if factors is not None:
-        factor = tl.load(factors + row, inside, 0.0)
-        gate *= factor
-        up *= factor
+def _swiglu(out, x, row_scales, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes silu(gate) * up.
+
+    Grid: (blocks of `out`,)
+    out: [rows, WIDTH]
+    x: [rows, gate | up, WIDTH]
+    row_scales: [rows] or None. They multiply both gate and up first.
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    gate = tl.load(x + row * (2 * WIDTH) + column, mask, 0.0).to(tl.float32)
+    up = tl.load(x + row * (2 * WIDTH) + WIDTH + column, mask, 0.0).to(tl.float32)
+    if row_scales is not None:
+        scale = tl.load(row_scales + row, mask, 0.0)
+        gate *= scale
+        up *= scale
     values = gate * sigmoid(gate) * up
-    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask)
 
 
-def swiglu(device: Device, x: Tensor, factors: Tensor | None = None) -> Tensor:
-    """x is [gate | up]. Each row is multiplied by its factor first."""
-    out = device.empty(len(x), x.shape[1] // 2)
-    grid = (cdiv(out.numel(), ELEMENTS),)
-    device.launch(_swiglu, grid, out, x, factors, len(x), out.shape[1], ELEMENTS)
+def swiglu(device: Device, x: Tensor, row_scales: Tensor | None = None) -> Tensor:
+    rows = len(x)
+    width = x.shape[1] // 2
+    out = device.empty(rows, width)
+    device.launch(
+        _swiglu,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        row_scales=row_scales,
+        rows=rows,
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
     return out

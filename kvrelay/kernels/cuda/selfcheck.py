@@ -1,27 +1,36 @@
-"""Compares the kernels that a model uses with the reference, before any request depends on them."""
+"""Compares the kernels that a model uses with the reference, before any request depends on them.
+
+Each node is copied as a miniature, with random inputs and weights. It keeps all that decides which
+kernel is compiled, such as heads, routing and encodings, but its matrices and windows are small.
+"""
 
 import itertools
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvrelay.errors import StartError
 from kvrelay.graph import ops
-from kvrelay.graph.graph import matrices_of
 from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.probe import Noise, Probe, random_input
 
-_LONGEST_SIDE = 256  # of a matrix, about
-_DISTINCT_MATRICES = 23  # experts share them. No multiple of 3, so that neighbours differ
-_REACH = 70  # so that windows, chunks and temperature steps end within a trial
+_MAX_MATRIX_SIDE = 256  # roughly: see `_shrunk`
+# Experts share this many random matrices. It is no multiple of 3, so that neighbours differ.
+_DISTINCT_MATRICES = 23
+# Windows, chunks and temperature steps are cut to this, so that they end within a probe.
+_MAX_REACH = 70
 
 
 def check_kernels(program: Program, device: Device) -> None:
+    """Raises a StartError if a kernel that this model needs disagrees with the reference."""
     for probe in probes_for(program):
-        error, tolerance = probe.error(device), probe.tolerance(device)
+        tolerance = probe.tolerance(device)
+        error = probe.error(device)
         if error > tolerance and isinstance(probe.node, ops.Experts):
-            error = probe.error(device, seed=1)  # the last bit may have decided between two experts
+            # Rounding may have decided a near tie between two experts, so try other tokens.
+            error = probe.error(device, seed=1)
         if error > tolerance:
             raise StartError(
                 f"The GPU kernels for {type(probe.node).__name__} in {device.dtype_name} are off "
@@ -32,64 +41,184 @@ def check_kernels(program: Program, device: Device) -> None:
 
 
 def probes_for(program: Program) -> list[Probe]:
-    """One for each kind of node in the model, with its heads, routing and encodings."""
+    """Returns a probe for each different miniature of the model's nodes."""
     probes = {}
     for node in program.graph.nodes:
-        if not isinstance(node, ops.Embed | ops.SampledRows | ops.Gate | ops.Collective):
-            probe = _Miniature(program, node).probe()
-            probes[repr(probe)] = probe
+        build_miniature = MINIATURE_BUILDERS[type(node)]
+        if build_miniature is None:
+            continue
+        parts = _RandomParts(program)
+        miniature = build_miniature(node, parts)
+        fp8_kv = program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
+        probe = Probe(miniature, parts.source(), fp8_kv)
+        # Nodes are compared by identity, so it is their text that tells which ones are alike.
+        probes[repr(probe)] = probe
     return list(probes.values())
 
 
 def _shrunk(size: int) -> int:
-    """Triton compiles one kernel for sizes that are multiples of 16, and another for the rest."""
-    return min(size, _LONGEST_SIDE + size % 32)
+    """Shrinks a size, but keeps its remainder: Triton compiles multiples of 16 differently."""
+    return min(size, _MAX_MATRIX_SIDE + size % 32)
 
 
-class _Miniature:
-    def __init__(self, program: Program, node: ops.Node) -> None:
-        self._program, self._node, self._matrices = program, node, set(matrices_of(node))
+def _shortened(reach: int | None) -> int | None:
+    return min(reach, _MAX_REACH) if reach else reach
+
+
+class _RandomParts:
+    """Makes random stand-ins for one node's inputs and weights.
+
+    Their names say nothing of the layer that they came from, so that equal layers share a probe.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
         self._numbers = itertools.cycle(range(_DISTINCT_MATRICES))
         self._encodings: dict[str, Encoding] = {}
         self._reordered: set[str] = set()
 
-    def probe(self) -> Probe:
-        node = self._copy(self._node, "")
-        if isinstance(node, ops.Linear) and node.residual:
-            width = sum(part.weight.shape[0] for part in node.projections)
-            node = replace(node, residual=random_input("residual", width))
-        fp8_kv = self._program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
-        return Probe(node, Noise(self._encodings, frozenset(self._reordered)), fp8_kv)
+    def source(self) -> Noise:
+        """Returns the source of all the weights that have been made."""
+        return Noise(self._encodings, frozenset(self._reordered))
 
-    def _copy(self, value: Any, role: str) -> Any:
-        if role in ("x", "residual", "logits", "latent") and value is not None:
-            width = self._program.graph.widths[value]
-            multiplied = self._matrices and role != "logits"
-            return random_input(role, _shrunk(width) if multiplied else width)
-        if isinstance(value, ops.Weight):
-            return self._weight(value, role)
-        if isinstance(value, ops.KvScales):  # without its name, so that layers share a trial
-            return ops.KvScales("kv", range(len(value.heads)), len(value.heads))
-        if role in ("window", "chunk", "step") and value:
-            return min(value, _REACH)
-        if isinstance(value, tuple):
-            return tuple(self._copy(part, role) for part in value)
-        if is_dataclass(value) and not isinstance(value, type):
-            return replace(value, **{name: self._copy(v, name) for name, v in vars(value).items()})
-        return value
+    def input(self, name: str, node: ops.Node) -> ops.Node:
+        return random_input(name, self._program.graph.widths[node])
 
-    def _weight(self, weight: ops.Weight, role: str) -> ops.Weight:
-        number, source = next(self._numbers), self._program.source
-        if weight not in self._matrices:
-            of_projection = isinstance(self._node, ops.Linear | ops.SwiGlu)
-            shape = (_shrunk(weight.shape[0]),) if of_projection else weight.shape
-            return ops.Weight(f"{number} {role}", shape)
-        (rows, inputs), encoding = map(_shrunk, weight.shape), source.encoding(weight)
+    def shrunk_input(self, name: str, node: ops.Node) -> ops.Node:
+        return random_input(name, _shrunk(self._program.graph.widths[node]))
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> ops.Weight:
+        return ops.Weight(f"{next(self._numbers)} {name}", shape)
+
+    def matrix(self, weight: ops.Weight) -> ops.Weight:
+        """Returns a shrunk matrix that is stored in the same way as this one."""
+        outputs, inputs = map(_shrunk, weight.shape)
+        encoding = self._program.source.encoding(weight)
         encoding = replace(encoding, group=min(encoding.group, inputs))
-        reordered = source.order(weight) is not None
-        name = f"{number} {rows}x{inputs} {encoding.codec.name} {encoding.group} {reordered}"
+        is_reordered = self._program.source.order(weight) is not None
+        storage = f"{encoding.codec.name} {encoding.group} {is_reordered}"
+        name = f"{next(self._numbers)} {outputs}x{inputs} {storage}"
         if encoding != DENSE:
             self._encodings[name] = encoding
-        if reordered:
+        if is_reordered:
             self._reordered.add(name)
-        return ops.Weight(name, (rows, inputs), float32=weight.float32)
+        return ops.Weight(name, (outputs, inputs), float32=weight.float32)
+
+    def projection(self, projection: ops.Projection) -> ops.Projection:
+        matrix = self.matrix(projection.weight)
+        bias = self.weight("bias", (matrix.shape[0],)) if projection.bias else None
+        return replace(projection, weight=matrix, bias=bias)
+
+    def norm(self, norm: ops.Norm) -> ops.Norm:
+        if norm.weight is None:
+            return norm
+        return replace(norm, weight=self.weight("norm_weight", norm.weight.shape))
+
+    def kv_scales(self, scales: ops.KvScales | None) -> ops.KvScales | None:
+        if scales is None:
+            return None
+        heads = len(scales.heads)
+        return ops.KvScales("kv", heads=range(heads), all_heads=heads)
+
+
+def _rms_norm(node: ops.RmsNorm, parts: _RandomParts) -> ops.Node:
+    return replace(node, x=parts.input("x", node.x), norm=parts.norm(node.norm))
+
+
+def _linear(node: ops.Linear, parts: _RandomParts) -> ops.Node:
+    projections = tuple(parts.projection(projection) for projection in node.projections)
+    width = sum(projection.weight.shape[0] for projection in projections)
+    return replace(
+        node,
+        x=parts.shrunk_input("x", node.x),
+        projections=projections,
+        residual=random_input("residual", width) if node.residual else None,
+    )
+
+
+def _swiglu(node: ops.SwiGlu, parts: _RandomParts) -> ops.Node:
+    return replace(
+        node,
+        x=parts.shrunk_input("x", node.x),
+        gate=parts.projection(node.gate),
+        up=parts.projection(node.up),
+    )
+
+
+def _experts(node: ops.Experts, parts: _RandomParts) -> ops.Node:
+    routing = node.routing
+    if routing.bias:
+        routing = replace(routing, bias=parts.weight("bias", routing.bias.shape))
+    experts = tuple(
+        replace(
+            expert,
+            gate=parts.matrix(expert.gate),
+            up=parts.matrix(expert.up),
+            down=parts.matrix(expert.down),
+        )
+        for expert in node.experts
+    )
+    return replace(
+        node,
+        x=parts.shrunk_input("x", node.x),
+        logits=parts.input("logits", node.logits),
+        routing=routing,
+        experts=experts,
+        residual=parts.shrunk_input("residual", node.residual) if node.residual else None,
+    )
+
+
+def _attention(node: ops.Attention, parts: _RandomParts) -> ops.Node:
+    temperature = node.temperature
+    if temperature:
+        temperature = replace(temperature, step=min(temperature.step, _MAX_REACH))
+    return replace(
+        node,
+        x=parts.input("x", node.x),
+        window=_shortened(node.window),
+        chunk=_shortened(node.chunk),
+        q_norm=parts.norm(node.q_norm) if node.q_norm else None,
+        k_norm=parts.norm(node.k_norm) if node.k_norm else None,
+        temperature=temperature,
+        kv_scales=parts.kv_scales(node.kv_scales),
+    )
+
+
+def _latent_attention(node: ops.LatentAttention, parts: _RandomParts) -> ops.Node:
+    return replace(
+        node,
+        x=parts.input("x", node.x),
+        latent=parts.input("latent", node.latent),
+        norm=parts.norm(node.norm),
+        kv_b_proj=parts.weight("kv_b_proj", node.kv_b_proj.shape),
+        kv_scales=parts.kv_scales(node.kv_scales),
+    )
+
+
+def _delta_net(node: ops.DeltaNet, parts: _RandomParts) -> ops.Node:
+    return replace(
+        node,
+        x=parts.input("x", node.x),
+        convolution=parts.weight("convolution", node.convolution.shape),
+        log_rate=parts.weight("log_rate", node.log_rate.shape),
+        decay_bias=parts.weight("decay_bias", node.decay_bias.shape),
+        norm=parts.norm(node.norm),
+    )
+
+
+MINIATURE_BUILDERS: Mapping[type, Callable[[Any, _RandomParts], ops.Node] | None] = {
+    ops.RmsNorm: _rms_norm,
+    ops.Linear: _linear,
+    ops.SwiGlu: _swiglu,
+    ops.Experts: _experts,
+    ops.Attention: _attention,
+    ops.LatentAttention: _latent_attention,
+    ops.DeltaNet: _delta_net,
+    # Every probe's inputs go through the embedding kernel, so it needs no probe of its own.
+    ops.Embed: None,
+    # These launch none of our kernels.
+    ops.SampledRows: None,
+    ops.Gate: None,
+    ops.AllReduce: None,
+    ops.AllGather: None,
+}

@@ -1,4 +1,4 @@
-"""How much of a card's memory a model takes, besides its pools."""
+"""How much GPU memory a model takes, besides its KV pools. The planner reads this without torch."""
 
 import math
 from collections.abc import Callable
@@ -7,26 +7,35 @@ from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
 from kvrelay.graph.graph import Graph, matrices_of
 from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.kernels.cuda.tiles import cdiv
 
-NIBBLE_RUN = 128  # byte i of a run of 4-bit codes holds its inputs i and i + 64
+# 4-bit codes are packed in runs of this many inputs. A run's byte i has its inputs i and i + 64.
+NIBBLE_RUN = 128
 MAX_KV_SPLITS = 32  # of one sequence's keys, in decode attention
-LARGEST_BUCKET = 256  # a larger decode step is long enough to hide its launches
-SAMPLED_TOGETHER = 64  # rows; bounds the sampler's temporary memory
-# The CUDA context, cuBLAS's workspaces, the kernels' code and UCX's buffers. An allowance.
-CONTEXT_BYTES = 1 << 30
-_NCCL_BYTES = 1 << 30  # likewise
-_SAMPLER_BYTES_A_LOGIT = 64  # float64 scores, weights and sums, and a sort with its indices
+SAMPLED_TOGETHER = 64  # The sampler takes this many rows at once, which bounds its memory.
+_MAX_CAPTURE_SIZE = 256  # A larger decode step is long enough to hide its launches.
+
+# The next four are allowances, not measurements.
+CONTEXT_BYTES = 1 << 30  # the CUDA context, cuBLAS's workspaces, kernel code and UCX's buffers
+_NCCL_BYTES = 1 << 30
+_CUDA_GRAPH_BYTES_PER_NODE_AND_ROW = 1024
+_SAMPLER_BYTES_PER_LOGIT = 64  # float64 scores, weights and sums, and a sort with its indices
+
+_FLOAT32_BYTES = 4
+_INT32_BYTES = 4
 
 EncodingOf = Callable[[ops.Weight], Encoding]
 
 
 def code_bytes(codec: Codec, inputs: int) -> int:
-    """Of one row of a quantized matrix."""
-    return inputs if codec.bits == 8 else -(-inputs // NIBBLE_RUN) * NIBBLE_RUN // 2
+    """Returns the size of the codes in one row of a quantized matrix."""
+    if codec.bits == 8:
+        return inputs
+    return cdiv(inputs, NIBBLE_RUN) * NIBBLE_RUN // 2
 
 
 def scale_dtype(codec: Codec, dtype: str) -> str:
-    """INT4 has so many scales that they count, and checkpoints hold them in 16 bits anyway."""
+    """Returns the scales' dtype. INT4 has many, and checkpoints hold those in 16 bits anyway."""
     return dtype if codec is Codec.INT4 else "float32"
 
 
@@ -35,35 +44,39 @@ def has_zeros(codec: Codec) -> bool:
 
 
 def matrix_bytes(weight: ops.Weight, encoding: Encoding, dtype: str) -> int:
-    (rows, inputs), codec = weight.shape, encoding.codec
+    outputs, inputs = weight.shape
+    codec = encoding.codec
     if codec is Codec.DENSE:
-        return rows * inputs * ITEM_BYTES[weight.dtype(dtype)]
-    group_bytes = ITEM_BYTES[scale_dtype(codec, dtype)] + has_zeros(codec)
-    return rows * (code_bytes(codec, inputs) + encoding.groups(inputs) * group_bytes)
+        return outputs * inputs * ITEM_BYTES[weight.dtype(dtype)]
+    zero_bytes = 1 if has_zeros(codec) else 0
+    group_bytes = ITEM_BYTES[scale_dtype(codec, dtype)] + zero_bytes
+    return outputs * (code_bytes(codec, inputs) + encoding.groups(inputs) * group_bytes)
 
 
 def weight_bytes(graph: Graph, encoding_of: EncodingOf, dtype: str) -> int:
-    matrices = {weight for node in graph.nodes for weight in matrices_of(node)}
-    return sum(
-        matrix_bytes(weight, encoding_of(weight), dtype)
-        if weight in matrices
-        else math.prod(weight.shape) * ITEM_BYTES[dtype if len(weight.shape) == 2 else "float32"]
-        for weight in graph.weights
-    )
+    matrices = _matrices(graph)
+    total = 0
+    for weight in graph.weights:
+        if weight in matrices:
+            total += matrix_bytes(weight, encoding_of(weight), dtype)
+        else:
+            stored_dtype = dtype if len(weight.shape) == 2 else "float32"
+            total += math.prod(weight.shape) * ITEM_BYTES[stored_dtype]
+    return total
 
 
 def offloadable_bytes(graph: Graph, encoding_of: EncodingOf, dtype: str) -> int:
-    """The most that --cpu-offload-gb can take off the card: all matrices but the embedding."""
-    matrices = {weight for node in graph.nodes for weight in matrices_of(node)}
-    matrices -= {node.table for node in graph.nodes if isinstance(node, ops.Embed)}
-    return sum(matrix_bytes(weight, encoding_of(weight), dtype) for weight in matrices)
+    """Returns the most that --cpu-offload-gb can move: all matrices but a tied embedding."""
+    embeddings = {node.table for node in graph.nodes if isinstance(node, ops.Embed)}
+    offloadable = _matrices(graph) - embeddings
+    return sum(matrix_bytes(weight, encoding_of(weight), dtype) for weight in offloadable)
 
 
-def buckets(max_sequences: int) -> list[int]:
-    """The sizes of decode step that get a CUDA graph."""
-    largest = min(max_sequences, LARGEST_BUCKET)
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, largest, 16))
-    return [*(size for size in sizes if size < largest), largest]
+def capture_sizes(max_sequences: int) -> list[int]:
+    """Returns the sizes of decode step that get a CUDA graph, smallest first."""
+    largest = min(max_sequences, _MAX_CAPTURE_SIZE)
+    candidates = (1, 2, 4, *range(8, 64, 8), *range(64, largest, 16))
+    return [*(size for size in candidates if size < largest), largest]
 
 
 def working_bytes(
@@ -76,58 +89,100 @@ def working_bytes(
     graphs: bool = True,
     offloads: bool = False,
 ) -> int:
-    """An estimate, on the high side, of all that a worker needs besides weights and pools."""
-    item, sequences = ITEM_BYTES[dtype], min(max_sequences, max_tokens)
+    """Estimates, on the high side, all that a worker needs besides its weights and pools."""
+    item_bytes = ITEM_BYTES[dtype]
+    sequences = min(max_sequences, max_tokens)
+    sampled_rows = min(max_tokens, sequences + MAX_SCORED_ROWS)
     vocabulary = graph.widths[graph.nodes[-1]]
-    sampled = min(max_tokens, sequences + MAX_SCORED_ROWS)
-    # Half as much again, for what the allocator holds and cannot reuse.
-    total = _step_bytes(graph, item, max_tokens, sampled, sequences) * 3 // 2
-    total += min(sampled, SAMPLED_TOGETHER) * vocabulary * _SAMPLER_BYTES_A_LOGIT
+
+    total = CONTEXT_BYTES
+    step_bytes = _peak_step_bytes(
+        graph, item_bytes, rows=max_tokens, sampled_rows=sampled_rows, decodes=sequences
+    )
+    total += step_bytes * 3 // 2  # The extra half is for what the allocator holds and cannot reuse.
+    total += min(sampled_rows, SAMPLED_TOGETHER) * vocabulary * _SAMPLER_BYTES_PER_LOGIT
     if graphs:
-        sizes = buckets(sequences)
-        total += _step_bytes(graph, item, sizes[-1], sizes[-1], sizes[-1])
-        total += sum(sizes) * (vocabulary * item + 1024 * len(graph.nodes))
-    if offloads:  # a product's matrices are copied over, in an eager step and in the graphs
-        matmuls = (node for node in graph.nodes if not isinstance(node, ops.Experts))
-        largest = max(sum(math.prod(w.shape) for w in matrices_of(node)) for node in matmuls)
-        total += (1 + graphs) * largest * item
-    total += _NCCL_BYTES * any(isinstance(node, ops.Collective) for node in graph.nodes)
-    ropes = {rope for node in graph.nodes if (rope := getattr(node, "rope", None))}
-    total += sum(8 * max_positions * len(rope.frequencies) for rope in ropes)
-    return CONTEXT_BYTES + total + 8 * sequences * max_positions // PAGE_TOKENS
+        total += _cuda_graph_bytes(graph, item_bytes, sequences, vocabulary)
+    if offloads:
+        # A matmul's matrices are copied to the GPU. Eager steps and CUDA graphs do not share that.
+        copies = 2 if graphs else 1
+        total += copies * _largest_linear_parameters(graph) * item_bytes
+    if any(isinstance(node, ops.Collective) for node in graph.nodes):
+        total += _NCCL_BYTES
+    for rope in {rope for node in graph.nodes if (rope := getattr(node, "rope", None))}:
+        total += max_positions * 2 * len(rope.frequencies) * _FLOAT32_BYTES  # cos and sin
+    page_table_bytes = 2 * _INT32_BYTES * sequences * max_positions // PAGE_TOKENS  # two groups
+    return total + page_table_bytes
 
 
-def _step_bytes(graph: Graph, item: int, tokens: int, sampled: int, decodes: int) -> int:
-    """The peak of the results that are alive and the running node's temporaries."""
-    sizes: dict[ops.Node, int] = {}
-    alive = peak = 0
+def _matrices(graph: Graph) -> set[ops.Weight]:
+    return {weight for node in graph.nodes for weight in matrices_of(node)}
+
+
+def _largest_linear_parameters(graph: Graph) -> int:
+    """Leaves out experts, which kernels read from host memory in place."""
+    return max(
+        sum(math.prod(weight.shape) for weight in matrices_of(node))
+        for node in graph.nodes
+        if not isinstance(node, ops.Experts)
+    )
+
+
+def _cuda_graph_bytes(graph: Graph, item_bytes: int, sequences: int, vocabulary: int) -> int:
+    """Estimates the activations that all CUDA graphs share, plus what each keeps for itself."""
+    sizes = capture_sizes(sequences)
+    largest = sizes[-1]
+    shared_bytes = _peak_step_bytes(
+        graph, item_bytes, rows=largest, sampled_rows=largest, decodes=largest
+    )
+    row_bytes = vocabulary * item_bytes + _CUDA_GRAPH_BYTES_PER_NODE_AND_ROW * len(graph.nodes)
+    return shared_bytes + sum(sizes) * row_bytes
+
+
+def _peak_step_bytes(
+    graph: Graph, item_bytes: int, *, rows: int, sampled_rows: int, decodes: int
+) -> int:
+    """Returns the peak of the results that are alive plus the running node's temporaries."""
+    result_bytes: dict[ops.Node, int] = {}
+    alive_bytes = 0
+    peak_bytes = 0
     for node in graph.nodes:
-        rows = sampled if node in graph.sampled else tokens
-        sizes[node] = rows * graph.widths[node] * item
-        alive += sizes[node]
-        temporary = rows * _temporary_bytes_a_row(node, graph.widths[node], item)
-        if isinstance(node, ops.Linear) and node.float32:
-            temporary += rows * (graph.widths[node.x] + graph.widths[node]) * 4
-        elif isinstance(node, ops.Attention):
-            temporary += decodes * MAX_KV_SPLITS * node.heads * node.head_dim * 4
-        elif isinstance(node, ops.LatentAttention):
-            temporary += decodes * MAX_KV_SPLITS * node.heads * node.latent_dim * 4
-        peak = max(peak, alive + temporary)
-        alive -= sum(sizes[spent] for spent in graph.spent_after(node))
-    return peak
+        node_rows = sampled_rows if node in graph.sampled else rows
+        result_bytes[node] = node_rows * graph.widths[node] * item_bytes
+        alive_bytes += result_bytes[node]
+        temporary_bytes = node_rows * _temporary_bytes_per_row(graph, node, item_bytes)
+        temporary_bytes += decodes * _split_bytes_per_decode(node)
+        peak_bytes = max(peak_bytes, alive_bytes + temporary_bytes)
+        alive_bytes -= sum(result_bytes[spent] for spent in graph.spent_after(node))
+    return peak_bytes
 
 
-def _temporary_bytes_a_row(node: ops.Node, width: int, item: int) -> int:
+def _temporary_bytes_per_row(graph: Graph, node: ops.Node, item_bytes: int) -> int:
+    """Returns what a node allocates besides its result. Most ops allocate nothing more."""
+    width = graph.widths[node]
     match node:
-        case ops.SwiGlu() | ops.AllGather():
-            return 2 * width * item
-        case ops.Attention() | ops.Gate():
-            return width * item
+        case ops.Linear(float32=True):  # x and the result, in float32
+            return (graph.widths[node.x] + width) * _FLOAT32_BYTES
+        case ops.SwiGlu() | ops.AllGather():  # gate and up, or the ranks' parts and their copy
+            return 2 * width * item_bytes
+        case ops.Attention() | ops.Gate():  # the queries, or the sigmoid
+            return width * item_bytes
+        case ops.LatentAttention():  # the queries and the results, as latents
+            return node.heads * (2 * node.latent_dim + node.rotary_dim) * item_bytes
+        case ops.DeltaNet():  # the results of the convolution and of the delta rule
+            return (node.key_heads * node.channels + width) * _FLOAT32_BYTES
+        case ops.Experts():  # each pick's gate, up, SwiGLU and result, and each expert's picks
+            intermediate = node.experts[0].gate.shape[0]
+            pick_bytes = (3 * intermediate + width) * item_bytes
+            return node.routing.top_k * pick_bytes + len(node.experts) * _INT32_BYTES
+    return 0
+
+
+def _split_bytes_per_decode(node: ops.Node) -> int:
+    """Returns the size of the partial results that decode attention keeps until it merges them."""
+    match node:
+        case ops.Attention():
+            return MAX_KV_SPLITS * node.heads * node.head_dim * _FLOAT32_BYTES
         case ops.LatentAttention():
-            return node.heads * (2 * node.latent_dim + node.rotary_dim) * item
-        case ops.DeltaNet():
-            return (node.key_heads * node.channels + width) * 4
-        case ops.Experts():
-            inner = node.experts[0].gate.shape[0]
-            return node.routing.top_k * (3 * inner + width) * item + 4 * len(node.experts)
+            return MAX_KV_SPLITS * node.heads * node.latent_dim * _FLOAT32_BYTES
     return 0
