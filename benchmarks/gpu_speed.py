@@ -17,7 +17,6 @@ from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.device_runner import DeviceRunner
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, page_bytes
-from kvrelay.graph.graph import matrices_of
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.opening import GpuSettings, open_triton
 from kvrelay.models.loader.choice import open_weights
@@ -103,7 +102,7 @@ def matmul_flop_per_s(device, workload):
 
 
 def matrix_parameters(nodes):
-    return sum(math.prod(weight.shape) for node in nodes for weight in matrices_of(node))
+    return sum(math.prod(weight.shape) for node in nodes for weight in node.matrices)
 
 
 class Engine:

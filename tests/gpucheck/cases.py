@@ -98,6 +98,7 @@ def _delta_net(*, key_heads, fan, key_dim, value_dim):
 _FOUR_PROJECTIONS = tuple(_projection(name, 21, has_bias=name != "b") for name in "abcd")
 _WIDE_LINEAR = ops.Linear(_X, _FOUR_PROJECTIONS, residual=random_input("residual", 4 * 21))
 _RESIDUAL_BLOCK = ops.Linear(ops.RmsNorm(_X, _norm("x")), (_projection("w", _HIDDEN),), residual=_X)
+_FLOAT32_LINEAR = ops.Linear(_X, (ops.Projection(ops.Weight("w", (21, _HIDDEN), float32=True)),))
 _GROUPED_ROUTING = ops.Routing(
     top_k=3,
     score="sigmoid",
@@ -116,7 +117,15 @@ _MIXED_EXPERT_STORAGE = Noise(
     reordered=frozenset(["gate 0", "up 0", "gate 1", "up 1"]),
 )
 
+ELEMENTWISE_CASES = {
+    "add": Probe(ops.Add(_X, random_input("y", _HIDDEN))),
+    "add, to a float32 matmul": Probe(ops.Add(_FLOAT32_LINEAR, random_input("y", 21))),
+    "multiply": Probe(ops.Multiply(_X, random_input("y", _HIDDEN))),
+    "scale": Probe(ops.Scale(_X, factor=-0.37)),
+    **{kind: Probe(ops.Activation(_X, kind)) for kind in ops.ACTIVATION_KINDS},
+}
 CASES = {
+    **ELEMENTWISE_CASES,
     "embedding, a run of rows": Probe(
         ops.Embed(ops.Weight("input", (300, _HIDDEN), rows=(range(50, 150),)))
     ),
@@ -125,9 +134,7 @@ CASES = {
     "swiglu": Probe(ops.SwiGlu(_X, gate=_FOUR_PROJECTIONS[0], up=_FOUR_PROJECTIONS[1])),
     "dense matmul": Probe(_WIDE_LINEAR),
     "a residual that is read again": Probe(ops.Gate(_RESIDUAL_BLOCK, _X)),
-    "float32 matmul": Probe(
-        ops.Linear(_X, (ops.Projection(ops.Weight("w", (21, _HIDDEN), float32=True)),))
-    ),
+    "float32 matmul": Probe(_FLOAT32_LINEAR),
     "mixed matmul": Probe(_WIDE_LINEAR, Noise({"a": _INT4, "b": _INT4, "d": _INT8})),
     "int4, groups of 32": _quantized_matmul(Codec.INT4, group=32),
     "int4, groups of 128, reordered": _quantized_matmul(
@@ -165,6 +172,9 @@ CASES = {
             k_norm=ops.Norm(None, eps=1e-5),
             temperature=ops.Temperature(step=20, gain=0.3),
         )
+    ),
+    "attention, its own score scale": Probe(
+        _attention(heads=1, kv_heads=1, dim=16, rope_pairs=0, scale=0.6)
     ),
     "attention, fp8 KV": Probe(
         _attention(heads=2, kv_heads=2, dim=128, rope_pairs=64, kv_scales=_kv_scales(2)),

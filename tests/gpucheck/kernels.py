@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gpucheck.cases import CASES
+from gpucheck.cases import CASES, ELEMENTWISE_CASES
 from kvrelay.kernels.cuda.fp8 import from_fp8, to_fp8
 from kvrelay.kernels.cuda.opening import open_device
 
@@ -31,6 +31,12 @@ def check_cases(gpu, dtype):
     for case in OFFLOADED_CASES:
         name = f"{case}, offloaded"
         if not passes(name, CASES[case], device, offload_bytes=1 << 30):
+            failed.append(name)
+    # The tolerance of 16 bits is too wide to tell the two forms of GELU apart.
+    exact_device = open_device("float32", gpu)
+    for case, probe in ELEMENTWISE_CASES.items():
+        name = f"{case}, in float32"
+        if not passes(name, probe, exact_device):
             failed.append(name)
     check_fp8(device)
     assert not failed, failed

@@ -10,17 +10,27 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpucheck.cases import ELEMENTWISE_CASES
 from kvrelay.errors import StartError
+from kvrelay.graph import ops
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.backend import DummySegment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.layers import LAYER_BUILDERS
-from kvrelay.kernels.cuda.selfcheck import MINIATURE_BUILDERS
+from kvrelay.kernels.cuda.probe import Probe, random_input
+from kvrelay.kernels.cuda.selfcheck import MINIATURE_BUILDERS, probes_for
 from kvrelay.kernels.cuda.supported_ops import SUPPORTED_OPS
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
-from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, compile_model, hollow_backend
+from support.cubins import (
+    SHARED_KIB,
+    TENSOR_MEMORY_COLUMNS,
+    CompilingDevice,
+    compile_model,
+    compile_probe,
+    hollow_backend,
+)
 from support.shapes import SHAPES, save_shape
 
 pytestmark = pytest.mark.triton
@@ -75,6 +85,29 @@ def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
     is_hopper = arch == 90
     assert prefill_attention
     assert all(cubin.uses_wgmma == is_hopper for cubin in prefill_attention + matmuls)
+
+
+@pytest.mark.slow
+def test_the_elementwise_kernels_compile():
+    device = CompilingDevice("bfloat16", arch=90)
+    for probe in ELEMENTWISE_CASES.values():
+        compile_probe(probe, device)
+    cubins = device.cubins()
+    assert_fit(cubins, arch=90)
+    assert {"_binary", "_scale"} <= {cubin.name for cubin in cubins}
+    kinds = {cubin.constants["KIND"] for cubin in cubins if cubin.name == "_activation"}
+    assert kinds == set(ops.ACTIVATION_KINDS)
+
+
+def test_the_self_check_probes_each_different_elementwise_op_once():
+    x = random_input("x", 4096)
+    gelu = ops.Activation(ops.Activation(x, "gelu"), "gelu")
+    logits = ops.Scale(ops.Add(ops.Multiply(gelu, x), ops.Activation(x, "tanh")), factor=3.0)
+    nodes = [probe.node for probe in probes_for(Probe(logits).program("float16"))]
+    names = sorted(type(node).__name__ for node in nodes)
+    assert names == ["Activation", "Activation", "Add", "Multiply", "Scale"]
+    assert {node.kind for node in nodes if isinstance(node, ops.Activation)} == {"gelu", "tanh"}
+    assert [node.factor for node in nodes if isinstance(node, ops.Scale)] == [3.0]
 
 
 class TracingDevice(Device):

@@ -113,6 +113,12 @@ def compile_model(model, arch, dtype, **options):
     return backend.device.cubins()
 
 
+def compile_probe(probe, device):
+    """Adds the kernels of a probe's decode step to those that the device has compiled."""
+    backend = TritonBackend(probe.program(device.dtype_name), device, max_sequences=1)
+    backend.launch([backend.dummy_segment(1)])
+
+
 def _inspect(kernel, arguments):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])

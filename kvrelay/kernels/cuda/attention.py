@@ -29,7 +29,7 @@ class Attention:
         k_weight = norm_weight(loader.source, self._k_norm, node.head_dim)
         self._norm_weights = self._device.constant(np.stack([q_weight, k_weight]))
         self._attend = FlashAttention(
-            self._device, kv, heads=node.heads, dim=node.head_dim, scale=node.head_dim**-0.5
+            self._device, kv, heads=node.heads, dim=node.head_dim, scale=node.score_scale
         )
 
     def __call__(self, batch: DeviceBatch, qkv: Tensor) -> Tensor:

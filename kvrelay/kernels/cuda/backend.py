@@ -125,7 +125,7 @@ class TritonBackend:
                 del results[spent]
             if on_layer and node in self._program.layout.places:
                 on_layer()
-        return results[graph.nodes[-1]]
+        return results[graph.logits]
 
     def working_bytes(self) -> int:
         """Estimates what steps will still allocate. The CUDA context exists already."""

@@ -189,7 +189,7 @@ class DeltaNet:
 
         # A key head's state has the delta rule's matrices, and then the conv state.
         self._states = states
-        self._conv_states = states[:, :, node.fan * node.key_dim * padded(node.value_dim) :]
+        self._conv_states = states[:, :, node.recurrent_state_floats :]
         self._page_stride, self._head_stride, _ = states.stride()
 
         conv_weight = loader.floats(node.convolution).view(-1, node.conv_kernel_size)

@@ -58,14 +58,29 @@ class LayerContext:
 
 def _embed(node: ops.Embed, context: LayerContext) -> Layer:
     table = context.loader.embedding(node.table)
-    first_token = node.table.rows[0].start if node.table.rows else 0
     return lambda batch, _: rowwise.embed(
-        context.device, table, first_token, batch.tokens, context.last_sampled
+        context.device, table, node.first_token, batch.tokens, context.last_sampled
     )
 
 
 def _sampled_rows(node: ops.SampledRows, context: LayerContext) -> Layer:
     return lambda batch, results: results[node.x].index_select(0, batch.sampled_rows)
+
+
+def _add(node: ops.Add, context: LayerContext) -> Layer:
+    return lambda _, results: rowwise.add(context.device, results[node.x], results[node.y])
+
+
+def _multiply(node: ops.Multiply, context: LayerContext) -> Layer:
+    return lambda _, results: rowwise.multiply(context.device, results[node.x], results[node.y])
+
+
+def _scale(node: ops.Scale, context: LayerContext) -> Layer:
+    return lambda _, results: rowwise.scale(context.device, results[node.x], node.factor)
+
+
+def _activation(node: ops.Activation, context: LayerContext) -> Layer:
+    return lambda _, results: rowwise.activation(context.device, results[node.x], node.kind)
 
 
 def _gate(node: ops.Gate, context: LayerContext) -> Layer:
@@ -139,9 +154,13 @@ def _all_gather(node: ops.AllGather, context: LayerContext) -> Layer:
     return lambda _, results: ranks.join(results[node.x], node.widths).contiguous()
 
 
-LAYER_BUILDERS: Mapping[type, Callable[[Any, LayerContext], Layer]] = {
+LAYER_BUILDERS: Mapping[type[ops.Op], Callable[[Any, LayerContext], Layer]] = {
     ops.Embed: _embed,
     ops.SampledRows: _sampled_rows,
+    ops.Add: _add,
+    ops.Multiply: _multiply,
+    ops.Scale: _scale,
+    ops.Activation: _activation,
     ops.Gate: _gate,
     ops.RmsNorm: _rms_norm,
     ops.Linear: _linear,

@@ -88,7 +88,7 @@ class Probe:
 
         The error is infinite if the two back ends do not write to the same pages.
         """
-        program = self._program(device.dtype_name)
+        program = self.program(device.dtype_name)
         own_device = copy.copy(device)  # Its tiles are changed below.
         reference = ReferenceBackend(program)
         backend = TritonBackend(program, own_device, _SEQUENCES, offload_bytes)
@@ -109,7 +109,7 @@ class Probe:
             return np.inf
         return _worst_row_error(np.concatenate(got), np.concatenate(expected))
 
-    def _program(self, dtype: str) -> Program:
+    def program(self, dtype: str) -> Program:
         graph = Graph(self.node)
         layout = CacheLayout.of(graph)
         settings = Settings(

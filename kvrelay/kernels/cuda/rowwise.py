@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.graph.ops import ActivationKind
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 
@@ -140,9 +141,9 @@ def _swiglu(out, x, row_scales, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     gate = tl.load(x + row * (2 * WIDTH) + column, mask, 0.0).to(tl.float32)
     up = tl.load(x + row * (2 * WIDTH) + WIDTH + column, mask, 0.0).to(tl.float32)
     if row_scales is not None:
-        scale = tl.load(row_scales + row, mask, 0.0)
-        gate *= scale
-        up *= scale
+        row_scale = tl.load(row_scales + row, mask, 0.0)
+        gate *= row_scale
+        up *= row_scale
     values = gate * sigmoid(gate) * up
     tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask)
 
@@ -158,6 +159,120 @@ def swiglu(device: Device, x: Tensor, row_scales: Tensor | None = None) -> Tenso
         x=x,
         row_scales=row_scales,
         rows=rows,
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _binary(out, x, y, rows, MULTIPLY: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes x * y, or x + y.
+
+    Grid: (blocks of `out`,)
+    out, x, y: [rows, WIDTH]
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    index = row * WIDTH + column
+    left = tl.load(x + index, mask, 0.0).to(tl.float32)
+    right = tl.load(y + index, mask, 0.0).to(tl.float32)
+    values = left * right if MULTIPLY else left + right
+    tl.store(out + index, values.to(out.dtype.element_ty), mask)
+
+
+def add(device: Device, x: Tensor, y: Tensor) -> Tensor:
+    return _launch_binary(device, x, y, is_multiply=False)
+
+
+def multiply(device: Device, x: Tensor, y: Tensor) -> Tensor:
+    return _launch_binary(device, x, y, is_multiply=True)
+
+
+def _launch_binary(device: Device, x: Tensor, y: Tensor, *, is_multiply: bool) -> Tensor:
+    rows, width = x.shape
+    # A float32 Linear's result stays in float32 until it meets one in the model's dtype.
+    out = device.empty(rows, width, dtype=x.dtype if x.dtype == y.dtype else device.dtype)
+    device.launch(
+        _binary,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        y=y,
+        rows=rows,
+        MULTIPLY=is_multiply,
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _scale(out, x, rows, factor, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes x * factor.
+
+    Grid: (blocks of `out`,)
+    out, x: [rows, WIDTH]
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    index = row * WIDTH + column
+    values = tl.load(x + index, mask, 0.0).to(tl.float32) * factor
+    tl.store(out + index, values.to(out.dtype.element_ty), mask)
+
+
+def scale(device: Device, x: Tensor, factor: float) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    device.launch(
+        _scale,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        rows=rows,
+        factor=float(factor),
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activation(out, x, rows, KIND: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Applies one of `ops.ACTIVATION_KINDS` to each element.
+
+    Triton's interpreter has no tanh, so it is written as tanh(z) = 2 * sigmoid(2 * z) - 1.
+
+    Grid: (blocks of `out`,)
+    out, x: [rows, WIDTH]
+    """
+    SQRT_HALF: tl.constexpr = 0.7071067811865476
+    SQRT_2_OVER_PI: tl.constexpr = 0.7978845608028654
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    index = row * WIDTH + column
+    z = tl.load(x + index, mask, 0.0).to(tl.float32)
+    if KIND == "silu":
+        values = z * sigmoid(z)
+    elif KIND == "gelu":
+        values = 0.5 * z * (1.0 + tl.erf(z * SQRT_HALF))
+    elif KIND == "gelu_tanh":
+        values = z * sigmoid(2.0 * (z + 0.044715 * z * z * z) * SQRT_2_OVER_PI)
+    elif KIND == "tanh":
+        values = 2.0 * sigmoid(2.0 * z) - 1.0
+    else:
+        tl.static_assert(KIND == "sigmoid", "there is no kernel for this activation")
+        values = sigmoid(z)
+    tl.store(out + index, values.to(out.dtype.element_ty), mask)
+
+
+def activation(device: Device, x: Tensor, kind: ActivationKind) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    device.launch(
+        _activation,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        rows=rows,
+        KIND=kind,
         WIDTH=width,
         BLOCK=PROGRAM_ELEMENTS,
     )

@@ -121,6 +121,14 @@ class _RandomParts:
         return ops.KvScales("kv", heads=range(heads), all_heads=heads)
 
 
+def _binary(node: ops.Binary, parts: _RandomParts) -> ops.Node:
+    return replace(node, x=parts.shrunk_input("x", node.x), y=parts.shrunk_input("y", node.y))
+
+
+def _unary(node: ops.Scale | ops.Activation, parts: _RandomParts) -> ops.Node:
+    return replace(node, x=parts.shrunk_input("x", node.x))
+
+
 def _rms_norm(node: ops.RmsNorm, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.input("x", node.x), norm=parts.norm(node.norm))
 
@@ -180,6 +188,8 @@ def _attention(node: ops.Attention, parts: _RandomParts) -> ops.Node:
         q_norm=parts.norm(node.q_norm) if node.q_norm else None,
         k_norm=parts.norm(node.k_norm) if node.k_norm else None,
         temperature=temperature,
+        # A larger scale makes the softmax of random scores so sharp that rounding would fail it.
+        scale=min(node.score_scale, node.head_dim**-0.5),
         kv_scales=parts.kv_scales(node.kv_scales),
     )
 
@@ -206,7 +216,11 @@ def _delta_net(node: ops.DeltaNet, parts: _RandomParts) -> ops.Node:
     )
 
 
-MINIATURE_BUILDERS: Mapping[type, Callable[[Any, _RandomParts], ops.Node] | None] = {
+MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node] | None] = {
+    ops.Add: _binary,
+    ops.Multiply: _binary,
+    ops.Scale: _unary,
+    ops.Activation: _unary,
     ops.RmsNorm: _rms_norm,
     ops.Linear: _linear,
     ops.SwiGlu: _swiglu,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
-from kvrelay.graph.graph import Graph, matrices_of
+from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.kernels.cuda.tiles import cdiv
 
@@ -93,7 +93,7 @@ def working_bytes(
     item_bytes = ITEM_BYTES[dtype]
     sequences = min(max_sequences, max_tokens)
     sampled_rows = min(max_tokens, sequences + MAX_SCORED_ROWS)
-    vocabulary = graph.widths[graph.nodes[-1]]
+    vocabulary = graph.widths[graph.logits]
 
     total = CONTEXT_BYTES
     step_bytes = _peak_step_bytes(
@@ -109,20 +109,20 @@ def working_bytes(
         total += copies * _largest_linear_parameters(graph) * item_bytes
     if any(isinstance(node, ops.Collective) for node in graph.nodes):
         total += _NCCL_BYTES
-    for rope in {rope for node in graph.nodes if (rope := getattr(node, "rope", None))}:
+    for rope in graph.ropes:
         total += max_positions * 2 * len(rope.frequencies) * _FLOAT32_BYTES  # cos and sin
     page_table_bytes = 2 * _INT32_BYTES * sequences * max_positions // PAGE_TOKENS  # two groups
     return total + page_table_bytes
 
 
 def _matrices(graph: Graph) -> set[ops.Weight]:
-    return {weight for node in graph.nodes for weight in matrices_of(node)}
+    return {weight for node in graph.nodes for weight in node.matrices}
 
 
 def _largest_linear_parameters(graph: Graph) -> int:
     """Leaves out experts, which kernels read from host memory in place."""
     return max(
-        sum(math.prod(weight.shape) for weight in matrices_of(node))
+        sum(math.prod(weight.shape) for weight in node.matrices)
         for node in graph.nodes
         if not isinstance(node, ops.Experts)
     )

@@ -2,9 +2,13 @@
 
 from kvrelay.graph import ops
 
-SUPPORTED_OPS: frozenset[type] = frozenset(
+SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
     {
         ops.Embed,
+        ops.Add,
+        ops.Multiply,
+        ops.Scale,
+        ops.Activation,
         ops.RmsNorm,
         ops.Linear,
         ops.SwiGlu,

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.floats import BFLOAT16, Array
-from kvrelay.graph.graph import matrices_of
 from kvrelay.graph.weights import (
     DENSE,
     NF4_LEVELS,
@@ -89,7 +88,7 @@ class WeightLoader:
 
         # Experts are offloaded first, because a step reads only some of them.
         expert_layers = [node for node in program.graph.nodes if isinstance(node, ops.Experts)]
-        expert_bytes = sum(self._bytes_of(matrices_of(node)) for node in expert_layers)
+        expert_bytes = sum(self._bytes_of(node.matrices) for node in expert_layers)
         self._expert_bytes_to_offload = offload_bytes
         self._linear_bytes_to_offload = offload_bytes - expert_bytes
 
