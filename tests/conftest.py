@@ -55,7 +55,6 @@ def _group_of(item):
     return clusters[0] if clusters else item.path.stem
 
 
-@pytest.hookimpl(tryfirst=True)  # xdist's own hook reads the marks.
 def pytest_collection_modifyitems(config, items):
     def turn(item):
         """Returns when the test's group starts. The quick folders fill the gaps at the end."""
