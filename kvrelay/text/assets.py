@@ -16,8 +16,7 @@ from kvrelay.models.reading import read_json, read_text
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.ranges import SAMPLING_RANGES
-from kvrelay.text.tokenizer_classes import pick_class
-from kvrelay.text.tokenizer_settings import read_settings, special_tokens
+from kvrelay.text.tokenizer_settings import pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
 
 _SAMPLING_DEFAULTS = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.text.reasoning import ReasoningSplitter
 from kvrelay.text.tools.finder import CallFinder
-from kvrelay.text.tools.format import Call
+from kvrelay.text.tools.format import ToolCall
 
 _SLICE_CHARS = 512  # each marker that is found costs a copy of the rest
 
@@ -13,7 +13,7 @@ _SLICE_CHARS = 512  # each marker that is found costs a copy of the rest
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyReader:

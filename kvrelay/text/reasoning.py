@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.text.stops import Opening, StopMatcher
+from kvrelay.text.stops import PrefixMatcher, StopMatcher
 from kvrelay.text.tools import kimi
 
 
@@ -39,7 +39,7 @@ class ReasoningSplitter:
         """Unless the prompt has `opened` the reasoning, there is none without a leading opener."""
         self.reasoning = opened  # now
         self._format = format
-        self._opening: Opening | None = Opening(format.opener)
+        self._opening: PrefixMatcher | None = PrefixMatcher(format.opener)
         self._search = StopMatcher([format.closer, *format.interrupters])
         self._just_closed = False
 

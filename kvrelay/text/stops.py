@@ -39,7 +39,7 @@ class StopMatcher:
         return self._held
 
 
-class Opening:
+class PrefixMatcher:
     """Finds out whether streamed text begins with a marker, after any whitespace."""
 
     def __init__(self, marker: str) -> None:

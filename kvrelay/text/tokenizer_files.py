@@ -8,8 +8,7 @@ from tokenizers import Tokenizer
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
 from kvrelay.text.tiktoken_ranks import KIMI_PATTERN, KIMI_RESERVED_TOKENS, from_ranks
-from kvrelay.text.tokenizer_classes import build, pick_class
-from kvrelay.text.tokenizer_settings import read_settings
+from kvrelay.text.tokenizer_settings import build, pick_class, read_settings
 
 _UNSUPPORTED_SETTINGS = ("split_special_tokens", "fast_tokenizer_files")
 

@@ -2,7 +2,7 @@
 JSON. V3.1 writes the name, the separator and plain JSON.
 """
 
-from kvrelay.text.tools.format import Call, Schemas, ToolFormat, enclosed
+from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, split_section
 
 
 def _marker(words: str) -> str:
@@ -12,16 +12,16 @@ def _marker(words: str) -> str:
 _BEGIN, _SEPARATOR, _END = map(_marker, ("call begin", "sep", "call end"))
 
 
-def _parse(text: str, schemas: Schemas) -> list[Call]:
+def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
     calls = []
-    for head, arguments in enclosed(text, _BEGIN, _END, r"(?=```|\{)"):
+    for head, arguments in split_section(text, _BEGIN, _END, r"(?=```|\{)"):
         before, separator, after = head.partition(_SEPARATOR)
         if not separator:
             raise ValueError("no separator")
-        calls.append(Call(after.strip() or before.strip(), arguments))
+        calls.append(ToolCall(after.strip() or before.strip(), arguments))
     return calls
 
 
 FORMAT = ToolFormat(
-    _marker("calls begin"), _marker("calls end"), _parse, inner=(_BEGIN, _SEPARATOR, _END)
+    _marker("calls begin"), _marker("calls end"), _parse, inner_markers=(_BEGIN, _SEPARATOR, _END)
 )

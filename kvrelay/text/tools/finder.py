@@ -6,8 +6,8 @@ to come back as content.
 
 import re
 
-from kvrelay.text.stops import Opening, StopMatcher
-from kvrelay.text.tools.format import Call, Schemas, ToolFormat
+from kvrelay.text.stops import PrefixMatcher, StopMatcher
+from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
 
 
 class _Block:
@@ -43,10 +43,10 @@ class _Block:
 class CallFinder:
     def __init__(self, format: ToolFormat, schemas: Schemas, *, only_first: bool = False) -> None:
         """With `only_first`, a reply that does not begin with a call is all content."""
-        self.calls: list[Call] = []
+        self.calls: list[ToolCall] = []
         self._format, self._schemas, self._only_first = format, schemas, only_first
-        first = format.opener if only_first else format.bare
-        self._opening = Opening(first) if first else None
+        first = format.opener if only_first else format.bare_prefix
+        self._opening = PrefixMatcher(first) if first else None
         self._openers = [format.opener] if format.opener else []
         self._search = StopMatcher(self._openers)
         self._block: _Block | None = None

@@ -3,16 +3,22 @@
 from collections.abc import Mapping
 
 from kvrelay.text.grammar import literal
-from kvrelay.text.tools.format import Call, Schemas, ToolFormat, json_values, named_call
+from kvrelay.text.tools.format import (
+    Schemas,
+    ToolCall,
+    ToolFormat,
+    parse_json_call,
+    split_json_values,
+)
 
 
-def _parse_list(text: str, schemas: Schemas) -> list[Call]:
+def _parse_list(text: str, schemas: Schemas) -> list[ToolCall]:
     if not text.endswith("]"):
         raise ValueError("cut off")
-    return list(map(named_call, json_values(text[1:-1], ",")))
+    return list(map(parse_json_call, split_json_values(text[1:-1], ",")))
 
 
-LIST_FORMAT = ToolFormat("", None, _parse_list, bare="[")
+LIST_FORMAT = ToolFormat("", None, _parse_list, bare_prefix="[")
 
 
 def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
@@ -31,4 +37,6 @@ def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
 
 def single_format(name: str) -> ToolFormat:
     """The whole reply is that tool's arguments."""
-    return ToolFormat("", None, lambda text, schemas: [Call(name, text.strip())], bare="{")
+    return ToolFormat(
+        "", None, lambda text, schemas: [ToolCall(name, text.strip())], bare_prefix="{"
+    )

@@ -8,13 +8,13 @@ import json
 import re
 from typing import Any
 
-from kvrelay.text.tools.format import Call, Schemas, ToolFormat, value_end
+from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, json_value_end
 
 _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL)
 _TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean"}
 
 
-def _parse(text: str, schemas: Schemas) -> list[Call]:
+def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
     at = len(text.partition("<")[0])
     name = text[:at].strip()
     if not re.fullmatch(r"[\w.:/-]+", name) and name not in schemas:
@@ -27,7 +27,7 @@ def _parse(text: str, schemas: Schemas) -> list[Call]:
         key, at = match[1].strip(), match.end()
         types = _types(_at(root, "properties", key), root)
         members.append(f"{_quoted(key)}: {_value(match[2], types)}")
-    return [Call(name, "{" + ", ".join(members) + "}")]
+    return [ToolCall(name, "{" + ", ".join(members) + "}")]
 
 
 def _value(text: str, types: set[str]) -> str:
@@ -36,7 +36,7 @@ def _value(text: str, types: set[str]) -> str:
     if "string" in types and (kind not in types or bare.startswith('"')):
         return _quoted(text)
     try:
-        return bare if value_end(bare) == len(bare) else _quoted(text)
+        return bare if json_value_end(bare) == len(bare) else _quoted(text)
     except ValueError:
         return _quoted(text)
 
@@ -77,5 +77,5 @@ FORMAT = ToolFormat(
     "</tool_call>",
     _parse,
     quotes=("<arg_value>", "</arg_value>"),
-    inner=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from kvrelay.text.tools.format import Call, Schemas, ToolFormat
+from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
 
 _END = "<|python_end|>"
 _JSON_NAMES = {"true": True, "false": False, "null": None}
@@ -20,7 +20,7 @@ _PIECE = re.compile(
 _MAX_DEPTH = 64  # Python's own parser may run out of stack
 
 
-def _parse(text: str, schemas: Schemas) -> list[Call]:
+def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
     text = text.strip().removesuffix(_END).rstrip()
     if not (text.startswith("[") and text.endswith("]")):
         raise ValueError("not a list")
@@ -34,7 +34,7 @@ def _parse(text: str, schemas: Schemas) -> list[Call]:
             arguments[key[1]] = _value(text[key.end() : end].strip())
             at = _expect(_COMMA, text, end).end()
         at = _expect(_COMMA, text, at + 1).end()
-        calls.append(Call(name[1], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
+        calls.append(ToolCall(name[1], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
     return calls
 
 
@@ -80,4 +80,4 @@ def _literal(node: ast.expr | None) -> Any:
     raise ValueError("not a literal")
 
 
-FORMAT = ToolFormat("<|python_start|>", None, _parse, bare="[", inner=(_END,))
+FORMAT = ToolFormat("<|python_start|>", None, _parse, bare_prefix="[", inner_markers=(_END,))

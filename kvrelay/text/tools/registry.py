@@ -1,16 +1,16 @@
 """The formats by vLLM's names for them, and which one a model writes."""
 
-from kvrelay.text.tools import deepseek, glm, hermes, kimi, llama3, pythonic
+from kvrelay.text.tools import deepseek, glm, json_formats, kimi, pythonic
 
 FORMATS = {
-    "hermes": hermes.FORMAT,
+    "hermes": json_formats.HERMES,
     "kimi_k2": kimi.FORMAT,
     "glm45": glm.FORMAT,
     "glm47": glm.FORMAT,
     "deepseek_v3": deepseek.FORMAT,
     "deepseek_v31": deepseek.FORMAT,
-    "llama3_json": llama3.FORMAT,
-    "llama4_json": llama3.FORMAT,
+    "llama3_json": json_formats.LLAMA3,
+    "llama4_json": json_formats.LLAMA3,
     "llama4_pythonic": pythonic.FORMAT,
     "pythonic": pythonic.FORMAT,
 }
@@ -33,7 +33,7 @@ def pick_format(model_type: str, template: str) -> str:
         return "deepseek_v3"
     if "<arg_key>" in template:
         return "glm47" if "</arg_key><arg_value>" in template else "glm45"
-    if hermes.FORMAT.opener in template:  # Qwen3-Coder has XML between the same tags
+    if json_formats.HERMES.opener in template:  # Qwen3-Coder has XML between the same tags
         return "" if "<function=" in template else "hermes"
     if '"parameters": ' in template.replace("\\", "") and "<|python_start|>" not in template:
         return "llama3_json" if "ipython" in template else ""
