@@ -1,4 +1,4 @@
-"""Reads what a router needs from a model's folder, so that workers can hand it over."""
+"""Reads what a router needs from a model's folder. A worker reads it, and sends it on."""
 
 import json
 import math
@@ -16,126 +16,187 @@ from kvrelay.models.reading import read_json, read_text
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.ranges import SAMPLING_RANGES
-from kvrelay.text.tokenizer_settings import pick_class, read_settings, special_tokens
+from kvrelay.text.tokenizer_settings import Settings, pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
 
-_SAMPLING_DEFAULTS = {
-    **{n: SAMPLING_RANGES[n] for n in ("temperature", "top_p", "min_p", "repetition_penalty")},
+# What generation_config.json may set, with the lowest and the highest value of each.
+_GENERATION_CONFIG_RANGES = {
+    "temperature": SAMPLING_RANGES["temperature"],
+    "top_p": SAMPLING_RANGES["top_p"],
+    "min_p": SAMPLING_RANGES["min_p"],
+    "repetition_penalty": SAMPLING_RANGES["repetition_penalty"],
     "top_k": (-1, 2**31),
     "max_new_tokens": (1, 2**63),
 }
+# Fine-tuning often adds one of these without a row in the embedding. No prompt needs them.
+_TOKENS_THAT_NEED_NO_ROW = ("pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TextAssets:
+    """All that a router needs to handle a model's text, other than its tokenizer."""
+
     chat_template: str  # empty if the model has none
     tool_chat_template: str  # empty unless chats with tools have their own
-    special_tokens: dict[str, str]
+    special_tokens: dict[str, str]  # by their names in a template, such as "bos_token"
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
     model_type: str
     tool_call_parser: str  # empty if there is none
-    reasoning_parser: str
+    reasoning_parser: str  # empty if there is none
 
 
 def read_assets(
     folder: Path, tokenizer_json: str, vocab_size: int, options: TextOptions | None = None
 ) -> TextAssets:
+    """Reads and checks the model's files, and applies the flags that override them."""
     options = options or TextOptions()
     settings = read_settings(folder)
     named_tokens = _named_tokens(folder, settings, tokenizer_json)
     tokenizer = Tokenizer.from_str(tokenizer_json)
-    _check_size(tokenizer, vocab_size, named_tokens, folder)
-    templates = _templates(folder, settings, options.chat_template)
-    for template in templates:
-        ChatTemplate(template, named_tokens)  # a broken one stops the start, not the first chat
+    _check_embedding_fits(tokenizer, vocab_size, named_tokens, folder)
+
+    chat_template, tool_chat_template = _read_templates(folder, settings, options.chat_template)
+    # Compiling them here makes a broken template stop the start, and not the first chat.
+    ChatTemplate(chat_template, named_tokens)
+    ChatTemplate(tool_chat_template, named_tokens)
 
     config = read_json(folder / "config.json")
-    generation = read_json(folder / "generation_config.json", required=False)
-    sources = (generation, config, config.get("text_config") or {})
-    named = [source.get("eos_token_id") for source in sources]
-    named.append(tokenizer.token_to_id(named_tokens.get("eos_token", "")))
-    ids = [x for entry in named for x in (entry if isinstance(entry, list) else [entry])]
-
-    model_type, source = str(config.get("model_type")), templates[1] or templates[0]
-    tools, thoughts = (kind.pick_format(model_type, source) for kind in (registry, reasoning))
+    model_type = str(config.get("model_type"))
+    template = tool_chat_template or chat_template
+    tokenizer_eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
     return TextAssets(
-        *templates,
-        named_tokens,
-        sorted({x for x in ids if isinstance(x, int) and 0 <= x < vocab_size}),
-        _sampling_defaults(folder, options),
-        model_type,
-        _parser("--tool-call-parser", options.tool_call_parser, registry.FORMATS, tools),
-        _parser("--reasoning-parser", options.reasoning_parser, reasoning.FORMATS, thoughts),
+        chat_template=chat_template,
+        tool_chat_template=tool_chat_template,
+        special_tokens=named_tokens,
+        eos_token_ids=_eos_token_ids(folder, config, tokenizer_eos_id, vocab_size),
+        sampling_defaults=_sampling_defaults(folder, options),
+        model_type=model_type,
+        tool_call_parser=_choose_parser(
+            "--tool-call-parser",
+            options.tool_call_parser,
+            known=registry.FORMATS,
+            automatic=registry.pick_format(model_type, template),
+        ),
+        reasoning_parser=_choose_parser(
+            "--reasoning-parser",
+            options.reasoning_parser,
+            known=reasoning.FORMATS,
+            automatic=reasoning.pick_format(model_type, template),
+        ),
     )
 
 
-def _named_tokens(folder: Path, settings: dict[str, Any], tokenizer_json: str) -> dict[str, str]:
-    kind = pick_class(folder, settings, tokenizer_json)
-    special = special_tokens(settings, kind.default_tokens if kind else {})
-    return {name: token.content for name, token in special.named.items()}
+def _named_tokens(folder: Path, settings: Settings, tokenizer_json: str) -> dict[str, str]:
+    tokenizer_class = pick_class(folder, settings, tokenizer_json)
+    defaults = tokenizer_class.default_tokens if tokenizer_class else {}
+    named = special_tokens(settings, defaults).named
+    return {name: token.content for name, token in named.items()}
 
 
-def _check_size(
+def _check_embedding_fits(
     tokenizer: Tokenizer, vocab_size: int, named_tokens: dict[str, str], folder: Path
 ) -> None:
-    """Fine-tuning often adds a padding token or the like without a row, which no prompt needs."""
-    unneeded = {named_tokens.get(f"{name}_token") for name in ("pad", "unk", "sep", "cls", "mask")}
-    added = tokenizer.get_added_tokens_decoder()
-    ids = [index for index, token in added.items() if token.content not in unneeded]
-    count = max([tokenizer.get_vocab_size(with_added_tokens=False), *(index + 1 for index in ids)])
-    if count > vocab_size:
+    exempt = {named_tokens.get(name) for name in _TOKENS_THAT_NEED_NO_ROW}
+    needed_rows = tokenizer.get_vocab_size(with_added_tokens=False)
+    for token_id, token in tokenizer.get_added_tokens_decoder().items():
+        if token.content not in exempt:
+            needed_rows = max(needed_rows, token_id + 1)
+    if needed_rows > vocab_size:
         raise StartError(
-            f"The tokenizer in {folder} has {count:,} tokens, but the embedding has only "
+            f"The tokenizer in {folder} has {needed_rows:,} tokens, but the embedding has only "
             f"{vocab_size:,} rows (vocab_size in config.json). Use the model's own tokenizer, or "
             "save the model again after resize_token_embeddings."
         )
 
 
-def _parser(flag: str, given: str, known: Collection[str], picked: str) -> str:
-    if given not in ("auto", "none", "", *known):
-        raise StartError(f"{flag} {given} is not one of auto, none, {', '.join(known)}.")
-    return {"auto": picked, "none": ""}.get(given, given)
+def _eos_token_ids(
+    folder: Path, config: dict[str, Any], tokenizer_eos_id: int | None, vocab_size: int
+) -> list[int]:
+    """Returns every id that any of the model's files calls an EOS token."""
+    generation_config = read_json(folder / "generation_config.json", required=False)
+    declared: list[Any] = []
+    for source in (generation_config, config, config.get("text_config") or {}):
+        entry = source.get("eos_token_id")
+        declared += entry if isinstance(entry, list) else [entry]
+    declared.append(tokenizer_eos_id)
+    token_ids = {value for value in declared if isinstance(value, int)}
+    return sorted(token_id for token_id in token_ids if 0 <= token_id < vocab_size)
 
 
-def _templates(folder: Path, settings: dict[str, Any], given: str | None) -> tuple[str, str]:
-    """The plain template, and the one for tools."""
-    jinja, wrapped = folder / "chat_template.jinja", folder / "chat_template.json"
-    if given is not None and not os.path.exists(given):  # noqa: PTH110  (it may be far too long)
-        if "{{" not in given and "{%" not in given:
-            raise StartError(f"--chat-template {given} is neither a file nor a Jinja template.")
-        return given, ""
-    path = Path(given) if given else next(filter(Path.exists, (jinja, wrapped)), None)
-    found: Any = settings.get("chat_template")
-    if path:
-        found = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
-        if given and not found:
-            raise StartError(f"--chat-template {given} holds no template.")
-    for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
-    if not given and for_tools.exists() and isinstance(found, str | None):
-        return found or "", read_text(for_tools)
-    if isinstance(found, list):
-        found = {entry["name"]: entry["template"] for entry in found}
-    if isinstance(found, dict):
-        return str(found.get("default", "")), str(found.get("tool_use", ""))
-    return str(found or ""), ""
+def _choose_parser(flag: str, value: str, *, known: Collection[str], automatic: str) -> str:
+    """Returns the name of the parser that a flag's value stands for, or "" for no parser."""
+    if value == "auto":
+        return automatic
+    if value in ("none", ""):
+        return ""
+    if value not in known:
+        raise StartError(f"{flag} {value} is not one of auto, none, {', '.join(known)}.")
+    return value
+
+
+def _read_templates(folder: Path, settings: Settings, flag_value: str | None) -> tuple[str, str]:
+    """Returns the chat template, and the one for chats with tools. Either may be empty."""
+    if flag_value is not None:
+        return _plain_and_tool_templates(_template_from_flag(flag_value))
+
+    templates = settings.get("chat_template")
+    for path in (folder / "chat_template.jinja", folder / "chat_template.json"):
+        if path.exists():
+            templates = _read_template_file(path)
+            break
+    tool_path = folder / "additional_chat_templates" / "tool_use.jinja"
+    if tool_path.exists() and isinstance(templates, str | None):
+        return templates or "", read_text(tool_path)
+    return _plain_and_tool_templates(templates)
+
+
+def _template_from_flag(value: str) -> Any:
+    """Reads --chat-template, which is a file's path or the template itself."""
+    # Path.exists would raise an error for a template that is too long to be a path.
+    if os.path.exists(value):  # noqa: PTH110
+        templates = _read_template_file(Path(value))
+        if not templates:
+            raise StartError(f"--chat-template {value} holds no template.")
+        return templates
+    if "{{" not in value and "{%" not in value:
+        raise StartError(f"--chat-template {value} is neither a file nor a Jinja template.")
+    return value
+
+
+def _read_template_file(path: Path) -> Any:
+    return read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+
+
+def _plain_and_tool_templates(templates: Any) -> tuple[str, str]:
+    """Takes any form that transformers saves: one template, or a list or a dict of named ones."""
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    if isinstance(templates, dict):
+        return str(templates.get("default", "")), str(templates.get("tool_use", ""))
+    return str(templates or ""), ""
 
 
 def _sampling_defaults(folder: Path, options: TextOptions) -> dict[str, float]:
-    where = options.generation_config
-    path = (folder if where == "auto" else Path(where)) / "generation_config.json"
-    found = {} if where == "vllm" else read_json(path, required=where != "auto")
-    changes = json.loads(options.override_generation_config or "{}")
-    if unknown := changes.keys() - _SAMPLING_DEFAULTS.keys():
+    """Returns the defaults that --generation-config and --override-generation-config give."""
+    is_auto = options.generation_config == "auto"
+    path = (folder if is_auto else Path(options.generation_config)) / "generation_config.json"
+    ignores_file = options.generation_config == "vllm"
+    from_file = {} if ignores_file else read_json(path, required=not is_auto)
+    overrides = json.loads(options.override_generation_config or "{}")
+    if unknown := overrides.keys() - _GENERATION_CONFIG_RANGES.keys():
         raise StartError(
             f"--override-generation-config has {min(unknown)}, "
-            f"and can set only {', '.join(_SAMPLING_DEFAULTS)}."
+            f"and can set only {', '.join(_GENERATION_CONFIG_RANGES)}."
         )
+
+    values = from_file | overrides
     defaults = {}
-    for key, (low, high) in _SAMPLING_DEFAULTS.items():
-        if (value := (found | changes).get(key)) is None:
+    for key, (low, high) in _GENERATION_CONFIG_RANGES.items():
+        value = values.get(key)
+        if value is None:
             continue
-        source = "--override-generation-config" if key in changes else path
+        source = "--override-generation-config" if key in overrides else path
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise StartError(f"{source}: {key} is {value!r}, not a number.")
         if not low <= value <= high:

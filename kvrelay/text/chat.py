@@ -13,12 +13,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrelay.errors import RequestError, StartError
 
-_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
-MAX_CHARS = 8 << 20  # of a rendered chat
+_DEFAULT_VARIABLES = {"add_generation_prompt": True, "tools": None, "documents": None}
+_MAX_RENDERED_CHARS = 8 << 20
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training. Serving only needs its body."""
+class _GenerationTag(Extension):
+    """Renders the body of `{% generation %}`, which marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -27,46 +27,50 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _joined(pieces: Iterable[str]) -> str:
-    kept = io.StringIO()
+def _join_within_limit(fragments: Iterable[str]) -> str:
+    joined = io.StringIO()
     chars = 0
-    for piece in pieces:
-        chars += len(piece)
-        if chars > MAX_CHARS:
+    for fragment in fragments:
+        chars += len(fragment)
+        if chars > _MAX_RENDERED_CHARS:
             raise RequestError(
-                f"The prompt is too long: the limit for a chat is {MAX_CHARS} characters.",
+                "The prompt is too long: "
+                f"the limit for a chat is {_MAX_RENDERED_CHARS} characters.",
                 "messages",
                 "context_length_exceeded",
             )
-        kept.write(piece)
-    return kept.getvalue()
+        joined.write(fragment)
+    return joined.getvalue()
 
 
 def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own tojson escapes HTML, which templates are not written for."""
+    """Replaces Jinja's tojson, whose escaping of HTML chat templates do not expect."""
     options.setdefault("ensure_ascii", False)
     encoder = json.JSONEncoder(**options)
-    # Indenting can make a deeply nested value hundreds of times larger.
-    return _joined(encoder.iterencode(value)) if encoder.indent else encoder.encode(value)
+    if encoder.indent:  # Indenting can make a deeply nested value hundreds of times larger.
+        return _join_within_limit(encoder.iterencode(value))
+    return encoder.encode(value)
 
 
 class ChatTemplate:
+    """A compiled chat template. With an empty `source`, it refuses every chat."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        names = {
+        template_globals = {
             **special_tokens,
-            "raise_exception": _refuse,
+            "raise_exception": _raise_exception,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         try:
-            self._template = environment.from_string(source, names) if source else None
+            self._template = environment.from_string(source, template_globals) if source else None
         except TemplateError as error:
             raise StartError(f"The chat template is not valid Jinja: {error}") from None
 
@@ -78,13 +82,12 @@ class ChatTemplate:
                 "This model has no chat template. Send a text prompt, "
                 "or start the server with --chat-template."
             )
+        context = {**_DEFAULT_VARIABLES, **variables, "messages": messages}
         try:
-            return _joined(
-                self._template.generate({**_DEFAULTS, **variables, "messages": messages})
-            )
+            return _join_within_limit(self._template.generate(context))
         except RequestError:
             raise
-        except Exception as error:  # a template can raise anything that Python can
+        except Exception as error:  # A template can raise anything that Python can.
             raise RequestError(
                 f"The chat template refused these messages: {error}", "messages"
             ) from None

@@ -1,13 +1,13 @@
 """Keeps a message's text from becoming control tokens, with which it could forge a turn.
 
-A mark goes into each control token's spelling before the template runs. The tokenizer looks for
-added tokens first, and finds none there. Its normalizer then removes the mark, so the text gets
-the ordinary tokens that it would have had.
+Before the chat template runs, an escape is inserted into each control token that a message spells.
+The tokenizer looks for added tokens first, and so finds none there. Its normalizer then removes the
+escape, and the text gets the ordinary tokens that it would have had.
 """
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any
 
@@ -16,71 +16,99 @@ from tokenizers import AddedToken, normalizers
 from kvrelay.text.encoder import Encoder
 from kvrelay.text.vocabulary import Vocabulary
 
-# Digits pass through every filter and escape that a template may apply.
-_MARK = str(10**23 + secrets.randbelow(10**23))
-_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-_FOLDING = re.compile("NFK|Lowercase|Precompiled")  # these can make a spelling out of another
+# Digits pass unchanged through any filter that a template applies. A client cannot guess these.
+_ESCAPE = str(10**23 + secrets.randbelow(10**23))
+_BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|im_start|>
+# These normalizers can turn other characters into a control token's spelling.
+_FOLDING_NORMALIZERS = re.compile("NFK|Lowercase|Precompiled")
+_MATCHES_NOTHING = "(?!)"
 
 
 class ControlGuard:
-    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
-        """Many models do not flag their role markers as special, so the template is asked too."""
-        self._vocabulary = vocabulary
-        controls = [
-            token
-            for token in vocabulary.added.values()
-            if len(token.content.strip()) > 1
-            and (
-                token.special
-                or _BARRED.fullmatch(token.content)
-                or (token.content[0] in "<[" and token.content in template)
-            )
-        ]
-        spellings = sorted(token.content for token in controls)
-        self._pattern = re.compile(_first_characters(spellings) or "(?!)")
-        self._always = bool(_FOLDING.search(vocabulary.normalizer_name))
-        # Those that are looked for after normalizing would be found once the mark is gone.
-        changed = [_unnormalized(token) for token in controls if token.normalized]
-        self._encoder = Encoder(vocabulary.variant(changed, normalizers.Replace(_MARK, "")))
+    """Escapes the control tokens in a client's text, and encodes the prompt that holds it."""
 
-    def count(self, text: str, most: int) -> int:
-        """How many marks the text would get, or `most` + 1 if that is fewer."""
-        return sum(1 for _ in islice(self._pattern.finditer(text), most + 1))
+    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
+        self._vocabulary = vocabulary
+        added_tokens = vocabulary.added_tokens.values()
+        control_tokens = [token for token in added_tokens if _is_control_token(token, template)]
+        spellings = sorted(token.content for token in control_tokens)
+        self._pattern = re.compile(_first_character_pattern(spellings) or _MATCHES_NOTHING)
+        self._normalizer_folds = bool(_FOLDING_NORMALIZERS.search(vocabulary.normalizer_repr))
+        # A token that is looked for after normalizing would be found once the escape is gone.
+        unnormalized = [_unnormalized(token) for token in control_tokens if token.normalized]
+        tokenizer = vocabulary.modified_tokenizer(
+            replaced_tokens=unnormalized, first_normalizer=normalizers.Replace(_ESCAPE, "")
+        )
+        self._unescaping_encoder = Encoder(tokenizer)
+
+    def count(self, text: str, limit: int) -> int:
+        """Counts the control tokens that the text spells, but stops at one more than `limit`."""
+        return sum(1 for _ in islice(self._pattern.finditer(text), limit + 1))
 
     def mark(self, value: Any) -> Any:
-        """A string, or a JSON value with all of its strings marked."""
+        """Escapes a string, or every string within a JSON value."""
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{_MARK}", value)
+            return self._pattern.sub(rf"\g<0>{_ESCAPE}", value)
         if isinstance(value, dict):
             return {self.mark(key): self.mark(item) for key, item in value.items()}
-        return list(map(self.mark, value)) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return list(map(self.mark, value))
+        return value
 
     def encoder_for(self, text: str) -> Encoder:
-        return self._encoder if self._always or _MARK in text else self._vocabulary.encoder
+        """Returns the encoder for a rendered chat. Most chats can use the plain one."""
+        if self._normalizer_folds or _ESCAPE in text:
+            return self._unescaping_encoder
+        return self._vocabulary.encoder
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encoder_for(text).encode(text, add_special_tokens=add_special_tokens)
 
 
+def _is_control_token(token: AddedToken, template: str) -> bool:
+    spelling = token.content
+    if len(spelling.strip()) <= 1:  # It has no room for an escape.
+        return False
+    if token.special or _BETWEEN_BARS.fullmatch(spelling):
+        return True
+    # Many models do not flag their role markers as special, but their templates show them.
+    return spelling[0] in "<[" and spelling in template
+
+
 def _unnormalized(token: AddedToken) -> AddedToken:
-    kept = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
-    return AddedToken(token.content, normalized=False, **kept)
-
-
-def _first_characters(spellings: Iterable[str]) -> str:
-    """Matches the first character of any of them, so that overlapping ones are all found."""
-    return "|".join(
-        f"{re.escape(first)}(?={_tree([spelling[1:] for spelling in group])})"
-        for first, group in groupby(spellings, lambda spelling: spelling[0])
+    return AddedToken(
+        token.content,
+        normalized=False,
+        single_word=token.single_word,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        special=token.special,
     )
 
 
-def _tree(endings: list[str]) -> str:
-    """Shares prefixes: a plain list of a thousand spellings is tried in full at each "<"."""
-    if len(endings) == 1 or not endings[0]:
-        return re.escape(endings[0])
+def _first_character_pattern(sorted_spellings: Iterable[str]) -> str:
+    """Returns a regex that consumes only a spelling's first character, to find overlapping ones."""
+    return "|".join(
+        f"{re.escape(first)}(?={_trie_pattern(suffixes)})"
+        for first, suffixes in _group_by_first_character(sorted_spellings)
+    )
+
+
+def _trie_pattern(sorted_strings: list[str]) -> str:
+    """Returns a regex for any of the strings, in which they share their prefixes.
+
+    A plain list of a thousand spellings would be tried in full at each "<" of a text.
+    """
+    if len(sorted_strings) == 1 or not sorted_strings[0]:
+        return re.escape(sorted_strings[0])
     branches = [
-        re.escape(first) + _tree([ending[1:] for ending in group])
-        for first, group in groupby(endings, lambda ending: ending[0])
+        re.escape(first) + _trie_pattern(suffixes)
+        for first, suffixes in _group_by_first_character(sorted_strings)
     ]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+
+
+def _group_by_first_character(sorted_strings: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each first character, with what follows it in the strings that begin with it."""
+    for first, group in groupby(sorted_strings, key=lambda string: string[0]):
+        yield first, [string[1:] for string in group]

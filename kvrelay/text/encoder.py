@@ -5,8 +5,8 @@ overlapping windows. Two windows are joined at the start of a word that both of 
 the edge of either. From there on the later window cuts words as the whole text would, and no merge
 crosses a word's edge, so the ids are those of the whole text.
 
-SentencePiece's kind has no words. Any token that both windows agree on will do there, because a
-sequence of tokens is BPE's result if each pair of neighbours is.
+A SentencePiece tokenizer does not cut text into words. There, any token that both windows agree on
+will do, because a sequence of tokens is BPE's result if each pair of neighbours is.
 """
 
 import threading
@@ -15,6 +15,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer
 
@@ -22,14 +23,14 @@ from kvrelay.errors import RequestError
 
 WINDOW_CHARS = 16 << 10
 # A window grows until it has a place to join the next. At this size it takes some 120 MiB, which
-# is what a router has to spare while it compiles the dearest grammars.
+# is what a router has to spare while it compiles the most expensive grammars.
 MAX_WINDOW_BYTES = 512 << 10
-_LONG_WINDOW_BYTES = 128 << 10  # only one longer window is tokenized at a time
+_LONG_WINDOW_BYTES = 128 << 10  # Only one longer window is tokenized at a time.
 _MIN_MARGIN_CHARS = 128
-_MARGIN_WORDS = 3  # text beyond a window can change how its last words are cut
+_MARGIN_WORDS = 3  # Text beyond a window can change how its last words are cut.
 _COMPARED_TOKENS = 2  # on each side of a join
 
-_one_long_window = threading.Lock()
+_long_window_lock = threading.Lock()
 
 
 class _Window:
@@ -37,14 +38,14 @@ class _Window:
 
     def __init__(self, tokenizer: Tokenizer, text: str, start: int, end: int) -> None:
         encoded = text[start:end].encode()[:MAX_WINDOW_BYTES]
-        part = encoded.decode(errors="ignore")
+        part = encoded.decode(errors="ignore")  # The limit may have split the last character.
         self.start = start
         self.end = start + len(part)
-        self.visible_end = start + len(part.rstrip())  # an added token may swallow the blanks
+        self.visible_end = start + len(part.rstrip())  # An added token may swallow the blanks.
         if len(encoded) <= _LONG_WINDOW_BYTES:
             self._tokenize(tokenizer, part)
         else:
-            with _one_long_window:
+            with _long_window_lock:
                 self._tokenize(tokenizer, part)
                 self._compact()
 
@@ -63,23 +64,33 @@ class _Window:
         self._word_of = array("I", map(self._word_of, indices)).__getitem__
 
     def position(self, index: int) -> int:
+        """Returns the position at which the token with this index starts."""
         return self.start + self._offset_of(index)
 
     def index_at(self, position: int) -> int:
-        """Of the first token that starts there or later."""
+        """Returns the index of the first token that starts at the position or later."""
         return bisect_left(range(len(self.ids)), position, key=self.position)
 
     def word_start(self, index: int) -> int:
-        """The index of the first token of this token's word."""
+        """Returns the index of the first token of this token's word."""
         return bisect_left(range(index), self._word_of(index), key=self._word_of)
 
-    def around(self, index: int) -> list[tuple[int, int, bool]]:
-        nearby = range(index - _COMPARED_TOKENS, index + _COMPARED_TOKENS)
+    def tokens_around(self, index: int) -> list[tuple[int, int, bool]]:
+        """Returns each nearby token's id, its position, and whether it starts a word."""
+        start = max(0, index - _COMPARED_TOKENS)
+        end = min(len(self.ids), index + _COMPARED_TOKENS)
         return [
-            (self.ids[at], self.position(at), self.word_start(at) == at)
-            for at in nearby
-            if 0 <= at < len(self.ids)
+            (self.ids[nearby], self.position(nearby), self.word_start(nearby) == nearby)
+            for nearby in range(start, end)
         ]
+
+
+class _Join(NamedTuple):
+    """A token at which the next window takes over from the current one."""
+
+    next_window: _Window
+    index_in_current: int
+    index_in_next: int
 
 
 def _offset_in(encoding: Encoding, index: int) -> int:
@@ -89,74 +100,88 @@ def _offset_in(encoding: Encoding, index: int) -> int:
 
 
 class Encoder:
+    """Gives the ids that its tokenizer gives for a whole text, a window at a time."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder().values()
-        self._margin_chars = _MIN_MARGIN_CHARS + max((len(t.content) for t in added), default=0)
+        added_tokens = tokenizer.get_added_tokens_decoder().values()
+        longest_added_chars = max((len(token.content) for token in added_tokens), default=0)
+        self._margin_chars = _MIN_MARGIN_CHARS + longest_added_chars
         splitter = tokenizer.pre_tokenizer
-        self._has_words = splitter is not None and len(splitter.pre_tokenize_str("a b")) > 1
+        self._splits_words = splitter is not None and len(splitter.pre_tokenize_str("a b")) > 1
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(chain.from_iterable(self.pieces(text, add_special_tokens=add_special_tokens)))
 
     def pieces(self, text: str, *, add_special_tokens: bool) -> Iterator[list[int]]:
-        """The text's ids, a few thousand at a time."""
+        """Yields the text's ids, a few thousand at a time."""
         if len(text) <= WINDOW_CHARS:
-            yield self._tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids
+            (encoding,) = self._tokenizer.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+            yield encoding.ids
             return
-        before, after = self._special_tokens() if add_special_tokens else ([], [])
-        yield before
+        leading_ids, trailing_ids = self._surrounding_ids() if add_special_tokens else ([], [])
+        yield leading_ids
         window = _Window(self._tokenizer, text, 0, WINDOW_CHARS)
-        done = 0  # of the window's tokens
+        first_unsent = 0  # an index in the window
         while window.end < len(text):
-            if join := self._join(text, window, done):
-                cut, following, following_cut = join
-                yield list(window.ids[done:cut])
-                window = following
-                done = following_cut
-            else:
-                window = self._grown(text, window)
-        yield list(window.ids[done:])
-        yield after
+            join = self._find_join(text, window, first_unsent)
+            if join is None:
+                window = self._double(text, window)
+                continue
+            yield list(window.ids[first_unsent : join.index_in_current])
+            window = join.next_window
+            first_unsent = join.index_in_next
+        yield list(window.ids[first_unsent:])
+        yield trailing_ids
 
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """Those that the tokenizer puts before and after any text."""
+    def _surrounding_ids(self) -> tuple[list[int], list[int]]:
+        """Returns the special tokens that the tokenizer puts before any text, and after it."""
         sample = self._tokenizer.encode("a")
-        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        of_text = [
+            index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None
+        ]
+        return sample.ids[: of_text[0]], sample.ids[of_text[-1] + 1 :]
 
-    def _join(self, text: str, window: _Window, done: int) -> tuple[int, _Window, int] | None:
-        """The next window, between the indices that one token has in this window and in that."""
-        cut = self._step_back(window, window.visible_end, _MARGIN_WORDS)
-        if cut <= done:
+    def _find_join(self, text: str, window: _Window, first_unsent: int) -> _Join | None:
+        """Returns None if the window has no safe place for a join, and so has to grow."""
+        index = self._step_back(window, window.visible_end, words=_MARGIN_WORDS)
+        if index <= first_unsent:
             return None
-        position = window.position(cut)
-        restart = self._step_back(window, position, 1)
-        if restart == 0:
+        position = window.position(index)
+        overlap_index = self._step_back(window, position, words=1)
+        if overlap_index == 0:
             return None
-        end = window.end + WINDOW_CHARS
-        following = _Window(self._tokenizer, text, window.position(restart), end)
+
+        next_start = window.position(overlap_index)
+        next_window = _Window(self._tokenizer, text, next_start, window.end + WINDOW_CHARS)
+        if next_window.end <= window.end:
+            return None
         # Several tokens may start at one position, such as the bytes of a character.
-        following_cut = following.index_at(position) + cut - window.index_at(position)
-        if following.end <= window.end or following.around(following_cut) != window.around(cut):
+        earlier_at_position = index - window.index_at(position)
+        next_index = next_window.index_at(position) + earlier_at_position
+        if next_window.tokens_around(next_index) != window.tokens_around(index):
             return None
-        return cut, following, following_cut
+        return _Join(next_window, index_in_current=index, index_in_next=next_index)
 
-    def _step_back(self, window: _Window, position: int, words: int) -> int:
-        """The index of a token that is a margin and so many words before the position, or 0."""
+    def _step_back(self, window: _Window, position: int, *, words: int) -> int:
+        """Returns the index of the token a margin and so many words before the position, or 0."""
         index = window.index_at(position - self._margin_chars)
         for _ in range(words):
             if index == 0:
                 break
-            index = window.word_start(index - 1) if self._has_words else index - 1
+            index = window.word_start(index - 1) if self._splits_words else index - 1
         return index
 
-    def _grown(self, text: str, window: _Window) -> _Window:
-        end = window.end + (window.end - window.start)
-        if len(text[window.start : window.end + 1].encode()) > MAX_WINDOW_BYTES:
+    def _double(self, text: str, window: _Window) -> _Window:
+        """Returns a window with the same start and twice the length, within the limit."""
+        with_next_character = text[window.start : window.end + 1]
+        if len(with_next_character.encode()) > MAX_WINDOW_BYTES:
             raise RequestError(
                 f"The text runs on for about {MAX_WINDOW_BYTES} bytes without a break between "
                 "words, which is the limit.",
                 "prompt",
             )
-        return _Window(self._tokenizer, text, window.start, end)
+        length = window.end - window.start
+        return _Window(self._tokenizer, text, window.start, window.end + length)

@@ -10,22 +10,32 @@ from llguidance import regex_to_lark
 from kvrelay.text.reasoning import ReasoningFormat
 from kvrelay.text.tools.format import ToolFormat
 
-# Bounded, because a model that is pushed off its path tends to write blanks for ever.
+# The length is bounded, because a model that is pushed off its path tends to write blanks for ever.
 WHITESPACE = r"[\x20\x0A\x09]{1,40}"
 _ANY_TEXT = "/(?s:.*)/"
-# Forced bytes are tokenized, which would turn a schema's "<|end|>" into the control token.
+# llguidance tokenizes the bytes that it forces, which would turn "<|end|>" in a schema into the
+# control token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 def literal(text: str) -> str:
+    """Returns the text as a Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def json_rule(schema: Mapping[str, Any], whitespace: str | None = WHITESPACE) -> str:
-    """Keywords that cannot be enforced become warnings, for the trial to judge."""
-    fixed = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    options = {"whitespace_pattern": whitespace} if whitespace else fixed
-    return "%json " + json.dumps({**schema, "x-guidance": options | {"lenient": True}})
+    """Returns the right side of a rule that matches the schema.
+
+    `whitespace` is a regex for the blanks between JSON's tokens. Without one, they are fixed.
+    """
+    options: dict[str, str | bool]
+    if whitespace:
+        options = {"whitespace_pattern": whitespace}
+    else:
+        options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    # Keywords that cannot be enforced become warnings. The probe decides whether they matter.
+    options["lenient"] = True
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def from_json(schema: Mapping[str, Any], whitespace: str | None = WHITESPACE) -> str:
@@ -33,7 +43,7 @@ def from_json(schema: Mapping[str, Any], whitespace: str | None = WHITESPACE) ->
 
 
 def any_of(bodies: Sequence[str]) -> str:
-    """One grammar that holds several of `from_json`'s, each after its number."""
+    """Joins several grammars from `from_json` into one, in which each follows its own number."""
     rules = [f'"{index}:"' + body.removeprefix("start:") for index, body in enumerate(bodies)]
     return "start: " + "\n    | ".join(rules)
 
@@ -48,33 +58,53 @@ def from_choices(choices: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Thought:
+    """The reasoning with which a reply may begin."""
+
     format: ReasoningFormat
-    opened: bool  # by the prompt
+    opened: bool  # The prompt ends inside the reasoning, so the reply needs no opener.
 
 
 def assemble(
     body: str,
     added_ids: Mapping[str, int],
-    thought: Thought | None = None,
-    instead: ToolFormat | None = None,
+    reasoning: Thought | None = None,
+    tool_format: ToolFormat | None = None,
 ) -> str:
-    """The whole reply: any reasoning, then `body` or, `instead`, tool calls of any content.
+    """Returns the grammar of a whole reply: any reasoning, and then the grammar `body`.
 
-    llguidance never matches text with an added token such as <think>, so those go by their ids.
+    With a `tool_format`, the model may write tool calls of any content in place of the body.
     """
+    rules = [f"TEXT: {_ANY_TEXT}", r"GAP: /\n{1,2}/"]
+    answer = "@body"
+    if tool_format:
+        answer = f"(@body | {_tool_calls_expression(tool_format, added_ids)})"
+    before_answer = ""
+    if reasoning:
+        rules.append(f"spelled[lazy]: TEXT {literal(reasoning.format.closer)}")
+        before_answer = _reasoning_expression(reasoning, added_ids)
+    reply = "\n".join([_OPTIONS, f"start: {before_answer} {answer}", *rules])
+    grammars = [{"lark_grammar": reply}, {"name": "body", "lark_grammar": body}]
+    return json.dumps({"grammars": grammars})
 
-    def marker(text: str) -> str:
-        return f"<[{added_ids[text]}]>" if text in added_ids else literal(text)
 
-    rules, answer, lead = [f"TEXT: {_ANY_TEXT}", r"GAP: /\n{1,2}/"], "@body", ""
-    if instead:
-        free = " | ".join(["TEXT", *(marker(m) for m in instead.markers if m in added_ids)])
-        answer = f"(@body | {marker(instead.opener)} ({free})*)"
-    if thought:
-        opener, closer = thought.format.opener, thought.format.closer
-        # However the closer is tokenized, this and the parser end the reasoning at the same place.
-        rules.append(f"spelled[lazy]: TEXT {literal(closer)}")
-        ending = f"(spelled | TEXT {marker(closer)})" if closer in added_ids else "spelled"
-        lead = f"{ending} GAP?" if thought.opened else f"(GAP? {marker(opener)} {ending} GAP?)?"
-    top = "\n".join([_OPTIONS, f"start: {lead} {answer}", *rules])
-    return json.dumps({"grammars": [{"lark_grammar": top}, {"name": "body", "lark_grammar": body}]})
+def _tool_calls_expression(tool_format: ToolFormat, added_ids: Mapping[str, int]) -> str:
+    tokens = [_marker(marker, added_ids) for marker in tool_format.markers if marker in added_ids]
+    anything = " | ".join(["TEXT", *tokens])
+    return f"{_marker(tool_format.opener, added_ids)} ({anything})*"
+
+
+def _reasoning_expression(reasoning: Thought, added_ids: Mapping[str, int]) -> str:
+    # The model may write the closer as one token, or spell it out in several. The parser sees only
+    # text, so the grammar must end the reasoning in both cases too.
+    closer = reasoning.format.closer
+    through_closer = "spelled"
+    if closer in added_ids:
+        through_closer = f"(spelled | TEXT {_marker(closer, added_ids)})"
+    if reasoning.opened:
+        return f"{through_closer} GAP?"
+    return f"(GAP? {_marker(reasoning.format.opener, added_ids)} {through_closer} GAP?)?"
+
+
+def _marker(text: str, added_ids: Mapping[str, int]) -> str:
+    """Names an added token such as <think> by its id, since llguidance never matches it as text."""
+    return f"<[{added_ids[text]}]>" if text in added_ids else literal(text)

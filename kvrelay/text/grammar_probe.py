@@ -1,8 +1,8 @@
-"""Tries a client's grammars in a child process, before any worker sees them.
+"""Probes a client's grammars: compiles them in a child process, before any worker sees them.
 
 A long chain of $refs overflows llguidance's stack, and some regexes keep it busy for minutes.
 Nothing can stop either inside a process, so here they cost only their own request. A small server
-forks a child for each trial, which takes a millisecond and leaves no memory behind.
+forks a child for each probe, which takes a millisecond and leaves no memory behind.
 """
 
 import json
@@ -29,152 +29,177 @@ _MAX_PROBLEM_CHARS = 1000
 
 @dataclass(frozen=True)
 class Candidate:
-    """A grammar to be tried."""
+    """A grammar to be probed."""
 
     body: str
-    what: str  # as an error names it
-    strict: bool = True  # if not, a schema's keywords that cannot be enforced are left to the model
-    is_ebnf: bool = False  # the body is the client's own GBNF or Lark
+    what: str  # how an error names it, such as "The regex"
+    strict: bool = True  # If not, a schema's unenforceable keywords are left to the model.
+    is_ebnf: bool = False  # The body is the client's own GBNF or Lark.
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a probe found out about a request's grammars."""
+
     problem: str = ""  # empty if every grammar can be enforced
     converted: str = ""  # the last body as Lark, if it was EBNF
 
 
 @dataclass(frozen=True)
-class _Findings:
+class _Diagnostics:
+    """What llguidance said about one grammar."""
+
     error: str = ""
     warning: str = ""  # names a keyword that cannot be enforced
 
 
 class TrialServer:
-    """For one thread."""
+    """Owns a server process, which it starts on demand. Only one thread may use it.
+
+    A request is a line of JSON on the server's stdin, and so is the response on its stdout.
+    """
 
     def __init__(self, cpu_s: float, memory_bytes: int) -> None:
         self._command = [sys.executable, "-P", "-m", __name__, str(cpu_s), str(memory_bytes)]
         self._process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, candidates: Sequence[Candidate]) -> Verdict | None:
-        """None if the grammars together need more time or memory than this server gives.
+    def judge(self, grammars: Sequence[Candidate]) -> Verdict | None:
+        """Probes the grammars, and returns None if they need more time or memory than is allowed.
 
-        The last candidate is the reply's grammar. Any others are the JSON schemas within it, which
-        are compiled only to find the one that an error or a warning comes from.
+        The last grammar is the reply's. Any others are the JSON schemas within it, which are
+        compiled only to find the one that an error or a warning comes from.
         """
+        request = json.dumps([asdict(grammar) for grammar in grammars])
+        exit_code, child_output = json.loads(self._exchange(request))
+        if exit_code == -signal.SIGSEGV:
+            return Verdict(_problem(grammars[-1], "it is too deep to compile."))
+        if exit_code != 0:
+            return None
+        return Verdict(**json.loads(child_output))
+
+    def _exchange(self, request: str) -> bytes:
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # it would quote the grammar
+                stderr=subprocess.DEVNULL,  # Its errors would quote the client's grammar.
             )
         assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(list(map(asdict, candidates))).encode() + b"\n")
+        with suppress(BrokenPipeError):  # The read below reports a server that has ended.
+            self._process.stdin.write(request.encode() + b"\n")
             self._process.stdin.flush()
-        if not (answer := self._process.stdout.readline()):
+        response: bytes = self._process.stdout.readline()
+        if not response:
             self._process.wait()
             raise UnavailableError("The process that compiles grammars has ended.")
-        exit_code, verdict = json.loads(answer)
-        if exit_code == -signal.SIGSEGV:
-            return Verdict(f"{candidates[-1].what} cannot be enforced: it is too deep to compile.")
-        return Verdict(**json.loads(verdict)) if exit_code == 0 else None
+        return response
 
 
 def _serve(cpu_s: float, memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    tokenizer = LLTokenizer("byte")  # enough for this, and made at once
-    for line in sys.stdin.buffer:
-        reading, writing = os.pipe()
-        if (child := os.fork()) == 0:
-            _be_child(line, tokenizer, writing, cpu_s, memory_bytes)
-        os.close(writing)
-        with os.fdopen(reading) as pipe:
-            verdict = pipe.read()
-        exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        print(json.dumps([exit_code, verdict]), flush=True)
+    tokenizer = LLTokenizer("byte")  # Compiling needs no real vocabulary, and this loads at once.
+    for request in sys.stdin.buffer:
+        read_fd, write_fd = os.pipe()
+        child_pid = os.fork()
+        if child_pid == 0:
+            _run_child(request, tokenizer, write_fd, cpu_s, memory_bytes)
+        os.close(write_fd)
+        with os.fdopen(read_fd) as pipe:
+            child_output = pipe.read()
+        _, status = os.waitpid(child_pid, 0)
+        print(json.dumps([os.waitstatus_to_exitcode(status), child_output]), flush=True)
 
 
-def _be_child(
-    line: bytes, tokenizer: LLTokenizer, pipe: int, cpu_s: float, memory_bytes: int
+def _run_child(
+    request: bytes, tokenizer: LLTokenizer, output_fd: int, cpu_s: float, memory_bytes: int
 ) -> NoReturn:
-    def answer() -> None:
-        verdict = _judge([Candidate(**fields) for fields in json.loads(line)], tokenizer)
-        with os.fdopen(pipe, "w") as output:
-            json.dump(asdict(verdict), output)
+    """Probes within the limits, and exits with 0 only after it has written its result."""
+
+    def probe_and_exit() -> None:
+        grammars = [Candidate(**fields) for fields in json.loads(request)]
+        result = _judge(grammars, tokenizer)
+        with os.fdopen(output_fd, "w") as output:
+            json.dump(asdict(result), output)
         os._exit(0)
 
     try:
-        with suppress(ValueError):  # the limit may be lower already
+        with suppress(ValueError):  # The limit may be lower already.
             resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
-        thread = threading.Thread(target=answer)  # for its stack of a known size
+        # Unlike the main thread, a new one has a stack of a known size.
+        thread = threading.Thread(target=probe_and_exit)
         thread.start()
         thread.join()
     finally:
         os._exit(1)
 
 
-def _judge(candidates: Sequence[Candidate], tokenizer: LLTokenizer) -> Verdict:
-    *parts, whole = candidates
+def _judge(grammars: Sequence[Candidate], tokenizer: LLTokenizer) -> Verdict:
+    *schemas, reply_grammar = grammars
     try:
-        converted = any_to_lark(whole.body) if whole.is_ebnf else ""
+        converted = any_to_lark(reply_grammar.body) if reply_grammar.is_ebnf else ""
     except MemoryError:
         raise
-    except Exception as error:  # the converter raises plain Exceptions
+    except Exception as error:  # The converter raises nothing narrower.
         return Verdict(f"The grammar is neither GBNF nor Lark: {error}"[:_MAX_PROBLEM_CHARS])
-    found = _compile(converted or whole.body, tokenizer)
-    if found.error:
-        culprit = _first_problem(parts, tokenizer, strict=False)
-        return Verdict(culprit or _problem(whole, found.error))
-    if found.warning and whole.strict:
-        return Verdict(_problem(whole, found.warning))
-    if found.warning:
-        strict_parts = [part for part in parts if part.strict]
-        return Verdict(_first_problem(strict_parts, tokenizer, strict=True), converted)
-    return Verdict(converted=converted)
+
+    diagnostics = _compile(converted or reply_grammar.body, tokenizer)
+    if diagnostics.error:
+        schema_problem = _first_problem(schemas, tokenizer, strict=False)
+        return Verdict(schema_problem or _problem(reply_grammar, diagnostics.error))
+    if not diagnostics.warning:
+        return Verdict(converted=converted)
+    if reply_grammar.strict:
+        return Verdict(_problem(reply_grammar, diagnostics.warning))
+    strict_schemas = [schema for schema in schemas if schema.strict]
+    return Verdict(_first_problem(strict_schemas, tokenizer, strict=True), converted)
 
 
-def _first_problem(parts: Sequence[Candidate], tokenizer: LLTokenizer, *, strict: bool) -> str:
-    """Searches by halves, because schemas compile five times faster together than one by one."""
-    if not parts:
+def _first_problem(schemas: Sequence[Candidate], tokenizer: LLTokenizer, *, strict: bool) -> str:
+    """Returns the problem of the first schema that has one. If `strict`, a warning is a problem.
+
+    It searches by halves, because schemas compile five times faster together than one by one.
+    """
+    if not schemas:
         return ""
-    found = _compile(any_of([part.body for part in parts]), tokenizer)
-    cause = found.error or (found.warning if strict else "")
+    diagnostics = _compile(any_of([schema.body for schema in schemas]), tokenizer)
+    cause = diagnostics.error or (diagnostics.warning if strict else "")
     if not cause:
         return ""
-    if len(parts) == 1:
-        return _problem(parts[0], cause)
-    middle = len(parts) // 2
-    in_first_half = _first_problem(parts[:middle], tokenizer, strict=strict)
-    return in_first_half or _first_problem(parts[middle:], tokenizer, strict=strict)
+    if len(schemas) == 1:
+        return _problem(schemas[0], cause)
+    middle = len(schemas) // 2
+    in_first_half = _first_problem(schemas[:middle], tokenizer, strict=strict)
+    return in_first_half or _first_problem(schemas[middle:], tokenizer, strict=strict)
 
 
-def _problem(candidate: Candidate, cause: str) -> str:
-    return f"{candidate.what} cannot be enforced: {cause[:_MAX_PROBLEM_CHARS]}"
+def _problem(grammar: Candidate, cause: str) -> str:
+    return f"{grammar.what} cannot be enforced: {cause[:_MAX_PROBLEM_CHARS]}"
 
 
-def _compile(body: str, tokenizer: LLTokenizer) -> _Findings:
+def _compile(body: str, tokenizer: LLTokenizer) -> _Diagnostics:
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer, assemble(body, {}), log_level=0, limits=limits)
-    matcher.compute_bitmask()
+    matcher = LLMatcher(tokenizer, assemble(body, added_ids={}), log_level=0, limits=limits)
+    matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
     if error := matcher.get_error():
-        return _Findings(error=_cause(error))
-    # JSON Schema makes an unknown format a mere note.
-    warnings = (w for w in matcher.get_grammar_warnings() if not w.startswith("Unknown format"))
-    return _Findings(warning=next(warnings, ""))
+        return _Diagnostics(error=_cause_of(error))
+    for warning in matcher.get_grammar_warnings():
+        if not warning.startswith("Unknown format"):  # JSON Schema lets a validator ignore those.
+            return _Diagnostics(warning=warning)
+    return _Diagnostics()
 
 
-def _cause(error: str) -> str:
+def _cause_of(error: str) -> str:
+    """Cuts llguidance's error down to its cause. The rest quotes Lark that the client never saw."""
     if error.startswith("NoExtension"):
         return "nothing satisfies it."
-    # llguidance's errors go on to quote the grammar, which the client did not write.
     lines = [line.strip() for line in error.splitlines()]
     cause = next((line for line in lines if line.startswith("error: ")), lines[0])
-    return cause.split("): ", 1)[-1] if cause.startswith("at ") else cause
+    begins_with_location = cause.startswith("at ")
+    return cause.split("): ", 1)[-1] if begins_with_location else cause
 
 
 if __name__ == "__main__":
-    _serve(float(sys.argv[1]), int(sys.argv[2]))
+    _serve(cpu_s=float(sys.argv[1]), memory_bytes=int(sys.argv[2]))

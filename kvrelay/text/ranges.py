@@ -1,4 +1,4 @@
-"""What a request, or a model's defaults, may ask of the sampler."""
+"""The lowest and highest value that a request, or a model's defaults, may give a parameter."""
 
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),

@@ -1,4 +1,4 @@
-"""A chat reply's text, sorted into reasoning, content and tool calls as it streams."""
+"""Sorts a chat reply's text into reasoning, content and tool calls, as it streams."""
 
 from dataclasses import dataclass, field
 
@@ -6,39 +6,52 @@ from kvrelay.text.reasoning import ReasoningSplitter
 from kvrelay.text.tools.finder import CallFinder
 from kvrelay.text.tools.format import ToolCall
 
-_SLICE_CHARS = 512  # each marker that is found costs a copy of the rest
+# Each marker that is found costs a copy of the text after it, so a long text goes in slices.
+_SLICE_CHARS = 512
 
 
 @dataclass
 class Parts:
+    """What some more text adds to the assistant's message."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyReader:
-    def __init__(self, splitter: ReasoningSplitter | None, finder: CallFinder | None) -> None:
-        self._splitter, self._finder = splitter, finder
+    """Runs the reasoning parser, and then the tool parser on what is not reasoning."""
+
+    def __init__(
+        self, reasoning_parser: ReasoningSplitter | None, tool_parser: CallFinder | None
+    ) -> None:
+        self._reasoning_parser = reasoning_parser
+        self._tool_parser = tool_parser
 
     @property
     def reasoning(self) -> bool:
-        return self._splitter is not None and self._splitter.reasoning
+        """Whether the text so far ends inside the reasoning."""
+        return self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
 
     def push(self, text: str) -> Parts:
-        thought, text = self._splitter.push(text) if self._splitter else ("", text)
-        if self._finder is None:
-            return Parts(thought, text)
-        slices = (text[at : at + _SLICE_CHARS] for at in range(0, len(text), _SLICE_CHARS))
-        return self._with_calls(thought, "".join(map(self._finder.push, slices)), self._finder)
+        reasoning = ""
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.push(text)
+        tool_parser = self._tool_parser
+        if tool_parser is None:
+            return Parts(reasoning, text)
+        content = ""
+        for start in range(0, len(text), _SLICE_CHARS):
+            content += tool_parser.push(text[start : start + _SLICE_CHARS])
+        return Parts(reasoning, content, tool_parser.take_calls())
 
     def finish(self, *, cut_off: bool) -> Parts:
-        thought, text = self._splitter.finish() if self._splitter else ("", "")
-        if self._finder is None:
-            return Parts(thought, text)
-        content = self._finder.push(text) + self._finder.finish(cut_off=cut_off)
-        return self._with_calls(thought, content, self._finder)
-
-    @staticmethod
-    def _with_calls(thought: str, content: str, finder: CallFinder) -> Parts:
-        calls, finder.calls = finder.calls, []
-        return Parts(thought, content, calls)
+        """Returns what was held back. `cut_off` says that the model did not end its own turn."""
+        reasoning = text = ""
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.finish()
+        tool_parser = self._tool_parser
+        if tool_parser is None:
+            return Parts(reasoning, text)
+        content = tool_parser.push(text) + tool_parser.finish(cut_off=cut_off)
+        return Parts(reasoning, content, tool_parser.take_calls())

@@ -1,6 +1,7 @@
 """Builds the tokenizer that transformers 5 makes of a tokenizer.json and the files beside it.
 
-Its generic class takes the file as it is. The others take only the vocabulary, the merges and the
+The settings are tokenizer_config.json, which names one of transformers' tokenizer classes. The
+generic class takes tokenizer.json as it is. The others take only the vocabulary, the merges and the
 post-processor, and bring their own rules for the rest. All of them then add the tokens that the
 settings list.
 """
@@ -18,13 +19,17 @@ from kvrelay.models.reading import read_json
 
 Settings = dict[str, Any]
 
+# New tokens get their ids in this order.
+_STANDARD_NAMES = tuple(f"{name}_token" for name in "bos eos unk sep pad cls mask".split())
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-# Where each family cuts text before merging.
+# These patterns cut text into the words within which tokens are merged.
 _QWEN2_PATTERN = "|".join(
     [_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES]
 )
@@ -37,15 +42,29 @@ _TEKKEN_PATTERN = "|".join(
         _SPACES,
     ]
 )
-_TEKKEN_MIN_TOKENS = 100_000  # a smaller vocabulary of Mistral's is SentencePiece
+_TEKKEN_MIN_TOKENS = 100_000  # A Mistral model with fewer uses SentencePiece.
 
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    default_tokens: dict[str, str]
-    set_rules: Callable[[Tokenizer, Settings], None] | None = None  # None keeps the file's rules
+    """What one of transformers' tokenizer classes does beyond reading tokenizer.json."""
+
+    default_tokens: dict[str, str]  # special tokens by name, unless the settings give others
+    # This sets the normalizer, the pre-tokenizer and the decoder. None keeps those of the file.
+    set_rules: Callable[[Tokenizer, Settings], None] | None = None
     byte_fallback: bool = False
-    flags_special_tokens: bool = False  # even those that the settings list as ordinary
+    # The class flags every special token as such, even one that the settings list as ordinary.
+    flags_special_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    named: dict[str, AddedToken]  # by the name under which a chat template knows each
+    unnamed: list[AddedToken]
+
+    @property
+    def all(self) -> list[AddedToken]:
+        return [*self.named.values(), *self.unnamed]
 
 
 def _llama_rules(tokenizer: Tokenizer, settings: Settings) -> None:
@@ -78,18 +97,19 @@ def _qwen2_rules(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-_GENERIC = TokenizerClass({})
+_GENERIC = TokenizerClass(default_tokens={})
 _LLAMA = TokenizerClass(
-    {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    _llama_rules,
+    default_tokens={"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    set_rules=_llama_rules,
     byte_fallback=True,
 )
 _GPT2 = TokenizerClass(
-    dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"), _gpt2_rules
+    default_tokens=dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    set_rules=_gpt2_rules,
 )
 _QWEN2 = TokenizerClass(
-    dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    _qwen2_rules,
+    default_tokens=dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    set_rules=_qwen2_rules,
     flags_special_tokens=True,
 )
 _BY_NAME = {
@@ -99,56 +119,107 @@ _BY_NAME = {
     "GPT2Tokenizer": _GPT2,
     "Qwen2Tokenizer": _QWEN2,
 }
-# For these, transformers does not believe the class that the settings name.
+# For these model types, transformers ignores the class that the settings name.
 _FIXED_BY_MODEL_TYPE = {"qwen2": _QWEN2, "mistral": _GENERIC, "glm4_moe": _GENERIC}
-_DEFAULT_BY_MODEL_TYPE = _FIXED_BY_MODEL_TYPE | dict.fromkeys(
-    ("qwen3", "qwen3_moe", "qwen3_next"), _QWEN2
-)
+_DEFAULT_BY_MODEL_TYPE = {
+    **_FIXED_BY_MODEL_TYPE,
+    "qwen3": _QWEN2,
+    "qwen3_moe": _QWEN2,
+    "qwen3_next": _QWEN2,
+}
+
+
+def read_settings(folder: Path) -> Settings:
+    """Reads tokenizer_config.json.
+
+    One without `added_tokens_decoder` is from an older transformers, and special_tokens_map.json
+    then completes and overrides it.
+    """
+    settings = read_json(folder / "tokenizer_config.json", required=False)
+    if not settings.get("extra_special_tokens") and "additional_special_tokens" in settings:
+        settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
+    if "added_tokens_decoder" in settings:
+        return settings
+    for key, value in read_json(folder / "special_tokens_map.json", required=False).items():
+        if key == "extra_special_tokens" and isinstance(value, list):
+            earlier = settings.get(key)
+            if isinstance(earlier, list):
+                value = [*earlier, *value]
+        elif key.endswith("_token") and isinstance(value, dict):
+            value = value | {"special": True}
+        settings[key] = value
+    return settings
 
 
 def pick_class(folder: Path, settings: Settings, tokenizer_json: str) -> TokenizerClass | None:
-    """None if the settings name a class that is not built here."""
+    """Returns the class that transformers would use, or None if that one is not built here."""
     config = read_json(folder / "config.json", required=False)
     model_type = str(config.get("model_type"))
     name = settings.get("tokenizer_class") or config.get("tokenizer_class")
     if not name:
         return _DEFAULT_BY_MODEL_TYPE.get(model_type, _GENERIC)
-    has_code = bool(settings.get("auto_map"))
-    if model_type in _FIXED_BY_MODEL_TYPE and not has_code:
+    has_remote_code = bool(settings.get("auto_map"))
+    if model_type in _FIXED_BY_MODEL_TYPE and not has_remote_code:
         return _FIXED_BY_MODEL_TYPE[model_type]
-    named = _BY_NAME.get(str(name).removesuffix("Fast"), _GENERIC if has_code else None)
+    named_class = _BY_NAME.get(str(name).removesuffix("Fast"))
+    if named_class is None and has_remote_code:
+        return _GENERIC
     # DeepSeek's checkpoints name Llama's class, whose rules do not fit their vocabulary.
-    is_misnamed = named is _LLAMA and '"ByteLevel"' in tokenizer_json
-    return _GENERIC if is_misnamed else named
+    is_misnamed = named_class is _LLAMA and '"ByteLevel"' in tokenizer_json
+    return _GENERIC if is_misnamed else named_class
 
 
-def build(folder: Path, settings: Settings, tokenizer_json: str, kind: TokenizerClass) -> Tokenizer:
+def special_tokens(settings: Settings, defaults: dict[str, str]) -> SpecialTokens:
+    """Returns the special tokens that the settings give, over the class's `defaults`."""
+    entries = dict.fromkeys(_STANDARD_NAMES) | defaults
+    entries |= {name: entry for name, entry in settings.items() if name.endswith("_token")}
+    extra = settings.get("extra_special_tokens", {})
+    if isinstance(extra, dict):  # These have names, and the unnamed ones are under the older key.
+        entries |= extra
+        extra = settings.get("additional_special_tokens")
+    named = {
+        name: _parse_token(entry)
+        for name, entry in entries.items()
+        if isinstance(entry, str | dict)
+    }
+    return SpecialTokens(named, unnamed=[_parse_token(entry) for entry in extra or []])
+
+
+def build_tokenizer(
+    folder: Path, settings: Settings, tokenizer_json: str, tokenizer_class: TokenizerClass
+) -> Tokenizer:
     tokenizer = Tokenizer.from_str(tokenizer_json)
-    special = special_tokens(settings, kind.default_tokens)
-    listed = listed_tokens(folder, settings, tokenizer.get_added_tokens_decoder())
-    if kind.set_rules:
-        tokenizer = _without_rules(tokenizer_json, kind.byte_fallback)
-        kind.set_rules(tokenizer, settings)
+    special = special_tokens(settings, tokenizer_class.default_tokens)
+    listed = _listed_tokens(folder, settings, tokenizer.get_added_tokens_decoder())
+    if tokenizer_class.set_rules:
+        tokenizer = _without_rules(tokenizer_json, byte_fallback=tokenizer_class.byte_fallback)
+        tokenizer_class.set_rules(tokenizer, settings)
 
-    present = tokenizer.get_added_tokens_decoder().values()
-    known = {token.content for token in (*present, *listed)}
-    all_special = [*special.named.values(), *special.unnamed]
-    unlisted = {repr(token): token for token in all_special if token.content not in known}
-    new = [*listed, *unlisted.values()]
-    named = {token.content for token in special.named.values()}
-    for token in new:
-        if token.content in named:
-            token.special = True
-    tokenizer.add_tokens(new)
-    if kind.flags_special_tokens:
-        tokenizer.add_tokens([AddedToken(token.content, special=True) for token in all_special])
+    _add_tokens(tokenizer, listed, special)
+    if tokenizer_class.flags_special_tokens:
+        tokenizer.add_tokens([AddedToken(token.content, special=True) for token in special.all])
 
     if settings.get("fix_mistral_regex") and _has_outdated_tekken_pattern(folder, tokenizer):
         tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
     return tokenizer
 
 
-def _without_rules(tokenizer_json: str, byte_fallback: bool) -> Tokenizer:
+def _add_tokens(tokenizer: Tokenizer, listed: list[AddedToken], special: SpecialTokens) -> None:
+    """Adds the listed tokens, and then the special tokens that are still missing."""
+    present = tokenizer.get_added_tokens_decoder().values()
+    known_spellings = {token.content for token in (*present, *listed)}
+    # Keying by repr drops a token only if it repeats both the text and the flags of another.
+    missing = {repr(token): token for token in special.all if token.content not in known_spellings}
+    new_tokens = [*listed, *missing.values()]
+    named_spellings = {token.content for token in special.named.values()}
+    for token in new_tokens:
+        if token.content in named_spellings:
+            token.special = True
+    tokenizer.add_tokens(new_tokens)
+
+
+def _without_rules(tokenizer_json: str, *, byte_fallback: bool) -> Tokenizer:
+    """Returns the file's tokenizer with a plain BPE model, no added tokens and no normalizer."""
     content = json.loads(tokenizer_json)
     model = content["model"]
     if "merges" not in model:
@@ -167,7 +238,7 @@ def _without_rules(tokenizer_json: str, byte_fallback: bool) -> Tokenizer:
 
 
 def _has_outdated_tekken_pattern(folder: Path, tokenizer: Tokenizer) -> bool:
-    """transformers 4 wrote another family's pattern into Mistral's byte-level tokenizers."""
+    """Detects a byte-level Mistral tokenizer to which transformers 4 gave the wrong pattern."""
     config = read_json(folder / "config.json", required=False)
     saved_by = str(config.get("transformers_version") or "4.")
     return (
@@ -178,81 +249,42 @@ def _has_outdated_tekken_pattern(folder: Path, tokenizer: Tokenizer) -> bool:
     )
 
 
-# New tokens get their ids in this order.
-_STANDARD_NAMES = tuple(f"{name}_token" for name in "bos eos unk sep pad cls mask".split())
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-@dataclass(frozen=True)
-class SpecialTokens:
-    named: dict[str, AddedToken]  # by the name under which a chat template knows each
-    unnamed: list[AddedToken]
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json. One without `added_tokens_decoder` is from an older transformers, and
-    special_tokens_map.json then completes and overrides it.
-    """
-    settings = read_json(folder / "tokenizer_config.json", required=False)
-    if not settings.get("extra_special_tokens") and "additional_special_tokens" in settings:
-        settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
-    if "added_tokens_decoder" in settings:
-        return settings
-    for key, value in read_json(folder / "special_tokens_map.json", required=False).items():
-        if key == "extra_special_tokens" and isinstance(value, list):
-            earlier = settings.get(key)
-            value = [*earlier, *value] if isinstance(earlier, list) else value
-        elif key.endswith("_token") and isinstance(value, dict):
-            value = value | {"special": True}
-        settings[key] = value
-    return settings
-
-
-def special_tokens(settings: dict[str, Any], defaults: dict[str, str]) -> SpecialTokens:
-    given = dict.fromkeys(_STANDARD_NAMES) | defaults
-    given |= {name: value for name, value in settings.items() if name.endswith("_token")}
-    extra = settings.get("extra_special_tokens", {})
-    if isinstance(extra, dict):
-        given |= extra
-        extra = settings.get("additional_special_tokens")
-    named = {name: _token(value) for name, value in given.items() if isinstance(value, str | dict)}
-    return SpecialTokens(named, [_token(value) for value in extra or []])
-
-
-def listed_tokens(
-    folder: Path, settings: dict[str, Any], own: dict[int, AddedToken]
+def _listed_tokens(
+    folder: Path, settings: Settings, in_tokenizer_json: dict[int, AddedToken]
 ) -> list[AddedToken]:
-    """The added tokens in the order of their ids. `own` are those of tokenizer.json."""
+    """Returns the added tokens that the model's files list, in the order of their ids."""
     if "added_tokens_decoder" in settings:
         entries = settings["added_tokens_decoder"]
-        by_id = {int(index): _token(entry) for index, entry in entries.items()}
+        by_id = {int(token_id): _parse_token(entry) for token_id, entry in entries.items()}
     else:
-        spellings = _special_spellings(settings)
+        special_spellings = _special_spellings(settings)
         by_id = {}
-        for text, index in read_json(folder / "added_tokens.json", required=False).items():
-            is_special = text in spellings
-            by_id[int(index)] = AddedToken(text, special=is_special, normalized=not is_special)
-        by_id |= own
-    return [by_id[index] for index in sorted(by_id)]
+        for text, token_id in read_json(folder / "added_tokens.json", required=False).items():
+            is_special = text in special_spellings
+            by_id[int(token_id)] = AddedToken(text, special=is_special, normalized=not is_special)
+        by_id |= in_tokenizer_json
+    return [by_id[token_id] for token_id in sorted(by_id)]
 
 
-def _special_spellings(settings: dict[str, Any]) -> set[str]:
-    """Which entries of added_tokens.json are special. transformers overlooks those that the
-    settings give as objects with a `__type`.
-    """
+def _special_spellings(settings: Settings) -> set[str]:
+    """Returns the spellings that make an entry of added_tokens.json special."""
+    entries = [settings.get(name) for name in _STANDARD_NAMES]
     extra = settings.get("extra_special_tokens")
-    entries = [*map(settings.get, _STANDARD_NAMES), *(extra if isinstance(extra, list) else [])]
-    return {
-        _token(entry).content
-        for entry in entries
-        if entry and not (isinstance(entry, dict) and "__type" in entry)
-    }
+    if isinstance(extra, list):
+        entries += extra
+    spellings = set()
+    for entry in entries:
+        # transformers overlooks a token that the settings give as an object with a `__type`.
+        is_overlooked = isinstance(entry, dict) and "__type" in entry
+        if entry and not is_overlooked:
+            spellings.add(_parse_token(entry).content)
+    return spellings
 
 
-def _token(entry: object) -> AddedToken:
+def _parse_token(entry: object) -> AddedToken:
     if isinstance(entry, str):
         return AddedToken(entry, special=True)
     if not isinstance(entry, dict) or not isinstance(entry.get("content"), str):
         raise StartError(f"The tokenizer's settings have {entry!r} in place of a token.")
-    flags = {flag: bool(entry[flag]) for flag in _FLAGS if flag in entry}
+    flags = {flag: bool(entry[flag]) for flag in _TOKEN_FLAGS if flag in entry}
     return AddedToken(entry["content"], **flags)

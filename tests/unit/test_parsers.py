@@ -1,8 +1,10 @@
-"""Tool-call and reasoning parsers: what they read, and that no split of the text changes it."""
+"""Tool-call and reasoning parsers: what they find, and that no split of the text changes it."""
 
 import json
 import sys
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -26,74 +28,120 @@ def dumps(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-def deepseek(text):
-    return text.replace("|", "\uff5c").replace("_", "\u2581")
+def section(opener, calls, closer):
+    return opener + "\n".join(calls) + closer
 
 
-def glm(calls, gap):
-    def argument(key, value):
-        spelled = value if isinstance(value, str) else dumps(value)
-        return f"<arg_key>{key}</arg_key>{gap}<arg_value>{spelled}</arg_value>{gap}"
+def deepseek_marker(name):
+    return f"<\uff5c{name}\uff5c>".replace("_", "\u2581")
 
-    return gap.join(
-        f"<tool_call>{name}{gap}{''.join(argument(*item) for item in args.items())}</tool_call>"
-        for name, args in calls
+
+DEEPSEEK_OPENER = deepseek_marker("tool_calls_begin")
+DEEPSEEK_CLOSER = deepseek_marker("tool_calls_end")
+DEEPSEEK_SEPARATOR = deepseek_marker("tool_sep")
+
+
+def write_deepseek(bodies):
+    begin = deepseek_marker("tool_call_begin")
+    end = deepseek_marker("tool_call_end")
+    return section(DEEPSEEK_OPENER, (begin + body + end for body in bodies), DEEPSEEK_CLOSER)
+
+
+def write_deepseek_v3(calls):
+    return write_deepseek(
+        f"function{DEEPSEEK_SEPARATOR}{name}\n```json\n{dumps(arguments)}\n```"
+        for name, arguments in calls
     )
 
 
-def section(opener, parts, closer):
-    return opener + "\n".join(parts) + closer
+def write_deepseek_v31(calls):
+    return write_deepseek(name + DEEPSEEK_SEPARATOR + dumps(arguments) for name, arguments in calls)
 
 
-BEGIN, SEP, END = map(deepseek, ("<|tool_call_begin|>", "<|tool_sep|>", "<|tool_call_end|>"))
-ALL_BEGIN, ALL_END = map(deepseek, ("<|tool_calls_begin|>", "<|tool_calls_end|>"))
-# How each model's own chat template writes a list of (name, arguments).
+def write_glm(calls, gap):
+    def write_argument(key, value):
+        spelled = value if isinstance(value, str) else dumps(value)
+        return f"<arg_key>{key}</arg_key>{gap}<arg_value>{spelled}</arg_value>{gap}"
+
+    def write_call(name, arguments):
+        written = "".join(write_argument(key, value) for key, value in arguments.items())
+        return f"<tool_call>{name}{gap}{written}</tool_call>"
+
+    return gap.join(write_call(name, arguments) for name, arguments in calls)
+
+
+def write_hermes(calls):
+    objects = (dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
+    return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+def write_kimi(calls):
+    written = (
+        f"<|tool_call_begin|>functions.{name}:{index}"
+        f"<|tool_call_argument_begin|>{dumps(arguments)}<|tool_call_end|>"
+        for index, (name, arguments) in enumerate(calls)
+    )
+    return section("<|tool_calls_section_begin|>", written, "<|tool_calls_section_end|>")
+
+
+def write_llama3(calls):
+    return "; ".join(dumps({"name": name, "parameters": arguments}) for name, arguments in calls)
+
+
+def write_pythonic(calls):
+    def write_call(name, arguments):
+        written = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        return f"{name}({written})"
+
+    return "[" + ", ".join(write_call(name, arguments) for name, arguments in calls) + "]"
+
+
+def write_required(calls):
+    return dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
+
+
+# Each writes a list of (name, arguments) as the model's own chat template does.
 WRITERS = {
-    "hermes": lambda calls: "\n".join(
-        f"<tool_call>\n{dumps({'name': n, 'arguments': a})}\n</tool_call>" for n, a in calls
-    ),
-    "kimi_k2": lambda calls: section(
-        "<|tool_calls_section_begin|>",
-        (
-            f"<|tool_call_begin|>functions.{n}:{i}<|tool_call_argument_begin|>{dumps(a)}"
-            "<|tool_call_end|>"
-            for i, (n, a) in enumerate(calls)
-        ),
-        "<|tool_calls_section_end|>",
-    ),
-    "glm45": lambda calls: glm(calls, "\n"),
-    "glm47": lambda calls: glm(calls, ""),
-    "deepseek_v3": lambda calls: section(
-        ALL_BEGIN,
-        (f"{BEGIN}function{SEP}{n}\n```json\n{dumps(a)}\n```{END}" for n, a in calls),
-        ALL_END,
-    ),
-    "deepseek_v31": lambda calls: section(
-        ALL_BEGIN, (f"{BEGIN}{n}{SEP}{dumps(a)}{END}" for n, a in calls), ALL_END
-    ),
-    "llama3_json": lambda calls: "; ".join(dumps({"name": n, "parameters": a}) for n, a in calls),
-    "llama4_pythonic": lambda calls: "[{}]".format(
-        ", ".join(f"{n}({', '.join(f'{k}={v!r}' for k, v in a.items())})" for n, a in calls)
-    ),
-    "required": lambda calls: dumps([{"name": n, "arguments": a} for n, a in calls]),
+    "hermes": write_hermes,
+    "kimi_k2": write_kimi,
+    "glm45": partial(write_glm, gap="\n"),
+    "glm47": partial(write_glm, gap=""),
+    "deepseek_v3": write_deepseek_v3,
+    "deepseek_v31": write_deepseek_v31,
+    "llama3_json": write_llama3,
+    "llama4_pythonic": write_pythonic,
+    "required": write_required,
 }
 CALLS = [("get-weather", {"city": "12", "days": 3, "from": [1.5, {"a": None}]}), ("now", {})]
 
 
-def read(pieces, tools=None, thought=None, *, opened=False, cut_off=False, **options):
-    reader = ReplyReader(
-        thought and ReasoningSplitter(reasoning.FORMATS[thought], opened=opened),
-        tools and CallFinder(FORMATS[tools], SCHEMAS, **options),
+class Message(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list
+
+
+def parse(
+    deltas, tool_format=None, reasoning_format=None, *, opened=False, cut_off=False, **options
+):
+    """Streams one text, or a list of its deltas, through the parsers of the named formats."""
+    parser = ReplyReader(
+        reasoning_format and ReasoningSplitter(reasoning.FORMATS[reasoning_format], opened=opened),
+        tool_format and CallFinder(FORMATS[tool_format], SCHEMAS, **options),
     )
-    parts = [*map(reader.push, [pieces] if isinstance(pieces, str) else pieces)]
-    parts.append(reader.finish(cut_off=cut_off))
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
-    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
+    outputs = [parser.push(delta) for delta in ([deltas] if isinstance(deltas, str) else deltas)]
+    outputs.append(parser.finish(cut_off=cut_off))
+    calls = [call for output in outputs for call in output.calls]
+    return Message(
+        reasoning="".join(output.reasoning for output in outputs),
+        content="".join(output.content for output in outputs),
+        calls=[(call.name, json.loads(call.arguments)) for call in calls],
+    )
 
 
 def split(text, cuts):
     ends = sorted(cut % (len(text) + 1) for cut in cuts)
-    return [text[a:b] for a, b in pairwise([0, *ends, len(text)])]
+    return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
 
 
 MARKERS = sorted({marker for format in FORMATS.values() for marker in format.markers})
@@ -110,37 +158,37 @@ CUTS = st.lists(st.integers(0, 10_000), max_size=12)
 @pytest.mark.parametrize("name", WRITERS)
 @settings(max_examples=40)
 @given(city=WORDS, extra=VALUES, cuts=CUTS)
-def test_calls_are_read_whatever_their_arguments_hold(name, city, extra, cuts):
+def test_calls_are_parsed_whatever_their_arguments_hold(name, city, extra, cuts):
     calls = [("get-weather", {"city": city, "extra": extra}), *CALLS]
     if name.startswith("glm") and "</arg_value>" in dumps(calls):
-        return  # the format has no escape for it
+        return  # The format has no escape for it.
     text = WRITERS[name](calls)
-    for pieces in (text, list(text), split(text, cuts)):
-        assert read(pieces, name) == ("", "", calls)
+    for deltas in (text, list(text), split(text, cuts)):
+        assert parse(deltas, name) == ("", "", calls)
 
 
 @pytest.mark.parametrize("name", [*WRITERS, "named"])
 @settings(max_examples=60)
 @given(data=st.data(), cuts=CUTS, flags=st.tuples(*[st.booleans()] * 3))
-def test_any_split_of_any_text_reads_as_no_split(name, data, cuts, flags):
-    sound = WRITERS.get(name, lambda calls: "{}")(CALLS[1:])
-    fragments = st.sampled_from([sound, "<think>", "</think>"]) | st.sampled_from(AWKWARD)
-    clipped = st.tuples(fragments, st.integers(0, 99)).map(lambda x: x[0][: x[1]])
+def test_any_split_of_any_text_parses_as_no_split(name, data, cuts, flags):
+    valid = WRITERS.get(name, lambda calls: "{}")(CALLS[1:])
+    fragments = st.sampled_from([valid, "<think>", "</think>"]) | st.sampled_from(AWKWARD)
+    clipped = st.tuples(fragments, st.integers(0, 99)).map(lambda pair: pair[0][: pair[1]])
     text = "".join(data.draw(st.lists(fragments | clipped, max_size=8)))
-    thought = data.draw(st.sampled_from([None, *reasoning.FORMATS]))
+    reasoning_format = data.draw(st.sampled_from([None, *reasoning.FORMATS]))
     options = dict(zip(("opened", "cut_off", "only_first"), flags, strict=True))
-    whole = read(text, name, thought, **options)
-    assert read(list(text), name, thought, **options) == whole
-    assert read(split(text, cuts), name, thought, **options) == whole
-    if not (thought or whole[2]):
-        assert whole[1] == text
+    whole = parse(text, name, reasoning_format, **options)
+    assert parse(list(text), name, reasoning_format, **options) == whole
+    assert parse(split(text, cuts), name, reasoning_format, **options) == whole
+    if not (reasoning_format or whole.calls):
+        assert whole.content == text
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_call_that_is_cut_off_anywhere_comes_back_as_content(name):
     text = WRITERS[name](CALLS[:1])
     for end in range(len(text)):
-        assert read(text[:end], name, cut_off=True) == ("", text[:end], [])
+        assert parse(text[:end], name, cut_off=True) == ("", text[:end], [])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +203,7 @@ def test_a_call_that_is_cut_off_anywhere_comes_back_as_content(name):
         ("kimi_k2", WRITERS["kimi_k2"](CALLS).replace(":1", "")),
         ("glm45", "<tool_call>now<arg_key>a</arg_key></tool_call>"),
         ("glm45", "<tool_call>I would call it, but no</tool_call>"),
-        ("deepseek_v3", WRITERS["deepseek_v3"](CALLS).replace(SEP, "")),
+        ("deepseek_v3", WRITERS["deepseek_v3"](CALLS).replace(DEEPSEEK_SEPARATOR, "")),
         ("llama3_json", '{"name": "Ada", "age": 36}'),
         ("llama4_pythonic", "[1, 2] is a list."),
         ("llama4_pythonic", "[print(a=1)]"),
@@ -169,7 +217,7 @@ def test_a_call_that_is_cut_off_anywhere_comes_back_as_content(name):
     ids=lambda value: value[:40],
 )
 def test_a_malformed_call_comes_back_as_content(name, text):
-    assert read(text, name) == ("", text, [])
+    assert parse(text, name) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -183,7 +231,7 @@ def test_a_malformed_call_comes_back_as_content(name, text):
     ],
 )
 def test_the_liberties_that_models_take_are_understood(name, text, content, arguments):
-    assert read(list(text), name) == ("", content, [("now", arguments)])
+    assert parse(list(text), name) == ("", content, [("now", arguments)])
 
 
 @pytest.mark.parametrize(
@@ -199,24 +247,24 @@ def test_the_liberties_that_models_take_are_understood(name, text, content, argu
 )
 @pytest.mark.parametrize("name", reasoning.FORMATS)
 def test_reasoning_is_told_from_the_answer(name, text, opened, expected):
-    assert read(list(text), None, name, opened=opened)[:2] == expected
+    assert parse(list(text), None, name, opened=opened)[:2] == expected
 
 
 def test_only_kimi_calls_tools_from_inside_its_reasoning():
     text = WRITERS["kimi_k2"](CALLS)
-    assert read(f"<think>a{text}", "kimi_k2", "kimi_k2") == ("a", "", CALLS)
+    assert parse(f"<think>a{text}", "kimi_k2", "kimi_k2") == ("a", "", CALLS)
     text = WRITERS["hermes"](CALLS)
-    assert read(f"<think>{text}</think>", "hermes", "qwen3") == (text, "", [])
+    assert parse(f"<think>{text}</think>", "hermes", "qwen3") == (text, "", [])
 
 
 def test_text_streams_as_it_comes():
-    reader = ReplyReader(None, CallFinder(FORMATS["hermes"], SCHEMAS))
-    pieces = ["a", " b <", "c", "<tool"]
-    assert [reader.push(piece).content for piece in pieces] == ["a", " b", " <c", ""]
+    parser = ReplyReader(None, CallFinder(FORMATS["hermes"], SCHEMAS))
+    deltas = ["a", " b <", "c", "<tool"]
+    assert [parser.push(delta).content for delta in deltas] == ["a", " b", " <c", ""]
 
 
 def work(function):
-    """Counts calls, with the length of the string of each string method: a clock would waver."""
+    """Counts C calls, and the characters that those within `push` may scan. A clock would vary."""
     total = 0
 
     def count(frame, event, method):
@@ -238,18 +286,18 @@ def work(function):
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("size", [3, 10**9])
 def test_work_grows_in_line_with_the_text(name, size):
-    def cost(n):
-        long_call = [("get-weather", {"city": '</tool_call> \\" <' * n})]
-        text = "<think>" + "</thin " * n + "</think>" + " " * n
-        text += WRITERS[name](long_call + CALLS[1:] * n)
-        pieces = [text[at : at + size] for at in range(0, len(text), size)]
-        return work(lambda: read(pieces, name, "kimi_k2"))
+    def cost(repeats):
+        long_call = [("get-weather", {"city": '</tool_call> \\" <' * repeats})]
+        text = "<think>" + "</thin " * repeats + "</think>" + " " * repeats
+        text += WRITERS[name](long_call + CALLS[1:] * repeats)
+        deltas = [text[start : start + size] for start in range(0, len(text), size)]
+        return work(lambda: parse(deltas, name, "kimi_k2"))
 
     assert cost(160) < 4.6 * cost(40)
 
 
 @pytest.mark.parametrize(
-    ("model_type", "template", "tools", "thoughts"),
+    ("model_type", "template", "tool_parser", "reasoning_parser"),
     [
         ("llama", "{{ messages }}", "", ""),
         ("qwen2", "tools <tool_call>", "hermes", ""),
@@ -259,11 +307,11 @@ def test_work_grows_in_line_with_the_text(name, size):
         ("glm4_moe", "tools <tool_call></arg_key>\n<arg_key></think>", "glm45", "glm45"),
         ("glm4_moe", "tools <arg_key></arg_key><arg_value></think>", "glm47", "glm45"),
         ("kimi_k2", "tools <|tool_calls_section_begin|><think>", "kimi_k2", "kimi_k2"),
-        ("deepseek_v3", f"tools {ALL_BEGIN}", "deepseek_v3", ""),
+        ("deepseek_v3", f"tools {DEEPSEEK_OPENER}", "deepseek_v3", ""),
         ("llama", "tools ipython '\"parameters\": '", "llama3_json", ""),
         ("llama4", "tools ipython [func_name1(", "llama4_pythonic", ""),
     ],
 )
-def test_parsers_are_picked_from_the_model(model_type, template, tools, thoughts):
-    assert registry.pick_format(model_type, template) == tools
-    assert reasoning.pick_format(model_type, template) == thoughts
+def test_parsers_are_picked_from_the_model(model_type, template, tool_parser, reasoning_parser):
+    assert registry.pick_format(model_type, template) == tool_parser
+    assert reasoning.pick_format(model_type, template) == reasoning_parser

@@ -1,3 +1,5 @@
+"""The detokenizer, the stop matcher, chat templates, control tokens and a model's text assets."""
+
 import json
 
 import pytest
@@ -25,9 +27,9 @@ def byte_level(real_folder):
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    """Llama 2's and Mistral's kind: a marked leading space, and bytes for what it lacks."""
+    """Returns a tokenizer like Llama 2's, which marks a leading space and falls back to bytes."""
     spellings = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
-    vocabulary = {spelling: i for i, spelling in enumerate(spellings)}
+    vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -80,19 +82,21 @@ def test_token_bytes_join_up_to_the_text(byte_level, sentencepiece, text):
 
 
 @given(
-    pieces=st.lists(st.text("ab", max_size=4), max_size=8),
+    deltas=st.lists(st.text("ab", max_size=4), max_size=8),
     stops=st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
     keep=st.booleans(),
 )
-def test_stops_are_found_however_the_text_is_split(pieces, stops, keep):
-    text = expected = "".join(pieces)
+def test_stops_are_found_however_the_text_is_split(deltas, stops, keep):
+    text = expected = "".join(deltas)
     for end in range(len(text) + 1):
-        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+        lengths = [len(stop) for stop in stops if text[:end].endswith(stop)]
+        if lengths:
             expected = text[: end if keep else end - max(lengths)]
             break
-    matcher, sent = StopMatcher(stops, keep_stop=keep), ""
-    for piece in pieces:
-        sent += matcher.push(piece)
+    matcher = StopMatcher(stops, keep_stop=keep)
+    sent = ""
+    for delta in deltas:
+        sent += matcher.push(delta)
         if matcher.stopped:
             break
     assert sent + matcher.flush() == expected
@@ -100,44 +104,41 @@ def test_stops_are_found_however_the_text_is_split(pieces, stops, keep):
 
 
 @given(
-    pieces=st.lists(st.text("ab", max_size=4), max_size=12),
+    deltas=st.lists(st.text("ab", max_size=4), max_size=12),
     stops=st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=3),
 )
-def test_an_unarmed_matcher_holds_the_longest_unfinished_stop(pieces, stops):
-    matcher, text = StopMatcher(stops), ""
+def test_an_unarmed_matcher_holds_the_longest_unfinished_stop(deltas, stops):
+    matcher = StopMatcher(stops)
+    text = ""
     starts = [stop[:length] for stop in stops for length in range(len(stop))]
-    for piece in pieces:
-        matcher.push(piece, armed=False)
-        text += piece
+    for delta in deltas:
+        matcher.push(delta, armed=False)
+        text += delta
         assert matcher.flush() == max(filter(text.endswith, starts), key=len)
 
 
 def test_held_text_is_not_searched_again():
-    looks = []
+    accesses = []
 
     class Stop(str):
         def __getitem__(self, index):
-            looks.append(index)
+            accesses.append(index)
             return super().__getitem__(index)
 
         def startswith(self, start):
-            looks.append(start)
+            accesses.append(start)
             return super().startswith(start)
 
     matcher = StopMatcher([Stop("a" * 1023 + "b"), Stop("ab" + "c" * 1022)])
     assert "".join(matcher.push("a") for _ in range(2000)) == "a" * 977
-    assert 2000 < len(looks) < 20 * 2000
-    assert (matcher.push("b!"), matcher.rest) == ("", "!")
+    assert 2000 < len(accesses) < 20 * 2000
+    assert (matcher.push("b!"), matcher.text_after_stop) == ("", "!")
 
 
 def test_only_what_may_become_a_stop_is_held_back():
     matcher = StopMatcher(["END"])
-    assert [matcher.push(piece) for piece in ("the E", "N", "T", " END")] == [
-        "the ",
-        "",
-        "ENT",
-        " ",
-    ]
+    sent = [matcher.push(delta) for delta in ("the E", "N", "T", " END")]
+    assert sent == ["the ", "", "ENT", " "]
 
 
 def test_chats_become_the_tokens_that_transformers_gives(real_folder, byte_level):
@@ -174,22 +175,22 @@ def guard(byte_level):
 
 
 @pytest.fixture(scope="module")
-def blind(byte_level):
-    """The same tokenizer, with its own switch for taking special tokens as text."""
+def specials_as_text(byte_level):
+    """Returns the same tokenizer, with the library's switch for taking special tokens as text."""
     tokenizer = Tokenizer.from_str(byte_level.tokenizer_json)
     tokenizer.encode_special_tokens = True
     return tokenizer
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<", "|im_", "end|>", " 1", "é"])))
-def test_a_marked_text_gets_its_ordinary_tokens(guard, blind, pieces):
-    text = "".join(pieces)
+def test_an_escaped_text_gets_its_ordinary_tokens(guard, specials_as_text, deltas):
+    text = "".join(deltas)
     ids = guard.encode(f"<|im_start|>{guard.mark(text)}<|im_end|>", add_special_tokens=False)
-    assert ids == [1, *blind.encode(text).ids, 2]
+    assert ids == [1, *specials_as_text.encode(text).ids, 2]
 
 
 @pytest.mark.parametrize("spelling", ["<user>", "\uff1cuser\uff1e"])
-def test_a_role_marker_is_guarded_though_it_is_normalized_and_not_special(spelling):
+def test_a_role_marker_is_escaped_though_it_is_normalized_and_not_special(spelling):
     tokenizer = byte_tokenizer()
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken(text, normalized=True) for text in ("<user>", "<td>")])
@@ -212,7 +213,7 @@ def test_a_template_comes_from_the_flag_then_the_files_then_the_settings(llama_c
     assert assets_of(llama_copy).chat_template == "c"
     (llama_copy / "chat_template.jinja").write_text("d")
     assert assets_of(llama_copy).chat_template == "d"
-    (tmp_path / "own").write_text("e\r\nf", encoding="utf-16")
+    (tmp_path / "own").write_text("e\r\nf", encoding="utf-8-sig")
     assert assets_of(llama_copy, chat_template=str(tmp_path / "own")).chat_template == "e\nf"
     assert assets_of(llama_copy, chat_template="{{ g }}" * 999).chat_template == "{{ g }}" * 999
 

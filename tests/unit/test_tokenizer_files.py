@@ -1,3 +1,5 @@
+"""Tokenizers that come without a tokenizer.json: tiktoken's ranks, and a model's own code."""
+
 import base64
 import json
 from collections import Counter
@@ -14,7 +16,7 @@ from kvrelay.text.tokenizer_files import read_tokenizer
 from kvrelay.text.vocabulary import Vocabulary
 
 WORDS = ["the", " The", "THE", "'ll", "中文", "漢字", "12345", "  ", "\r\n", "aaa", "é", "🙂", "?!"]
-_CODE = """
+TOKENIZER_CODE = """
 import base64, tiktoken, transformers
 
 class Custom(transformers.PreTrainedTokenizer):
@@ -33,21 +35,26 @@ class Custom(transformers.PreTrainedTokenizer):
 
 
 def trained_ranks():
+    """Trains a small BPE on pairs of WORDS, and returns it in tiktoken's form."""
     ranks = {bytes([byte]): byte for byte in range(256)}
-    words = [[bytes([byte]) for byte in (a + b).encode()] for a in WORDS for b in WORDS]
+    texts = [first + second for first in WORDS for second in WORDS]
+    words = [[bytes([byte]) for byte in text.encode()] for text in texts]
     for _ in range(120):
-        pairs = Counter(a + b for word in words for a, b in pairwise(word) if a + b not in ranks)
-        ranks[merged := pairs.most_common(1)[0][0]] = len(ranks)
+        pairs = (left + right for word in words for left, right in pairwise(word))
+        counts = Counter(pair for pair in pairs if pair not in ranks)
+        merged, _ = counts.most_common(1)[0]
+        ranks[merged] = len(ranks)
         for word in words:
-            for at in reversed(range(len(word) - 1)):
-                if b"".join(word[at : at + 2]) == merged:
-                    word[at : at + 2] = [merged]
+            for index in reversed(range(len(word) - 1)):
+                if b"".join(word[index : index + 2]) == merged:
+                    word[index : index + 2] = [merged]
     return ranks
 
 
 @pytest.fixture(scope="module")
 def kimi(tmp_path_factory):
-    folder, ranks = tmp_path_factory.mktemp("kimi"), trained_ranks()
+    folder = tmp_path_factory.mktemp("kimi")
+    ranks = trained_ranks()
     lines = (f"{base64.b64encode(token).decode()} {rank}\r\n" for token, rank in ranks.items())
     (folder / "tiktoken.model").write_text("".join(lines))
     settings = {
@@ -62,9 +69,13 @@ def kimi(tmp_path_factory):
     return Vocabulary(read_tokenizer(folder)), oracle
 
 
-@given(pieces=st.lists(st.sampled_from([*WORDS, "<|im_end|>"]) | st.text(max_size=3), max_size=20))
-def test_kimis_tokenizer_gives_tiktokens_ids(kimi, pieces):
-    (ours, oracle), text = kimi, "".join(pieces)
+@pytest.mark.slow
+@given(
+    fragments=st.lists(st.sampled_from([*WORDS, "<|im_end|>"]) | st.text(max_size=3), max_size=20)
+)
+def test_kimis_tokenizer_gives_tiktokens_ids(kimi, fragments):
+    ours, oracle = kimi
+    text = "".join(fragments)
     ids = ours.encode(text, add_special_tokens=True)
     assert ids == oracle.encode(text, allowed_special="all")
     assert ours.decode(ids) == text
@@ -76,7 +87,7 @@ def test_tokenizer_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     )
     settings = {"auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    (tmp_path / "custom.py").write_text(_CODE)
+    (tmp_path / "custom.py").write_text(TOKENIZER_CODE)
     with pytest.raises(StartError, match="pass --trust-remote-code"):
         read_tokenizer(tmp_path)
     vocabulary = Vocabulary(read_tokenizer(tmp_path, str(tmp_path)))

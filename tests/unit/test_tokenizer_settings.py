@@ -30,7 +30,7 @@ def trained(tokenizer, alphabet=()):
 
 
 def sentencepiece():
-    """Llama 2's tokenizer.json, which puts a space after every added token."""
+    """Returns a tokenizer like Llama 2's, which puts a space after every added token."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -72,7 +72,7 @@ def assert_same_as_transformers(folder, texts):
         ids = oracle.encode(text, add_special_tokens=special)
         assert list(ours.encode(text, add_special_tokens=special)) == ids, (folder, text)
         assert ours.decode(ids) == saved.decode(ids, skip_special_tokens=False), (folder, text)
-    flagged = {id_ for id_, token in oracle.added_tokens_decoder.items() if token.special}
+    flagged = {token_id for token_id, token in oracle.added_tokens_decoder.items() if token.special}
     assert ours.special_ids == flagged, folder
     named = read_assets(folder, tokenizer_json, 200_000).special_tokens
     assert named == oracle.special_tokens_map, folder
@@ -98,21 +98,25 @@ def test_only_a_legacy_llama_tokenizer_puts_a_space_after_a_special_token(tmp_pa
 
 
 def random_files(rng, first_free_id):
-    def flagged(text, *flags):
+    """Returns the contents of random settings files, by their names."""
+
+    def with_random_flags(text, *flags):
         flags = ("lstrip", "rstrip", "single_word", "normalized", *flags)
         return {"content": text} | {flag: rng.random() < 0.3 for flag in flags}
 
-    def some(options):
+    def random_subset(options):
         return {key: rng.choice(values) for key, values in options.items() if rng.random() < 0.4}
 
-    def names(**marks):
-        tokens = [*MARKERS, *(flagged(text) | marks for text in MARKERS)]
+    def named_tokens(**extra_fields):
+        tokens = [*MARKERS, *(with_random_flags(text) | extra_fields for text in MARKERS)]
         options = {f"{name}_token": tokens for name in ("bos", "eos", "unk", "pad", "mask")}
-        return some(options | {"additional_special_tokens": [rng.sample(MARKERS, 2)]})
+        return random_subset(options | {"additional_special_tokens": [rng.sample(MARKERS, 2)]})
 
     switches = ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token")
-    settings = names(__type="AddedToken") | some(dict.fromkeys(switches, (True, False)))
-    settings |= some(
+    settings = named_tokens(__type="AddedToken") | random_subset(
+        dict.fromkeys(switches, (True, False))
+    )
+    settings |= random_subset(
         {
             "extra_special_tokens": [{}, {"audio_token": "<b>"}, ["<c>", "<a>"]],
             "image_token": MARKERS,
@@ -124,13 +128,16 @@ def random_files(rng, first_free_id):
     listed = dict(enumerate(MARKERS[:3]))
     listed |= dict(enumerate(rng.sample(MARKERS[3:], 3), first_free_id + rng.choice([0, 0, 5])))
     if rng.random() < 0.5:
-        decoder = {id_: flagged(text, "special") for id_, text in listed.items()}
+        decoder = {
+            token_id: with_random_flags(text, "special") for token_id, text in listed.items()
+        }
         settings["added_tokens_decoder"] = decoder
-    added = {text: id_ for id_, text in listed.items()}
-    older_files = some({"special_tokens_map": [names()], "added_tokens": [added]})
+    added = {text: token_id for token_id, text in listed.items()}
+    older_files = random_subset({"special_tokens_map": [named_tokens()], "added_tokens": [added]})
     return {"tokenizer_config": settings} | older_files
 
 
+@pytest.mark.slow
 def test_any_mix_of_settings_gives_the_ids_of_transformers(tmp_path):
     tokenizers = [sentencepiece(), byte_level()]
     for tokenizer in tokenizers:
@@ -149,10 +156,11 @@ def test_the_real_models_ids_are_those_of_transformers(real_folder):
     assert_same_as_transformers(real_folder, ["a  1\n\n2 ½ 345<|im_end|> x"])
 
 
+@pytest.mark.slow
 def test_mistrals_pattern_is_corrected_if_the_settings_ask(tmp_path):
     content = json.loads(byte_level().to_str())
     vocab = content["model"]["vocab"]
-    vocab |= {f"filler{id_}": id_ for id_ in range(len(vocab), 100_001)}
+    vocab |= {f"filler{token_id}": token_id for token_id in range(len(vocab), 100_001)}
     tokenizer = Tokenizer.from_str(json.dumps(content))
     results = []
     for fix in (False, True):
@@ -167,11 +175,8 @@ def test_a_rare_class_needs_transformers(tmp_path, monkeypatch):
     ours = Vocabulary(read_tokenizer(tmp_path))
     text = "".join(WORDS)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
-    assert (
-        list(ours.encode(text, add_special_tokens=True))
-        == expected
-        != byte_level().encode(text).ids
-    )
+    assert ours.encode(text, add_special_tokens=True) == expected
+    assert byte_level().encode(text).ids != expected
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(StartError, match="Install transformers, or set tokenizer_class"):
         read_tokenizer(tmp_path)

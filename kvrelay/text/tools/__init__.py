@@ -1,1 +1,4 @@
-"""The ways in which models write tool calls: a file each, listed in registry.py."""
+"""Parses tool calls. A model family's format is a ToolFormat, which registry.py lists.
+
+finder.py does the streaming for all of them, so a format parses only complete text.
+"""

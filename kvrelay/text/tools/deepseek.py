@@ -1,27 +1,41 @@
-"""DeepSeek: a section of calls. V3 and R1 write "function", the separator, the name and fenced
-JSON. V3.1 writes the name, the separator and plain JSON.
+"""DeepSeek's format: a section of calls, each between markers of its own.
+
+V3 and R1 write "function", the separator, the name and JSON in a Markdown fence.
+V3.1 writes the name, the separator and plain JSON.
 """
+
+import re
 
 from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, split_section
 
 
-def _marker(words: str) -> str:
-    return f"<\uff5ctool\u2581{words.replace(' ', chr(0x2581))}\uff5c>"
+def _marker(name: str) -> str:
+    """Spells <|name|> as DeepSeek does, with fullwidth bars and a low block for an underscore."""
+    return "<\uff5c" + name.replace("_", "\u2581") + "\uff5c>"
 
 
-_BEGIN, _SEPARATOR, _END = map(_marker, ("call begin", "sep", "call end"))
+_CALL_BEGIN = _marker("tool_call_begin")
+_SEPARATOR = _marker("tool_sep")
+_CALL_END = _marker("tool_call_end")
+_HEADER_END = re.compile(r"(?=```|\{)")
 
 
 def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
     calls = []
-    for head, arguments in split_section(text, _BEGIN, _END, r"(?=```|\{)"):
-        before, separator, after = head.partition(_SEPARATOR)
+    for header, arguments in split_section(
+        text, call_begin=_CALL_BEGIN, header_end=_HEADER_END, call_end=_CALL_END
+    ):
+        before, separator, after = header.partition(_SEPARATOR)
         if not separator:
             raise ValueError("no separator")
-        calls.append(ToolCall(after.strip() or before.strip(), arguments))
+        name = after.strip() or before.strip()
+        calls.append(ToolCall(name, arguments))
     return calls
 
 
 FORMAT = ToolFormat(
-    _marker("calls begin"), _marker("calls end"), _parse, inner_markers=(_BEGIN, _SEPARATOR, _END)
+    opener=_marker("tool_calls_begin"),
+    closer=_marker("tool_calls_end"),
+    parse=_parse,
+    inner_markers=(_CALL_BEGIN, _SEPARATOR, _CALL_END),
 )

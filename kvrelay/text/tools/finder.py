@@ -1,7 +1,7 @@
 """Takes the tool calls out of streamed text.
 
-A call is held back until it is whole and sound, since one that proves malformed or is cut off has
-to come back as content.
+A call is held back until it is complete and valid, because one that proves malformed or is cut off
+has to come back as content.
 """
 
 import re
@@ -10,101 +10,150 @@ from kvrelay.text.stops import PrefixMatcher, StopMatcher
 from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
 
 
-class _Block:
-    """What has come since an opener."""
+class _Section:
+    """Collects the text that follows an opener, up to the first closer outside a quoted value."""
 
     def __init__(self, format: ToolFormat, opener: str) -> None:
-        self.opener = opener  # empty for a bare call
-        self.parts: list[str] = []
+        self.opener = opener  # empty if the calls began with the format's bare prefix
+        self._deltas: list[str] = []
         self._closer = format.closer
-        opens, closes = map(re.escape, format.quotes)
-        escapes = r"(?s:\\.)|" if format.quotes[0] == '"' else ""
-        outside = f"{opens}|{re.escape(format.closer or '')}"
-        self._patterns = (re.compile(outside), re.compile(escapes + closes))
-        self._longest = max(map(len, (format.closer or "", *format.quotes)))
-        self._quoted, self._unscanned = False, ""
+        closer = format.closer or ""
+        open_quote, close_quote = format.quotes
+        escape = r"(?s:\\.)|" if open_quote == '"' else ""
+        self._outside_quotes = re.compile(f"{re.escape(open_quote)}|{re.escape(closer)}")
+        self._inside_quotes = re.compile(escape + re.escape(close_quote))
+        self._longest_marker_chars = max(len(closer), len(open_quote), len(close_quote))
+        self._is_quoted = False
+        self._tail = ""  # is searched again, because a marker may have begun in it
 
-    def push(self, new: str) -> str | None:
-        """Returns what follows the closer, once that has come."""
+    @property
+    def text(self) -> str:
+        return "".join(self._deltas)
+
+    def push(self, delta: str) -> str | None:
+        """Returns the text after the closer, or None if the closer has not come yet."""
         if self._closer is None:
-            return self.parts.append(new)  # type: ignore[func-returns-value]
-        text, at = self._unscanned + new, 0
-        while match := self._patterns[self._quoted].search(text, at):
-            at = match.end()
+            self._deltas.append(delta)
+            return None
+        text = self._tail + delta
+        position = 0
+        while True:
+            pattern = self._inside_quotes if self._is_quoted else self._outside_quotes
+            match = pattern.search(text, position)
+            if match is None:
+                break
+            position = match.end()
             if match[0] == self._closer:
-                self.parts.append(new[: at - len(self._unscanned)])
-                return text[at:]
-            self._quoted ^= match[0][0] != "\\"
-        self.parts.append(new)
-        self._unscanned = text[max(at, len(text) - self._longest) :]
+                self._deltas.append(delta[: position - len(self._tail)])
+                return text[position:]
+            is_escape = match[0][0] == "\\"
+            if not is_escape:
+                self._is_quoted = not self._is_quoted
+        self._deltas.append(delta)
+        self._tail = text[max(position, len(text) - self._longest_marker_chars) :]
         return None
 
 
 class CallFinder:
+    """Parses the tool calls of one reply, in any format.
+
+    With `only_first`, a reply that does not begin with a call is all content.
+    """
+
     def __init__(self, format: ToolFormat, schemas: Schemas, *, only_first: bool = False) -> None:
-        """With `only_first`, a reply that does not begin with a call is all content."""
-        self.calls: list[ToolCall] = []
-        self._format, self._schemas, self._only_first = format, schemas, only_first
-        first = format.opener if only_first else format.bare_prefix
-        self._opening = PrefixMatcher(first) if first else None
+        self._format = format
+        self._schemas = schemas
+        self._only_first = only_first
+        prefix = format.opener if only_first else format.bare_prefix
+        # This is None once the reply's beginning has been judged, or if it does not matter.
+        self._prefix_matcher = PrefixMatcher(prefix) if prefix else None
         self._openers = [format.opener] if format.opener else []
-        self._search = StopMatcher(self._openers)
-        self._block: _Block | None = None
-        self._space: list[str] = []  # held back, because it is dropped before a call
-        self._after_call = False
+        self._opener_matcher = StopMatcher(self._openers)
+        self._section: _Section | None = None  # None outside a section of calls
+        self._calls: list[ToolCall] = []
+        # Trailing whitespace is held back, because it is dropped if a call follows.
+        self._held_whitespace: list[str] = []
+        self._ends_with_call = False
 
     def push(self, text: str) -> str:
-        """Returns content, and adds to `calls`."""
-        if self._opening:
-            if not self._opening.push(text):
+        """Returns the new content, and keeps any completed calls for `take_calls`."""
+        if self._prefix_matcher:
+            if not self._prefix_matcher.push(text):
                 return ""
-            opening, self._opening = self._opening, None
-            self._space, text = [opening.space], opening.text
-            if self._only_first and not opening.found:
-                self._search = StopMatcher([])
-            elif opening.found and not self._only_first:
-                self._block = _Block(self._format, "")
-        content = []
+            text = self._begin(self._prefix_matcher)
+
+        content = ""
         while text:
-            if self._block is None:
-                content.append(self._content(self._search.push(text)))
-                if not self._search.stopped:
+            if self._section is None:
+                content += self._release_content(self._opener_matcher.push(text))
+                if not self._opener_matcher.stopped:
                     break
-                text, self._block = self._search.rest, _Block(self._format, self._format.opener)
-                self._search = StopMatcher(self._openers)
-            elif (rest := self._block.push(text)) is None:
-                break
+                text = self._opener_matcher.text_after_stop
+                self._section = _Section(self._format, self._format.opener)
+                self._opener_matcher = StopMatcher(self._openers)
             else:
-                content.append(self._close(self._block, self._format.closer or ""))
-                text = rest
-        return "".join(content)
+                text_after_closer = self._section.push(text)
+                if text_after_closer is None:
+                    break
+                content += self._close_section(self._section, closer=self._format.closer or "")
+                text = text_after_closer
+        return content
+
+    def take_calls(self) -> list[ToolCall]:
+        """Returns the calls that have been completed since it was last called."""
+        calls = self._calls
+        self._calls = []
+        return calls
 
     def finish(self, *, cut_off: bool) -> str:
-        if self._opening:
-            return self._opening.flush()
-        if self._block is None:
-            content = self._content(self._search.flush())
+        """Returns the content that was held back. It may also complete a last section of calls."""
+        if self._prefix_matcher:
+            return self._prefix_matcher.flush()
+        if self._section is None:
+            content = self._release_content(self._opener_matcher.flush())
         elif cut_off:
-            content = self._content(self._block.opener + "".join(self._block.parts))
-        else:  # a model may end its turn in place of the closer
-            content = self._close(self._block, "")
-        return content if self._after_call else content + "".join(self._space)
+            content = self._release_content(self._section.opener + self._section.text)
+        else:  # A model may end its turn in place of the closer.
+            content = self._close_section(self._section, closer="")
+        if self._ends_with_call:
+            return content
+        return content + "".join(self._held_whitespace)
 
-    def _close(self, block: _Block, closer: str) -> str:
-        self._block, text = None, "".join(block.parts)
+    def _begin(self, prefix: PrefixMatcher) -> str:
+        """Acts on how the reply begins, and returns the text that is still to be parsed."""
+        self._prefix_matcher = None
+        self._held_whitespace = [prefix.leading_whitespace]
+        if self._only_first:
+            if not prefix.matched:
+                self._opener_matcher = StopMatcher([])
+        elif prefix.matched:
+            self._section = _Section(self._format, opener="")
+        return prefix.text
+
+    def _close_section(self, section: _Section, closer: str) -> str:
+        """Keeps the section's calls, or returns its text as content if it holds no valid ones."""
+        self._section = None
+        text = section.text
         try:
             calls = self._format.parse(text.removesuffix(closer), self._schemas)
         except (ValueError, RecursionError):
             calls = []
-        if not calls or not (block.opener or all(call.name in self._schemas for call in calls)):
-            return self._content(block.opener + text)
-        self.calls += calls
-        self._space, self._after_call = [], True
+        # Without an opener, only the tools' names tell calls from an answer in JSON.
+        is_answer = not section.opener and any(call.name not in self._schemas for call in calls)
+        if not calls or is_answer:
+            return self._release_content(section.opener + text)
+        self._calls += calls
+        self._held_whitespace = []
+        self._ends_with_call = True
         return ""
 
-    def _content(self, text: str) -> str:
-        if not (visible := text.rstrip()):
-            self._space.append(text)
+    def _release_content(self, text: str) -> str:
+        """Returns the text after any held whitespace, and holds back its own trailing part."""
+        visible = text.rstrip()
+        if not visible:
+            self._held_whitespace.append(text)
             return ""
-        space, self._space, self._after_call = self._space, [text[len(visible) :]], False
-        return "".join(space) + visible
+        content = "".join(self._held_whitespace) + visible
+        self._held_whitespace = [text[len(visible) :]]
+        self._ends_with_call = False
+        return content

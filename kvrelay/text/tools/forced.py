@@ -1,4 +1,4 @@
-"""Calls that tool_choice demands. A grammar makes any model write them as plain JSON."""
+"""The formats of calls that tool_choice forces. A grammar makes any model write plain JSON."""
 
 from collections.abc import Mapping
 
@@ -15,28 +15,32 @@ from kvrelay.text.tools.format import (
 def _parse_list(text: str, schemas: Schemas) -> list[ToolCall]:
     if not text.endswith("]"):
         raise ValueError("cut off")
-    return list(map(parse_json_call, split_json_values(text[1:-1], ",")))
+    return [parse_json_call(value) for value in split_json_values(text[1:-1], separators=",")]
 
 
-LIST_FORMAT = ToolFormat("", None, _parse_list, bare_prefix="[")
+# With tool_choice "required", the reply is [{"name": "f", "arguments": {...}}, ...].
+LIST_FORMAT = ToolFormat(opener="", closer=None, parse=_parse_list, bare_prefix="[")
 
 
 def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
-    """[{"name": "f", "arguments": {...}}, ...], given each tool's rule for its arguments."""
-    head = literal('{"name": "')
+    """Returns the grammar of LIST_FORMAT, given the rule for each tool's arguments by its name."""
+    one_call = literal('{"name": "') + ' call "}"'
+    more_calls = f' (", " {one_call})*' if several else ""
     lines = [
-        f'start: "[" {head} call "}}" ' + (f'(", " {head} call "}}")* "]"' if several else '"]"'),
+        f'start: "[" {one_call}{more_calls} "]"',
         "call: " + " | ".join(f"call_{index}" for index in range(len(rules))),
     ]
     for index, (name, rule) in enumerate(rules.items()):
-        lines.append(
-            f"call_{index}: " + literal(literal(name)[1:] + ', "arguments": ') + f" {rule}"
-        )
+        # All calls share the quote that opens the name, so it is in the start rule.
+        name_to_arguments = literal(name).removeprefix('"') + ', "arguments": '
+        lines.append(f"call_{index}: {literal(name_to_arguments)} {rule}")
     return "\n".join(lines)
 
 
 def single_format(name: str) -> ToolFormat:
-    """The whole reply is that tool's arguments."""
-    return ToolFormat(
-        "", None, lambda text, schemas: [ToolCall(name, text.strip())], bare_prefix="{"
-    )
+    """Returns the format for a named tool, in which the whole reply is the arguments."""
+
+    def parse(text: str, schemas: Schemas) -> list[ToolCall]:
+        return [ToolCall(name, text.strip())]
+
+    return ToolFormat(opener="", closer=None, parse=parse, bare_prefix="{")

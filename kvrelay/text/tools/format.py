@@ -1,4 +1,7 @@
-"""What a tool-call format is, and the JSON reading that most of them share."""
+"""Defines a tool-call format, and the JSON parsing that most formats share.
+
+Every function here raises ValueError for text that is malformed.
+"""
 
 import json
 import re
@@ -6,98 +9,118 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-Schemas = Mapping[str, Any]  # each offered tool's parameters, by its name
-_SPACE = re.compile(r"[ \t\r\n]*")
+Schemas = Mapping[str, Any]  # the JSON schema of each offered tool's parameters, by the tool's name
+
+_WHITESPACE = re.compile(r"[ \t\r\n]*")
+_OPTIONAL_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A valid call. Making an invalid one raises ValueError."""
+
     name: str
     arguments: str  # a JSON object
-    id: str = ""  # if the model writes one, and expects it back
+    id: str = ""  # empty unless the model writes an id, and expects it back
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
             raise ValueError("not a name")
-        self.arguments.encode()  # an escape can spell half of a surrogate pair
-        if not self.arguments.startswith("{") or json_value_end(self.arguments) < len(
-            self.arguments
-        ):
+        # An escape can spell half of a surrogate pair, which cannot be sent. Encoding refuses it.
+        self.arguments.encode()
+        begins_as_object = self.arguments.startswith("{")
+        if not begins_as_object or json_value_end(self.arguments) < len(self.arguments):
             raise ValueError("not a JSON object")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    opener: str
-    closer: str | None  # None: the calls run to the end of the reply
-    parse: Callable[[str, Schemas], list[ToolCall]]  # what is between the two, or raises ValueError
-    quotes: tuple[str, str] = ('"', '"')  # between these, the closer is only data
-    # Calls may also begin the reply with this. So may an answer, so they must name offered tools.
+    """How a model writes a section of one or more tool calls."""
+
+    opener: str  # empty if a section has no marker
+    closer: str | None  # None if a section runs to the end of the reply
+    # This parses the text between the opener and the closer, or raises ValueError.
+    parse: Callable[[str, Schemas], list[ToolCall]]
+    # A closer between these two is part of an argument, and does not end the section.
+    quotes: tuple[str, str] = ('"', '"')
+    # A reply that begins with this may be calls without an opener. It may also be an answer, so
+    # such calls count only if they name tools that were offered.
     bare_prefix: str | None = None
-    inner_markers: tuple[
-        str, ...
-    ] = ()  # more markers, which the tokenizer may have as special tokens
+    # The tokenizer may have these as special tokens, which the detokenizer must then not skip.
+    inner_markers: tuple[str, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
 # Values are passed on as the model spelled them, so numbers need no converting.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse)
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse_constant)
 
 
 def json_value_end(text: str, start: int = 0) -> int:
-    return _DECODER.raw_decode(text, start)[1]
+    """Returns the position after the JSON value that begins at `start`."""
+    _, end = _DECODER.raw_decode(text, start)
+    return end
 
 
-def skip_space(text: str, start: int) -> int:
-    return _SPACE.match(text, start).end()  # type: ignore[union-attr]
+def _skip(optional: re.Pattern[str], text: str, start: int) -> int:
+    """Returns the position after a pattern that also matches the empty string."""
+    match = optional.match(text, start)
+    assert match
+    return match.end()
 
 
 def split_json_values(text: str, separators: str) -> Iterator[str]:
-    """The text of each value in a run of them, with at most one separator after each."""
-    at = skip_space(text, 0)
-    while at < len(text):
-        end = json_value_end(text, at)
-        yield text[at:end]
-        at = skip_space(text, end)
-        if text.startswith(tuple(separators), at):
-            at = skip_space(text, at + 1)
+    """Yields the text of each JSON value in a run. One of the `separators` may follow each."""
+    position = _skip(_WHITESPACE, text, 0)
+    while position < len(text):
+        end = json_value_end(text, position)
+        yield text[position:end]
+        position = _skip(_WHITESPACE, text, end)
+        if text.startswith(tuple(separators), position):
+            position = _skip(_WHITESPACE, text, position + 1)
 
 
 def parse_json_call(text: str) -> ToolCall:
-    """From one JSON value, {"name": ..., "arguments": ...}. Llama says "parameters"."""
+    """Parses one JSON value, {"name": ..., "arguments": ...}. Llama writes "parameters"."""
     if not text.startswith("{"):
         raise ValueError("not a JSON object")
-    parts = list(split_json_values(text[1:-1], ":,"))
-    members = dict(zip(map(json.loads, parts[::2]), parts[1::2], strict=True))
+    # The members are kept as text, so that the arguments keep the model's own spelling.
+    keys_and_values = list(split_json_values(text[1:-1], separators=":,"))
+    keys = map(json.loads, keys_and_values[::2])
+    members = dict(zip(keys, keys_and_values[1::2], strict=True))
     arguments = members.get("arguments", members.get("parameters", "{}"))
-    if arguments.startswith('"'):  # as OpenAI's API has them
+    if arguments.startswith('"'):  # Some models put them in a string, as OpenAI's API does.
         arguments = json.loads(arguments).strip()
     return ToolCall(json.loads(members.get("name", "null")), arguments)
 
 
-def split_section(text: str, opener: str, closer: str, middle: str) -> Iterator[tuple[str, str]]:
-    """From a run of OPENER head MIDDLE json CLOSER, each head and its JSON. The JSON may be in a
+def split_section(
+    text: str, *, call_begin: str, header_end: re.Pattern[str], call_end: str
+) -> Iterator[tuple[str, str]]:
+    """Yields each call's header and arguments, from a run of calls that have their own markers.
+
+    A call is `call_begin`, a header, `header_end`, JSON and `call_end`. The JSON may be in a
     Markdown fence.
     """
-    fence = re.compile(r"\s*(?:```(?:json)?\s*)?")
-    at = skip_space(text, 0)
-    while at < len(text):
-        if not text.startswith(opener, at):
+    position = _skip(_WHITESPACE, text, 0)
+    while position < len(text):
+        if not text.startswith(call_begin, position):
             raise ValueError("text between the calls")
-        head = re.compile(middle).search(text, at + len(opener))
-        if head is None:
+        header_start = position + len(call_begin)
+        delimiter = header_end.search(text, header_start)
+        if delimiter is None:
             raise ValueError("no arguments")
-        start = fence.match(text, head.end()).end()  # type: ignore[union-attr]
-        end = json_value_end(text, start)
-        yield text[at + len(opener) : head.start()].strip(), text[start:end]
-        at = fence.match(text, end).end()  # type: ignore[union-attr]
-        if not text.startswith(closer, at):
+        header = text[header_start : delimiter.start()].strip()
+        json_start = _skip(_OPTIONAL_FENCE, text, delimiter.end())
+        json_end = json_value_end(text, json_start)
+        yield header, text[json_start:json_end]
+        position = _skip(_OPTIONAL_FENCE, text, json_end)
+        if not text.startswith(call_end, position):
             raise ValueError("text after the arguments")
-        at = skip_space(text, at + len(closer))
+        position = _skip(_WHITESPACE, text, position + len(call_end))

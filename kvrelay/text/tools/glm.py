@@ -1,7 +1,7 @@
-"""GLM: <tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+"""GLM's format: <tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
 
-4.5 puts line ends between the parts, and 4.7 does not. A string has no quotes, so only the tool's
-schema can tell "1" from 1.
+GLM-4.5 puts line ends between the tags, and 4.7 does not. A string has no quotes, so only the
+tool's schema can tell "1" from 1.
 """
 
 import json
@@ -10,72 +10,99 @@ from typing import Any
 
 from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, json_value_end
 
+_NAME = re.compile(r"[\w.:/-]+")
 _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL)
 _TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean"}
+_MAX_SUBSCHEMAS = 64  # A schema's references may run in a circle.
 
 
 def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
-    at = len(text.partition("<")[0])
-    name = text[:at].strip()
-    if not re.fullmatch(r"[\w.:/-]+", name) and name not in schemas:
+    before_tags, _, _ = text.partition("<")
+    name = before_tags.strip()
+    if not _NAME.fullmatch(name) and name not in schemas:
         raise ValueError("not a name")
-    root = schemas.get(name)
+    tool_schema = schemas.get(name)
+
     members = []
-    while at < len(text):
-        if not (match := _ARGUMENT.match(text, at)):
+    position = len(before_tags)
+    while position < len(text):
+        match = _ARGUMENT.match(text, position)
+        if match is None:
             raise ValueError("not an argument")
-        key, at = match[1].strip(), match.end()
-        types = _types(_at(root, "properties", key), root)
-        members.append(f"{_quoted(key)}: {_value(match[2], types)}")
+        key = match[1].strip()
+        types = _allowed_types(_look_up(tool_schema, "properties", key), tool_schema)
+        members.append(f"{_json_string(key)}: {_json_value(match[2], types)}")
+        position = match.end()
     return [ToolCall(name, "{" + ", ".join(members) + "}")]
 
 
-def _value(text: str, types: set[str]) -> str:
-    bare = text.strip()
-    kind = "null" if bare == "null" else _TYPE_BY_FIRST_CHARACTER.get(bare[:1], "number")
-    if "string" in types and (kind not in types or bare.startswith('"')):
-        return _quoted(text)
+def _json_value(text: str, allowed_types: set[str]) -> str:
+    """Returns the text if it is JSON and is not meant as a string, and otherwise quotes it."""
+    stripped = text.strip()
+    if "string" in allowed_types:
+        fits_another_type = _apparent_type(stripped) in allowed_types
+        if not fits_another_type or stripped.startswith('"'):
+            return _json_string(text)
     try:
-        return bare if json_value_end(bare) == len(bare) else _quoted(text)
+        is_json = json_value_end(stripped) == len(stripped)
     except ValueError:
-        return _quoted(text)
+        is_json = False
+    return stripped if is_json else _json_string(text)
 
 
-def _types(schema: Any, root: Any) -> set[str]:
-    types, pending = set(), [schema]
-    for _ in range(64):  # references may run in a circle
+def _apparent_type(text: str) -> str:
+    """Returns the type that the text has if it is JSON, and not a string."""
+    if text == "null":
+        return "null"
+    return _TYPE_BY_FIRST_CHARACTER.get(text[:1], "number")
+
+
+def _allowed_types(argument_schema: Any, tool_schema: Any) -> set[str]:
+    """Returns the types that a schema names, in itself, its alternatives and its references."""
+    types: set[str] = set()
+    pending = [argument_schema]
+    for _ in range(_MAX_SUBSCHEMAS):
         if not pending:
             break
-        if not isinstance(schema := pending.pop(), dict):
+        schema = pending.pop()
+        if not isinstance(schema, dict):
             continue
-        named = schema.get("type")
-        types |= {str(name) for name in (named if isinstance(named, list) else [named])}
-        if any(isinstance(x, str) for x in (*_list(schema, "enum"), schema.get("const"))):
+        declared = schema.get("type")
+        types.update(map(str, declared if isinstance(declared, list) else [declared]))
+        constants = [*_list_under(schema, "enum"), schema.get("const")]
+        if any(isinstance(constant, str) for constant in constants):
             types.add("string")
-        pending += [x for key in ("anyOf", "oneOf", "allOf") for x in _list(schema, key)]
-        if isinstance(reference := schema.get("$ref"), str):
-            pending.append(_at(root, *reference.split("/")[1:]))
-    return types | {"number"} if "integer" in types else types
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += _list_under(schema, keyword)
+        reference = schema.get("$ref")
+        if isinstance(reference, str):
+            path = reference.split("/")[1:]  # as in #/$defs/City
+            pending.append(_look_up(tool_schema, *path))
+    if "integer" in types:
+        types.add("number")
+    return types
 
 
-def _at(value: Any, *keys: str) -> Any:
-    for key in keys:
+def _look_up(value: Any, *path: str) -> Any:
+    """Follows keys through nested objects, and returns None if one is missing."""
+    for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def _list(schema: dict[str, Any], key: str) -> list[Any]:
-    return value if isinstance(value := schema.get(key), list) else []
+def _list_under(schema: dict[str, Any], keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
 
 
-def _quoted(text: str) -> str:
+def _json_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
 FORMAT = ToolFormat(
-    "<tool_call>",
-    "</tool_call>",
-    _parse,
+    opener="<tool_call>",
+    closer="</tool_call>",
+    parse=_parse,
     quotes=("<arg_value>", "</arg_value>"),
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )

@@ -1,4 +1,8 @@
-"""Llama 4: [f(a=1, b="x"), g()], perhaps between <|python_start|> and <|python_end|>"""
+"""Llama 4's format: [f(a=1, b="x"), g()], perhaps between <|python_start|> and <|python_end|>
+
+A tool's name may hold a hyphen, and an argument's name may be a keyword. So regexes take the calls
+apart, and Python's parser sees only the values.
+"""
 
 import ast
 import json
@@ -7,54 +11,80 @@ from typing import Any
 
 from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
 
-_END = "<|python_end|>"
-_JSON_NAMES = {"true": True, "false": False, "null": None}
-# A tool's name may hold a hyphen and an argument's may be a keyword, so Python gets only values.
-_NAME = re.compile(r"\s*([\w.-]+)\s*\(\s*")
-_KEY = re.compile(r"([\w-]+)\s*=")
-_COMMA = re.compile(r"\s*,?\s*")
-_PIECE = re.compile(
-    r"""(?s)'''(?:[^\\]|\\.)*?'''|\"\"\"(?:[^\\]|\\.)*?\"\"\""""
-    r"""|(?!''')'(?:[^'\\]|\\.)*+'|(?!\"\"\")"(?:[^"\\]|\\.)*+"|[^'"()\[\]{},]+|[^'"]"""
+_END_MARKER = "<|python_end|>"
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_CALL_START = re.compile(r"\s*([\w.-]+)\s*\(\s*")
+_ARGUMENT_START = re.compile(r"([\w-]+)\s*=")
+_OPTIONAL_COMMA = re.compile(r"\s*,?\s*")
+_LEXEME = re.compile(
+    "|".join(
+        [
+            r"'''(?:[^\\]|\\.)*?'''",  # the four kinds of string
+            r'"""(?:[^\\]|\\.)*?"""',
+            r"(?!''')'(?:[^'\\]|\\.)*+'",
+            r'(?!""")"(?:[^"\\]|\\.)*+"',
+            r"""[^'"()\[\]{},]+""",  # a run without quotes, brackets or commas
+            r"""[^'"]""",  # one bracket or comma
+        ]
+    ),
+    re.DOTALL,
 )
-_MAX_DEPTH = 64  # Python's own parser may run out of stack
+_MAX_DEPTH = 64  # Python's own parser may run out of stack on deeper brackets.
 
 
 def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
-    text = text.strip().removesuffix(_END).rstrip()
+    text = text.strip().removesuffix(_END_MARKER).rstrip()
     if not (text.startswith("[") and text.endswith("]")):
         raise ValueError("not a list")
-    text, at, calls = text[1:-1].rstrip(), 0, []
-    while at < len(text):
-        name = _expect(_NAME, text, at)
-        at, arguments = name.end(), {}
-        while not text.startswith(")", at):
-            key = _expect(_KEY, text, at)
-            end = _value_end(text, key.end())
-            arguments[key[1]] = _value(text[key.end() : end].strip())
-            at = _expect(_COMMA, text, end).end()
-        at = _expect(_COMMA, text, at + 1).end()
-        calls.append(ToolCall(name[1], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
+    text = text[1:-1].rstrip()
+    calls = []
+    position = 0
+    while position < len(text):
+        call, call_end = _parse_call(text, position)
+        calls.append(call)
+        position = _expect(_OPTIONAL_COMMA, text, call_end).end()
     return calls
 
 
-def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
-    if match := pattern.match(text, at):
-        return match
-    raise ValueError("not a call")
+def _parse_call(text: str, start: int) -> tuple[ToolCall, int]:
+    """Returns the call that begins at `start`, and the position after its parenthesis."""
+    name = _expect(_CALL_START, text, start)
+    position = name.end()
+    arguments = {}
+    while not text.startswith(")", position):
+        key = _expect(_ARGUMENT_START, text, position)
+        value_end = _value_end(text, key.end())
+        arguments[key[1]] = _parse_value(text[key.end() : value_end].strip())
+        position = _expect(_OPTIONAL_COMMA, text, value_end).end()
+    arguments_json = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    return ToolCall(name[1], arguments_json), position + 1
 
 
-def _value_end(text: str, at: int) -> int:
+def _expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
+    match = pattern.match(text, position)
+    if match is None:
+        raise ValueError("not a call")
+    return match
+
+
+def _value_end(text: str, position: int) -> int:
+    """Returns the position of the comma or the parenthesis that ends an argument's value."""
     depth = 0
-    while (piece := _expect(_PIECE, text, at)[0]) not in (",", ")") or depth:
-        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+    while True:
+        lexeme = _expect(_LEXEME, text, position)[0]
+        if depth == 0 and lexeme in (",", ")"):
+            return position
+        if lexeme in ("(", "[", "{"):
+            depth += 1
+        elif lexeme in (")", "]", "}"):
+            depth -= 1
         if not 0 <= depth <= _MAX_DEPTH:
             raise ValueError("unbalanced, or too deep")
-        at += len(piece)
-    return at
+        position += len(lexeme)
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
+    """Parses JSON, or else a Python literal. Models write both."""
     try:
         return json.loads(text, strict=False)
     except ValueError:
@@ -66,11 +96,12 @@ def _value(text: str) -> Any:
 
 
 def _literal(node: ast.expr | None) -> Any:
+    """Evaluates only what JSON can hold. Unlike ast.literal_eval, it takes JSON's constants."""
     match node:
         case ast.Constant(str() | int() | float() | None as value):
             return value
-        case ast.Name(name) if name in _JSON_NAMES:
-            return _JSON_NAMES[name]
+        case ast.Name(name) if name in _JSON_CONSTANTS:
+            return _JSON_CONSTANTS[name]
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number
         case ast.List(items) | ast.Tuple(items):
@@ -80,4 +111,10 @@ def _literal(node: ast.expr | None) -> Any:
     raise ValueError("not a literal")
 
 
-FORMAT = ToolFormat("<|python_start|>", None, _parse, bare_prefix="[", inner_markers=(_END,))
+FORMAT = ToolFormat(
+    opener="<|python_start|>",
+    closer=None,
+    parse=_parse,
+    bare_prefix="[",
+    inner_markers=(_END_MARKER,),
+)

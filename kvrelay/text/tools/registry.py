@@ -1,4 +1,4 @@
-"""The formats by vLLM's names for them, and which one a model writes."""
+"""Lists the formats under vLLM's names for --tool-call-parser, and picks a model's own."""
 
 from kvrelay.text.tools import deepseek, glm, json_formats, kimi, pythonic
 
@@ -24,8 +24,11 @@ _BY_MODEL_TYPE = {
 
 
 def pick_format(model_type: str, template: str) -> str:
-    """Empty if none fits. The template counts first: a fine-tune keeps its base's model_type."""
-    if "tools" not in template:  # then the model would never hear of them
+    """Returns a key of FORMATS, or "" if none fits.
+
+    The chat template counts first, because a fine-tuned model keeps its base's model_type.
+    """
+    if "tools" not in template:  # The template has no place for tools, so it has no format.
         return ""
     if kimi.FORMAT.opener in template:
         return "kimi_k2"
@@ -33,8 +36,10 @@ def pick_format(model_type: str, template: str) -> str:
         return "deepseek_v3"
     if "<arg_key>" in template:
         return "glm47" if "</arg_key><arg_value>" in template else "glm45"
-    if json_formats.HERMES.opener in template:  # Qwen3-Coder has XML between the same tags
-        return "" if "<function=" in template else "hermes"
-    if '"parameters": ' in template.replace("\\", "") and "<|python_start|>" not in template:
+    if json_formats.HERMES.opener in template:
+        is_qwen3_coder = "<function=" in template  # It writes XML between the same tags.
+        return "" if is_qwen3_coder else "hermes"
+    writes_json_parameters = '"parameters": ' in template.replace("\\", "")
+    if writes_json_parameters and pythonic.FORMAT.opener not in template:
         return "llama3_json" if "ipython" in template else ""
     return _BY_MODEL_TYPE.get(model_type, "")
