@@ -1,4 +1,4 @@
-"""`kvrelay bench`."""
+"""Runs `kvrelay bench`: picks the workloads, measures them in turn and prints their figures."""
 
 import argparse
 import asyncio
@@ -17,6 +17,8 @@ from kvrelay.config.server import base_url
 from kvrelay.errors import StartError
 
 _TIMEOUT = httpx.Timeout(600, connect=5)
+_WARM_UP_INPUT_TOKENS = 512
+_WARM_UP_OUTPUT_TOKENS = 8
 
 Workload = Callable[[Target], Awaitable[Figures]]
 
@@ -24,7 +26,7 @@ Workload = Callable[[Target], Awaitable[Figures]]
 def bench(args: argparse.Namespace) -> None:
     url = base_url(args.url)
     failures: list[str] = []
-    workloads = _trace(args, failures) if args.trace else _standard(args)
+    workloads = _trace_workload(args, failures) if args.trace else _standard_workloads(args)
     try:
         model, runs = asyncio.run(_measure(url, args.model, workloads, args.repeat))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -37,21 +39,23 @@ def bench(args: argparse.Namespace) -> None:
         raise StartError(f"{len(failures)} requests failed. The first: {failures[0]}")
 
 
-def _standard(args: argparse.Namespace) -> dict[str, Workload]:
-    def named(name: str) -> Workload:
+def _standard_workloads(args: argparse.Namespace) -> dict[str, Workload]:
+    def bind(name: str) -> Workload:
         return lambda target: WORKLOADS[name](target.send)
 
-    return {name: named(name) for name in args.workload or WORKLOADS}
+    return {name: bind(name) for name in args.workload or WORKLOADS}
 
 
-def _trace(args: argparse.Namespace, failures: list[str]) -> dict[str, Workload]:
+def _trace_workload(args: argparse.Namespace, failures: list[str]) -> dict[str, Workload]:
+    """Returns a workload that replays the trace, and adds each failure's cause to `failures`."""
     arrivals = read_trace(args.trace)[: args.requests]
-    scales = [1.0 if scale is None else scale for scale in (args.length_scale, args.time_scale)]
-    span_s = (arrivals[-1].at_s - arrivals[0].at_s) * scales[1]
+    span_s = (arrivals[-1].at_s - arrivals[0].at_s) * args.time_scale
     print(f"The trace has {len(arrivals)} requests over {span_s:.1f} s", file=sys.stderr)
 
     async def workload(target: Target) -> Figures:
-        figures, failed = await replay(target.complete, arrivals, *scales)
+        figures, failed = await replay(
+            target.complete, arrivals, args.length_scale, args.time_scale
+        )
         failures.extend(failed)
         return figures
 
@@ -70,19 +74,25 @@ def _print_table(runs: Mapping[str, list[Figures]]) -> None:
 async def _measure(
     url: str, model: str | None, workloads: Mapping[str, Workload], repeat: int
 ) -> tuple[str, dict[str, list[Figures]]]:
+    """Returns the model's name, and the figures of each run of each workload."""
     runs: dict[str, list[Figures]] = {name: [] for name in workloads}
     # No connection is reused: some servers close an idle one just as the next request is sent.
     limits = httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=url, timeout=_TIMEOUT, limits=limits) as client:
         target = await Target.find(client, model)
         print(f"Warming up {target.model}", file=sys.stderr)
-        await target.send(512, 8)
-        for turn in range(1, repeat + 1):
-            for name, results in runs.items():
-                print(f"Running {name} ({turn} of {repeat})", file=sys.stderr)
-                before = await target.kv_bytes_received()
-                results.append(await workloads[name](target))
-                after = await target.kv_bytes_received()
-                if before is not None and after is not None:
-                    results[-1]["kv_received_mb"] = (after - before) / 1e6
+        await target.send(_WARM_UP_INPUT_TOKENS, _WARM_UP_OUTPUT_TOKENS)
+        for repetition in range(1, repeat + 1):
+            for name, workload in workloads.items():
+                print(f"Running {name} ({repetition} of {repeat})", file=sys.stderr)
+                runs[name].append(await _run_once(workload, target))
     return target.model, runs
+
+
+async def _run_once(workload: Workload, target: Target) -> Figures:
+    bytes_before = await target.kv_bytes_received()
+    figures = await workload(target)
+    bytes_after = await target.kv_bytes_received()
+    if bytes_before is not None and bytes_after is not None:
+        figures["kv_received_mb"] = (bytes_after - bytes_before) / 1e6
+    return figures

@@ -11,24 +11,29 @@ from kvrelay.bench import events
 from kvrelay.bench.workloads import TOKEN_IDS, Timing
 from kvrelay.errors import StartError
 
+_MAX_QUOTED_CHARS = 300  # of an error's body
+
 
 class Target:
+    """Sends completions to one model of a server, and times their tokens."""
+
     def __init__(self, client: httpx.AsyncClient, model: str) -> None:
         self.model = model
         self._client = client
 
     @classmethod
     async def find(cls, client: httpx.AsyncClient, model: str | None) -> "Target":
+        """Returns the target for `model`, or else for the first model that the server lists."""
         if model is None:
             response = await client.get("/v1/models")
             try:
                 model = str(response.json()["data"][0]["id"])
             except (ValueError, LookupError, TypeError):
-                raise _refusal(response) from None
+                raise _bad_answer(response) from None
         return cls(client, model)
 
     async def send(self, input_tokens: int, output_tokens: int) -> Timing:
-        """Prompts are unseeded, so that no run finds an earlier one's in the prefix cache."""
+        """Completes a random prompt. It is unseeded, so no run hits an earlier run's cache."""
         return await self.complete(random.choices(TOKEN_IDS, k=input_tokens), output_tokens)
 
     async def complete(
@@ -38,7 +43,10 @@ class Target:
         arrivals_s: list[float] | None = None,
         **sampling: float,
     ) -> Timing:
-        """`arrivals_s` is filled while the reply streams, for a caller that watches it."""
+        """Streams a completion of exactly `output_tokens` tokens.
+
+        Each chunk's time is added to `arrivals_s` as it comes, for a caller that watches the reply.
+        """
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -69,18 +77,24 @@ class Target:
         except (OSError, ValueError) as error:
             raise no_answer(str(self._client.base_url), error) from None
         if response.status_code != httpx.codes.OK:
-            raise _refusal(response)
-        if (counted := usage.get("completion_tokens", len(arrivals_s))) != output_tokens:
+            raise _bad_answer(response)
+        received_tokens = usage.get("completion_tokens", len(arrivals_s))
+        if received_tokens != output_tokens:
             raise StartError(
-                f"The server sent {counted} tokens where {output_tokens} were asked for. "
+                f"The server sent {received_tokens} tokens where {output_tokens} were asked for. "
                 "The workloads need it to stream, and to honour ignore_eos."
             )
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        arrived_s = tuple(arrivals_s[:output_tokens])
-        return Timing(sent_s, arrived_s, output_tokens, cached, "".join(texts))
+        prompt_details = usage.get("prompt_tokens_details") or {}
+        return Timing(
+            sent_s=sent_s,
+            arrivals_s=tuple(arrivals_s[:output_tokens]),
+            output_tokens=output_tokens,
+            cached_tokens=prompt_details.get("cached_tokens"),
+            text="".join(texts),
+        )
 
     async def kv_bytes_received(self) -> int | None:
-        """None unless the server is kvrelay."""
+        """Returns the KV bytes that workers have received, or None if this is not kvrelay."""
         try:
             workers = (await self._client.get("/cluster")).json()["workers"]
             return sum(worker["transfer"]["bytes_received"] for worker in workers)
@@ -92,5 +106,6 @@ def no_answer(url: str, error: Exception) -> StartError:
     return StartError(f"No answer from {url}: {str(error) or type(error).__name__}")
 
 
-def _refusal(response: httpx.Response) -> StartError:
-    return StartError(f"{response.url} answered {response.status_code}: {response.text[:300]}")
+def _bad_answer(response: httpx.Response) -> StartError:
+    body = response.text[:_MAX_QUOTED_CHARS]
+    return StartError(f"{response.url} answered {response.status_code}: {body}")
