@@ -9,6 +9,7 @@
 #include "tile.h"
 
 constexpr int64_t kWordRowBytes = kPanelOutputs * kWordBytes;
+constexpr int kLinesPerWordRow = kWordRowBytes / kCacheLineBytes;
 
 // Prefetches some cache lines of weights, `spacing` bytes apart. A tile under three rows high is
 // the only tile of its task, so it reads each weight just once, and the processor's policy for that
@@ -108,7 +109,6 @@ class DensePanel {
   static NOT_INLINED void multiply_block(const Operand* operands, int64_t stride, const char* block,
                                          int64_t words, bool resume, float* sums,
                                          const char* prefetch_from, int64_t prefetch_step) {
-    constexpr int kLinesPerWordRow = kWordRowBytes / kCacheLineBytes;
     for_column_tiles<Height>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
       constexpr int kTileLines = ceil_div(vecs() * kLanes, kCacheLineWords);
       Tile<Format, Height, vecs()> tile;
