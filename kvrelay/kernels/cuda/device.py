@@ -21,10 +21,11 @@ _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    # Triton hands the arguments down through three calls, which is much slower by name than by
+    # Triton hands the arguments down through several calls, which is slower by name than by
     # position. What stays in `arguments` is options for the compiler, such as num_warps.
     positional = tuple(map(arguments.pop, kernel.arg_names))
-    kernel[grid](*positional, **arguments, **COMPILER_OPTIONS)
+    # kernel[grid](...) only wraps this call, and would copy the arguments once more.
+    kernel.run(*positional, grid=grid, warmup=False, **arguments, **COMPILER_OPTIONS)
 
 
 class Device:
