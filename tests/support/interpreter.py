@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def use_quick_interpreter():
-    """Makes this process interpret kernels, and saves most of the time that this takes.
+    """Makes this process interpret kernels, and skips some work that Triton only repeats.
 
     The interpreter patches all of triton.language again at each launch, and at each call of a
     @triton.jit function. A process that never compiles can keep the first patches for good.
