@@ -14,7 +14,7 @@ import torch
 
 from gpucheck.shapes import TINY_CONFIG, model_of_shape
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.runner.device_runner import DeviceRunner
+from kvrelay.engine.runner.device import device_runner
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, page_bytes
 from kvrelay.kernels.backend import Program, Settings
@@ -123,7 +123,9 @@ class Engine:
         self.workload = workload
         self.vocabulary = model.config.vocab_size
         self.program = Program(model.graph, model.layout, open_weights(model, dummy=True), settings)
-        self.runner = DeviceRunner(open_triton(self.program, GpuSettings(gpu, workload.batch_size)))
+        self.runner = device_runner(
+            open_triton(self.program, GpuSettings(gpu, workload.batch_size))
+        )
         self.device = self.runner.backend.device
 
     def time_decode(self, batch_size):

@@ -1,62 +1,83 @@
-"""What the scheduler asks of the runner."""
+"""What the scheduler asks of the runner in one step, and what the runner answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from kvrelay.engine.request import Sampling, Token
+from kvrelay.engine.spec_decode.proposer import Speculation
 
-# In place of a chunk's only token: the one that the step before draws for the same request.
+# Under overlap scheduling, this stands for the token that the step before is still sampling.
 PLACEHOLDER = -1
 
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """All that decides a token, besides the logits."""
+    """Everything that decides a token, besides the logits."""
 
     sampling: Sampling
     prompt_length: int
-    position: int
-    history: tuple[int, ...]  # every earlier token if the sampling needs them, else empty
+    position: int  # This is where the new token will stand in the sequence.
+    history: tuple[int, ...]  # It has every earlier token, or none if the sampling needs none.
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.position - self.prompt_length
+
+    @property
+    def must_not_stop(self) -> bool:
+        return self.num_output_tokens < self.sampling.min_tokens
 
     def after(self, token: int) -> "SamplingMetadata":
-        history = self.history and (*self.history, token)
+        """Returns the metadata of the next position, if this one gets `token`."""
+        history = (*self.history, token) if self.history else ()
         return replace(self, position=self.position + 1, history=history)
 
 
 @dataclass(frozen=True)
 class ScheduledSequence:
-    """The tokens of one request that a step computes."""
+    """The tokens of one sequence that a step computes."""
 
     request_id: str
-    start: int
+    start: int  # This is the position of the first of `tokens`.
     tokens: tuple[int, ...]
-    tables: tuple[tuple[int, ...], ...]  # for each cache group, the request's pages in order
-    draw: SamplingMetadata | None  # set when the chunk reaches the request's last token
-    # For prompt logprobs: the prompt token after each of `tokens`, and how many alternatives.
-    scored: tuple[int, ...] = ()
-    alternatives: int = 0
-    drafted: int = 0  # how many of its last tokens are guesses; `draw` is for the first of them
+    tables: tuple[tuple[int, ...], ...]  # There is a page table for each cache group.
+    # This is set if the step reaches the sequence's last token, and so samples the next one.
+    sampling_metadata: SamplingMetadata | None
+    # For prompt logprobs, these are the prompt's tokens that follow each of `tokens`.
+    logprob_targets: tuple[int, ...] = ()
+    num_top_prompt_logprobs: int = 0
+    num_draft_tokens: int = 0  # Draft tokens are the last of `tokens`.
+    speculation: Speculation | None = None  # This is set if the next step can use draft tokens.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
-    def guesses(self) -> tuple[int, ...]:
-        return self.tokens[len(self.tokens) - self.drafted :]
+    def draft_tokens(self) -> tuple[int, ...]:
+        return self.tokens[len(self.tokens) - self.num_draft_tokens :]
 
     @property
     def samples(self) -> bool:
-        return self.draw is not None
+        return self.sampling_metadata is not None
 
     @property
     def wanted_rows(self) -> int:
-        """For how many of its last tokens the logits are needed."""
-        return len(self.scored) + self.samples + self.drafted
+        """Says after how many of its last tokens the logits are needed."""
+        sampled_rows = 1 + self.num_draft_tokens if self.samples else 0
+        return len(self.logprob_targets) + sampled_rows
 
 
 ScheduledBatch: TypeAlias = tuple[ScheduledSequence, ...]
-# By request: a token for each wanted row, or None where the logits were not numbers.
-# Those after a wrong guess are left out.
-StepResults: TypeAlias = Mapping[str, Sequence[Token | None]]
+
+
+@dataclass(frozen=True)
+class StepResults:
+    """What a step gave, by request id."""
+
+    # Each wanted row has a token, or None if its logits were not finite. The rows after a rejected
+    # draft token are left out.
+    tokens: Mapping[str, Sequence[Token | None]]
+    # These are the proposer's draft tokens for the next step.
+    proposals: Mapping[str, Sequence[int]] = field(default_factory=dict)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
-LogitBias = tuple[tuple[int, float], ...]  # no token twice
+LogitBias = tuple[tuple[int, float], ...]  # These are pairs of token and bias, with no token twice.
 _BIAS_ENTRY = struct.Struct("<id")
-_SHARED_LISTS = 64  # a request's choices arrive together, and share what is made of its lists
+# A request's choices arrive together, so a small cache lets them share one copy of a long list.
+_SHARED_LISTS = 64
 
 
 def pack_logit_bias(entries: Iterable[tuple[int, float]]) -> bytes:
@@ -30,34 +31,38 @@ def _shared_token_ids(ids: frozenset[int]) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class Constraint:
-    """Rules out tokens. Each request has its own, under which its matcher is kept."""
+    """Rules out tokens. Each request has its own, under which its grammar's matcher is kept."""
 
-    grammar: str = ""  # for llguidance
-    allowed_bits: bytes = b""  # a bit a token, the highest bit of a byte first; empty allows all
-    bad_words: bytes = b""  # as bad_words.py packs them
+    grammar: str = ""  # This is in llguidance's format.
+    # This has a bit for each token, from the highest bit of each byte. If empty, it allows all.
+    allowed_bits: bytes = b""
+    bad_words: bytes = b""  # sampling/bad_words.py packs these.
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling parameters, checked and complete."""
+
     max_tokens: int
     min_tokens: int = 0
-    stop_token_ids: frozenset[int] = frozenset()  # with the model's EOS, unless that is ignored
+    stop_token_ids: frozenset[int] = frozenset()  # These include EOS, unless that is ignored.
     seed: int = 0
     temperature: float = 0.0
-    top_k: int = 0  # 0: no limit
+    top_k: int = 0  # 0 sets no limit.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: LogitBias = ()
-    logprobs: int | None = None  # how many alternatives to report; None: no logprobs at all
-    prompt_logprobs: int | None = None  # the same for the prompt's own tokens
+    # These two give the number of top logprobs to report. None reports no logprobs at all.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
     constraint: Constraint | None = None
 
     @cached_property
     def packed_logit_bias(self) -> bytes:
-        """A step reads this as an array, where a loop over the entries would hold up its batch."""
+        """A step reads this as an array, because a loop over it would hold up the batch."""
         return _shared_logit_bias(self.logit_bias)
 
     @cached_property
@@ -65,30 +70,33 @@ class Sampling:
         return _shared_token_ids(self.stop_token_ids)
 
     @property
-    def penalizes(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+    def has_penalties(self) -> bool:
+        return (
+            self.presence_penalty != 0
+            or self.frequency_penalty != 0
+            or self.repetition_penalty != 1
+        )
 
     @property
     def needs_history(self) -> bool:
-        """Whether a token's choice depends on the earlier tokens, and not just on its logits."""
-        return self.penalizes or self.constraint is not None
+        """Says whether the next token depends on the earlier tokens, and not just on its logits."""
+        return self.has_penalties or self.constraint is not None
 
 
 @dataclass(frozen=True)
 class Request:
-    id: str  # never reused, so it also names this attempt's handoff
+    """One attempt at one choice of a client's request."""
+
+    id: str  # An id is never reused, so it also names this attempt's handoff.
     prompt: tuple[int, ...]
     sampling: Sampling
     cache_salt: str = ""
-    resumed: tuple[int, ...] = ()  # the reply so far, when the request has moved
-    parent_id: str = ""  # shared by the choices of one client's request; empty if it has only one
+    resumed: tuple[int, ...] = ()  # This is the reply so far, if the request has moved.
+    parent_id: str = ""  # The choices of one client's request share this. A lone choice has none.
 
     @property
-    def known_tokens(self) -> int:
-        return len(self.prompt) + len(self.resumed)
-
-    @property
-    def scores_prompt(self) -> bool:
+    def wants_prompt_logprobs(self) -> bool:
+        """A resumed request has had them already, with its first token."""
         return self.sampling.prompt_logprobs is not None and not self.resumed
 
 
@@ -96,20 +104,25 @@ class Request:
 class Token:
     id: int
     logprob: float = 0.0
-    top: tuple[tuple[int, float], ...] = ()
-    prompt: tuple["Token", ...] = ()  # on a reply's first token: the prompt's, but for its first
-    rank: int = field(default=0, compare=False)  # 1 is the likeliest; 0 if it is not known
+    top: tuple[tuple[int, float], ...] = ()  # These are the likeliest tokens, with their logprobs.
+    # A reply's first token carries the prompt logprobs, from the prompt's second token on.
+    prompt: tuple["Token", ...] = ()
+    rank: int = field(default=0, compare=False)  # The likeliest token has rank 1. 0 is unknown.
 
 
 class Finish(Enum):
+    """Why a request has ended. The last two come with no token."""
+
     STOP = auto()
     LENGTH = auto()
-    NOT_FINITE = auto()  # no token: the logits were NaN or infinite, or none was allowed
-    NO_ROOM = auto()  # quarantine has left too few pages for too long; no token either
+    NOT_FINITE = auto()  # The logits were NaN or infinite, or no token was allowed.
+    NO_ROOM = auto()  # Quarantine has left too few pages for too long.
 
 
 @dataclass(frozen=True)
 class Output:
+    """One token of a reply, or the reason why there is none."""
+
     request_id: str
     token: Token | None
     finish: Finish | None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.engine.request import Request, Token
-from kvrelay.engine.spec_decode.ngram import Drafter
+from kvrelay.engine.spec_decode.proposer import Speculation
 
 
 @dataclass(eq=False)
@@ -12,30 +12,46 @@ class Sequence:
     """A request's tokens so far, and the pages that hold their KV."""
 
     request: Request
-    tokens: list[int]
-    chain: BlockHasher
-    arrival: int  # lower is earlier
-    due: int = 0  # of two prompts, the lower goes first. Only a prefill worker tells them apart
-    tables: list[list[int]] = field(default_factory=list)  # empty while it holds no pages
-    scheduled: int = 0  # runs ahead of `computed` while a step is in flight
-    computed: int = 0
-    last_step: int = 0  # the number of the last step in which it had a row
-    published_pages: int = 0
-    cached_tokens: int | None = None  # the prefix hit when it first started
-    shared_tokens: int = 0  # how far another prompt has gone the same way, hit or not
-    scores: list[Token] = field(default_factory=list)  # prompt logprobs so far
-    drafter: Drafter | None = None
+    tokens: list[int]  # The prompt, and then the reply.
+    block_hasher: BlockHasher
+    arrival: int  # A lower number arrived earlier.
+    priority: int = 0  # The queue policy sets this. A lower number goes first.
+
+    # There is a page table for each cache group, or none while the sequence holds no pages.
+    page_tables: list[list[int]] = field(default_factory=list)
+    num_scheduled_tokens: int = 0  # This is ahead of the computed count while a step is in flight.
+    num_computed_tokens: int = 0
+    num_published_pages: int = 0  # The prefix cache has been offered this many of its pages.
+    num_cached_tokens: int | None = None  # This is the prefix hit of its first start.
+    num_shared_tokens: int = 0  # An earlier prompt had this prefix, even if it is no full hit.
+    last_step: int = 0  # This is the number of the last step in which it had a row.
+
+    prompt_logprobs: list[Token] = field(default_factory=list)
+    speculation: Speculation | None = None
 
     @property
-    def scoring(self) -> bool:
-        """Whether it needs the logits after every prompt token."""
-        return self.request.scores_prompt and len(self.tokens) == len(self.request.prompt)
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        """This is -1 while a placeholder token is in flight."""
+        return len(self.tokens) - self.num_scheduled_tokens
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_unscheduled_tokens > 1
 
     @property
     def is_in_flight(self) -> bool:
-        return self.scheduled > self.computed
+        return self.num_scheduled_tokens > self.num_computed_tokens
 
     @property
-    def planned_length(self) -> int:
-        """With the token that is still to be drawn, once all the known ones are scheduled."""
-        return max(len(self.tokens), self.scheduled + 1)
+    def needs_prompt_logprobs(self) -> bool:
+        """Says whether the logits after every prompt token are still needed."""
+        return self.request.wants_prompt_logprobs and self.num_output_tokens == 0
+
+    @property
+    def length_with_placeholder(self) -> int:
+        """Counts the token that is still being sampled, once every known token is scheduled."""
+        return max(len(self.tokens), self.num_scheduled_tokens + 1)

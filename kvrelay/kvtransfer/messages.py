@@ -1,8 +1,8 @@
-"""What a prefill worker and a decode worker say to each other about one handoff.
+"""What a sender and a receiver say to each other about one handoff.
 
 A handoff is named by its request's id, which is new for each attempt, and by the link that it is
-on, which joins one incarnation of each worker. A link delivers in order, until it breaks.
-Its end gives up all its handoffs on both sides, so no grant or commit outlives its link.
+on, which joins one incarnation of each worker. A link delivers in order, until it breaks. Its end
+gives up all its handoffs on both sides, so no grant or commit outlives its link.
 """
 
 from dataclasses import dataclass
@@ -14,22 +14,22 @@ from kvrelay.engine.request import Token
 
 @dataclass(frozen=True)
 class Reserve:
-    """Prefill is about to start this request."""
+    """The sender is about to compute this request, and asks for pages to write to."""
 
     request_id: str
 
 
 @dataclass(frozen=True)
 class Grant:
-    """The pages that decode lacks, and where in its pools they go."""
+    """The receiver names the pages that it lacks, and where in its pools they go."""
 
     request_id: str
-    slots: tuple[PageRef, ...]
+    pages: tuple[PageRef, ...]
 
 
 @dataclass(frozen=True)
 class Pushed:
-    """One write has landed. For counting only: nothing is read before the commit."""
+    """One write has landed. This is only counted, because no page is read before the commit."""
 
     request_id: str
     size_bytes: int
@@ -37,7 +37,7 @@ class Pushed:
 
 @dataclass(frozen=True)
 class Commit:
-    """Every write has landed."""
+    """Every write has landed, and this is the reply's first token."""
 
     request_id: str
     token: Token
@@ -46,21 +46,21 @@ class Commit:
 
 @dataclass(frozen=True)
 class Abort:
-    """Decode does not want the pages. Prefill answers Drained once that is true."""
+    """The receiver does not want the pages. The sender answers Drained once that is true."""
 
     request_id: str
 
 
 @dataclass(frozen=True)
 class Drained:
-    """Prefill has given up, and no write of this handoff can still land."""
+    """The sender has given up, and no write of this handoff can still land."""
 
     request_id: str
 
 
 @dataclass(frozen=True)
 class Failed:
-    """A write ended in an error, so its bytes may land at any time."""
+    """A write ended in an error, so its bytes may still land at any time."""
 
     request_id: str
 

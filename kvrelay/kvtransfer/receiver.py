@@ -1,4 +1,4 @@
-"""The decode worker's side of a handoff: a transition table, with no I/O and no clock.
+"""The receiving side of a handoff: a transition table, with no I/O and no clock.
 
 Granted pages carry a reference for the writer. Only the writer's own word (Commit or Drained), a
 fence or its confirmed exit ends that reference. A timeout never does: nothing cancels a NIXL write,
@@ -10,26 +10,27 @@ writes succeed, so a window is fenced only after its link has ended, when no com
 
 import itertools
 from collections import abc
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
 from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.request import Finish, Output, Request
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kvtransfer import messages
 
+# A request fails once quarantine has left too few pages for it for this long.
 SHUT_OUT_TIMEOUT_S = 10.0
 
 
 class State(Enum):
-    EXPECTED = auto()  # the router has announced it
-    QUEUED = auto()  # prefill has asked, and there is no room yet
-    WRITING = auto()
-    DRAINING = auto()  # aborted, and prefill has yet to answer
-    QUARANTINED = auto()  # no answer is expected
+    EXPECTED = auto()  # The router has announced the request.
+    QUEUED = auto()  # The sender has asked for pages, and there is no room yet.
+    WRITING = auto()  # The pages are granted.
+    DRAINING = auto()  # The handoff is aborted, and the sender has yet to answer.
+    QUARANTINED = auto()  # No answer is expected, and the pages are held.
     CLOSED = auto()
 
 
@@ -39,130 +40,172 @@ class Event(Enum):
     COMMIT = auto()
     DRAINED = auto()
     CANCEL = auto()
-    SHUT_OUT = auto()  # quarantine leaves too few pages for it
-    UNSURE = auto()  # the link broke, a write failed, or an abort went unanswered
-    CUT_OFF = auto()  # the writer is fenced or has exited
+    SHUT_OUT = auto()  # Quarantine leaves too few pages for the request.
+    UNSURE = auto()  # The link broke, a write failed, or an abort went unanswered.
+    CUT_OFF = auto()  # The writer is fenced or has exited.
+
+
+_EVENT_OF_MESSAGE: dict[type, Event] = {
+    messages.Reserve: Event.RESERVE,
+    messages.Commit: Event.COMMIT,
+    messages.Drained: Event.DRAINED,
+    messages.Failed: Event.UNSURE,
+}
 
 
 @dataclass(eq=False)
 class Handoff:
     sequence: Sequence
-    writer: str
+    writer: str  # This is the id of the sending worker.
     state: State = State.EXPECTED
-    slots: tuple[PageRef, ...] = ()
-    epoch: int | None = None  # of the link that the grant went out on
+    granted: tuple[PageRef, ...] = ()
+    epoch: int | None = None  # This is the epoch of the link that the grant went out on.
     aborted_at_s: float | None = None
     commit: messages.Commit | None = None
 
+    @property
+    def request(self) -> Request:
+        return self.sequence.request
 
-class Port(Protocol):
-    """The receiver's way out."""
+
+class ReceiverIo(Protocol):
+    """What the receiver needs from the world around it."""
 
     def send(self, writer: str, message: messages.ToSender) -> None:
-        """Dropped if there is no link."""
+        """Sends a message, or drops it if there is no link."""
 
-    def deliver(self, output: Output) -> None: ...
+    def deliver(self, output: Output) -> None:
+        """Passes an output to its request's router."""
 
-    def landed(self, slots: abc.Sequence[PageRef]) -> None:
-        """These pages are complete, and steps are about to read them."""
+    def landed(self, pages: abc.Sequence[PageRef]) -> None:
+        """Is told that these pages are complete, and that steps are about to read them."""
 
     def give_back(self, request_id: str) -> None:
-        """No KV will come, and the request is forgotten here. Its router tries again."""
+        """Tells the router to try again, because no KV will come. The request is forgotten here."""
 
     def distrust(self, writer: str, epoch: int) -> None:
-        """Pages of this epoch are now in quarantine. If it can be fenced, its link is to end."""
+        """Is told that pages of this epoch are in quarantine. Ends its link if it can be fenced."""
 
 
-class Receiver:
-    def __init__(self, scheduler: Scheduler, port: Port, drain_timeout_s: float) -> None:
-        self.handoffs: dict[str, Handoff] = {}
+class Receiver(KvConnector):
+    """Grants pages to senders, and gives each sequence to the scheduler once its KV is there."""
+
+    def __init__(self, scheduler: Scheduler, io: ReceiverIo, drain_timeout_s: float) -> None:
+        """An abort that is not answered within `drain_timeout_s` puts its pages in quarantine."""
+        self.handoffs: dict[str, Handoff] = {}  # They are keyed by request id.
         self.bytes_received = 0
         self._scheduler = scheduler
         self._cache = scheduler.cache
-        self._port = port
+        self._io = io
         self._drain_timeout_s = drain_timeout_s
         self._epochs = itertools.count(1)
-        self._epoch_of: dict[str, int] = {}  # by linked writer
-        self._queue: dict[Sequence, Handoff] = {}
-        scheduler.asking = self._queue.keys()
+        self._epoch_of_writer: dict[str, int] = {}  # It has only the writers that are linked now.
+        self._queued: dict[Sequence, Handoff] = {}
+        self._being_written: set[Sequence] = set()
         self._shut_out_since_s: dict[str, float] = {}
+        scheduler.connectors.append(self)
 
-    def expect(self, request: Request, writer: str, keep_tokens: int) -> bool:
-        """Returns False if so little is missing that the prompt is computed here instead."""
-        sequence = self._cache.open(request)
-        if keep_tokens and len(sequence.tokens) - self._cache.hit_tokens(sequence) <= keep_tokens:
-            self._scheduler.add(request)
-            return False
+    # The scheduler calls these two.
+
+    def awaiting_pages(self) -> abc.Collection[Sequence]:
+        return self._queued.keys()
+
+    def receiving(self) -> abc.Collection[Sequence]:
+        return self._being_written
+
+    def expect(self, request: Request, writer: str, max_local_tokens: int) -> bool:
+        """Returns False if the prompt is computed here instead.
+
+        That happens if the prefix cache lacks no more than `max_local_tokens` of it.
+        """
+        sequence = self._scheduler.new_sequence(request)
+        if max_local_tokens:
+            missing_tokens = len(sequence.tokens) - self._cache.hit_tokens(sequence)
+            if missing_tokens <= max_local_tokens:
+                self._scheduler.enqueue(sequence)
+                return False
         self.handoffs[request.id] = Handoff(sequence, writer)
         return True
 
     def cancel(self, request_id: str) -> None:
-        """Only for a request that is still open: not cancelled, finished or given back."""
-        self._scheduler.cancel(request_id)
+        """The request must still be open: not cancelled, finished or given back."""
         if handoff := self.handoffs.get(request_id):
             self._fire(handoff, Event.CANCEL)
 
     def receive(self, writer: str, message: messages.ToReceiver) -> None:
         handoff = self.handoffs.get(message.request_id)
         if isinstance(message, messages.Pushed):
-            if handoff and handoff.epoch == self._epoch_of[writer]:  # or it went to a fenced window
+            # A write of an earlier epoch went to a fenced window, and not to the pools.
+            if handoff and handoff.epoch == self._epoch_of_writer[writer]:
                 self.bytes_received += message.size_bytes
         elif handoff and handoff.writer == writer:
             if isinstance(message, messages.Commit):
                 handoff.commit = message
-            self._fire(handoff, _EVENTS[type(message)])
+            self._fire(handoff, _EVENT_OF_MESSAGE[type(message)])
         elif isinstance(message, messages.Reserve):
-            self._port.send(writer, messages.Abort(message.request_id))
+            self._io.send(writer, messages.Abort(message.request_id))
 
     def link_opened(self, writer: str) -> int:
-        """Asks again about what the last link left open. Returns the new link's epoch."""
-        self._epoch_of[writer] = next(self._epochs)
-        for handoff in self._from(writer):
+        """Asks again about what the last link left in quarantine. Returns the new link's epoch."""
+        epoch = next(self._epochs)
+        self._epoch_of_writer[writer] = epoch
+        for handoff in self._handoffs_from(writer):
             if handoff.state is State.QUARANTINED:
                 self._abort(handoff)
-        return self._epoch_of[writer]
+        return epoch
 
     def link_lost(self, writer: str) -> None:
-        del self._epoch_of[writer]
-        for handoff in self._from(writer):
+        del self._epoch_of_writer[writer]
+        for handoff in self._handoffs_from(writer):
             self._fire(handoff, Event.UNSURE)
 
     def cut_off(self, epoch: int) -> None:
-        """A link has ended, and a fence or its writer's exit lies so far back that its last bytes
-        have landed.
+        """Frees the quarantined pages of an ended link.
+
+        Its fence, or its writer's exit, must lie so far back that the last bytes have landed.
         """
-        for handoff in [h for h in self.handoffs.values() if h.epoch == epoch]:
+        for handoff in self._handoffs_of_epoch(epoch):
             self._fire(handoff, Event.CUT_OFF)
 
+    def pages_held_for(self, epoch: int) -> int:
+        """Counts the pages that were granted on a link, and that its writer may still touch."""
+        return sum(len(handoff.granted) for handoff in self._handoffs_of_epoch(epoch))
+
     def tick(self, now_s: float) -> None:
-        for handoff in [h for h in self.handoffs.values() if h.state is State.DRAINING]:
+        self._quarantine_unanswered(now_s)
+        self._fail_shut_out(now_s)
+
+    def grant_pending(self) -> None:
+        """Grants pages in order while there is room, in turn with the scheduler's own queue."""
+        while handoff := self._next_in_line():
+            sequence = handoff.sequence
+            if self._cache.is_shut_out(sequence):
+                # It moves to the scheduler's queue, where it holds up nobody while it waits.
+                self._fire(handoff, Event.SHUT_OUT)
+                continue
+            granted = self._scheduler.reserve(sequence)
+            if granted is not None:
+                handoff.granted = tuple(granted)
+                self._fire(handoff, Event.ROOM)
+            elif not self._scheduler.make_way_for(sequence):
+                return
+
+    def _next_in_line(self) -> Handoff | None:
+        """Returns None if no handoff is queued, or if one of the scheduler's sequences is first."""
+        oldest = next(iter(self._queued.values()), None)
+        if oldest is None or self._cache.is_shut_out(oldest.sequence):
+            return oldest
+        first = self._scheduler.next_in_line()
+        return self._queued.get(first) if first else None
+
+    def _quarantine_unanswered(self, now_s: float) -> None:
+        for handoff in list(self.handoffs.values()):
+            if handoff.state is not State.DRAINING:
+                continue
             if handoff.aborted_at_s is None:
                 handoff.aborted_at_s = now_s
             elif now_s - handoff.aborted_at_s >= self._drain_timeout_s:
                 self._fire(handoff, Event.UNSURE)
-        self._fail_shut_out(now_s)
-
-    def grant_pending(self) -> None:
-        """Grants in order while there is room, taking turns with the requests that wait here."""
-        scheduler = self._scheduler
-        while self._queue:
-            oldest = next(iter(self._queue))
-            first = oldest if self._cache.is_shut_out(oldest) else scheduler.next_in_line()
-            if first not in self._queue:
-                return
-            handoff = self._queue[first]
-            if self._cache.is_shut_out(first):
-                self._fire(handoff, Event.SHUT_OUT)  # to wait where it holds up nobody
-                continue
-            slots = None
-            if scheduler.has_free_seat:
-                slots = self._cache.reserve(first, scheduler.spare_pages + len(scheduler.arriving))
-            if slots is None:
-                if scheduler.make_way_for(first):
-                    continue
-                return
-            handoff.slots = tuple(slots)
-            self._fire(handoff, Event.ROOM)
 
     def _fail_shut_out(self, now_s: float) -> None:
         self._shut_out_since_s = {
@@ -173,89 +216,100 @@ class Receiver:
         for request_id, since_s in self._shut_out_since_s.items():
             if now_s - since_s >= SHUT_OUT_TIMEOUT_S:
                 self._scheduler.cancel(request_id)
-                self._port.deliver(Output(request_id, None, Finish.NO_ROOM, 0))
+                output = Output(request_id, token=None, finish=Finish.NO_ROOM, cached_tokens=0)
+                self._io.deliver(output)
 
-    def _from(self, writer: str) -> list[Handoff]:
+    def _handoffs_from(self, writer: str) -> list[Handoff]:
         return [handoff for handoff in self.handoffs.values() if handoff.writer == writer]
+
+    def _handoffs_of_epoch(self, epoch: int) -> list[Handoff]:
+        return [handoff for handoff in self.handoffs.values() if handoff.epoch == epoch]
 
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]
         if handoff.state is State.QUEUED:
-            self._queue[handoff.sequence] = handoff
+            self._queued[handoff.sequence] = handoff
         else:
-            self._queue.pop(handoff.sequence, None)
+            self._queued.pop(handoff.sequence, None)
         if handoff.state is State.CLOSED:
-            del self.handoffs[handoff.sequence.request.id]
+            del self.handoffs[handoff.request.id]
         for action in actions:
             action(self, handoff)
 
+    # These are the actions of the transition table.
+
     def _grant(self, handoff: Handoff) -> None:
-        handoff.epoch = self._epoch_of[handoff.writer]
-        self._cache.retain(handoff.slots)
-        self._scheduler.arriving.add(handoff.sequence)
-        self._port.send(handoff.writer, messages.Grant(handoff.sequence.request.id, handoff.slots))
+        handoff.epoch = self._epoch_of_writer[handoff.writer]
+        self._cache.retain(handoff.granted)  # These references are the writer's.
+        self._being_written.add(handoff.sequence)
+        self._io.send(handoff.writer, messages.Grant(handoff.request.id, handoff.granted))
 
     def _adopt(self, handoff: Handoff) -> None:
-        assert handoff.commit is not None
-        self._port.landed(handoff.slots)
-        self._scheduler.arriving.remove(handoff.sequence)
-        token, cached_tokens = handoff.commit.token, handoff.commit.cached_tokens
-        self._port.deliver(self._scheduler.adopt(handoff.sequence, token, cached_tokens))
+        commit = handoff.commit
+        assert commit is not None
+        self._io.landed(handoff.granted)
+        self._being_written.remove(handoff.sequence)
+        output = self._scheduler.adopt(handoff.sequence, commit.token, commit.cached_tokens)
+        self._io.deliver(output)
 
     def _abort(self, handoff: Handoff) -> None:
-        self._port.send(handoff.writer, messages.Abort(handoff.sequence.request.id))
+        self._io.send(handoff.writer, messages.Abort(handoff.request.id))
 
     def _vacate(self, handoff: Handoff) -> None:
-        """Ends the request's references. The writer's remain."""
-        self._scheduler.arriving.remove(handoff.sequence)
-        self._cache.close(handoff.sequence)
+        """Ends the request's references to its pages. The writer's references remain."""
+        self._being_written.remove(handoff.sequence)
+        self._cache.free(handoff.sequence)
 
     def _compute_here(self, handoff: Handoff) -> None:
-        self._scheduler.add(handoff.sequence.request)
+        self._scheduler.add(handoff.request)
 
     def _give_back(self, handoff: Handoff) -> None:
-        self._port.give_back(handoff.sequence.request.id)
+        self._io.give_back(handoff.request.id)
 
     def _quarantine(self, handoff: Handoff) -> None:
         assert handoff.epoch is not None
-        for slot in handoff.slots:
-            self._cache.pools[slot.group].quarantined.add(slot.page)
-        self._port.distrust(handoff.writer, handoff.epoch)
+        for ref in handoff.granted:
+            self._cache.pools[ref.group].quarantined.add(ref.page)
+        self._io.distrust(handoff.writer, handoff.epoch)
 
     def _unpin(self, handoff: Handoff) -> None:
-        for slot in handoff.slots:
-            self._cache.pools[slot.group].quarantined.discard(slot.page)
-        self._cache.release(handoff.slots)
+        """Ends the writer's references to the granted pages."""
+        for ref in handoff.granted:
+            self._cache.pools[ref.group].quarantined.discard(ref.page)
+        self._cache.release(handoff.granted)
 
 
-_EVENTS: dict[type, Event] = {
-    messages.Reserve: Event.RESERVE,
-    messages.Commit: Event.COMMIT,
-    messages.Drained: Event.DRAINED,
-    messages.Failed: Event.UNSURE,
-}
+Action = abc.Callable[[Receiver, Handoff], None]
 
-S, E, R = State, Event, Receiver
-# The next state, then what to do. A pair that is not listed cannot happen, and raises.
-TRANSITIONS: dict[
-    tuple[State, Event], tuple[State, *tuple[Callable[[Receiver, Handoff], None], ...]]
-] = {
-    (S.EXPECTED, E.RESERVE): (S.QUEUED,),
-    (S.EXPECTED, E.CANCEL): (S.CLOSED,),
-    (S.EXPECTED, E.UNSURE): (S.CLOSED, R._give_back),
-    (S.QUEUED, E.ROOM): (S.WRITING, R._grant),
-    (S.QUEUED, E.CANCEL): (S.CLOSED, R._abort),
-    (S.QUEUED, E.SHUT_OUT): (S.CLOSED, R._abort, R._compute_here),
-    (S.QUEUED, E.UNSURE): (S.CLOSED, R._give_back),
-    (S.WRITING, E.COMMIT): (S.CLOSED, R._unpin, R._adopt),
-    (S.WRITING, E.DRAINED): (S.CLOSED, R._unpin, R._vacate, R._give_back),
-    (S.WRITING, E.CANCEL): (S.DRAINING, R._abort, R._vacate),
-    (S.WRITING, E.UNSURE): (S.QUARANTINED, R._vacate, R._quarantine, R._give_back),
-    (S.DRAINING, E.COMMIT): (S.CLOSED, R._unpin),
-    (S.DRAINING, E.DRAINED): (S.CLOSED, R._unpin),
-    (S.DRAINING, E.UNSURE): (S.QUARANTINED, R._quarantine),
-    (S.QUARANTINED, E.COMMIT): (S.CLOSED, R._unpin),
-    (S.QUARANTINED, E.DRAINED): (S.CLOSED, R._unpin),
-    (S.QUARANTINED, E.CUT_OFF): (S.CLOSED, R._unpin),
-    (S.QUARANTINED, E.UNSURE): (S.QUARANTINED,),
+# Each entry gives the next state, and then what to do. A pair that is not listed cannot happen, and
+# raises.
+TRANSITIONS: dict[tuple[State, Event], tuple[State, *tuple[Action, ...]]] = {
+    (State.EXPECTED, Event.RESERVE): (State.QUEUED,),
+    (State.EXPECTED, Event.CANCEL): (State.CLOSED,),
+    (State.EXPECTED, Event.UNSURE): (State.CLOSED, Receiver._give_back),
+    (State.QUEUED, Event.ROOM): (State.WRITING, Receiver._grant),
+    (State.QUEUED, Event.CANCEL): (State.CLOSED, Receiver._abort),
+    (State.QUEUED, Event.SHUT_OUT): (State.CLOSED, Receiver._abort, Receiver._compute_here),
+    (State.QUEUED, Event.UNSURE): (State.CLOSED, Receiver._give_back),
+    (State.WRITING, Event.COMMIT): (State.CLOSED, Receiver._unpin, Receiver._adopt),
+    (State.WRITING, Event.DRAINED): (
+        State.CLOSED,
+        Receiver._unpin,
+        Receiver._vacate,
+        Receiver._give_back,
+    ),
+    (State.WRITING, Event.CANCEL): (State.DRAINING, Receiver._abort, Receiver._vacate),
+    (State.WRITING, Event.UNSURE): (
+        State.QUARANTINED,
+        Receiver._vacate,
+        Receiver._quarantine,
+        Receiver._give_back,
+    ),
+    (State.DRAINING, Event.COMMIT): (State.CLOSED, Receiver._unpin),
+    (State.DRAINING, Event.DRAINED): (State.CLOSED, Receiver._unpin),
+    (State.DRAINING, Event.UNSURE): (State.QUARANTINED, Receiver._quarantine),
+    (State.QUARANTINED, Event.COMMIT): (State.CLOSED, Receiver._unpin),
+    (State.QUARANTINED, Event.DRAINED): (State.CLOSED, Receiver._unpin),
+    (State.QUARANTINED, Event.CUT_OFF): (State.CLOSED, Receiver._unpin),
+    (State.QUARANTINED, Event.UNSURE): (State.QUARANTINED,),
 }

@@ -1,6 +1,6 @@
 """Which part of a page each sending rank writes to which receiving rank.
 
-A page begins with its heads, so a run of heads is one run of bytes.
+A page's outermost dimension is its heads, so a run of heads is one run of bytes.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from kvrelay.models.shard import Shard
 
 
 class Route(NamedTuple):
-    """Offsets count bytes from the start of a page."""
+    """A run of bytes to copy. The offsets count from the start of a page."""
 
     source_offset: int
     target_offset: int
@@ -19,27 +19,35 @@ class Route(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Of one cache group."""
+    """The heads of one cache group."""
 
-    total: int  # in the whole model
-    size_bytes: int  # of one, in a page
+    total: int  # The whole model has this many.
+    size_bytes: int  # One head takes this much of a page.
 
 
 def routes(groups: Sequence[Heads], source: Shard, target: Shard) -> dict[int, Route]:
-    """By group. Where several sending ranks hold copies of a head, they take receivers in turn."""
+    """Returns what one rank writes to another, for each group in which they share a head.
+
+    Where several sending ranks hold copies of a head, they take the receiving ranks in turn.
+    """
     found = {}
-    for index, (total, size_bytes) in enumerate(groups):
-        have, need = (shard.shared_heads(total, "heads") for shard in (source, target))
-        first, end = max(have.start, need.start), min(have.stop, need.stop)
-        copies = max(1, source.size // total)
-        if first < end and source.rank % copies == target.rank % copies:
-            heads = (first - have.start, first - need.start, end - first)
-            found[index] = Route(*(count * size_bytes for count in heads))
+    for group, heads in enumerate(groups):
+        held = source.shared_heads(heads.total, "heads")
+        needed = target.shared_heads(heads.total, "heads")
+        common = range(max(held.start, needed.start), min(held.stop, needed.stop))
+        copies = max(1, source.size // heads.total)
+        is_this_copys_turn = source.rank % copies == target.rank % copies
+        if common and is_this_copys_turn:
+            found[group] = Route(
+                source_offset=(common.start - held.start) * heads.size_bytes,
+                target_offset=(common.start - needed.start) * heads.size_bytes,
+                size_bytes=len(common) * heads.size_bytes,
+            )
     return found
 
 
 def heads_of(layout: CacheLayout, kv_dtype: str) -> list[Heads]:
-    """From the whole model's layout."""
+    """`layout` is the whole model's, and not one rank's."""
     return [
         Heads(group.heads, page_bytes(group, kv_dtype) // group.heads) for group in layout.groups
     ]

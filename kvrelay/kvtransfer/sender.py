@@ -1,7 +1,7 @@
-"""The prefill worker's side of a handoff: a transition table, with no I/O and no clock.
+"""The sending side of a handoff: a transition table, with no I/O and no clock.
 
-A request takes no page here until decode has granted its own. Each write holds a reference to its
-source pages until it ends, whatever has become of the request.
+A request takes no page here until the receiver has granted its own. Each write holds a reference
+to its source pages until it ends, whatever has become of the request.
 """
 
 import zlib
@@ -10,23 +10,25 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence, StepResults
+from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence
 from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kvtransfer import messages
 
-_PATIENCE = 4  # a prompt gives way to shorter ones for this many times its own work
+# Pages are reserved for this many steps ahead. That keeps the sender busy, and ties up few pages.
+_STEPS_RESERVED_AHEAD = 2
 
 
 class State(Enum):
-    QUEUED = auto()
-    ASKED = auto()
-    COMPUTING = auto()
-    FLUSHING = auto()  # the first token is known; the commit waits for the writes
-    DRAINING = auto()  # given up; Drained waits for the writes
-    FAILED = auto()  # a write failed, so this handoff can never be called drained
+    QUEUED = auto()  # It is not yet this request's turn.
+    ASKED = auto()  # The receiver has been asked for pages.
+    COMPUTING = auto()  # The scheduler has the sequence, and finished pages are being pushed.
+    FLUSHING = auto()  # The first token is known, and the commit waits for the writes.
+    DRAINING = auto()  # The handoff is given up, and Drained waits for the writes.
+    FAILED = auto()  # A write failed, so this handoff can never be called drained.
     CLOSED = auto()
 
 
@@ -34,21 +36,20 @@ class Event(Enum):
     TURN = auto()
     GRANT = auto()
     SAMPLED = auto()
-    QUIET = auto()  # no write is in flight
+    QUIET = auto()  # No write is in flight.
     WRITE_FAILED = auto()
-    CANCEL = auto()  # from the router
-    ABORT = auto()  # from decode, or because there can be no commit
+    CANCEL = auto()  # The router has cancelled the request.
+    ABORT = auto()  # The receiver has aborted it, or there can be no commit.
     LINK_LOST = auto()
 
 
 @dataclass(eq=False)
 class Handoff:
     sequence: Sequence
-    target: str
+    target: str  # This is the id of the receiving worker.
     parent_id: str = ""
-    is_further_choice: bool = False  # An earlier choice of its request is still here.
     state: State = State.QUEUED
-    unsent: tuple[PageRef, ...] = ()
+    unsent: tuple[PageRef, ...] = ()  # These granted pages have not been pushed yet.
     writes_in_flight: int = 0
     output: Output | None = None
 
@@ -56,43 +57,35 @@ class Handoff:
     def request(self) -> Request:
         return self.sequence.request
 
-    def waits_for_tokens(self, other: "Handoff") -> int:
-        """It passes only one of twice its length, which bounds the pages that passed ones hold."""
-        own, theirs = self.sequence, other.sequence
-        passes = own.due < theirs.due and 2 * len(own.tokens) <= len(theirs.tokens)
-        elsewhere = other.state is State.ASKED and other.target != self.target
-        # Decode may keep another request's choice waiting for as long as its siblings run.
-        may_be_held = other.state is State.ASKED and other.parent_id not in ("", self.parent_id)
-        gives_way = may_be_held and not self.is_further_choice
-        return 0 if passes or elsewhere or gives_way else len(theirs.tokens) - theirs.scheduled
-
 
 @dataclass(frozen=True, eq=False)
 class Write:
+    """Pages to copy from this worker's pools to a receiver's."""
+
     request_id: str
     target: str
     sources: tuple[PageRef, ...]
     destinations: tuple[PageRef, ...]
 
 
-class Port(Protocol):
-    """The sender's way out."""
+class SenderIo(Protocol):
+    """What the sender needs from the world around it."""
 
     def send(self, target: str, message: messages.ToReceiver) -> None:
-        """Dropped if there is no link."""
+        """Sends a message, or drops it if there is no link."""
 
     def write(self, write: Write) -> None:
-        """Starts the write. Its end is reported later, to Sender.write_ended."""
+        """Starts a write. Its end is reported later, to `Sender.write_ended`."""
 
     def done(self, request_id: str, committed: bool) -> None:
-        """Called once for each request."""
+        """Is called once for each request, when this worker's part in it is over."""
 
 
 class FailedHandoffs:
     """The ids of handoffs that may never be called drained, as a Bloom filter of fixed size.
 
-    No id can be forgotten, because decode may ask about it on any later link. A false match is
-    safe: decode then keeps that handoff's pages in quarantine until a fence or this worker's exit.
+    No id can be forgotten, because a receiver may ask about it on any later link. A false match is
+    safe: that handoff's pages then stay in quarantine until a fence or this worker's exit.
     """
 
     _BITS = 1 << 20
@@ -107,38 +100,32 @@ class FailedHandoffs:
         return bool(self._bits and self._bits & self._bit(request_id))
 
     def _bit(self, request_id: str) -> int:
-        return 1 << zlib.crc32(request_id.encode()) % self._BITS
+        return 1 << (zlib.crc32(request_id.encode()) % self._BITS)
 
 
-class Sender:
-    def __init__(self, scheduler: Scheduler, port: Port) -> None:
-        self.handoffs: dict[str, Handoff] = {}
+class Sender(KvConnector):
+    """Has prompts computed, and pushes their KV to the workers that will generate the replies."""
+
+    def __init__(self, scheduler: Scheduler, io: SenderIo) -> None:
+        self.handoffs: dict[str, Handoff] = {}  # They are keyed by request id, oldest first.
         self.bytes_sent = 0
         self._scheduler = scheduler
         self._cache = scheduler.cache
-        self._port = port
+        self._io = io
         self._failed = FailedHandoffs()
+        scheduler.connectors.append(self)
 
     def submit(self, request: Request, target: str) -> None:
-        one_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
-        # The order of choices is decided here, so the scheduler is not told their parent.
-        sequence = self._cache.open(replace(request, sampling=one_token, parent_id=""))
-        hit = self._cache.hit_tokens(sequence)
-        work_tokens = len(sequence.tokens) - hit
-        # A request's choices line up behind each other, so that other requests come in between.
-        sibling_dues = [
-            handoff.sequence.due
-            for handoff in (self.handoffs.values() if request.parent_id else ())
-            if handoff.parent_id == request.parent_id
+        others = [handoff.sequence for handoff in self.handoffs.values()]
+        siblings = [
+            handoff.sequence
+            for handoff in self.handoffs.values()
+            if request.parent_id and handoff.parent_id == request.parent_id
         ]
-        start = max([self._scheduler.prompt_tokens_computed, *sibling_dues])
-        sequence.due = start + _PATIENCE * work_tokens
-        # It follows one that will compute half of its pages, or both would compute them.
-        halfway = hit + work_tokens // 2
-        if not sequence.scoring and (key := self._cache.key_after(sequence, halfway)):
-            others = (handoff.sequence for handoff in self.handoffs.values())
-            dues = [other.due for other in others if self._cache.key_after(other, halfway) == key]
-            sequence.due = max(sequence.due, min(dues, default=0))
+        only_first_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
+        # The turns of a request's choices are decided here, so the scheduler is not told of them.
+        prefill_request = replace(request, sampling=only_first_token, parent_id="")
+        sequence = self._scheduler.new_sequence(prefill_request, others, siblings)
         self.handoffs[request.id] = Handoff(sequence, target, request.parent_id)
 
     def cancel(self, request_id: str) -> None:
@@ -149,85 +136,118 @@ class Sender:
         handoff = self.handoffs.get(message.request_id)
         if handoff is None:
             answer = messages.Failed if message.request_id in self._failed else messages.Drained
-            self._port.send(target, answer(message.request_id))
+            self._io.send(target, answer(message.request_id))
         elif isinstance(message, messages.Grant):
-            handoff.unsent = message.slots
+            handoff.unsent = message.pages
             self._fire(handoff, Event.GRANT)
         else:
             self._fire(handoff, Event.ABORT)
 
     def link_lost(self, target: str) -> None:
-        for handoff in [h for h in self.handoffs.values() if h.target == target]:
-            self._fire(handoff, Event.LINK_LOST)
-
-    def write_stalled(self, write: Write) -> None:
-        """Gives up its handoff, and those that wait here for the pages that it may never free."""
-        starved = () if self._scheduler.running else self._scheduler.waiting
-        for request_id in {write.request_id: None, **dict.fromkeys(starved)}:
-            self._fire(self.handoffs[request_id], Event.ABORT)
-
-    def ask_ahead(self) -> None:
-        """Reserves for the next two steps: enough to keep busy, without tying up decode's pages.
-
-        What is asked of one decode worker counts against it alone, so a full one blocks no other.
-        """
-        self._mark_further_choices()
-        handoffs = self.handoffs.values()
-        full: set[str] = set()
-        full_for_further_choices: set[str] = set()
-        begun = [h for h in handoffs if h.state in (State.ASKED, State.COMPUTING)]
-        queued = [h for h in handoffs if h.state is State.QUEUED]
-        for handoff in sorted(queued, key=lambda h: h.sequence.due):
-            blocked = full_for_further_choices if handoff.is_further_choice else full
-            if handoff.target in blocked:
-                continue
-            if sum(map(handoff.waits_for_tokens, begun)) < 2 * self._scheduler.max_step_tokens:
-                self._fire(handoff, Event.TURN)
-                begun.append(handoff)
-            else:
-                blocked.add(handoff.target)
-                full_for_further_choices.add(handoff.target)
-
-    def complete(self, plan: ScheduledBatch, results: StepResults) -> None:
-        """Scheduler.complete, with a push of every page that the step finished."""
-        for chunk in plan:
-            handoff = self.handoffs.get(chunk.request_id)
-            if handoff and handoff.state is State.COMPUTING:
-                self._push(handoff, chunk)
-        for output in self._scheduler.complete(plan, results):
-            handoff = self.handoffs[output.request_id]
-            handoff.output = output
-            self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
+        for handoff in list(self.handoffs.values()):
+            if handoff.target == target:
+                self._fire(handoff, Event.LINK_LOST)
 
     def write_ended(self, write: Write, size_bytes: int | None) -> None:
         """`size_bytes` is 0 if the write never began, and None if it failed on the way."""
         self._cache.release(write.sources)
         handoff = self.handoffs[write.request_id]
         handoff.writes_in_flight -= 1
-        if not size_bytes:
-            self._fire(handoff, Event.WRITE_FAILED if size_bytes is None else Event.ABORT)
-            return
-        self.bytes_sent += size_bytes
-        self._port.send(write.target, messages.Pushed(write.request_id, size_bytes))
-        self._check_quiet(handoff)
+        if size_bytes is None:
+            self._fire(handoff, Event.WRITE_FAILED)
+        elif size_bytes == 0:
+            self._fire(handoff, Event.ABORT)
+        else:
+            self.bytes_sent += size_bytes
+            self._io.send(write.target, messages.Pushed(write.request_id, size_bytes))
+            self._check_quiet(handoff)
 
-    def _mark_further_choices(self) -> None:
-        seen: set[str] = set()
+    def write_stalled(self, write: Write) -> None:
+        """Gives up the write's handoff, and those that wait for pages that it may never free."""
+        stalled = self.handoffs[write.request_id]
+        starved = [] if self._scheduler.running else list(self._scheduler.waiting)
+        self._fire(stalled, Event.ABORT)
+        for request_id in starved:
+            if handoff := self.handoffs.get(request_id):
+                self._fire(handoff, Event.ABORT)
+
+    def ask_ahead(self) -> None:
+        """Asks for pages for the handoffs that will be computed within the next steps.
+
+        What is asked of one receiver counts against it alone, so a full one blocks no other.
+        """
+        handoffs = self.handoffs.values()
+        begun = [each for each in handoffs if each.state in (State.ASKED, State.COMPUTING)]
+        queued = [each for each in handoffs if each.state is State.QUEUED]
+        further_choices = self._further_choices()
+        horizon_tokens = _STEPS_RESERVED_AHEAD * self._scheduler.max_step_tokens
+        # Once a handoff has to wait, no later one to the same receiver may overtake it. The
+        # exception is that a request's further choice holds up only other further choices.
+        full_targets: set[str] = set()
+        full_for_further_choices: set[str] = set()
+
+        for handoff in sorted(queued, key=lambda each: each.sequence.priority):
+            is_further_choice = handoff in further_choices
+            blocked_targets = full_for_further_choices if is_further_choice else full_targets
+            if handoff.target in blocked_targets:
+                continue
+            tokens_ahead = sum(
+                other.sequence.num_unscheduled_tokens
+                for other in begun
+                if _waits_for(handoff, other, is_further_choice)
+            )
+            if tokens_ahead < horizon_tokens:
+                self._fire(handoff, Event.TURN)
+                begun.append(handoff)
+            else:
+                blocked_targets.add(handoff.target)
+                full_for_further_choices.add(handoff.target)
+
+    def _further_choices(self) -> set[Handoff]:
+        """Returns the handoffs for which an earlier choice of the same request is still here."""
+        further_choices = set()
+        seen_parents = set()
         for handoff in self.handoffs.values():
-            if handoff.parent_id:
-                handoff.is_further_choice = handoff.parent_id in seen
-                seen.add(handoff.parent_id)
+            if handoff.parent_id in seen_parents:
+                further_choices.add(handoff)
+            elif handoff.parent_id:
+                seen_parents.add(handoff.parent_id)
+        return further_choices
 
-    def _push(self, handoff: Handoff, chunk: ScheduledSequence) -> None:
-        finished = {s: self._cache.is_finished(s, chunk) for s in handoff.unsent}
-        destinations = tuple(slot for slot in finished if finished[slot])
+    # The scheduler calls these two.
+
+    def step_computed(self, batch: ScheduledBatch) -> None:
+        for scheduled in batch:
+            handoff = self.handoffs.get(scheduled.request_id)
+            if handoff and handoff.state is State.COMPUTING:
+                self._push_final_pages(handoff, scheduled)
+
+    def take_output(self, output: Output) -> bool:
+        handoff = self.handoffs.get(output.request_id)
+        if handoff is None:
+            return False
+        handoff.output = output
+        self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
+        return True
+
+    def _push_final_pages(self, handoff: Handoff, scheduled: ScheduledSequence) -> None:
+        destinations: list[PageRef] = []
+        unsent: list[PageRef] = []
+        for page in handoff.unsent:
+            if self._cache.is_final(page, scheduled):
+                destinations.append(page)
+            else:
+                unsent.append(page)
         if not destinations:
             return
-        handoff.unsent = tuple(slot for slot in finished if not finished[slot])
-        sources = tuple(s._replace(page=chunk.tables[s.group][s.place]) for s in destinations)
+        handoff.unsent = tuple(unsent)
+        sources = tuple(
+            PageRef(group, table_index, page=scheduled.tables[group][table_index])
+            for group, table_index, _ in destinations
+        )
         self._cache.retain(sources)
         handoff.writes_in_flight += 1
-        self._port.write(Write(chunk.request_id, handoff.target, sources, destinations))
+        self._io.write(Write(scheduled.request_id, handoff.target, sources, tuple(destinations)))
 
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]
@@ -238,66 +258,84 @@ class Sender:
         self._check_quiet(handoff)
 
     def _check_quiet(self, handoff: Handoff) -> None:
-        ending = (State.FLUSHING, State.DRAINING, State.FAILED)
-        if handoff.state in ending and not handoff.writes_in_flight:
+        waits_for_writes = handoff.state in (State.FLUSHING, State.DRAINING, State.FAILED)
+        if waits_for_writes and not handoff.writes_in_flight:
             self._fire(handoff, Event.QUIET)
 
+    # These are the actions of the transition table.
+
     def _reserve(self, handoff: Handoff) -> None:
-        self._port.send(handoff.target, messages.Reserve(handoff.request.id))
+        self._io.send(handoff.target, messages.Reserve(handoff.request.id))
 
     def _compute(self, handoff: Handoff) -> None:
-        self._scheduler.add_by_due(handoff.sequence)
+        self._scheduler.enqueue(handoff.sequence)
 
     def _commit(self, handoff: Handoff) -> None:
         output = handoff.output
-        assert output is not None and output.token is not None and not handoff.unsent
+        assert output is not None and output.token is not None
+        assert not handoff.unsent
         commit = messages.Commit(output.request_id, output.token, output.cached_tokens)
-        self._port.send(handoff.target, commit)
-        self._port.done(handoff.request.id, committed=True)
+        self._io.send(handoff.target, commit)
+        self._io.done(handoff.request.id, committed=True)
 
     def _give_up(self, handoff: Handoff) -> None:
         self._scheduler.cancel(handoff.request.id)
-        self._port.done(handoff.request.id, committed=False)
+        self._io.done(handoff.request.id, committed=False)
 
     def _say_drained(self, handoff: Handoff) -> None:
-        self._port.send(handoff.target, messages.Drained(handoff.request.id))
+        self._io.send(handoff.target, messages.Drained(handoff.request.id))
 
     def _say_failed(self, handoff: Handoff) -> None:
-        self._port.send(handoff.target, messages.Failed(handoff.request.id))
+        self._io.send(handoff.target, messages.Failed(handoff.request.id))
         self._failed.add(handoff.request.id)
 
 
-S, E, A = State, Event, Sender
-# The next state, then what to do. A pair that is not listed cannot happen, and raises.
-# Once decode has been asked, only decode ends a handoff, so the router's CANCEL does nothing.
-TRANSITIONS: dict[
-    tuple[State, Event], tuple[State, *tuple[Callable[[Sender, Handoff], None], ...]]
-] = {
-    (S.QUEUED, E.TURN): (S.ASKED, A._reserve),
-    (S.QUEUED, E.CANCEL): (S.CLOSED, A._give_up),
-    (S.QUEUED, E.LINK_LOST): (S.CLOSED, A._give_up),
-    (S.ASKED, E.GRANT): (S.COMPUTING, A._compute),
-    (S.ASKED, E.ABORT): (S.DRAINING, A._give_up),
-    (S.ASKED, E.LINK_LOST): (S.CLOSED, A._give_up),
-    (S.COMPUTING, E.SAMPLED): (S.FLUSHING,),
-    (S.FLUSHING, E.QUIET): (S.CLOSED, A._commit),
-    (S.DRAINING, E.QUIET): (S.CLOSED, A._say_drained),
-    (S.DRAINING, E.WRITE_FAILED): (S.FAILED, A._say_failed),
-    (S.FAILED, E.WRITE_FAILED): (S.FAILED,),
-    (S.FAILED, E.QUIET): (S.CLOSED,),
-    **{(state, E.CANCEL): (state,) for state in S if state not in (S.QUEUED, S.CLOSED)},
-    **{
-        (state, event): (S.DRAINING, A._give_up)
-        for state in (S.COMPUTING, S.FLUSHING)
-        for event in (E.ABORT, E.LINK_LOST)
-    },
-    **{
-        (state, E.WRITE_FAILED): (S.FAILED, A._give_up, A._say_failed)
-        for state in (S.COMPUTING, S.FLUSHING)
-    },
-    **{
-        (state, event): (state,)
-        for state in (S.DRAINING, S.FAILED)
-        for event in (E.ABORT, E.LINK_LOST)
-    },
+def _waits_for(handoff: Handoff, other: Handoff, is_further_choice: bool) -> bool:
+    """Says whether a queued handoff has to count the work of one that has begun."""
+    # A prompt passes only one of twice its length, which bounds the pages that passed ones hold.
+    is_more_urgent = handoff.sequence.priority < other.sequence.priority
+    is_much_shorter = 2 * len(handoff.sequence.tokens) <= len(other.sequence.tokens)
+    if is_more_urgent and is_much_shorter:
+        return False
+    if other.state is not State.ASKED:
+        return True
+    if other.target != handoff.target:
+        return False
+    # A receiver may keep another request's choice waiting for as long as its siblings run.
+    may_be_held_back = other.parent_id not in ("", handoff.parent_id)
+    return is_further_choice or not may_be_held_back
+
+
+Action = Callable[[Sender, Handoff], None]
+
+# Each entry gives the next state, and then what to do. A pair that is not listed cannot happen, and
+# raises. Once the receiver has been asked, only it can end a handoff, so CANCEL then does nothing.
+TRANSITIONS: dict[tuple[State, Event], tuple[State, *tuple[Action, ...]]] = {
+    (State.QUEUED, Event.TURN): (State.ASKED, Sender._reserve),
+    (State.QUEUED, Event.CANCEL): (State.CLOSED, Sender._give_up),
+    (State.QUEUED, Event.LINK_LOST): (State.CLOSED, Sender._give_up),
+    (State.ASKED, Event.GRANT): (State.COMPUTING, Sender._compute),
+    (State.ASKED, Event.CANCEL): (State.ASKED,),
+    (State.ASKED, Event.ABORT): (State.DRAINING, Sender._give_up),
+    (State.ASKED, Event.LINK_LOST): (State.CLOSED, Sender._give_up),
+    (State.COMPUTING, Event.SAMPLED): (State.FLUSHING,),
+    (State.COMPUTING, Event.CANCEL): (State.COMPUTING,),
+    (State.COMPUTING, Event.ABORT): (State.DRAINING, Sender._give_up),
+    (State.COMPUTING, Event.LINK_LOST): (State.DRAINING, Sender._give_up),
+    (State.COMPUTING, Event.WRITE_FAILED): (State.FAILED, Sender._give_up, Sender._say_failed),
+    (State.FLUSHING, Event.QUIET): (State.CLOSED, Sender._commit),
+    (State.FLUSHING, Event.CANCEL): (State.FLUSHING,),
+    (State.FLUSHING, Event.ABORT): (State.DRAINING, Sender._give_up),
+    (State.FLUSHING, Event.LINK_LOST): (State.DRAINING, Sender._give_up),
+    (State.FLUSHING, Event.WRITE_FAILED): (State.FAILED, Sender._give_up, Sender._say_failed),
+    (State.DRAINING, Event.QUIET): (State.CLOSED, Sender._say_drained),
+    (State.DRAINING, Event.CANCEL): (State.DRAINING,),
+    (State.DRAINING, Event.ABORT): (State.DRAINING,),
+    (State.DRAINING, Event.LINK_LOST): (State.DRAINING,),
+    (State.DRAINING, Event.WRITE_FAILED): (State.FAILED, Sender._say_failed),
+    (State.FAILED, Event.QUIET): (State.CLOSED,),
+    (State.FAILED, Event.CANCEL): (State.FAILED,),
+    (State.FAILED, Event.ABORT): (State.FAILED,),
+    (State.FAILED, Event.LINK_LOST): (State.FAILED,),
+    (State.FAILED, Event.WRITE_FAILED): (State.FAILED,),
 }

@@ -1,10 +1,3 @@
-import argparse
-import random
-
-import pytest
-
-from kvrelay.config.speculation import read_ngram_config
-from kvrelay.engine.spec_decode.ngram import Drafter, NgramConfig
 from support.processes import REAL_MODEL, Served
 from support.tiny import random_ids
 
@@ -13,32 +6,6 @@ PASSAGE = (
     "The lighthouse keeper climbed the stairs at dusk, counted the ships in the bay, and wrote "
     "their names in a green book that nobody else was allowed to read. "
 )
-
-
-def drafts_along(tokens, streams=1):
-    drafter = Drafter(NgramConfig(5, 4, 2))
-    return [drafter.draft(tokens[:end], streams) for end in range(1, len(tokens))]
-
-
-def test_a_copy_is_drafted_and_noise_soon_is_not():
-    original = list(range(50))
-    assert drafts_along(original * 2)[70] == [21, 22, 23, 24, 25]
-    noise = random.Random(0).choices(range(8), k=1000)
-    assert sum(map(len, drafts_along(noise))) < 500
-    assert sum(map(len, drafts_along(noise, streams=16))) < 20
-
-
-def test_the_config_is_read_as_vllm_spells_it():
-    assert read_ngram_config('{"model": "ngram", "prompt_lookup_min": 6}') == NgramConfig(5, 6, 6)
-    assert read_ngram_config('{"method": "ngram", "prompt_lookup_max": 1}') == NgramConfig(5, 1, 1)
-    for text, message in (
-        ("ngram", "a JSON object"),
-        ('{"method": "eagle"}', "only method is ngram"),
-        ('{"method": "ngram", "num_speculative_tokens": "5"}', "whole number"),
-        ('{"method": "ngram", "depth": 5}', "depth is not one of"),
-    ):
-        with pytest.raises(argparse.ArgumentTypeError, match=message):
-            read_ngram_config(text)
 
 
 def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
@@ -63,7 +30,7 @@ def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
         assert cluster.generate_together(requests) == expected
 
 
-def test_wrong_guesses_leave_no_trace_in_chunks_or_under_preemption(tiny):
+def test_rejected_draft_tokens_leave_no_trace_in_chunks_or_under_preemption(tiny):
     few = dict.fromkeys(range(10, 14), 30.0)  # so that a random model repeats itself
     requests = [
         {

@@ -7,7 +7,7 @@ import torch
 from gpucheck.cases import every_kind_of_layer
 from kvrelay.engine.batch import PLACEHOLDER
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.runner.device_runner import DeviceRunner
+from kvrelay.engine.runner.device import device_runner, warm_up_sampling
 from kvrelay.graph.cache_specs import CacheLayout
 from kvrelay.graph.graph import Graph
 from kvrelay.kernels.backend import Program, Settings
@@ -28,30 +28,35 @@ REQUESTS = [
 
 
 def check_graphs(gpu):
-    device, graph = open_device("float32", gpu), Graph(every_kind_of_layer())
+    device = open_device("float32", gpu)
+    graph = Graph(every_kind_of_layer())
     layout = CacheLayout.of(graph)
     settings = Settings("float32", "float32", (16,) * len(layout.groups), 64, 32, 1)
     program = Program(graph, layout, Noise(), settings)
-    eager, captured = (DeviceRunner(TritonBackend(program, device, 6)) for _ in range(2))
-    eager.depth = 1
+    eager, captured = (device_runner(TritonBackend(program, device, 6)) for _ in range(2))
+    eager.max_steps_in_flight = 1
     expected, _ = generate(eager, program, REQUESTS)
 
     captured.backend.warm_up()
     captured.backend.record_graphs()
-    captured.warm_up()
+    warm_up_sampling(captured, captured.backend)
     for pages in captured.backend.pages:
         pages.fill_(0xFF)
     if gpu is not None:
         torch.cuda.set_sync_debug_mode("error")  # torch raises if a step waits for the device
-    got, plans = generate(captured, program, REQUESTS)
+    got, batches = generate(captured, program, REQUESTS)
     if gpu is not None:
         torch.cuda.set_sync_debug_mode("default")
 
     assert_same_tokens(got, expected)
-    fed = [plan for plan in plans if all(chunk.tokens == (PLACEHOLDER,) for chunk in plan)]
-    assert any(len(plan) == 3 for plan in fed), "no step was both padded and fed by the device"
+    fed = [
+        batch for batch in batches if all(scheduled.tokens == (PLACEHOLDER,) for scheduled in batch)
+    ]
+    assert any(len(batch) == 3 for batch in fed), "no step was both padded and fed by the device"
     for group, pages in enumerate(captured.backend.pages):
-        given = {page for plan in plans for chunk in plan for page in chunk.tables[group]}
+        given = {
+            page for batch in batches for scheduled in batch for page in scheduled.tables[group]
+        }
         written = set((pages != 0xFF).any(1).nonzero().flatten().tolist())
         assert written == given | {0}, "padding must write to the null page, and only there"
-    print(f"{len(plans)} overlapped steps gave the tokens of serial, eager ones")
+    print(f"{len(batches)} overlapped steps gave the tokens of serial, eager ones")

@@ -7,8 +7,9 @@ import torch
 
 from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling
-from kvrelay.engine.sampling.device_sampler import Row, Sampled
-from kvrelay.engine.sampling.sampler import sample, score
+from kvrelay.engine.sampling.device_sampler import DeviceSampler
+from kvrelay.engine.sampling.rows import PromptRow
+from kvrelay.engine.sampling.sampler import sample, with_logprobs
 from kvrelay.kernels.cuda.opening import open_device
 
 OPTIONS = {
@@ -25,43 +26,59 @@ OPTIONS = {
 }
 
 
-def random_row(rng, logits, names):
+class GivenMasks:
+    """Has a mask for some rows. A row's random seed tells it from the others."""
+
+    def __init__(self):
+        self.by_seed = {}
+
+    def allowed(self, metadata):
+        return self.by_seed.get(metadata.sampling.seed)
+
+
+def random_row(rng, logits, names, masks):
     """The likeliest tokens are the ones that are penalized and banned, so that it shows."""
     best = np.argsort(-logits)[:8].tolist()
-    if "scored" in names and rng.random() < 0.2:
-        return Row(rng.choice([best[2], 0]), rng.choice([0, 3]))
+    if "prompt" in names and rng.random() < 0.2:
+        return PromptRow(token=rng.choice([best[2], 0]), num_top_logprobs=rng.choice([0, 3]))
     fields = {n: rng.choice(OPTIONS[n]) for n in names if n in OPTIONS and rng.random() < 0.6}
     sampling = Sampling(99, stop_token_ids=frozenset(best[:2]), seed=rng.getrandbits(64), **fields)
-    history, allowed = tuple(rng.choices(best, k=rng.randint(4, 12))), None
+    history = tuple(rng.choices(best, k=rng.randint(4, 12)))
     if "masked" in names and rng.random() < 0.5:
-        allowed = np.isin(np.arange(len(logits)), rng.choice([best[1::2], best[:1], []]))
-    return Row(SamplingMetadata(sampling, 4, len(history), history), sampling.logprobs, allowed)
+        allowed_ids = rng.choice([best[1::2], best[:1], []])
+        masks.by_seed[sampling.seed] = np.isin(np.arange(len(logits)), allowed_ids)
+    return SamplingMetadata(sampling, prompt_length=4, position=len(history), history=history)
 
 
-def random_step(rng, width, dtype):
+def random_step(rng, width, dtype, masks):
     """Often with coarse logits, so that there are ties, or with a row that is not numbers."""
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     logits = torch.randn(rng.choice([1, 16]), width, generator=generator) * 3
     logits = (logits * 8).round() / 8 if rng.random() < 0.5 else logits
-    names = [name for name in [*OPTIONS, "scored", "masked"] if rng.random() < 0.5]
-    rows = [random_row(rng, row, names) for row in logits.numpy()]
+    names = [name for name in [*OPTIONS, "prompt", "masked"] if rng.random() < 0.5]
+    rows = [random_row(rng, row, names, masks) for row in logits.numpy()]
     logits[rng.randrange(len(rows)), 9] = rng.choice([0, 0, torch.nan, torch.inf, -torch.inf])
     return logits.to(dtype), rows
 
 
 def check_sampler(gpu):
-    device, rng, compared = open_device("float16", gpu), random.Random(0), 0
+    device = open_device("float16", gpu)
+    rng = random.Random(0)
+    compared = 0
     for step in range(120):
         width = 128_256 if gpu is not None and step % 10 == 0 else 301
-        logits, rows = random_step(rng, width, (torch.float32, torch.bfloat16)[step % 2])
-        sampled = Sampled(device, logits.to(device.where), rows)
+        masks = GivenMasks()
+        logits, rows = random_step(rng, width, (torch.float32, torch.bfloat16)[step % 2], masks)
+        sampled = DeviceSampler(device, masks).launch(logits.to(device.where), rows)
         device.mark()()
-        assert 0 <= sampled.ids.min() <= sampled.ids.max() < width
-        for got, row, values in zip(sampled.tokens(), rows, logits.float().numpy(), strict=True):
-            if isinstance(row.choice, SamplingMetadata):
-                expected = sample(values, row.choice, row.allowed)
+        ids = sampled.ids_on_device()
+        assert 0 <= ids.min() <= ids.max() < width
+        for index, (row, values) in enumerate(zip(rows, logits.float().numpy(), strict=True)):
+            got = sampled.token(index)
+            if isinstance(row, PromptRow):
+                expected = with_logprobs(values, row.token, row.num_top_logprobs)
             else:
-                expected = score(values, row.choice, row.alternatives)
+                expected = sample(values, row, masks.allowed(row))
             assert (got is None) == (expected is None), row
             if expected:
                 assert got.id == expected.id, row

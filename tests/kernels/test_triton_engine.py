@@ -1,4 +1,4 @@
-"""Whole models on the Triton back end, interpreted, through the scheduler and the device runner."""
+"""Whole models on the Triton back end, interpreted, through the scheduler and the runner."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.spec_decode.ngram import NgramConfig
+from kvrelay.engine.spec_decode.ngram import NgramConfig, NgramProposer
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
 from kvrelay.models.registry import describe_model
@@ -17,7 +17,7 @@ from kvrelay.services.worker.devices import open_runner
 from support.forward import program_for
 from support.stepping import assert_same_tokens, generate
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 _TWO = {"num_hidden_layers": 2}
 # The fewest layers that have each kind, and windows and chunks that a short prompt outgrows.
@@ -57,10 +57,11 @@ def small_program(folder, **options):
     return replace(program, settings=replace(program.settings, max_tokens=16))
 
 
-def tokens_of(kernels, folder, requests, options={}, lookup=None):  # noqa: B006
+def tokens_of(kernels, folder, requests, options={}, ngram=None):  # noqa: B006
     program = small_program(folder, **options)
-    runner = open_runner(kernels, program, EngineOptions(max_num_seqs=4), None)
-    return generate(runner, program, requests, lookup)
+    proposer = NgramProposer(ngram) if ngram else None
+    runner = open_runner(kernels, program, EngineOptions(max_num_seqs=4), proposer=proposer)
+    return generate(runner, program, requests, speculates=proposer is not None)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -77,13 +78,13 @@ def test_weights_quantized_while_loading_and_fp8_kv(interpreted, tmp_path):
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS, options)[0])
 
 
-def test_right_and_wrong_guesses_change_no_token(interpreted, tmp_path):
+def test_accepted_and_rejected_draft_tokens_change_no_token(interpreted, tmp_path):
     folder = tiny_model(tmp_path, "llama-biased-tied")
     two_tokens = Sampling(12, logprobs=0, temperature=30, logit_bias=((5, 900.0), (6, 900.0)))
     requests = [Request("r", (5, 6, 5, 5, 6, 6, 5), replace(two_tokens, frequency_penalty=2.0))]
-    got, plans = interpreted(tokens_of, INTERPRETER, folder, requests, {}, NgramConfig(3, 2, 1))
+    got, batches = interpreted(tokens_of, INTERPRETER, folder, requests, {}, NgramConfig(3, 2, 1))
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, requests)[0])
-    assert 0 < 12 - len(plans) < sum(chunk.drafted for (chunk,) in plans)
+    assert 0 < 12 - len(batches) < sum(scheduled.num_draft_tokens for (scheduled,) in batches)
 
 
 def logits_of_rank(kernels, folder):

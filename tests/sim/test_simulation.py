@@ -16,6 +16,7 @@ class Watched(dict):
         return super().__getitem__(key)
 
 
+@pytest.mark.slow
 def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(monkeypatch):
     tables = []
     for machine in (receiver, sender):
@@ -29,6 +30,7 @@ def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(m
     assert sum(d.scheduler.preemptions for world in worlds for d in world.decoders.values()) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_cancellation_at_every_step(seed):
     moves = World(seed, faults=False, requests=3).run().eventful_moves

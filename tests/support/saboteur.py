@@ -27,14 +27,16 @@ def _sabotage():
     from kvrelay.kernels.cpu.native import NativeBackend
     from kvrelay.kvtransfer.nixl.writer import KvWriter
 
-    armed, held = set(), []
+    armed = set()
+    held = []
     for signum in (HANG, STOP_MID_PUSH):
         signal.signal(signum, lambda signum, _: armed.add(signum))
     signal.signal(STALL, lambda *_: armed.symmetric_difference_update({STALL}))
-    forward, begin = NativeBackend.forward, KvWriter._begin
+    forward = NativeBackend.forward
+    begin = KvWriter._begin
 
-    def faulty_forward(self, plan):
-        prompts = [list(chunk.tokens[:3]) for chunk in plan if chunk.start == 0]
+    def faulty_forward(self, batch):
+        prompts = [list(scheduled.tokens[:3]) for scheduled in batch if scheduled.start == 0]
         if POISON in prompts:
             signal.raise_signal(signal.SIGKILL)
         if HANG in armed:
@@ -42,9 +44,9 @@ def _sabotage():
         until_s = time.monotonic() + LABORIOUS_S
         while LABORIOUS in prompts and time.monotonic() < until_s:
             time.sleep(_STEP_S)
-            forward(self, plan)
+            forward(self, batch)
         time.sleep(_STEP_S)
-        return forward(self, plan)
+        return forward(self, batch)
 
     def faulty_begin(self, write, transfer):
         while STALL in armed:
@@ -59,7 +61,8 @@ def _sabotage():
                 begin(self, *held.pop())
         return None
 
-    NativeBackend.forward, KvWriter._begin = faulty_forward, faulty_begin
+    NativeBackend.forward = faulty_forward
+    KvWriter._begin = faulty_begin
 
 
 def _run():

@@ -12,8 +12,9 @@ import zlib
 from collections import Counter, deque
 from dataclasses import replace
 
-from kvrelay.engine.batch import PLACEHOLDER
+from kvrelay.engine.batch import PLACEHOLDER, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.queue_policy import QueuePolicy, ShortestPromptFirst
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup, StateGroup
@@ -44,24 +45,31 @@ def _name(attempt_id):
 
 
 class Engine:
-    def __init__(self, world):
+    """A real scheduler, whose steps run against the simulated memory of its pages."""
+
+    def __init__(self, world, queue_policy):
         self.world = world
         rng = world.rng
         pages = rng.randint(LONGEST // PAGE, 20)
         sizes = [rng.randint(2, 8) if isinstance(g, StateGroup) else pages for g in world.groups]
-        cache = KvCache(world.groups, sizes, b"", reuse=rng.random() < 0.9)
+        cache = KvCache(world.groups, sizes, b"", prefix_caching=rng.random() < 0.9)
         self.scheduler = Scheduler(
-            cache, rng.randint(1, 5), rng.randint(1, 8), least_share=rng.randint(1, 2)
+            cache,
+            max_sequences=rng.randint(1, 5),
+            max_step_tokens=rng.randint(1, 8),
+            queue_policy=queue_policy,
+            least_share=rng.randint(1, 2),
         )
         self.scheduler.overlap_scheduling = rng.random() < 0.5
-        self.drawn = {}  # by the last step
-        self.memory = {}  # by (group, page)
+        self.last_sampled = {}  # These are the last step's tokens, by request id.
+        self.memory = {}  # This is keyed by (group, page).
         self.steps = deque()
-        self.commands, self.command_pace = deque(), rng.choice([3, 0.5])
+        self.commands = deque()
+        self.command_pace = rng.choice([3, 0.5])
 
     def moves(self):
         sequences = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
-        backlog = any(c.scheduled < len(c.tokens) for c in sequences)
+        backlog = any(each.num_scheduled_tokens < len(each.tokens) for each in sequences)
         if len(self.steps) < 2 and (backlog or self.steps):
             yield 3, self.launch
         if self.steps:
@@ -70,33 +78,43 @@ class Engine:
             yield self.command_pace, lambda: self.commands.popleft()()
 
     def launch(self):
-        if plan := self.scheduler.schedule():
-            assert sum(len(chunk.tokens) for chunk in plan) <= self.scheduler.max_step_tokens
-            self.steps.append(plan)
+        if batch := self.scheduler.schedule():
+            assert (
+                sum(len(scheduled.tokens) for scheduled in batch) <= self.scheduler.max_step_tokens
+            )
+            self.steps.append(batch)
 
     def collect(self):
-        plan = self.steps.popleft()
-        results = {chunk.request_id: self._run(chunk) for chunk in plan}
-        self.drawn = {c.request_id: results[c.request_id][0].id for c in plan if c.samples}
-        self.complete(plan, results)
+        batch = self.steps.popleft()
+        results = {scheduled.request_id: self._run(scheduled) for scheduled in batch}
+        self.last_sampled = {
+            each.request_id: results[each.request_id][0].id for each in batch if each.samples
+        }
+        self.complete(batch, results)
 
-    def _run(self, chunk):
-        request = self.world.requests[chunk.request_id]
-        tokens = (*request.prompt, *undisturbed(request))[: chunk.end]
-        fed = (self.drawn[request.id],) if chunk.tokens == (PLACEHOLDER,) else chunk.tokens
-        assert fed == tokens[chunk.start :]
-        for index, (group, table) in enumerate(zip(self.world.groups, chunk.tables, strict=True)):
+    def _run(self, scheduled):
+        request = self.world.requests[scheduled.request_id]
+        tokens = (*request.prompt, *undisturbed(request))[: scheduled.end]
+        fed = (
+            (self.last_sampled[request.id],)
+            if scheduled.tokens == (PLACEHOLDER,)
+            else scheduled.tokens
+        )
+        assert fed == tokens[scheduled.start :]
+        for index, (group, table) in enumerate(
+            zip(self.world.groups, scheduled.tables, strict=True)
+        ):
             if isinstance(group, StateGroup):
-                before = {0: (request.cache_salt, tokens[: chunk.start])}
-                if chunk.start and self.memory.get((index, table[0])) != before:
-                    raise ForeignReadError(f"{request.id}'s state at {chunk.start}")
+                before = {0: (request.cache_salt, tokens[: scheduled.start])}
+                if scheduled.start and self.memory.get((index, table[0])) != before:
+                    raise ForeignReadError(f"{request.id}'s state at {scheduled.start}")
                 self.memory[index, table[1]] = {0: (request.cache_salt, tokens)}
                 continue
-            for position in range(group.first_key(chunk.start), chunk.end):
+            for position in range(group.first_key(scheduled.start), scheduled.end):
                 assert table[position // PAGE] != 0
                 page = self.memory.setdefault((index, table[position // PAGE]), {})
                 content = (request.cache_salt, tokens[: position + 1])
-                if position >= chunk.start:
+                if position >= scheduled.start:
                     page[position % PAGE] = content
                 elif page.get(position % PAGE) != content:
                     raise ForeignReadError(f"{request.id} at {position}")
@@ -105,22 +123,24 @@ class Engine:
 
 class Decode(Engine):
     def __init__(self, world, name):
-        super().__init__(world)
+        super().__init__(world, QueuePolicy())
         self.name = name
         self.receiver = Receiver(self.scheduler, self, drain_timeout_s=5)
-        self.links, self.open = {}, set()
-        self.alive, self.fences = True, world.rng.random() < 0.5
+        self.links = {}
+        self.open = set()
+        self.alive = True
+        self.fences = world.rng.random() < 0.5
 
-    def complete(self, plan, tokens):
-        for output in self.scheduler.complete(plan, tokens):
+    def complete(self, batch, tokens):
+        for output in self.scheduler.complete(batch, StepResults(tokens)):
             self.deliver(output)
 
     def send(self, writer, message):
         if link := self.links.get(writer):
             link.to_sender.append(message)
 
-    def landed(self, slots):
-        if not all((slot.group, slot.page) in self.memory for slot in slots):
+    def landed(self, pages):
+        if not all((ref.group, ref.page) in self.memory for ref in pages):
             raise ForeignReadError("a page was committed before it was written")
 
     def deliver(self, output):
@@ -139,19 +159,25 @@ class Decode(Engine):
     def cancel(self, request_id):
         if request_id in self.open:
             self.open.remove(request_id)
+            self.scheduler.cancel(request_id)
             self.receiver.cancel(request_id)
 
 
 class Prefill(Engine):
     def __init__(self, world, name):
-        super().__init__(world)
-        self.name, self.alive, self.failed = name, True, False
+        super().__init__(world, ShortestPromptFirst())
+        self.name = name
+        self.alive = True
+        self.failed = False
         self.sender = Sender(self.scheduler, self)
         self.links = {}
 
-    def complete(self, plan, tokens):
+    def complete(self, batch, tokens):
         not_finite = self.world.faults and self.world.rng.random() < 0.04
-        self.sender.complete(plan, {name: [None] for name in tokens} if not_finite else tokens)
+        if not_finite:
+            tokens = {request_id: [None] for request_id in tokens}
+        outputs = self.scheduler.complete(batch, StepResults(tokens))
+        assert not outputs, "the sender takes every output"
 
     def connect(self, target):
         if target not in self.links:
@@ -173,8 +199,10 @@ class Link:
     """In order until it breaks. Then a tail of messages is lost, and each end finds out late."""
 
     def __init__(self, prefill, decode):
-        self.prefill, self.decode = prefill, decode
-        self.to_receiver, self.to_sender = deque(), deque()
+        self.prefill = prefill
+        self.decode = decode
+        self.to_receiver = deque()
+        self.to_sender = deque()
         self.accepted = self.distrusted = self.fenced = False
         self.epoch = None
         self.broken = not decode.alive
@@ -193,7 +221,9 @@ class Link:
             self.to_receiver.pop()
 
     def moves(self):
-        writer, receiver, sender = self.prefill.name, self.decode.receiver, self.prefill.sender
+        writer = self.prefill.name
+        receiver = self.decode.receiver
+        sender = self.prefill.sender
         if not self.accepted and not self.broken:
             yield 3, self._accept
         if self.open_at_decode and self.distrusted:
@@ -210,7 +240,8 @@ class Link:
     def _accept(self):
         if last := self.decode.links.get(self.prefill.name):
             last.close_at_decode()
-        self.accepted, self.decode.links[self.prefill.name] = True, self
+        self.accepted = True
+        self.decode.links[self.prefill.name] = self
         self.epoch = self.decode.receiver.link_opened(self.prefill.name)
 
     def close_at_decode(self):
@@ -228,7 +259,9 @@ class Link:
 
 class Transfer:
     def __init__(self, prefill, write, link):
-        self.prefill, self.write, self.link = prefill, write, link
+        self.prefill = prefill
+        self.write = write
+        self.link = link
         self.pages = list(zip(write.sources, write.destinations, strict=True))
         self.reported = False
         self.pace = prefill.world.rng.choice([3, 3, 0.05])
@@ -261,7 +294,8 @@ class World:
 
     def __init__(self, seed, *, faults=True, cancel_at=None, requests=14):
         self.rng = rng = random.Random(seed)
-        self.faults, self.cancel_at = faults, cancel_at
+        self.faults = faults
+        self.cancel_at = cancel_at
         windows = rng.choice([[None], [None], [None, 3], [4], [None, 5, 2]])
         self.groups = [KvGroup(1, 1, 1, window, page_tokens=PAGE) for window in windows]
         if rng.random() < 0.2:
@@ -271,12 +305,19 @@ class World:
         self.decoders = {f"d{i}": Decode(self, f"d{i}") for i in range(rng.randint(1, 2))}
         self.prefillers = [Prefill(self, f"p{i}") for i in range(rng.randint(1, 2))]
         self.every_decoder = dict(self.decoders)
-        self.links, self.transfers, self.ended, self.eventful_moves = [], [], [], []
-        self.reports, self.counts = deque(), Counter()
-        self.unsent, self.moves_made, self.now_s = requests, 0, 0.0
+        self.links = []
+        self.transfers = []
+        self.ended = []
+        self.eventful_moves = []
+        self.reports = deque()
+        self.counts = Counter()
+        self.unsent = requests
+        self.moves_made = 0
+        self.now_s = 0.0
         self.requests, self.open = {}, {}  # by attempt
         self.received = {}
-        self.outcomes, self.prefill_reports = {}, Counter()
+        self.outcomes = {}
+        self.prefill_reports = Counter()
 
     def run(self):
         while self.unsent or self.open or not self._quiet():
@@ -373,7 +414,8 @@ class World:
         rng = self.rng
         decode = rng.choice(list(self.decoders.values()))
         prefill = rng.choice(self.prefillers) if rng.random() < 0.85 else None
-        self.requests[request.id], self.open[request.id] = request, (decode, prefill)
+        self.requests[request.id] = request
+        self.open[request.id] = (decode, prefill)
 
         def at_prefill():
             prefill.connect(decode.name)
@@ -446,7 +488,9 @@ class World:
                 expected if self.outcomes[request_id] == "finished" else expected[: len(got)]
             )
         for engine in (*self.decoders.values(), *self.prefillers):
-            scheduler, counts = engine.scheduler, engine.scheduler.cache.counts()
-            assert not (scheduler.running or scheduler.waiting or scheduler.arriving)
+            scheduler = engine.scheduler
+            counts = engine.scheduler.cache.counts()
+            assert not (scheduler.running or scheduler.waiting)
+            assert not any(connector.receiving() for connector in scheduler.connectors)
             assert counts.free + counts.cached == counts.total
             assert counts.quarantined == 0

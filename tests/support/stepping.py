@@ -8,38 +8,39 @@ from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.scheduler import Scheduler
 
 
-def steps(runner, program, requests, max_sequences=8, lookup=None):
-    """Yields each step's plan and outputs as the step is collected."""
+def steps(runner, program, requests, max_sequences=8, speculates=False):
+    """Yields each step's batch and outputs as the step is collected."""
     settings = program.settings
     cache = KvCache(program.layout.groups, settings.pages, b"")
     scheduler = Scheduler(
         cache,
         max_sequences,
         settings.max_tokens,
-        overlap_scheduling=runner.depth > 1,
-        lookup=lookup,
+        overlap_scheduling=runner.max_steps_in_flight > 1,
+        speculates=speculates,
     )
     for request in requests:
         scheduler.add(request)
     in_flight = deque()
     while True:
-        while len(in_flight) < runner.depth and (plan := scheduler.schedule()):
-            in_flight.append((plan, runner.submit(plan)))
+        while len(in_flight) < runner.max_steps_in_flight and (batch := scheduler.schedule()):
+            in_flight.append((batch, runner.submit(batch)))
         if not in_flight:
             assert not scheduler.waiting and not cache.counts().used
             return
-        plan, results = in_flight.popleft()
-        yield plan, scheduler.complete(plan, results.result())
+        batch, results = in_flight.popleft()
+        yield batch, scheduler.complete(batch, results.result())
 
 
-def generate(runner, program, requests, lookup=None):
-    """Each request's tokens, with its prompt's first if they are scored, and all plans."""
-    tokens, plans = {request.id: [] for request in requests}, []
-    for plan, outputs in steps(runner, program, requests, lookup=lookup):
-        plans.append(plan)
+def generate(runner, program, requests, speculates=False):
+    """Returns each request's tokens, after its prompt logprobs if it has any, and all batches."""
+    tokens = {request.id: [] for request in requests}
+    batches = []
+    for batch, outputs in steps(runner, program, requests, speculates=speculates):
+        batches.append(batch)
         for output in outputs:
             tokens[output.request_id] += [*output.token.prompt, output.token]
-    return tokens, plans
+    return tokens, batches
 
 
 def assert_same_tokens(got, expected):

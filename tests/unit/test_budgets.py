@@ -43,7 +43,7 @@ def follows(masks, constraint, text):
     ids = tuple(TOKENIZER.encode(text).ids)
     sampling = Sampling(max_tokens=9999, constraint=constraint)
     for position, token in enumerate(ids):
-        if not masks.allowed("r", SamplingMetadata(sampling, 0, position, ids[:position]))[token]:
+        if not masks.allowed(SamplingMetadata(sampling, 0, position, ids[:position]))[token]:
             return False
     return True
 

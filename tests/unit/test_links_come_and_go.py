@@ -9,6 +9,9 @@ import sys
 import tracemalloc
 from types import SimpleNamespace
 
+import pytest
+
+from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache, PageRef
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -18,7 +21,7 @@ from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.sender import Sender
-from kvrelay.services.decode.windows import MAX_COVERED_WINDOWS, Windows
+from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, Writer
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import KvEndpoints
@@ -55,22 +58,23 @@ def open_kv_endpoint():
 
 
 def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
-    cache = KvCache([KvGroup(1, 1, 1, None, page_tokens=2)], [8], b"", reuse=False)
+    cache = KvCache([KvGroup(1, 1, 1, None, page_tokens=2)], [8], b"", prefix_caching=False)
     scheduler = Scheduler(cache, 4, 8)
     last = SimpleNamespace()
-    port = SimpleNamespace(
+    io = SimpleNamespace(
         send=lambda target, message: setattr(last, "message", message),
         write=lambda write: setattr(last, "write", write),
         done=lambda request_id, committed: None,
     )
-    sender = Sender(scheduler, port)
+    sender = Sender(scheduler, io)
 
     def fail_a_write(number):
-        request_id, target = f"{number:032}", f"decode-{number}"
+        request_id = f"{number:032}"
+        target = f"decode-{number}"
         sender.submit(Request(request_id, (1, 2), Sampling(max_tokens=1)), target)
         sender.ask_ahead()
         sender.receive(target, messages.Grant(request_id, (PageRef(0, 0, 1),)))
-        sender.complete(scheduler.schedule(), {request_id: [Token(1)]})
+        scheduler.complete(scheduler.schedule(), StepResults({request_id: [Token(1)]}))
         sender.write_ended(last.write, None)
         sender.link_lost(target)
 
@@ -92,32 +96,36 @@ def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
     assert others.count(messages.Drained) > 980
 
 
+@pytest.mark.slow
 def test_a_worker_drains_rather_than_keep_ever_more_windows_of_unseen_writers():
     kv_endpoint = open_kv_endpoint()
     causes = []
-    windows = Windows(kv_endpoint, causes.append)
+    lost_writers = LostWriters(kv_endpoint, asyncio.TaskGroup(), causes.append)
 
     async def lose_writers(epochs):
         await asyncio.gather(*map(kv_endpoint.open, epochs))
         await asyncio.gather(*map(kv_endpoint.fence, epochs))
         for epoch in epochs:
-            await windows.release_after_exit(epoch, "prefill", None)
+            await lost_writers.release_after_exit(Writer("prefill", process=None), epoch)
 
-    asyncio.run(lose_writers(range(MAX_COVERED_WINDOWS)))
+    asyncio.run(lose_writers(range(MAX_FENCED_WINDOWS)))
     assert causes == []
-    asyncio.run(lose_writers([MAX_COVERED_WINDOWS]))
+    asyncio.run(lose_writers([MAX_FENCED_WINDOWS]))
     assert "address space" in causes[0]
 
 
 def receive_from_a_crashing_writer():
     kv_endpoint = open_kv_endpoint()
-    windows = Windows(kv_endpoint, lambda cause: print(cause, flush=True))
+    lost_writers = LostWriters(
+        kv_endpoint, asyncio.TaskGroup(), lambda cause: print(cause, flush=True)
+    )
     endpoints = asyncio.run(kv_endpoint.open(1))
     subprocess.run([sys.executable, "-c", CRASHING_WRITER], input=pickle.dumps(endpoints))
-    asyncio.run(windows.check_queue("The writer"))
+    asyncio.run(lost_writers.check_queue(Writer("The writer", process=None)))
     os._exit(0)
 
 
+@pytest.mark.slow
 def test_a_worker_drains_when_a_writers_crash_has_blocked_the_shared_queue():
     environment = {"UCX_TLS": "posix,self", "PYTHONPATH": os.pathsep.join(sys.path)}
     said = subprocess.check_output(

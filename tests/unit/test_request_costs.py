@@ -71,7 +71,7 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
         history = tuple(tokenizer.encode("ab" + reply).ids)
         for length in range(len(reply) + 1):
             position = 2 + length  # The prompt is "ab".
-            mask = masks.allowed("r", SamplingMetadata(sampling, 2, position, history[:position]))
+            mask = masks.allowed(SamplingMetadata(sampling, 2, position, history[:position]))
             banned = set() if mask is None else set(np.flatnonzero(~mask))
             endings = [word[-1] for word in words if reply[:length].endswith(word[:-1])]
             assert banned == set(map(tokenizer.token_to_id, endings))
@@ -80,7 +80,7 @@ def test_exactly_the_tokens_that_would_complete_a_bad_word_are_banned(model, mas
 def test_exactly_the_allowed_ids_are_allowed(model, masks):
     for ids in ([0], [7, 8], [3, VOCAB_SIZE - 1]):
         sampling = decoded_sampling(sent_to_worker(model, allowed_token_ids=ids))
-        mask = masks.allowed("r", SamplingMetadata(sampling, 1, 1, (5,)))
+        mask = masks.allowed(SamplingMetadata(sampling, 1, 1, (5,)))
         assert (len(mask), np.flatnonzero(mask).tolist()) == (VOCAB_SIZE, ids)
 
 
@@ -102,7 +102,7 @@ def test_the_longest_lists_cost_a_choice_what_short_ones_do(model, masks, tokeni
     def lines_of_a_choice(sent):
         def choice():
             metadata = SamplingMetadata(decoded_sampling(sent), 1, len(history), history)
-            assert sample(logits, metadata, masks.allowed("r", metadata))
+            assert sample(logits, metadata, masks.allowed(metadata))
 
         choice()  # The first choice fills the caches that its siblings share.
         return lines_run(choice)

@@ -12,8 +12,10 @@ LOGITS = np.random.default_rng(0).normal(scale=1.5, size=24).astype(np.float32)
 
 def pick(logits, prompt=(0,), generated=(), **fields):
     history = (*prompt, *generated)
-    draw = SamplingMetadata(Sampling(max_tokens=99, **fields), len(prompt), len(history), history)
-    return sample(np.asarray(logits, np.float32), draw)
+    metadata = SamplingMetadata(
+        Sampling(max_tokens=99, **fields), len(prompt), len(history), history
+    )
+    return sample(np.asarray(logits, np.float32), metadata)
 
 
 @pytest.mark.parametrize(

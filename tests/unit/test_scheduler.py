@@ -1,6 +1,8 @@
 from types import SimpleNamespace
 
+from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.queue_policy import ShortestPromptFirst
 from kvrelay.engine.request import Finish, Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
@@ -9,14 +11,20 @@ from kvrelay.kvtransfer.receiver import Receiver
 from kvrelay.kvtransfer.sender import Sender
 
 
-def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b""):
+def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b"", queue_policy=None):
     groups = [KvGroup(1, 1, 1, window, page_tokens=2) for window in windows]
-    return Scheduler(KvCache(groups, [pages] * len(groups), fingerprint), 8, step_tokens)
+    return Scheduler(
+        KvCache(groups, [pages] * len(groups), fingerprint),
+        8,
+        step_tokens,
+        queue_policy=queue_policy,
+    )
 
 
 def step(scheduler):
-    plan = scheduler.schedule()
-    return plan, scheduler.complete(plan, {chunk.request_id: [Token(9)] for chunk in plan})
+    batch = scheduler.schedule()
+    results = StepResults({scheduled.request_id: [Token(9)] for scheduled in batch})
+    return batch, scheduler.complete(batch, results)
 
 
 def cached_tokens(scheduler, prompt, salt=""):
@@ -33,10 +41,11 @@ def test_a_hit_covers_whole_pages_and_leaves_the_last_token():
     assert cached_tokens(scheduler, range(8), salt="other") == 0
 
 
-def test_two_models_share_no_key():
-    first, second = make(fingerprint=b"a"), make(fingerprint=b"b")
+def test_two_models_share_no_block_hash():
+    first = make(fingerprint=b"a")
+    second = make(fingerprint=b"b")
     cached_tokens(first, range(8)), cached_tokens(second, range(8))
-    assert len({*first.cache.pools[0].keys(), *second.cache.pools[0].keys()}) == 8
+    assert len({*first.cache.pools[0].block_hashes(), *second.cache.pools[0].block_hashes()}) == 8
 
 
 def test_eviction_takes_the_end_of_a_prompt_first():
@@ -50,8 +59,8 @@ def test_a_hit_is_the_longest_that_every_group_can_serve():
     scheduler = make(windows=(None, 3))
     cached_tokens(scheduler, range(12))
     window = scheduler.cache.pools[1]
-    keys = list(window.keys())
-    held = [window.find(keys[place]) for place in (2, 5)]
+    hashes = list(window.block_hashes())
+    held = [window.find(hashes[index]) for index in (2, 5)]
     window.retain(held)
     window.release([window.allocate() for _ in range(window.available)] + held)
     assert cached_tokens(scheduler, range(13)) == 12
@@ -71,7 +80,7 @@ def test_a_long_prompt_is_chunked_and_never_takes_a_streams_turn():
     scheduler.add(Request("stream", (1,), Sampling(10)))
     step(scheduler)
     scheduler.add(Request("long", tuple(range(10)), Sampling(1)))
-    sizes = [[len(chunk.tokens) for chunk in step(scheduler)[0]] for _ in range(4)]
+    sizes = [[len(scheduled.tokens) for scheduled in step(scheduler)[0]] for _ in range(4)]
     assert sizes == [[1, 4], [1, 4], [1, 2], [1]]
 
 
@@ -83,17 +92,18 @@ def test_a_stop_token_ends_a_request_and_frees_its_pages():
 
 
 def test_handoffs_and_local_requests_get_room_in_order_of_arrival():
-    scheduler, sent = make(step_tokens=1), []  # a step of one token leaves one seat
-    port = SimpleNamespace(send=lambda _, message: sent.append(message))
-    receiver = Receiver(scheduler, port, drain_timeout_s=1)
+    scheduler = make(step_tokens=1)  # A step of one token leaves one batch slot.
+    sent = []
+    io = SimpleNamespace(send=lambda _, message: sent.append(message))
+    receiver = Receiver(scheduler, io, drain_timeout_s=1)
     receiver.link_opened("prefill")
     scheduler.add(Request("early", (1,), Sampling(1)))
-    receiver.expect(Request("handoff", (2,), Sampling(1)), "prefill", keep_tokens=0)
+    receiver.expect(Request("handoff", (2,), Sampling(1)), "prefill", max_local_tokens=0)
     receiver.receive("prefill", Reserve("handoff"))
     scheduler.add(Request("late", (3,), Sampling(1)))
     receiver.grant_pending()
     assert not sent
-    assert [chunk.request_id for chunk in step(scheduler)[0]] == ["early"]
+    assert [scheduled.request_id for scheduled in step(scheduler)[0]] == ["early"]
     assert not scheduler.schedule()
     receiver.grant_pending()
     assert [type(message) for message in sent] == [Grant]
@@ -101,9 +111,12 @@ def test_handoffs_and_local_requests_get_room_in_order_of_arrival():
 
 def prefill(arrivals):
     """Submits a prompt before each step. Returns the order of commits, and the tokens computed."""
-    scheduler, sent, committed = make(pages=200, step_tokens=4), [], []
-    port = SimpleNamespace(send=lambda _, message: sent.append(message), done=lambda *_, **__: None)
-    sender, arrivals = Sender(scheduler, port), list(enumerate(arrivals))
+    scheduler = make(pages=200, step_tokens=4, queue_policy=ShortestPromptFirst())
+    sent = []
+    committed = []
+    io = SimpleNamespace(send=lambda _, message: sent.append(message), done=lambda *_, **__: None)
+    sender = Sender(scheduler, io)
+    arrivals = list(enumerate(arrivals))
     while arrivals or sender.handoffs:
         if arrivals:
             number, prompt = arrivals.pop(0)
@@ -114,8 +127,7 @@ def prefill(arrivals):
                 committed.append(int(message.request_id))
             else:
                 sender.receive("decode", Grant(message.request_id, ()))
-        plan = scheduler.schedule()
-        sender.complete(plan, {chunk.request_id: [Token(9)] for chunk in plan})
+        step(scheduler)
     return committed + [int(m.request_id) for m in sent], scheduler.prompt_tokens_computed
 
 
@@ -138,8 +150,45 @@ def test_a_short_shared_opening_does_not_make_it_wait():
 
 def test_prompts_that_come_longest_first_do_not_all_reserve_at_once():
     asked = []
-    sender = Sender(make(step_tokens=4), SimpleNamespace(send=lambda _, m: asked.append(m)))
+    sender = Sender(
+        make(step_tokens=4, queue_policy=ShortestPromptFirst()),
+        SimpleNamespace(send=lambda _, m: asked.append(m)),
+    )
     for length in range(40, 15, -1):
         sender.submit(Request(str(length), (length,) * length, Sampling(1)), "decode")
         sender.ask_ahead()
     assert asked == [Reserve("40"), Reserve("20")]
+
+
+def test_one_scheduler_sends_receives_and_serves_its_own_requests_in_the_same_steps():
+    scheduler = make()
+    to_receiver = []
+    to_sender = []
+    delivered = []
+    sender_io = SimpleNamespace(
+        send=lambda _, message: to_receiver.append(message), done=lambda *_, **__: None
+    )
+    receiver_io = SimpleNamespace(
+        send=lambda _, message: to_sender.append(message),
+        landed=lambda pages: None,
+        deliver=delivered.append,
+    )
+    sender = Sender(scheduler, sender_io)
+    receiver = Receiver(scheduler, receiver_io, drain_timeout_s=1)
+
+    receiver.link_opened("peer")
+    receiver.expect(Request("received", (1, 2, 3), Sampling(2)), "peer", max_local_tokens=0)
+    receiver.receive("peer", Reserve("received"))
+    receiver.grant_pending()
+    receiver.receive("peer", Commit("received", Token(4), cached_tokens=0))
+    sender.submit(Request("sent", (5, 6, 7), Sampling(8)), "peer")
+    sender.ask_ahead()
+    sender.receive("peer", Grant("sent", ()))
+    scheduler.add(Request("own", (8,), Sampling(1)))
+
+    batch, outputs = step(scheduler)
+    assert [scheduled.request_id for scheduled in batch] == ["received", "sent", "own"]
+    assert [output.request_id for output in outputs] == ["received", "own"]
+    assert [output.token.id for output in delivered] == [4]
+    assert to_receiver == [Reserve("sent"), Commit("sent", Token(9), cached_tokens=0)]
+    assert scheduler.cache.counts().used == 0

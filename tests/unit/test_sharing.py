@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.queue_policy import ShortestPromptFirst
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
@@ -33,11 +35,12 @@ class Stepper:
 
     def step(self, times=1):
         for _ in range(times):
-            while len(self._in_flight) < self._depth and (plan := self.scheduler.schedule()):
-                self._in_flight.append(plan)
-            plan = self._in_flight.popleft()
-            self.rows.append(len(plan))
-            outputs = self.scheduler.complete(plan, {c.request_id: [Token(9)] for c in plan})
+            while len(self._in_flight) < self._depth and (batch := self.scheduler.schedule()):
+                self._in_flight.append(batch)
+            batch = self._in_flight.popleft()
+            self.rows.append(len(batch))
+            results = StepResults({each.request_id: [Token(9)] for each in batch})
+            outputs = self.scheduler.complete(batch, results)
             self.tokens.update(output.request_id for output in outputs)
 
     def finish(self):
@@ -67,14 +70,14 @@ def test_another_request_starts_at_once_and_every_choice_still_ends(scarcity, de
 def test_a_handoff_is_granted_before_further_choices_that_asked_earlier(scarcity):
     stepper = Stepper(**FULL[scarcity])
     sent = []
-    port = SimpleNamespace(send=lambda writer, message: sent.append(message))
-    receiver = Receiver(stepper.scheduler, port, drain_timeout_s=5)
+    io = SimpleNamespace(send=lambda writer, message: sent.append(message))
+    receiver = Receiver(stepper.scheduler, io, drain_timeout_s=5)
     receiver.link_opened("prefill")
     stepper.add_choices("greedy", 20)
     stepper.step(5)
     for name, parent_id in (("further", "greedy"), ("other", "list"), ("its sibling", "list")):
         request = Request(name, tuple(range(100, 110)), Sampling(1), parent_id=parent_id)
-        receiver.expect(request, "prefill", keep_tokens=0)
+        receiver.expect(request, "prefill", max_local_tokens=0)
         receiver.receive("prefill", Reserve(name))
     receiver.grant_pending()
     assert [message.request_id for message in sent if isinstance(message, Grant)] == ["other"]
@@ -100,11 +103,11 @@ def test_choices_take_turns_in_a_small_share_only_while_a_smaller_request_runs()
 
 def test_prefill_asks_for_another_request_while_decode_holds_further_choices_back():
     asked = []
-    port = SimpleNamespace(
+    io = SimpleNamespace(
         send=lambda target, message: asked.append(message.request_id), done=lambda *_, **__: None
     )
     cache = KvCache([KvGroup(1, 1, 1, page_tokens=2)], [400], b"")
-    sender = Sender(Scheduler(cache, 8, 32), port)
+    sender = Sender(Scheduler(cache, 8, 32, queue_policy=ShortestPromptFirst()), io)
     for index in range(10):
         prompt = (index,) * 40
         sender.submit(Request(f"greedy{index}", prompt, Sampling(1), parent_id="greedy"), "decode")

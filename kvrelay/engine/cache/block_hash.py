@@ -1,4 +1,4 @@
-"""Names for the content of full pages. Each stands for every token up to its page's end."""
+"""Block hashes name the content of full pages. Each covers every token up to its page's end."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,18 +8,20 @@ BLOCK_HASH_BYTES = 16
 
 
 class BlockHasher:
+    """Hashes one sequence's pages as the sequence grows. Each hash includes the one before it."""
+
     def __init__(self, fingerprint: bytes, cache_salt: str, page_tokens: int) -> None:
         self.keys: list[bytes] = []
         self._page_tokens = page_tokens
-        self._last = blake2b(
-            cache_salt.encode(), key=fingerprint, digest_size=BLOCK_HASH_BYTES
-        ).digest()
+        seed = blake2b(cache_salt.encode(), key=fingerprint, digest_size=BLOCK_HASH_BYTES)
+        self._parent_hash = seed.digest()
 
     def extend(self, tokens: Sequence[int]) -> list[bytes]:
-        """The keys of all full pages of `tokens`, which may only have grown since the last call."""
+        """Returns the hashes of all full pages. `tokens` may only grow from call to call."""
         size = self._page_tokens
-        for start in range(len(self.keys) * size, len(tokens) - size + 1, size):
-            content = self._last + array("i", tokens[start : start + size]).tobytes()
-            self._last = blake2b(content, digest_size=BLOCK_HASH_BYTES).digest()
-            self.keys.append(self._last)
+        first_unhashed = len(self.keys) * size
+        for start in range(first_unhashed, len(tokens) - size + 1, size):
+            content = self._parent_hash + array("i", tokens[start : start + size]).tobytes()
+            self._parent_hash = blake2b(content, digest_size=BLOCK_HASH_BYTES).digest()
+            self.keys.append(self._parent_hash)
         return self.keys

@@ -1,5 +1,10 @@
-"""One group's page table, in the two forms that there are. `keys` name a context's full pages."""
+"""The rules for one cache group's page tables: a page for every few tokens, or a recurrent state.
 
+Every cache group answers the same question: which pages are needed to go on after n tokens? So
+allocation, prefix hits and transfers never have to know the model.
+"""
+
+from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass
 
@@ -7,165 +12,261 @@ from kvrelay.engine.cache.pages import NULL_PAGE, PagePool
 from kvrelay.engine.sequence import Sequence
 from kvrelay.graph.cache_specs import CacheGroup, KvGroup, StateGroup
 
-Keys = abc.Sequence[bytes]
+BlockHashes = abc.Sequence[bytes]  # There is one for each of a sequence's full pages.
+PageTable = list[int]
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A table before it is taken."""
+    """The page table that a sequence would get, before any page is taken."""
 
-    table: list[int]  # with the pages that the pool has already
-    missing: list[int]  # the places that need a new page
-    spare: int  # pages to leave available
+    table: PageTable  # It has the pages that the prefix cache holds, and else the null page.
+    missing: list[int]  # These indices of the table need a new page.
+    watermark: int  # This many pages must be left available.
 
 
-class TokenTables:
-    """A page for every `page_tokens` tokens, and the null page where none is needed any more."""
+class TableManager(ABC):
+    """Keeps the page tables of one cache group."""
+
+    def __init__(self, pool: PagePool, page_tokens: int) -> None:
+        self.pool = pool
+        self._page_tokens = page_tokens
+
+    @abstractmethod
+    def least_pages(self, length: int) -> int:
+        """Returns how many pages a sequence of this length needs, to be able to run."""
+
+    @abstractmethod
+    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+        """Returns each count of pages after which the prefix cache has all that is needed."""
+
+    @abstractmethod
+    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
+        """Returns the table for `length` tokens, of which `computed` need no step here."""
+
+    @abstractmethod
+    def expect_transfer(self, table: PageTable) -> None:
+        """Notes that a new table's missing pages are filled by a transfer, and not by steps."""
+
+    @abstractmethod
+    def needs_page(self, table: PageTable, length: int) -> bool:
+        """Says whether the table must grow to hold this many tokens."""
+
+    @abstractmethod
+    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
+        """Returns the position at which the sequence's next step has to end."""
+
+    @abstractmethod
+    def pin_for_step(
+        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
+    ) -> tuple[int, ...]:
+        """Returns the table for a step, which then holds a reference to each of its pages."""
+
+    @abstractmethod
+    def is_final(self, table_index: int, computed: int) -> bool:
+        """Says whether later prompt tokens leave this entry's page as it is now."""
+
+    @abstractmethod
+    def advance(
+        self,
+        sequence: Sequence,
+        table: PageTable,
+        computed: int,
+        hashes: BlockHashes,
+        step_table: abc.Sequence[int],
+    ) -> None:
+        """Publishes the pages that are now complete, and releases those that are out of reach."""
+
+
+class KvTableManager(TableManager):
+    """A table has a page for every `page_tokens` tokens.
+
+    Under a sliding window or chunked attention, a page that is out of reach is replaced with the
+    null page.
+    """
 
     def __init__(self, group: KvGroup, pool: PagePool) -> None:
-        self._group, self._pool, self._size = group, pool, group.page_tokens
+        super().__init__(pool, group.page_tokens)
+        self._group = group
 
-    def least_pages(self, tokens: int) -> int:
-        return -(-tokens // self._size)
+    def least_pages(self, length: int) -> int:
+        return (length + self._page_tokens - 1) // self._page_tokens
 
-    def resumable(self, keys: Keys) -> set[int]:
-        """The numbers of pages after which the pool has all that is needed to go on."""
-        ends, run_start = set(), 0  # where the unbroken run of hits began
-        for end, key in enumerate(keys, start=1):
-            if self._pool.find(key) is None:
+    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+        ends = set()
+        run_start = 0  # The current unbroken run of cached pages begins here.
+        for end, block_hash in enumerate(hashes, start=1):
+            if self.pool.find(block_hash) is None:
                 run_start = end
-            if run_start <= self._group.first_page(end * self._size):
+            if run_start <= self._group.first_page(end * self._page_tokens):
                 ends.add(end)
         return ends
 
-    def claim(self, length: int, computed: int, keys: Keys, spare: int) -> Claim:
-        table, first = [NULL_PAGE] * self.least_pages(length), self._group.first_page(computed)
-        table[first : len(keys)] = [self._pool.find(key) or NULL_PAGE for key in keys[first:]]
-        return Claim(table, [at for at in range(first, len(table)) if not table[at]], spare)
+    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
+        table = [NULL_PAGE] * self.least_pages(length)
+        first_needed = self._group.first_page(computed)
+        for index in range(first_needed, len(hashes)):
+            table[index] = self.pool.find(hashes[index]) or NULL_PAGE
+        missing = [index for index in range(first_needed, len(table)) if table[index] == NULL_PAGE]
+        return Claim(table, missing, watermark)
 
-    def settle(self, table: list[int], received: bool) -> None:
-        """Called once the missing pages are in the table."""
+    def expect_transfer(self, table: PageTable) -> None:
+        """A transfer writes to the same pages as steps would."""
 
-    def is_short(self, table: list[int], length: int) -> bool:
-        return length > len(table) * self._size
+    def needs_page(self, table: PageTable, length: int) -> bool:
+        return length > len(table) * self._page_tokens
 
-    def chunk_end(self, sequence: Sequence, end: int) -> int:
-        return end
+    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
+        return furthest_end
 
-    def take(self, sequence: Sequence, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
-        self._pool.retain(table)
+    def pin_for_step(
+        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
+    ) -> tuple[int, ...]:
+        self.pool.retain(table)
         return tuple(table)
 
-    def is_finished(self, place: int, computed: int) -> bool:
-        return place < computed // self._size
+    def is_final(self, table_index: int, computed: int) -> bool:
+        return table_index < computed // self._page_tokens
 
     def advance(
         self,
         sequence: Sequence,
-        table: list[int],
+        table: PageTable,
         computed: int,
-        keys: Keys,
-        used: abc.Sequence[int],
+        hashes: BlockHashes,
+        step_table: abc.Sequence[int],
     ) -> None:
-        for place in range(sequence.published_pages, min(computed // self._size, len(keys))):
-            self._pool.publish(table[place], keys[place])
-        first_page = self._group.first_page
-        for place in range(first_page(sequence.computed), first_page(computed)):
-            self._pool.release([table[place]])
-            table[place] = NULL_PAGE
+        full_pages = min(computed // self._page_tokens, len(hashes))
+        for index in range(sequence.num_published_pages, full_pages):
+            self.pool.publish(table[index], hashes[index])
+
+        first_needed_before = self._group.first_page(sequence.num_computed_tokens)
+        first_needed_now = self._group.first_page(computed)
+        for index in range(first_needed_before, first_needed_now):
+            self.pool.release([table[index]])
+            table[index] = NULL_PAGE
 
 
-class StateTables:
-    """Two places: the page that holds the state now, and the request's own page.
+# These are the two entries of a recurrent state's page table.
+_CURRENT = 0
+_OWN = 1
 
-    A step reads the state from one page and writes it to another, which is mostly the same. To
-    leave a snapshot, it writes to a new page that nothing changes afterwards, so neither taking a
-    snapshot nor starting from one costs a copy.
+
+class StateTableManager(TableManager):
+    """A table has two entries: the page that holds the state now, and the sequence's own page.
+
+    A step reads the state from one page and writes it to another, which is mostly the same page.
+    To leave a snapshot for the prefix cache, a step writes to a new page that nothing changes
+    afterwards. So neither taking a snapshot nor starting from one costs a copy.
     """
 
-    def __init__(self, group: StateGroup, pool: PagePool, *, snapshots: bool) -> None:
-        self._group, self._pool, self._size = group, pool, group.page_tokens
-        self._snapshots = snapshots
+    def __init__(self, group: StateGroup, pool: PagePool, *, takes_snapshots: bool) -> None:
+        super().__init__(pool, group.page_tokens)
+        self._snapshot_interval = group.snapshot_tokens
+        self._takes_snapshots = takes_snapshots
 
-    def least_pages(self, tokens: int) -> int:
-        return 2  # its own, and a snapshot that it may start from
+    def least_pages(self, length: int) -> int:
+        return 2  # It needs its own page, and the snapshot that it may start from.
 
-    def resumable(self, keys: Keys) -> set[int]:
-        return {end for end, key in enumerate(keys, start=1) if self._pool.find(key)}
+    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+        return {end for end, block_hash in enumerate(hashes, start=1) if self.pool.find(block_hash)}
 
-    def claim(self, length: int, computed: int, keys: Keys, spare: int) -> Claim:
+    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
         starts_from_snapshot = 0 < computed < length
-        source = self._pool.find(keys[-1]) if starts_from_snapshot else None
-        return Claim([source or NULL_PAGE, NULL_PAGE], [1], spare=0)  # it never grows
+        snapshot = self.pool.find(hashes[-1]) if starts_from_snapshot else None
+        # A state never grows, so it needs no watermark.
+        return Claim(table=[snapshot or NULL_PAGE, NULL_PAGE], missing=[_OWN], watermark=0)
 
-    def settle(self, table: list[int], received: bool) -> None:
-        if received:
-            self._move(table, table[1])
+    def expect_transfer(self, table: PageTable) -> None:
+        self._set_current(table, table[_OWN])
 
-    def is_short(self, table: list[int], length: int) -> bool:
+    def needs_page(self, table: PageTable, length: int) -> bool:
         return False
 
-    def chunk_end(self, sequence: Sequence, end: int) -> int:
+    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
         """A state exists only where a step ends, so steps end where snapshots are wanted."""
-        if not self._snapshots:
-            return end
-        every = self._group.snapshot_tokens
-        marks = (*self._marks(sequence), sequence.scheduled // every * every + every)
-        return min([end, *(mark for mark in marks if mark > sequence.scheduled)])
+        if not self._takes_snapshots:
+            return furthest_end
+        start = sequence.num_scheduled_tokens
+        next_periodic = (start // self._snapshot_interval + 1) * self._snapshot_interval
+        branch_points = [point for point in self._branch_points(sequence) if point > start]
+        return min(furthest_end, next_periodic, *branch_points)
 
-    def take(self, sequence: Sequence, table: list[int], end: int, keys: Keys) -> tuple[int, ...]:
-        used = (table[0], self._new_snapshot(sequence, end, keys) or table[1])
-        self._pool.retain(used if used[1] == table[1] else used[:1])
-        self._move(table, used[1])
-        return used
+    def pin_for_step(
+        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
+    ) -> tuple[int, ...]:
+        source = table[_CURRENT]
+        # A new snapshot page comes with one reference, which becomes the step's.
+        target = self._allocate_snapshot(sequence, end, hashes)
+        if target is None:
+            target = table[_OWN]
+            self.pool.retain([target])
+        self.pool.retain([source])
+        self._set_current(table, target)
+        return source, target
 
-    def is_finished(self, place: int, computed: int) -> bool:
-        return False  # not before the last token
+    def is_final(self, table_index: int, computed: int) -> bool:
+        return False  # Every token changes the state.
 
     def advance(
         self,
         sequence: Sequence,
-        table: list[int],
+        table: PageTable,
         computed: int,
-        keys: Keys,
-        used: abc.Sequence[int],
+        hashes: BlockHashes,
+        step_table: abc.Sequence[int],
     ) -> None:
-        if used and used[1] != table[1]:
-            self._pool.publish(used[1], keys[computed // self._size - 1])
-            self._forget_previous(sequence, computed, keys)
+        if not step_table:
+            return
+        _, target = step_table
+        wrote_snapshot = target != table[_OWN]
+        if wrote_snapshot:
+            self.pool.publish(target, self._hash_at(computed, hashes))
+            self._drop_previous_snapshot(sequence, computed, hashes)
 
-    def _marks(self, sequence: Sequence) -> tuple[int, int]:
-        """Where the same prompt would start again, and where another has parted from it."""
-        return (len(sequence.request.prompt) - 1) // self._size * self._size, sequence.shared_tokens
+    def _branch_points(self, sequence: Sequence) -> tuple[int, int]:
+        """Returns where the same prompt would start again, and where another parted from it."""
+        last_position = len(sequence.request.prompt) - 1
+        start_of_last_page = last_position // self._page_tokens * self._page_tokens
+        return start_of_last_page, sequence.num_shared_tokens
 
-    def _is_lasting(self, sequence: Sequence, tokens: int) -> bool:
-        return tokens in self._marks(sequence) or tokens % self._group.snapshot_tokens == 0
+    def _keeps_snapshot_at(self, sequence: Sequence, position: int) -> bool:
+        return position in self._branch_points(sequence) or position % self._snapshot_interval == 0
 
-    def _new_snapshot(self, sequence: Sequence, end: int, keys: Keys) -> int | None:
-        if not self._snapshots or end % self._size:
+    def _allocate_snapshot(self, sequence: Sequence, end: int, hashes: BlockHashes) -> int | None:
+        """Returns a new page if a step that ends here is to leave a snapshot."""
+        ends_with_page = end % self._page_tokens == 0
+        if not self._takes_snapshots or not ends_with_page:
             return None
-        if end <= len(sequence.request.prompt) and not self._is_lasting(sequence, end):
+        is_in_prompt = end <= len(sequence.request.prompt)
+        if is_in_prompt and not self._keeps_snapshot_at(sequence, end):
             return None
-        # A step that runs ahead has no key yet, and will be dropped if the request stops first.
-        if end <= len(sequence.tokens):
-            if self._pool.find(keys[end // self._size - 1]):
+        # A step with a placeholder has no block hash yet, and is dropped if the request stops
+        # first. So the previous snapshot has to stay until that step completes.
+        has_placeholder = end > len(sequence.tokens)
+        if not has_placeholder:
+            if self.pool.find(self._hash_at(end, hashes)):
                 return None
-            self._forget_previous(sequence, end, keys)
-        return self._pool.allocate() if self._pool.available else None
+            self._drop_previous_snapshot(sequence, end, hashes)
+        return self.pool.allocate() if self.pool.available else None
 
-    def _forget_previous(self, sequence: Sequence, end: int, keys: Keys) -> None:
-        """A reply keeps only its latest snapshot, for the chat's next turn."""
-        previous = end - self._size
-        if previous > len(sequence.request.prompt) and not self._is_lasting(sequence, previous):
-            self._pool.forget(keys[previous // self._size - 1])
+    def _drop_previous_snapshot(self, sequence: Sequence, end: int, hashes: BlockHashes) -> None:
+        """A reply keeps only its latest snapshot, which the chat's next turn starts from."""
+        previous = end - self._page_tokens
+        is_in_reply = previous > len(sequence.request.prompt)
+        if is_in_reply and not self._keeps_snapshot_at(sequence, previous):
+            self.pool.unpublish(self._hash_at(previous, hashes))
 
-    def _move(self, table: list[int], page: int) -> None:
-        self._pool.retain([page])
-        self._pool.release([table[0]])
-        table[0] = page
+    def _hash_at(self, end: int, hashes: BlockHashes) -> bytes:
+        return hashes[end // self._page_tokens - 1]
+
+    def _set_current(self, table: PageTable, page: int) -> None:
+        self.pool.retain([page])
+        self.pool.release([table[_CURRENT]])
+        table[_CURRENT] = page
 
 
-def tables_for(group: CacheGroup, pool: PagePool, reuse: bool) -> TokenTables | StateTables:
+def table_manager(group: CacheGroup, pool: PagePool, *, prefix_caching: bool) -> TableManager:
     if isinstance(group, StateGroup):
-        return StateTables(group, pool, snapshots=reuse)
-    return TokenTables(group, pool)
+        return StateTableManager(group, pool, takes_snapshots=prefix_caching)
+    return KvTableManager(group, pool)

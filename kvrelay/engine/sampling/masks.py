@@ -1,4 +1,4 @@
-"""Which tokens a request may draw next.
+"""Which tokens a request may sample next, under its grammar, allowed tokens and bad words.
 
 The answer is a function of the request's tokens so far. A grammar's matcher is only a cache, which
 any worker rebuilds after a handoff, a preemption or a move.
@@ -14,119 +14,140 @@ from functools import lru_cache
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
-import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint
 from kvrelay.engine.sampling import bad_words
+from kvrelay.engine.sampling.rows import Mask
 
-Mask = npt.NDArray[np.bool_]
 _CACHED_GRAMMARS = 128
-_STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thread only 2 MiB
+_STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thread only 2 MiB.
 # Every stream waits for a mask. So a request's masks get an allowance of CPU time for each token,
-# and it fails once they have overdrawn that. What they leave unused is not saved up.
+# and the request fails once they have overdrawn that. What they leave unused is not saved up.
 _ALLOWANCE_S = 0.01
-_ALLOWANCE_VOCABULARY = 100_000  # a larger one gets more, in proportion
+_ALLOWANCE_VOCABULARY = 100_000  # A larger vocabulary gets more time, in proportion.
 _OVERDRAFT_S = 0.25
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Compiled:
-    start: LLMatcher | None  # None if this model can have no grammars
+class CompiledGrammar:
+    # Requests copy this matcher. It is None if the model's tokenizer allows no grammars.
+    initial_matcher: LLMatcher | None
 
 
 @dataclass
-class _Progress:
-    compiled: Compiled
+class _GrammarState:
+    """How far one request has come in its grammar."""
+
+    compiled: CompiledGrammar
     matcher: LLMatcher | None = None
-    consumed: int = 0
+    num_consumed_tokens: int = 0
     overdrawn_s: float = 0.0
 
 
 class Masks:
+    """Compiles grammars, and computes the mask of each constrained row."""
+
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self._vocab_size = vocab_size
-        threading.stack_size(_STACK_BYTES)  # for every thread from here on
-        # This holds the GIL for up to a second. Now, while the weights load, it stalls nobody.
-        thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
-        self._tokenizer = thread.submit(_index, tokenizer_json, vocab_size, list(eos_ids))
-        thread.shutdown(wait=False)
-        self._progress = WeakKeyDictionary[Constraint, _Progress]()  # ends with its request
-        self._in_use = WeakValueDictionary[str, Compiled]()
-        self._recent = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._allowance_s = _ALLOWANCE_S * max(1, vocab_size / _ALLOWANCE_VOCABULARY)
+        threading.stack_size(_STACK_BYTES)  # This holds for every thread that starts from now on.
 
-    def prepare(self, grammar: str) -> Compiled:
-        """May take a second, without the GIL, on any thread. Is free while its result is held."""
-        return self._in_use.get(grammar) or self._recent(grammar)
+        # Indexing the vocabulary holds the GIL for up to a second. It starts now, because that
+        # stalls nobody while the weights load.
+        thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._tokenizer = thread.submit(_index_tokens, tokenizer_json, vocab_size, list(eos_ids))
+        thread.shutdown(wait=False)
 
-    def find(self, grammar: str) -> Compiled | None:
-        """What `prepare` gives, if that takes no compiling."""
+        # A request's state ends with its Constraint, and a grammar is in use while a state has it.
+        self._states = WeakKeyDictionary[Constraint, _GrammarState]()
+        self._in_use = WeakValueDictionary[str, CompiledGrammar]()
+        self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def prepare(self, grammar: str) -> CompiledGrammar:
+        """Compiles a grammar on any thread, which may take a second without the GIL.
+
+        This costs nothing while an earlier result for the same grammar is held.
+        """
+        return self._in_use.get(grammar) or self._compile_cached(grammar)
+
+    def find(self, grammar: str) -> CompiledGrammar | None:
+        """Returns what `prepare` would, if that takes no compiling."""
         return self._in_use.get(grammar)
 
     def keep(self, constraint: Constraint | None) -> None:
         """Holds a prepared grammar for as long as its request lives."""
-        if constraint and constraint.grammar and constraint not in self._progress:
-            self._progress[constraint] = _Progress(self.prepare(constraint.grammar))
+        if constraint and constraint.grammar and constraint not in self._states:
+            self._states[constraint] = _GrammarState(self.prepare(constraint.grammar))
 
-    def allowed(self, request_id: str, draw: SamplingMetadata) -> Mask | None:
-        """None allows every token. Called on the step's thread, so `keep` a grammar first."""
-        if (constraint := draw.sampling.constraint) is None:
+    def allowed(self, metadata: SamplingMetadata) -> Mask | None:
+        """Returns the tokens that may be sampled at this position. None allows every token.
+
+        This runs on the step's thread. `keep` the grammar first, or the step waits for a compile.
+        """
+        constraint = metadata.sampling.constraint
+        if constraint is None:
             return None
-        banned = None
-        if constraint.bad_words:
-            generated = draw.position - draw.prompt_length
-            banned = bad_words.banned_tokens(constraint.bad_words, draw.history, generated)
+        mask = None
         if constraint.grammar:
-            mask = np.zeros(self._vocab_size, np.bool_)
-            self._follow_grammar(constraint, draw, mask)
+            mask = self._grammar_mask(constraint, metadata)
         elif constraint.allowed_bits:
             bits = np.frombuffer(constraint.allowed_bits, np.uint8)
             mask = np.unpackbits(bits, count=self._vocab_size).view(np.bool_)
-        elif banned is not None and len(banned):
-            mask = np.ones(self._vocab_size, np.bool_)
-        else:
-            return None
-        if banned is not None:
-            mask[banned] = False
+        if constraint.bad_words:
+            banned = bad_words.banned_tokens(
+                constraint.bad_words, metadata.history, metadata.num_output_tokens
+            )
+            if len(banned):
+                mask = np.ones(self._vocab_size, np.bool_) if mask is None else mask
+                mask[banned] = False
         return mask
 
-    def _follow_grammar(self, constraint: Constraint, draw: SamplingMetadata, mask: Mask) -> None:
-        """Allows nothing if the grammar has failed, which fails the request."""
-        generated = draw.position - draw.prompt_length
+    def _grammar_mask(self, constraint: Constraint, metadata: SamplingMetadata) -> Mask:
+        """Allows nothing if the grammar has failed or is too slow, which fails the request."""
+        mask = np.zeros(self._vocab_size, np.bool_)
         self.keep(constraint)
-        progress = self._progress[constraint]
-        if progress.compiled.start is None or progress.overdrawn_s > _OVERDRAFT_S:
-            return
-        if progress.matcher is None or progress.consumed > generated:
-            progress.matcher, progress.consumed = progress.compiled.start.deep_copy(), 0
-        matcher, new = progress.matcher, draw.history[draw.prompt_length + progress.consumed :]
-        began_s = time.thread_time()  # which other work on the machine does not advance
-        matcher.consume_tokens(list(new))
-        progress.consumed = generated
-        bias = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(mask)]
-        excess_s = time.thread_time() - began_s - self._allowance_s * max(1, len(new))
-        progress.overdrawn_s = max(0.0, progress.overdrawn_s + excess_s)
-        if not matcher.is_error():
-            mask[: len(bias)] = bias
+        state = self._states[constraint]
+        initial_matcher = state.compiled.initial_matcher
+        if initial_matcher is None or state.overdrawn_s > _OVERDRAFT_S:
+            return mask
+        if state.matcher is None or state.num_consumed_tokens > metadata.num_output_tokens:
+            state.matcher = initial_matcher.deep_copy()
+            state.num_consumed_tokens = 0
+        new_tokens = metadata.history[metadata.prompt_length + state.num_consumed_tokens :]
 
-    def _compile(self, grammar: str) -> Compiled:
-        if (tokenizer := self._tokenizer.result()) is None:
-            return Compiled(None)
+        began_s = time.thread_time()  # Other work on the machine does not advance this clock.
+        state.matcher.consume_tokens(list(new_tokens))
+        state.num_consumed_tokens = metadata.num_output_tokens
+        is_allowed = np.frombuffer(state.matcher.compute_logit_bias(), np.uint8)[: len(mask)]
+        spent_s = time.thread_time() - began_s
+
+        allowance_s = self._allowance_s * max(1, len(new_tokens))
+        state.overdrawn_s = max(0.0, state.overdrawn_s + spent_s - allowance_s)
+        if not state.matcher.is_error():
+            mask[: len(is_allowed)] = is_allowed
+        return mask
+
+    def _compile(self, grammar: str) -> CompiledGrammar:
+        tokenizer = self._tokenizer.result()
+        if tokenizer is None:
+            return CompiledGrammar(None)
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # the first is the dearest, and its copies share the work
-        return self._in_use.setdefault(grammar, Compiled(matcher))
+        matcher.compute_bitmask()  # The first mask costs the most, and the copies share that work.
+        return self._in_use.setdefault(grammar, CompiledGrammar(matcher))
 
 
-def _index(tokenizer_json: str, vocab_size: int, eos_ids: list[int]) -> LLTokenizer | None:
-    problem = None
-    for size in (vocab_size, None) if eos_ids else ():  # a tokenizer may outgrow its model
-        try:
-            return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=eos_ids)
-        except ValueError as error:
-            problem = error
-    logger.warning("Structured output is not available: %s.", problem or "there is no EOS token")
+def _index_tokens(tokenizer_json: str, vocab_size: int, eos_ids: list[int]) -> LLTokenizer | None:
+    problem = "there is no EOS token"
+    if eos_ids:
+        # A tokenizer may have more tokens than its model. None then takes the tokenizer's size.
+        for size in (vocab_size, None):
+            try:
+                return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=eos_ids)
+            except ValueError as error:
+                problem = str(error)
+    logger.warning("Structured output is not available: %s.", problem)
     return None

@@ -1,67 +1,102 @@
-"""Picks a token from one row of logits.
+"""Picks tokens from logits on the host.
 
-The choice is a function of the logits, the earlier tokens, the seed and the position. No state
-is kept, so any worker can draw any token of any request.
+A token is a function of the logits, the earlier tokens, the seed and the position. No state is
+kept, so any worker can sample any token of any request.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling, Token
+from kvrelay.engine.sampling.rows import Mask, MaskSource, PromptRow, Row
 
 Floats = npt.NDArray[np.floating]
+GREEDY_BELOW = 1e-5  # A lower temperature means greedy decoding.
 _MASK_64 = (1 << 64) - 1
-GREEDY_BELOW = 1e-5
 _BIAS_ENTRY = np.dtype([("token", "<i4"), ("bias", "<f8")])
 
 
-def sample(
-    logits: Floats, draw: SamplingMetadata, allowed: npt.NDArray[np.bool_] | None = None
-) -> Token | None:
-    """Returns None if the logits are not numbers, or if no token is allowed. Logprobs are the
-    model's own, unadjusted.
+class HostSampler:
+    """Samples each row only when its token is asked for."""
+
+    is_lazy = True
+
+    def __init__(self, masks: MaskSource | None) -> None:
+        self._masks = masks
+
+    def launch(self, logits: Floats, rows: Sequence[Row]) -> "_LazyTokens":
+        return _LazyTokens(logits, rows, self._masks)
+
+
+class _LazyTokens:
+    def __init__(self, logits: Floats, rows: Sequence[Row], masks: MaskSource | None) -> None:
+        self._logits = logits
+        self._rows = rows
+        self._masks = masks
+
+    def token(self, index: int) -> Token | None:
+        row = self._rows[index]
+        if isinstance(row, PromptRow):
+            return with_logprobs(self._logits[index], row.token, row.num_top_logprobs)
+        allowed = self._masks.allowed(row) if self._masks else None
+        return sample(self._logits[index], row, allowed)
+
+
+def sample(logits: Floats, metadata: SamplingMetadata, allowed: Mask | None = None) -> Token | None:
+    """Returns the next token, or None if the logits are not finite or no token is allowed.
+
+    The logprobs are the model's own, before any penalty, bias or temperature.
     """
-    likeliest = int(logits.argmax())  # or the first NaN
+    likeliest = int(logits.argmax())  # If there is a NaN, argmax finds that.
     if not math.isfinite(logits[likeliest]):
         return None
-    sampling = draw.sampling
-    scores = _adjust(logits, draw)
+    sampling = metadata.sampling
+    scores = _apply_penalties(logits, metadata)
     if allowed is not None:
         scores = np.where(allowed, scores, -np.inf)
-        if scores.max() == -np.inf:  # a finished grammar outranks min_tokens
+        if scores.max() == -np.inf:
+            # A finished grammar allows only EOS, and that outranks min_tokens.
             scores = np.where(allowed, logits, -np.inf)
         if scores.max() == -np.inf:
             return None
+
     if sampling.temperature < GREEDY_BELOW:
         token = likeliest if scores is logits else int(scores.argmax())
     else:
-        cumulative = _weights(scores, sampling).cumsum()
-        point = uniform(sampling.seed, draw.position) * cumulative[-1]
+        cumulative = _token_weights(scores, sampling).cumsum()
+        point = uniform(sampling.seed, metadata.position) * cumulative[-1]
         token = int(cumulative.searchsorted(point, side="right"))
-    return Token(token) if sampling.logprobs is None else score(logits, token, sampling.logprobs)
+
+    if sampling.logprobs is None:
+        return Token(token)
+    return with_logprobs(logits, token, sampling.logprobs)
 
 
-def score(logits: Floats, token: int, alternatives: int) -> Token | None:
-    """A token with its logprob and the likeliest others, or None if the logits are not numbers."""
+def with_logprobs(logits: Floats, token: int, num_top_logprobs: int) -> Token | None:
+    """Returns a token with its logprob and the top ones, or None if the logits are not finite."""
     if not np.isfinite(logits.max()):
         return None
     shifted = logits - logits.max()
-    logprobs = shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
-    top = tuple((int(i), float(logprobs[i])) for i in _best(logprobs, alternatives))
+    log_sum = np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    logprobs = shifted - log_sum
+    top_ids = _top_indices(logprobs, num_top_logprobs)
+    top = tuple((int(top_id), float(logprobs[top_id])) for top_id in top_ids)
     rank = 1 + int(np.count_nonzero(logprobs > logprobs[token]))
     return Token(token, float(logprobs[token]), top, rank=rank)
 
 
 def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else."""
-    return (_mix(_mix(seed) + position) >> 12) / (1 << 52)
+    """Returns a random number in [0, 1) that depends on nothing but its arguments."""
+    bits = _split_mix_64(_split_mix_64(seed) + position)
+    return (bits >> 12) / (1 << 52)
 
 
 def bias_arrays(sampling: Sampling) -> tuple[npt.NDArray[np.intp], Floats]:
-    """The biased tokens, and their biases."""
+    """Returns the biased tokens, and their biases."""
     entries = np.frombuffer(sampling.packed_logit_bias, _BIAS_ENTRY)
     return entries["token"].astype(np.intp), entries["bias"]
 
@@ -70,49 +105,51 @@ def stop_token_array(sampling: Sampling) -> npt.NDArray[np.intp]:
     return np.frombuffer(sampling.packed_stop_token_ids, "<i4").astype(np.intp)
 
 
-def _mix(x: int) -> int:
-    """One round of SplitMix64."""
-    x = (x + 0x9E3779B97F4A7C15) & _MASK_64
-    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
-    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
-    return x ^ (x >> 31)
+def _split_mix_64(state: int) -> int:
+    state = (state + 0x9E3779B97F4A7C15) & _MASK_64
+    state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
+    state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK_64
+    return state ^ (state >> 31)
 
 
-def _adjust(logits: Floats, draw: SamplingMetadata) -> Floats:
-    sampling = draw.sampling
-    too_early = draw.position - draw.prompt_length < sampling.min_tokens
-    if not (too_early or sampling.logit_bias or sampling.penalizes):
+def _apply_penalties(logits: Floats, metadata: SamplingMetadata) -> Floats:
+    """Applies logit bias, penalties and min_tokens. Without any, returns `logits` itself."""
+    sampling = metadata.sampling
+    if not (metadata.must_not_stop or sampling.logit_bias or sampling.has_penalties):
         return logits
     scores = logits.astype(np.float64)
     if sampling.logit_bias:
         tokens, biases = bias_arrays(sampling)
         scores[tokens] += biases
-    if sampling.penalizes:
-        history = np.array(draw.history)
-        seen, penalty = scores[history], sampling.repetition_penalty
+    if sampling.has_penalties:
+        # The repetition penalty covers the prompt too. The other two cover only the reply.
+        history = np.array(metadata.history)
+        seen = scores[history]
+        penalty = sampling.repetition_penalty
         scores[history] = np.where(seen > 0, seen / penalty, seen * penalty)
-        generated, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+        generated, counts = np.unique(history[metadata.prompt_length :], return_counts=True)
         scores[generated] -= sampling.frequency_penalty * counts + sampling.presence_penalty
-    if too_early:
+    if metadata.must_not_stop:
         scores[stop_token_array(sampling)] = -np.inf
     return scores
 
 
-def _weights(scores: Floats, sampling: Sampling) -> Floats:
-    """Unnormalized probabilities after min-p, top-k and top-p. Ties at a cut-off all stay."""
+def _token_weights(scores: Floats, sampling: Sampling) -> Floats:
+    """Returns unnormalized probabilities after min-p, top-k and top-p. Ties at a cut-off stay."""
     weights: Floats = np.exp((scores - scores.max()).astype(np.float64) / sampling.temperature)
-    floor = sampling.min_p  # the best token weighs 1
+    cutoff = sampling.min_p  # The best token weighs 1, so min-p is a weight too.
     if 0 < sampling.top_k < len(weights):
-        floor = max(floor, float(np.partition(weights, -sampling.top_k)[-sampling.top_k]))
+        kth_weight = np.partition(weights, -sampling.top_k)[-sampling.top_k]
+        cutoff = max(cutoff, float(kth_weight))
     if sampling.top_p < 1:
-        kept = np.sort(weights[weights >= floor])[::-1]
-        mass = kept.cumsum()
-        floor = float(kept[mass.searchsorted(sampling.top_p * mass[-1])])
-    return weights * (weights >= floor) if floor else weights
+        descending = np.sort(weights[weights >= cutoff])[::-1]
+        mass = descending.cumsum()
+        cutoff = float(descending[mass.searchsorted(sampling.top_p * mass[-1])])
+    return weights * (weights >= cutoff) if cutoff else weights
 
 
-def _best(values: Floats, count: int) -> npt.NDArray[np.intp]:
-    """The indices of the largest values, in order, and the lowest index first among equals."""
+def _top_indices(values: Floats, count: int) -> npt.NDArray[np.intp]:
+    """Returns the indices of the largest values, in order. Among equals, the lowest is first."""
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.intp)

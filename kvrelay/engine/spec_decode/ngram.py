@@ -1,49 +1,40 @@
-"""Guesses a reply's next tokens from an earlier place where it read the same.
-
-A guess is kept only if it is the very token that the sampler draws, so the reply does not change.
-"""
+"""Prompt lookup: proposes the tokens that followed an earlier occurrence of the last n-gram."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-_MEMORY = 0.8  # of the record, at each guess
-_FREE_ROWS = 8  # a step costs about as much as this many more rows would
+from kvrelay.engine.spec_decode.proposer import Speculation
 
 
 @dataclass(frozen=True)
 class NgramConfig:
-    most_tokens: int
-    longest_match: int
-    shortest_match: int
+    num_speculative_tokens: int
+    prompt_lookup_max: int
+    prompt_lookup_min: int
 
 
-class Drafter:
-    """It guesses at every step, and so keeps a record, but drafts only what is likely to pay."""
+class NgramProposer:
+    def __init__(self, config: NgramConfig) -> None:
+        self._config = config
+        # Each sequence is kept as a string with a character a token, which is quick to search.
+        self._texts = WeakKeyDictionary[Speculation, str]()
 
-    def __init__(self, lookup: NgramConfig) -> None:
-        self._lookup = lookup
-        self._text = ""  # a character a token, so that searching it is quick
-        self._guess: Sequence[int] = ()
-        self._right, self._judged = 0.5, 1.0
+    def propose(self, speculation: Speculation, new_tokens: Sequence[int]) -> Sequence[int]:
+        text = self._texts.get(speculation, "")
+        unseen_tokens = [*speculation.tokens[len(text) :], *new_tokens]
+        text += "".join(map(chr, unseen_tokens))
+        self._texts[speculation] = text
 
-    def draft(self, tokens: Sequence[int], streams: int) -> Sequence[int]:
-        new = tokens[len(self._text) :]
-        self._text += "".join(map(chr, new))
-        for guessed, drawn in zip(self._guess, new, strict=False):
-            self._right = self._right * _MEMORY + (guessed == drawn)
-            self._judged = self._judged * _MEMORY + 1
-            if guessed != drawn:
-                break
-        self._guess = self._following(tokens)
-        # A further row must be likelier to give a token than it is costly, beside the usual token.
-        chance, cost = self._right / self._judged, max(0.2, streams / (streams + _FREE_ROWS))
-        return [token for n, token in enumerate(self._guess, start=1) if chance**n > cost]
-
-    def _following(self, tokens: Sequence[int]) -> Sequence[int]:
-        text, lookup = self._text, self._lookup
-        for length in range(lookup.longest_match, lookup.shortest_match - 1, -1):
-            if (found := text.rfind(text[-length:], 0, -1)) >= 0:
-                # A match near the end is a loop, which may well go on.
-                start, period = found + length, len(text) - found - length
-                return [tokens[start + i % period] for i in range(lookup.most_tokens)]
+        config = self._config
+        for length in range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1):
+            match_start = text.rfind(text[-length:], 0, -1)
+            if match_start >= 0:
+                return self._continuation(text, match_start + length)
         return ()
+
+    def _continuation(self, text: str, start: int) -> list[int]:
+        """Wraps around at the end of the text, because a match so near the end is a loop."""
+        period = len(text) - start
+        count = self._config.num_speculative_tokens
+        return [ord(text[start + offset % period]) for offset in range(count)]

@@ -91,7 +91,7 @@ def _send(connection: "Connection[Any, Any]") -> float:
     endpoint: RemoteEndpoint = connection.recv()
     writer.connect(_RECEIVER_NAME, [endpoint])
 
-    pages = tuple(PageRef(group=0, place=page, page=page) for page in range(_PAGES))
+    pages = tuple(PageRef(group=0, table_index=page, page=page) for page in range(_PAGES))
     write = Write("probe", _RECEIVER_NAME, sources=pages, destinations=pages)
     times_s = []
     for _ in range(_ROUNDS):

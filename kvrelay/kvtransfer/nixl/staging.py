@@ -1,11 +1,11 @@
 """Stages handoffs in host memory, for a UCX that cannot register GPU memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from kvrelay.engine.cache.kv_cache import PageRef
-from kvrelay.engine.runner.device_runner import DeviceRunner
+from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.memory import Pool
 
 
@@ -16,10 +16,13 @@ class Staging:
     protect its mirror too, and the handoff's protocol does not change.
     """
 
-    def __init__(self, runner: DeviceRunner) -> None:
-        self._runner = runner
-        self._device = runner.backend.device
-        self._gpu_pools = runner.backend.pages  # by cache group: [pages, page_bytes]
+    def __init__(
+        self, backend: TritonBackend, between_steps: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`between_steps` is the method of that name of the back end's runner."""
+        self._between_steps = between_steps
+        self._device = backend.device
+        self._gpu_pools = backend.pages  # by cache group: [pages, page_bytes]
         self._mirrors = [
             self._device.mapped(*pool.shape, dtype=pool.dtype) for pool in self._gpu_pools
         ]
@@ -41,7 +44,7 @@ class Staging:
             for on_gpu, on_host in self._consecutive_runs(received):
                 on_gpu.copy_(on_host, non_blocking=True)
 
-        self._runner.between_steps(upload)
+        self._between_steps(upload)
 
     def _consecutive_runs(self, pages: Sequence[PageRef]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each run of neighbouring pages, on the GPU and in the mirror, for one copy."""

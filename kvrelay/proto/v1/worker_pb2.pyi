@@ -74,14 +74,14 @@ class Description(_message.Message):
     role: _builtins.str
     pid: _builtins.int
     cache_pages: _builtins.int
-    """how many pages it can keep for reuse; 0 without prefix caching"""
+    """It can keep this many pages for reuse. Without prefix caching, that is 0."""
     ranks: _builtins.int
     settings_digest: _builtins.str
     """A hash of `model` and the TextFiles, without the context length. When it changes, routers
     fetch the files again.
     """
     arithmetic: _builtins.str
-    """the kernels and the parallel layout, which decide a token's bits"""
+    """This names the kernels and the parallel layout, which decide a token's bits."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -117,12 +117,13 @@ class Submit(_message.Message):
     KEEP_TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
-    """The other worker of the handoff. Empty tells a decode worker to compute the prompt itself."""
+    """This is the other worker of the handoff. Without one, the worker computes the whole request."""
     peer_address: _builtins.str
+    """With an address, this worker is the one that sends. Without one, it receives."""
     keep_tokens: _builtins.int
-    """To decode: compute the prompt in spite of `peer_id`, if no more tokens than this are missing."""
+    """A receiver computes the prompt itself after all, if it lacks no more than this many tokens."""
     load: _builtins.int
-    """what it adds to the worker's load in the directory"""
+    """The request adds this much to the worker's load in the directory."""
     @_builtins.property
     def request(self) -> _generation_pb2.Request: ...
     def __init__(
@@ -150,7 +151,7 @@ class Open(_message.Message):
     HEARTBEAT_S_FIELD_NUMBER: _builtins.int
     router_id: _builtins.str
     heartbeat_s: _builtins.float
-    """how often the router wants a sign of life"""
+    """The router wants a sign of life this often."""
     def __init__(
         self,
         *,
@@ -180,7 +181,7 @@ class Command(_message.Message):
     """
     @_builtins.property
     def open(self) -> Global___Open:
-        """first, and only then"""
+        """This is the first command, and comes only once."""
 
     @_builtins.property
     def submit(self) -> Global___Submit: ...
@@ -204,7 +205,7 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """One message a step, for all of a router's requests."""
+    """A worker sends each router one of these a step, for all of that router's requests."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -216,26 +217,26 @@ class Report(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     heartbeat: _builtins.bool
-    """the engine is idle, or has got on since the last heartbeat"""
+    """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
-    """it will exit, and wants no more requests"""
+    """The worker will exit, and wants no more requests."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Output]: ...
     @_builtins.property
     def expecting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """from decode: the prefill worker may now be told"""
+        """The receiver is ready for these requests, so their senders may now be told of them."""
 
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """the prefill worker's part is done, or is not needed"""
+        """The sender's part in these requests is done, or is not needed."""
 
     @_builtins.property
     def abandoned(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """the handoff has failed, and the router is to try again"""
+        """The handoffs of these requests have failed, and the router is to try again."""
 
     @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]:
-        """for each request that has its first output here"""
+        """There is one for each request whose first output is in this report."""
 
     def __init__(
         self,
@@ -258,7 +259,7 @@ Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):
-    """What a prompt took on the worker that computed it."""
+    """How long a prompt took on the worker that computed it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -271,11 +272,11 @@ class Timing(_message.Message):
     request_id: _builtins.str
     worker: _builtins.str
     compute_s: _builtins.float
-    """from its first step to its last"""
+    """This is from its first step to its last."""
     flush_s: _builtins.float
-    """from its last step to the commit"""
+    """This is from its last step to the commit."""
     write_s: _builtins.float
-    """with a write in flight, much of it during compute_s"""
+    """A write was in flight for this long, mostly during compute_s."""
     size_bytes: _builtins.int
     def __init__(
         self,
@@ -506,27 +507,29 @@ Global___Region: _TypeAlias = Region  # noqa: Y015
 
 @_typing.final
 class Grant(_message.Message):
+    """Entry i of each list describes one page."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     GROUPS_FIELD_NUMBER: _builtins.int
-    PLACES_FIELD_NUMBER: _builtins.int
+    TABLE_INDICES_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def table_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         groups: _abc.Iterable[_builtins.int] | None = ...,
-        places: _abc.Iterable[_builtins.int] | None = ...,
+        table_indices: _abc.Iterable[_builtins.int] | None = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pages", b"pages", "places", b"places"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pages", b"pages", "table_indices", b"table_indices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,7 +68,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetTextFiles(self, request, context):
-        """Large, so a router fetches it from one worker only.
+        """The answer is large, so a router fetches it from one worker only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,7 +81,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Session(self, request_iterator, context):
-        """A router's requests. They are cancelled when the call ends.
+        """This call carries a router's requests. They are cancelled when it ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -250,7 +250,7 @@ class HandoffServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Link(self, request_iterator, context):
-        """Opened by a prefill worker on a decode worker. Begins with Hello and Welcome.
+        """A sending worker opens this on a receiving one. It begins with Hello and Welcome.
         A call is one epoch of the writer: its grants are good for its own window only, and a fence
         ends it.
         """

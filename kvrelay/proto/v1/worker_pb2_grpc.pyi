@@ -37,20 +37,20 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Description]
     GetTextFiles: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Empty, _generation_pb2.TextFiles]
-    """Large, so a router fetches it from one worker only."""
+    """The answer is large, so a router fetches it from one worker only."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Empty, _inference_pb2.WorkerInfo]
     Session: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]
-    """A router's requests. They are cancelled when the call ends."""
+    """This call carries a router's requests. They are cancelled when it ends."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Description]  # type: ignore[assignment]
     GetTextFiles: _aio.UnaryUnaryMultiCallable[_worker_pb2.Empty, _generation_pb2.TextFiles]  # type: ignore[assignment]
-    """Large, so a router fetches it from one worker only."""
+    """The answer is large, so a router fetches it from one worker only."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_worker_pb2.Empty, _inference_pb2.WorkerInfo]  # type: ignore[assignment]
     Session: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]  # type: ignore[assignment]
-    """A router's requests. They are cancelled when the call ends."""
+    """This call carries a router's requests. They are cancelled when it ends."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -66,7 +66,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.TextFiles, _abc.Awaitable[_generation_pb2.TextFiles]]:
-        """Large, so a router fetches it from one worker only."""
+        """The answer is large, so a router fetches it from one worker only."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -81,7 +81,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Command],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Report], _abc.AsyncIterator[_worker_pb2.Report]]:
-        """A router's requests. They are cancelled when the call ends."""
+        """This call carries a router's requests. They are cancelled when it ends."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -91,7 +91,7 @@ class HandoffStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> HandoffAsyncStub: ...
     Link: _grpc.StreamStreamMultiCallable[_worker_pb2.ToReceiver, _worker_pb2.ToSender]
-    """Opened by a prefill worker on a decode worker. Begins with Hello and Welcome.
+    """A sending worker opens this on a receiving one. It begins with Hello and Welcome.
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
@@ -100,7 +100,7 @@ class HandoffStub:
 class HandoffAsyncStub(HandoffStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Link: _aio.StreamStreamMultiCallable[_worker_pb2.ToReceiver, _worker_pb2.ToSender]  # type: ignore[assignment]
-    """Opened by a prefill worker on a decode worker. Begins with Hello and Welcome.
+    """A sending worker opens this on a receiving one. It begins with Hello and Welcome.
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
@@ -112,7 +112,7 @@ class HandoffServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.ToReceiver],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.ToSender], _abc.AsyncIterator[_worker_pb2.ToSender]]:
-        """Opened by a prefill worker on a decode worker. Begins with Hello and Welcome.
+        """A sending worker opens this on a receiving one. It begins with Hello and Welcome.
         A call is one epoch of the writer: its grants are good for its own window only, and a fence
         ends it.
         """

@@ -1,1 +1,1 @@
-"""The worker role that receives KV and generates tokens."""
+"""The component with which a worker receives the KV of prompts that other workers computed."""

@@ -1,1 +1,1 @@
-"""The worker role that computes prompts and sends their KV."""
+"""The component with which a worker computes prompts for other workers, and sends their KV."""

@@ -1,1 +1,1 @@
-"""What both worker roles share."""
+"""A worker: one engine that serves routers, with components that send and receive KV."""

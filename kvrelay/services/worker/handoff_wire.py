@@ -1,7 +1,8 @@
-"""Between the handoff's messages and the worker protocol."""
+"""Translates between the handoff's messages and those of worker.proto."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import assert_never
 
 from kvrelay.engine.cache.kv_cache import PageRef
@@ -50,9 +51,9 @@ def encode_to_sender(message: messages.ToSender) -> worker_pb2.ToSender:
     if isinstance(message, messages.Abort):
         return worker_pb2.ToSender(request_id=message.request_id, abort=worker_pb2.Empty())
     grant = worker_pb2.Grant(
-        groups=[slot.group for slot in message.slots],
-        places=[slot.place for slot in message.slots],
-        pages=[slot.page for slot in message.slots],
+        groups=[ref.group for ref in message.pages],
+        table_indices=[ref.table_index for ref in message.pages],
+        pages=[ref.page for ref in message.pages],
     )
     return worker_pb2.ToSender(request_id=message.request_id, grant=grant)
 
@@ -61,9 +62,8 @@ def decode_to_sender(message: worker_pb2.ToSender) -> messages.ToSender:
     if message.HasField("abort"):
         return messages.Abort(message.request_id)
     grant = message.grant
-    return messages.Grant(
-        message.request_id, tuple(map(PageRef, grant.groups, grant.places, grant.pages))
-    )
+    pages = tuple(map(PageRef, grant.groups, grant.table_indices, grant.pages))
+    return messages.Grant(message.request_id, pages)
 
 
 def encode_welcome(endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
@@ -77,11 +77,25 @@ def encode_welcome(endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
 
 
 def decode_welcome(welcome: worker_pb2.Welcome) -> list[RemoteEndpoint]:
-    def region(sent: worker_pb2.Region) -> Region:
-        gpu = sent.gpu if sent.HasField("gpu") else None
-        return Region(sent.address, sent.page_bytes, sent.pages, gpu)
-
     return [
-        RemoteEndpoint(r.name, r.nixl_metadata, tuple(map(region, r.regions)))
-        for r in welcome.ranks
+        RemoteEndpoint(rank.name, rank.nixl_metadata, tuple(map(_decode_region, rank.regions)))
+        for rank in welcome.ranks
     ]
+
+
+def _decode_region(region: worker_pb2.Region) -> Region:
+    gpu = region.gpu if region.HasField("gpu") else None
+    return Region(region.address, region.page_bytes, region.pages, gpu)
+
+
+def process_table() -> str:
+    """Returns a name that two processes share if a pid means the same to both, for a Hello.
+
+    The name is empty if the kernel will not say.
+    """
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        pid_namespace = Path("/proc/self/ns/pid").readlink()
+    except OSError:
+        return ""
+    return f"{boot_id} {pid_namespace}"

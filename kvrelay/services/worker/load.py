@@ -1,19 +1,22 @@
-"""From a model's name to an engine that is ready to step."""
+"""Goes from a model's name to an engine that is ready to step. Every rank does this together."""
 
 import logging
 import os
 import secrets
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvrelay.config.api import TextOptions
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.speculation import read_ngram_config
 from kvrelay.engine import fairness
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.queue_policy import QueuePolicy, ShortestPromptFirst
 from kvrelay.engine.sampling.masks import Masks
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.spec_decode.ngram import NgramConfig
+from kvrelay.engine.spec_decode.ngram import NgramProposer
+from kvrelay.engine.spec_decode.proposer import Proposer
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.backend import Program, Settings
@@ -29,6 +32,7 @@ from kvrelay.models.files import (
 )
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.scheme import scheme_while_loading
+from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model, describe_model
 from kvrelay.preflight.memory.worker import size_worker
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
@@ -45,13 +49,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Engine:
+    """A loaded model, and what its worker tells routers about it."""
+
     scheduler: Scheduler
     runner: Runners
+    masks: Masks
     kernels: str
+    heads: list[Heads]  # These are the whole model's, for each cache group.
     description: worker_pb2.Description
     text_files: generation_pb2.TextFiles
-    masks: Masks
-    heads: list[Heads]
 
 
 def load_engine(
@@ -64,111 +70,180 @@ def load_engine(
     *,
     shared_pools: bool = False,
 ) -> Engine:
-    """On every rank. `shared_pools` puts each host pool in a memfd, to be mapped again."""
-    kernels, shard = choose_kernels(options.kernels, options.device), executor.shard
+    """`shared_pools` puts each host pool in a memfd, so that it can be mapped for each writer."""
+    shard = executor.shard
+    kernels = _choose_kernels(options)
+    folder = _fetch_settings(source, options, executor)
+    whole_model = describe_model(folder, options.config_overrides)
+    model = whole_model.on_rank(shard)
+    tokenizer_json = read_tokenizer(model.folder, source if options.trust_remote_code else None)
+    model_info, text_files = describe_text(model, tokenizer_json, named(text, source))
+
+    num_hosts = len(set(executor.gather(socket.gethostname())))
+    weights = _open_weights(source, model, options, num_hosts)
+    weights.progress = reporter.progress
+    options = options.for_checkpoint(weights.dtype)
+    identity = _identity(model, options, kernels, weights, tokenizer_json)
+    _check_ranks_agree(identity, options, kernels, executor)
+
+    settings = _plan_memory(model, options, weights, executor, num_hosts, shared_pools)
+    program = Program(model.graph, model.layout, weights, settings, executor.ranks)
+    masks = Masks(tokenizer_json, model.config.vocab_size, model_info.eos_token_ids)
+    proposer = _proposer(options, model) if role == "decode" else None
+    own_runner = open_runner(kernels, program, options, masks, proposer=proposer, gpu=executor.gpu)
+    runner = Runners(executor, own_runner)
+
+    # The weights are hashed only now, when loading has brought them into the page cache.
+    digest = sum(executor.gather(weights.digest_share(shard.rank, shard.size)))
+    identity["weights"] = fingerprint.short_hash(str(digest))
+    cache = KvCache(
+        model.layout.groups,
+        settings.pages,
+        fingerprint.key_seed(identity),
+        prefix_caching=options.enable_prefix_caching,
+    )
+    scheduler = Scheduler(
+        cache,
+        max_sequences=options.max_num_seqs,
+        max_step_tokens=settings.max_tokens,
+        queue_policy=ShortestPromptFirst() if role == "prefill" else QueuePolicy(),
+        overlap_scheduling=runner.max_steps_in_flight > 1,
+        speculates=proposer is not None,
+        least_share=fairness.GPU_SHARE if kernels == TRITON else fairness.CPU_SHARE,
+    )
+
+    model_info.max_model_len = settings.max_positions
+    model_info.dtype = options.storage_dtype
+    description = worker_pb2.Description(
+        # Each incarnation has a new id, because NIXL refuses a restarted peer under its old name.
+        id=executor.gather(f"{role}-{secrets.token_hex(6)}")[0],
+        role=role,
+        pid=os.getpid(),
+        fingerprint=identity,
+        model=model_info,
+        cache_pages=cache.pools[0].total if options.enable_prefix_caching else 0,
+        ranks=shard.size,
+        settings_digest=settings_digest(model_info, text_files),
+        arithmetic=_arithmetic(kernels, executor),
+    )
+    return Engine(
+        scheduler=scheduler,
+        runner=runner,
+        masks=masks,
+        kernels=kernels,
+        heads=heads_of(whole_model.layout, options.kv_dtype),
+        description=description,
+        text_files=text_files,
+    )
+
+
+def _choose_kernels(options: EngineOptions) -> str:
+    kernels = choose_kernels(options.kernels, options.device)
     if kernels == REFERENCE:
         logger.warning(SLOW_PATH_NOTICE if options.kernels == "auto" else "Using the slow path.")
     if options.asks_for_float16 and options.storage_dtype != "float16":
         logger.warning("--dtype float16 runs as bfloat16 on the CPU.")
+    return kernels
+
+
+def _fetch_settings(source: str, options: EngineOptions, executor: Executor) -> Path:
+    """Returns the model's folder, which may not have the weights yet."""
     folder = fetch_settings(source, options.download_dir, options.revision)
     commit = commit_of(source, folder)
     if options.revision and commit is None and options.revision != folder.name:
         logger.warning(REVISION_OF_A_FOLDER)
-    if len(commits := sorted(set(filter(None, executor.gather(commit))))) > 1:
+    commits = sorted({each for each in executor.gather(commit) if each})
+    if len(commits) > 1:
         raise StartError(
             f"The ranks fetched different commits of {source}: {', '.join(commits)}. "
             "Give them all one with --revision."
         )
-    whole = describe_model(folder, options.config_overrides)
-    model = whole.on_rank(shard)
-    tokenizer = read_tokenizer(model.folder, source if options.trust_remote_code else None)
-    info, text_files = describe_text(model, tokenizer, named(text, source))
-    hosts = len(set(executor.gather(socket.gethostname())))
+    return folder
+
+
+def _open_weights(
+    source: str, model: Model, options: EngineOptions, num_hosts: int
+) -> WeightLoader:
     if not options.dummy and needs_download(source, model.folder):
-        declared = open_weights(model, options.method, dummy=True)
-        size_worker(model, options, declared, hosts)  # or they are not worth fetching
+        # Weights that cannot fit are not worth fetching, so their declared sizes are tried first.
+        declared_weights = open_weights(model, options.method, dummy=True)
+        size_worker(model, options, declared_weights, num_hosts)
         fetch_weights(source, model.folder)
-    weights = open_weights(model, options.method, dummy=options.dummy)
-    weights.progress = reporter.progress
-    options = options.for_checkpoint(weights.dtype)
-    identity = _identity(model, options, kernels, text_files.tokenizer_json)
-    if options.kv_dtype == "fp8":
-        identity["kv_scales"] = fingerprint.short_hash(weights.all_kv_scales().tobytes().hex())
-    shared = identity | {  # or their collectives would not match
-        "kernels": kernels,
-        "expert_parallel": str(shard.expert_parallel),
-        "enforce_eager": str(options.enforce_eager),
-        "max_num_seqs": str(options.max_num_seqs),
-    }
-    for rank, theirs in enumerate(executor.gather(shared)):
-        if differing := fingerprint.difference(shared, theirs):
-            raise StartError(f"Ranks {shard.rank} and {rank} differ in {differing}.")
-    memory = executor.gather(None if shard.rank else size_worker(model, options, weights, hosts))[0]
-    assert memory
-
-    step_tokens = executor.gather(min(options.step_tokens, memory.kv_cache_tokens))[0]
-    settings = Settings(
-        options.storage_dtype,
-        options.kv_dtype,
-        memory.pages,
-        memory.context_tokens,
-        step_tokens,
-        len(os.sched_getaffinity(0)),
-        shared_pools,
-    )
-    program = Program(model.graph, model.layout, weights, settings, executor.ranks)
-    masks = Masks(text_files.tokenizer_json, model.config.vocab_size, info.eos_token_ids)
-    runner = Runners(executor, open_runner(kernels, program, options, masks, executor.gpu))
-
-    digest = sum(executor.gather(weights.digest_share(shard.rank, shard.size)))
-    identity["weights"] = fingerprint.short_hash(str(digest))
-    seed = fingerprint.key_seed(identity)
-    cache = KvCache(model.layout.groups, memory.pages, seed, reuse=options.enable_prefix_caching)
-    info.max_model_len, info.dtype = memory.context_tokens, options.storage_dtype
-    description = worker_pb2.Description(
-        id=executor.gather(f"{role}-{secrets.token_hex(6)}")[
-            0
-        ],  # names this incarnation, for NIXL too
-        role=role,
-        pid=os.getpid(),
-        fingerprint=identity,
-        model=info,
-        cache_pages=cache.pools[0].total if options.enable_prefix_caching else 0,
-        ranks=shard.size,
-        settings_digest=settings_digest(info, text_files),
-        arithmetic=_arithmetic(kernels, executor),
-    )
-    overlap_scheduling = runner.depth > 1
-    lookup = _lookup(options, model) if role == "decode" else None
-    scheduler = Scheduler(
-        cache,
-        options.max_num_seqs,
-        step_tokens,
-        overlap_scheduling=overlap_scheduling,
-        lookup=lookup,
-        least_share=fairness.GPU_SHARE if kernels == TRITON else fairness.CPU_SHARE,
-    )
-    heads = heads_of(whole.layout, options.kv_dtype)
-    return Engine(scheduler, runner, kernels, description, text_files, masks, heads)
+    return open_weights(model, options.method, dummy=options.dummy)
 
 
-def _identity(model: Model, options: EngineOptions, kernels: str, tokenizer: str) -> dict[str, str]:
-    """The fingerprint, but for the weights."""
+def _identity(
+    model: Model, options: EngineOptions, kernels: str, weights: WeightLoader, tokenizer_json: str
+) -> dict[str, str]:
+    """Returns the worker's fingerprint, but for the hash of the weights."""
     scheme = scheme_while_loading(model.scheme, options.method) or model.scheme
-    return {
+    identity = {
         "protocol": fingerprint.PROTOCOL_VERSION,
         "quantization": scheme.method if scheme else "none",
-        "tokenizer": fingerprint.short_hash(tokenizer),
+        "tokenizer": fingerprint.short_hash(tokenizer_json),
         "config": fingerprint.short_hash(model.config.model_dump_json(exclude={"rope_parameters"})),
         "rope": model.config.rope_parameters.model_dump_json(exclude_defaults=True),
         "dtype": options.storage_dtype,
         "kv_cache_dtype": options.kv_dtype,
         "page_layout": "cpu-packed" if kernels in NATIVE else "plain",
     }
+    if options.kv_dtype == "fp8":
+        identity["kv_scales"] = fingerprint.short_hash(weights.all_kv_scales().tobytes().hex())
+    return identity
+
+
+def _check_ranks_agree(
+    identity: dict[str, str], options: EngineOptions, kernels: str, executor: Executor
+) -> None:
+    """Ranks that differed in any of this would not make the same collective calls."""
+    own = identity | {
+        "kernels": kernels,
+        "expert_parallel": str(executor.shard.expert_parallel),
+        "enforce_eager": str(options.enforce_eager),
+        "max_num_seqs": str(options.max_num_seqs),
+    }
+    for rank, theirs in enumerate(executor.gather(own)):
+        if differing := fingerprint.difference(own, theirs):
+            raise StartError(f"Ranks {executor.shard.rank} and {rank} differ in {differing}.")
+
+
+def _plan_memory(
+    model: Model,
+    options: EngineOptions,
+    weights: WeightLoader,
+    executor: Executor,
+    num_hosts: int,
+    shared_pools: bool,
+) -> Settings:
+    """Rank 0 sizes the pools and the steps for all ranks."""
+    is_rank_0 = executor.shard.rank == 0
+    own_size = size_worker(model, options, weights, num_hosts) if is_rank_0 else None
+    size = executor.gather(own_size)[0]
+    assert size is not None
+    return Settings(
+        dtype=options.storage_dtype,
+        kv_dtype=options.kv_dtype,
+        pages=size.pages,
+        max_positions=size.context_tokens,
+        max_tokens=executor.gather(min(options.step_tokens, size.kv_cache_tokens))[0],
+        threads=len(os.sched_getaffinity(0)),
+        shared_pools=shared_pools,
+    )
+
+
+def _proposer(options: EngineOptions, model: Model) -> Proposer | None:
+    if options.speculative_config is None:
+        return None
+    if any(isinstance(group, StateGroup) for group in model.layout.groups):
+        logger.warning(
+            "--speculative-config is off: a recurrent state cannot forget a rejected draft token."
+        )
+        return None
+    return NgramProposer(read_ngram_config(options.speculative_config))
 
 
 def _arithmetic(kernels: str, executor: Executor) -> str:
-    """Names all that decides a token's bits, beside the model itself."""
+    """Names everything that decides a token's bits, besides the model itself."""
     facts = [kernels]
     if kernels == TRITON:
         facts.append(visible_gpus()[executor.gpu].name)
@@ -177,14 +252,3 @@ def _arithmetic(kernels: str, executor: Executor) -> str:
         if executor.shard.expert_parallel:
             facts.append("expert parallel")
     return ", ".join(facts)
-
-
-def _lookup(options: EngineOptions, model: Model) -> NgramConfig | None:
-    if options.speculative_config is None:
-        return None
-    if any(isinstance(group, StateGroup) for group in model.layout.groups):
-        logger.warning(
-            "--speculative-config is off: a recurrent state cannot forget a wrong guess."
-        )
-        return None
-    return read_ngram_config(options.speculative_config)

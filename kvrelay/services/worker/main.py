@@ -1,4 +1,4 @@
-"""Starts a worker of either role."""
+"""Starts a worker: loads its engine, and gives it the component of its role."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint, why_unsound
 from kvrelay.kvtransfer.nixl.writer import KvWriter
-from kvrelay.services.decode.worker import DecodeWorker
-from kvrelay.services.prefill.worker import PrefillWorker
+from kvrelay.services.decode.receiving import ReceivingComponent
+from kvrelay.services.prefill.sending import SendingComponent
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import is_loopback, open_server
 from kvrelay.services.worker.devices import register_memory
@@ -42,56 +42,67 @@ async def run_worker(
     grace_s: float,
     receiving: WorkerOptions | None,
 ) -> None:
-    """`receiving` is given to a decode worker that takes KV from prefill workers."""
+    """Runs one rank of a worker. `receiving` is given if the worker takes KV from others."""
+    shard = rank_info.shard
     loopback = is_loopback(listen.host)
-    if role == "prefill" or receiving:
-        ucx.configure(loopback=loopback, on_gpu=options.on_gpu)
-        if cause := ucx.why_pages_use_a_queue():
-            logger.warning(
-                "On this host KV is copied through shared memory, which is slower than writing "
-                "it directly, because %s.",
-                cause,
-            )
-    if rank_info.shard.rank == 0:
+    sends = role == "prefill"
+    if sends or receiving:
+        _configure_ucx(loopback=loopback, on_gpu=options.on_gpu)
+    if shard.rank == 0:
+        # A port that is taken, or a Redis that is not there, should show before the model loads.
         server, address = open_server(listen, patience_s=hang_timeout_s)
         redis = await schema.connect(redis_url) if redis_url else None
-    executor = Executor(reporter)
-    if rank_info.shard.size > 1:
-        from kvrelay.services.worker.ranks.rendezvous import rendezvous  # which imports torch
 
-        choose_kernels(options.kernels, options.device)  # a refusal need not wait for the others
-        executor = await asyncio.to_thread(rendezvous, rank_info, reporter, on_gpu=options.on_gpu)
-    fence = receiving is not None and receiving.fence
-    if fence and (reason := why_unsound(os.environ, Path("/dev"), loopback=loopback)):
-        logger.info("A stalled writer's pages will be quarantined, and not fenced: %s", reason)
-        fence = False
+    executor = await _join_ranks(rank_info, options, reporter)
+    fences = receiving is not None and receiving.fence and _can_fence(loopback=loopback)
     engine = await asyncio.to_thread(
-        load_engine, role, model, options, text, reporter, executor, shared_pools=fence
+        load_engine, role, model, options, text, reporter, executor, shared_pools=fences
     )
 
-    worker: Worker
-    name = f"{engine.description.id}/{rank_info.shard.rank}"
-    if role == "prefill":
-        registered_memory = register_memory(
-            name, engine.runner.own, rank_info.shard.size, loopback=loopback
-        )
-        kv_writer = KvWriter(
-            name, registered_memory, engine.heads, rank_info.shard, loopback=loopback
-        )
-        worker = PrefillWorker(engine, KvWriters(executor, kv_writer), hang_timeout_s)
+    worker = Worker(engine, hang_timeout_s)
+    agent_name = f"{worker.id}/{shard.rank}"
+    if sends:
+        memory = register_memory(agent_name, engine.runner.own, shard.size, loopback=loopback)
+        kv_writer = KvWriter(agent_name, memory, engine.heads, shard, loopback=loopback)
+        worker.components.append(SendingComponent(worker, KvWriters(executor, kv_writer)))
     elif receiving:
-        kv_endpoint = KvEndpoint(
-            name,
-            register_memory(name, engine.runner.own, rank_info.shard.size, loopback=loopback),
-            loopback=loopback,
-        )
-        worker = DecodeWorker(
-            engine, KvEndpoints(executor, kv_endpoint), hang_timeout_s, receiving.max_quarantine
-        )
+        memory = register_memory(agent_name, engine.runner.own, shard.size, loopback=loopback)
+        kv_endpoints = KvEndpoints(executor, KvEndpoint(agent_name, memory, loopback=loopback))
+        worker.components.append(ReceivingComponent(worker, kv_endpoints, receiving.max_quarantine))
     else:
-        worker = DecodeWorker(engine, None, hang_timeout_s, max_quarantine=0)
-    if rank_info.shard.rank == 0:
+        worker.components.append(ReceivingComponent(worker, kv_endpoints=None))
+
+    if shard.rank == 0:
         await worker.serve(server, address, redis, reporter, grace_s)
     else:
-        await reporter.terminated()  # rank 0 then drains, and this rank ends when that one does
+        # On a signal, rank 0 drains. This rank goes on helping it, and ends when rank 0 does.
+        await reporter.terminated()
         await asyncio.sleep(grace_s + hang_timeout_s)
+
+
+def _configure_ucx(*, loopback: bool, on_gpu: bool) -> None:
+    ucx.configure(loopback=loopback, on_gpu=on_gpu)
+    if cause := ucx.why_pages_use_a_queue():
+        logger.warning(
+            "On this host KV is copied through shared memory, which is slower than writing "
+            "it directly, because %s.",
+            cause,
+        )
+
+
+async def _join_ranks(rank_info: RankInfo, options: EngineOptions, reporter: Reporter) -> Executor:
+    if rank_info.shard.size == 1:
+        return Executor(reporter)
+    # This imports torch, which a lone rank on the CPU does without.
+    from kvrelay.services.worker.ranks.rendezvous import rendezvous
+
+    # If these kernels cannot run here, that should show before the wait for the other ranks.
+    choose_kernels(options.kernels, options.device)
+    return await asyncio.to_thread(rendezvous, rank_info, reporter, on_gpu=options.on_gpu)
+
+
+def _can_fence(*, loopback: bool) -> bool:
+    reason = why_unsound(os.environ, Path("/dev"), loopback=loopback)
+    if reason:
+        logger.info("A stalled writer's pages will be quarantined, and not fenced: %s", reason)
+    return not reason

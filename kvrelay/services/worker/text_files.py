@@ -27,7 +27,7 @@ def describe_text(
         tool_call_parser=assets.tool_call_parser,
         reasoning_parser=assets.reasoning_parser,
     )
-    return info, generation_pb2.TextFiles(
+    files = generation_pb2.TextFiles(
         tokenizer_json=tokenizer_json,
         chat_template=assets.chat_template,
         special_tokens=assets.special_tokens,
@@ -35,10 +35,11 @@ def describe_text(
         tool_chat_template=assets.tool_chat_template,
         template_defaults_json=options.default_chat_template_kwargs,
     )
+    return info, files
 
 
 def settings_digest(info: inference_pb2.ModelInfo, files: generation_pb2.TextFiles) -> str:
-    """Leaves out the context length, which follows each worker's pool."""
+    """Hashes both, but for the context length, which follows the size of each worker's pool."""
     settings = inference_pb2.ModelInfo()
     settings.CopyFrom(info)
     settings.ClearField("max_model_len")

@@ -1,97 +1,86 @@
-"""A worker process: the step loop, the sessions with routers, and the directory entry.
+"""A worker process: it serves routers' sessions, steps its engine, and drains when told to.
 
-Engine state changes on the event loop's thread only. Steps run on another, so a reservation, an
-abort or the end of a write is handled at once and never waits for a step.
+The engine's state changes only on the event loop's thread. Steps run on another thread, so a
+reservation, an abort or the end of a write is handled at once and never waits for a step.
 """
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
-from kvrelay.engine.batch import ScheduledBatch, StepResults
+from kvrelay.engine.request import Output
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.streams import converse
 from kvrelay.services.runtime.ticks import ticks
-from kvrelay.services.telemetry.health import HealthCheck
+from kvrelay.services.telemetry.health import ALIVE, LOADED
 from kvrelay.services.telemetry.stopwatch import Stopwatch
+from kvrelay.services.worker import wire
+from kvrelay.services.worker.component import Component
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.services.worker.load import Engine
-from kvrelay.services.worker.session import RouterSession
+from kvrelay.services.worker.sessions import OpenRequests, RouterSession
+from kvrelay.services.worker.step_loop import StepLoop
 
 _TICK_S = 0.5
-_FAREWELL_S = 0.2  # for the last reports to go out
+_DRAIN_POLL_S = 0.02
+_LAST_REPORTS_S = 0.2  # A drained worker waits this long for its last reports to go out.
 
 logger = logging.getLogger(__name__)
 
 
-class Worker(worker_pb2_grpc.WorkerServicer, ABC):
+class Worker(worker_pb2_grpc.WorkerServicer):
+    """Every worker is one of these. Its role is only the components that are added to it."""
+
     def __init__(self, engine: Engine, hang_timeout_s: float) -> None:
         self.engine = engine
         self.hang_timeout_s = hang_timeout_s
         self.id = engine.description.id
-        self.tasks = asyncio.TaskGroup()  # a failure in any of them ends the process
+        self.components: list[Component] = []
+        self.tasks = asyncio.TaskGroup()  # A failure in any of these ends the process.
         self.stopwatch = Stopwatch(self.id)
+        self.requests = OpenRequests(self.stopwatch, on_close=self._publish_load)
+        self._steps = StepLoop(engine, self.stopwatch, on_outputs=self._after_step)
         self._sessions: set[RouterSession] = set()
-        self._session_of: dict[str, RouterSession] = {}  # by open request
-        self._work_arrived = asyncio.Event()
         self._publisher: Publisher | None = None
-        self._steps_done = 0
-        self._stepping = False
+        self._health = health.aio.HealthServicer()
+        self._health_changed = asyncio.Event()
         self._draining = asyncio.Event()
-        self._failure = ""  # why it drains, unless it was asked to
-
-    @abstractmethod
-    def obey(self, session: RouterSession, command: worker_pb2.Command) -> None: ...
-
-    @abstractmethod
-    def complete(self, plan: ScheduledBatch, results: StepResults) -> None: ...
-
-    @abstractmethod
-    def advance_handoffs(self) -> None:
-        """Starts the handoffs that there is now room for."""
-
-    @abstractmethod
-    def describe_handoffs(self, status: inference_pb2.WorkerInfo) -> None: ...
-
-    @abstractmethod
-    def tick(self, now_s: float) -> None: ...
-
-    def handoff_owners(self) -> dict[str, str]:
-        return {}
-
-    def start(self, server: grpc.aio.Server) -> None:
-        worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
-        health = HealthCheck(is_draining=self._draining.is_set, is_refused=self._is_refused)
-        health_pb2_grpc.add_HealthServicer_to_server(health, server)
-        self.tasks.create_task(self._step_forever())
+        self._failure = ""  # This says why the worker drains, unless it was asked to.
 
     async def serve(
         self, server: grpc.aio.Server, address: str, redis: Any, reporter: Reporter, grace_s: float
     ) -> None:
+        """Serves until the worker has drained, and then ends the process."""
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        for component in self.components:
+            component.add_services(server)
+
         async with self.tasks:
-            self.start(server)
+            self.tasks.create_task(self._steps.run())
             self.tasks.create_task(self._tick_forever(reporter))
+            self.tasks.create_task(self._report_health_forever())
             await server.start()
-            publishing = redis and await self._join_directory(redis, address)
-            self.tasks.create_task(reporter.terminated()).add_done_callback(lambda _: self.drain())
+            publishing = await self._join_directory(redis, address) if redis else None
+            terminated = self.tasks.create_task(reporter.terminated())
+            terminated.add_done_callback(lambda _: self.drain())
             reporter.ready(address)
+
             await self._draining.wait()
             await self._finish_requests(grace_s)
             if publishing:
-                publishing.cancel()  # which withdraws it
+                publishing.cancel()  # This withdraws the worker from the directory.
                 await asyncio.wait([publishing], timeout=1)
             if self._failure:
                 reporter.fail(StartError(self._failure))
@@ -99,105 +88,39 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
     def drain(self, failure: str = "") -> None:
         """Takes no more requests, and exits. Routers move those that are still open by then."""
-        if not self._draining.is_set():
-            self._failure = failure
-            self._draining.set()
-            for session in self._sessions:
-                session.report().draining = True
+        if self._draining.is_set():
+            return
+        self._failure = failure
+        self._draining.set()
+        self._health_changed.set()
+        for session in self._sessions:
+            session.report().draining = True
 
     def changed(self) -> None:
-        """To be called after anything but a step has changed the engine's state."""
-        self.advance_handoffs()
-        self._work_arrived.set()
-        if self._publisher:
-            self._publisher.touch()
+        """Must be called after anything but a step has changed the engine's state."""
+        self._advance_handoffs()
+        self._steps.wake()
+        self._publish_load()
 
-    def open_request(self, session: RouterSession, request_id: str, load: int) -> None:
-        self._session_of[request_id] = session
-        session.load[request_id] = load
-        self.stopwatch.open(request_id)
+    def _after_step(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self.requests.deliver(output)
+        self._advance_handoffs()
 
-    def session_of(self, request_id: str, *, close: bool) -> RouterSession | None:
-        session = self._session_of.get(request_id)
-        if session and close:
-            del self._session_of[request_id], session.load[request_id]
-            self.stopwatch.close(request_id)
-            if self._publisher:
-                self._publisher.touch()
-        return session
-
-    def _note_verdict(self, session: RouterSession, refusal: str) -> None:
-        session.refusal = refusal
-        if refusal and not self._draining.is_set():
-            logger.warning("%s refuses this worker: %s", session.router_id, refusal)
-
-    def _is_refused(self) -> bool:
-        """A worker that no router has judged is ready, because routers may wait for that."""
-        verdicts = [session.refusal for session in self._sessions if session.refusal is not None]
-        return bool(verdicts) and all(verdicts)
-
-    async def _step_forever(self) -> None:
-        scheduler, runner = self.engine.scheduler, self.engine.runner
-        in_flight: deque[tuple[ScheduledBatch, Future[StepResults]]] = deque()
-        while True:
-            while len(in_flight) < runner.depth and (plan := scheduler.schedule()):
-                self.stopwatch.step_began(plan)
-                in_flight.append((plan, runner.submit(plan)))
-            self._stepping = bool(in_flight)
-            if not in_flight:
-                self._work_arrived.clear()
-                await self._work_arrived.wait()
-                continue
-            plan, results = in_flight.popleft()
-            tokens = await asyncio.wrap_future(results)
-            self.stopwatch.step_ended(plan)
-            self.complete(plan, tokens)
-            self._steps_done += 1
-            self.advance_handoffs()
-            await asyncio.sleep(0)  # the reports go out before the next step takes the core
-
-    def _progress(self) -> tuple[int, int] | None:
-        """Changes for as long as a step is being worked on. None while there is no step."""
-        return (self._steps_done, self.engine.runner.progress()) if self._stepping else None
-
-    async def _tick_forever(self, reporter: Reporter) -> None:
-        seen, seen_at_s = None, 0.0
-        async for now_s in ticks(min(_TICK_S, self.hang_timeout_s / 4)):
-            self.tick(now_s)
-            if (progress := self._progress()) is None or progress != seen:
-                seen, seen_at_s = progress, now_s
-            elif now_s - seen_at_s > self.hang_timeout_s:
-                cause = (
-                    f"A step has made no progress for {self.hang_timeout_s:g} s (--hang-timeout)."
-                )
-                reporter.fail(StartError(cause))
-
-    async def _heartbeat(self, session: RouterSession, interval_s: float) -> None:
-        seen = self._progress()
-        while True:
-            if (progress := self._progress()) is None or progress != seen:
-                seen, session.report().heartbeat = progress, True
-            await asyncio.sleep(interval_s)
+    def _advance_handoffs(self) -> None:
+        for component in self.components:
+            component.advance_handoffs()
 
     async def _finish_requests(self, grace_s: float) -> None:
-        logger.info("Draining %d requests, for at most %g s", len(self._session_of), grace_s)
+        logger.info("Draining %d requests, for at most %g s", len(self.requests), grace_s)
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
-                async for _ in ticks(_FAREWELL_S / 10):
-                    if not self._session_of:
+                async for _ in ticks(_DRAIN_POLL_S):
+                    if not self.requests:
                         break
-        await asyncio.sleep(_FAREWELL_S)
+        await asyncio.sleep(_LAST_REPORTS_S)
 
-    async def _join_directory(self, redis: Any, address: str) -> asyncio.Task[None]:
-        def member() -> schema.Member:
-            load = {session.router_id: sum(session.load.values()) for session in self._sessions}
-            return schema.Member(self.id, self.engine.description.role, address, load)
-
-        pool = self.engine.scheduler.cache.pools[0]
-        self._publisher = Publisher(redis, member, pool.keys, self.handoff_owners)
-        pool.on_key = self._publisher.block_changed
-        await self._publisher.publish()
-        return self.tasks.create_task(self._publisher.run())
+    # Routers call the worker.
 
     async def Describe(self, request: worker_pb2.Empty, context: Any) -> worker_pb2.Description:
         return self.engine.description
@@ -219,7 +142,8 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             kernels=self.engine.kernels,
             blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts())),
         )
-        self.describe_handoffs(status)
+        for component in self.components:
+            component.describe(status)
         return status
 
     async def Session(self, commands: AsyncIterator[worker_pb2.Command], context: Any) -> None:  # type: ignore[override]
@@ -229,24 +153,122 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         session = RouterSession(first.open.router_id)
         if self._draining.is_set():
             session.report().draining = True
-
-        def handle(command: worker_pb2.Command) -> None:
-            if command.HasField("refusal"):
-                self._note_verdict(session, command.refusal)
-            else:
-                self.obey(session, command)
-                self.changed()
-
-        gate = GrammarGate(self.engine.masks, handle)
         self._sessions.add(session)
-        heartbeat = self.tasks.create_task(self._heartbeat(session, first.open.heartbeat_s))
+        gate = GrammarGate(self.engine.masks, partial(self._handle_command, session))
+        heartbeats = self.tasks.create_task(self._send_heartbeats(session, first.open.heartbeat_s))
         try:
             await converse(commands, gate.handle, session, context)
         finally:
-            heartbeat.cancel()
+            heartbeats.cancel()
             gate.close()
-            self._sessions.remove(session)
-            if session.load:
-                logger.info("Released %d requests of %s", len(session.load), session.router_id)
-            for request_id in list(session.load):
-                handle(worker_pb2.Command(cancel=request_id))
+            self._end_session(session)
+
+    def _end_session(self, session: RouterSession) -> None:
+        self._sessions.remove(session)
+        self._health_changed.set()
+        if session.load:
+            logger.info("Released %d requests of %s", len(session.load), session.router_id)
+        for request_id in list(session.load):
+            self._cancel(request_id)
+            self.changed()
+
+    def _handle_command(self, session: RouterSession, command: worker_pb2.Command) -> None:
+        match command.WhichOneof("kind"):
+            case "submit":
+                self._submit(session, command.submit)
+                self.changed()
+            case "cancel":
+                self._cancel(command.cancel)
+                self.changed()
+            case "refusal":
+                self._note_refusal(session, command.refusal)
+
+    def _submit(self, session: RouterSession, command: worker_pb2.Submit) -> None:
+        request = wire.decode_request(command.request)
+        self.engine.masks.keep(request.sampling.constraint)
+        self.requests.open(request.id, session, command.load)
+        for component in self.components:
+            if component.submit(request, command, session):
+                return
+        self.engine.scheduler.add(request)
+
+    def _cancel(self, request_id: str) -> None:
+        if request_id not in self.requests:
+            return
+        for component in self.components:
+            if component.cancel(request_id):
+                return
+        self.requests.close(request_id)
+        self.engine.scheduler.cancel(request_id)
+
+    def _note_refusal(self, session: RouterSession, refusal: str) -> None:
+        session.refusal = refusal
+        self._health_changed.set()
+        if refusal and not self._draining.is_set():
+            logger.warning("%s refuses this worker: %s", session.router_id, refusal)
+
+    # The worker shows that it is alive and well.
+
+    async def _tick_forever(self, reporter: Reporter) -> None:
+        """Gives the components their ticks, and ends the process if a step hangs."""
+        last_progress = None
+        last_progress_at_s = 0.0
+        async for now_s in ticks(min(_TICK_S, self.hang_timeout_s / 4)):
+            for component in self.components:
+                component.tick(now_s)
+            progress = self._steps.progress()
+            if progress is None or progress != last_progress:
+                last_progress = progress
+                last_progress_at_s = now_s
+            elif now_s - last_progress_at_s > self.hang_timeout_s:
+                timeout = f"{self.hang_timeout_s:g} s (--hang-timeout)"
+                reporter.fail(StartError(f"A step has made no progress for {timeout}."))
+
+    async def _send_heartbeats(self, session: RouterSession, interval_s: float) -> None:
+        """Sends none while a step is stuck, so that the router moves this worker's requests."""
+        last_progress = self._steps.progress()
+        while True:
+            progress = self._steps.progress()
+            if progress is None or progress != last_progress:
+                last_progress = progress
+                session.report().heartbeat = True
+            await asyncio.sleep(interval_s)
+
+    async def _report_health_forever(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        while True:
+            self._health_changed.clear()
+            is_loaded = not self._draining.is_set()
+            is_ready = is_loaded and not self._is_refused()
+            for service, is_serving in ((ALIVE, True), (LOADED, is_loaded), ("", is_ready)):
+                status = statuses.SERVING if is_serving else statuses.NOT_SERVING
+                await self._health.set(service, status)
+            await self._health_changed.wait()
+
+    def _is_refused(self) -> bool:
+        """A worker that no router has judged yet is ready, because routers may wait for that."""
+        refusals = [session.refusal for session in self._sessions if session.refusal is not None]
+        return bool(refusals) and all(refusals)
+
+    # The worker keeps its entry in the directory.
+
+    async def _join_directory(self, redis: Any, address: str) -> asyncio.Task[None]:
+        def member() -> schema.Member:
+            load = {session.router_id: sum(session.load.values()) for session in self._sessions}
+            return schema.Member(self.id, self.engine.description.role, address, load)
+
+        pool = self.engine.scheduler.cache.pools[0]
+        self._publisher = Publisher(redis, member, pool.block_hashes, self._handoff_owners)
+        pool.on_block_change = self._publisher.block_changed
+        await self._publisher.publish()
+        return self.tasks.create_task(self._publisher.run())
+
+    def _handoff_owners(self) -> dict[str, str]:
+        owners: dict[str, str] = {}
+        for component in self.components:
+            owners |= component.handoff_owners()
+        return owners
+
+    def _publish_load(self) -> None:
+        if self._publisher:
+            self._publisher.touch()

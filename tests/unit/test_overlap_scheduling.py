@@ -4,7 +4,7 @@ from collections import deque
 
 import pytest
 
-from kvrelay.engine.batch import PLACEHOLDER
+from kvrelay.engine.batch import PLACEHOLDER, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -18,21 +18,24 @@ def make():
 
 
 def run(scheduler, prompt, sampling):
-    """Each token drawn is its own position. Returns every chunk's tokens, and the outputs."""
+    """Each sampled token is its own position. Returns every step's tokens, and the outputs."""
     scheduler.add(Request("r", tuple(prompt), sampling))
-    in_flight, given, outputs = deque(), [], []
+    in_flight = deque()
+    given = []
+    outputs = []
     while True:
-        while len(in_flight) < 2 and (plan := scheduler.schedule()):
-            in_flight.append(plan)
-            given += [chunk.tokens for chunk in plan]
+        while len(in_flight) < 2 and (batch := scheduler.schedule()):
+            in_flight.append(batch)
+            given += [scheduled.tokens for scheduled in batch]
         if not in_flight:
             assert scheduler.cache.counts().used == 0
             return given, outputs
-        plan = in_flight.popleft()
-        outputs += scheduler.complete(plan, {c.request_id: [Token(c.end)] for c in plan})
+        batch = in_flight.popleft()
+        results = StepResults({each.request_id: [Token(each.end)] for each in batch})
+        outputs += scheduler.complete(batch, results)
 
 
-def test_a_step_is_planned_before_its_token_is_known_and_none_after_the_last():
+def test_a_step_is_scheduled_before_its_token_is_known_and_none_after_the_last():
     given, outputs = run(make(), [0], Sampling(4))
     assert given == [(0,), (PLACEHOLDER,), (PLACEHOLDER,), (PLACEHOLDER,)]
     assert [output.token.id for output in outputs] == [1, 2, 3, 4]

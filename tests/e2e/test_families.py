@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.runner.runner import Runner
+from kvrelay.engine.runner.host import host_runner
 from kvrelay.kernels.choice import open_backend
 from kvrelay.models.registry import describe_model
 from support.forward import NATIVE_HERE, program_for
@@ -116,7 +116,7 @@ def colocated(folder, kv_dtype, prompts):
         Request(str(seed), tuple(prompt), Sampling(200, seed=seed, temperature=1, logprobs=0))
         for seed, prompt in enumerate(prompts)
     ]
-    replies, _ = generate(Runner(open_backend(NATIVE_HERE[0], program)), program, requests)
+    replies, _ = generate(host_runner(open_backend(NATIVE_HERE[0], program)), program, requests)
     return [([t.id for t in reply], [t.logprob for t in reply]) for reply in replies.values()]
 
 

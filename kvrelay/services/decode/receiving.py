@@ -1,0 +1,222 @@
+"""Connects the handoff's receiver to routers, to the sending workers and to NIXL."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import grpc
+
+from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.request import Output, Request
+from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.receiver import Receiver, State
+from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, Writer
+from kvrelay.services.runtime.fingerprint import difference
+from kvrelay.services.runtime.streams import Outbox, converse
+from kvrelay.services.worker import handoff_wire
+from kvrelay.services.worker.component import Component
+from kvrelay.services.worker.ranks.parts import KvEndpoints
+from kvrelay.services.worker.sessions import RouterSession
+from kvrelay.services.worker.worker import Worker
+
+
+@dataclass(eq=False)
+class _Link:
+    """One call of a sending worker, which is one epoch of that writer."""
+
+    writer: Writer
+    epoch: int = 0
+    outbox: Outbox[worker_pb2.ToSender] = field(default_factory=Outbox)
+    ending: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
+    """Takes the requests that name a sender, and serves the links that senders open."""
+
+    def __init__(
+        self, worker: Worker, kv_endpoints: KvEndpoints | None, max_quarantine: float = 0.0
+    ) -> None:
+        """Without `kv_endpoints`, it refuses every link with the reason, as --colocated asks.
+
+        The worker restarts if more than the share `max_quarantine` of a pool stays in quarantine.
+        """
+        self._worker = worker
+        self._kv_endpoints = kv_endpoints
+        self._max_quarantine = max_quarantine
+        self._receiver = Receiver(
+            worker.engine.scheduler, io=self, drain_timeout_s=worker.hang_timeout_s / 2
+        )
+        self._lost_writers = (
+            LostWriters(kv_endpoints, worker.tasks, worker.drain) if kv_endpoints else None
+        )
+        self._links: dict[str, _Link] = {}  # They are keyed by the writer's id.
+        self._last_within_quarantine_limit_s = 0.0
+
+    # The worker calls these.
+
+    def add_services(self, server: grpc.aio.Server) -> None:
+        worker_pb2_grpc.add_HandoffServicer_to_server(self, server)
+
+    def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
+        names_a_sender = command.peer_id and not command.peer_address
+        if not names_a_sender:
+            return False
+        if self._receiver.expect(request, command.peer_id, command.keep_tokens):
+            session.report().expecting.append(request.id)
+        else:
+            session.report().released.append(request.id)  # The sender is not needed.
+        return True
+
+    def cancel(self, request_id: str) -> bool:
+        if request_id not in self._receiver.handoffs:
+            return False
+        self._worker.requests.close(request_id)
+        self._receiver.cancel(request_id)
+        return True
+
+    def advance_handoffs(self) -> None:
+        self._receiver.grant_pending()
+
+    def tick(self, now_s: float) -> None:
+        self._receiver.tick(now_s)
+        if self._receiver.handoffs:  # An idle worker has nothing to publish.
+            self._worker.changed()
+        if self._kv_endpoints:
+            self._kv_endpoints.sweep()
+        self._check_quarantine(now_s)
+
+    def describe(self, status: inference_pb2.WorkerInfo) -> None:
+        for handoff in self._receiver.handoffs.values():
+            if handoff.state in (State.EXPECTED, State.QUEUED, State.WRITING):
+                status.waiting += 1
+        status.transfer.backend = "nixl" if self._kv_endpoints else "none"
+        status.transfer.bytes_received = self._receiver.bytes_received
+        status.transfer.fences = self._lost_writers.fence_count if self._lost_writers else 0
+
+    def handoff_owners(self) -> dict[str, str]:
+        return {
+            request_id: handoff.writer if handoff.granted else self._worker.id
+            for request_id, handoff in self._receiver.handoffs.items()
+        }
+
+    def _check_quarantine(self, now_s: float) -> None:
+        pools = self._worker.engine.scheduler.cache.pools
+        share = max(len(pool.quarantined) / pool.total for pool in pools)
+        # A writer that has exited frees its pages within this time, so no restart is needed.
+        patience_s = EXIT_GRACE_S + self._worker.hang_timeout_s
+        if share <= self._max_quarantine:
+            self._last_within_quarantine_limit_s = now_s
+        elif now_s - self._last_within_quarantine_limit_s > patience_s:
+            self._worker.drain(
+                f"{share:.0%} of the KV pool is in quarantine for prefill workers that stopped "
+                f"answering, and --max-quarantine is {self._max_quarantine:g}. "
+                "Only a restart frees it."
+            )
+
+    # The receiver calls these, as its ReceiverIo.
+
+    def send(self, writer: str, message: messages.ToSender) -> None:
+        if link := self._links.get(writer):
+            link.outbox.put(handoff_wire.encode_to_sender(message))
+
+    def deliver(self, output: Output) -> None:
+        self._worker.requests.deliver(output)
+
+    def landed(self, pages: Sequence[PageRef]) -> None:
+        assert self._kv_endpoints is not None
+        self._kv_endpoints.after_commit(pages)
+
+    def give_back(self, request_id: str) -> None:
+        self._worker.requests.abandon(request_id)
+
+    def distrust(self, writer: str, epoch: int) -> None:
+        link = self._links.get(writer)
+        can_fence = self._kv_endpoints is not None and self._kv_endpoints.fences
+        if can_fence and link and link.epoch == epoch:
+            link.ending.set()
+
+    # Each sender has one link at a time.
+
+    async def Link(self, incoming: AsyncIterator[worker_pb2.ToReceiver], context: Any) -> None:  # type: ignore[override]
+        first = await anext(incoming, worker_pb2.ToReceiver())
+        if refusal := self._refusal(first.hello):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+        link = _Link(Writer.from_hello(first.hello))
+        # The link gets a task of its own, because gRPC may cancel this one before the fence is up.
+        self._worker.tasks.create_task(self._serve_link(link, incoming, context))
+        try:
+            await link.ending.wait()
+        finally:
+            link.ending.set()
+
+    def _refusal(self, hello: worker_pb2.Hello) -> str:
+        """Returns why a sender cannot be linked to, or an empty string if it can."""
+        own_id = self._worker.id
+        if self._kv_endpoints is None:
+            return f"{own_id} was started with --colocated"
+        if hello.receiver_id != own_id:
+            return f"{hello.receiver_id} is gone, and {own_id} has its address"
+        differing = difference(hello.fingerprint, self._worker.engine.description.fingerprint)
+        return f"they differ in {differing}" if differing else ""
+
+    async def _serve_link(
+        self, link: _Link, incoming: AsyncIterator[worker_pb2.ToReceiver], context: Any
+    ) -> None:
+        """Opens a window for the link, and cuts its writer off once the link has ended."""
+        assert self._kv_endpoints is not None and self._lost_writers is not None
+        writer = link.writer
+        if previous := self._links.get(writer.id):
+            self._end_link(previous)  # It broke, but that had not been seen at this end.
+        self._links[writer.id] = link
+        link.epoch = self._receiver.link_opened(writer.id)
+        welcome = handoff_wire.encode_welcome(await self._kv_endpoints.open(link.epoch))
+
+        exchanging = self._worker.tasks.create_task(
+            self._exchange_messages(link, welcome, incoming, context)
+        )
+        await link.ending.wait()
+        exchanging.cancel()
+        self._end_link(link)
+
+        held_pages = partial(self._receiver.pages_held_for, link.epoch)
+        if await self._lost_writers.cut_off(writer, link.epoch, held_pages):
+            self._receiver.cut_off(link.epoch)
+            self._worker.changed()
+
+    async def _exchange_messages(
+        self,
+        link: _Link,
+        welcome: worker_pb2.ToSender,
+        incoming: AsyncIterator[worker_pb2.ToReceiver],
+        context: Any,
+    ) -> None:
+        async def outgoing() -> AsyncIterator[worker_pb2.ToSender]:
+            yield welcome
+            async for message in link.outbox:
+                yield message
+
+        with suppress(grpc.aio.BaseError):  # The call may have ended already.
+            await converse(incoming, partial(self._handle_message, link), outgoing(), context)
+        link.ending.set()
+
+    def _handle_message(self, link: _Link, message: worker_pb2.ToReceiver) -> None:
+        if not self._is_current(link):
+            return
+        if message.HasField("commit"):
+            self._worker.stopwatch.adopt(message.request_id, message.commit.timing)
+        self._receiver.receive(link.writer.id, handoff_wire.decode_to_receiver(message))
+        self._worker.changed()
+
+    def _end_link(self, link: _Link) -> None:
+        link.ending.set()
+        if self._is_current(link):
+            del self._links[link.writer.id]
+            self._receiver.link_lost(link.writer.id)
+            self._worker.changed()
+
+    def _is_current(self, link: _Link) -> bool:
+        return self._links.get(link.writer.id) is link

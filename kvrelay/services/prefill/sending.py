@@ -1,0 +1,191 @@
+"""Connects the handoff's sender to routers, to the receiving workers and to NIXL."""
+
+import asyncio
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay.engine.request import Request
+from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.sender import Sender, State, Write
+from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
+from kvrelay.services.runtime.network import open_channel
+from kvrelay.services.runtime.streams import Outbox
+from kvrelay.services.worker import handoff_wire
+from kvrelay.services.worker.component import Component
+from kvrelay.services.worker.ranks.parts import KvWriters
+from kvrelay.services.worker.sessions import RouterSession
+from kvrelay.services.worker.worker import Worker
+
+_RELINK_PAUSE_S = 1.0
+_RELINK_FOR_S = 600.0
+_SLOWEST_BYTES_PER_S = 10e6  # A write that is any slower counts as stalled.
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _LinkEnd:
+    """How a link ended."""
+
+    was_open: bool = False
+    was_refused: bool = False
+    reason: str = "it ended the link"
+
+
+class SendingComponent(Component):
+    """Takes the requests that name a receiver, and keeps a link to each such worker."""
+
+    def __init__(self, worker: Worker, kv_writers: KvWriters) -> None:
+        self._worker = worker
+        self._kv_writers = kv_writers
+        self._sender = Sender(worker.engine.scheduler, io=self)
+        # A target is a receiving worker's id.
+        self._outboxes: dict[str, Outbox[worker_pb2.ToReceiver]] = {}
+        self._unreachable_targets: set[str] = set()
+        self._write_deadlines_s: dict[Write, float] = {}
+        self._now_s = 0.0
+
+    # The worker calls these.
+
+    def add_services(self, server: grpc.aio.Server) -> None:
+        """It adds none, because a sender is the one that opens each link."""
+
+    def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
+        if not command.peer_address:
+            return False
+        target = command.peer_id
+        if target in self._unreachable_targets:
+            self._worker.requests.abandon(request.id)
+            return True
+        if target not in self._outboxes:
+            self._start_outbox(target)
+            self._worker.tasks.create_task(self._keep_link(target, command.peer_address))
+        self._sender.submit(request, target)
+        return True
+
+    def cancel(self, request_id: str) -> bool:
+        if request_id not in self._sender.handoffs:
+            return False
+        self._sender.cancel(request_id)
+        return True
+
+    def advance_handoffs(self) -> None:
+        self._sender.ask_ahead()
+
+    def tick(self, now_s: float) -> None:
+        self._now_s = now_s
+        for write, deadline_s in list(self._write_deadlines_s.items()):
+            if deadline_s < now_s:
+                self._sender.write_stalled(write)
+                self._worker.changed()
+
+    def describe(self, status: inference_pb2.WorkerInfo) -> None:
+        for handoff in self._sender.handoffs.values():
+            if handoff.state in (State.QUEUED, State.ASKED):
+                status.waiting += 1
+        status.transfer.backend = "nixl"
+        status.transfer.bytes_sent = self._sender.bytes_sent
+
+    # The sender calls these, as its SenderIo.
+
+    def send(self, target: str, message: messages.ToReceiver) -> None:
+        outbox = self._outboxes.get(target)
+        if outbox is None:
+            return
+        encoded = handoff_wire.encode_to_receiver(message)
+        if isinstance(message, messages.Commit):
+            timing = self._worker.stopwatch.take(message.request_id)
+            if timing:
+                encoded.commit.timing.CopyFrom(timing)
+        outbox.put(encoded)
+
+    def write(self, write: Write) -> None:
+        self._worker.stopwatch.write_began(write.request_id)
+        writing = asyncio.wrap_future(self._kv_writers.write(write))
+        writing.add_done_callback(lambda _: self._write_ended(write, writing.result()))
+        # This write may have to wait for all that are in flight already.
+        queued_bytes = sum(map(self._kv_writers.size_bytes, [*self._write_deadlines_s, write]))
+        patience_s = self._worker.hang_timeout_s + queued_bytes / _SLOWEST_BYTES_PER_S
+        self._write_deadlines_s[write] = self._now_s + patience_s
+
+    def done(self, request_id: str, committed: bool) -> None:
+        if committed:
+            self._worker.requests.release(request_id)
+        else:
+            self._worker.requests.abandon(request_id)
+
+    def _write_ended(self, write: Write, size_bytes: int | None) -> None:
+        del self._write_deadlines_s[write]
+        self._worker.stopwatch.write_ended(write.request_id, size_bytes or 0)
+        self._sender.write_ended(write, size_bytes)
+        self._worker.changed()
+
+    # Each receiver has one link at a time.
+
+    def _start_outbox(self, target: str) -> None:
+        """Starts the messages of a new link with its greeting. Others can then queue behind it."""
+        description = self._worker.engine.description
+        hello = worker_pb2.Hello(
+            sender_id=self._worker.id,
+            receiver_id=target,
+            fingerprint=description.fingerprint,
+            pid=os.getpid(),
+            # With several ranks, this process's exit would not show that all writes have ended.
+            process_table=handoff_wire.process_table() if description.ranks == 1 else "",
+        )
+        self._outboxes[target] = Outbox()
+        self._outboxes[target].put(worker_pb2.ToReceiver(hello=hello))
+
+    async def _keep_link(self, target: str, address: str) -> None:
+        """Opens a broken link again, since the receiver may have quarantined pages to ask about."""
+        give_up_at_s = time.monotonic() + _RELINK_FOR_S
+        while True:
+            end = await self._follow_link(target, address)
+            if any(handoff.target == target for handoff in self._sender.handoffs.values()):
+                logger.warning("No handoff to %s at %s: %s", target, address, end.reason)
+            self._outboxes.pop(target).close()
+            self._kv_writers.disconnect(target)
+            self._sender.link_lost(target)
+            self._worker.changed()
+
+            if end.was_open:
+                give_up_at_s = time.monotonic() + _RELINK_FOR_S
+            if end.was_refused or time.monotonic() > give_up_at_s:
+                self._unreachable_targets.discard(target)
+                return
+            self._start_outbox(target)
+            if not end.was_open:
+                self._unreachable_targets.add(target)
+                await asyncio.sleep(_RELINK_PAUSE_S)
+
+    async def _follow_link(self, target: str, address: str) -> _LinkEnd:
+        """Opens a link, and handles the receiver's messages until the link ends."""
+        end = _LinkEnd()
+        timeout_s = self._worker.hang_timeout_s
+        async with open_channel(address, patience_s=timeout_s) as channel:
+            stub = worker_pb2_grpc.HandoffStub(channel)
+            try:
+                async with asyncio.timeout(timeout_s) as welcome_timeout:
+                    async for message in stub.Link(aiter(self._outboxes[target])):
+                        if message.HasField("welcome"):
+                            end.was_open = True
+                            welcome_timeout.reschedule(None)
+                        self._handle_message(target, message)
+            except TimeoutError:
+                end.reason = "it does not answer"
+            except grpc.aio.AioRpcError as error:
+                end.reason = error.details() or error.code().name
+                end.was_refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+        return end
+
+    def _handle_message(self, target: str, message: worker_pb2.ToSender) -> None:
+        if message.HasField("welcome"):
+            self._unreachable_targets.discard(target)
+            self._kv_writers.connect(target, handoff_wire.decode_welcome(message.welcome))
+        else:
+            self._sender.receive(target, handoff_wire.decode_to_sender(message))
+            self._worker.changed()

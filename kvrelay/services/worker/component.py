@@ -1,0 +1,44 @@
+"""The interface of the parts that give a worker its role."""
+
+from abc import ABC, abstractmethod
+
+import grpc
+
+from kvrelay.engine.request import Request
+from kvrelay.proto.v1 import inference_pb2, worker_pb2
+from kvrelay.services.worker.sessions import RouterSession
+
+
+class Component(ABC):
+    """Connects one side of the handoff to routers, to other workers and to NIXL.
+
+    A worker without components computes every request that it is given from its prompt on.
+    """
+
+    @abstractmethod
+    def add_services(self, server: grpc.aio.Server) -> None:
+        """Adds the gRPC services that other workers call."""
+
+    @abstractmethod
+    def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
+        """Takes charge of a new request if it is this component's. Returns whether it is."""
+
+    @abstractmethod
+    def cancel(self, request_id: str) -> bool:
+        """Cancels an open request if this component has it now. Returns whether it has."""
+
+    @abstractmethod
+    def advance_handoffs(self) -> None:
+        """Starts the handoffs that there is now room for."""
+
+    @abstractmethod
+    def tick(self, now_s: float) -> None:
+        """Checks deadlines. It is called a few times a second."""
+
+    @abstractmethod
+    def describe(self, status: inference_pb2.WorkerInfo) -> None:
+        """Adds this component's counts to the worker's status."""
+
+    def handoff_owners(self) -> dict[str, str]:
+        """Returns, for the directory, the worker that owns each open handoff's pages now."""
+        return {}

@@ -1,0 +1,89 @@
+"""A worker's sessions with routers, and the requests that are open in each."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from kvrelay.engine.request import Output
+from kvrelay.proto.v1 import worker_pb2
+from kvrelay.services.telemetry.stopwatch import Stopwatch
+from kvrelay.services.worker import wire
+
+
+class RouterSession:
+    """One router's call to this worker. Iterating over it gives the reports to send."""
+
+    def __init__(self, router_id: str) -> None:
+        self.router_id = router_id
+        self.load: dict[str, int] = {}  # This has the load that each open request adds.
+        # This is why the router refuses this worker. It is empty if the router accepts the worker,
+        # and None until the router has said either.
+        self.refusal: str | None = None
+        self._report = worker_pb2.Report()
+        self._has_news = asyncio.Event()
+
+    def report(self) -> worker_pb2.Report:
+        """Returns the next message. All that is added before the event loop turns goes together."""
+        self._has_news.set()
+        return self._report
+
+    async def __aiter__(self) -> AsyncIterator[worker_pb2.Report]:
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            report = self._report
+            self._report = worker_pb2.Report()
+            yield report
+
+
+class OpenRequests:
+    """The requests that a worker owes an answer for, and the router that each came from.
+
+    A request may be closed at any time by a cancellation. Whatever is said of it then is dropped.
+    """
+
+    def __init__(self, stopwatch: Stopwatch, on_close: Callable[[], None]) -> None:
+        self._session_of: dict[str, RouterSession] = {}
+        self._stopwatch = stopwatch
+        self._on_close = on_close
+
+    def __len__(self) -> int:
+        return len(self._session_of)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._session_of
+
+    def open(self, request_id: str, session: RouterSession, load: int) -> None:
+        self._session_of[request_id] = session
+        session.load[request_id] = load
+        self._stopwatch.open(request_id)
+
+    def close(self, request_id: str) -> RouterSession | None:
+        """Returns the request's session, or None if the request was closed already."""
+        session = self._session_of.pop(request_id, None)
+        if session:
+            del session.load[request_id]
+            self._stopwatch.close(request_id)
+            self._on_close()
+        return session
+
+    def deliver(self, output: Output) -> None:
+        """Sends an output to its router. A request's last output closes it."""
+        session = self._session_of.get(output.request_id)
+        if session is None:
+            return
+        report = session.report()
+        report.outputs.append(wire.encode_output(output))
+        if timing := self._stopwatch.take(output.request_id):
+            report.timings.append(timing)
+        if output.finish:
+            self.close(output.request_id)
+
+    def release(self, request_id: str) -> None:
+        """Closes a request whose KV this worker has handed off."""
+        if session := self.close(request_id):
+            session.report().released.append(request_id)
+
+    def abandon(self, request_id: str) -> None:
+        """Closes a request whose handoff has failed. Its router tries again."""
+        if session := self.close(request_id):
+            session.report().abandoned.append(request_id)
