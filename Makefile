@@ -8,15 +8,20 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kerne
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ikvrelay/proto=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/v1/*.proto
 
-.PHONY: serve test test-tools chaos bench gpu-check setup check stubs
+.PHONY: serve test test-quick test-tools chaos bench gpu-check setup check stubs
 
-serve: setup
+serve: .venv/serving
 	@scripts/get-redis.sh || true
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
 test: setup
 	@scripts/get-redis.sh
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# These tests start no cluster.
+test-quick: setup
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2 --dist loadfile -m 'not slow' \
+		tests/unit tests/sim tests/kernels $(ARGS)
 
 test-tools: setup
 	@scripts/get-test-tools.sh
@@ -35,13 +40,13 @@ gpu-check:
 
 setup: .venv/installed
 
-.venv/installed: $(BUILD_INPUTS)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvrelay needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
-	@echo "Installing kvrelay into .venv and building its kernels. The first time takes a few minutes."
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@rm -f kvrelay/kernels/cpu/*.so
-	@$(BIN)/pip install -c constraints.txt -e '.[dev]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
+.venv/serving: $(BUILD_INPUTS)
+	@$(PYTHON) scripts/install.py serving
 	@touch $@
+
+.venv/installed: $(BUILD_INPUTS)
+	@$(PYTHON) scripts/install.py development
+	@touch $@ .venv/serving
 
 check: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Builds the CPU kernels, one library an instruction set. The rest is in pyproject.toml."""
+"""Builds the CPU kernels, as one library for each instruction set. pyproject.toml has the rest.
+
+With KVRELAY_BUILD_KERNELS=host, it builds only the library that this processor would use.
+"""
 
 import copy
 import os
@@ -9,14 +12,37 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kvrelay/kernels/cpu/csrc")
-# Contraction would let the compiler round one row differently in different tile shapes.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
-FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-pthread"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    # Contraction would let the compiler round one row differently in different tile shapes.
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-wrapv",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+    "-pthread",
+]
+
+# Each library is listed with the processor features that it uses, from the slowest to the fastest.
 TARGETS = {"portable": []}
 if platform.machine() == "x86_64":
-    TARGETS["avx2"] = ["-mavx2", "-mfma"]
-    TARGETS["avx512"] = ["-mfma", *(f"-mavx512{part}" for part in "f bw dq vl".split())]
-    TARGETS["avx512bf16"] = [*TARGETS["avx512"], "-mavx512bf16"]
+    TARGETS["avx2"] = ["avx2", "fma"]
+    TARGETS["avx512"] = ["fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"]
+    TARGETS["avx512bf16"] = [*TARGETS["avx512"], "avx512bf16"]
+
+
+def chosen_targets():
+    choice = os.environ.get("KVRELAY_BUILD_KERNELS") or "all"
+    if choice == "all":
+        return list(TARGETS)
+    if choice != "host":
+        raise SystemExit(f"KVRELAY_BUILD_KERNELS must be all or host, and not {choice!r}.")
+    # Linux writes avx512_bf16 where the compiler writes avx512bf16.
+    features = set(Path("/proc/cpuinfo").read_text().replace("_", "").split())
+    runnable = [name for name, needed in TARGETS.items() if features.issuperset(needed)]
+    return runnable[-1:]
 
 
 class BuildSideBySide(build_ext):
@@ -38,12 +64,12 @@ setup(
             f"kvrelay.kernels.cpu._{name}",
             sources=[str(SOURCES / "library.cpp")],
             depends=sorted(map(str, SOURCES.glob("*.h"))),
-            extra_compile_args=FLAGS + flags,
+            extra_compile_args=[*FLAGS, *(f"-m{feature}" for feature in TARGETS[name])],
             extra_link_args=["-pthread"],
             py_limited_api=True,
-            optional=True,  # without a compiler the install goes on, and torch does the work
+            optional=True,  # Without a compiler the install goes on, and torch does the work.
         )
-        for name, flags in TARGETS.items()
+        for name in chosen_targets()
     ],
     cmdclass={"build_ext": BuildSideBySide},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -1,16 +1,19 @@
 """Installs made as users make them, run from outside the checkout."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from kvrelay.kernels.choice import NATIVE, available_kernels
 from support.processes import REAL_MODEL, Served
 
 ROOT = Path(__file__).parents[2]
@@ -53,9 +56,27 @@ def answers(cluster):
     )
 
 
-def test_a_wheel_serves_with_native_kernels_and_without_redis(source, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-    (wheel,) = tmp_path.glob("*.whl")
+def build_wheel(source, folder, **environment):
+    """Returns the wheel and its kernels' names. The compiler does not optimize, to be quick."""
+    compiler = folder / "compiler"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    environment = os.environ | {"CC": str(compiler), "CXX": str(compiler)} | environment
+    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder]
+    run(*pip_wheel, source, env=environment)
+    (wheel,) = folder.glob("*.whl")
+    libraries = [Path(name).name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name]
+    return wheel, {library.partition(".")[0].replace("_", "cpu-") for library in libraries}
+
+
+def test_a_build_for_this_host_has_only_the_kernels_that_it_would_use(source, tmp_path):
+    _, kernels = build_wheel(source, tmp_path, KVRELAY_BUILD_KERNELS="host")
+    assert kernels == {available_kernels()[0]}
+
+
+def test_a_wheel_has_every_instruction_set_and_serves_without_redis(source, tmp_path):
+    wheel, kernels = build_wheel(source, tmp_path)
+    assert kernels == (set(NATIVE) if platform.machine() == "x86_64" else {"cpu-portable"})
     command = install(wheel, tmp_path / "env")
     shutil.rmtree(source)
     options = {"command": command, "cwd": tmp_path, "env": {"PATH": str(tmp_path)}}
