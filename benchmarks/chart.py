@@ -2,7 +2,7 @@
 
 from html import escape
 
-from benchmarks.results import Measure, Results, Row, rounded
+from benchmarks.results import Metric, Results, Row, rounded
 
 _PANEL, _LABEL, _BARS = 440, 165, 205  # widths
 _MARGIN, _ROW, _HEADER = 20, 19, 78
@@ -40,7 +40,7 @@ def chart(results: Results) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _panel(measure: Measure, rows: list[Row], limit: float | None) -> list[str]:
+def _panel(measure: Metric, rows: list[Row], limit: float | None) -> list[str]:
     longest = max(limit or 0, *(max(row.values) for row in rows))
 
     def x(value: float) -> float:

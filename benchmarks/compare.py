@@ -18,7 +18,7 @@ from pydantic import PositiveInt
 from benchmarks import command, report
 from benchmarks.arithmetic import limits
 from benchmarks.ceilings import machine, measure_ceilings
-from benchmarks.results import Entrant, Results
+from benchmarks.results import Results, ServerResults
 from benchmarks.servers import Server, running
 from benchmarks.texts import TEXT_WORKLOADS
 from kvrelay.bench.workloads import WORKLOADS, Figures
@@ -57,17 +57,17 @@ def measure_transformers(folder: Path, workloads: list[str]) -> Figures:
 
 def _turns(
     args: argparse.Namespace, folder: Path
-) -> Iterator[tuple[str, Entrant, partial[Figures]]]:
+) -> Iterator[tuple[str, ServerResults, partial[Figures]]]:
     for server in command.chosen_servers(args, folder):
         name, _, listed = server.name.partition(":")
         if unknown := set(listed.split(",")) - {"", *_ALL_WORKLOADS}:
             raise StartError(f"{server.name}: there is no workload {min(unknown)}.")
         workloads = [w for w in args.workloads if not listed or w in listed.split(",")]
         if workloads:
-            entrant = Entrant(flags=None if server.flags is None else list(server.flags))
+            entrant = ServerResults(flags=None if server.flags is None else list(server.flags))
             yield name, entrant, partial(lambda s, w: uvloop.run(measure(s, w)), server, workloads)
     if _TRANSFORMERS in args.servers and not args.shape:  # a shape has no weights for it to load
-        yield _TRANSFORMERS, Entrant(), partial(measure_transformers, folder, args.workloads)
+        yield _TRANSFORMERS, ServerResults(), partial(measure_transformers, folder, args.workloads)
 
 
 def _parse() -> argparse.Namespace:

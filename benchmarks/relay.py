@@ -12,7 +12,7 @@ import uvloop
 from pydantic import PositiveInt
 
 from benchmarks import command
-from benchmarks.servers import Running, Server, kvrelay_server, running
+from benchmarks.servers import RunningServer, Server, kvrelay_server, running
 
 _INSTANT = {
     "num_hidden_layers": "1",
@@ -25,7 +25,9 @@ _INSTANT = {
 _PARTS = ("router", "gateway")
 
 
-async def relay(started: Running, streams: int, each: int, prompt: int, reply: int) -> list[float]:
+async def relay(
+    started: RunningServer, streams: int, each: int, prompt: int, reply: int
+) -> list[float]:
     """Wall time, the CPU time of each part, and the events that the client got."""
     parts = [next(p for p in started.processes() if name in p.cmdline()) for name in _PARTS]
 

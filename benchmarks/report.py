@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import command
 from benchmarks.chart import chart
-from benchmarks.results import Measure, Results, Row, load, rounded
+from benchmarks.results import Metric, Results, Row, load, rounded
 from kvrelay.errors import StartError
 
 
@@ -35,7 +35,7 @@ def table(results: Results, against: str | None = None) -> str:
     return "\n".join([*lines, "", *_notes(results)])
 
 
-def _best_peer(measure: Measure, rows: list[Row]) -> Row | None:
+def _best_peer(measure: Metric, rows: list[Row]) -> Row | None:
     best = max if measure.more_is_better else min
     return best((row for row in rows if row.is_peer), key=lambda row: row.median, default=None)
 

@@ -12,7 +12,7 @@ from kvrelay.errors import StartError
 
 
 @dataclass(frozen=True)
-class Measure:
+class Metric:
     key: str
     title: str
     unit: str
@@ -22,21 +22,21 @@ class Measure:
         return self.unit == "tokens/s"
 
 
-MEASURES = [
-    Measure("single.tokens_per_s", "One stream", "tokens/s"),
-    Measure("batch.tokens_per_s", "16 streams", "tokens/s"),
-    Measure("prefill.first_token_s", "A prompt of 2,048 tokens", "s"),
-    Measure("mixed.long_first_token_s", "Mixed: long prompt's first token", "s"),
-    Measure("mixed.gap_p99_ms", "Mixed: gap p99", "ms"),
-    Measure("mixed.gap_worst_ms", "Mixed: worst gap", "ms"),
-    Measure("edit.tokens_per_s", "Copy and edit", "tokens/s"),
-    Measure("story.tokens_per_s", "New prose", "tokens/s"),
-    Measure("server.start_s", "Start to first token", "s"),
-    Measure("server.pss_gb", "Total PSS", "GB"),
+METRICS = [
+    Metric("single.tokens_per_s", "One stream", "tokens/s"),
+    Metric("batch.tokens_per_s", "16 streams", "tokens/s"),
+    Metric("prefill.first_token_s", "A prompt of 2,048 tokens", "s"),
+    Metric("mixed.long_first_token_s", "Mixed: long prompt's first token", "s"),
+    Metric("mixed.gap_p99_ms", "Mixed: gap p99", "ms"),
+    Metric("mixed.gap_worst_ms", "Mixed: worst gap", "ms"),
+    Metric("edit.tokens_per_s", "Copy and edit", "tokens/s"),
+    Metric("story.tokens_per_s", "New prose", "tokens/s"),
+    Metric("server.start_s", "Start to first token", "s"),
+    Metric("server.pss_gb", "Total PSS", "GB"),
 ]
 
 
-class Entrant(BaseModel):
+class ServerResults(BaseModel):
     flags: list[str] | None = None  # of `kvrelay serve`. None for a peer, whose command is not kept
     figures: dict[str, list[float]] = {}  # a value for each round
 
@@ -57,10 +57,10 @@ class Results(BaseModel):
     model: str
     ceilings: Ceilings
     limits: dict[str, float]
-    servers: dict[str, Entrant] = {}
+    servers: dict[str, ServerResults] = {}
 
-    def measured(self) -> Iterator[tuple[Measure, list[Row]]]:
-        return ((measure, rows) for measure in MEASURES if (rows := self.rows(measure.key)))
+    def measured(self) -> Iterator[tuple[Metric, list[Row]]]:
+        return ((measure, rows) for measure in METRICS if (rows := self.rows(measure.key)))
 
     def rows(self, key: str) -> list[Row]:
         return [

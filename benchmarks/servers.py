@@ -40,7 +40,7 @@ def kvrelay_server(name: str, model: Path, flags: Sequence[str]) -> Server:
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningServer:
     target: Target
     process: psutil.Process
     start_s: float  # from the command to the first token
@@ -64,7 +64,9 @@ def _free_port() -> int:
 
 
 @asynccontextmanager
-async def running(server: Server, env: dict[str, str] | None = None) -> AsyncIterator[Running]:
+async def running(
+    server: Server, env: dict[str, str] | None = None
+) -> AsyncIterator[RunningServer]:
     port = _free_port()
     command = [word.replace("{port}", str(port)) for word in server.command]
     limits = httpx.Limits(max_keepalive_connections=0)
@@ -85,7 +87,7 @@ async def running(server: Server, env: dict[str, str] | None = None) -> AsyncIte
                 raise StartError(f"{server.name}: cannot run {command[0]}: {error}") from None
             try:
                 target = await _first_token(client, port, process)
-                yield Running(target, process, time.perf_counter() - began_s)
+                yield RunningServer(target, process, time.perf_counter() - began_s)
             except (StartError, httpx.HTTPError) as error:
                 tail = os.pread(log.fileno(), _LOG_TAIL_BYTES, max(0, log.tell() - _LOG_TAIL_BYTES))
                 output = tail.decode(errors="replace")

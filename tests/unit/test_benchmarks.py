@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import arithmetic, goodput, handoff, report
 from benchmarks.ceilings import Ceilings
-from benchmarks.results import Entrant, Results, load
+from benchmarks.results import Results, ServerResults, load
 from benchmarks.servers import Server, running
 from kvrelay.bench.traces import Arrival
 from kvrelay.errors import StartError
@@ -75,7 +75,9 @@ def test_saved_runs_merge_into_a_table_and_a_chart(tmp_path):
         results = Results(machine="x", model=model, ceilings=ceilings, limits=limits)
         for server, (rates, times) in servers.items():
             figures = {"single.tokens_per_s": rates, "prefill.first_token_s": times}
-            results.servers[server] = Entrant(flags=[] if server == "us" else None, figures=figures)
+            results.servers[server] = ServerResults(
+                flags=[] if server == "us" else None, figures=figures
+            )
         results.save(tmp_path / name)
         return tmp_path / name
 
