@@ -1,6 +1,9 @@
-// How fast this machine reads memory and multiplies, with no code of kvrelay's.
-// Usage: ceilings CPU...   Prints bytes/s, FLOP/s and the instruction, with one thread on each CPU.
+// Measures this machine's memory bandwidth and peak FLOP/s, with no code of kvrelay's.
+//
+// Usage: ceilings CPU...
+// It runs one thread on each CPU, and prints bytes/s, FLOP/s and the name of the instruction.
 #define _GNU_SOURCE
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
@@ -23,86 +26,112 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
 #define INSTRUCTION "AVX-512 BF16"
-#define FLOPS_A_LANE 4
+#define FLOPS_PER_LANE 4
 #define ACCUMULATE(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
 #else
 #define INSTRUCTION "float32 multiply-add"
-#define FLOPS_A_LANE 2
+#define FLOPS_PER_LANE 2
 #define ACCUMULATE(sum, a, b) ((sum) + (a) * (b))
 #endif
 
-// A tile of sums that fills the registers, with operands that stay in the first-level cache.
-enum { ROWS = 6, COLUMNS = LANES == 16 ? 4 : 2, DEPTH = 64, TILES = 20000, TRIES = 12 };
-static const size_t SHARE_BYTES = 256 << 20;  // for each thread: far more than its caches hold
+// A tile of ROWS x COLUMNS sums fills the registers, and its operands stay in the L1 cache.
+enum { ROWS = 6, COLUMNS = LANES == 16 ? 4 : 2, DEPTH = 64, TILES = 20000 };
+enum { ATTEMPTS = 12 };
+enum { CACHE_LINE_BYTES = 64, PREFETCH_BYTES = 2048, HUGE_PAGE_BYTES = 2 << 20 };
+// Each thread reads a buffer of its own, which is far larger than its caches.
+static const size_t BUFFER_BYTES = 256 << 20;
+// Repeated, this byte is a small normal number both in float32 and in bfloat16.
+static const int FILL_BYTE = 0x3c;
 
 static pthread_barrier_t barrier;
-static double released_s[2];
+// Successive barriers alternate between these two, so that a quick thread cannot overwrite a time
+// that a slow thread has yet to read.
+static double last_arrival_s[2];
 
-// Waits for every thread, and returns the time at which the last one came.
-static double together(int *turn) {
+// Waits for every thread, and returns the time at which the last one arrived.
+static double wait_for_all(int *barriers_passed) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  double *latest = &released_s[++*turn % 2];
+  *barriers_passed += 1;
+  double *arrival_s = &last_arrival_s[*barriers_passed % 2];
   struct timespec now;
   pthread_mutex_lock(&lock);
   clock_gettime(CLOCK_MONOTONIC, &now);
-  *latest = now.tv_sec + 1e-9 * now.tv_nsec;
+  *arrival_s = now.tv_sec + 1e-9 * now.tv_nsec;
   pthread_mutex_unlock(&lock);
   pthread_barrier_wait(&barrier);
-  return *latest;
+  return *arrival_s;
 }
 
-// Processors differ in how many runs they read fastest at once, so several counts are tried.
-static void read_all(const Words *memory, size_t runs) {
-  size_t length = SHARE_BYTES / sizeof(Words) / runs;
+// Reads the whole buffer, as `parts` equal parts that advance side by side.
+static void read_buffer(const Words *buffer, size_t parts) {
+  size_t length = BUFFER_BYTES / sizeof(Words) / parts;
   Words sum = {0};
-  for (size_t at = 0; at < length; at += 4)
-    for (const Words *p = memory + at; p < memory + runs * length; p += length) {
-      for (size_t line = 0; line < 4 * sizeof(Words); line += 64)
-        __builtin_prefetch((const char *)p + 2048 + line);
-      sum += (p[0] ^ p[1]) + (p[2] ^ p[3]);
+  for (size_t offset = 0; offset < length; offset += 4) {
+    for (const Words *next = buffer + offset; next < buffer + parts * length; next += length) {
+      for (size_t line = 0; line < 4 * sizeof(Words); line += CACHE_LINE_BYTES)
+        __builtin_prefetch((const char *)next + PREFETCH_BYTES + line);
+      sum += (next[0] ^ next[1]) + (next[2] ^ next[3]);
     }
-  volatile Words kept = sum;
+  }
+  volatile Words kept = sum;  // Otherwise the compiler would drop the loop.
   (void)kept;
 }
 
+// Runs the inner loop of a matmul TILES times, on the same operands.
 static void multiply(const Floats *operands) {
+  const Floats *end = operands + DEPTH * (COLUMNS + 1);
   Floats sums[ROWS][COLUMNS] = {0};
-  for (int tile = 0; tile < TILES; tile++)
-    for (const Floats *p = operands; p < operands + DEPTH * (COLUMNS + 1); p += COLUMNS + 1) {
+  for (int tile = 0; tile < TILES; tile++) {
+    for (const Floats *next = operands; next < end; next += COLUMNS + 1) {
 #pragma GCC unroll 8
       for (int row = 0; row < ROWS; row++) {
-        Floats x = ((const float *)p)[row] - (Floats){0};
+        // Subtracting a vector of zeros copies the scalar into every lane.
+        Floats broadcast = ((const float *)next)[row] - (Floats){0};
 #pragma GCC unroll 8
         for (int column = 0; column < COLUMNS; column++)
-          sums[row][column] = ACCUMULATE(sums[row][column], x, p[column]);
+          sums[row][column] = ACCUMULATE(sums[row][column], broadcast, next[column]);
       }
     }
-  volatile Floats kept;
+  }
+  volatile Floats kept;  // Otherwise the compiler would drop the loop.
 #pragma GCC unroll 32
   for (int i = 0; i < ROWS * COLUMNS; i++) kept = sums[i / COLUMNS][i % COLUMNS];
   (void)kept;
 }
 
+// All threads see the same times, so only the one on this CPU records them.
 static char *first_cpu;
-static double read_s = 1e9, multiply_s = 1e9;
+static double best_read_s = INFINITY;
+static double best_multiply_s = INFINITY;
 
+// Runs one thread's attempts. `cpu` is the number of its CPU, as a string.
 static void *measure(void *cpu) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  CPU_SET(atoi(cpu), &set);
-  void *memory = aligned_alloc(2 << 20, SHARE_BYTES);
-  if (sched_setaffinity(0, sizeof set, &set) || !memory) perror("ceilings"), exit(1);
-  madvise(memory, SHARE_BYTES, MADV_HUGEPAGE);
-  memset(memory, 0x3c, SHARE_BYTES);  // a small normal number in either type
-  for (int try = 0, turn = 0; try < TRIES; try++) {
-    double began = together(&turn);
-    read_all(memory, 1 << try % 4);
-    double read = together(&turn);
-    multiply(memory);
-    double multiplied = together(&turn);
+  cpu_set_t affinity;
+  CPU_ZERO(&affinity);
+  CPU_SET(atoi(cpu), &affinity);
+  void *buffer = aligned_alloc(HUGE_PAGE_BYTES, BUFFER_BYTES);
+  if (!buffer || sched_setaffinity(0, sizeof affinity, &affinity)) {
+    perror("ceilings");
+    exit(1);
+  }
+  madvise(buffer, BUFFER_BYTES, MADV_HUGEPAGE);
+  memset(buffer, FILL_BYTE, BUFFER_BYTES);
+
+  int barriers_passed = 0;
+  for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+    // Processors differ in how many parts they read fastest, so 1, 2, 4 and 8 are all tried.
+    size_t parts = 1 << (attempt % 4);
+    double began_s = wait_for_all(&barriers_passed);
+    read_buffer(buffer, parts);
+    double read_ended_s = wait_for_all(&barriers_passed);
+    multiply(buffer);
+    double multiply_ended_s = wait_for_all(&barriers_passed);
+
     if (cpu != first_cpu) continue;
-    if (read - began < read_s) read_s = read - began;
-    if (multiplied - read < multiply_s) multiply_s = multiplied - read;
+    double read_s = read_ended_s - began_s;
+    double multiply_s = multiply_ended_s - read_ended_s;
+    if (read_s < best_read_s) best_read_s = read_s;
+    if (multiply_s < best_multiply_s) best_multiply_s = multiply_s;
   }
   return NULL;
 }
@@ -114,6 +143,9 @@ int main(int argc, char **argv) {
   pthread_barrier_init(&barrier, NULL, threads);
   for (int i = 2; i < argc; i++) pthread_create(&others[i], NULL, measure, argv[i]);
   measure(first_cpu);
-  double flops = (double)TILES * DEPTH * ROWS * COLUMNS * LANES * FLOPS_A_LANE;
-  printf("%g %g %s\n", threads * SHARE_BYTES / read_s, threads * flops / multiply_s, INSTRUCTION);
+
+  double flops_per_thread = (double)TILES * DEPTH * ROWS * COLUMNS * LANES * FLOPS_PER_LANE;
+  double bytes_per_s = threads * BUFFER_BYTES / best_read_s;
+  double flops_per_s = threads * flops_per_thread / best_multiply_s;
+  printf("%g %g %s\n", bytes_per_s, flops_per_s, INSTRUCTION);
 }

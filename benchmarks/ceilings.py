@@ -1,4 +1,4 @@
-"""Builds and runs ceilings.c, and names the machine."""
+"""Measures the machine's bandwidth and peak FLOP/s, by building and running ceilings.c."""
 
 import os
 import platform
@@ -14,34 +14,43 @@ from kvrelay.launch.host import physical_cores
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The two roofs of the roofline model, for all cores together."""
+
     bytes_per_s: float
     flops_per_s: float
-    instruction: str
+    instruction: str  # the one that reached `flops_per_s`
 
     def __str__(self) -> str:
         rates = f"{self.bytes_per_s / 1e9:.1f} GB/s and {self.flops_per_s / 1e9:.0f} GFLOP/s"
         return f"{rates} ({self.instruction})"
 
     def raised_to(self, other: "Ceilings") -> "Ceilings":
-        bytes_per_s = max(self.bytes_per_s, other.bytes_per_s)
-        return Ceilings(bytes_per_s, max(self.flops_per_s, other.flops_per_s), self.instruction)
+        """Returns the higher of each rate."""
+        return Ceilings(
+            bytes_per_s=max(self.bytes_per_s, other.bytes_per_s),
+            flops_per_s=max(self.flops_per_s, other.flops_per_s),
+            instruction=self.instruction,
+        )
 
 
 def measure_ceilings(march: str = "native") -> Ceilings:
-    """The best of a dozen tries, on every core that this process may use."""
-    source, compiler = Path(__file__).with_suffix(".c"), os.environ.get("CC", "cc")
+    """Returns the best of a dozen attempts, on every core that this process may use."""
+    source = Path(__file__).with_suffix(".c")
+    compiler = os.environ.get("CC", "cc")
+    one_cpu_per_core = [str(core[0]) for core in physical_cores()]
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/ceilings"
         flags = ["-O2", f"-march={march}", "-ffp-contract=fast", "-pthread"]
         _output([compiler, *flags, str(source), "-o", program])
-        printed = _output([program, *(str(core[0]) for core in physical_cores())])
+        printed = _output([program, *one_cpu_per_core])
     bytes_per_s, flops_per_s, instruction = printed.strip().split(maxsplit=2)
     return Ceilings(float(bytes_per_s), float(flops_per_s), instruction)
 
 
-def machine() -> str:
-    named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return f"{len(physical_cores())} cores of {named[1] if named else platform.machine()}"
+def describe_machine() -> str:
+    model_line = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    processor = model_line[1] if model_line else platform.machine()
+    return f"{len(physical_cores())} cores of {processor}"
 
 
 def _output(command: list[str]) -> str:

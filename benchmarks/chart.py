@@ -1,11 +1,22 @@
-"""Draws a comparison as SVG: a panel of bars for each measure."""
+"""Draws a comparison as SVG: a panel of bars for each metric."""
 
+import math
 from html import escape
 
 from benchmarks.results import Metric, Results, Row, rounded
 
-_PANEL, _LABEL, _BARS = 440, 165, 205  # widths
-_MARGIN, _ROW, _HEADER = 20, 19, 78
+_COLUMNS = 2
+
+# These sizes are in pixels.
+_MARGIN = 20
+_HEADER_HEIGHT = 78
+_PANEL_WIDTH = 440
+_PANEL_PADDING = 40  # a panel's height without its rows
+_ROW_HEIGHT = 19
+_NAME_WIDTH = 165
+_LONGEST_BAR = 205
+_NUMBER_WIDTH = 40
+
 _STYLE = """
 text { font: 12px system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif;
   fill: #1f2328 }
@@ -21,9 +32,10 @@ text { font: 12px system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-s
 
 
 def chart(results: Results) -> str:
-    measured = list(results.measured())
-    panel_height = _ROW * len(results.servers) + 40
-    width, height = 2 * _PANEL + _MARGIN, _HEADER + panel_height * -(-len(measured) // 2)
+    panels = results.rows_by_metric()
+    panel_height = _ROW_HEIGHT * len(results.servers) + _PANEL_PADDING
+    width = _COLUMNS * _PANEL_WIDTH + _MARGIN
+    height = _HEADER_HEIGHT + panel_height * math.ceil(len(panels) / _COLUMNS)
     title = escape(f"{results.model} on {results.machine}")
     legend = "Bars are medians, and lines span the rounds. Dashes mark the machine's limit."
     parts = [
@@ -33,33 +45,40 @@ def chart(results: Results) -> str:
         f'<text class="title" x="{_MARGIN}" y="28">{title}</text>',
         f'<text class="note" x="{_MARGIN}" y="48">{legend}</text>',
     ]
-    for index, (measure, rows) in enumerate(measured):
-        x, y = _MARGIN + _PANEL * (index % 2), _HEADER + panel_height * (index // 2)
-        panel = _panel(measure, rows, results.limits.get(measure.key))
+    for index, (metric, rows) in enumerate(panels.items()):
+        x = _MARGIN + _PANEL_WIDTH * (index % _COLUMNS)
+        y = _HEADER_HEIGHT + panel_height * (index // _COLUMNS)
+        panel = _panel(metric, rows, results.limits.get(metric.key))
         parts += [f'<g transform="translate({x} {y})">', *panel, "</g>"]
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _panel(measure: Metric, rows: list[Row], limit: float | None) -> list[str]:
-    longest = max(limit or 0, *(max(row.values) for row in rows))
+def _panel(metric: Metric, rows: list[Row], limit: float | None) -> list[str]:
+    """Returns the SVG elements of one metric: a heading, a bar for each server, and the limit."""
+    largest_value = max(limit or 0, *(max(row.values) for row in rows))
 
-    def x(value: float) -> float:
-        return round(_LABEL + _BARS * value / (longest or 1), 1)
+    def x_of(value: float) -> float:
+        return round(_NAME_WIDTH + _LONGEST_BAR * value / (largest_value or 1), 1)
 
-    note = f"{measure.unit}, {'more' if measure.more_is_better else 'less'} is better"
-    head = f'{escape(measure.title)}<tspan class="note" dx="8">{note}</tspan>'
-    parts = [f'<text class="head">{head}</text>']
+    note = f"{metric.unit}, {'more' if metric.more_is_better else 'less'} is better"
+    heading = f'{escape(metric.title)}<tspan class="note" dx="8">{note}</tspan>'
+    parts = [f'<text class="head">{heading}</text>']
     for index, row in enumerate(rows):
-        top, end = 10 + _ROW * index, x(max(row.values))
-        if limit and end <= x(limit) < end + 40:  # the number goes past the dashes
-            end = x(limit)
+        top = 10 + _ROW_HEIGHT * index
+        baseline = top + 11
+        bar_width = max(1, x_of(row.median) - _NAME_WIDTH)
+        range_start = x_of(min(row.values))
+        range_end = x_of(max(row.values))
+        number_start = range_end
+        if limit and range_end <= x_of(limit) < range_end + _NUMBER_WIDTH:
+            number_start = x_of(limit)  # Otherwise the dashes would cross the number.
         parts += [
-            f'<text class="name" x="{_LABEL - 8}" y="{top + 11}">{escape(row.name)}</text>',
-            f'<rect class="{"peer" if row.is_peer else "ours"}" x="{_LABEL}" y="{top}" '
-            f'width="{max(1, x(row.median) - _LABEL):.1f}" height="14" rx="2"/>',
-            f'<path class="range" d="M{x(min(row.values))} {top + 7}H{x(max(row.values))}"/>',
-            f'<text x="{end + 6:.1f}" y="{top + 11}">{rounded(row.median)}</text>',
+            f'<text class="name" x="{_NAME_WIDTH - 8}" y="{baseline}">{escape(row.name)}</text>',
+            f'<rect class="{"peer" if row.is_peer else "ours"}" x="{_NAME_WIDTH}" y="{top}" '
+            f'width="{bar_width:.1f}" height="14" rx="2"/>',
+            f'<path class="range" d="M{range_start} {top + 7}H{range_end}"/>',
+            f'<text x="{number_start + 6:.1f}" y="{baseline}">{rounded(row.median)}</text>',
         ]
     if limit:
-        parts.append(f'<path class="limit" d="M{x(limit)} 7v{_ROW * len(rows) + 2}"/>')
+        parts.append(f'<path class="limit" d="M{x_of(limit)} 7v{_ROW_HEIGHT * len(rows) + 2}"/>')
     return parts

@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from benchmarks.servers import Server, kvrelay_server
 from kvrelay.errors import StartError
@@ -19,15 +20,19 @@ from kvrelay.models.files import fetch_settings, fetch_weights
 from kvrelay.models.reading import read_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The ways to run kvrelay that are measured, each with its flags for `kvrelay serve`.
 MODES = {
     "disaggregated": ["--disaggregate", "always"],
     "default": [],
     "colocated": ["--prefill-workers", "0"],
 }
+_INTERRUPTED_STATUS = 130
 
 
 def run(main: Callable[[], None]) -> None:
-    for signum in (signal.SIGTERM, signal.SIGHUP):  # so that the servers are stopped
+    """Runs a benchmark, and ends it without a traceback on a StartError or a signal."""
+    # These signals become KeyboardInterrupt, so that the servers are stopped on the way out.
+    for signum in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -35,21 +40,23 @@ def run(main: Callable[[], None]) -> None:
     except StartError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
 
 
 def say(text: str) -> None:
+    """Prints progress, which stays apart from the results on standard output."""
     print(text, file=sys.stderr, flush=True)
 
 
 def assignment(text: str) -> tuple[str, str]:
+    """Reads a flag's value of the form NAME=VALUE."""
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     return name, value
 
 
-def validated(kind: object) -> Callable[[str], object]:
+def validated(kind: Any) -> Callable[[str], object]:
     """Returns an argparse `type` that reads a pydantic type, such as PositiveInt."""
 
     def read(text: str) -> object:
@@ -61,69 +68,114 @@ def validated(kind: object) -> Callable[[str], object]:
     return read
 
 
+positive_int = validated(PositiveInt)
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default %(default)s)")
-    text = "change a key of the model's config.json, and give it dummy weights; may be repeated"
-    add("--shape", type=assignment, action="append", default=[], metavar="KEY=JSON", help=text)
-    text = "more flags for every kvrelay server, as in --flags='--kernels cpu-avx2'"
-    add("--flags", type=shlex.split, default=[], help=text)
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default %(default)s)"
+    )
+    _add_repeated_assignment(
+        parser,
+        "--shape",
+        metavar="KEY=JSON",
+        meaning="change a key of the model's config.json, and give it dummy weights",
+    )
+    parser.add_argument(
+        "--flags",
+        type=shlex.split,
+        default=[],
+        help="more flags for every kvrelay server, as in --flags='--kernels cpu-avx2'",
+    )
 
 
 def add_server_flags(parser: argparse.ArgumentParser, choices: list[str]) -> None:
     add_model_flags(parser)
-    add = parser.add_argument
-    add("--servers", nargs="*", choices=choices, default=choices, help="(default all)")
-    text = "one more kvrelay server, with these flags; may be repeated"
-    add("--variant", type=assignment, action="append", default=[], metavar="NAME=FLAGS", help=text)
-    text = "another server, by a command that starts it on 127.0.0.1:{port}; may be repeated"
-    add("--peer", type=assignment, action="append", default=[], metavar="NAME=COMMAND", help=text)
+    parser.add_argument(
+        "--servers", nargs="*", choices=choices, default=choices, help="(default all)"
+    )
+    _add_repeated_assignment(
+        parser,
+        "--variant",
+        metavar="NAME=FLAGS",
+        meaning="one more kvrelay server, with these flags",
+    )
+    _add_repeated_assignment(
+        parser,
+        "--peer",
+        metavar="NAME=COMMAND",
+        meaning="another server, by a command that starts it on 127.0.0.1:{port}",
+    )
+
+
+def _add_repeated_assignment(
+    parser: argparse.ArgumentParser, flag: str, *, metavar: str, meaning: str
+) -> None:
+    parser.add_argument(
+        flag,
+        type=assignment,
+        action="append",
+        default=[],
+        metavar=metavar,
+        help=f"{meaning}; may be repeated",
+    )
 
 
 @contextmanager
 def model_folder(args: argparse.Namespace) -> Iterator[Path]:
-    """Downloads the model first, so that no start is timed with a download in it."""
+    """Gives the model's folder, already downloaded, so that no timed start includes a download."""
     source = fetch_settings(args.model)
     if not args.shape:
         fetch_weights(args.model, source)
         yield source
         return
-    config = read_json(source / "config.json")
-    for key, value in args.shape:
-        if key not in config:
-            raise StartError(f"--shape: {source / 'config.json'} has no key {key}.")
-        try:
-            config[key] = json.loads(value)
-        except ValueError:
-            raise StartError(f"--shape: {value!r} is not JSON.") from None
-    # Prompts are token ids, so any tokenizer will do for a shape that has none.
-    texts = source if (source / "tokenizer.json").exists() else fetch_settings(DEFAULT_MODEL)
+    config = _changed_config(source / "config.json", args.shape)
+    tokenizer = source / "tokenizer.json"
+    if not tokenizer.exists():  # Prompts are token ids, so any tokenizer will do.
+        tokenizer = fetch_settings(DEFAULT_MODEL) / "tokenizer.json"
     with tempfile.TemporaryDirectory(prefix="kvrelay-shape-") as folder:
-        shutil.copyfile(texts / "tokenizer.json", Path(folder, "tokenizer.json"))
+        shutil.copyfile(tokenizer, Path(folder, "tokenizer.json"))
         Path(folder, "config.json").write_text(json.dumps(config))
         yield Path(folder)
 
 
+def _changed_config(path: Path, changes: list[tuple[str, str]]) -> dict[str, Any]:
+    config = read_json(path)
+    for key, value in changes:
+        if key not in config:
+            raise StartError(f"--shape: {path} has no key {key}.")
+        try:
+            config[key] = json.loads(value)
+        except ValueError:
+            raise StartError(f"--shape: {value!r} is not JSON.") from None
+    return config
+
+
 def model_name(args: argparse.Namespace) -> str:
-    return ", ".join([Path(args.model).absolute().name, *map("=".join, args.shape)])
+    changes = [f"{key}={value}" for key, value in args.shape]
+    return ", ".join([Path(args.model).absolute().name, *changes])
 
 
 def engine_flags(args: argparse.Namespace) -> list[str]:
-    return [*(["--load-format", "dummy"] if args.shape else []), *args.flags]
+    """Returns the flags that every kvrelay server of this run gets."""
+    dummy_weights = ["--load-format", "dummy"] if args.shape else []
+    return [*dummy_weights, *args.flags]
 
 
 def chosen_servers(args: argparse.Namespace, folder: Path) -> list[Server]:
-    ours = [(mode, MODES[mode]) for mode in args.servers if mode in MODES]
-    ours += [(name, shlex.split(flags)) for name, flags in args.variant]
+    """Returns the servers that --servers, --variant and --peer name, in that order."""
+    modes = [(mode, MODES[mode]) for mode in args.servers if mode in MODES]
+    variants = [(name, shlex.split(flags)) for name, flags in args.variant]
     servers = [
         kvrelay_server(f"kvrelay {name}", folder, [*engine_flags(args), *flags])
-        for name, flags in ours
+        for name, flags in [*modes, *variants]
     ]
     for name, command in args.peer:
         if "{port}" not in command:
             raise StartError(f"--peer {name}: the command needs {{port}} where its port goes.")
         servers.append(Server(name, tuple(shlex.split(command))))
     names = [server.name for server in servers]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise StartError(f"Two servers are named {twice[0]}.")
+    for name in names:
+        if names.count(name) > 1:
+            raise StartError(f"Two servers are named {name}.")
     return servers

@@ -8,120 +8,167 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import uvloop
-from pydantic import PositiveInt
 
 from benchmarks import command, report
 from benchmarks.arithmetic import limits
-from benchmarks.ceilings import machine, measure_ceilings
+from benchmarks.ceilings import describe_machine, measure_ceilings
 from benchmarks.results import Results, ServerResults
 from benchmarks.servers import Server, running
 from benchmarks.texts import TEXT_WORKLOADS
+from kvrelay.bench.target import Target
 from kvrelay.bench.workloads import WORKLOADS, Figures
 from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
 
 _TRANSFORMERS = "transformers"
 _ALL_WORKLOADS = [*WORKLOADS, *TEXT_WORKLOADS]
+_ERROR_TAIL_CHARACTERS = 3000
 
 
-async def measure(server: Server, workloads: list[str]) -> Figures:
+@dataclass(frozen=True)
+class _Turn:
+    """One server's part of a round. A peer with several tunings has a turn for each."""
+
+    name: str
+    flags: list[str] | None  # of `kvrelay serve`, or None for a peer
+    measure: Callable[[], Figures]
+
+
+def measure_server(server: Server, workloads: list[str]) -> Figures:
+    return uvloop.run(_measure_server(server, workloads))
+
+
+async def _measure_server(server: Server, workloads: list[str]) -> Figures:
     async with running(server) as started:
-        target, figures = started.target, {"server.start_s": started.start_s}
-        await target.send(512, 8)
-        for name in workloads:
-            before = await target.kv_bytes_received()
-            if name in WORKLOADS:
-                run = await WORKLOADS[name](target.send)
-            else:
-                run = await TEXT_WORKLOADS[name](target)
-            after = await target.kv_bytes_received()
-            if before is not None and after is not None:
-                run["kv_received_mb"] = (after - before) / 1e6
-            figures |= {f"{name}.{figure}": value for figure, value in run.items()}
-        return figures | {"server.pss_gb": started.pss_bytes() / 1e9}
+        figures = {"server.start_s": started.start_s}
+        await started.warm_up()
+        for workload in workloads:
+            for name, value in (await _run_workload(workload, started.target)).items():
+                figures[f"{workload}.{name}"] = value
+        figures["server.pss_gb"] = started.pss_bytes() / 1e9
+        return figures
+
+
+async def _run_workload(name: str, target: Target) -> Figures:
+    kv_bytes_before = await target.kv_bytes_received()
+    if name in WORKLOADS:
+        figures = await WORKLOADS[name](target.send)
+    else:
+        figures = await TEXT_WORKLOADS[name](target)
+    kv_bytes_after = await target.kv_bytes_received()
+    if kv_bytes_before is not None and kv_bytes_after is not None:
+        figures["kv_received_mb"] = (kv_bytes_after - kv_bytes_before) / 1e6
+    return figures
 
 
 def measure_transformers(folder: Path, workloads: list[str]) -> Figures:
+    """Runs transformers in a new process, so that its start and its memory are its own."""
     program = [sys.executable, "-m", "benchmarks.generate", str(folder), str(time.monotonic())]
     ended = subprocess.run([*program, *workloads], capture_output=True, text=True)
     if ended.returncode:
-        raise StartError(f"transformers failed:\n{ended.stderr[-3000:]}")
+        raise StartError(f"transformers failed:\n{ended.stderr[-_ERROR_TAIL_CHARACTERS:]}")
     figures: Figures = json.loads(ended.stdout.splitlines()[-1])
     return figures
 
 
-def _turns(
-    args: argparse.Namespace, folder: Path
-) -> Iterator[tuple[str, ServerResults, partial[Figures]]]:
+def _plan_turns(args: argparse.Namespace, folder: Path) -> list[_Turn]:
+    turns = []
     for server in command.chosen_servers(args, folder):
-        name, _, listed = server.name.partition(":")
-        if unknown := set(listed.split(",")) - {"", *_ALL_WORKLOADS}:
+        name, _, suffix = server.name.partition(":")
+        allowed = suffix.split(",") if suffix else _ALL_WORKLOADS
+        if unknown := set(allowed) - {"", *_ALL_WORKLOADS}:
             raise StartError(f"{server.name}: there is no workload {min(unknown)}.")
-        workloads = [w for w in args.workloads if not listed or w in listed.split(",")]
+        workloads = [workload for workload in args.workloads if workload in allowed]
         if workloads:
-            entrant = ServerResults(flags=None if server.flags is None else list(server.flags))
-            yield name, entrant, partial(lambda s, w: uvloop.run(measure(s, w)), server, workloads)
-    if _TRANSFORMERS in args.servers and not args.shape:  # a shape has no weights for it to load
-        yield _TRANSFORMERS, ServerResults(), partial(measure_transformers, folder, args.workloads)
+            flags = None if server.flags is None else list(server.flags)
+            turns.append(_Turn(name, flags, partial(measure_server, server, workloads)))
+    has_real_weights = not args.shape
+    if _TRANSFORMERS in args.servers and has_real_weights:
+        measure = partial(measure_transformers, folder, args.workloads)
+        turns.append(_Turn(_TRANSFORMERS, flags=None, measure=measure))
+    return turns
 
 
-def _parse() -> argparse.Namespace:
+def _take_turn(turn: _Turn, round_number: int, results: Results) -> None:
+    """Measures one server, and adds its figures to `results`."""
+    began_s = time.monotonic()
+    figures = turn.measure()
+    took_s = time.monotonic() - began_s
+    for key, value in figures.items():
+        results.servers[turn.name].figures.setdefault(key, []).append(value)
+    summary = ", ".join(f"{key} {value:.4g}" for key, value in figures.items() if "kv_" not in key)
+    command.say(f"Round {round_number}, {turn.name}, {took_s:.0f} s: {summary}")
+
+
+def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_server_flags(parser, [*command.MODES, _TRANSFORMERS])
-    add = parser.add_argument
-    text = "(default the first four)"
-    add("--workloads", nargs="+", choices=_ALL_WORKLOADS, default=list(WORKLOADS), help=text)
-    add("--rounds", type=command.validated(PositiveInt), default=3, help="(default %(default)s)")
-    add("--against", metavar="NAME", help="also give ratios to this server")
-    add("--march", default="native", help="the instruction set of the ceilings, as for cc")
-    text = "write STEM.json and STEM.svg (default %(default)s)"
-    add("--out", type=Path, default=Path("build/bench"), metavar="STEM", help=text)
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=_ALL_WORKLOADS,
+        default=list(WORKLOADS),
+        help="(default the first four)",
+    )
+    parser.add_argument(
+        "--rounds", type=command.positive_int, default=3, help="(default %(default)s)"
+    )
+    parser.add_argument("--against", metavar="NAME", help="also give ratios to this server")
+    parser.add_argument(
+        "--march", default="native", help="the instruction set of the ceilings, as for cc"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/bench"),
+        metavar="STEM",
+        help="write STEM.json and STEM.svg (default %(default)s)",
+    )
     return parser.parse_args()
 
 
 def main() -> None:
-    args = _parse()
+    args = _parse_flags()
     with command.model_folder(args) as folder:
-        turns = list(_turns(args, folder))
-        entrants = {name: entrant for name, entrant, _ in turns}
-        if not entrants:
+        turns = _plan_turns(args, folder)
+        servers = {turn.name: ServerResults(flags=turn.flags) for turn in turns}
+        if not servers:
             raise StartError("There is no server to measure.")
-        if args.against and args.against not in entrants:
-            raise StartError(f"There is no {args.against}. There are: {', '.join(entrants)}.")
-        model, ceilings = describe_model(folder), measure_ceilings(args.march)
+        if args.against and args.against not in servers:
+            raise StartError(f"There is no {args.against}. There are: {', '.join(servers)}.")
+
+        model = describe_model(folder)
+        ceilings = measure_ceilings(args.march)
         command.say(f"Ceilings: {ceilings}")
         results = Results(
-            machine=machine(),
+            machine=describe_machine(),
             model=command.model_name(args),
             ceilings=ceilings,
             limits=limits(model, ceilings),
-            servers=entrants,
+            servers=servers,
         )
         report.write(results, args.out)
+
         failures = 0
-        for number in range(1, args.rounds + 1):
-            for name, _, take_turn in turns:
-                began_s = time.monotonic()
+        for round_number in range(1, args.rounds + 1):
+            for turn in turns:
                 try:
-                    figures = take_turn()
-                except StartError as error:  # the other servers' turns are still worth having
+                    _take_turn(turn, round_number, results)
+                except StartError as error:  # The other servers' figures are still worth having.
                     command.say(str(error))
                     failures += 1
-                    continue
-                for key, value in figures.items():
-                    results.servers[name].figures.setdefault(key, []).append(value)
                 report.write(results, args.out)
-                brief = ", ".join(f"{k} {v:.4g}" for k, v in figures.items() if "kv_" not in k)
-                command.say(f"Round {number}, {name}, {time.monotonic() - began_s:.0f} s: {brief}")
-            # A shared host has good and bad minutes, and a limit must hold for the good ones.
+            # A shared host's speed varies, and a limit must hold even when the host is fastest.
             results.ceilings = results.ceilings.raised_to(measure_ceilings(args.march))
             results.limits = limits(model, results.ceilings)
             report.write(results, args.out)
+
     print(report.table(results, args.against))
     print(f"Wrote {args.out}.json and {args.out}.svg")
     if failures:

@@ -1,4 +1,4 @@
-"""A prompt's handoff beside a bare NIXL write, and the time from its last chunk to its commit."""
+"""Measures a KV handoff: the delay until its commit, and its bandwidth beside bare NIXL's."""
 
 import argparse
 import multiprocessing
@@ -32,140 +32,175 @@ from kvrelay.models.registry import describe_model
 
 _PROMPT_TOKENS = 2048
 _PAGES = _PROMPT_TOKENS // PAGE_TOKENS
-_PROMPTS = 8  # in a pool, so that a write finds neither end in a cache
+# A pool has room for this many prompts, so that a write finds neither end in the CPU's caches.
+_PROMPTS = 8
+_POOL_PAGES = _PROMPTS * _PAGES
+_PASSES = 4  # over the pool. The first one is a warm-up.
 _RECEIVER = "receiver"
+# Each span runs between two of the events that benchmarks.probes records.
+_SPANS = {
+    "prefill": ("Reserve", "computed"),
+    "last chunk to last write": ("computed", "written"),
+    "last chunk to commit": ("computed", "Commit"),
+}
+
+WritePrompt = Callable[[int], None]  # It takes the index of a prompt in the pool.
 
 
 def _receive(pipe: Connection, size_bytes: int) -> None:
-    pool = host_pool(size_bytes, _PROMPTS * _PAGES, shared=True)
+    """Offers a pool for writing. When asked, it says whether every byte has been written."""
+    pool = host_pool(size_bytes, _POOL_PAGES, shared=True)
     kv_endpoint = KvEndpoint(_RECEIVER, RegisteredMemory([pool]), loopback=True)
     pipe.send(kv_endpoint.open(1).result())
     pipe.recv()
-    pipe.send(int(pool.memory.min()))
+    pipe.send(bool(pool.memory.min()))
 
 
 @contextmanager
 def _receiver(size_bytes: int) -> Iterator[RemoteEndpoint]:
-    """A pool in another process, as a decode worker has it. All of it must get written."""
+    """Gives a pool in another process, like a decode worker's. All of it must get written."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_receive, args=(theirs, size_bytes), daemon=True)
+    our_end, their_end = context.Pipe()
+    process = context.Process(target=_receive, args=(their_end, size_bytes), daemon=True)
     process.start()
-    theirs.close()
-    yield ours.recv()
-    ours.send("done")
-    if not ours.recv():
+    their_end.close()
+    yield our_end.recv()
+    our_end.send("done")
+    is_all_written = our_end.recv()
+    if not is_all_written:
         raise StartError("Some bytes did not arrive.")
     process.join()
 
 
-def _bare_writer(pool: Pool, remote: RemoteEndpoint) -> Callable[[int], None]:
-    """One descriptor for the whole prompt, and a spin until it has landed."""
-    agent = Agent("bare", [Region(pool.address, pool.page_bytes, pool.pages)], loopback=True)
-    native, nixl, size_bytes = agent.native, agent.nixl, _PAGES * pool.page_bytes
+def _bare_writer(pool: Pool, remote: RemoteEndpoint) -> WritePrompt:
+    """Returns a writer that sends a prompt as one descriptor, and spins until it has arrived."""
+    agent = Agent("bare", [Region.of(pool)], loopback=True)
+    native = agent.native
+    nixl = agent.nixl
     native.loadRemoteMD(remote.metadata)
+    prompt_bytes = _PAGES * pool.page_bytes
+    device_id = 0
+
+    def descriptors(pool_address: int, prompt: int) -> object:
+        row = [pool_address + prompt * prompt_bytes, prompt_bytes, device_id]
+        return nixl.nixlXferDList(nixl.DRAM_SEG, np.array([row], np.uint64))
 
     def write(prompt: int) -> None:
-        rows = [[a + prompt * size_bytes, size_bytes, 0] for a in addresses]
-        ends = [nixl.nixlXferDList(nixl.DRAM_SEG, np.array([row], np.uint64)) for row in rows]
-        handle = native.createXferReq(nixl.NIXL_WRITE, *ends, _RECEIVER, b"", [])
+        source = descriptors(pool.address, prompt)
+        destination = descriptors(remote.regions[0].address, prompt)
+        handle = native.createXferReq(nixl.NIXL_WRITE, source, destination, _RECEIVER, b"", [])
         status = native.postXferReq(handle, b"")
         while status == nixl.NIXL_IN_PROG:
             status = native.getXferStatus(handle)
         native.releaseXferReq(handle)
 
-    addresses = (pool.address, remote.regions[0].address)
     return write
 
 
-def _our_writer(pool: Pool, remote: RemoteEndpoint, *, wait: bool) -> Callable[[int], None]:
-    """A write for each chunk, between pages that are scattered at both ends. `wait` begins each
-    only once the last has been reported, which a prefill worker does not do.
+def _handoff_writer(pool: Pool, remote: RemoteEndpoint, *, one_by_one: bool) -> WritePrompt:
+    """Returns a writer that sends a prompt in chunks, between scattered pages, as a handoff does.
+
+    With `one_by_one`, each write waits for the one before it. A prefill worker does not wait.
     """
-    kv_writer = KvWriter(
-        f"outlet-{wait}", RegisteredMemory([pool]), [Heads(1, pool.page_bytes)], loopback=True
-    )
+    name = "one-by-one" if one_by_one else "queued"
+    heads = Heads(total=1, size_bytes=pool.page_bytes)
+    kv_writer = KvWriter(name, RegisteredMemory([pool]), [heads], loopback=True)
     kv_writer.connect(_RECEIVER, [remote])
-    ends = [
-        [PageRef(0, 0, p) for p in random.sample(range(pool.pages), pool.pages)] for _ in range(2)
-    ]
-    chunk = EngineOptions().step_tokens // PAGE_TOKENS
+    sources = _shuffled_pages(pool)
+    destinations = _shuffled_pages(pool)
+    chunk_pages = EngineOptions().step_tokens // PAGE_TOKENS
 
     def write(prompt: int) -> None:
-        ended = []
-        for at in range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk):
-            sources, destinations = (tuple(slots[at : at + chunk]) for slots in ends)
-            ended.append(kv_writer.write(Write("prompt", _RECEIVER, sources, destinations)))
-            if wait:
-                ended[-1].result()
-        if not Outcome.together([future.result() for future in ended]):
+        futures = []
+        for start in range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk_pages):
+            chunk = slice(start, start + chunk_pages)
+            future = kv_writer.write(
+                Write("prompt", _RECEIVER, sources[chunk], destinations[chunk])
+            )
+            futures.append(future)
+            if one_by_one:
+                future.result()
+        if not Outcome.together([future.result() for future in futures]):
             raise StartError("A write failed.")
 
     return write
 
 
+def _shuffled_pages(pool: Pool) -> tuple[PageRef, ...]:
+    pages = random.sample(range(pool.pages), pool.pages)
+    return tuple(PageRef(0, 0, page) for page in pages)
+
+
 def throughputs(size_bytes: int) -> dict[str, list[float]]:
-    """In GB/s. The writers take turns, each with a receiver of its own."""
-    pool = host_pool(size_bytes, _PROMPTS * _PAGES, shared=False)
-    pool.memory[:] = 1
+    """Returns each writer's rates in GB/s, for pages of this size.
+
+    The writers take turns, and each has a receiver of its own.
+    """
+    pool = host_pool(size_bytes, _POOL_PAGES, shared=False)
+    pool.memory[:] = 1  # A receiver's pool starts as zeros, so a byte that was missed shows.
+    prompt_gb = _PAGES * size_bytes / 1e9
     with ExitStack() as stack:
-        remotes = [stack.enter_context(_receiver(size_bytes)) for _ in range(3)]
+
+        def new_receiver() -> RemoteEndpoint:
+            return stack.enter_context(_receiver(size_bytes))
+
         writers = {
-            "bare write": _bare_writer(pool, remotes[0]),
-            "handoff": _our_writer(pool, remotes[1], wait=False),
-            "handoff, one by one": _our_writer(pool, remotes[2], wait=True),
+            "bare write": _bare_writer(pool, new_receiver()),
+            "handoff": _handoff_writer(pool, new_receiver(), one_by_one=False),
+            "handoff, one by one": _handoff_writer(pool, new_receiver(), one_by_one=True),
         }
         rates: dict[str, list[float]] = {name: [] for name in writers}
-        for turn in range(4 * _PROMPTS):
-            for offset, (name, write) in enumerate(writers.items()):
+        for turn in range(_PASSES * _PROMPTS):
+            for index, (name, write) in enumerate(writers.items()):
+                # The writers stay apart in the pool, so that none warms the cache for the next.
+                prompt = (turn + index * _PROMPTS // len(writers)) % _PROMPTS
                 began_s = time.perf_counter()
-                write((turn + offset * _PROMPTS // 3) % _PROMPTS)
-                rates[name].append(_PAGES * size_bytes / (time.perf_counter() - began_s) / 1e9)
+                write(prompt)
+                rates[name].append(prompt_gb / (time.perf_counter() - began_s))
     return {name: values[_PROMPTS:] for name, values in rates.items()}
 
 
-async def commits(folder: Path, flags: list[str], repeat: int) -> dict[str, list[float]]:
-    """In ms, from a real cluster. A prefill lasts from the reservation to the last chunk's end."""
-    spans = {
-        "prefill": ("Reserve", "computed"),
-        "last chunk to last write": ("computed", "written"),
-        "last chunk to commit": ("computed", "Commit"),
-    }
-    times_ms: dict[str, list[float]] = {name: [] for name in spans}
-    with probed() as (env, take):
-        async with running(kvrelay_server("kvrelay", folder, flags), env) as started:
-            await started.target.send(512, 8)
+async def spans_ms(folder: Path, flags: list[str], repeat: int) -> dict[str, list[float]]:
+    """Returns the length of each of `_SPANS` in a real cluster, for each of `repeat` prompts."""
+    times_ms: dict[str, list[float]] = {name: [] for name in _SPANS}
+    with probed() as probes:
+        async with running(kvrelay_server("kvrelay", folder, flags), probes.env) as started:
+            await started.warm_up()
             for _ in range(repeat):
-                take()
+                probes.clear()
                 await started.target.send(_PROMPT_TOKENS, 2)
-                moments = take()
-                for name, (first, last) in spans.items():
-                    if not (first in moments and last in moments):
-                        raise StartError(f"The workers noted only {', '.join(moments)}.")
-                    times_ms[name].append(1000 * (moments[last][-1] - moments[first][-1]))
+                times_s = probes.latest_times_s()
+                for name, (first, last) in _SPANS.items():
+                    if first not in times_s or last not in times_s:
+                        raise StartError(f"The workers noted only {', '.join(times_s)}.")
+                    times_ms[name].append(1000 * (times_s[last] - times_s[first]))
     return times_ms
 
 
-def _print(figures: dict[str, list[float]], unit: str) -> None:
-    first, whole_value = next((name, statistics.median(v)) for name, v in figures.items())
+def _print_figures(figures: dict[str, list[float]], unit: str) -> None:
+    """Prints each figure's median and range, and its share of the first figure."""
+    baseline = next(iter(figures))
+    baseline_median = statistics.median(figures[baseline])
     for name, values in figures.items():
         median = statistics.median(values)
         spread = f"({rounded(min(values))} to {rounded(max(values))})"
-        share = "" if name == first else f"{median / whole_value:.2%} of the {first}"
+        share = "" if name == baseline else f"{median / baseline_median:.2%} of the {baseline}"
         print(f"  {name:<26}{rounded(median):>7} {unit:<5}{spread:<20}{share}".rstrip(), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_model_flags(parser)
-    parser.add_argument("--repeat", type=int, default=7, help="prompts (default %(default)s)")
+    parser.add_argument(
+        "--repeat", type=command.positive_int, default=7, help="prompts (default %(default)s)"
+    )
     args = parser.parse_args()
     with command.model_folder(args) as folder:
         size_bytes = page_bytes(describe_model(folder).layout.groups[0], "bfloat16")
         print(f"{_PROMPT_TOKENS:,} tokens, {_PAGES * size_bytes / 1e6:.1f} MB. Medians and ranges:")
         flags = [*command.MODES["disaggregated"], *command.engine_flags(args)]
-        _print(uvloop.run(commits(folder, flags, args.repeat)), "ms")
-        _print(throughputs(size_bytes), "GB/s")
+        _print_figures(uvloop.run(spans_ms(folder, flags, args.repeat)), "ms")
+        _print_figures(throughputs(size_bytes), "GB/s")
 
 
 if __name__ == "__main__":

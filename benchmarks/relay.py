@@ -1,4 +1,4 @@
-"""What one router and one gateway relay for a second of their CPU time.
+"""Measures the CPU time that a router and a gateway spend on a token and on a request.
 
 The workers are real, but run a model so small that its steps take next to no time.
 """
@@ -6,40 +6,63 @@ The workers are real, but run a model so small that its steps take next to no ti
 import argparse
 import asyncio
 import time
+from dataclasses import dataclass
 
 import psutil
 import uvloop
-from pydantic import PositiveInt
 
 from benchmarks import command
-from benchmarks.servers import RunningServer, Server, kvrelay_server, running
+from benchmarks.servers import RunningServer, Server, find_service, kvrelay_server, running
 
-_INSTANT = {
+_TINY_SHAPE = {
     "num_hidden_layers": "1",
     "hidden_size": "32",
     "intermediate_size": "32",
     "num_attention_heads": "1",
     "num_key_value_heads": "1",
-    "tie_word_embeddings": "false",  # or it would repeat one token
+    "tie_word_embeddings": "false",  # With tied embeddings, it would repeat one token.
 }
-_PARTS = ("router", "gateway")
+_REQUEST_CLIENTS = 16
 
 
-async def relay(
-    started: RunningServer, streams: int, each: int, prompt: int, reply: int
-) -> list[float]:
-    """Wall time, the CPU time of each part, and the events that the client got."""
-    parts = [next(p for p in started.processes() if name in p.cmdline()) for name in _PARTS]
+@dataclass(frozen=True)
+class Cost:
+    """What one load took."""
 
-    async def client() -> int:
-        return sum(
-            [len((await started.target.send(prompt, reply)).arrivals_s) for _ in range(each)]
-        )
+    wall_s: float
+    router_cpu_s: float
+    gateway_cpu_s: float
+    events: int  # server-sent events that carried tokens
 
-    before = [time.perf_counter(), *map(_cpu_s, parts)]
-    events = sum(await asyncio.gather(*(client() for _ in range(streams))))
-    after = [time.perf_counter(), *map(_cpu_s, parts)]
-    return [*(b - a for a, b in zip(before, after, strict=True)), events]
+
+async def run_load(
+    started: RunningServer,
+    *,
+    clients: int,
+    prompt_tokens: int,
+    reply_tokens: int,
+    requests_each: int = 1,
+) -> Cost:
+    router = find_service(started.process, "router")
+    gateway = find_service(started.process, "gateway")
+
+    async def run_client() -> int:
+        events = 0
+        for _ in range(requests_each):
+            timing = await started.target.send(prompt_tokens, reply_tokens)
+            events += len(timing.arrivals_s)
+        return events
+
+    began_s = time.perf_counter()
+    router_before_s = _cpu_s(router)
+    gateway_before_s = _cpu_s(gateway)
+    events_by_client = await asyncio.gather(*(run_client() for _ in range(clients)))
+    return Cost(
+        wall_s=time.perf_counter() - began_s,
+        router_cpu_s=_cpu_s(router) - router_before_s,
+        gateway_cpu_s=_cpu_s(gateway) - gateway_before_s,
+        events=sum(events_by_client),
+    )
 
 
 def _cpu_s(process: psutil.Process) -> float:
@@ -47,24 +70,37 @@ def _cpu_s(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-async def measure(server: Server, streams: int, reply: int) -> None:
+async def measure(server: Server, streams: int, reply_tokens: int) -> None:
     async with running(server) as started:
-        await relay(started, streams, 1, 32, 8)
-        tokens = streams * reply
-        wall_s, router_s, gateway_s, events = await relay(started, streams, 1, 32, reply)
-        print(f"{streams} streams of 32 in, {reply} out, at {tokens / events:.2f} tokens an event:")
-        _print("token", tokens, wall_s, router_s, gateway_s)
-        wall_s, router_s, gateway_s, _ = await relay(started, 16, streams // 4 + 1, 1000, 1)
-        print("16 clients' requests of 1,000 in, 1 out:")
-        _print("request", 16 * (streams // 4 + 1), wall_s, router_s, gateway_s)
+        await run_load(started, clients=streams, prompt_tokens=32, reply_tokens=8)  # warm-up
+
+        cost = await run_load(started, clients=streams, prompt_tokens=32, reply_tokens=reply_tokens)
+        tokens = streams * reply_tokens
+        print(
+            f"{streams} streams of 32 in, {reply_tokens} out, "
+            f"at {tokens / cost.events:.2f} tokens an event:"
+        )
+        _print_cost(cost, count=tokens, unit="token")
+
+        requests_each = streams // 4 + 1
+        cost = await run_load(
+            started,
+            clients=_REQUEST_CLIENTS,
+            prompt_tokens=1000,
+            reply_tokens=1,
+            requests_each=requests_each,
+        )
+        print(f"{_REQUEST_CLIENTS} clients' requests of 1,000 in, 1 out:")
+        _print_cost(cost, count=_REQUEST_CLIENTS * requests_each, unit="request")
 
 
-def _print(unit: str, count: int, wall_s: float, router_s: float, gateway_s: float) -> None:
+def _print_cost(cost: Cost, count: int, unit: str) -> None:
+    cpu_s = cost.router_cpu_s + cost.gateway_cpu_s
     print(
-        f"  {count / (router_s + gateway_s):,.0f} {unit}s/s a core, for both parts together "
-        f"({count / wall_s:,.0f} by the clock)\n"
-        f"  a {unit} costs the router {1e6 * router_s / count:,.0f} µs "
-        f"and the gateway {1e6 * gateway_s / count:,.0f} µs"
+        f"  {count / cpu_s:,.0f} {unit}s/s a core, for both parts together "
+        f"({count / cost.wall_s:,.0f} by the clock)\n"
+        f"  a {unit} costs the router {1e6 * cost.router_cpu_s / count:,.0f} µs "
+        f"and the gateway {1e6 * cost.gateway_cpu_s / count:,.0f} µs"
     )
 
 
@@ -72,15 +108,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     command.add_model_flags(parser)
     parser.add_argument(
-        "--streams", type=command.validated(PositiveInt), default=128, help="(default %(default)s)"
+        "--streams", type=command.positive_int, default=128, help="(default %(default)s)"
     )
     parser.add_argument(
         "--tokens",
-        type=command.validated(PositiveInt),
+        type=command.positive_int,
         default=384,
-        help="of each (default %(default)s)",
+        help="in each reply (default %(default)s)",
     )
-    parser.set_defaults(shape=list(_INSTANT.items()))
+    parser.set_defaults(shape=list(_TINY_SHAPE.items()))
     args = parser.parse_args()
     flags = [*command.MODES["disaggregated"], "--max-num-seqs", str(args.streams)]
     with command.model_folder(args) as folder:

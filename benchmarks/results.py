@@ -1,7 +1,7 @@
 """The figures of a comparison, as they are saved."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from kvrelay.errors import StartError
 
 @dataclass(frozen=True)
 class Metric:
-    key: str
+    """A figure that the table and the chart show."""
+
+    key: str  # WORKLOAD.FIGURE
     title: str
     unit: str
 
@@ -37,12 +39,15 @@ METRICS = [
 
 
 class ServerResults(BaseModel):
-    flags: list[str] | None = None  # of `kvrelay serve`. None for a peer, whose command is not kept
-    figures: dict[str, list[float]] = {}  # a value for each round
+    # The flags of `kvrelay serve`. They are None for a peer, whose command is not saved.
+    flags: list[str] | None = None
+    figures: dict[str, list[float]] = {}  # by key, with a value for each round
 
 
 @dataclass(frozen=True)
 class Row:
+    """One server's values of one figure."""
+
     name: str
     is_peer: bool
     values: list[float]
@@ -53,20 +58,23 @@ class Row:
 
 
 class Results(BaseModel):
+    """A whole comparison: one model on one machine."""
+
     machine: str
     model: str
     ceilings: Ceilings
-    limits: dict[str, float]
+    limits: dict[str, float]  # the best possible value of a figure, by key
     servers: dict[str, ServerResults] = {}
 
-    def measured(self) -> Iterator[tuple[Metric, list[Row]]]:
-        return ((measure, rows) for measure in METRICS if (rows := self.rows(measure.key)))
+    def rows_by_metric(self) -> dict[Metric, list[Row]]:
+        """Returns the rows of each metric that has any."""
+        return {metric: self.rows(metric.key) for metric in METRICS if self.rows(metric.key)}
 
     def rows(self, key: str) -> list[Row]:
         return [
-            Row(name, entrant.flags is None, entrant.figures[key])
-            for name, entrant in self.servers.items()
-            if entrant.figures.get(key)
+            Row(name, is_peer=server.flags is None, values=server.figures[key])
+            for name, server in self.servers.items()
+            if server.figures.get(key)
         ]
 
     def save(self, path: Path) -> None:
@@ -74,18 +82,20 @@ class Results(BaseModel):
 
 
 def load(paths: Sequence[Path]) -> Results:
-    """Where two files have the same figure for the same server, the later one counts."""
-    merged, *others = map(_read, paths)
-    for path, results in zip(paths[1:], others, strict=True):
+    """Merges saved comparisons. If two have a figure for the same server, the later one counts."""
+    merged = _read(paths[0])
+    for path in paths[1:]:
+        results = _read(path)
         if (results.model, results.machine) != (merged.model, merged.machine):
             raise StartError(
                 f"{path} is of {results.model} on {results.machine}, "
                 f"but {paths[0]} is of {merged.model} on {merged.machine}."
             )
-        for name, entrant in results.servers.items():
-            if merged.servers.setdefault(name, entrant).flags != entrant.flags:
+        for name, server in results.servers.items():
+            earlier = merged.servers.setdefault(name, server)
+            if earlier.flags != server.flags:
                 raise StartError(f"In {path}, {name} has other flags than in an earlier file.")
-            merged.servers[name].figures |= entrant.figures
+            earlier.figures |= server.figures
     return merged
 
 
@@ -99,5 +109,5 @@ def _read(path: Path) -> Results:
 
 
 def rounded(value: float) -> str:
-    """To three digits or to a whole number, whichever says more."""
+    """Returns three significant digits, or the whole number if that has more."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -1,4 +1,4 @@
-"""Starts a server from its command, weighs its processes, and stops them."""
+"""Starts a server from its command, measures its memory, and stops them."""
 
 import asyncio
 import os
@@ -21,17 +21,25 @@ from kvrelay.bench.target import Target
 from kvrelay.errors import StartError
 
 KVRELAY = (sys.executable, "-P", "-m", "kvrelay")
-_PORTS = range(20_000, 32_000)  # below those that the kernel may hand to the server's own sockets
-_START_S = 900.0  # vLLM's first start compiles for minutes
-_STOP_S = 3.0
+# These are below the ephemeral ports, which the kernel may give to the server's own sockets.
+_PORTS = range(20_000, 32_000)
+_START_TIMEOUT_S = 900.0  # vLLM's first start compiles for minutes.
+_STOP_TIMEOUT_S = 3.0
+_POLL_S = 0.01
 _LOG_TAIL_BYTES = 3000
 
 
 @dataclass(frozen=True)
 class Server:
+    """How to start a server. A peer is any server other than kvrelay."""
+
     name: str
     command: tuple[str, ...]  # with {port} where its port goes
-    flags: tuple[str, ...] | None = None  # of `kvrelay serve`. None for a peer
+    flags: tuple[str, ...] | None = None  # of `kvrelay serve`, or None for a peer
+
+    @property
+    def is_peer(self) -> bool:
+        return self.flags is None
 
 
 def kvrelay_server(name: str, model: Path, flags: Sequence[str]) -> Server:
@@ -45,16 +53,27 @@ class RunningServer:
     process: psutil.Process
     start_s: float  # from the command to the first token
 
+    async def warm_up(self) -> None:
+        await self.target.send(input_tokens=512, output_tokens=8)
+
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
     def pss_bytes(self) -> int:
-        """A page that several processes share counts once in all."""
+        """Returns the memory of all the processes. A page that they share counts once."""
         total = 0
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total
+
+
+def find_service(supervisor: psutil.Process, service: str) -> psutil.Process:
+    """Returns the child of `kvrelay serve` that runs a service, such as "router"."""
+    matches = [child for child in supervisor.children() if service in child.cmdline()]
+    if len(matches) != 1:
+        raise StartError(f"This benchmark needs one {service}, and there are {len(matches)}.")
+    return matches[0]
 
 
 def _free_port() -> int:
@@ -67,6 +86,7 @@ def _free_port() -> int:
 async def running(
     server: Server, env: dict[str, str] | None = None
 ) -> AsyncIterator[RunningServer]:
+    """Starts a server, enters once it has produced a token, and stops it on leaving."""
     port = _free_port()
     command = [word.replace("{port}", str(port)) for word in server.command]
     limits = httpx.Limits(max_keepalive_connections=0)
@@ -86,51 +106,64 @@ async def running(
             except OSError as error:
                 raise StartError(f"{server.name}: cannot run {command[0]}: {error}") from None
             try:
-                target = await _first_token(client, port, process)
+                target = await _wait_for_first_token(client, port, process)
                 yield RunningServer(target, process, time.perf_counter() - began_s)
             except (StartError, httpx.HTTPError) as error:
-                tail = os.pread(log.fileno(), _LOG_TAIL_BYTES, max(0, log.tell() - _LOG_TAIL_BYTES))
-                output = tail.decode(errors="replace")
+                tail_start = max(0, log.tell() - _LOG_TAIL_BYTES)
+                output = os.pread(log.fileno(), _LOG_TAIL_BYTES, tail_start).decode(
+                    errors="replace"
+                )
                 raise StartError(f"{server.name}: {error}\nIts output ends:\n{output}") from None
             finally:
                 _stop(process)
 
 
-async def _first_token(client: httpx.AsyncClient, port: int, process: psutil.Popen) -> Target:
-    began_s, problem = time.perf_counter(), "its port is closed"
-    while (waited_s := time.perf_counter() - began_s) < _START_S:
+async def _wait_for_first_token(
+    client: httpx.AsyncClient, port: int, process: psutil.Popen
+) -> Target:
+    began_s = time.perf_counter()
+    problem = "its port is closed"
+    while (waited_s := time.perf_counter() - began_s) < _START_TIMEOUT_S:
         if process.poll() is not None:
             raise StartError(f"It ended with status {process.returncode} before it answered.")
-        with socket.socket() as probe:  # far cheaper than a request, and the server needs the CPU
-            listens = probe.connect_ex(("127.0.0.1", port)) == 0
-        try:
-            if listens:
-                target = await Target.find(client, None)
-                await target.send(8, 1)
+        # Connecting is far cheaper than a request, and the starting server needs the CPU.
+        if _is_listening(port):
+            try:
+                target = await Target.find(client, model=None)
+                await target.send(input_tokens=8, output_tokens=1)
                 return target
-        except (StartError, httpx.HTTPError) as error:
-            problem = str(error)
-            if " answered 4" in problem:  # it is up, and will go on refusing
-                raise
-        await asyncio.sleep(0.01 + waited_s / 200)
-    raise StartError(f"No token within {_START_S:g} s: {problem}")
+            except (StartError, httpx.HTTPError) as error:
+                problem = str(error)
+                if " answered 4" in problem:  # A server that gives a 4xx will go on giving it.
+                    raise
+        # Polling slows down as the start goes on, and adds at most about 0.5% to its time.
+        await asyncio.sleep(_POLL_S + waited_s / 200)
+    raise StartError(f"No token within {_START_TIMEOUT_S:g} s: {problem}")
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _stop(process: psutil.Popen) -> None:
+    """Stops a server and its descendants, and waits until all have ended."""
     family: list[psutil.Process] = [process]
     with suppress(psutil.NoSuchProcess):
         family += process.children(recursive=True)
+
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
     with suppress(psutil.TimeoutExpired):
-        process.wait(_STOP_S)
+        process.wait(_STOP_TIMEOUT_S)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    for member in family:  # some have left the group
+    for member in family:  # Some may have left the process group.
         with suppress(psutil.NoSuchProcess):
             member.kill()
+
     process.wait()
-    for member in family:  # the next server must not share the cores with a dying one
+    for member in family:  # The next server must not share the cores with a dying one.
         with suppress(psutil.NoSuchProcess):
             while member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
+                time.sleep(_POLL_S)

@@ -1,5 +1,6 @@
-"""Workloads of real text, for speculative decoding. On random ids a small model soon repeats
-itself, which would flatter any n-gram lookup.
+"""Workloads of real text, for speculative decoding.
+
+On random token ids a small model soon repeats itself, which would flatter any n-gram lookup.
 """
 
 import zlib
@@ -52,27 +53,28 @@ backup:
   schedule: every night at two
   encrypted: true
 """
+# Each edit is a text, a word in it, and the word to put in its place.
 _EDITS = [(_CODE, "basket", "cart"), (_LETTER, "Tuesday", "Friday"), (_SETTINGS, "staging", "live")]
 _OPENINGS = [
     "The lighthouse keeper had not seen a ship for eleven days when",
     "There are three things to know before you plant an orchard. First,",
     "My grandmother never explained why she left the city, but",
 ]
-_REPLY_TOKENS = 112  # fewer than any of the edited texts has
+_REPLY_TOKENS = 112  # Every edited text is longer than this.
 
 
 async def edit(target: Target) -> Figures:
-    """One stream at a time writes a text out again, with one word replaced."""
+    """Has the model copy each text with one word replaced, one stream at a time."""
     timings = []
     for text, old, new in _EDITS:
-        begun = text[: text.index(old)] + new
-        prompt = f'Original:\n{text}\nThe same, with "{old}" replaced by "{new}":\n{begun}'
+        beginning = text[: text.index(old)] + new
+        prompt = f'Original:\n{text}\nThe same, with "{old}" replaced by "{new}":\n{beginning}'
         timings.append(await target.complete(prompt, _REPLY_TOKENS))
     return _figures(timings)
 
 
 async def story(target: Target) -> Figures:
-    """One stream at a time samples new prose, with nothing to copy."""
+    """Has the model sample new prose, with nothing to copy, one stream at a time."""
     timings = [
         await target.complete(opening, _REPLY_TOKENS, temperature=1, seed=seed)
         for seed, opening in enumerate(_OPENINGS, start=1)

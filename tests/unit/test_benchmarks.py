@@ -16,7 +16,7 @@ from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
 from support.processes import is_gone
 
-SMOLLM = {
+SMOLLM_CONFIG = {
     "model_type": "llama",
     "hidden_size": 576,
     "intermediate_size": 1536,
@@ -25,7 +25,8 @@ SMOLLM = {
     "num_key_value_heads": 3,
     "vocab_size": 49152,
 }
-# Answers with no framing and one byte a packet, and leaves a child in a session of its own.
+# This server answers a byte at a time, with no HTTP framing. It also starts a child outside its
+# process group.
 PEER = r"""
 import http.server, subprocess, sys
 subprocess.Popen(["sleep", "60"], start_new_session=True)
@@ -61,23 +62,35 @@ def test_a_peer_that_cannot_start_is_named_with_its_output():
         asyncio.run(use())
 
 
-def test_the_work_of_a_step_is_what_a_count_by_hand_gives(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(SMOLLM))
-    weights = 30 * 576 * (576 + 2 * 192 + 576 + 3 * 1536) + 576 * 49152
-    work = arithmetic.step(describe_model(tmp_path), streams=16, start=99, tokens=1)
-    assert work.flops == 16 * 2 * (weights + 30 * 100 * 2 * 576)
-    assert work.size_bytes == 2 * (weights + 16 * 30 * 100 * 2 * 192)
+def test_the_work_of_a_step_is_the_sum_of_its_matmuls_and_attention(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMOLLM_CONFIG))
+    layers = 30
+    hidden_size = 576
+    kv_size = 2 * 192  # the keys and the values of one token in one layer
+    attention_weights = hidden_size * (hidden_size + kv_size + hidden_size)
+    mlp_weights = 3 * hidden_size * 1536
+    weights = layers * (attention_weights + mlp_weights) + hidden_size * 49152
+    streams = 16
+    context = 100
+
+    work = arithmetic.step(describe_model(tmp_path), streams, start=context - 1, tokens=1)
+
+    assert work.flops == streams * 2 * (weights + layers * context * 2 * hidden_size)
+    assert work.size_bytes == 2 * (weights + streams * layers * context * kv_size)
 
 
 def test_saved_runs_merge_into_a_table_and_a_chart(tmp_path):
     def save(name, model="m", **servers):
-        limits, ceilings = {"single.tokens_per_s": 200}, Ceilings(1e9, 1e9, "FMA")
-        results = Results(machine="x", model=model, ceilings=ceilings, limits=limits)
+        results = Results(
+            machine="x",
+            model=model,
+            ceilings=Ceilings(1e9, 1e9, "FMA"),
+            limits={"single.tokens_per_s": 200},
+        )
         for server, (rates, times) in servers.items():
             figures = {"single.tokens_per_s": rates, "prefill.first_token_s": times}
-            results.servers[server] = ServerResults(
-                flags=[] if server == "us" else None, figures=figures
-            )
+            flags = [] if server == "us" else None
+            results.servers[server] = ServerResults(flags=flags, figures=figures)
         results.save(tmp_path / name)
         return tmp_path / name
 
@@ -85,10 +98,12 @@ def test_saved_runs_merge_into_a_table_and_a_chart(tmp_path):
     merged = load([first, save("b", us=([100, 150, 120], [1]))])
     ours = [line.split()[1:] for line in report.table(merged).splitlines() if "  us " in line]
     assert ours == [["120", "100", "150", "60%", "1.50x"], ["1.00", "1.00", "1.00", "0.50x"]]
+
     report.write(merged, tmp_path / "out")
     bars = ElementTree.parse(tmp_path / "out.svg").findall(".//{*}g/{*}rect")
     widths = [float(bar.get("width")) for bar in bars]
     assert [width / widths[1] for width in widths[:3]] == pytest.approx([1.5, 1, 0.625], abs=0.01)
+
     with pytest.raises(StartError, match="is of other on x"):
         load([first, save("c", model="other")])
 
@@ -106,14 +121,16 @@ def test_the_search_brackets_the_highest_rate(capacity):
 def test_a_replay_skips_idle_time_and_ends_once_it_has_failed(gap_s, late_and_sent):
     async def complete(prompt, reply, arrivals_s):
         assert (len(prompt), reply) == (10, 2)
-        arrivals_s += [now_s := time.perf_counter(), now_s + gap_s]
+        now_s = time.perf_counter()
+        arrivals_s += [now_s, now_s + gap_s]
 
     arrivals = [Arrival(at_s, 40, 8) for at_s in range(20)]
     assert asyncio.run(goodput.replay(complete, arrivals, rate=0.001)) == late_and_sent
 
 
+@pytest.mark.slow
 def test_all_writers_fill_a_pool_in_another_process():
-    rates = handoff.throughputs(size_bytes=4096)  # raises unless every page arrived
+    rates = handoff.throughputs(size_bytes=4096)  # This raises unless every page has arrived.
     assert {name: len(values) for name, values in rates.items()} == {
         "bare write": 24,
         "handoff": 24,
