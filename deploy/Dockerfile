@@ -9,11 +9,11 @@ RUN python -m venv /opt/kvrelay
 ENV PATH=/opt/kvrelay/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/constraints.txt
 WORKDIR /source
 COPY constraints.txt .
-# In a layer of its own, because it is by far the largest and changes least. The default build
+# torch has its own layer, because it is by far the largest and changes least. Its default build
 # carries CUDA's libraries. Name one of PyTorch's indexes for a CPU build, or for another CUDA.
 ARG TORCH_INDEX_URL=
-# Such an index lacks our other pins, and perhaps our torch. So it gives only torch: the newest up
-# to our pin. An older torch may in turn need an older setuptools.
+# Such an index lacks our other pinned packages, and perhaps our version of torch. So only torch
+# comes from it, in the newest version up to our pin. An older torch may need an older setuptools.
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
         pinned=$(sed -n 's/^torch==//p' constraints.txt) \
         && sed -i '/^torch==/d; /^setuptools==/d' constraints.txt \
@@ -25,7 +25,7 @@ RUN if [ -n "$TORCH_INDEX_URL" ]; then \
 FROM torch AS build-cpu
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY kvrelay kvrelay
-# The install would go on without kernels that failed to compile.
+# pip succeeds even if the kernels fail to compile, so `ls` checks that they are there.
 RUN pip install '.[otel,vllm-grpc]' \
     && ls /opt/kvrelay/lib/python*/site-packages/kvrelay/kernels/cpu/_portable*.so
 
@@ -42,14 +42,14 @@ ENTRYPOINT ["kvrelay"]
 CMD ["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0"]
 
 FROM runtime AS cuda
-# Triton compiles its launchers with gcc at run time. The rest lets UCX and NCCL use RDMA.
+# Triton compiles its launchers with gcc at run time. The other packages let UCX and NCCL use RDMA.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
         gcc libc6-dev ibverbs-providers libibverbs1 librdmacm1 \
     && rm -r /var/lib/apt/lists/*
 COPY --from=build-cuda /opt/kvrelay /opt/kvrelay
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# GKE mounts the driver here, and does not tell the loader.
+# GKE mounts the driver here, and does not add it to the dynamic loader's path.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 

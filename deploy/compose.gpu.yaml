@@ -4,7 +4,7 @@
 x-worker: &worker
   build:
     target: cuda
-  shm_size: 8gb # NCCL's buffers between ranks
+  shm_size: 8gb # NCCL keeps its buffers between ranks in shared memory.
   ulimits:
     memlock: -1
   deploy:

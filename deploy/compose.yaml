@@ -17,7 +17,7 @@ x-build: &build
 x-health: &health
   interval: 10s
   timeout: 10s
-  start_period: 1h # for the model's download; the first success ends it
+  start_period: 1h # This allows for the model's download. The first success ends it.
 
 x-service: &service
   build: *build
@@ -25,7 +25,7 @@ x-service: &service
   volumes: ["secrets:/secrets:ro"]
   init: true
   restart: unless-stopped
-  stop_grace_period: 30s # longer than --shutdown-timeout
+  stop_grace_period: 30s # This must be longer than --shutdown-timeout.
   cap_drop: [ALL]
   depends_on:
     redis:
@@ -36,15 +36,16 @@ x-worker: &worker
   environment:
     <<: *environment
     HF_TOKEN:
-    UCX_TLS: tcp # containers cannot reach each other's memory
+    UCX_TLS: tcp # Containers cannot reach each other's memory.
   volumes: ["secrets:/secrets:ro", "models:/models"]
   healthcheck:
     <<: *health
     test: [CMD, kvrelay, probe, "127.0.0.1:50052"]
 
 services:
-  # Runs first, and ends. It makes up each secret that is not given, once, so that a container that
-  # starts later agrees with the rest. No secret is ever on a command line, which all users can read.
+  # This service runs first, and exits. It generates each secret that is not given. It does so only
+  # once, so that a container that starts later agrees with the rest. No secret is ever put on a
+  # command line, which all users can read.
   secrets:
     build: *build
     network_mode: none
@@ -83,7 +84,7 @@ services:
 
   redis:
     image: redis:7
-    user: "10001:10001" # who owns the secrets
+    user: "10001:10001" # This user owns the secrets.
     command: [redis-server, /secrets/redis.conf, --save, ""]
     environment:
       REDIS_PASSWORD:
@@ -118,7 +119,7 @@ services:
       <<: *environment
       KVRELAY_API_KEY:
     ports: ["127.0.0.1:${GRPC_PORTS:-50051}:50051"]
-    depends_on: # so that `down` drains it before it stops the workers
+    depends_on: # With these, `down` drains the router before it stops the workers.
       redis:
         condition: service_healthy
       decode:
@@ -129,7 +130,8 @@ services:
 
   gateway:
     <<: *service
-    # With a host named (for Prometheus), it refuses other names, as a gateway on loopback does.
+    # Prometheus needs the host name `gateway`. Once one name is allowed, the gateway refuses
+    # others, as a gateway on loopback does.
     command: >-
       gateway --host=0.0.0.0 --allowed-hosts=gateway,${ALLOWED_HOSTS:-localhost}
       --log-format=${LOG_FORMAT:-text} ${GATEWAY_ARGS:-}
@@ -173,7 +175,7 @@ configs:
           authorization:
             credentials: |-
               ${KVRELAY_API_KEY:-none}
-          static_configs: # one target, since any gateway reports the whole cluster
+          static_configs: # One target is enough, since any gateway reports the whole cluster.
             - targets: ["gateway:8000"]
   grafana-data:
     content: |

@@ -1,6 +1,6 @@
-# A hub name, or a folder under /models.
+# A Hugging Face model id, or a folder under /models.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# Flags for both kinds of worker, such as --max-model-len=32768. The two must agree on most.
+# Flags for both kinds of worker, such as --max-model-len=32768. The two must agree on most flags.
 workerArgs: []
 
 # No image is published. Build one from deploy/Dockerfile, and push it to your own registry.
@@ -10,8 +10,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # such as [{name: my-registry}]
 
-# What workers mount at /models, which is also the hub's cache. With neither `source` nor `size`,
-# each pod downloads the model into a folder that goes with it.
+# The volume that workers mount at /models, which is also the Hugging Face cache. With neither
+# `source` nor `size`, each pod downloads the model into a folder that is deleted with the pod.
 modelVolume:
   source: {} # any volume, such as {persistentVolumeClaim: {claimName: models}}
   size: "" # or make a ReadWriteMany claim of this size, such as 500Gi
@@ -21,12 +21,12 @@ secrets:
   # A Secret of your own, in place of the chart's. It needs api-key, cluster-token and
   # redis-password (or redis-url, without the built-in Redis), and may have hf-token.
   existingSecret: ""
-  apiKey: "" # made up if empty, like the cluster token and Redis's password
+  apiKey: "" # generated if empty, like the cluster token and Redis's password
   hfToken: ""
   redisUrl: "" # for a Redis of your own
 
 logFormat: json
-drainSeconds: 60 # how long a pod that is stopped may finish its requests
+drainSeconds: 60 # how long a stopping pod has to finish its requests
 startupSeconds: 3600 # how long a worker may take to download and load the model
 
 gateway:
@@ -36,10 +36,10 @@ gateway:
   resources: {requests: {cpu: 500m, memory: 256Mi}}
   pod: {} # further fields of the pod's spec, such as nodeSelector, tolerations or affinity
   podAnnotations: {}
-  securityContext: {} # changes to the container's, which has no capabilities and a read-only root
+  securityContext: {} # overrides; by default there are no capabilities, and the root is read-only
   disruptionBudget: {enabled: true, maxUnavailable: 1} # pods that a node's drain may take at once
   serviceType: ClusterIP
-  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 200} # open requests a pod
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 200} # open requests per pod
 
 router:
   replicas: 1
@@ -56,9 +56,9 @@ prefill:
   replicas: 1 # 0 is colocated serving
   tensorParallelSize: 1
   hosts: 1 # pods that share one worker's ranks; more than 1 needs LeaderWorkerSet
-  gpu: false # asks for a GPU a rank
+  gpu: false # asks for one GPU per rank
   # An upgrade starts a new worker before it stops an old one, which needs spare GPUs for one worker.
-  # Where there are none, false stops an old one first.
+  # If there are none, set this to false, and the old worker is stopped first.
   surge: true
   args: []
   env: []
@@ -67,7 +67,7 @@ prefill:
   podAnnotations: {}
   securityContext: {}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
-  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 4} # waiting prompts a worker
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 4} # waiting prompts per worker
 
 decode:
   replicas: 1
@@ -82,7 +82,7 @@ decode:
   podAnnotations: {}
   securityContext: {}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
-  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 32} # running requests a worker
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 32} # running requests per worker
 
 redis:
   enabled: true

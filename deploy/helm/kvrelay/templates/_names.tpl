@@ -1,4 +1,4 @@
-{{/* Short enough for a role, and for the suffixes that a LeaderWorkerSet's pods get. */}}
+{{/* The name leaves room for a role, and for the suffixes that a LeaderWorkerSet's pods get. */}}
 {{- define "kvrelay.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-kvrelay" .Release.Name) (contains "kvrelay" .Release.Name) -}}
 {{- if gt (len $name) 36 -}}
@@ -12,7 +12,7 @@
 {{ .Values.secrets.existingSecret | default (include "kvrelay.name" .) }}
 {{- end }}
 
-{{/* This and the next take (list $ ROLE). */}}
+{{/* This template and the next take (list $ ROLE). */}}
 {{- define "kvrelay.selector" -}}
 app.kubernetes.io/name: kvrelay
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -26,7 +26,7 @@ metadata:
     {{- include "kvrelay.selector" . | nindent 4 }}
 {{- end }}
 
-{{/* A variable from the Secret. Takes (list $ VARIABLE KEY OPTIONAL). */}}
+{{/* An environment variable from the Secret. It takes (list $ VARIABLE KEY OPTIONAL). */}}
 {{- define "kvrelay.fromSecret" -}}
 - name: {{ index . 1 }}
   valueFrom:

@@ -85,7 +85,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- if $follower }}
-      lifecycle: # the first pod drains, and this one exits with it
+      lifecycle: # The first pod drains, and this one exits with it.
         preStop: {exec: {command: [sleep, "{{ add $all.drainSeconds 5 }}"]}}
       {{- else }}
       ports:
@@ -96,7 +96,7 @@ spec:
       readinessProbe: {httpGet: {path: /ready, port: {{ $port }}}, timeoutSeconds: 10, periodSeconds: 5}
       {{- else }}
       {{- if $worker }}
-      {{- /* Routers refuse new weights until most workers have them, so a rollout cannot wait for that. */}}
+      {{- /* Routers refuse new weights until most workers have them, so a rollout cannot wait for a router to accept the worker. */}}
       readinessProbe: {grpc: {port: {{ $port }}, service: loaded}, timeoutSeconds: 10, periodSeconds: 5}
       startupProbe: {grpc: {port: {{ $port }}, service: loaded}, timeoutSeconds: 4, periodSeconds: 5, failureThreshold: {{ div $all.startupSeconds 5 }}}
       {{- else }}
@@ -106,7 +106,7 @@ spec:
       livenessProbe: {grpc: {port: {{ $port }}, service: alive}, timeoutSeconds: 10}
       {{- end }}
       {{- if not $worker }}
-      lifecycle: # new connections come until the Service has dropped this pod
+      lifecycle: # New connections keep coming until the Service has dropped this pod.
         preStop: {exec: {command: [sleep, "5"]}}
       {{- end }}
       {{- end }}

@@ -9,7 +9,7 @@ podSelector:
 
 {{- if .Values.networkPolicy.enabled }}
 # A UCX port gives write access to its worker's memory. UCX and the ranks choose their own ports,
-# so workers admit each other on all of them, and nobody else on any but gRPC's.
+# so workers accept each other on every port. Other pods can reach only the gRPC port.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 {{ include "kvrelay.metadata" (list $ "workers") }}

@@ -1,11 +1,11 @@
 {{- if .Values.redis.enabled }}
-# It keeps nothing on disk, because members write everything again when it returns.
+# Redis keeps nothing on disk, because the services write everything again after it restarts.
 apiVersion: apps/v1
 kind: Deployment
 {{ include "kvrelay.metadata" (list $ "redis") }}
 spec:
   replicas: 1
-  strategy: {type: Recreate} # two at once would split the directory
+  strategy: {type: Recreate} # Two pods at once would split the directory.
   selector:
     matchLabels:
       {{- include "kvrelay.selector" (list $ "redis") | nindent 6 }}

@@ -6,7 +6,7 @@
 {{- if eq $.Values.redis.enabled (not (empty .redisUrl)) }}
 {{- fail "Either leave redis.enabled on, or turn it off and give secrets.redisUrl." }}
 {{- end }}
-{{- /* An upgrade keeps what was made up before, or old and new pods would refuse each other. */}}
+{{- /* An upgrade keeps the secrets that were generated before, or old and new pods would refuse each other. */}}
 {{- $kept := (lookup "v1" "Secret" $.Release.Namespace (include "kvrelay.secret" $)).data | default dict }}
 apiVersion: v1
 kind: Secret

@@ -10,7 +10,7 @@ spec:
   ports:
     - {name: {{ ternary "http" "grpc" (eq $role "gateway") }}, port: {{ $port }}}
 {{- end }}
-{{- /* The one above drops every gateway when no decode worker is ready, just when metrics matter. */}}
+{{- /* The Service above drops every gateway while no decode worker is ready, which is when metrics matter most. */}}
 ---
 apiVersion: v1
 kind: Service
@@ -39,7 +39,7 @@ spec:
       interval: {{ .Values.serviceMonitor.interval }}
       authorization:
         credentials: {name: {{ include "kvrelay.secret" . }}, key: api-key}
-      # Each gateway reports the whole cluster. Prometheus scrapes targets that are alike only once.
+      # Each gateway reports the whole cluster. Prometheus scrapes identical targets only once.
       relabelings:
         - {action: replace, targetLabel: __address__, replacement: {{ quote $address }}}
         - {action: labeldrop, regex: pod|container|node}

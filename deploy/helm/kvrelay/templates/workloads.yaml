@@ -17,7 +17,7 @@ spec:
   replicas: {{ $own.replicas }}
   {{- end }}
   {{- if gt $hosts 1 }}
-  startupPolicy: LeaderCreated # the first pod is ready only once the others have joined
+  startupPolicy: LeaderCreated # The first pod is ready only once the others have joined.
   rolloutStrategy:
     type: RollingUpdate
     rollingUpdateConfiguration: {{ $rolling }}
@@ -32,7 +32,7 @@ spec:
   {{- if hasKey $own "hosts" }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
   {{- end }}
-  minReadySeconds: 10 # for routers and Services to find a new pod before an old one goes
+  minReadySeconds: 10 # Routers and Services need time to find a new pod before an old one stops.
   strategy:
     rollingUpdate: {{ $rolling }}
   selector:
@@ -66,7 +66,7 @@ spec:
   minReplicas: {{ $own.autoscaling.minReplicas }}
   maxReplicas: {{ $own.autoscaling.maxReplicas }}
   metrics:
-    - type: External # the series are summed, and divided among the replicas
+    - type: External # The series are summed, and divided among the replicas.
       external:
         metric:
           name: {{ get (dict "gateway" "kvrelay_requests_open" "prefill" "kvrelay_worker_waiting" "decode" "kvrelay_worker_running") $role }}
