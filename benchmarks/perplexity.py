@@ -8,7 +8,7 @@ from benchmarks import command
 from benchmarks.steps import CONTEXT_TOKENS, STEP_TOKENS, load_backend, make_segment
 from kvrelay.cli.arguments import add_flags, read_options
 from kvrelay.config.engine import EngineOptions
-from kvrelay.engine.sampling.sampler import score
+from kvrelay.engine.sampling.sampler import with_logprobs
 from kvrelay.kernels.backend import Backend
 from kvrelay.models.registry import Model
 from kvrelay.text.tokenizer_files import read_tokenizer
@@ -23,7 +23,7 @@ def prompt_logprobs(model: Model, backend: Backend, ids: list[int]) -> list[floa
         input_ids = ids[start : start + len(next_ids)]
         segment = make_segment(model, start=start, tokens=input_ids, wanted_rows=len(input_ids))
         for logits, next_id in zip(backend.forward([segment]), next_ids, strict=True):
-            token = score(logits, next_id, 0)
+            token = with_logprobs(logits, next_id, 0)
             logprobs.append(token.logprob if token else math.nan)
     return logprobs
 
