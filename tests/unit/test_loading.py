@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.errors import StartError
 from kvrelay.models.loader.checkpoint import Checkpoint
+from kvrelay.models.reading import read_json, read_text
 from kvrelay.models.registry import describe_model
 from kvrelay.text.assets import read_assets
 from kvrelay.text.tokenizer_files import read_tokenizer
@@ -104,11 +105,29 @@ def test_the_older_rope_spelling_means_the_same(llama_copy):
     assert newer.max_positions == 4096
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_load_as_clean_ones_do(tiny, llama_copy, encoding):
+def test_files_saved_on_windows_load_as_clean_ones_do(tiny, llama_copy):
     for path in llama_copy.glob("*.json"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert describe_model(llama_copy).config == describe_model(tiny("llama")).config
     text = read_tokenizer(llama_copy)
     assert text == read_tokenizer(tiny("llama"))
     assert read_assets(llama_copy, text, VOCAB_SIZE) == read_assets(tiny("llama"), text, VOCAB_SIZE)
+
+
+def test_json_settings_may_be_in_utf16(tiny, llama_copy):
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        path = llama_copy / name
+        path.write_text(path.read_text(), encoding="utf-16", newline="\r\n")
+    assert describe_model(llama_copy).config == describe_model(tiny("llama")).config
+    text = read_tokenizer(llama_copy)
+    assert read_assets(llama_copy, text, VOCAB_SIZE) == read_assets(tiny("llama"), text, VOCAB_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("read", "encoding"), [(read_text, "utf-16"), (read_text, "cp1252"), (read_json, "cp1252")]
+)
+def test_a_file_that_cannot_be_decoded_is_named(tmp_path, read, encoding):
+    path = tmp_path / "settings.json"
+    path.write_text('{"name": "café"}', encoding=encoding)
+    with pytest.raises(StartError, match=r"settings\.json is not UTF-8 text: .* Save it as UTF-8"):
+        read(path)
