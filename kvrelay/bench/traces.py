@@ -1,6 +1,5 @@
 """Reads request traces: Azure's LLM inference CSV, and Mooncake's JSON lines."""
 
-import codecs
 import csv
 import json
 import math
@@ -69,11 +68,11 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _read_text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise StartError(f"Cannot read the trace {path}: {error.strerror}.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    except UnicodeDecodeError:
+        raise StartError(f"The trace {path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 @dataclass(frozen=True)

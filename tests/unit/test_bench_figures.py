@@ -20,7 +20,7 @@ AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
         AZURE.encode(),
         AZURE.replace("396,109", "3.96E+02,109.0").encode(),
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
-        AZURE.replace(",", "\t").encode("utf-16"),
+        AZURE.replace(",", "\t").encode(),
         f"An export\n\n{AZURE.lower()},,\n".replace(",", "; ").encode(),
     ],
 )
