@@ -1,6 +1,5 @@
 """Runs `kvrelay bench`: picks the workloads, measures them in turn and prints their figures."""
 
-import argparse
 import asyncio
 import json
 import statistics
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
+from kvrelay.bench.flags import BenchConfig
 from kvrelay.bench.replay import replay
 from kvrelay.bench.target import Target, no_answer
 from kvrelay.bench.traces import read_trace
@@ -23,15 +23,15 @@ _WARM_UP_OUTPUT_TOKENS = 8
 Workload = Callable[[Target], Awaitable[Figures]]
 
 
-def bench(args: argparse.Namespace) -> None:
-    url = base_url(args.url)
+def bench(config: BenchConfig) -> None:
+    url = base_url(config.url)
     failures: list[str] = []
-    workloads = _trace_workload(args, failures) if args.trace else _standard_workloads(args)
+    workloads = _trace_workload(config, failures) if config.trace else _standard_workloads(config)
     try:
-        model, runs = asyncio.run(_measure(url, args.model, workloads, args.repeat))
+        model, runs = asyncio.run(_measure(url, config.model, workloads, config.repeat))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise no_answer(url, error) from None
-    if args.json:
+    if config.as_json:
         print(json.dumps({"url": url, "model": model, "workloads": runs}, indent=2))
     else:
         _print_table(runs)
@@ -39,22 +39,23 @@ def bench(args: argparse.Namespace) -> None:
         raise StartError(f"{len(failures)} requests failed. The first: {failures[0]}")
 
 
-def _standard_workloads(args: argparse.Namespace) -> dict[str, Workload]:
+def _standard_workloads(config: BenchConfig) -> dict[str, Workload]:
     def bind(name: str) -> Workload:
         return lambda target: WORKLOADS[name](target.send)
 
-    return {name: bind(name) for name in args.workload or WORKLOADS}
+    return {name: bind(name) for name in config.workload or WORKLOADS}
 
 
-def _trace_workload(args: argparse.Namespace, failures: list[str]) -> dict[str, Workload]:
+def _trace_workload(config: BenchConfig, failures: list[str]) -> dict[str, Workload]:
     """Returns a workload that replays the trace, and adds each failure's cause to `failures`."""
-    arrivals = read_trace(args.trace)[: args.requests]
-    span_s = (arrivals[-1].at_s - arrivals[0].at_s) * args.time_scale
+    assert config.trace is not None
+    arrivals = read_trace(config.trace)[: config.requests]
+    span_s = (arrivals[-1].at_s - arrivals[0].at_s) * config.time_scale
     print(f"The trace has {len(arrivals)} requests over {span_s:.1f} s", file=sys.stderr)
 
     async def workload(target: Target) -> Figures:
         figures, failed = await replay(
-            target.complete, arrivals, args.length_scale, args.time_scale
+            target.complete, arrivals, config.length_scale, config.time_scale
         )
         failures.extend(failed)
         return figures

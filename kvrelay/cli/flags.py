@@ -77,7 +77,7 @@ COMMANDS = {
     "bench": Command(
         "Measure any OpenAI-compatible server.",
         "kvrelay.bench.flags:BenchConfig",
-        "kvrelay.cli.bench:bench",
+        "kvrelay.bench.command:bench",
     ),
 }
 

@@ -1,6 +1,5 @@
 """The config of each command: the groups of flags that it inherits, and the flags of its own."""
 
-import argparse
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -45,13 +44,6 @@ def _import_timeout_flag(default_s: float) -> Any:
 def _json_flag(help: str = "print JSON, for programs") -> Any:
     """Returns the flag --json. A field cannot have that name, which is a method of pydantic's."""
     return flag(False, help, name="--json")
-
-
-def _read_gpus(text: str) -> Hardware:
-    try:
-        return named_gpus(text)
-    except argparse.ArgumentTypeError as error:
-        raise ValueError(str(error)) from None
 
 
 class ModelOptions(Options):
@@ -185,7 +177,7 @@ class ServeConfig(
 class PlanConfig(ServeConfig):
     command = "plan"
 
-    gpus: Annotated[Hardware, PlainValidator(_read_gpus)] | None = flag(
+    gpus: Annotated[Hardware, PlainValidator(named_gpus)] | None = flag(
         None,
         "plan for these GPUs, such as 8x141GB or 4xH100 (default: this machine)",
         metavar="NxGPU",

@@ -2,7 +2,7 @@
 
 import resource
 
-from kvrelay.cli.doctor import locked_memory, shared_memory
+from kvrelay.preflight.environment.findings import locked_memory, shared_memory
 
 
 def test_small_limits_are_warned_of_only_where_they_matter(tmp_path):
