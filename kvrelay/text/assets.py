@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from tokenizers import Tokenizer
 
 from kvrelay.config.api import TextOptions
@@ -19,6 +20,7 @@ from kvrelay.text.ranges import SAMPLING_RANGES
 from kvrelay.text.tokenizer_settings import Settings, pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
 
+_TOKEN_IDS = TypeAdapter(list[int | None])  # This also takes "2" and 2.0 for 2.
 # What generation_config.json may set, with the lowest and the highest value of each.
 _GENERATION_CONFIG_RANGES = {
     "temperature": SAMPLING_RANGES["temperature"],
@@ -115,13 +117,20 @@ def _eos_token_ids(
 ) -> list[int]:
     """Returns every id that any of the model's files calls an EOS token."""
     generation_config = read_json(folder / "generation_config.json", required=False)
-    declared: list[Any] = []
-    for source in (generation_config, config, config.get("text_config") or {}):
-        entry = source.get("eos_token_id")
-        declared += entry if isinstance(entry, list) else [entry]
-    declared.append(tokenizer_eos_id)
-    token_ids = {value for value in declared if isinstance(value, int)}
-    return sorted(token_id for token_id in token_ids if 0 <= token_id < vocab_size)
+    declared = {
+        "generation_config.json": generation_config.get("eos_token_id"),
+        "config.json": config.get("eos_token_id"),
+        "config.json's text_config": (config.get("text_config") or {}).get("eos_token_id"),
+    }
+    token_ids = [tokenizer_eos_id]
+    for source, entry in declared.items():
+        try:
+            token_ids += _TOKEN_IDS.validate_python(entry if isinstance(entry, list) else [entry])
+        except ValidationError:
+            raise StartError(
+                f"{folder}: eos_token_id is {entry!r} in {source}, and must be token ids."
+            ) from None
+    return sorted({each for each in token_ids if each is not None and 0 <= each < vocab_size})
 
 
 def _choose_parser(flag: str, value: str, *, known: Collection[str], automatic: str) -> str:
