@@ -70,11 +70,6 @@ class Graph:
         return True
 
 
-def matrices_of(node: ops.Node) -> list[ops.Weight]:
-    """Returns `node.matrices` as a list."""
-    return list(node.matrices)
-
-
 def _find_inputs(results: Iterable[ops.Node]) -> dict[ops.Node, tuple[ops.Node, ...]]:
     """Returns the distinct inputs of every node that the results depend on.
 

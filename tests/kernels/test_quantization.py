@@ -9,7 +9,6 @@ import torch
 
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import FP8_LEVELS, to_bfloat16, to_fp8, widen
-from kvrelay.graph.graph import matrices_of
 from kvrelay.graph.weights import DENSE
 from kvrelay.kernels.choice import REFERENCE
 from kvrelay.kernels.cpu.sizes import weight_bytes
@@ -56,7 +55,7 @@ def test_a_format_gives_its_librarys_values_and_stays_quantized(plain, tmp_path,
     model = describe_model(folder)
     values = load_tensors(dequantized)
     weights = open_weights(model)
-    matrices = [weight for node in model.graph.nodes for weight in matrices_of(node)]
+    matrices = [weight for node in model.graph.nodes for weight in node.matrices]
     for matrix in matrices:
         is_quantized = weights.encoding(matrix) != DENSE
         assert is_quantized == ("_proj" in matrix.name)

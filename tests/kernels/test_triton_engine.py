@@ -10,11 +10,12 @@ from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.spec_decode.ngram import NgramConfig, NgramProposer
 from kvrelay.errors import StartError
-from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
+from kvrelay.kernels.choice import INTERPRETER, REFERENCE
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import program_for
+from support.interpreter import use_quick_interpreter
 from support.stepping import assert_same_tokens, generate
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -42,7 +43,7 @@ REQUESTS = [
 def interpreted():
     """Calls a function in another process: Triton is told to interpret as it is imported."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=use_interpreter) as process:
+    with ProcessPoolExecutor(1, spawn, initializer=use_quick_interpreter) as process:
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
@@ -118,9 +119,9 @@ def start_with_a_wrong_kernel(folder):
     from kvrelay.kernels.cuda.selfcheck import check_kernels
 
     class Faulty(Device):
-        def launch(self, kernel, grid, *arguments, **settings):
+        def launch(self, kernel, grid, **settings):
             wrong = {"WINDOW": settings["WINDOW"] + 1} if settings.get("WINDOW") else {}
-            super().launch(kernel, grid, *arguments, **settings | wrong)
+            super().launch(kernel, grid, **settings | wrong)
 
     check_kernels(program_for(describe_model(folder), "float16", threads=1), Faulty("float16"))
 

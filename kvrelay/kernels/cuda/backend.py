@@ -19,6 +19,7 @@ from kvrelay.kernels.cuda.layers import LAYER_BUILDERS, Layer, LayerContext, Res
 from kvrelay.kernels.cuda.tiles import cdiv
 from kvrelay.kernels.cuda.weights import WeightLoader
 from kvrelay.kernels.memory import Pool
+from kvrelay.kernels.op_support import check_ops
 
 OnLayer = Callable[[], object] | None
 
@@ -39,6 +40,7 @@ class TritonBackend:
     def __init__(
         self, program: Program, device: Device, max_sequences: int, offload_bytes: int = 0
     ) -> None:
+        check_ops(program.graph, "cuda")  # The planner takes the interpreter for a CPU back end.
         self.device = device
         self.max_sequences = min(max_sequences, program.settings.max_tokens)
         self._program = program

@@ -213,7 +213,10 @@ class _Advisor:
         backend = "cuda" if gpu_bytes else self._setup.backend
         footprints = self._planner.footprints(engine.method)
         one_rank = parallel.of_role("decode").with_changes(tensor_parallel_size=1)
-        all_weight_bytes = footprints.of(one_rank, backend, engine.storage_dtype).weight_bytes
+        try:
+            all_weight_bytes = footprints.of(one_rank, backend, engine.storage_dtype).weight_bytes
+        except StartError:
+            return  # That back end lacks one of the model's ops, so it is no way out.
         rank_bytes = gpu_bytes * engine.gpu_memory_utilization + engine.cpu_offload_gb * GIB
         for size in sizes:
             # These two tests are much quicker than sizing the ranks.

@@ -8,8 +8,6 @@ ones out.
 from collections.abc import Callable
 from enum import IntEnum
 
-from kvrelay.services.runtime.allocator import return_freed_memory as return_freed_memory
-
 SMALL_BYTES = 16 << 10  # A request or a reply of up to this size counts as small.
 # Small claims may overdraw the budget by this factor, so large ones can never take all the room.
 _SMALL_CLAIMS_OVERDRAFT = 1.25

@@ -15,12 +15,12 @@ from kvrelay.config.api import GatewayOptions
 from kvrelay.directory import schema
 from kvrelay.services.gateway.app import create_app
 from kvrelay.services.gateway.auth import AuthMiddleware
-from kvrelay.services.gateway.budget import return_freed_memory
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
 from kvrelay.services.gateway.listener import Listener
 from kvrelay.services.gateway.origins import OriginCheck
 from kvrelay.services.gateway.uploads import Intake, releasing_uploads
 from kvrelay.services.gateway.upstream import Upstream
+from kvrelay.services.runtime.allocator import return_freed_memory
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import join_address, warn_if_open
 from kvrelay.services.runtime.security import policy
