@@ -12,6 +12,16 @@ from kvrelay.config.options import Options, flag, read_json
 API_KEY_VARIABLES = ("KVRELAY_API_KEY", "VLLM_API_KEY")
 REDIS_URL_VARIABLE = "KVRELAY_REDIS_URL"  # The URL is a secret, because it may hold a password.
 
+# The lowest and highest value that a request, or a model's defaults, may give a parameter.
+SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+
 _MAX_BUFFER_MIB = 1 << 20
 _HOST_NAME = re.compile(r"([\w.*-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?")
 _JSON_LIST_START = re.compile(r'\[\s*["\]]')  # An IPv6 address begins with a bracket too.

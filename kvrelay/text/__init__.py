@@ -1,7 +1,7 @@
 """Converts between text and tokens. It imports no torch, so that a router can use it.
 
 At the start, a worker reads the model's files (tokenizer_files.py, assets.py).
-A prompt passes through chat.py, controls.py and encoder.py.
-A reply passes through detokenizer.py, stops.py and reader.py, which runs the parsers of
-reasoning.py and tools/. grammar.py and grammar_probe.py serve structured output.
+A prompt passes through chat.py, control_tokens.py and encoder.py.
+A reply passes through detokenizer.py, stops.py and reply_parser.py, which runs the parsers
+of reasoning.py and tools/. grammar.py and grammar_probe.py serve structured output.
 """

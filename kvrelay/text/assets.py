@@ -11,12 +11,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from tokenizers import Tokenizer
 
-from kvrelay.config.api import TextOptions
+from kvrelay.config.api import SAMPLING_RANGES, TextOptions
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
-from kvrelay.text.ranges import SAMPLING_RANGES
 from kvrelay.text.tokenizer_settings import Settings, pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
 

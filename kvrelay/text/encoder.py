@@ -111,9 +111,11 @@ class Encoder:
         self._splits_words = splitter is not None and len(splitter.pre_tokenize_str("a b")) > 1
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(chain.from_iterable(self.pieces(text, add_special_tokens=add_special_tokens)))
+        return list(
+            chain.from_iterable(self.encode_by_window(text, add_special_tokens=add_special_tokens))
+        )
 
-    def pieces(self, text: str, *, add_special_tokens: bool) -> Iterator[list[int]]:
+    def encode_by_window(self, text: str, *, add_special_tokens: bool) -> Iterator[list[int]]:
         """Yields the text's ids, a few thousand at a time."""
         if len(text) <= WINDOW_CHARS:
             (encoding,) = self._tokenizer.encode_batch_fast(

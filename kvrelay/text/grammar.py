@@ -57,7 +57,7 @@ def from_choices(choices: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Thought:
+class ExpectedReasoning:
     """The reasoning with which a reply may begin."""
 
     format: ReasoningFormat
@@ -67,7 +67,7 @@ class Thought:
 def assemble(
     body: str,
     added_ids: Mapping[str, int],
-    reasoning: Thought | None = None,
+    reasoning: ExpectedReasoning | None = None,
     tool_format: ToolFormat | None = None,
 ) -> str:
     """Returns the grammar of a whole reply: any reasoning, and then the grammar `body`.
@@ -93,7 +93,7 @@ def _tool_calls_expression(tool_format: ToolFormat, added_ids: Mapping[str, int]
     return f"{_marker(tool_format.opener, added_ids)} ({anything})*"
 
 
-def _reasoning_expression(reasoning: Thought, added_ids: Mapping[str, int]) -> str:
+def _reasoning_expression(reasoning: ExpectedReasoning, added_ids: Mapping[str, int]) -> str:
     # The model may write the closer as one token, or spell it out in several. The parser sees only
     # text, so the grammar must end the reasoning in both cases too.
     closer = reasoning.format.closer

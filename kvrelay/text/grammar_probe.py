@@ -28,17 +28,17 @@ _MAX_PROBLEM_CHARS = 1000
 
 
 @dataclass(frozen=True)
-class Candidate:
+class GrammarSpec:
     """A grammar to be probed."""
 
     body: str
-    what: str  # how an error names it, such as "The regex"
+    description: str  # how an error names it, such as "The regex"
     strict: bool = True  # If not, a schema's unenforceable keywords are left to the model.
     is_ebnf: bool = False  # The body is the client's own GBNF or Lark.
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CompileResult:
     """What a probe found out about a request's grammars."""
 
     problem: str = ""  # empty if every grammar can be enforced
@@ -53,7 +53,7 @@ class _Diagnostics:
     warning: str = ""  # names a keyword that cannot be enforced
 
 
-class TrialServer:
+class ProbeServer:
     """Owns a server process, which it starts on demand. Only one thread may use it.
 
     A request is a line of JSON on the server's stdin, and so is the response on its stdout.
@@ -63,7 +63,7 @@ class TrialServer:
         self._command = [sys.executable, "-P", "-m", __name__, str(cpu_s), str(memory_bytes)]
         self._process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, grammars: Sequence[Candidate]) -> Verdict | None:
+    def probe(self, grammars: Sequence[GrammarSpec]) -> CompileResult | None:
         """Probes the grammars, and returns None if they need more time or memory than is allowed.
 
         The last grammar is the reply's. Any others are the JSON schemas within it, which are
@@ -72,10 +72,10 @@ class TrialServer:
         request = json.dumps([asdict(grammar) for grammar in grammars])
         exit_code, child_output = json.loads(self._exchange(request))
         if exit_code == -signal.SIGSEGV:
-            return Verdict(_problem(grammars[-1], "it is too deep to compile."))
+            return CompileResult(_problem(grammars[-1], "it is too deep to compile."))
         if exit_code != 0:
             return None
-        return Verdict(**json.loads(child_output))
+        return CompileResult(**json.loads(child_output))
 
     def _exchange(self, request: str) -> bytes:
         if self._process is None or self._process.poll() is not None:
@@ -118,8 +118,8 @@ def _run_child(
     """Probes within the limits, and exits with 0 only after it has written its result."""
 
     def probe_and_exit() -> None:
-        grammars = [Candidate(**fields) for fields in json.loads(request)]
-        result = _judge(grammars, tokenizer)
+        grammars = [GrammarSpec(**fields) for fields in json.loads(request)]
+        result = _probe(grammars, tokenizer)
         with os.fdopen(output_fd, "w") as output:
             json.dump(asdict(result), output)
         os._exit(0)
@@ -136,28 +136,28 @@ def _run_child(
         os._exit(1)
 
 
-def _judge(grammars: Sequence[Candidate], tokenizer: LLTokenizer) -> Verdict:
+def _probe(grammars: Sequence[GrammarSpec], tokenizer: LLTokenizer) -> CompileResult:
     *schemas, reply_grammar = grammars
     try:
         converted = any_to_lark(reply_grammar.body) if reply_grammar.is_ebnf else ""
     except MemoryError:
         raise
     except Exception as error:  # The converter raises nothing narrower.
-        return Verdict(f"The grammar is neither GBNF nor Lark: {error}"[:_MAX_PROBLEM_CHARS])
+        return CompileResult(f"The grammar is neither GBNF nor Lark: {error}"[:_MAX_PROBLEM_CHARS])
 
     diagnostics = _compile(converted or reply_grammar.body, tokenizer)
     if diagnostics.error:
         schema_problem = _first_problem(schemas, tokenizer, strict=False)
-        return Verdict(schema_problem or _problem(reply_grammar, diagnostics.error))
+        return CompileResult(schema_problem or _problem(reply_grammar, diagnostics.error))
     if not diagnostics.warning:
-        return Verdict(converted=converted)
+        return CompileResult(converted=converted)
     if reply_grammar.strict:
-        return Verdict(_problem(reply_grammar, diagnostics.warning))
+        return CompileResult(_problem(reply_grammar, diagnostics.warning))
     strict_schemas = [schema for schema in schemas if schema.strict]
-    return Verdict(_first_problem(strict_schemas, tokenizer, strict=True), converted)
+    return CompileResult(_first_problem(strict_schemas, tokenizer, strict=True), converted)
 
 
-def _first_problem(schemas: Sequence[Candidate], tokenizer: LLTokenizer, *, strict: bool) -> str:
+def _first_problem(schemas: Sequence[GrammarSpec], tokenizer: LLTokenizer, *, strict: bool) -> str:
     """Returns the problem of the first schema that has one. If `strict`, a warning is a problem.
 
     It searches by halves, because schemas compile five times faster together than one by one.
@@ -175,8 +175,8 @@ def _first_problem(schemas: Sequence[Candidate], tokenizer: LLTokenizer, *, stri
     return in_first_half or _first_problem(schemas[middle:], tokenizer, strict=strict)
 
 
-def _problem(grammar: Candidate, cause: str) -> str:
-    return f"{grammar.what} cannot be enforced: {cause[:_MAX_PROBLEM_CHARS]}"
+def _problem(grammar: GrammarSpec, cause: str) -> str:
+    return f"{grammar.description} cannot be enforced: {cause[:_MAX_PROBLEM_CHARS]}"
 
 
 def _compile(body: str, tokenizer: LLTokenizer) -> _Diagnostics:

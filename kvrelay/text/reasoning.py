@@ -40,7 +40,7 @@ def pick_format(model_type: str, template: str) -> str:
     return "deepseek_r1"
 
 
-class ReasoningSplitter:
+class ReasoningParser:
     """Parses the reasoning of one reply.
 
     A reply has reasoning only if the prompt has `opened` it, or if it begins with the opener.
@@ -64,7 +64,7 @@ class ReasoningSplitter:
         reasoning = ""
         if self.in_reasoning:
             reasoning = self._closer_matcher.push(text)
-            if not self._closer_matcher.stopped:
+            if not self._closer_matcher.matched_stop:
                 return reasoning, ""
             text = self._end_reasoning()
 
@@ -91,6 +91,6 @@ class ReasoningSplitter:
         """Returns the start of the content."""
         self.in_reasoning = False
         self._strips_newlines = True
-        closer = self._closer_matcher.stopped
+        closer = self._closer_matcher.matched_stop
         content = self._closer_matcher.text_after_stop
         return content if closer == self._format.closer else closer + content

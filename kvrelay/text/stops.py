@@ -9,7 +9,7 @@ class StopMatcher:
     """Passes text on up to the first stop string, and holds back whatever may become one."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
-        self.stopped = ""  # the stop string that was found
+        self.matched_stop = ""  # the stop string that was found
         self.text_after_stop = ""
         self._automaton = _shared_automaton(tuple(stops))
         self._state = self._automaton.root
@@ -31,7 +31,7 @@ class StopMatcher:
             state = automaton.step(state, character)
             # The stop that ends first wins, so the result does not depend on how text was split.
             if armed and state.matched_stop:
-                self.stopped = state.matched_stop
+                self.matched_stop = state.matched_stop
                 self.text_after_stop = text[end:]
                 self._held = ""
                 self._state = automaton.root

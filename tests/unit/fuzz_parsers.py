@@ -15,7 +15,7 @@ def check(data):
     source = atheris.FuzzedDataProvider(data)
     name = source.PickValueInList(NAMES)
     reasoning_format = source.PickValueInList([None, "kimi_k2"])
-    options = {key: source.ConsumeBool() for key in ("opened", "cut_off", "only_first")}
+    options = {key: source.ConsumeBool() for key in ("opened", "cut_off", "only_at_start")}
     size = source.ConsumeIntInRange(1, 9)
     text = WRITERS.get(name, lambda calls: "{}")(CALLS)
     while source.remaining_bytes():

@@ -15,7 +15,7 @@ from kvrelay.services.router.frontend.grammar_checks import GrammarChecks, Tier
 from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.text import grammar, grammar_probe
-from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
+from kvrelay.text.grammar_probe import CompileResult, GrammarSpec, ProbeServer
 from support.frontend import check_request, check_request_async, served_model
 from support.tiny import byte_tokenizer
 
@@ -26,11 +26,11 @@ TIERS = [
 
 
 def expensive(number):
-    return [Candidate(grammar.from_regex(r"\w*" * 5000 + str(number)), "The regex")]
+    return [GrammarSpec(grammar.from_regex(r"\w*" * 5000 + str(number)), "The regex")]
 
 
 def cheap(word):
-    return [Candidate(grammar.from_choices([word, "no"]), "The choice")]
+    return [GrammarSpec(grammar.from_choices([word, "no"]), "The choice")]
 
 
 @pytest.mark.slow
@@ -39,23 +39,23 @@ def test_a_cheap_grammar_passes_any_number_of_expensive_ones_and_their_queue_is_
         checks = GrammarChecks(TIERS)
         flood = [asyncio.create_task(checks.check(expensive(n), 1)) for n in range(12)]
         first = await checks.check(cheap("yes"), 1)
-        assert (first.verdict.problem, first.tier) == ("", 0)
+        assert (first.compiled.problem, first.tier) == ("", 0)
         assert sum(task.done() for task in flood) <= 1
         await asyncio.wait(flood, return_when=asyncio.FIRST_EXCEPTION)
-        assert not (await checks.check(cheap("maybe"), 1)).verdict.problem
+        assert not (await checks.check(cheap("maybe"), 1)).compiled.problem
         assert not all(task.done() for task in flood)
         return await asyncio.gather(*flood, return_exceptions=True)
 
     results = asyncio.run(scenario())
     tried = [result for result in results if not isinstance(result, OverloadedError)]
     assert 3 <= len(tried) < len(results)
-    assert all("more than 1 s to compile" in checked.verdict.problem for checked in tried)
+    assert all("more than 1 s to compile" in checked.compiled.problem for checked in tried)
 
 
 def test_requests_with_one_grammar_share_its_probe_though_the_first_leaves(monkeypatch):
     probes = []
-    judge = TrialServer.judge
-    monkeypatch.setattr(TrialServer, "judge", lambda *args: probes.append(1) or judge(*args))
+    probe = ProbeServer.probe
+    monkeypatch.setattr(ProbeServer, "probe", lambda *args: probes.append(1) or probe(*args))
 
     async def scenario():
         checks = GrammarChecks(TIERS[1:])
@@ -64,18 +64,18 @@ def test_requests_with_one_grammar_share_its_probe_though_the_first_leaves(monke
         first.cancel()
         return [*await asyncio.gather(*rest), await checks.check(cheap("yes"), 1)]
 
-    assert {checked.verdict.problem for checked in asyncio.run(scenario())} == {""}
+    assert {checked.compiled.problem for checked in asyncio.run(scenario())} == {""}
     assert len(probes) == 1
 
 
 def test_a_probe_has_an_allowance_of_time_and_of_memory():
-    small = [Candidate(grammar.from_regex(r"\w*" * 100), "The regex")]
-    server = TrialServer(cpu_s=0.25, memory_bytes=1 << 30)
-    assert server.judge(expensive(0)) is None
-    assert not server.judge(small).problem
-    large = [Candidate(grammar.from_regex(r"\w*" * 1000), "The regex")]
-    assert TrialServer(cpu_s=60, memory_bytes=24 << 20).judge(large) is None
-    assert not TrialServer(cpu_s=60, memory_bytes=160 << 20).judge(large).problem
+    small = [GrammarSpec(grammar.from_regex(r"\w*" * 100), "The regex")]
+    server = ProbeServer(cpu_s=0.25, memory_bytes=1 << 30)
+    assert server.probe(expensive(0)) is None
+    assert not server.probe(small).problem
+    large = [GrammarSpec(grammar.from_regex(r"\w*" * 1000), "The regex")]
+    assert ProbeServer(cpu_s=60, memory_bytes=24 << 20).probe(large) is None
+    assert not ProbeServer(cpu_s=60, memory_bytes=160 << 20).probe(large).problem
 
 
 def tool(name, strict=False, **more):
@@ -119,7 +119,7 @@ def test_tools_are_compiled_together_even_if_they_are_strict(monkeypatch):
     for tools, compilations in ((strict, 1), ([*strict, loose], 2)):
         compiled.clear()
         grammars = check_request(served_model(), **forced_call(tools)).structure.grammars
-        assert grammar_probe._judge(grammars, LLTokenizer("byte")) == Verdict()
+        assert grammar_probe._probe(grammars, LLTokenizer("byte")) == CompileResult()
         assert len(compiled) == compilations
 
 

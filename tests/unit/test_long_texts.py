@@ -14,7 +14,7 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.router.frontend import limits, tokenizing
 from kvrelay.text import encoder
-from kvrelay.text.controls import ControlGuard
+from kvrelay.text.control_tokens import ControlTokenEscaper
 from kvrelay.text.tiktoken_ranks import KIMI_PATTERN
 from kvrelay.text.vocabulary import Vocabulary
 from support.frontend import check_request, served_model
@@ -89,7 +89,7 @@ def trained(kind):
 def test_windows_join_up_to_the_ids_of_the_whole_text(kind, monkeypatch):
     tokenizer = trained(kind)
     vocabulary = Vocabulary(tokenizer.to_str())
-    guard = ControlGuard(vocabulary, "")
+    escaper = ControlTokenEscaper(vocabulary, "")
     without_specials = Tokenizer.from_str(tokenizer.to_str())
     without_specials.encode_special_tokens = True
     monkeypatch.setattr(encoder, "WINDOW_CHARS", 500)
@@ -98,11 +98,11 @@ def test_windows_join_up_to_the_ids_of_the_whole_text(kind, monkeypatch):
     for seed in range(16):
         text = random_text(random.Random(seed), PARTS + MARKERS, 1200)
         special = seed % 2 == 0
-        windows = list(vocabulary.encoder.pieces(text, add_special_tokens=special))
+        windows = list(vocabulary.encoder.encode_by_window(text, add_special_tokens=special))
         expected = tokenizer.encode(text, add_special_tokens=special).ids
         assert list(itertools.chain(*windows)) == expected, seed
         assert (
-            guard.encode(guard.mark(text), add_special_tokens=True)
+            escaper.encode(escaper.escape(text), add_special_tokens=True)
             == without_specials.encode(text).ids
         )
         joins += len(windows) - 3

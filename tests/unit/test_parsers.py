@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.text import reasoning
-from kvrelay.text.reader import ReplyReader
-from kvrelay.text.reasoning import ReasoningSplitter
+from kvrelay.text.reasoning import ReasoningParser
+from kvrelay.text.reply_parser import ReplyParser
 from kvrelay.text.tools import forced, registry
-from kvrelay.text.tools.finder import CallFinder
+from kvrelay.text.tools.parser import ToolParser
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -125,13 +125,13 @@ def parse(
     deltas, tool_format=None, reasoning_format=None, *, opened=False, cut_off=False, **options
 ):
     """Streams one text, or a list of its deltas, through the parsers of the named formats."""
-    parser = ReplyReader(
-        reasoning_format and ReasoningSplitter(reasoning.FORMATS[reasoning_format], opened=opened),
-        tool_format and CallFinder(FORMATS[tool_format], SCHEMAS, **options),
+    parser = ReplyParser(
+        reasoning_format and ReasoningParser(reasoning.FORMATS[reasoning_format], opened=opened),
+        tool_format and ToolParser(FORMATS[tool_format], SCHEMAS, **options),
     )
     outputs = [parser.push(delta) for delta in ([deltas] if isinstance(deltas, str) else deltas)]
     outputs.append(parser.finish(cut_off=cut_off))
-    calls = [call for output in outputs for call in output.calls]
+    calls = [call for output in outputs for call in output.tool_calls]
     return Message(
         reasoning="".join(output.reasoning for output in outputs),
         content="".join(output.content for output in outputs),
@@ -176,7 +176,7 @@ def test_any_split_of_any_text_parses_as_no_split(name, data, cuts, flags):
     clipped = st.tuples(fragments, st.integers(0, 99)).map(lambda pair: pair[0][: pair[1]])
     text = "".join(data.draw(st.lists(fragments | clipped, max_size=8)))
     reasoning_format = data.draw(st.sampled_from([None, *reasoning.FORMATS]))
-    options = dict(zip(("opened", "cut_off", "only_first"), flags, strict=True))
+    options = dict(zip(("opened", "cut_off", "only_at_start"), flags, strict=True))
     whole = parse(text, name, reasoning_format, **options)
     assert parse(list(text), name, reasoning_format, **options) == whole
     assert parse(split(text, cuts), name, reasoning_format, **options) == whole
@@ -258,7 +258,7 @@ def test_only_kimi_calls_tools_from_inside_its_reasoning():
 
 
 def test_text_streams_as_it_comes():
-    parser = ReplyReader(None, CallFinder(FORMATS["hermes"], SCHEMAS))
+    parser = ReplyParser(None, ToolParser(FORMATS["hermes"], SCHEMAS))
     deltas = ["a", " b <", "c", "<tool"]
     assert [parser.push(delta).content for delta in deltas] == ["a", " b", " <c", ""]
 

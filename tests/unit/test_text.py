@@ -12,7 +12,7 @@ from kvrelay.config.api import TextOptions
 from kvrelay.errors import RequestError, StartError
 from kvrelay.text.assets import read_assets
 from kvrelay.text.chat import ChatTemplate
-from kvrelay.text.controls import ControlGuard
+from kvrelay.text.control_tokens import ControlTokenEscaper
 from kvrelay.text.detokenizer import Detokenizer
 from kvrelay.text.stops import StopMatcher
 from kvrelay.text.tokenizer_files import read_tokenizer
@@ -97,10 +97,10 @@ def test_stops_are_found_however_the_text_is_split(deltas, stops, keep):
     sent = ""
     for delta in deltas:
         sent += matcher.push(delta)
-        if matcher.stopped:
+        if matcher.matched_stop:
             break
     assert sent + matcher.flush() == expected
-    assert bool(matcher.stopped) == any(stop in text for stop in stops)
+    assert bool(matcher.matched_stop) == any(stop in text for stop in stops)
 
 
 @given(
@@ -170,8 +170,8 @@ def test_a_template_cannot_leave_its_sandbox(source):
 
 
 @pytest.fixture(scope="module")
-def guard(byte_level):
-    return ControlGuard(byte_level, "")
+def escaper(byte_level):
+    return ControlTokenEscaper(byte_level, "")
 
 
 @pytest.fixture(scope="module")
@@ -183,9 +183,9 @@ def specials_as_text(byte_level):
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<", "|im_", "end|>", " 1", "é"])))
-def test_an_escaped_text_gets_its_ordinary_tokens(guard, specials_as_text, deltas):
+def test_an_escaped_text_gets_its_ordinary_tokens(escaper, specials_as_text, deltas):
     text = "".join(deltas)
-    ids = guard.encode(f"<|im_start|>{guard.mark(text)}<|im_end|>", add_special_tokens=False)
+    ids = escaper.encode(f"<|im_start|>{escaper.escape(text)}<|im_end|>", add_special_tokens=False)
     assert ids == [1, *specials_as_text.encode(text).ids, 2]
 
 
@@ -195,8 +195,8 @@ def test_a_role_marker_is_escaped_though_it_is_normalized_and_not_special(spelli
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken(text, normalized=True) for text in ("<user>", "<td>")])
     vocabulary = Vocabulary(tokenizer.to_str())
-    guard = ControlGuard(vocabulary, "<user>{{ content }}")
-    ids = guard.encode("<user>" + guard.mark(f"{spelling}<td>"), add_special_tokens=False)
+    escaper = ControlTokenEscaper(vocabulary, "<user>{{ content }}")
+    ids = escaper.encode("<user>" + escaper.escape(f"{spelling}<td>"), add_special_tokens=False)
     assert list(map(vocabulary.spelling, ids)) == ["<user>", *"<user>", "<td>"]
 
 

@@ -1,4 +1,4 @@
 """Parses tool calls. A model family's format is a ToolFormat, which registry.py lists.
 
-finder.py does the streaming for all of them, so a format parses only complete text.
+parser.py does the streaming for all of them, so a format parses only complete text.
 """

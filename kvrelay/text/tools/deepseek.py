@@ -6,7 +6,7 @@ V3.1 writes the name, the separator and plain JSON.
 
 import re
 
-from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, split_section
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, split_section
 
 
 def _marker(name: str) -> str:
@@ -20,7 +20,7 @@ _CALL_END = _marker("tool_call_end")
 _HEADER_END = re.compile(r"(?=```|\{)")
 
 
-def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     calls = []
     for header, arguments in split_section(
         text, call_begin=_CALL_BEGIN, header_end=_HEADER_END, call_end=_CALL_END

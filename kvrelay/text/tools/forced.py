@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from kvrelay.text.grammar import literal
 from kvrelay.text.tools.format import (
-    Schemas,
     ToolCall,
     ToolFormat,
+    ToolSchemas,
     parse_json_call,
     split_json_values,
 )
 
 
-def _parse_list(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_list(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     if not text.endswith("]"):
         raise ValueError("cut off")
     return [parse_json_call(value) for value in split_json_values(text[1:-1], separators=",")]
@@ -40,7 +40,7 @@ def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
 def single_format(name: str) -> ToolFormat:
     """Returns the format for a named tool, in which the whole reply is the arguments."""
 
-    def parse(text: str, schemas: Schemas) -> list[ToolCall]:
+    def parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
         return [ToolCall(name, text.strip())]
 
     return ToolFormat(opener="", closer=None, parse=parse, bare_prefix="{")

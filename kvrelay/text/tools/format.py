@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-Schemas = Mapping[str, Any]  # the JSON schema of each offered tool's parameters, by the tool's name
+ToolSchemas = Mapping[
+    str, Any
+]  # the JSON schema of each offered tool's parameters, by the tool's name
 
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 _OPTIONAL_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
@@ -40,7 +42,7 @@ class ToolFormat:
     opener: str  # empty if a section has no marker
     closer: str | None  # None if a section runs to the end of the reply
     # This parses the text between the opener and the closer, or raises ValueError.
-    parse: Callable[[str, Schemas], list[ToolCall]]
+    parse: Callable[[str, ToolSchemas], list[ToolCall]]
     # A closer between these two is part of an argument, and does not end the section.
     quotes: tuple[str, str] = ('"', '"')
     # A reply that begins with this may be calls without an opener. It may also be an answer, so

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, json_value_end
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, json_value_end
 
 _NAME = re.compile(r"[\w.:/-]+")
 _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL)
@@ -16,7 +16,7 @@ _TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", "t": "boolean", "f": "b
 _MAX_SUBSCHEMAS = 64  # A schema's references may run in a circle.
 
 
-def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     before_tags, _, _ = text.partition("<")
     name = before_tags.strip()
     if not _NAME.fullmatch(name) and name not in schemas:

@@ -5,19 +5,19 @@ Llama 3: {"name": "f", "parameters": {"a": 1}}; {"name": ...}, perhaps after <|p
 """
 
 from kvrelay.text.tools.format import (
-    Schemas,
     ToolCall,
     ToolFormat,
+    ToolSchemas,
     parse_json_call,
     split_json_values,
 )
 
 
-def _parse_hermes(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_hermes(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     return [parse_json_call(value) for value in split_json_values(text, separators=",")]
 
 
-def _parse_llama3(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_llama3(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     return [parse_json_call(value) for value in split_json_values(text, separators=";,")]
 
 

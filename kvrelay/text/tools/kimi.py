@@ -2,7 +2,7 @@
 
 import re
 
-from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat, split_section
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, split_section
 
 _CALL_BEGIN = "<|tool_call_begin|>"
 _ARGUMENTS_BEGIN = "<|tool_call_argument_begin|>"
@@ -10,7 +10,7 @@ _CALL_END = "<|tool_call_end|>"
 _HEADER_END = re.compile(re.escape(_ARGUMENTS_BEGIN))
 
 
-def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     calls = []
     for call_id, arguments in split_section(
         text, call_begin=_CALL_BEGIN, header_end=_HEADER_END, call_end=_CALL_END

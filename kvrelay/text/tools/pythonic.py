@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
 
 _END_MARKER = "<|python_end|>"
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
@@ -32,7 +32,7 @@ _LEXEME = re.compile(
 _MAX_DEPTH = 64  # Python's own parser may run out of stack on deeper brackets.
 
 
-def _parse(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     text = text.strip().removesuffix(_END_MARKER).rstrip()
     if not (text.startswith("[") and text.endswith("]")):
         raise ValueError("not a list")

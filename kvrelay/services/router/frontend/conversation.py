@@ -33,7 +33,7 @@ class Conversation:
     """A checked chat, and the prompt that it renders to, which is in `text`.
 
     With `guard_controls`, control tokens that are spelled in untrusted text are marked, so that
-    they cannot forge a turn. Only the model's guard can then encode `text`.
+    they cannot forge a turn. Only the model's escaper can then encode `text`.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Conversation:
         return None
 
     def _mark_untrusted(self, value: Any) -> Any:
-        return self._model.guard.mark(value) if self._guard_controls else value
+        return self._model.escaper.escape(value) if self._guard_controls else value
 
     def _template_variables(self) -> dict[str, Any]:
         chat = self.chat
@@ -232,7 +232,7 @@ def _check_sizes(chat: inference_pb2.Chat, model: ServedModel) -> None:
             "context_length_exceeded",
         )
     max_controls = limits.CONTROL_SPELLINGS
-    if model.guard.count(serialized.decode(errors="ignore"), max_controls) > max_controls:
+    if model.escaper.count(serialized.decode(errors="ignore"), max_controls) > max_controls:
         raise RequestError(f"The chat spells more than {max_controls} control tokens.", "messages")
     json_values = 0
     for message in chat.messages:

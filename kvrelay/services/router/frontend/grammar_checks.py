@@ -14,7 +14,7 @@ from functools import partial
 
 from kvrelay.errors import OverloadedError
 from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
-from kvrelay.text.grammar_probe import Candidate, TrialServer, Verdict
+from kvrelay.text.grammar_probe import CompileResult, GrammarSpec, ProbeServer
 
 _REFUSAL = "Too many grammars are waiting to be compiled. Try again shortly."
 _MAX_HELD_BYTES = 32 << 20  # the memory of the requests that wait in one tier
@@ -41,7 +41,7 @@ TIERS = (
 
 @dataclass(frozen=True)
 class ProbeResult:
-    verdict: Verdict
+    compiled: CompileResult
     tier: int  # the index of the first tier that had enough time and memory
 
 
@@ -59,13 +59,13 @@ class _TierQueue:
     def __init__(self, tier: Tier) -> None:
         capacity = Capacity(jobs=tier.max_waiting, held_bytes=_MAX_HELD_BYTES, refusal=_REFUSAL)
         self._queue = WorkQueue("grammar", capacity, niceness=tier.niceness)
-        self._server = TrialServer(cpu_s=tier.cpu_s, memory_bytes=tier.memory_mib << 20)
+        self._server = ProbeServer(cpu_s=tier.cpu_s, memory_bytes=tier.memory_mib << 20)
 
     async def probe(
-        self, grammars: Sequence[Candidate], cost: int, held_bytes: int
-    ) -> Verdict | None:
+        self, grammars: Sequence[GrammarSpec], cost: int, held_bytes: int
+    ) -> CompileResult | None:
         """Returns None if the grammars need more time or memory than this tier allows."""
-        work = partial(self._server.judge, grammars)
+        work = partial(self._server.probe, grammars)
         future = self._queue.submit(work, cost=cost, held_bytes=held_bytes)
         return await asyncio.wrap_future(future)
 
@@ -81,7 +81,7 @@ class GrammarChecks:
         # A request that joins a running probe is in no queue, so its memory is bounded here.
         self._joined_bytes = 0
 
-    async def check(self, grammars: Sequence[Candidate], held_bytes: int) -> ProbeResult:
+    async def check(self, grammars: Sequence[GrammarSpec], held_bytes: int) -> ProbeResult:
         """Probes one request's grammars. `held_bytes` is the request's memory without them."""
         held_bytes += sum(len(grammar.body) for grammar in grammars)
         digest = hashlib.sha256(repr(grammars).encode()).digest()
@@ -111,21 +111,21 @@ class GrammarChecks:
                 probe.task.cancel()
 
     async def _probe_tier_by_tier(
-        self, digest: bytes, grammars: Sequence[Candidate], held_bytes: int
+        self, digest: bytes, grammars: Sequence[GrammarSpec], held_bytes: int
     ) -> ProbeResult:
         cost = _estimate_cost(grammars[-1])
         for tier_index, queue in enumerate(self._queues):
-            verdict = await queue.probe(grammars, cost, held_bytes)
-            if verdict is not None:
-                result = ProbeResult(verdict, tier_index)
+            compiled = await queue.probe(grammars, cost, held_bytes)
+            if compiled is not None:
+                result = ProbeResult(compiled, tier_index)
                 self._cache(digest, result)
                 return result
         last = self._last_tier
         problem = (
-            f"{grammars[-1].what} cannot be enforced: it takes more than {last.memory_mib} MiB "
-            f"or more than {last.cpu_s:g} s to compile."
+            f"{grammars[-1].description} cannot be enforced: it takes more than "
+            f"{last.memory_mib} MiB or more than {last.cpu_s:g} s to compile."
         )
-        return ProbeResult(Verdict(problem), tier=len(self._queues))
+        return ProbeResult(CompileResult(problem), tier=len(self._queues))
 
     def _cache(self, digest: bytes, result: ProbeResult) -> None:
         self._results[digest] = result
@@ -133,7 +133,7 @@ class GrammarChecks:
             self._results.popitem(last=False)
 
 
-def _estimate_cost(grammar: Candidate) -> int:
+def _estimate_cost(grammar: GrammarSpec) -> int:
     body = grammar.body
     may_have_regex = grammar.is_ebnf or body.startswith("start: /") or '"pattern' in body
     return len(body) * (_REGEX_COST if may_have_regex else 1)

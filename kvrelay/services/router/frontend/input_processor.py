@@ -251,7 +251,7 @@ async def _add_grammar(checked: CheckedRequest, request_bytes: int) -> None:
     messages = [prompt.first_choice for prompt in checked.prompts]
     held_bytes = request_bytes + sum(message.ByteSize() for message in messages)
     result = await _GRAMMAR_CHECKS.check(checked.structure.grammars, held_bytes)
-    grammar = checked.structure.whole_grammar(result.verdict, checked.model)
+    grammar = checked.structure.whole_grammar(result.compiled, checked.model)
     total_size = len(grammar) * checked.choice_count
     limits.check_size(
         "the grammar", total_size, limits.BATCH_GRAMMAR_BYTES, "bytes over all choices"

@@ -5,7 +5,7 @@ import json
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
 from kvrelay.text import reasoning
 from kvrelay.text.chat import ChatTemplate
-from kvrelay.text.controls import ControlGuard
+from kvrelay.text.control_tokens import ControlTokenEscaper
 from kvrelay.text.tools import registry
 from kvrelay.text.vocabulary import Vocabulary
 
@@ -24,7 +24,9 @@ class ServedModel:
         if files.tool_chat_template:
             self.tool_template = ChatTemplate(files.tool_chat_template, files.special_tokens)
         self.template_defaults = json.loads(files.template_defaults_json or "{}")
-        self.guard = ControlGuard(self.vocabulary, files.chat_template + files.tool_chat_template)
+        self.escaper = ControlTokenEscaper(
+            self.vocabulary, files.chat_template + files.tool_chat_template
+        )
         self.tool_format = registry.FORMATS.get(self.info.tool_call_parser)
         self.reasoning_format = reasoning.FORMATS.get(self.info.reasoning_parser)
         self.sampling_defaults = dict(files.sampling_defaults)

@@ -7,7 +7,7 @@ from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.router.frontend.checked_request import CheckedRequest
 from kvrelay.text.detokenizer import Detokenizer
-from kvrelay.text.reader import Parts, ReplyReader
+from kvrelay.text.reply_parser import DeltaMessage, ReplyParser
 from kvrelay.text.stops import StopMatcher
 
 FinishReason: TypeAlias = inference_pb2.FinishReason.ValueType
@@ -95,9 +95,9 @@ class OutputProcessor:
         stop_matcher = self._stop_matcher
         may_stop = self._completion_tokens > self._options.min_tokens
         text = stop_matcher.push(text, armed=may_stop)
-        if stop_matcher.stopped:
+        if stop_matcher.matched_stop:
             finish_reason = _STOP
-            response.stop_string = stop_matcher.stopped
+            response.stop_string = stop_matcher.matched_stop
         elif finish_reason:
             text += stop_matcher.flush()
 
@@ -118,23 +118,23 @@ class OutputProcessor:
 
     def _parse(
         self,
-        parser: ReplyReader,
+        parser: ReplyParser,
         text: str,
         finish_reason: FinishReason,
         response: GenerateResponse,
     ) -> None:
-        was_reasoning = parser.reasoning
-        self._add_parts(parser.push(text), response)
-        if was_reasoning or parser.reasoning:
+        was_reasoning = parser.in_reasoning
+        self._add_delta(parser.push(text), response)
+        if was_reasoning or parser.in_reasoning:
             # The bound matters when the reply ends without a further token.
             self._reasoning_tokens = min(self._reasoning_tokens + 1, self._completion_tokens)
         if finish_reason:
-            self._add_parts(parser.finish(cut_off=finish_reason != _STOP), response)
+            self._add_delta(parser.finish(cut_off=finish_reason != _STOP), response)
 
-    def _add_parts(self, parts: Parts, response: GenerateResponse) -> None:
-        response.text += parts.content
-        response.reasoning += parts.reasoning
-        for call in parts.calls:
+    def _add_delta(self, delta: DeltaMessage, response: GenerateResponse) -> None:
+        response.text += delta.content
+        response.reasoning += delta.reasoning
+        for call in delta.tool_calls:
             if self._has_called_tool and not self._structure.parallel_tool_calls:
                 break
             self._has_called_tool = True

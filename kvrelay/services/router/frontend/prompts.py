@@ -36,10 +36,10 @@ class TextEncoder:
     def windows(self, text: str) -> Iterator[list[int]]:
         """Yields the token ids a window at a time, so the caller can stop when it has too many."""
         if self._text_is_marked:
-            encoder = self._model.guard.encoder_for(text)
+            encoder = self._model.escaper.encoder_for(text)
         else:
             encoder = self._model.vocabulary.encoder
-        return encoder.pieces(text, add_special_tokens=self._add_special_tokens)
+        return encoder.encode_by_window(text, add_special_tokens=self._add_special_tokens)
 
 
 class PromptTokenizer:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from kvrelay.config.api import SAMPLING_RANGES
 from kvrelay.engine.request import pack_logit_bias
 from kvrelay.engine.sampling import bad_words
 from kvrelay.errors import RequestError
@@ -13,7 +14,6 @@ from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.frontend.limits import check_range, check_size, check_token_ids
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.text.ranges import SAMPLING_RANGES
 
 _HasModelDefault = Literal["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 

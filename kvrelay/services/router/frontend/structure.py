@@ -12,13 +12,13 @@ from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.frontend.conversation import Conversation
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.text import grammar
-from kvrelay.text.grammar import Thought
-from kvrelay.text.grammar_probe import Candidate, Verdict
-from kvrelay.text.reader import ReplyReader
-from kvrelay.text.reasoning import ReasoningSplitter
+from kvrelay.text.grammar import ExpectedReasoning
+from kvrelay.text.grammar_probe import CompileResult, GrammarSpec
+from kvrelay.text.reasoning import ReasoningParser
+from kvrelay.text.reply_parser import ReplyParser
 from kvrelay.text.tools import forced
-from kvrelay.text.tools.finder import CallFinder
-from kvrelay.text.tools.format import Schemas, ToolFormat
+from kvrelay.text.tools.format import ToolFormat, ToolSchemas
+from kvrelay.text.tools.parser import ToolParser
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -29,11 +29,11 @@ class ReplyStructure:
 
     # The last grammar is the reply's. Any before it are the schemas of single tools, which let an
     # error name the tool that caused it.
-    grammars: tuple[Candidate, ...] = ()
+    grammars: tuple[GrammarSpec, ...] = ()
     grammar_param: str = ""  # the request's field that an error in a grammar points to
-    reasoning: Thought | None = None
+    reasoning: ExpectedReasoning | None = None
     tool_format: ToolFormat | None = None  # None if no tool may be called
-    tool_schemas: Schemas = field(default_factory=dict)
+    tool_schemas: ToolSchemas = field(default_factory=dict)
     parallel_tool_calls: bool = True
     tool_is_named: bool = False  # the request chose the tool, and the model only writes arguments
     calls_or_answer: bool = False  # the reply is either tool calls or the structured output
@@ -52,23 +52,25 @@ class ReplyStructure:
             markers += self.tool_format.markers
         return markers
 
-    def new_parser(self) -> ReplyReader | None:
+    def new_parser(self) -> ReplyParser | None:
         """Returns a parser for one choice, or None if the reply is plain text."""
-        splitter = None
+        reasoning_parser = None
         if self.reasoning:
-            splitter = ReasoningSplitter(self.reasoning.format, opened=self.reasoning.opened)
-        finder = None
+            reasoning_parser = ReasoningParser(self.reasoning.format, opened=self.reasoning.opened)
+        tool_parser = None
         if self.tool_format:
-            finder = CallFinder(
-                self.tool_format, self.tool_schemas, only_first=self.calls_or_answer
+            tool_parser = ToolParser(
+                self.tool_format, self.tool_schemas, only_at_start=self.calls_or_answer
             )
-        return ReplyReader(splitter, finder) if splitter or finder else None
+        return (
+            ReplyParser(reasoning_parser, tool_parser) if reasoning_parser or tool_parser else None
+        )
 
-    def whole_grammar(self, verdict: Verdict, model: ServedModel) -> str:
+    def whole_grammar(self, compiled: CompileResult, model: ServedModel) -> str:
         """Returns the grammar of the whole reply, or raises the problem that the probe found."""
-        if verdict.problem:
-            raise RequestError(verdict.problem, self.grammar_param)
-        body = verdict.converted or self.grammars[-1].body
+        if compiled.problem:
+            raise RequestError(compiled.problem, self.grammar_param)
+        body = compiled.converted or self.grammars[-1].body
         calls_instead = self.tool_format if self.calls_or_answer else None
         return grammar.assemble(body, model.vocabulary.added_ids, self.reasoning, calls_instead)
 
@@ -117,7 +119,7 @@ def _chat_structure(
     return structure
 
 
-def _reasoning(conversation: Conversation, model: ServedModel) -> Thought | None:
+def _reasoning(conversation: Conversation, model: ServedModel) -> ExpectedReasoning | None:
     """Returns None if the model does not reason, or if the prompt has closed the reasoning."""
     markers = model.reasoning_format
     if markers is None:
@@ -125,7 +127,7 @@ def _reasoning(conversation: Conversation, model: ServedModel) -> Thought | None
     is_open = conversation.leaves_reasoning_open(markers.opener, markers.closer)
     if is_open is False:
         return None
-    return Thought(markers, opened=bool(is_open))
+    return ExpectedReasoning(markers, opened=bool(is_open))
 
 
 def _with_forced_call(structure: ReplyStructure, conversation: Conversation) -> ReplyStructure:
@@ -142,13 +144,13 @@ def _with_forced_call(structure: ReplyStructure, conversation: Conversation) -> 
         schema = conversation.tool_schemas[name] or _NO_ARGUMENTS
         rules[name] = grammar.json_rule({**schema, "type": "object"})
         description = f"The schema of the tool {name!r}"
-        grammars.append(Candidate(f"start: {rules[name]}", description, strict=tool.strict))
+        grammars.append(GrammarSpec(f"start: {rules[name]}", description, strict=tool.strict))
     if chat.tool_name:
         tool_format = forced.single_format(chat.tool_name)
     else:
         tool_format = forced.LIST_FORMAT
         body = forced.list_grammar(rules, several=structure.parallel_tool_calls)
-        grammars.append(Candidate(body, "The tools' schemas", strict=False))
+        grammars.append(GrammarSpec(body, "The tools' schemas", strict=False))
     return replace(
         structure,
         grammars=tuple(grammars),
@@ -174,7 +176,7 @@ def _auto_tool_format(model: ServedModel, options: RouterApiOptions) -> ToolForm
     )
 
 
-def _output_grammar(output: inference_pb2.StructuredOutput) -> Candidate | None:
+def _output_grammar(output: inference_pb2.StructuredOutput) -> GrammarSpec | None:
     """Returns the grammar of the structured output, or None if the request asks for none."""
     whitespace = grammar.WHITESPACE
     if output.HasField("whitespace_pattern"):
@@ -201,4 +203,4 @@ def _output_grammar(output: inference_pb2.StructuredOutput) -> Candidate | None:
             body = output.grammar
         case _:
             return None
-    return Candidate(body, f"The {kind}", is_ebnf=kind == "grammar")
+    return GrammarSpec(body, f"The {kind}", is_ebnf=kind == "grammar")

@@ -7,7 +7,7 @@ has to come back as content.
 import re
 
 from kvrelay.text.stops import PrefixMatcher, StopMatcher
-from kvrelay.text.tools.format import Schemas, ToolCall, ToolFormat
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
 
 
 class _Section:
@@ -54,17 +54,19 @@ class _Section:
         return None
 
 
-class CallFinder:
+class ToolParser:
     """Parses the tool calls of one reply, in any format.
 
-    With `only_first`, a reply that does not begin with a call is all content.
+    With `only_at_start`, a reply that does not begin with a call is all content.
     """
 
-    def __init__(self, format: ToolFormat, schemas: Schemas, *, only_first: bool = False) -> None:
+    def __init__(
+        self, format: ToolFormat, schemas: ToolSchemas, *, only_at_start: bool = False
+    ) -> None:
         self._format = format
         self._schemas = schemas
-        self._only_first = only_first
-        prefix = format.opener if only_first else format.bare_prefix
+        self._only_first = only_at_start
+        prefix = format.opener if only_at_start else format.bare_prefix
         # This is None once the reply's beginning has been judged, or if it does not matter.
         self._prefix_matcher = PrefixMatcher(prefix) if prefix else None
         self._openers = [format.opener] if format.opener else []
@@ -86,7 +88,7 @@ class CallFinder:
         while text:
             if self._section is None:
                 content += self._release_content(self._opener_matcher.push(text))
-                if not self._opener_matcher.stopped:
+                if not self._opener_matcher.matched_stop:
                     break
                 text = self._opener_matcher.text_after_stop
                 self._section = _Section(self._format, self._format.opener)

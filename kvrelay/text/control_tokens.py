@@ -24,7 +24,7 @@ _FOLDING_NORMALIZERS = re.compile("NFK|Lowercase|Precompiled")
 _MATCHES_NOTHING = "(?!)"
 
 
-class ControlGuard:
+class ControlTokenEscaper:
     """Escapes the control tokens in a client's text, and encodes the prompt that holds it."""
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
@@ -45,14 +45,14 @@ class ControlGuard:
         """Counts the control tokens that the text spells, but stops at one more than `limit`."""
         return sum(1 for _ in islice(self._pattern.finditer(text), limit + 1))
 
-    def mark(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """Escapes a string, or every string within a JSON value."""
         if isinstance(value, str):
             return self._pattern.sub(rf"\g<0>{_ESCAPE}", value)
         if isinstance(value, dict):
-            return {self.mark(key): self.mark(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self.mark, value))
+            return list(map(self.escape, value))
         return value
 
     def encoder_for(self, text: str) -> Encoder:

@@ -2,56 +2,56 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.text.reasoning import ReasoningSplitter
-from kvrelay.text.tools.finder import CallFinder
+from kvrelay.text.reasoning import ReasoningParser
 from kvrelay.text.tools.format import ToolCall
+from kvrelay.text.tools.parser import ToolParser
 
 # Each marker that is found costs a copy of the text after it, so a long text goes in slices.
 _SLICE_CHARS = 512
 
 
 @dataclass
-class Parts:
+class DeltaMessage:
     """What some more text adds to the assistant's message."""
 
     reasoning: str = ""
     content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-class ReplyReader:
+class ReplyParser:
     """Runs the reasoning parser, and then the tool parser on what is not reasoning."""
 
     def __init__(
-        self, reasoning_parser: ReasoningSplitter | None, tool_parser: CallFinder | None
+        self, reasoning_parser: ReasoningParser | None, tool_parser: ToolParser | None
     ) -> None:
         self._reasoning_parser = reasoning_parser
         self._tool_parser = tool_parser
 
     @property
-    def reasoning(self) -> bool:
+    def in_reasoning(self) -> bool:
         """Whether the text so far ends inside the reasoning."""
         return self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
 
-    def push(self, text: str) -> Parts:
+    def push(self, text: str) -> DeltaMessage:
         reasoning = ""
         if self._reasoning_parser:
             reasoning, text = self._reasoning_parser.push(text)
         tool_parser = self._tool_parser
         if tool_parser is None:
-            return Parts(reasoning, text)
+            return DeltaMessage(reasoning, text)
         content = ""
         for start in range(0, len(text), _SLICE_CHARS):
             content += tool_parser.push(text[start : start + _SLICE_CHARS])
-        return Parts(reasoning, content, tool_parser.take_calls())
+        return DeltaMessage(reasoning, content, tool_parser.take_calls())
 
-    def finish(self, *, cut_off: bool) -> Parts:
+    def finish(self, *, cut_off: bool) -> DeltaMessage:
         """Returns what was held back. `cut_off` says that the model did not end its own turn."""
         reasoning = text = ""
         if self._reasoning_parser:
             reasoning, text = self._reasoning_parser.finish()
         tool_parser = self._tool_parser
         if tool_parser is None:
-            return Parts(reasoning, text)
+            return DeltaMessage(reasoning, text)
         content = tool_parser.push(text) + tool_parser.finish(cut_off=cut_off)
-        return Parts(reasoning, content, tool_parser.take_calls())
+        return DeltaMessage(reasoning, content, tool_parser.take_calls())
