@@ -8,17 +8,24 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from kvrelay.directory import schema
-from kvrelay.directory.driver import ReadOnlyError
+from kvrelay.directory import failures, schema
 
-_BATCH_S = 0.1
+_BATCH_S = 0.1  # Changes are collected for this long, and sent together.
 _RETRY_S = 0.5
+_WITHDRAW_TIMEOUT_S = 0.5
 _EVENTS_KEPT = 2048
+_SEQ_GAP = 2  # Skipping an event number tells routers to read this member's keys afresh.
 
 logger = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Sends a member's changes to Redis, or a whole snapshot if Redis may have missed something.
+
+    `member`, `blocks` and `handoffs` return the member's present state: its description, the hashes
+    of all its cached blocks, and the owner of each open handoff's pages.
+    """
+
     def __init__(
         self,
         redis: Any,
@@ -27,89 +34,111 @@ class Publisher:
         handoffs: Callable[[], dict[str, str]] = dict,
     ) -> None:
         self._redis = redis
-        self._member, self._blocks, self._handoffs = member, blocks, handoffs
-        self._changes: dict[bytes, bool] = {}
+        self._get_member = member
+        self._get_blocks = blocks
+        self._get_handoffs = handoffs
+        self._block_changes: dict[bytes, bool] = {}  # by block hash: whether it is present now
         self._changed = asyncio.Event()
-        self._seq = 0
-        self._in_step = False  # whether Redis is known to hold everything up to `_seq`
+        self._seq = 0  # the number of the last event that was sent
+        self._in_sync = False  # whether Redis is known to hold everything up to that event
 
-    def block_changed(self, key: bytes, present: bool) -> None:
-        self._changes[key] = present
+    def block_changed(self, block_hash: bytes, present: bool) -> None:
+        self._block_changes[block_hash] = present
         self._changed.set()
 
     def touch(self) -> None:
-        """The member's load or handoffs have changed."""
+        """Notes that the member's load or handoffs have changed."""
         self._changed.set()
 
     async def run(self) -> None:
-        """Publishes until cancelled, then withdraws."""
+        """Publishes until it is cancelled, and then removes the member from the directory."""
         reachable = True
         try:
             while True:
                 await asyncio.sleep(_BATCH_S if reachable else _RETRY_S)
-                if self._in_step:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(schema.HEARTBEAT_S):
-                            await self._changed.wait()
+                if self._in_sync:
+                    await self._wait_for_change_or_heartbeat()
                 failure = await self.publish()
-                schema.check_cancelled()
+                failures.raise_if_cancelled()
                 if failure and reachable:
-                    logger.warning("%s", schema.describe_failure(failure))
+                    logger.warning("%s", failures.describe_for_log(failure))
                 reachable = failure is None
         finally:
-            with suppress(*schema.FAILURES):
-                async with asyncio.timeout(_RETRY_S):
+            with suppress(*failures.expected()):
+                async with asyncio.timeout(_WITHDRAW_TIMEOUT_S):
                     await self._withdraw()
 
     async def publish(self) -> Exception | None:
-        """Sends what changed, or everything if Redis may have lost something."""
-        member, whole, previous = self._member(), not self._in_step, self._seq
-        changes, self._changes = self._changes, {}
-        self._changed.clear()
-        added = list(self._blocks()) if whole else [key for key in changes if changes[key]]
-        removed = [] if whole else [key for key in changes if not changes[key]]
-        self._seq += 2 if whole else 1  # a gap tells routers to load this member afresh
-        own, blocks, handoffs = _keys_of(member.id)
-        record = {"seq": self._seq, "member": json.dumps(asdict(member))}
-
-        batch = self._redis.pipeline(transaction=True)
-        batch.hget(own, "seq")
-        batch.delete(*([blocks, handoffs] if whole else [handoffs]))
-        if added:
-            batch.sadd(blocks, *added)
-        if removed:
-            batch.srem(blocks, *removed)
-        if owners := self._handoffs():
-            batch.hset(handoffs, mapping=owners)
-        batch.hset(own, mapping=record)
-        batch.sadd(schema.MEMBERS, member.id)
-        event = {"added": b"" if whole else b"".join(added), "removed": b"".join(removed)}
-        batch.xadd(schema.EVENTS, {"id": member.id, **record, **event}, maxlen=_EVENTS_KEPT)
-        for key in (own, blocks, handoffs, schema.MEMBERS, schema.EVENTS):
-            batch.expire(key, schema.EXPIRY_S)
-        self._in_step = False
+        """Sends one update, and returns the error if Redis did not take it."""
+        is_snapshot = not self._in_sync
+        previous_seq = self._seq
+        self._seq += _SEQ_GAP if is_snapshot else 1
+        transaction = self._prepare_update(is_snapshot=is_snapshot)
+        self._in_sync = False
         try:
-            stored_seq, *_ = await batch.execute()
-        except schema.FAILURES as error:
-            if isinstance(error, ReadOnlyError):  # after a failover, its name leads elsewhere
-                with suppress(*schema.FAILURES):
+            stored_seq, *_ = await transaction.execute()
+        except failures.expected() as error:
+            if failures.is_read_only(error):
+                # After a failover, a new connection to the same name reaches the new primary.
+                with suppress(*failures.expected()):
                     await self._redis.connection_pool.disconnect(inuse_connections=False)
             return error
-        self._in_step = whole or int(stored_seq or 0) == previous
+        # Any other stored number means that Redis has lost data, so a snapshot must follow.
+        self._in_sync = is_snapshot or int(stored_seq or 0) == previous_seq
         return None
 
+    async def _wait_for_change_or_heartbeat(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(schema.HEARTBEAT_S):
+                await self._changed.wait()
+
+    def _prepare_update(self, *, is_snapshot: bool) -> Any:
+        """Returns a transaction whose first result is the event number that Redis held before."""
+        member = self._get_member()
+        keys = schema.MemberKeys.of(member.id)
+        added, removed = self._take_block_changes()
+        event_blocks = {"added": b"".join(added), "removed": b"".join(removed)}
+
+        transaction = self._redis.pipeline(transaction=True)
+        transaction.hget(keys.member, "seq")
+        if is_snapshot:
+            transaction.delete(keys.blocks)
+            added = list(self._get_blocks())
+            removed = []
+            event_blocks = {"added": b"", "removed": b""}  # Routers will read the whole set.
+        if added:
+            transaction.sadd(keys.blocks, *added)
+        if removed:
+            transaction.srem(keys.blocks, *removed)
+
+        transaction.delete(keys.handoffs)
+        if owners := self._get_handoffs():
+            transaction.hset(keys.handoffs, mapping=owners)
+
+        record = {"seq": self._seq, "member": json.dumps(asdict(member))}
+        transaction.hset(keys.member, mapping=record)
+        transaction.sadd(schema.MEMBERS, member.id)
+        event = {"id": member.id, **record, **event_blocks}
+        transaction.xadd(schema.EVENTS, event, maxlen=_EVENTS_KEPT)
+        for key in (*keys, schema.MEMBERS, schema.EVENTS):
+            transaction.expire(key, schema.EXPIRY_S)
+        return transaction
+
+    def _take_block_changes(self) -> tuple[list[bytes], list[bytes]]:
+        """Returns the hashes that were added, and those that were removed, since the last call."""
+        changes = self._block_changes
+        self._block_changes = {}
+        self._changed.clear()
+        added = [block_hash for block_hash, present in changes.items() if present]
+        removed = [block_hash for block_hash, present in changes.items() if not present]
+        return added, removed
+
     async def _withdraw(self) -> None:
-        member_id = self._member().id
-        batch = self._redis.pipeline(transaction=True)
-        batch.delete(*_keys_of(member_id))
-        batch.srem(schema.MEMBERS, member_id)
-        batch.xadd(schema.EVENTS, {"id": member_id, "seq": self._seq + 2}, nomkstream=True)
-        await batch.execute()
-
-
-def _keys_of(member_id: str) -> tuple[str, str, str]:
-    return (
-        schema.member_key(member_id),
-        schema.blocks_key(member_id),
-        schema.handoffs_key(member_id),
-    )
+        member_id = self._get_member().id
+        transaction = self._redis.pipeline(transaction=True)
+        transaction.delete(*schema.MemberKeys.of(member_id))
+        transaction.srem(schema.MEMBERS, member_id)
+        # The gap makes routers look the member up, and so find at once that it has gone.
+        event = {"id": member_id, "seq": self._seq + _SEQ_GAP}
+        transaction.xadd(schema.EVENTS, event, nomkstream=True)
+        await transaction.execute()

@@ -1,34 +1,35 @@
-"""What is kept in Redis, and how to reach it. All of it expires, and members write it anew."""
+"""What is kept in Redis, and how to connect to a server that can keep it.
+
+Every key expires unless its member keeps writing it. So a member that dies disappears by itself,
+and a Redis that loses its data is filled again by the members.
+
+Each write also appends an event to one stream, which routers follow. A member numbers its events in
+`seq`. A router that finds a gap in those numbers reads that member's keys afresh.
+"""
 
 import asyncio
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from kvrelay.directory.driver import (
-    CLUSTER_ERRORS,
-    OUTAGES,
-    NoBackoff,
-    NoPermissionError,
-    ReadOnlyError,
-    Redis,
-    RedisError,
-    Retry,
-)
+from kvrelay.directory import failures
 from kvrelay.errors import StartError
 
-MEMBERS = "kvrelay:members"  # set of ids
-EVENTS = "kvrelay:events"  # stream of: id, seq, member, added, removed
-HEARTBEAT_S = 3.0
+MEMBERS = "kvrelay:members"  # a set of member ids
+EVENTS = "kvrelay:events"  # a stream with the fields id, seq, member, added and removed
+HEARTBEAT_S = 3.0  # A member writes at least this often.
 EXPIRY_S = 10
-FAILURES = (RedisError, OSError)
+
+
+_CONNECT_TIMEOUT_S = 1
 _START_WAIT_S = 3.0
+_START_POLL_S = 0.05
 _BAD_URL = (
     "--redis-url is not valid. It must look like redis://[[user]:password@]host[:port][/db], with "
     "rediss:// for TLS, or unix:///path. Percent-encode any / ? # @ [ ] in the password (/ is %2F)."
 )
-# Of redis-py's options, those that change neither the replies nor the number of connections.
+# These are the options of redis-py that change neither its replies nor its number of connections.
 _URL_OPTIONS = (
     "db username password protocol client_name health_check_interval retry_on_timeout "
     "socket_timeout socket_connect_timeout socket_keepalive socket_read_size"
@@ -38,26 +39,12 @@ _TLS_URL_OPTIONS = (
     "ssl_ciphers ssl_exclude_verify_flags ssl_include_verify_flags ssl_keyfile ssl_min_version "
     "ssl_password"
 ).split()
-_COMMANDS = "ping multi exec hget hmget hset sadd srem smembers del expire xadd xread xrevrange"
-
-
-def member_key(member_id: str) -> str:
-    """A hash of `seq`, the number of its last event, and `member`, a Member as JSON."""
-    return f"kvrelay:member:{member_id}"
-
-
-def blocks_key(member_id: str) -> str:
-    """The set of page keys that a worker holds."""
-    return f"kvrelay:blocks:{member_id}"
-
-
-def handoffs_key(member_id: str) -> str:
-    """A hash of a decode worker's open handoffs, each with the worker that owns its pages now."""
-    return f"kvrelay:handoffs:{member_id}"
 
 
 @dataclass(frozen=True)
 class Member:
+    """A router or a worker, as it describes itself."""
+
     id: str
     role: str
     address: str
@@ -65,28 +52,98 @@ class Member:
     load: dict[str, int] = field(default_factory=dict)
 
 
-def check_cancelled() -> None:
-    """The Redis client can swallow a cancellation, and the task would then never end."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError
+def member_key(member_id: str) -> str:
+    """Names a hash of `seq`, the number of the member's last event, and `member`, its JSON."""
+    return f"kvrelay:member:{member_id}"
+
+
+def blocks_key(member_id: str) -> str:
+    """Names the set of the block hashes that a worker holds."""
+    return f"kvrelay:blocks:{member_id}"
+
+
+def handoffs_key(member_id: str) -> str:
+    """Names a hash from a decode worker's open handoffs to the workers that own their pages."""
+    return f"kvrelay:handoffs:{member_id}"
+
+
+class MemberKeys(NamedTuple):
+    """All the Redis keys that belong to one member."""
+
+    member: str
+    blocks: str
+    handoffs: str
+
+    @classmethod
+    def of(cls, member_id: str) -> "MemberKeys":
+        return cls(member_key(member_id), blocks_key(member_id), handoffs_key(member_id))
+
+
+async def connect(url: str) -> Any:
+    """Returns a client, once the server has run every command that the directory will send.
+
+    It waits a little for a server that is still starting.
+    """
+    client = _create_client(url)
+    loop = asyncio.get_running_loop()
+    deadline_s = loop.time() + _START_WAIT_S
+    while True:
+        try:
+            await _try_every_command(client)
+            return client
+        except Exception as error:  # A wrong value of a URL option may raise anything.
+            may_be_starting = failures.is_outage(error) and loop.time() <= deadline_s
+            if not may_be_starting:
+                await client.aclose()
+                cause = failures.explain(error)
+                raise StartError(f"Cannot use Redis at {without_password(url)}: {cause}") from None
+        await asyncio.sleep(_START_POLL_S)
 
 
 def without_password(url: str) -> str:
-    """Does not parse the URL, because an unescaped password would mislead the parser."""
-    scheme, slashes, rest = url.partition("://")
-    if not (slashes and scheme.isalpha()):
+    """Returns the URL in a form that is safe to show, without its credentials and its options.
+
+    It uses no URL parser, because an unescaped password would mislead one.
+    """
+    scheme, separator, location = url.partition("://")
+    if not (separator and scheme.isalpha()):
         return "..."
-    if not (scheme == "unix" and rest.startswith("/")):
-        before, _, rest = rest.rpartition("@")
-        if "?" in before:  # the "@" may be in the middle of ?password=
-            rest = "..."
-    return f"{scheme}://{rest.partition('?')[0]}"
+    is_socket_path = scheme == "unix" and location.startswith("/")
+    if not is_socket_path:
+        credentials, _, location = location.rpartition("@")
+        if "?" in credentials:  # The "@" may be in the middle of a ?password= option.
+            location = "..."
+    return f"{scheme}://{location.partition('?')[0]}"
+
+
+def _create_client(url: str) -> Any:
+    """Returns a client that fails fast and never retries. Its users retry in their own time."""
+    from redis.asyncio import Redis
+    from redis.asyncio.retry import Retry
+    from redis.backoff import NoBackoff
+
+    try:
+        _check_password_is_whole(url)
+        _check_options(url)
+        return Redis.from_url(
+            url,
+            socket_timeout=2 * HEARTBEAT_S,
+            socket_connect_timeout=_CONNECT_TIMEOUT_S,
+            retry=Retry(NoBackoff(), retries=0),
+        )
+    except ValueError:  # Its text may quote the password, so it is not shown.
+        raise StartError(_BAD_URL) from None
 
 
 def _check_password_is_whole(url: str) -> None:
-    """Else its start could pass for a port, which a connection's error would quote."""
+    """Raises ValueError if an unescaped /, ? or # has cut the password in two.
+
+    The first half could pass for a port, and a failed connection's error would then quote it.
+    """
     parts = urlsplit(url)
-    if parts.netloc and "@" in parts.path + parts.query.partition("=")[0] + parts.fragment:
+    first_option_name = parts.query.partition("=")[0]
+    after_host = parts.path + first_option_name + parts.fragment
+    if parts.netloc and "@" in after_host:
         raise ValueError
 
 
@@ -109,74 +166,28 @@ def _check_options(url: str) -> None:
             )
         if name == "protocol" and value not in ("2", "3"):
             raise StartError("--redis-url's protocol must be 2 or 3.")
-        follows_password |= "password" in name
-
-
-async def connect(url: str) -> Any:
-    """A client that fails fast and never retries, to a server that has done all that the directory
-    will ask of it. Waits a little for a server that is starting.
-    """
-    try:
-        _check_password_is_whole(url)
-        _check_options(url)
-        client: Any = Redis.from_url(
-            url,
-            socket_timeout=2 * HEARTBEAT_S,
-            socket_connect_timeout=1,
-            retry=Retry(NoBackoff(), 0),
-        )
-    except ValueError:  # its text may quote the password
-        raise StartError(_BAD_URL) from None
-    deadline = asyncio.get_running_loop().time() + _START_WAIT_S
-    while True:
-        try:
-            await _try_every_command(client)
-            return client
-        except Exception as error:  # an option's wrong value may raise anything
-            may_be_starting = isinstance(error, OUTAGES)
-            if not may_be_starting or asyncio.get_running_loop().time() > deadline:
-                await client.aclose()
-                cause = _explain(error)
-                raise StartError(f"Cannot use Redis at {without_password(url)}: {cause}") from None
-        await asyncio.sleep(0.05)
+        if "password" in name:
+            follows_password = True
 
 
 async def _try_every_command(client: Any) -> None:
-    """As a member that joins and leaves in one transaction, which no router ever sees listed."""
+    """Acts as a member that joins and leaves in one transaction, so that no router lists it.
+
+    A PING alone would pass on a replica, on a cluster's node and under too narrow an ACL.
+    """
     await client.ping()
     await client.xrevrange(EVENTS, count=1)
     await client.xread({EVENTS: "$"})
-    member_id = f"trial-{secrets.token_hex(6)}"
-    own = member_key(member_id)
-    blocks = blocks_key(member_id)
-    handoffs = handoffs_key(member_id)
-    batch = client.pipeline(transaction=True)
-    batch.hset(own, "seq", 0)
-    batch.hget(own, "seq")
-    batch.hmget(own, "seq")
-    batch.smembers(blocks)
-    batch.delete(own, blocks, handoffs)
-    batch.sadd(MEMBERS, member_id)
-    batch.srem(MEMBERS, member_id)
-    batch.xadd(EVENTS, {"id": member_id, "seq": 1}, nomkstream=True)
-    batch.expire(EVENTS, EXPIRY_S)
-    await batch.execute()
-
-
-def _explain(error: Exception) -> str:
-    said = str(error).rpartition("caused error: ")[2].rstrip(".")
-    if isinstance(error, ReadOnlyError) or "Link with MASTER" in said:
-        return "it is a read-only replica. Give the address of its primary."
-    if isinstance(error, CLUSTER_ERRORS) or "cluster mode" in said:
-        return "it is a node of a Redis Cluster, which is not supported. Give a standalone server."
-    if isinstance(error, NoPermissionError) or "NOPERM" in said or "without MULTI" in said:
-        rules = " ".join(f"+{command}" for command in _COMMANDS.split())
-        return f"{said}. Its ACL needs ~kvrelay:* {rules}."
-    return f"{said}."
-
-
-def describe_failure(error: Exception) -> str:
-    """For the log of a service that goes on without Redis."""
-    if isinstance(error, OUTAGES):
-        return f"Redis is unreachable, and serving goes on: {error}"
-    return f"Redis cannot be used, and serving goes on: {_explain(error)}"
+    member_id = f"probe-{secrets.token_hex(6)}"
+    keys = MemberKeys.of(member_id)
+    transaction = client.pipeline(transaction=True)
+    transaction.hset(keys.member, "seq", 0)
+    transaction.hget(keys.member, "seq")
+    transaction.hmget(keys.member, "seq")
+    transaction.smembers(keys.blocks)
+    transaction.delete(*keys)
+    transaction.sadd(MEMBERS, member_id)
+    transaction.srem(MEMBERS, member_id)
+    transaction.xadd(EVENTS, {"id": member_id, "seq": 1}, nomkstream=True)
+    transaction.expire(EVENTS, EXPIRY_S)
+    await transaction.execute()

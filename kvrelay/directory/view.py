@@ -5,113 +5,152 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvrelay.directory import schema
+from kvrelay.directory import failures, schema
 from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
 
 _RETRY_S = 0.5
+_STREAM_START = b"0"
 
 logger = logging.getLogger(__name__)
 
 
-async def read_members(redis: Any) -> list[schema.Member]:
-    ids = [raw.decode() for raw in await redis.smembers(schema.MEMBERS)]
-    batch = redis.pipeline(transaction=False)
-    for member_id in ids:
-        batch.hget(schema.member_key(member_id), "member")
-    records = dict(zip(ids, await batch.execute(), strict=True))
-    if expired := [member_id for member_id in ids if records[member_id] is None]:
-        await redis.srem(schema.MEMBERS, *expired)  # one that lives adds itself again
-    return [member for member in map(_parse, records.values()) if member]
+class _LastEvent(NamedTuple):
+    seq: int
+    seen_at_s: float
 
 
 class DirectoryView:
+    """A router's copy of the directory. While Redis is down, it keeps what it last knew."""
+
     def __init__(self, redis: Any) -> None:
         self.members: dict[str, schema.Member] = {}
         self.blocks = BlockIndex()
         self.connected = False
+        # This is called whenever a member was read afresh, as every new member is.
         self.on_join: Callable[[], None] = lambda: None
+        # This is called with every update of a member's description.
         self.on_member: Callable[[schema.Member], None] = lambda member: None
         self._redis = redis
-        self._cursor = b"0"
-        self._heard: dict[str, tuple[int, float]] = {}  # each member's last event number and time
+        self._cursor = _STREAM_START  # the id of the last entry that was read from the stream
+        self._last_events: dict[str, _LastEvent] = {}  # by member
 
     async def load(self) -> None:
-        # The cursor first: an event that the snapshots already include is skipped by its number.
+        """Reads the whole directory."""
+        # Taking the cursor first means that no event is missed. An event that the members' keys
+        # already include is later skipped by its number.
         newest = await self._redis.xrevrange(schema.EVENTS, count=1)
-        self._cursor = newest[0][0] if newest else b"0"
-        for member in await read_members(self._redis):
+        self._cursor = _STREAM_START
+        if newest:
+            self._cursor, _ = newest[0]
+        for member in await _list_members(self._redis):
             await self._reload(member.id)
         self.connected = True
 
     async def run(self) -> None:
-        """Runs until it is cancelled. After any failure it says why, and loads everything anew."""
-        last_failure = ""
+        """Follows events until it is cancelled. After any failure it loads everything anew."""
+        last_failure: type[Exception] | None = None
         while True:
-            schema.check_cancelled()
+            failures.raise_if_cancelled()
             try:
                 if not self.connected:
                     await self.load()
-                await self._follow()
-                last_failure = ""
+                await self._follow_events()
+                await self._reload_silent_members()
+                last_failure = None
             except Exception as error:
-                if type(error).__name__ != last_failure:
-                    is_expected = isinstance(error, schema.FAILURES)
-                    logger.warning("%s", schema.describe_failure(error), exc_info=not is_expected)
-                last_failure = type(error).__name__
+                if type(error) is not last_failure:  # An outage is logged once, not at each try.
+                    is_expected = isinstance(error, failures.expected())
+                    logger.warning("%s", failures.describe_for_log(error), exc_info=not is_expected)
+                last_failure = type(error)
                 self.connected = False
                 await asyncio.sleep(_RETRY_S)
 
-    async def _follow(self) -> None:
+    async def _follow_events(self) -> None:
         block_ms = int(schema.HEARTBEAT_S * 1000)
         reply = await self._redis.xread({schema.EVENTS: self._cursor}, block=block_ms)
-        for self._cursor, event in _events_in(reply):
+        for entry_id, event in _entries_in(reply):
+            self._cursor = entry_id
             await self._apply(event)
-        silent_since = time.monotonic() - schema.EXPIRY_S
-        for member_id in [m for m, (_, at) in self._heard.items() if at < silent_since]:
-            await self._reload(member_id)
+
+    async def _reload_silent_members(self) -> None:
+        """Looks up the members whose keys should have expired, because expiry sends no event."""
+        expired_before_s = time.monotonic() - schema.EXPIRY_S
+        for member_id, last_event in list(self._last_events.items()):
+            if last_event.seen_at_s < expired_before_s:
+                await self._reload(member_id)
 
     async def _apply(self, event: dict[bytes, bytes]) -> None:
-        member_id, seq = event[b"id"].decode(), int(event[b"seq"])
-        known_seq, _ = self._heard.get(member_id, (-1, 0.0))
-        if seq > known_seq + 1:
+        member_id = event[b"id"].decode()
+        seq = int(event[b"seq"])
+        last_event = self._last_events.get(member_id)
+        expected_seq = last_event.seq + 1 if last_event else 0
+        if seq < expected_seq:
+            return
+        if seq > expected_seq:
             await self._reload(member_id)
-        elif seq == known_seq + 1 and (member := _parse(event[b"member"])):
-            self.blocks.add(member_id, _split(event[b"added"]))
-            self.blocks.remove(member_id, _split(event[b"removed"]))
-            self._note(member, seq)
+        elif member := _parse_member(event[b"member"]):
+            self.blocks.add(member_id, _split_hashes(event[b"added"]))
+            self.blocks.remove(member_id, _split_hashes(event[b"removed"]))
+            self._update_member(member, seq)
 
     async def _reload(self, member_id: str) -> None:
-        batch = self._redis.pipeline(transaction=True)
-        batch.hmget(schema.member_key(member_id), "seq", "member")
-        batch.smembers(schema.blocks_key(member_id))
-        (seq, record), keys = await batch.execute()
+        """Replaces all that is known of a member with what its keys hold now."""
+        transaction = self._redis.pipeline(transaction=True)
+        transaction.hmget(schema.member_key(member_id), "seq", "member")
+        transaction.smembers(schema.blocks_key(member_id))
+        (seq, record), block_hashes = await transaction.execute()
         self.blocks.forget(member_id)
-        if (member := _parse(record)) is None:
+        member = _parse_member(record)
+        if member is None:
             self.members.pop(member_id, None)
-            self._heard.pop(member_id, None)
+            self._last_events.pop(member_id, None)
             return
-        self.blocks.add(member_id, keys)
-        self._note(member, int(seq))
+        self.blocks.add(member_id, block_hashes)
+        self._update_member(member, int(seq))
         self.on_join()
 
-    def _note(self, member: schema.Member, seq: int) -> None:
+    def _update_member(self, member: schema.Member, seq: int) -> None:
         self.members[member.id] = member
-        self._heard[member.id] = (seq, time.monotonic())
+        self._last_events[member.id] = _LastEvent(seq, seen_at_s=time.monotonic())
         self.on_member(member)
 
 
-def _events_in(reply: Any) -> Any:
-    """XREAD's reply for one stream, which redis-py shapes by the protocol."""
+async def read_members(redis: Any) -> list[schema.Member]:
+    """Returns the members once, for a caller that keeps no view. Returns none if Redis fails."""
+    try:
+        return await _list_members(redis)
+    except failures.expected():
+        return []
+
+
+async def _list_members(redis: Any) -> list[schema.Member]:
+    member_ids = [raw_id.decode() for raw_id in await redis.smembers(schema.MEMBERS)]
+    pipeline = redis.pipeline(transaction=False)
+    for member_id in member_ids:
+        pipeline.hget(schema.member_key(member_id), "member")
+    records = dict(zip(member_ids, await pipeline.execute(), strict=True))
+    expired = [member_id for member_id, record in records.items() if record is None]
+    if expired:
+        await redis.srem(schema.MEMBERS, *expired)  # A member that is alive adds itself again.
+    members = (_parse_member(record) for record in records.values())
+    return [member for member in members if member]
+
+
+def _entries_in(reply: Any) -> Any:
+    """Returns the (id, fields) pairs in XREAD's reply, which differs between RESP2 and RESP3."""
     if not reply:
         return []
-    return reply[schema.EVENTS.encode()][0] if isinstance(reply, dict) else reply[0][1]
+    if isinstance(reply, dict):  # RESP3
+        return reply[schema.EVENTS.encode()][0]
+    _stream_name, entries = reply[0]
+    return entries
 
 
-def _parse(record: bytes | None) -> schema.Member | None:
-    """None if the member has expired, or if another program wrote its record."""
+def _parse_member(record: bytes | None) -> schema.Member | None:
+    """Returns None if the member has expired, or if another program wrote its record."""
     if record is None:
         return None
     try:
@@ -122,5 +161,6 @@ def _parse(record: bytes | None) -> schema.Member | None:
         return None
 
 
-def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + BLOCK_HASH_BYTES] for at in range(0, len(keys), BLOCK_HASH_BYTES)]
+def _split_hashes(joined: bytes) -> list[bytes]:
+    starts = range(0, len(joined), BLOCK_HASH_BYTES)
+    return [joined[start : start + BLOCK_HASH_BYTES] for start in starts]

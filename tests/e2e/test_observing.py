@@ -245,7 +245,9 @@ def test_opentelemetry_is_imported_only_when_asked_for_and_missed_plainly():
     listing = {"PYTHONPROFILEIMPORTTIME": "1"}
     with Process([*KVRELAY, *router], listing) as plain, Process(traced) as failing:
         assert plain.address and failing.popen.wait(60) == 1
-        assert "redis" in plain.output and not re.search(r"(?m) opentelemetry$", plain.output)
+        assert "grpc" in plain.output and not re.search(
+            r"(?m) (redis|opentelemetry)$", plain.output
+        )
         fatal_log = json.loads(failing.output)
     assert fatal_log["level"] == "critical" and "'.[otel]'" in fatal_log["message"]
 

@@ -9,32 +9,34 @@ import redis
 
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
-from kvrelay.directory.view import DirectoryView
+from kvrelay.directory.view import DirectoryView, read_members
 from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
 from kvrelay.errors import StartError
 from kvrelay.launch.host import find_redis_server
 from support.front import eventually
 from support.processes import Process, free_port
 
-BLOCK = bytes(BLOCK_HASH_BYTES)
+BLOCK_HASH = bytes(BLOCK_HASH_BYTES)
 
 
 @contextmanager
-def started(folder, *settings):
+def redis_server(folder, *settings):
+    """Yields the address of a new server, and a client that may administer it."""
     port = free_port()
-    place = ["--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""]
-    with Process([find_redis_server(), *place, *settings]) as server:
+    basics = ["--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""]
+    with Process([find_redis_server(), *basics, *settings]) as server:
         server.expect("Ready to accept")
         yield f"127.0.0.1:{port}", redis.Redis("127.0.0.1", port)
 
 
 @pytest.fixture
 def server(tmp_path):
-    with started(tmp_path) as place_and_client:
-        yield place_and_client
+    with redis_server(tmp_path) as address_and_admin:
+        yield address_and_admin
 
 
 def refusal(url):
+    """Returns the message with which a service would refuse to start."""
     with pytest.raises(StartError) as raised:
         asyncio.run(schema.connect(url))
     return str(raised.value)
@@ -45,7 +47,7 @@ async def until(condition):
 
 
 async def follow_a_worker(url, meanwhile=None):
-    """A router's view sees a worker join, gain a block and leave."""
+    """Checks that a router's view sees a worker join, gain a block and leave."""
     client = await schema.connect(url)
     view = DirectoryView(client)
     publisher = Publisher(client, lambda: schema.Member("w", "decode", "127.0.0.1:1"))
@@ -56,8 +58,8 @@ async def follow_a_worker(url, meanwhile=None):
         await until(lambda: list(view.members) == ["w"])
         if meanwhile:
             await meanwhile()
-        publisher.block_changed(BLOCK, True)
-        await until(lambda: view.blocks.prefix_pages([BLOCK]) == {"w": 1})
+        publisher.block_changed(BLOCK_HASH, present=True)
+        await until(lambda: view.blocks.prefix_pages([BLOCK_HASH]) == {"w": 1})
         publishing.cancel()
         await until(lambda: not view.members)
         following.cancel()
@@ -66,13 +68,14 @@ async def follow_a_worker(url, meanwhile=None):
 
 @pytest.mark.parametrize("options", ["", "?protocol=2", "/3?protocol=3&client_name=kvrelay"])
 def test_the_directory_works_over_either_protocol(server, options, caplog):
-    asyncio.run(follow_a_worker(f"redis://{server[0]}{options}"))
+    address, _ = server
+    asyncio.run(follow_a_worker(f"redis://{address}{options}"))
     assert caplog.text == ""
 
 
 def test_an_acl_needs_exactly_the_rules_that_the_refusal_lists(server, caplog):
-    place, admin = server
-    url = f"redis://app:secret@{place}"
+    address, admin = server
+    url = f"redis://app:secret@{address}"
 
     def allow(*rules):
         admin.execute_command("ACL", "SETUSER", "app", "reset", "on", ">secret", *rules)
@@ -82,31 +85,46 @@ def test_an_acl_needs_exactly_the_rules_that_the_refusal_lists(server, caplog):
     for missing in commands:
         allow(keys, *(command for command in commands if command != missing))
         assert "Its ACL needs" in refusal(url), missing
-    for kind in ("members", "events", "member:*", "blocks:*", "handoffs:*"):
-        others = {"members", "events", "member:*", "blocks:*", "handoffs:*"} - {kind}
-        allow(*(f"~kvrelay:{other}" for other in others), *commands)
-        assert "Its ACL needs" in refusal(url), kind
+    patterns = {"members", "events", "member:*", "blocks:*", "handoffs:*"}
+    for missing in sorted(patterns):
+        allow(*(f"~kvrelay:{pattern}" for pattern in patterns - {missing}), *commands)
+        assert "Its ACL needs" in refusal(url), missing
     allow(keys, *commands)
     asyncio.run(follow_a_worker(url))
     assert caplog.text == ""
 
 
 def test_a_replica_is_refused(server):
-    place, admin = server
+    address, admin = server
     admin.replicaof("127.0.0.1", free_port())
-    assert "it is a read-only replica" in refusal(f"redis://{place}")
+    assert "it is a read-only replica" in refusal(f"redis://{address}")
     admin.config_set("replica-serve-stale-data", "no")
-    assert "it is a read-only replica" in refusal(f"redis://{place}")
+    assert "it is a read-only replica" in refusal(f"redis://{address}")
+
+
+def test_a_reader_without_a_view_gets_no_members_when_redis_fails(server):
+    address, admin = server
+    router = schema.Member("r", "router", "127.0.0.1:1")
+
+    async def read_before_and_after_a_refusal():
+        client = await schema.connect(f"redis://{address}")
+        await Publisher(client, lambda: router).publish()
+        assert await read_members(client) == [router]
+        admin.execute_command("ACL", "SETUSER", "default", "-smembers")
+        assert await read_members(client) == []
+        await client.aclose()
+
+    asyncio.run(read_before_and_after_a_refusal())
 
 
 def test_a_cluster_node_is_refused(tmp_path):
     settings = ["--cluster-enabled", "yes", "--cluster-port", free_port()]
-    with started(tmp_path, *settings) as (place, admin):
-        assert "Redis Cluster" in refusal(f"redis://{place}")
+    with redis_server(tmp_path, *settings) as (address, admin):
+        assert "Redis Cluster" in refusal(f"redis://{address}")
         admin.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
         eventually(lambda: admin.cluster("info")["cluster_state"] == "ok")
-        assert "Redis Cluster" in refusal(f"redis://{place}")
-        assert "Redis Cluster" in refusal(f"redis://{place}/1")
+        assert "Redis Cluster" in refusal(f"redis://{address}")
+        assert "Redis Cluster" in refusal(f"redis://{address}/1")
 
 
 @pytest.mark.parametrize(
@@ -121,13 +139,13 @@ def test_a_cluster_node_is_refused(tmp_path):
     ],
 )
 def test_an_option_that_would_not_work_is_named(options, cause):
-    said = refusal(f"redis://127.0.0.1:1?{options}")
-    assert cause in said
-    assert "hunter2" not in said
+    message = refusal(f"redis://127.0.0.1:1?{options}")
+    assert cause in message
+    assert "hunter2" not in message
 
 
 def test_foreign_data_is_reported_and_the_directory_goes_on(server, caplog):
-    place, admin = server
+    address, admin = server
 
     async def write_nonsense():
         admin.sadd(schema.MEMBERS, "stranger")
@@ -135,5 +153,5 @@ def test_foreign_data_is_reported_and_the_directory_goes_on(server, caplog):
         admin.xadd(schema.EVENTS, {"other": "fields"})
         await until(lambda: "is skipped" in caplog.text)
 
-    asyncio.run(follow_a_worker(f"redis://{place}", write_nonsense))
+    asyncio.run(follow_a_worker(f"redis://{address}", write_nonsense))
     assert "Redis cannot be used, and serving goes on" in caplog.text

@@ -1,6 +1,8 @@
-"""A Redis password reaches no message, however it is written."""
+"""A Redis password reaches no message, and only a process that connects loads redis-py."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -31,3 +33,11 @@ def test_the_start_of_a_password_does_not_pass_for_a_port():
 )
 def test_a_url_is_shown_without_its_password(url, shown):
     assert schema.without_password(url) == shown
+
+
+def test_importing_the_directory_does_not_load_redis_py():
+    program = (
+        "import sys, kvrelay.directory.publisher, kvrelay.directory.view;"
+        "print('redis' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay.directory import schema
 from kvrelay.directory.view import read_members
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
@@ -122,7 +121,7 @@ class Upstream:
 
     async def _refresh_addresses(self) -> None:
         """Reads the routers from the directory. If that gives none, the last list stays."""
-        with suppress(*schema.FAILURES):
+        with suppress(TimeoutError):
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 members = await read_members(self._redis)
             addresses = [member.address for member in members if member.role == "router"]
