@@ -6,8 +6,9 @@ import grpc
 import httpx
 import pytest
 
-from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
+from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
 from support.forks import forked
+from support.instant_router import InstantRouter
 from support.processes import KVRELAY, Process
 
 
@@ -31,8 +32,9 @@ class Recording(inference_pb2_grpc.InferenceServicer):
 @pytest.mark.parametrize("flags", [["--api-key", "first", "second"], []], ids=["keys", "no keys"])
 def test_a_gateway_presents_its_clients_key_and_no_other(flags):
     router = Recording()
-    server = grpc.server(ThreadPoolExecutor(2))
+    server = grpc.server(ThreadPoolExecutor(8))
     inference_pb2_grpc.add_InferenceServicer_to_server(router, server)
+    feed_pb2_grpc.add_FeedServicer_to_server(InstantRouter(), server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     command = [*KVRELAY, "gateway", "--port", 0, "--router", address, *flags]

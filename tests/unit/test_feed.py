@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import grpc
 import pytest
 
+from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from kvrelay.services.gateway.feed import GenerateCalls
@@ -100,10 +101,11 @@ def test_a_router_that_is_gone_is_not_waited_for_twice():
     asyncio.run(check())
 
 
-def test_a_router_without_a_feed_still_streams():
+def test_a_server_without_a_feed_is_named_as_the_cause():
     async def check():
         async with serving(CountingRouter(), with_feed=False) as (_, calls):
-            assert await read_indices(calls) == list(range(OUTPUT_COUNT))
+            with pytest.raises(UnavailableError, match="no feed"):
+                await read_indices(calls)
 
     asyncio.run(check())
 

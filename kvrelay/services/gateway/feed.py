@@ -49,10 +49,6 @@ class _Feed:
     def has_ended(self) -> bool:
         return self._following.done()
 
-    async def is_unimplemented(self) -> bool:
-        await self._opened_or_failed.wait()
-        return self._failure is not None and self._failure.code() == grpc.StatusCode.UNIMPLEMENTED
-
     async def join(self, stream_id: int) -> _EntryQueue:
         """Waits for the feed to open, and returns the queue for a new stream's entries."""
         await self._opened_or_failed.wait()
@@ -133,8 +129,6 @@ class GenerateCalls:
         responses: Any = None
         self._open_count += 1
         try:
-            if feed and await feed.is_unimplemented():
-                feed = None
             if feed:
                 entries = await feed.join(stream_id)
                 metadata = (*metadata, (FEED_KEY, f"{feed.name} {stream_id}"))
