@@ -222,11 +222,13 @@ def measure_transformers(device, workload):
     import transformers  # If it is missing, kvrelay's own figures have still been printed.
 
     config = transformers.LlamaConfig(**SHAPES[SHAPE] | workload.config_changes)
-    with device.where:
+    with device.torch_device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=device.dtype).eval()
 
     def time_generate(batch_size, prompt_tokens, reply_tokens):
-        ids = torch.randint(config.vocab_size, (batch_size, prompt_tokens), device=device.where)
+        ids = torch.randint(
+            config.vocab_size, (batch_size, prompt_tokens), device=device.torch_device
+        )
         options = {
             "attention_mask": torch.ones_like(ids),
             "min_new_tokens": reply_tokens,

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from kvrelay.launch.redis_probe import REDIS_PROBE, redis_finding
 from kvrelay.preflight.environment import findings
 from kvrelay.preflight.environment.findings import Finding, locked_memory, shared_memory
-from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, Imports
+from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, ImportProbes
 
 if TYPE_CHECKING:
     from kvrelay.config.commands import DoctorConfig
@@ -60,8 +60,8 @@ def report_and_exit(found: Iterable[Finding], *, as_json: bool) -> NoReturn:
 def _examine(timeout_s: float) -> Iterator[Finding]:
     """Yields the findings in the order of the report."""
     # Workers on the CPU run without torch, so their libraries are tried without it too.
-    cpu_probes = Imports([*CORE, findings.CPU_KERNELS_PROBE, REDIS_PROBE], timeout_s)
-    gpu_probes = Imports([findings.DRIVER_PROBE, findings.TORCH_PROBE, TRITON], timeout_s)
+    cpu_probes = ImportProbes([*CORE, findings.CPU_KERNELS_PROBE, REDIS_PROBE], timeout_s)
+    gpu_probes = ImportProbes([findings.DRIVER_PROBE, findings.TORCH_PROBE, TRITON], timeout_s)
     yield from findings.versions()
 
     libraries = findings.core_libraries(cpu_probes)
@@ -76,7 +76,7 @@ def _examine(timeout_s: float) -> Iterator[Finding]:
     has_torch = not gpu_probes.outcome(findings.TORCH_PROBE).failure
     # The Python package of NIXL imports torch. Workers load only its native module.
     nixl_libraries = [NIXL, findings.NIXL_PACKAGE] if has_torch else [NIXL]
-    nixl_probes = Imports(nixl_libraries, timeout_s)
+    nixl_probes = ImportProbes(nixl_libraries, timeout_s)
     yield findings.nixl(nixl_probes, nixl_libraries)
     if not has_libraries:
         yield Finding("Transfer", "needs the libraries", "skipped")

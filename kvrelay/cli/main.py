@@ -74,7 +74,7 @@ def import_native_libraries(config: "CommandConfig") -> None:
     libraries = list(imports.CORE)
     if isinstance(config, WorkerConfig) and config.transfers_kv:
         libraries.append(imports.NIXL)
-    probe = imports.Imports(libraries, config.import_timeout)
+    probe = imports.ImportProbes(libraries, config.import_timeout)
     for library in imports.CORE:
         probe.require(library)
         import_module(library.module)  # Meanwhile the child tries the next one.
@@ -86,9 +86,9 @@ def probe_pydantic(words: Sequence[str]) -> None:
     if not words or "--help" in words or _is_supervised():
         return
     if words[0] in _COMMANDS_THAT_LOAD_A_MODEL:
-        imports.Imports([_PYDANTIC], peek_import_timeout(words, START_TIMEOUT_S)).require()
+        imports.ImportProbes([_PYDANTIC], peek_import_timeout(words, START_TIMEOUT_S)).require()
     elif words[0] == "doctor":
-        probe = imports.Imports([_PYDANTIC], peek_import_timeout(words, DOCTOR_TIMEOUT_S))
+        probe = imports.ImportProbes([_PYDANTIC], peek_import_timeout(words, DOCTOR_TIMEOUT_S))
         if failure := probe.outcome(_PYDANTIC).failure:
             from kvrelay.cli.doctor import report_and_exit
             from kvrelay.preflight.environment.findings import Finding

@@ -24,7 +24,7 @@ from kvrelay.models.registry import Model
 from kvrelay.preflight.environment.temp_folder import temp_folder
 from kvrelay.preflight.memory.advice import disaggregation_needs, suggestions, to_disaggregate
 from kvrelay.preflight.memory.host import gib
-from kvrelay.preflight.memory.plan import Plan, Planner
+from kvrelay.preflight.memory.plan import MemoryPlan, Planner
 from kvrelay.preflight.memory.pools import WorkerSize
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.network import bind
@@ -152,7 +152,7 @@ def _check_text(
         describe_text(model, tokenizer_json, named(config.extract(TextOptions), config.model))
 
 
-def _report(planner: Planner, planned: Plan, findings: _Findings) -> Report:
+def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Report:
     setup = planned.setup
     engine = setup.engine
     footprints = planner.footprints(engine.method)
@@ -211,7 +211,7 @@ def _report_without_sizes(problems: list[str]) -> Report:
     }
 
 
-def _as_text(model: str, planned: Plan, report: Report) -> str:
+def _as_text(model: str, planned: MemoryPlan, report: Report) -> str:
     parameters = _format_parameters(report["parameters"])
     lines = [f"{model}: {parameters} parameters, sized from {report['sized_from']}"]
     if not report["tokenizer_checked"]:
@@ -227,7 +227,7 @@ def _as_text(model: str, planned: Plan, report: Report) -> str:
     return "\n".join(lines)
 
 
-def _worker_table(planned: Plan) -> list[str]:
+def _worker_table(planned: MemoryPlan) -> list[str]:
     """Returns the lines of a table with a column for each role."""
     roles = list(planned.sizes)
     rows = {"": roles, "Workers": [str(planned.roles.count(role)) for role in roles]}
@@ -259,7 +259,7 @@ def _worker_table(planned: Plan) -> list[str]:
     return lines
 
 
-def _totals(planned: Plan, report: Report) -> list[str]:
+def _totals(planned: MemoryPlan, report: Report) -> list[str]:
     hardware = planned.setup.hardware
     device_use = f"{gib(planned.device_bytes)} of {gib(planned.usable_bytes)} usable"
     if hardware.gpus:

@@ -28,7 +28,7 @@ from kvrelay.engine.queue_policy import QueuePolicy
 from kvrelay.engine.request import Finish, Output, Request, Token
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.spec_decode.proposer import Speculation
-from kvrelay.graph.cache_specs import MAX_SCORED_ROWS
+from kvrelay.graph.cache_specs import MAX_PROMPT_LOGPROB_ROWS
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Step:
     """The step that is being put together, and what is left of its budgets."""
 
     tokens_left: int
-    prompt_logprob_rows_left: int = MAX_SCORED_ROWS
+    prompt_logprob_rows_left: int = MAX_PROMPT_LOGPROB_ROWS
     scheduled: list[ScheduledSequence] = field(default_factory=list)
 
     def budget_for(self, sequence: Sequence) -> int:

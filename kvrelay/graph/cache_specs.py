@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # Ops import this module, in order to state their own cache s
 
 PAGE_TOKENS = 16
 # The most rows of prompt logprobs in one step. Each row is as wide as the vocabulary.
-MAX_SCORED_ROWS = 256
+MAX_PROMPT_LOGPROB_ROWS = 256
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 VECTOR_FLOATS = 16  # in the widest SIMD vector that the CPU kernels use
 

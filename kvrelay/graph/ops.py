@@ -403,13 +403,13 @@ class Experts(Transform):
     """A mixture of experts: the weighted sum of the picked experts, plus the residual.
 
     `logits` has a column for every expert of the layer. This rank holds only `experts`, which are
-    numbered from `first`. A picked expert that it does not hold adds nothing.
+    numbered from `first_expert`. A picked expert that it does not hold adds nothing.
     """
 
     logits: Node
     routing: Routing
     experts: tuple[Expert, ...]
-    first: int = 0
+    first_expert: int = 0
     residual: Node | None = None
 
     @property
@@ -518,16 +518,16 @@ class LatentAttention(Cached):
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet(Cached):
-    """Linear attention by the gated delta rule. Each key head serves `fan` value heads.
+    """Linear attention by the gated delta rule. Each key head serves n value heads.
 
-    x is [q | k | `fan` values | `fan` output gates] for each key head, and after all of those
-    [`fan` betas | `fan` decay inputs] for each key head. q, k and the values pass through a causal
+    x is [q | k | n values | n output gates] for each key head, and after all of those
+    [n betas | n decay inputs] for each key head. q, k and the values pass through a causal
     convolution and SiLU first. At each token, a value head's state is multiplied by
     exp(-exp(log_rate) * softplus(decay input + decay_bias)).
     """
 
     key_heads: int
-    fan: int
+    value_heads_per_key: int  # n
     key_dim: int
     value_dim: int
     convolution: Weight  # [key heads * channels, 1, conv kernel size]
@@ -538,7 +538,7 @@ class DeltaNet(Cached):
     @property
     def channels(self) -> int:
         """How many of one key head's inputs are convolved."""
-        return 2 * self.key_dim + self.fan * self.value_dim
+        return 2 * self.key_dim + self.value_heads_per_key * self.value_dim
 
     @property
     def conv_kernel_size(self) -> int:
@@ -547,7 +547,7 @@ class DeltaNet(Cached):
     @property
     def recurrent_state_floats(self) -> int:
         """The size of one key head's recurrent state: [value head][key dim][padded value dim]."""
-        return self.fan * self.key_dim * padded(self.value_dim)
+        return self.value_heads_per_key * self.key_dim * padded(self.value_dim)
 
     @property
     def conv_state_floats(self) -> int:
@@ -555,7 +555,7 @@ class DeltaNet(Cached):
         return (self.conv_kernel_size - 1) * self.channels
 
     def output_width(self, widths: Widths) -> int:
-        return self.key_heads * self.fan * self.value_dim
+        return self.key_heads * self.value_heads_per_key * self.value_dim
 
     @property
     def weights(self) -> tuple[Weight, ...]:

@@ -21,11 +21,11 @@ NO_INPUTS: NamedRows = MappingProxyType({})
 class Ranks(Protocol):
     """The processes that share a model. Each one makes the same calls in the same order."""
 
-    def sum(self, rows: Any) -> None:
-        """Replaces a tensor, or an array of floats, with the sum of every rank's (all-reduce)."""
+    def all_reduce(self, rows: Any) -> None:
+        """Replaces a tensor, or an array of floats, with the sum of every rank's."""
 
-    def join(self, rows: Any, widths: Sequence[int]) -> Any:
-        """Returns a tensor of every rank's rows side by side (all-gather)."""
+    def all_gather(self, rows: Any, widths: Sequence[int]) -> Any:
+        """Returns a tensor of every rank's rows side by side."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from kvrelay.kernels.choice import NATIVE
-from kvrelay.kernels.cpu.lending import form_ring
+from kvrelay.kernels.cpu.core_sharing import core_sharing_environments
 from kvrelay.kernels.cuda.gpus import gpu_environment
 from kvrelay.launch.checks import CheckedModel
 from kvrelay.launch.host import physical_cores, share_cores
@@ -82,7 +82,9 @@ def _rank_counts(checked: CheckedModel) -> list[int]:
 def _with_core_borrowing(allocations: list[Allocation]) -> list[Allocation]:
     """Adds the variables with which each worker may use its neighbour's idle cores."""
     with private_folder() as folder:
-        environments = form_ring(folder / "cores", [allocation.cores for allocation in allocations])
+        environments = core_sharing_environments(
+            folder / "cores", [allocation.cores for allocation in allocations]
+        )
     return [
         replace(allocation, environment=environment)
         for allocation, environment in zip(allocations, environments, strict=True)

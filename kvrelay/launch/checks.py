@@ -22,11 +22,11 @@ from kvrelay.models.files import (
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model, describe_model
-from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, Imports, Library
+from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, ImportProbes, Library
 from kvrelay.preflight.memory.advice import refusal
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
-from kvrelay.preflight.memory.plan import Plan, Planner, Setup
+from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 from kvrelay.services.runtime.network import bind
 from kvrelay.services.worker.text_files import describe_text, named
 from kvrelay.text.tokenizer_files import read_tokenizer
@@ -41,9 +41,9 @@ class CheckedModel:
     commit: str | None  # Only a model from the hub has one.
     text: TextOptions
     has_chat_template: bool
-    plan: Plan
+    plan: MemoryPlan
     kernels: str
-    slow_imports: Imports  # This probe goes on while the workers start.
+    slow_imports: ImportProbes  # This probe goes on while the workers start.
 
     def options_for(self, role: str) -> EngineOptions:
         """Returns the engine options of a worker.
@@ -98,7 +98,7 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
 
     kernel_libraries = [] if hardware else _kernel_libraries(kernels)
     transfer_libraries = [] if plan.colocated else [NIXL]
-    slow_imports = Imports([*kernel_libraries, *transfer_libraries], config.import_timeout)
+    slow_imports = ImportProbes([*kernel_libraries, *transfer_libraries], config.import_timeout)
 
     text = named(config.extract(TextOptions), config.model)
     trusted_source = config.model if engine.trust_remote_code else None
@@ -167,8 +167,8 @@ def _kernel_libraries(kernels: str) -> list[Library]:
 
 
 def _plan_memory(
-    model: Model, setup: Setup, display: Display, *, from_config: bool
-) -> tuple[Plan, list[str]]:
+    model: Model, setup: PlanInputs, display: Display, *, from_config: bool
+) -> tuple[MemoryPlan, list[str]]:
     """Returns a plan that fits, and remarks for the user. Raises StartError if there is none."""
     method = setup.engine.method
     checkpoint_error = None

@@ -11,7 +11,7 @@ from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.spawn import service_command, spawn
 from kvrelay.models.shard import Shard
-from kvrelay.preflight.environment.process_exit import Death, OomWatch
+from kvrelay.preflight.environment.process_exit import OomWatch, ProcessExit
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import bind, is_wildcard
 from kvrelay.services.worker.ranks.rank_info import RankInfo
@@ -166,6 +166,6 @@ def _fail_with_rank(
     if status == 0:
         return
     time.sleep(_OWN_REPORT_WAIT_S)
-    death = Death(status, "")
-    lines = [f"rank {rank} (pid {process.pid}) {death.ending}.", *death.details(oom_watch)]
+    ending = ProcessExit(status, "")
+    lines = [f"rank {rank} (pid {process.pid}) {ending.ending}.", *ending.details(oom_watch)]
     reporter.fail(StartError("\n".join(lines)))

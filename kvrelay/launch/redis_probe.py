@@ -11,7 +11,7 @@ import time
 from kvrelay.errors import StartError
 from kvrelay.launch.host import find_redis_server
 from kvrelay.preflight.environment.findings import Finding
-from kvrelay.preflight.environment.imports import Imports, Library
+from kvrelay.preflight.environment.imports import ImportProbes, Library
 from kvrelay.preflight.environment.temp_folder import private_folder
 
 REDIS_PROBE = Library("", __name__, "probe_redis", "Using Redis")
@@ -19,7 +19,7 @@ _OLDEST_MAJOR_VERSION = 7
 _SOCKET_POLL_S = 0.01
 
 
-def redis_finding(probes: Imports) -> Finding:
+def redis_finding(probes: ImportProbes) -> Finding:
     outcome = probes.outcome(REDIS_PROBE)
     if outcome.failure:
         return Finding("Redis", outcome.failure, "failed")

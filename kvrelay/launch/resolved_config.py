@@ -9,17 +9,17 @@ from kvrelay.kernels.choice import why_no_cuda
 from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.preflight.memory.advice import disaggregation_needs
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
-from kvrelay.preflight.memory.plan import Plan, Planner, Setup
+from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 
 _GPU_ONLY_FIELDS = ("gpu_memory_utilization", "cpu_offload_gb", "offload_backend", "enforce_eager")
 
 
-def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> Setup:
+def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> PlanInputs:
     """Returns what to plan for: on this machine, unless other hardware is given."""
     engine = config.extract(EngineOptions)
     if hardware and hardware.gpus:
         engine = engine.with_changes(device="cuda")
-    return Setup(
+    return PlanInputs(
         engine=engine,
         parallel=config.extract(ParallelOptions),
         hardware=hardware or this_machine(engine),
@@ -28,7 +28,7 @@ def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> Setup:
     )
 
 
-def notes(planner: Planner, plan: Plan) -> list[str]:
+def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Returns a line for each way in which the plan differs from what the flags might suggest."""
     parallel = plan.setup.parallel
     lines = [] if plan.setup.hardware.gpus else _cpu_notes(plan)
@@ -45,12 +45,14 @@ def notes(planner: Planner, plan: Plan) -> list[str]:
             f"Memory limits the context to {plan.context_tokens:,} of the model's "
             f"{plan.max_model_len:,} tokens."
         )
-    if plan.sharing > 1:
-        lines.append(f"{plan.sharing} workers share a GPU: they split its memory, and take turns.")
+    if plan.workers_per_gpu > 1:
+        lines.append(
+            f"{plan.workers_per_gpu} workers share a GPU: they split its memory, and take turns."
+        )
     return lines
 
 
-def _colocation_notes(planner: Planner, plan: Plan) -> list[str]:
+def _colocation_notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Says why serving is colocated, if the user did not ask for that."""
     lacks_gpus = plan.setup.lacks_gpus_for_prefill
     if not (lacks_gpus or plan.fell_back):
@@ -64,7 +66,7 @@ def _colocation_notes(planner: Planner, plan: Plan) -> list[str]:
     return [" ".join(filter(None, sentences))]
 
 
-def _cpu_notes(plan: Plan) -> list[str]:
+def _cpu_notes(plan: MemoryPlan) -> list[str]:
     """Says why the plan is for the CPU, if the user seems to expect a GPU."""
     engine = plan.setup.engine
     gpu_only_flags = [

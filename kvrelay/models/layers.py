@@ -62,7 +62,7 @@ class Decoder:
         return weight("model.embed_tokens.weight", *shape, rows=rows)
 
     def _vocabulary_of(self, rank: int) -> range:
-        return replace(self.shard, rank=rank).run(self.config.vocab_size, "tokens")
+        return replace(self.shard, rank=rank).share(self.config.vocab_size, "tokens")
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class Layer:
 
         With an `output_gate`, the input of down_proj is also multiplied by that gate's sigmoid.
         """
-        units = self.shard.run(intermediate_size, "MLP units")
+        units = self.shard.share(intermediate_size, "MLP units")
         shape = (intermediate_size, self.config.hidden_size)
         gate_proj = projection(self.path(f"{name}.gate_proj"), *shape, rows=[units], bias=bias)
         up_proj = projection(self.path(f"{name}.up_proj"), *shape, rows=[units], bias=bias)
@@ -213,11 +213,11 @@ class Layer:
         module = self.path(name)
         hidden_size = self.config.hidden_size
         if self.shard.expert_parallel:
-            held = self.shard.run(num_experts, "experts", units=(1,))
+            held = self.shard.share(num_experts, "experts", units=(1,))
             units = range(intermediate_size)
         else:
             held = range(num_experts)
-            units = self.shard.run(intermediate_size, "units in an expert")
+            units = self.shard.share(intermediate_size, "units in an expert")
 
         def expert(number: int) -> ops.Expert:
             prefix = f"{module}.experts.{number}"
@@ -233,7 +233,9 @@ class Layer:
             f"{module}.{router}.weight", (num_experts, hidden_size), float32=float32_router
         )
         router_logits = ops.Linear(x, (ops.Projection(router_weight),))
-        return ops.Experts(x, router_logits, routing, tuple(map(expert, listed)), first=held.start)
+        return ops.Experts(
+            x, router_logits, routing, tuple(map(expert, listed)), first_expert=held.start
+        )
 
     def _sum(self, outputs: Sequence[PartialOutput], residual: ops.Node | None) -> ops.Node:
         """Adds up the outputs of all ranks. Each addition on this rank is fused into a matmul."""

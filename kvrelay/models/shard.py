@@ -32,7 +32,7 @@ class Shard:
         count = max(1, total // self.size)
         return range(first, first + count)
 
-    def run(self, total: int, what: str, units: tuple[int, ...] = (32, 8, 1)) -> range:
+    def share(self, total: int, what: str, units: tuple[int, ...] = (32, 8, 1)) -> range:
         """Returns this rank's nearly equal share of `total` rows, columns or experts.
 
         Shares begin at multiples of the first of `units` that leaves every rank something. The

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
-from kvrelay.kernels.cuda.probe import Noise, Probe, random_input
+from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
 
 _HIDDEN = 72
 _X = random_input("x", _HIDDEN)
@@ -29,7 +29,7 @@ def _projection(name, outputs, inputs=_HIDDEN, *, has_bias=False):
 def _quantized_matmul(codec, *, group, inputs=200, reordered=False):
     node = ops.Linear(random_input("x", inputs), (_projection("w", 70, inputs),))
     reordered_names = frozenset(["w"] if reordered else [])
-    return Probe(node, Noise({"w": Encoding(codec, group)}, reordered_names))
+    return Probe(node, RandomWeights({"w": Encoding(codec, group)}, reordered_names))
 
 
 def _attention(*, heads, kv_heads, dim, rope_pairs, **fields):
@@ -75,22 +75,24 @@ def _experts(routing, *, count, local=None):
         logits=random_input("logits", count),
         routing=routing,
         experts=experts,
-        first=local.start,
+        first_expert=local.start,
         residual=random_input("residual", _HIDDEN),
     )
 
 
-def _delta_net(*, key_heads, fan, key_dim, value_dim):
-    channels = 2 * key_dim + fan * value_dim
+def _delta_net(*, key_heads, value_heads_per_key, key_dim, value_dim):
+    channels = 2 * key_dim + value_heads_per_key * value_dim
     return ops.DeltaNet(
-        x=random_input("x", key_heads * (channels + fan * value_dim + 2 * fan)),
+        x=random_input(
+            "x", key_heads * (channels + value_heads_per_key * value_dim + 2 * value_heads_per_key)
+        ),
         key_heads=key_heads,
-        fan=fan,
+        value_heads_per_key=value_heads_per_key,
         key_dim=key_dim,
         value_dim=value_dim,
         convolution=ops.Weight("convolution", (key_heads * channels, 1, 4)),
-        log_rate=ops.Weight("log_rate", (key_heads * fan,)),
-        decay_bias=ops.Weight("decay_bias", (key_heads * fan,)),
+        log_rate=ops.Weight("log_rate", (key_heads * value_heads_per_key,)),
+        decay_bias=ops.Weight("decay_bias", (key_heads * value_heads_per_key,)),
         norm=_norm("y", value_dim),
     )
 
@@ -109,7 +111,7 @@ _GROUPED_ROUTING = ops.Routing(
     normalize=True,
     scale=2.5,
 )
-_MIXED_EXPERT_STORAGE = Noise(
+_MIXED_EXPERT_STORAGE = RandomWeights(
     encodings={
         **dict.fromkeys(["gate 0", "up 0", "gate 1", "up 1", "up 2"], _INT4),
         "down 1": Encoding(Codec.FP8, group=24),
@@ -135,7 +137,7 @@ CASES = {
     "dense matmul": Probe(_WIDE_LINEAR),
     "a residual that is read again": Probe(ops.Gate(_RESIDUAL_BLOCK, _X)),
     "float32 matmul": Probe(_FLOAT32_LINEAR),
-    "mixed matmul": Probe(_WIDE_LINEAR, Noise({"a": _INT4, "b": _INT4, "d": _INT8})),
+    "mixed matmul": Probe(_WIDE_LINEAR, RandomWeights({"a": _INT4, "b": _INT4, "d": _INT8})),
     "int4, groups of 32": _quantized_matmul(Codec.INT4, group=32),
     "int4, groups of 128, reordered": _quantized_matmul(
         Codec.INT4, group=128, inputs=384, reordered=True
@@ -193,8 +195,10 @@ CASES = {
         _experts(ops.Routing(top_k=2, score="softmax", normalize=True), count=3),
         _MIXED_EXPERT_STORAGE,
     ),
-    "delta net": Probe(_delta_net(key_heads=2, fan=2, key_dim=12, value_dim=20)),
-    "delta net, wide heads": Probe(_delta_net(key_heads=1, fan=1, key_dim=128, value_dim=48)),
+    "delta net": Probe(_delta_net(key_heads=2, value_heads_per_key=2, key_dim=12, value_dim=20)),
+    "delta net, wide heads": Probe(
+        _delta_net(key_heads=1, value_heads_per_key=1, key_dim=128, value_dim=48)
+    ),
 }
 
 
@@ -214,7 +218,9 @@ def every_kind_of_layer():
     """Returns the logits of a small model with each kind of cache, and with experts."""
     x = random_input("x", _HIDDEN)
     x = _residual_block("0", x, _attention(heads=2, kv_heads=1, dim=16, rope_pairs=8))
-    x = _residual_block("1", x, _delta_net(key_heads=1, fan=2, key_dim=12, value_dim=20))
+    x = _residual_block(
+        "1", x, _delta_net(key_heads=1, value_heads_per_key=2, key_dim=12, value_dim=20)
+    )
     x = _residual_block("2", x, _latent_attention(heads=2, dim=40, rope_pairs=4))
     x = ops.SampledRows(x)
     router_logits = ops.Linear(x, (_projection("router", 3),))

@@ -13,7 +13,7 @@ from kvrelay.graph.graph import Graph
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.opening import open_device
-from kvrelay.kernels.cuda.probe import Noise
+from kvrelay.kernels.cuda.probe import RandomWeights
 from support.stepping import assert_same_tokens, generate
 
 # They leave one by one, so steps of 5, 4, 3, 2 and 1 tokens use graphs of 6, 4, 4, 2 and 1.
@@ -32,13 +32,13 @@ def check_graphs(gpu):
     graph = Graph(every_kind_of_layer())
     layout = CacheLayout.of(graph)
     settings = Settings("float32", "float32", (16,) * len(layout.groups), 64, 32, 1)
-    program = Program(graph, layout, Noise(), settings)
+    program = Program(graph, layout, RandomWeights(), settings)
     eager, captured = (device_runner(TritonBackend(program, device, 6)) for _ in range(2))
     eager.max_steps_in_flight = 1
     expected, _ = generate(eager, program, REQUESTS)
 
     captured.backend.warm_up()
-    captured.backend.record_graphs()
+    captured.backend.capture_cuda_graphs()
     warm_up_sampling(captured, captured.backend)
     for pages in captured.backend.pages:
         pages.fill_(0xFF)

@@ -74,7 +74,7 @@ def check_fp8(device):
             (1,),
             codes=codes,
             decoded=decoded,
-            values=values.to(device.where),
+            values=values.to(device.torch_device),
             SIZE=len(values),
             NATIVE_FP8=native_fp8,
         )

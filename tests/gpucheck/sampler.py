@@ -69,8 +69,8 @@ def check_sampler(gpu):
         width = 128_256 if gpu is not None and step % 10 == 0 else 301
         masks = GivenMasks()
         logits, rows = random_step(rng, width, (torch.float32, torch.bfloat16)[step % 2], masks)
-        sampled = DeviceSampler(device, masks).launch(logits.to(device.where), rows)
-        device.mark()()
+        sampled = DeviceSampler(device, masks).launch(logits.to(device.torch_device), rows)
+        device.synchronize()
         ids = sampled.ids_on_device()
         assert 0 <= ids.min() <= ids.max() < width
         for index, (row, values) in enumerate(zip(rows, logits.float().numpy(), strict=True)):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from kvrelay.kernels.choice import NATIVE, REFERENCE, library_path
-from kvrelay.kernels.cpu.lending import form_ring
+from kvrelay.kernels.cpu.core_sharing import core_sharing_environments
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.front import eventually
 from support.tiny import VARIANTS, load_oracle, random_ids
@@ -114,7 +114,7 @@ def test_a_neighbours_core_is_borrowed_only_while_it_is_idle(tiny, tmp_path, mon
     folder = tiny("llama")
     shared_file = tmp_path / "cores"
     cpu = max(os.sched_getaffinity(0))
-    own_environment, _ = form_ring(shared_file, [[cpu], [cpu]])
+    own_environment, _ = core_sharing_environments(shared_file, [[cpu], [cpu]])
     monkeypatch.setenv(*own_environment.popitem())
     earlier_threads = threads_of_this_process()
     backend = open_model(folder, NATIVE_HERE[0], "bfloat16", threads=1)

@@ -182,10 +182,10 @@ class ThreadRank:
         self._shared_rows = shared_rows
         self._barrier = barrier
 
-    def sum(self, rows):
+    def all_reduce(self, rows):
         np.asarray(rows)[:] = sum(self._exchange(rows))
 
-    def join(self, rows, widths):
+    def all_gather(self, rows, widths):
         return torch.from_numpy(np.concatenate(self._exchange(rows), axis=1))
 
     def _exchange(self, rows):

@@ -114,7 +114,7 @@ class TracingDevice(Device):
     """Notes each launch's grid, its numbers, and the shapes of its tensors."""
 
     def __init__(self):
-        super().__init__("bfloat16", where="meta")
+        super().__init__("bfloat16", torch_device="meta")
         self.launches = []
 
     def launch(self, kernel, grid, **arguments):

@@ -95,10 +95,10 @@ def logits_of_rank(kernels, folder):
     from support.forward import logits_at
 
     class Ranks:
-        def sum(self, rows):
+        def all_reduce(self, rows):
             rows *= 1.5
 
-        def join(self, rows, widths):
+        def all_gather(self, rows, widths):
             return torch.cat([rows.new_full((len(rows), widths[0]), 0.5), rows], 1)
 
     program = program_for(describe_model(folder).on_rank(Shard(1, 2, True)), "float32", threads=1)

@@ -45,7 +45,7 @@ class CompilingDevice(Device):
     """Compiles each kernel for an architecture, in place of launching it."""
 
     def __init__(self, dtype, arch):
-        super().__init__(dtype, where="meta", arch=arch, sm_count=_H100_SM_COUNT)
+        super().__init__(dtype, torch_device="meta", arch=arch, sm_count=_H100_SM_COUNT)
         self.compiled = {}  # by hash: a kernel, and the arguments of its first launch
         target = GPUTarget("cuda", arch, warp_size=32)
         # Triton keeps its kernels by device, so each architecture poses as a device.

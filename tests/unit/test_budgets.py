@@ -21,7 +21,7 @@ from kvrelay.services.router.grpc.request_stream import RequestStream
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.routing.worker_state import ModelSettings
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
-from kvrelay.services.telemetry.monitor import Call
+from kvrelay.services.telemetry.monitor import RequestRecord
 from kvrelay.text import grammar
 from support.frontend import check_request_async, served_model
 from support.tiny import byte_tokenizer
@@ -92,7 +92,9 @@ class RouterWithoutWorkers:
         parent = ParentRequest(
             model_name="", identity=b"model", settings=ModelSettings(("m",), ""), arrived_at_s=0
         )
-        stream = RequestStream(request, parent, self.dispatcher, self.slow_readers, Call("r"))
+        stream = RequestStream(
+            request, parent, self.dispatcher, self.slow_readers, RequestRecord("r")
+        )
         task = asyncio.create_task(stream.run(send, check_again=None))
         await let_tasks_run()
         return task

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.kvtransfer.nixl.endpoint import why_unsound
+from kvrelay.kvtransfer.nixl.endpoint import why_fence_is_unsound
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_no_fence_is_trusted_where_ucx_may_pin_pages(
     tmp_path, device, environment, loopback, sound
 ):
     (tmp_path / device).touch()
-    assert (why_unsound(environment, tmp_path, loopback=loopback) == "") == sound
+    assert (why_fence_is_unsound(environment, tmp_path, loopback=loopback) == "") == sound

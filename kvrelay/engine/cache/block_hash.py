@@ -11,7 +11,7 @@ class BlockHasher:
     """Hashes one sequence's pages as the sequence grows. Each hash includes the one before it."""
 
     def __init__(self, fingerprint: bytes, cache_salt: str, page_tokens: int) -> None:
-        self.keys: list[bytes] = []
+        self._hashes: list[bytes] = []
         self._page_tokens = page_tokens
         seed = blake2b(cache_salt.encode(), key=fingerprint, digest_size=BLOCK_HASH_BYTES)
         self._parent_hash = seed.digest()
@@ -19,9 +19,9 @@ class BlockHasher:
     def extend(self, tokens: Sequence[int]) -> list[bytes]:
         """Returns the hashes of all full pages. `tokens` may only grow from call to call."""
         size = self._page_tokens
-        first_unhashed = len(self.keys) * size
+        first_unhashed = len(self._hashes) * size
         for start in range(first_unhashed, len(tokens) - size + 1, size):
             content = self._parent_hash + array("i", tokens[start : start + size]).tobytes()
             self._parent_hash = blake2b(content, digest_size=BLOCK_HASH_BYTES).digest()
-            self.keys.append(self._parent_hash)
-        return self.keys
+            self._hashes.append(self._parent_hash)
+        return self._hashes

@@ -40,7 +40,7 @@ class DeviceForwardPass:
 
     def end_launch(self, batch: ScheduledBatch, sampled: DeviceTokens) -> Callable[[], None]:
         self._keep_tokens_on_device(batch, sampled)
-        events = [*self._events, self._device.mark()]
+        events = [*self._events, self._device.record_event()]
 
         def wait() -> None:
             for wait_for_event in events:
@@ -50,13 +50,13 @@ class DeviceForwardPass:
         return wait
 
     def progress(self) -> int | None:
-        if self._device.where.type == "cpu":
+        if self._device.torch_device.type == "cpu":
             return None
         # CPU time would not do: CUDA spins while its queue is full, even behind a hung kernel.
         return self._layers_launched + self._events_passed
 
     def _on_layer_launched(self) -> None:
-        self._events.append(self._device.mark())
+        self._events.append(self._device.record_event())
         self._layers_launched += 1
 
     def _resolve_placeholder(self, scheduled: ScheduledSequence) -> ScheduledSequence:
@@ -80,7 +80,7 @@ class DeviceForwardPass:
         ids = sampled.ids_on_device()
         if len(token_rows) < len(ids):
             ids = ids[self._device.upload(np.array(token_rows))]
-        self.backend.drawn[: len(ids)].copy_(ids)
+        self.backend.last_sampled[: len(ids)].copy_(ids)
 
 
 def device_runner(

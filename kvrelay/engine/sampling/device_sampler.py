@@ -17,7 +17,7 @@ from kvrelay.engine.request import Sampling, Token
 from kvrelay.engine.sampling.rows import Mask, MaskSource, PromptRow, Row
 from kvrelay.engine.sampling.sampler import GREEDY_BELOW, bias_arrays, stop_token_array, uniform
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.sizes import SAMPLED_TOGETHER
+from kvrelay.kernels.cuda.sizes import SAMPLER_BATCH_ROWS
 
 _Indices = npt.NDArray[np.integer]
 _Amounts = npt.NDArray[np.floating]
@@ -35,8 +35,8 @@ class DeviceSampler:
     def launch(self, logits: Tensor, rows: Sequence[Row]) -> "DeviceTokens":
         # The rows are taken a few at a time, which bounds the memory of their float64 copies.
         chunks = []
-        for start in range(0, len(rows), SAMPLED_TOGETHER):
-            span = slice(start, start + SAMPLED_TOGETHER)
+        for start in range(0, len(rows), SAMPLER_BATCH_ROWS):
+            span = slice(start, start + SAMPLER_BATCH_ROWS)
             chunks.append(_RowChunk(self._device, logits[span], rows[span], self._masks))
         return DeviceTokens(chunks)
 
@@ -52,7 +52,7 @@ class DeviceTokens:
         return torch.cat([chunk.ids for chunk in self._chunks])
 
     def token(self, index: int) -> Token | None:
-        chunk, row = divmod(index, SAMPLED_TOGETHER)
+        chunk, row = divmod(index, SAMPLER_BATCH_ROWS)
         return self._chunks[chunk].tokens[row]
 
 

@@ -88,7 +88,7 @@ def _experts(node: ops.Experts, recorder: Recorder) -> Buffer:
     params = abi.ExpertsParams(
         matrices=recorder.keep([recorder.weights.matrix(weight) for weight in node.matrices]),
         bias=recorder.weights.vector(routing.bias),
-        first_expert=node.first,
+        first_expert=node.first_expert,
         local_experts=len(node.experts),
         top_k=routing.top_k,
         softmax=routing.score == "softmax",
@@ -158,7 +158,7 @@ def _delta_net(node: ops.DeltaNet, recorder: Recorder) -> Buffer:
         decay_rate=weights.keep(np.exp(source.floats(node.log_rate))),
         decay_bias=weights.vector(node.decay_bias),
         key_heads=node.key_heads,
-        value_heads_per_key=node.fan,
+        value_heads_per_key=node.value_heads_per_key,
         key_dim=node.key_dim,
         value_dim=node.value_dim,
         conv_kernel_size=node.conv_kernel_size,

@@ -12,8 +12,8 @@ from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.graph.floats import Floats
 from kvrelay.kernels.backend import NO_INPUTS, NamedRows, Program, Segment, check_inputs
 from kvrelay.kernels.cpu import abi
+from kvrelay.kernels.cpu.core_sharing import read_core_sharing
 from kvrelay.kernels.cpu.handlers import HANDLERS
-from kvrelay.kernels.cpu.lending import read_core_sharing
 from kvrelay.kernels.cpu.recorder import Recorder
 from kvrelay.kernels.op_support import check_ops
 
@@ -135,11 +135,11 @@ class NativeBackend:
 
     def _all_reduce(self, node: ops.AllReduce) -> None:
         assert self._program.ranks
-        self._program.ranks.sum(self._padded_result(node))
+        self._program.ranks.all_reduce(self._padded_result(node))
 
     def _all_gather(self, node: ops.AllGather) -> Floats:
         assert self._program.ranks
-        return np.asarray(self._program.ranks.join(self._result(node.x), node.widths))
+        return np.asarray(self._program.ranks.all_gather(self._result(node.x), node.widths))
 
     def _result(self, node: ops.Node) -> Floats:
         return self._padded_result(node)[:, : self._program.graph.widths[node]]

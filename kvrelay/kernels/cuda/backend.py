@@ -52,7 +52,7 @@ class TritonBackend:
         with device.room_for("the weights and the KV pools", needed_bytes, exact=True):
             self.pages = [device.zeros(*shape, dtype=torch.uint8) for shape in pool_shapes]
             # The runner writes each step's sampled tokens here, for the next step's placeholders.
-            self.drawn = device.zeros(self.max_sequences, dtype=torch.int32)
+            self.last_sampled = device.zeros(self.max_sequences, dtype=torch.int32)
             self.inputs = InputBuffer(program, device, self.max_sequences)
             self._layers = self._build_layers(offload_bytes)
 
@@ -70,7 +70,7 @@ class TritonBackend:
             device=self.device,
             loader=WeightLoader(self._program, self.device, offload_bytes),
             pages=self.pages,
-            last_sampled=self.drawn,
+            last_sampled=self.last_sampled,
         )
         return [
             (node, LAYER_BUILDERS[type(node)](node, context), graph.spent_after(node))
@@ -90,7 +90,7 @@ class TritonBackend:
                 rows //= 4
             self.device.synchronize()
 
-    def record_graphs(self) -> None:
+    def capture_cuda_graphs(self) -> None:
         """Captures a decode step of each capture size as a CUDA graph."""
         with self.device.room_for("activations and CUDA graphs", self.working_bytes()):
             # The largest goes first, so that the others fit in the memory that it has freed.

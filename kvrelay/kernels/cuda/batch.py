@@ -115,7 +115,7 @@ class InputBuffer:
         self._memory = device.zeros(size, dtype=torch.int32)
         # Each host buffer comes with a call that waits until its last copy has ended.
         self._host_buffers = deque(
-            (device.pinned(torch.zeros(size, dtype=torch.int32)), device.mark())
+            (device.pinned(torch.zeros(size, dtype=torch.int32)), device.record_event())
             for _ in range(_HOST_BUFFERS)
         )
 
@@ -162,7 +162,7 @@ class InputBuffer:
             values[start : start + len(section)] = section
         used = self._section_starts[-1] + len(sections[-1])
         self._memory[:used].copy_(host[:used], non_blocking=True)
-        self._host_buffers.append((host, self._device.mark()))
+        self._host_buffers.append((host, self._device.record_event()))
 
     def _device_batch(self, sections: "list[array[int]]") -> DeviceBatch:
         views = (

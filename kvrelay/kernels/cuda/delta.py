@@ -183,9 +183,9 @@ class DeltaNet:
         self._node = node
         self._device = loader.device
         self._group_index = group_index
-        self._value_heads = node.key_heads * node.fan
+        self._value_heads = node.key_heads * node.value_heads_per_key
         self._conv_channels = node.key_heads * node.channels
-        self._x_head_stride = node.channels + node.fan * node.value_dim
+        self._x_head_stride = node.channels + node.value_heads_per_key * node.value_dim
 
         # A key head's state has the delta rule's matrices, and then the conv state.
         self._states = states
@@ -277,7 +277,7 @@ class DeltaNet:
                 table_starts=batch.table_starts[self._group_index],
                 tables=batch.tables,
                 KEY_HEADS=node.key_heads,
-                GROUP_HEADS=node.fan,
+                GROUP_HEADS=node.value_heads_per_key,
                 KEY_DIM=node.key_dim,
                 VALUE_DIM=node.value_dim,
                 X_STRIDE=x_stride,
@@ -313,7 +313,7 @@ class DeltaNet:
             rows=rows,
             eps=float(node.norm.eps),
             KEY_HEADS=node.key_heads,
-            GROUP_HEADS=node.fan,
+            GROUP_HEADS=node.value_heads_per_key,
             DIM=node.value_dim,
             X_STRIDE=x_stride,
             X_HEAD_STRIDE=self._x_head_stride,

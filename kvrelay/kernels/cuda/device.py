@@ -35,11 +35,16 @@ class Device:
     """
 
     def __init__(
-        self, dtype: str, where: str = "cpu", arch: int = 90, sm_count: int = 4, index: int = 0
+        self,
+        dtype: str,
+        torch_device: str = "cpu",
+        arch: int = 90,
+        sm_count: int = 4,
+        index: int = 0,
     ) -> None:
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.where = torch.device(where)
+        self.torch_device = torch.device(torch_device)
         self.index = index
         self.sm_count = sm_count
         self.tiles = tile_table(arch, dtype)
@@ -56,14 +61,14 @@ class Device:
             _launch(kernel, grid, arguments)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.where)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.torch_device)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.where)
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
     def constant(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
         """Copies values to the device and waits for the copy, so it is not for use in a step."""
-        return torch.tensor(values).to(self.where, dtype).contiguous()
+        return torch.tensor(values).to(self.torch_device, dtype).contiguous()
 
     def pinned(self, host: Tensor) -> Tensor:
         """Returns the values in host memory that the device can read while the host goes on."""
@@ -76,23 +81,23 @@ class Device:
 
     def upload(self, values: Array) -> Tensor:
         """Starts a copy to the device, which later launches can read."""
-        return self.pinned(torch.from_numpy(values)).to(self.where, non_blocking=True)
+        return self.pinned(torch.from_numpy(values)).to(self.torch_device, non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
         """Starts a copy to the host, which may be read once a later `mark` has been waited for."""
         return values.to("cpu", non_blocking=True, copy=True)
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """Records an event, and returns a call that waits for all that was launched before it."""
         return lambda: None
 
     def synchronize(self) -> None:
         """Waits for all that this thread has launched."""
-        wait = self.mark()
+        wait = self.record_event()
         wait()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         """Launches on a side stream, which does not queue behind the steps, and then waits."""
         yield
 
@@ -131,7 +136,7 @@ class CudaDevice(Device):
         properties = torch.cuda.get_device_properties(index)
         super().__init__(
             dtype,
-            where=f"cuda:{index}",
+            torch_device=f"cuda:{index}",
             arch=10 * properties.major + properties.minor,
             sm_count=properties.multi_processor_count,
             index=index,
@@ -163,13 +168,13 @@ class CudaDevice(Device):
         self._registered.append(host)
         return host
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         event: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         event.record()
         return event.synchronize  # type: ignore[no-any-return]
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         self.enter()
         with torch.cuda.stream(self._side_stream):
             yield

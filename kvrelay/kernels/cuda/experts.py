@@ -297,7 +297,7 @@ class Experts:
             logits=logits,
             bias=self._bias,
             rows=rows,
-            first_local=self._node.first,
+            first_local=self._node.first_expert,
             local_experts=local_experts,
             scale=float(routing.scale),
             EXPERTS=experts,

@@ -142,7 +142,7 @@ def _all_reduce(node: ops.AllReduce, context: LayerContext) -> Layer:
 
     def layer(_: DeviceBatch, results: Results) -> Tensor:
         total = results[node.x].clone()
-        ranks.sum(total)
+        ranks.all_reduce(total)
         return total
 
     return layer
@@ -151,7 +151,7 @@ def _all_reduce(node: ops.AllReduce, context: LayerContext) -> Layer:
 def _all_gather(node: ops.AllGather, context: LayerContext) -> Layer:
     ranks = context.program.ranks
     assert ranks
-    return lambda _, results: ranks.join(results[node.x], node.widths).contiguous()
+    return lambda _, results: ranks.all_gather(results[node.x], node.widths).contiguous()
 
 
 LAYER_BUILDERS: Mapping[type[ops.Op], Callable[[Any, LayerContext], Layer]] = {

@@ -52,7 +52,7 @@ def open_triton(program: Program, settings: GpuSettings) -> TritonBackend:
     if on_gpu:
         backend.warm_up()
     if settings.graphs:
-        backend.record_graphs()
+        backend.capture_cuda_graphs()
     return backend
 
 

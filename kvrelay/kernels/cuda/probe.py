@@ -40,7 +40,7 @@ def random_input(name: str, width: int) -> ops.Node:
 
 
 @dataclass(frozen=True)
-class Noise:
+class RandomWeights:
     """A WeightSource of random weights, each seeded by its name.
 
     Names that start with "input", or end with "norm_weight" or "log_rate", get values that suit
@@ -77,7 +77,7 @@ class Probe:
     """A node to compare with the reference. Its inputs come from `random_input`."""
 
     node: ops.Node
-    source: Noise = field(default_factory=Noise)
+    source: RandomWeights = field(default_factory=RandomWeights)
     fp8_kv: bool = False
 
     def tolerance(self, device: Device) -> float:

@@ -14,7 +14,7 @@ from kvrelay.graph import ops
 from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.probe import Noise, Probe, random_input
+from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
 
 _MAX_MATRIX_SIDE = 256  # roughly: see `_shrunk`
 # Experts share this many random matrices. It is no multiple of 3, so that neighbours differ.
@@ -77,9 +77,9 @@ class _RandomParts:
         self._encodings: dict[str, Encoding] = {}
         self._reordered: set[str] = set()
 
-    def source(self) -> Noise:
+    def source(self) -> RandomWeights:
         """Returns the source of all the weights that have been made."""
-        return Noise(self._encodings, frozenset(self._reordered))
+        return RandomWeights(self._encodings, frozenset(self._reordered))
 
     def input(self, name: str, node: ops.Node) -> ops.Node:
         return random_input(name, self._program.graph.widths[node])

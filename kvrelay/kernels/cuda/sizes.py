@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_SCORED_ROWS, PAGE_TOKENS
+from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_PROMPT_LOGPROB_ROWS, PAGE_TOKENS
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.kernels.cuda.tiles import cdiv
@@ -12,7 +12,7 @@ from kvrelay.kernels.cuda.tiles import cdiv
 # 4-bit codes are packed in runs of this many inputs. A run's byte i has its inputs i and i + 64.
 NIBBLE_RUN = 128
 MAX_KV_SPLITS = 32  # of one sequence's keys, in decode attention
-SAMPLED_TOGETHER = 64  # The sampler takes this many rows at once, which bounds its memory.
+SAMPLER_BATCH_ROWS = 64  # The sampler takes this many rows at once, which bounds its memory.
 _MAX_CAPTURE_SIZE = 256  # A larger decode step is long enough to hide its launches.
 
 # The next four are allowances, not measurements.
@@ -92,7 +92,7 @@ def working_bytes(
     """Estimates, on the high side, all that a worker needs besides its weights and pools."""
     item_bytes = ITEM_BYTES[dtype]
     sequences = min(max_sequences, max_tokens)
-    sampled_rows = min(max_tokens, sequences + MAX_SCORED_ROWS)
+    sampled_rows = min(max_tokens, sequences + MAX_PROMPT_LOGPROB_ROWS)
     vocabulary = graph.widths[graph.logits]
 
     total = CONTEXT_BYTES
@@ -100,7 +100,7 @@ def working_bytes(
         graph, item_bytes, rows=max_tokens, sampled_rows=sampled_rows, decodes=sequences
     )
     total += step_bytes * 3 // 2  # The extra half is for what the allocator holds and cannot reuse.
-    total += min(sampled_rows, SAMPLED_TOGETHER) * vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    total += min(sampled_rows, SAMPLER_BATCH_ROWS) * vocabulary * _SAMPLER_BYTES_PER_LOGIT
     if graphs:
         total += _cuda_graph_bytes(graph, item_bytes, sequences, vocabulary)
     if offloads:

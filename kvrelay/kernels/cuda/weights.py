@@ -65,7 +65,7 @@ class StackedWeights:
         """Returns a temporary copy of offloaded weights on the device."""
 
         def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(device.where, non_blocking=True, copy=True)
+            return tensor.to(device.torch_device, non_blocking=True, copy=True)
 
         return replace(
             self,

@@ -27,18 +27,24 @@ def _advance(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> T
     heads = node.key_heads
     state, conv_state = _split_page(node, page)
 
-    qkv_and_gates, betas_and_decays = x.tensor_split([-2 * heads * node.fan], dim=1)
+    qkv_and_gates, betas_and_decays = x.tensor_split([-2 * heads * node.value_heads_per_key], dim=1)
     qkv, gates = qkv_and_gates.reshape(tokens, heads, -1).tensor_split([node.channels], dim=-1)
-    beta_input, decay_input = betas_and_decays.reshape(tokens, heads, 2, node.fan).unbind(2)
-    time_step = functional.softplus(decay_input + weights[node.decay_bias].view(heads, node.fan))
-    decay = torch.exp(-weights[node.log_rate].view(heads, node.fan).exp() * time_step)
+    beta_input, decay_input = betas_and_decays.reshape(
+        tokens, heads, 2, node.value_heads_per_key
+    ).unbind(2)
+    time_step = functional.softplus(
+        decay_input + weights[node.decay_bias].view(heads, node.value_heads_per_key)
+    )
+    decay = torch.exp(
+        -weights[node.log_rate].view(heads, node.value_heads_per_key).exp() * time_step
+    )
 
     qkv = _convolve(node, qkv, conv_state, weights)
     q, k, v = qkv.tensor_split([node.key_dim, 2 * node.key_dim], dim=-1)
     # A token's q and k are [key head, 1, key dim, 1], so that they broadcast over the state.
     q = _l2_norm(q)[:, :, None, :, None] / node.key_dim**0.5
     k = _l2_norm(k)[:, :, None, :, None]
-    v = v.reshape(tokens, heads, node.fan, -1)
+    v = v.reshape(tokens, heads, node.value_heads_per_key, -1)
 
     outputs = []
     for t in range(tokens):
@@ -57,7 +63,9 @@ def _split_page(node: ops.DeltaNet, page: Tensor) -> tuple[Tensor, Tensor]:
     Their shapes are [key head, value head, key dim, value dim] and [token, key head, channel].
     """
     state = page[:, : node.recurrent_state_floats]
-    state = state.view(node.key_heads, node.fan, node.key_dim, -1)[..., : node.value_dim]
+    state = state.view(node.key_heads, node.value_heads_per_key, node.key_dim, -1)[
+        ..., : node.value_dim
+    ]
     conv_state = page[:, node.recurrent_state_floats :][:, : node.conv_state_floats]
     conv_state = conv_state.view(node.key_heads, node.conv_kernel_size - 1, node.channels)
     return state, conv_state.transpose(0, 1)

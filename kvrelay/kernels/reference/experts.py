@@ -14,12 +14,12 @@ _NORMALIZE_EPS = 1e-20  # as in transformers
 def experts(node: ops.Experts, step: Step) -> Tensor:
     x = step.values[node.x]
     topk_ids, topk_weights = _route(node.routing, step.values[node.logits], step.weights)
-    held_ids = range(node.first, node.first + len(node.experts))
+    held_ids = range(node.first_expert, node.first_expert + len(node.experts))
     result = torch.zeros_like(x)
     for expert_id in sorted(set(topk_ids.flatten().tolist())):
         if expert_id not in held_ids:
             continue
-        expert = node.experts[expert_id - node.first]
+        expert = node.experts[expert_id - node.first_expert]
         rows, picks = torch.where(topk_ids == expert_id)
         weight = topk_weights[rows, picks, None]
         if node.routing.weigh_input:

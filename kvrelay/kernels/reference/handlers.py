@@ -97,13 +97,13 @@ def _swiglu(node: ops.SwiGlu, step: Step) -> Tensor:
 def _all_reduce(node: ops.AllReduce, step: Step) -> Tensor:
     assert step.ranks
     total = step.values[node.x].clone()
-    step.ranks.sum(total)
+    step.ranks.all_reduce(total)
     return total
 
 
 def _all_gather(node: ops.AllGather, step: Step) -> Tensor:
     assert step.ranks
-    return torch.as_tensor(step.ranks.join(step.values[node.x], node.widths))
+    return torch.as_tensor(step.ranks.all_gather(step.values[node.x], node.widths))
 
 
 HANDLERS: dict[type[ops.Op], Callable[[Any, Step], Tensor]] = {

@@ -38,7 +38,7 @@ FENCE_GRACE_S = 1.0
 _ECHO_TIMEOUT_S = 3.0
 
 
-def why_unsound(environment: Mapping[str, str], devices: Path, *, loopback: bool) -> str:
+def why_fence_is_unsound(environment: Mapping[str, str], devices: Path, *, loopback: bool) -> str:
     """Returns why a fence might not stop a write on this host, or "" if it would.
 
     `devices` is the folder of device files, normally /dev.
@@ -61,9 +61,9 @@ class KvEndpoint:
         self.after_commit = registered_memory.after_commit
         self._regions = [Region.of(pool) for pool in pools]
         self._memfds = [pool.fd for pool in pools if pool.fd is not None]
-        self.fences = len(self._memfds) == len(pools)  # whether this endpoint can fence
+        self.can_fence = len(self._memfds) == len(pools)
         # An endpoint that fences registers only its windows, and never the pools' own addresses.
-        self._agent = Agent(name, [] if self.fences else self._regions, loopback=loopback)
+        self._agent = Agent(name, [] if self.can_fence else self._regions, loopback=loopback)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="kv-endpoint")
         self._open_windows: dict[int, list[Region]] = {}  # by epoch
         self._fenced_windows: dict[int, list[Region]] = {}  # by epoch
@@ -104,7 +104,7 @@ class KvEndpoint:
             self._thread.submit(self._sweep)
 
     def _open(self, epoch: int) -> RemoteEndpoint:
-        if not self.fences:
+        if not self.can_fence:
             return self._agent.endpoint(self._regions)
         window = [
             replace(region, address=mappings.map_file(memfd, region.size_bytes))

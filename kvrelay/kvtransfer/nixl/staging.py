@@ -33,7 +33,7 @@ class Staging:
 
         The steps that computed them have ended, so the copy need not queue behind later steps.
         """
-        with self._device.aside():
+        with self._device.side_stream():
             for on_gpu, on_host in self._consecutive_runs(sources):
                 on_host.copy_(on_gpu, non_blocking=True)
 

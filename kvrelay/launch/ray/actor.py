@@ -11,7 +11,7 @@ from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.ray.cluster import Bundle
 from kvrelay.launch.spawn import KVRELAY, RESOLVED_CONFIG_FLAG, spawn
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
-from kvrelay.preflight.environment.process_exit import Death, OomWatch
+from kvrelay.preflight.environment.process_exit import OomWatch, ProcessExit
 
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 16
@@ -54,11 +54,11 @@ class RankActor:
                 log_tail = (log_tail + data)[-_TAIL_BYTES:]
             yield kind, data
 
-        death = Death(self._process.wait(), log_tail.decode(errors="replace"))
+        ending = ProcessExit(self._process.wait(), log_tail.decode(errors="replace"))
         lines = []
-        if death.status:
-            lines.append(f"(pid {self._process.pid} on {socket.gethostname()}) {death.ending}.")
-            lines += death.details(oom_watch)
+        if ending.status:
+            lines.append(f"(pid {self._process.pid} on {socket.gethostname()}) {ending.ending}.")
+            lines += ending.details(oom_watch)
         yield "end", "\n".join(lines).encode()
 
     def send_signal(self, signum: int) -> None:

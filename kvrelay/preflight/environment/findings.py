@@ -1,6 +1,6 @@
 """What `kvrelay doctor` finds out about this host. Each function gives lines of its report.
 
-No native library is imported here. `Imports` runs the functions of `probes` in child processes.
+No native library is imported here. `ImportProbes` runs those of `probes` in child processes.
 """
 
 import os
@@ -18,7 +18,7 @@ from kvrelay.errors import StartError
 from kvrelay.kernels.choice import REFERENCE, SLOW_PATH_NOTICE
 from kvrelay.kernels.cuda.gpus import OLDEST_ARCH
 from kvrelay.preflight.environment import packages
-from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, Imports, Library
+from kvrelay.preflight.environment.imports import CORE, NIXL, TRITON, ImportProbes, Library
 from kvrelay.preflight.environment.temp_folder import temp_folder
 from kvrelay.preflight.memory.host import GIB, gib, host_memory
 
@@ -52,7 +52,7 @@ def versions() -> Iterator[Finding]:
     yield Finding("Python", f"{platform.python_version()}, {' '.join(platform.libc_ver())}")
 
 
-def core_libraries(probes: Imports) -> Finding:
+def core_libraries(probes: ImportProbes) -> Finding:
     for library in CORE:
         if failure := probes.outcome(library).failure:
             return Finding("Libraries", failure, "failed")
@@ -60,7 +60,7 @@ def core_libraries(probes: Imports) -> Finding:
     return Finding("Libraries", ", ".join(installed))
 
 
-def cpu_kernels(probes: Imports) -> Finding:
+def cpu_kernels(probes: ImportProbes) -> Finding:
     outcome = probes.outcome(CPU_KERNELS_PROBE)
     if outcome.failure:
         return Finding("CPU kernels", outcome.failure, "failed")
@@ -70,7 +70,7 @@ def cpu_kernels(probes: Imports) -> Finding:
     return Finding("CPU kernels", f"{fastest} (also {', '.join(others)})")
 
 
-def gpu_stack(probes: Imports) -> Iterator[Finding]:
+def gpu_stack(probes: ImportProbes) -> Iterator[Finding]:
     """Yields the findings on the driver, the GPUs, torch and Triton."""
     driver = probes.outcome(DRIVER_PROBE)
     gpus = driver_gpus(probes)
@@ -83,7 +83,7 @@ def gpu_stack(probes: Imports) -> Iterator[Finding]:
     yield _triton(probes, has_gpus=bool(gpus))
 
 
-def driver_gpus(probes: Imports) -> list[dict[str, Any]]:
+def driver_gpus(probes: ImportProbes) -> list[dict[str, Any]]:
     """Returns the GPUs that the driver reports, and none if asking it failed."""
     driver = probes.outcome(DRIVER_PROBE)
     return [] if driver.failure else list(driver.value["gpus"])
@@ -120,7 +120,7 @@ def _no_gpus(*, has_driver: bool) -> Finding:
     return Finding("GPUs", f"No GPU is visible: {cause}. The CPU will serve.", "warning")
 
 
-def _torch(probes: Imports, *, has_gpus: bool) -> Finding:
+def _torch(probes: ImportProbes, *, has_gpus: bool) -> Finding:
     outcome = probes.outcome(TORCH_PROBE)
     if outcome.failure:
         return Finding("torch", outcome.failure, "failed")
@@ -133,7 +133,7 @@ def _torch(probes: Imports, *, has_gpus: bool) -> Finding:
     return Finding("torch", text)
 
 
-def _triton(probes: Imports, *, has_gpus: bool) -> Finding:
+def _triton(probes: ImportProbes, *, has_gpus: bool) -> Finding:
     failure = probes.outcome(TRITON).failure
     installed_version = packages.version("triton")
     if not failure:
@@ -143,7 +143,7 @@ def _triton(probes: Imports, *, has_gpus: bool) -> Finding:
     return Finding("Triton", "not installed; only GPUs need it", "skipped")
 
 
-def nixl(probes: Imports, libraries: Sequence[Library]) -> Finding:
+def nixl(probes: ImportProbes, libraries: Sequence[Library]) -> Finding:
     failures = (probes.outcome(library).failure for library in libraries)
     failure = next(filter(None, failures), "")
     if disagreement := packages.nixl_disagreement():
@@ -155,7 +155,7 @@ def nixl(probes: Imports, libraries: Sequence[Library]) -> Finding:
 
 def transfer(timeout_s: float) -> Finding:
     """Times a transfer. It starts its own probe only now, so that the others do not slow it."""
-    outcome = Imports([_TRANSFER_PROBE], timeout_s).outcome(_TRANSFER_PROBE)
+    outcome = ImportProbes([_TRANSFER_PROBE], timeout_s).outcome(_TRANSFER_PROBE)
     if outcome.failure:
         return Finding("Transfer", outcome.failure, "failed")
     speed = f"{outcome.value['bytes_per_s'] / 1e9:.1f} GB/s"

@@ -20,7 +20,7 @@ from typing import Any
 
 from kvrelay.errors import StartError
 from kvrelay.preflight.environment import packages
-from kvrelay.preflight.environment.process_exit import Death, OomWatch, memory_verdict
+from kvrelay.preflight.environment.process_exit import OomWatch, ProcessExit, memory_verdict
 
 _PROBE_MODULE = "kvrelay.preflight.environment.probe_process"
 _PIPE_READ_BYTES = 64 << 10
@@ -61,7 +61,7 @@ NIXL = Library("nixl", "kvrelay.kvtransfer.nixl.probe", function="load", doing="
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeOutcome:
     """The result of one probe."""
 
     value: Any = None  # what its function returned
@@ -69,7 +69,7 @@ class Outcome:
     trace: str = ""  # the child's output, if it failed
 
 
-class Imports:
+class ImportProbes:
     """Probes libraries in order, in a child that starts at once and runs beside the caller.
 
     If a library ends the child, a new child goes on with the rest.
@@ -78,11 +78,11 @@ class Imports:
     def __init__(self, libraries: Sequence[Library], timeout_s: float) -> None:
         self._pending = list(libraries)
         self._timeout_s = timeout_s
-        self._outcomes: dict[Library, Outcome] = {}
+        self._outcomes: dict[Library, ProbeOutcome] = {}
         self._oom = OomWatch()
         self._child = _ProbeProcess(libraries, timeout_s) if libraries else None
 
-    def outcome(self, library: Library) -> Outcome:
+    def outcome(self, library: Library) -> ProbeOutcome:
         """Waits for one library's probe, and returns its result."""
         while library not in self._outcomes:
             self._collect_outcomes()
@@ -104,9 +104,9 @@ class Imports:
             library = self._pending.pop(0)
             if "error" in report:
                 failure = _describe_error(library, report["error"], report["modules"])
-                self._outcomes[library] = Outcome(failure=failure, trace=child.new_output())
+                self._outcomes[library] = ProbeOutcome(failure=failure, trace=child.new_output())
             else:
-                self._outcomes[library] = Outcome(value=report["value"])
+                self._outcomes[library] = ProbeOutcome(value=report["value"])
         if self._pending and not child.has_ended:
             return
 
@@ -115,9 +115,9 @@ class Imports:
         if self._pending:
             library = self._pending.pop(0)  # The child ended while it was probing this one.
             failure = self._describe_exit(library, process_exit)
-            self._outcomes[library] = Outcome(failure=failure, trace=process_exit.output)
+            self._outcomes[library] = ProbeOutcome(failure=failure, trace=process_exit.output)
 
-    def _describe_exit(self, library: Library, process_exit: Death) -> str:
+    def _describe_exit(self, library: Library, process_exit: ProcessExit) -> str:
         ending = f"its process {process_exit.ending}"
         fix = packages.reinstall(library.package)
         if process_exit.timed_out:
@@ -161,9 +161,9 @@ class _ProbeProcess:
         self._output_offset += len(data)
         return data.decode(errors="replace")
 
-    def close(self) -> Death:
+    def close(self) -> ProcessExit:
         """Ends the child if it still runs, and returns how it ended."""
-        process_exit = Death(self._kill(), self.new_output())
+        process_exit = ProcessExit(self._kill(), self.new_output())
         os.close(self._output_fd)
         os.close(self._reports_fd)
         return process_exit

@@ -42,7 +42,7 @@ class OomWatch:
 
 
 @dataclass(frozen=True)
-class Death:
+class ProcessExit:
     """How a child process ended."""
 
     status: int  # as subprocess gives it: negative for a signal

@@ -11,7 +11,7 @@ from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.preflight.memory.hardware import Hardware, named_gpus
 from kvrelay.preflight.memory.host import GIB, gib
-from kvrelay.preflight.memory.plan import Plan, Planner, Setup
+from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 
 _MAX_SUGGESTIONS_HERE = 4  # One more may be for other hardware.
 _MAX_RANKS = 64
@@ -32,13 +32,13 @@ _DRAWBACKS = {
 }
 
 
-def refusal(planner: Planner, plan: Plan) -> StartError:
+def refusal(planner: Planner, plan: MemoryPlan) -> StartError:
     """Returns the error for a plan that does not fit, with suggestions."""
     fixes = [f"  {sentence}" for sentence in suggestions(planner, plan)]
     return StartError("\n".join([*plan.problems, *fixes]))
 
 
-def suggestions(planner: Planner, plan: Plan) -> list[str]:
+def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Returns a sentence for each of a few changes that would make the plan fit."""
     if plan.fits:
         return []
@@ -50,7 +50,7 @@ def suggestions(planner: Planner, plan: Plan) -> list[str]:
     return [advisor.describe(change) for change in changes]
 
 
-def to_disaggregate(planner: Planner, plan: Plan) -> Plan | None:
+def to_disaggregate(planner: Planner, plan: MemoryPlan) -> MemoryPlan | None:
     """Returns a colocated plan with a prefill worker added, and with a GPU for every rank.
 
     On the CPU the result need not fit, since it is there to say how much memory it would take.
@@ -67,7 +67,7 @@ def to_disaggregate(planner: Planner, plan: Plan) -> Plan | None:
     return disaggregated if disaggregated.fits else None
 
 
-def disaggregation_needs(planner: Planner, plan: Plan) -> str:
+def disaggregation_needs(planner: Planner, plan: MemoryPlan) -> str:
     """Returns a sentence on what it would take to disaggregate a colocated plan, or nothing."""
     disaggregated = to_disaggregate(planner, plan)
     if disaggregated is None:
@@ -95,7 +95,7 @@ class _Change:
     def with_flags(self, **flags: Any) -> "_Change":
         return _Change(self.flags | flags, self.hardware)
 
-    def apply(self, setup: Setup) -> Setup:
+    def apply(self, setup: PlanInputs) -> PlanInputs:
         engine_flags = self._flags_among(EngineOptions.field_names())
         parallel_flags = self._flags_among(ParallelOptions.field_names())
         worker_counts = self._flags_among(("prefill_workers", "decode_workers"))
@@ -123,7 +123,7 @@ class _Change:
 class _Advisor:
     """Tries changes to a plan that does not fit. Planning takes time, so it tries them lazily."""
 
-    def __init__(self, planner: Planner, plan: Plan) -> None:
+    def __init__(self, planner: Planner, plan: MemoryPlan) -> None:
         self._planner = planner
         self._plan = plan
         self._setup = plan.setup
@@ -178,7 +178,7 @@ class _Advisor:
             sentences.append(disaggregation_needs(self._planner, plan))
         return " ".join(filter(None, sentences))
 
-    def _plan_with(self, change: _Change) -> Plan:
+    def _plan_with(self, change: _Change) -> MemoryPlan:
         return self._planner.plan(change.apply(self._setup))
 
     def _fits(self, change: _Change) -> bool:
@@ -283,7 +283,7 @@ class _Advisor:
         excess_bytes = plan.device_bytes - plan.usable_bytes
         if not self._setup.hardware.gpus or excess_bytes <= 0:
             return
-        excess_gib_per_rank = excess_bytes / plan.sharing / GIB
+        excess_gib_per_rank = excess_bytes / plan.workers_per_gpu / GIB
         least_gib = math.ceil(self._setup.engine.cpu_offload_gb + excess_gib_per_rank)
         for offload_gib in range(least_gib, least_gib + _MAX_OFFLOAD_OVERHEAD_GIB):
             yield self._base.with_flags(cpu_offload_gb=offload_gib)

@@ -23,10 +23,12 @@ from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
 from kvrelay.models.shard import Shard
 
-Backend = BackendName
-
 # Allowances for a process's code and Python objects, the tokenizer included.
-PROCESS_BYTES: dict[Backend, int] = {"native": 256 << 20, "reference": 512 << 20, "cuda": 2 << 30}
+PROCESS_BYTES: dict[BackendName, int] = {
+    "native": 256 << 20,
+    "reference": 512 << 20,
+    "cuda": 2 << 30,
+}
 _FLOAT_BYTES = ITEM_BYTES["float32"]
 _LONG_CONTEXT = 1 << 20  # positions
 _BUFFERS_PER_WIDTH = 3  # how many results of one width a CPU back end holds at once
@@ -36,7 +38,7 @@ _BUFFERS_PER_WIDTH = 3  # how many results of one width a CPU back end holds at 
 class Footprint:
     """The memory that a worker's largest rank needs."""
 
-    backend: Backend
+    backend: BackendName
     ranks: int
     weight_bytes: int
     offloadable_bytes: int  # of the weights, which --cpu-offload-gb could move to the host
@@ -91,7 +93,7 @@ class Footprints:
 
     def __init__(self, model: Model, weights: WeightLoader) -> None:
         self._weights = weights
-        self._known: dict[tuple[RankOptions, Backend, str], Footprint] = {}
+        self._known: dict[tuple[RankOptions, BackendName, str], Footprint] = {}
         self._encoding = cache(weights.encoding)
         self._unsharded = model.on_rank(Shard(sketch=True))
 
@@ -108,7 +110,7 @@ class Footprints:
     def has_experts(self) -> bool:
         return bool(self._experts_by_encoding)
 
-    def of(self, options: RankOptions, backend: Backend, dtype: str) -> Footprint:
+    def of(self, options: RankOptions, backend: BackendName, dtype: str) -> Footprint:
         """Returns the footprint of the largest rank.
 
         Raises StartError if the model cannot be split that way, or needs an op that the back end
@@ -119,7 +121,7 @@ class Footprints:
             self._known[key] = self._largest_rank(options, backend, dtype)
         return self._known[key]
 
-    def _largest_rank(self, options: RankOptions, backend: Backend, dtype: str) -> Footprint:
+    def _largest_rank(self, options: RankOptions, backend: BackendName, dtype: str) -> Footprint:
         size = options.tensor_parallel_size
 
         def footprints_of(ranks: Iterable[int]) -> Iterator[Footprint]:
@@ -136,7 +138,7 @@ class Footprints:
             footprints += footprints_of(range(3, size - 1))
         return max(footprints, key=lambda footprint: footprint.weight_bytes)
 
-    def _of_rank(self, shard: Shard, backend: Backend, dtype: str) -> Footprint:
+    def _of_rank(self, shard: Shard, backend: BackendName, dtype: str) -> Footprint:
         model = self._unsharded.on_rank(shard)
         sketch = model.graph
         check_ops(sketch, backend)
@@ -154,7 +156,7 @@ class Footprints:
             sketch=sketch,
         )
 
-    def _listed_bytes(self, sketch: Graph, backend: Backend, dtype: str) -> int:
+    def _listed_bytes(self, sketch: Graph, backend: BackendName, dtype: str) -> int:
         """Returns the size of the weights that the sketch lists."""
         if backend == "cuda":
             return cuda.weight_bytes(sketch, self._encoding, dtype)
@@ -163,21 +165,21 @@ class Footprints:
         return sum(_reference_bytes(weight, dtype) for weight in sketch.weights)
 
     def _unlisted_expert_bytes(
-        self, sketch: Graph, shard: Shard, backend: Backend, dtype: str
+        self, sketch: Graph, shard: Shard, backend: BackendName, dtype: str
     ) -> int:
         """Returns the size of the experts that this rank holds and that the sketch leaves out."""
         total = 0
         for matrix in _expert_matrices(sketch):
             local_experts = range(matrix.layer_experts)
             if shard.expert_parallel:
-                local_experts = shard.run(matrix.layer_experts, "experts", (1,))
+                local_experts = shard.share(matrix.layer_experts, "experts", (1,))
             for experts in self._experts_by_encoding[matrix.of_expert(0).name]:
                 each_bytes = self._matrix_bytes(matrix.of_expert(min(experts)), backend, dtype)
                 total += len(experts.intersection(local_experts)) * each_bytes
             total -= self._matrix_bytes(matrix.weight, backend, dtype)  # This one is listed.
         return total
 
-    def _matrix_bytes(self, weight: ops.Weight, backend: Backend, dtype: str) -> int:
+    def _matrix_bytes(self, weight: ops.Weight, backend: BackendName, dtype: str) -> int:
         if backend == "cuda":
             return cuda.matrix_bytes(weight, self._encoding(weight), dtype)
         if backend == "native":
@@ -203,7 +205,9 @@ def _expert_matrices(sketch: Graph) -> Iterator[_ExpertMatrix]:
         if isinstance(node, ops.Experts):
             (expert,) = node.experts
             for weight in expert.matrices:
-                yield _ExpertMatrix(weight, node.first, layer_experts=sketch.widths[node.logits])
+                yield _ExpertMatrix(
+                    weight, node.first_expert, layer_experts=sketch.widths[node.logits]
+                )
 
 
 def _reference_bytes(weight: ops.Weight, dtype: str) -> int:

@@ -10,10 +10,11 @@ from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.choice import NATIVE, choose_kernels
+from kvrelay.kernels.op_support import BackendName
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
-from kvrelay.preflight.memory.footprint import PROCESS_BYTES, Backend, Footprints
+from kvrelay.preflight.memory.footprint import PROCESS_BYTES, Footprints
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.pools import WorkerSize, WorkerSizer, pages_for
@@ -29,7 +30,7 @@ _RanksByRole = Counter[str]  # how many ranks of each role one device holds
 
 
 @dataclass(frozen=True)
-class Setup:
+class PlanInputs:
     """The planner's input: what the flags ask for, and the hardware to run it on."""
 
     engine: EngineOptions
@@ -42,7 +43,7 @@ class Setup:
     may_shorten_context: bool = False  # Whether a --max-model-len that was given may be lowered.
 
     @property
-    def backend(self) -> Backend:
+    def backend(self) -> BackendName:
         if self.hardware.gpus:
             return "cuda"
         kernels = choose_kernels(self.engine.kernels, self.engine.device)
@@ -79,20 +80,20 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """The planner's result: the workers that would start, and the memory that they would take.
 
     A device is a GPU, or the host if the model runs on the CPU.
     """
 
-    setup: Setup
+    setup: PlanInputs
     roles: tuple[str, ...]  # of each worker, in the order in which they are given GPUs
     max_model_len: int  # the context that is aimed for
     problems: tuple[str, ...] = ()
     # If the plan does not fit, these are the smallest sizes that would do. There are none if the
     # model cannot be sharded as asked.
     sizes: SizesByRole = field(default_factory=dict)
-    sharing: int = 1  # how many workers have a rank on the fullest GPU
+    workers_per_gpu: int = 1  # how many workers have a rank on the fullest GPU
     device_bytes: int = 0  # taken on the fullest device
     usable_bytes: int = 0  # on each device
     host_bytes: int = 0
@@ -131,7 +132,7 @@ class Planner:
             self._footprints[method] = Footprints(self.model, weights)
         return self._footprints[method]
 
-    def settle(self, setup: Setup) -> Plan:
+    def settle(self, setup: PlanInputs) -> MemoryPlan:
         """Returns the plan that would start. On the CPU, its last resort is a shorter context."""
         plan = self.plan(setup)
         can_shorten = not setup.hardware.gpus and setup.engine.max_model_len
@@ -140,7 +141,7 @@ class Planner:
         shorter = self.plan(replace(setup, may_shorten_context=True))
         return shorter if shorter.fits else plan
 
-    def plan(self, setup: Setup) -> Plan:
+    def plan(self, setup: PlanInputs) -> MemoryPlan:
         """Returns the plan for a setup. Unless flags count the workers, it may be colocated."""
         setup = replace(setup, engine=setup.engine.for_checkpoint(self._saved_dtype))
         prefill_workers = 1 if setup.prefill_workers is None else setup.prefill_workers
@@ -159,13 +160,13 @@ class Planner:
             return preferred
         return replace(colocated, fell_back=True)
 
-    def _place(self, setup: Setup, prefill_workers: int, decode_workers: int) -> Plan:
+    def _place(self, setup: PlanInputs, prefill_workers: int, decode_workers: int) -> MemoryPlan:
         """Returns the plan for exactly this many workers in each data-parallel copy."""
         copies = setup.parallel.data_parallel_size
         roles = ("prefill",) * prefill_workers * copies + ("decode",) * decode_workers * copies
         max_positions = self.model.config.max_positions
         asked_len = setup.engine.max_model_len or max_positions
-        plan = Plan(setup, roles, max_model_len=min(asked_len, max_positions))
+        plan = MemoryPlan(setup, roles, max_model_len=min(asked_len, max_positions))
         if asked_len > max_positions:
             plan = _with_problem(
                 plan,
@@ -195,7 +196,7 @@ class Planner:
 class _Devices:
     """Spreads a plan's ranks over the devices, and gives their pools the memory that is left."""
 
-    def __init__(self, plan: Plan, sizers: Mapping[str, WorkerSizer]) -> None:
+    def __init__(self, plan: MemoryPlan, sizers: Mapping[str, WorkerSizer]) -> None:
         setup = plan.setup
         hardware = setup.hardware
         self._plan = plan
@@ -214,7 +215,7 @@ class _Devices:
             self._reserved_bytes = self._services_bytes
             self._pool_fraction = _HOST_POOL_FRACTION
 
-    def fill(self) -> Plan:
+    def fill(self) -> MemoryPlan:
         """Returns the plan with its sizes, and with a problem for each memory that is too small."""
         pages = dict.fromkeys(self._sizers, pages_for(self._min_cache_tokens()))
         minimum_fits = self._fits(pages, pool_fraction=1)
@@ -230,7 +231,7 @@ class _Devices:
             plan = _with_problem(plan, self._describe_shortage(fullest, sizes))
         if not self._setup.hardware.gpus:
             return replace(plan, host_bytes=device_bytes)
-        return self._with_host_of_gpus(replace(plan, sharing=fullest.total()))
+        return self._with_host_of_gpus(replace(plan, workers_per_gpu=fullest.total()))
 
     def _distinct_gpus(self) -> list[_RanksByRole]:
         """Deals the ranks to the GPUs in turn. GPUs that get the same ranks are listed once."""
@@ -291,7 +292,7 @@ class _Devices:
                 return False
         return True
 
-    def _with_host_of_gpus(self, plan: Plan) -> Plan:
+    def _with_host_of_gpus(self, plan: MemoryPlan) -> MemoryPlan:
         """Adds the host memory that workers on GPUs need, for processes and offloaded weights."""
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
         process_bytes = self._services_bytes + len(self._rank_roles) * PROCESS_BYTES["cuda"]
@@ -330,11 +331,11 @@ class _Devices:
         )
 
 
-def _fits_whole_context(plan: Plan) -> bool:
+def _fits_whole_context(plan: MemoryPlan) -> bool:
     return plan.fits and not plan.is_cut_short
 
 
-def _with_problem(plan: Plan, problem: str) -> Plan:
+def _with_problem(plan: MemoryPlan, problem: str) -> MemoryPlan:
     return replace(plan, problems=(*plan.problems, problem))
 
 

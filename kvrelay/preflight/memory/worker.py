@@ -8,7 +8,7 @@ from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model
 from kvrelay.preflight.memory.advice import refusal
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
-from kvrelay.preflight.memory.plan import Planner, Setup
+from kvrelay.preflight.memory.plan import PlanInputs, Planner
 from kvrelay.preflight.memory.pools import WorkerSize
 
 
@@ -22,7 +22,7 @@ def size_worker(
         enable_expert_parallel=shard.expert_parallel,
     )
     # A worker's role does not change its size, so it is planned as a lone decode worker.
-    setup = Setup(
+    setup = PlanInputs(
         options,
         parallel,
         _hardware_of_all_hosts(options, hosts, ranks=shard.size),

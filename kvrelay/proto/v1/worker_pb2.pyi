@@ -114,13 +114,13 @@ class Submit(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     PEER_ID_FIELD_NUMBER: _builtins.int
     PEER_ADDRESS_FIELD_NUMBER: _builtins.int
-    KEEP_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_LOCAL_TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     """This is the other worker of the handoff. Without one, the worker computes the whole request."""
     peer_address: _builtins.str
     """With an address, this worker is the one that sends. Without one, it receives."""
-    keep_tokens: _builtins.int
+    max_local_tokens: _builtins.int
     """A receiver computes the prompt itself after all, if it lacks no more than this many tokens."""
     load: _builtins.int
     """The request adds this much to the worker's load in the directory."""
@@ -132,12 +132,12 @@ class Submit(_message.Message):
         request: _generation_pb2.Request | None = ...,
         peer_id: _builtins.str = ...,
         peer_address: _builtins.str = ...,
-        keep_tokens: _builtins.int = ...,
+        max_local_tokens: _builtins.int = ...,
         load: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_tokens", b"keep_tokens", "load", b"load", "peer_address", b"peer_address", "peer_id", b"peer_id", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -64,7 +64,7 @@ class LostWriters:
 
         `held_pages` counts the pages of the epoch that the writer has not answered for.
         """
-        if self._kv_endpoints.fences:
+        if self._kv_endpoints.can_fence:
             await self._fence(writer, epoch, held_pages)
             return True
         return await self._wait_for_exit(writer, held_pages)

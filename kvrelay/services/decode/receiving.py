@@ -16,7 +16,7 @@ from kvrelay.kvtransfer.receiver import Receiver, State
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, Writer
 from kvrelay.services.runtime.fingerprint import difference
-from kvrelay.services.runtime.streams import Outbox, converse
+from kvrelay.services.runtime.streams import Outbox, serve_stream
 from kvrelay.services.worker import handoff_wire
 from kvrelay.services.worker.component import Component
 from kvrelay.services.worker.ranks.parts import KvEndpoints
@@ -65,7 +65,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         names_a_sender = command.peer_id and not command.peer_address
         if not names_a_sender:
             return False
-        if self._receiver.expect(request, command.peer_id, command.keep_tokens):
+        if self._receiver.expect(request, command.peer_id, command.max_local_tokens):
             session.report().expecting.append(request.id)
         else:
             session.report().released.append(request.id)  # The sender is not needed.
@@ -135,7 +135,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
 
     def distrust(self, writer: str, epoch: int) -> None:
         link = self._links.get(writer)
-        can_fence = self._kv_endpoints is not None and self._kv_endpoints.fences
+        can_fence = self._kv_endpoints is not None and self._kv_endpoints.can_fence
         if can_fence and link and link.epoch == epoch:
             link.ending.set()
 
@@ -200,7 +200,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
                 yield message
 
         with suppress(grpc.aio.BaseError):  # The call may have ended already.
-            await converse(incoming, partial(self._handle_message, link), outgoing(), context)
+            await serve_stream(incoming, partial(self._handle_message, link), outgoing(), context)
         link.ending.set()
 
     def _handle_message(self, link: _Link, message: worker_pb2.ToReceiver) -> None:

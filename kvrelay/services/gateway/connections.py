@@ -19,7 +19,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from kvrelay.services.gateway import apis, uploads
 from kvrelay.services.gateway.budget import ClaimState
 from kvrelay.services.gateway.http_errors import HttpError, overloaded
-from kvrelay.services.gateway.uploads import Intake, Upload
+from kvrelay.services.gateway.uploads import Upload, UploadQueue
 from kvrelay.services.runtime import open_files
 
 KEEP_ALIVE_S = 75  # Clients keep an idle connection for less than this, so they close it first.
@@ -51,8 +51,8 @@ class _Reading(Enum):
 class Connections:
     """The connections of one process, and what they share."""
 
-    def __init__(self, intake: Intake) -> None:
-        self.intake = intake
+    def __init__(self, upload_queue: UploadQueue) -> None:
+        self.upload_queue = upload_queue
         self.open: set[Connection] = set()
         self.waiting: set[Connection] = set()  # for their clients to send or to read
         self.ran_out_of_files = False  # since the listener's last tick
@@ -156,7 +156,7 @@ class Connection(HttpToolsProtocol):
         if self._upload and not self._upload.has_handler:
             self._pipelined = [upload for upload in self._pipelined if not upload.has_handler]
             self._pipelined.append(self._upload)
-        self._upload = Upload(self._connections.intake)
+        self._upload = Upload(self._connections.upload_queue)
         self._upload.claim.on_eviction = partial(self._evict_upload, self._upload)
         self.scope[uploads.SCOPE_KEY] = self._upload  # type: ignore[literal-required]
         self._reading = _Reading.HEADERS

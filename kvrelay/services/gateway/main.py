@@ -18,7 +18,7 @@ from kvrelay.services.gateway.auth import AuthMiddleware
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
 from kvrelay.services.gateway.listener import Listener
 from kvrelay.services.gateway.origins import OriginCheck
-from kvrelay.services.gateway.uploads import Intake, releasing_uploads
+from kvrelay.services.gateway.uploads import UploadQueue, releasing_uploads
 from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.runtime.allocator import return_freed_memory
 from kvrelay.services.runtime.lifecycle import Reporter
@@ -87,7 +87,7 @@ async def run_gateway(
     warn_if_open(host)
 
     terminated = asyncio.ensure_future(reporter.terminated())
-    connections = Connections(Intake(options.body_buffer_mib << 20))
+    connections = Connections(UploadQueue(options.body_buffer_mib << 20))
     server = _Server(config, listening, connections, terminated)
     reporter.ready(join_address(host, listening.getsockname()[1]))
     async with asyncio.TaskGroup() as tasks:

@@ -24,7 +24,7 @@ class _QueuedBody(NamedTuple):
     turn: asyncio.Future[None]
 
 
-class Intake:
+class UploadQueue:
     """The memory for requests that are arriving, and the queue for it.
 
     A burst of long prompts may be many times the size of that memory. So their bodies are read in
@@ -64,13 +64,13 @@ class Upload:
     connections could buffer a socket's worth before any of it was counted.
     """
 
-    def __init__(self, intake: Intake) -> None:
-        self.claim = Claim(intake.budget)
+    def __init__(self, upload_queue: UploadQueue) -> None:
+        self.claim = Claim(upload_queue.budget)
         self.content_length = 0
         self.error: HttpError | None = None  # why the request was refused
         self.has_handler = False  # Until it has, the connection must release it.
         self._body: bytearray | None = bytearray()  # None once it is refused, taken or released
-        self._intake = intake
+        self._upload_queue = upload_queue
         self._turn: asyncio.Future[None] | None = None
 
     @property
@@ -123,7 +123,7 @@ class Upload:
         self._end_turn()
 
     async def _receive_in_turn(self, receive: Receive) -> None:
-        self._turn = self._intake.reserve(self.content_length)
+        self._turn = self._upload_queue.reserve(self.content_length)
         if not self._turn.done():
             await asyncio.wait([self._turn], timeout=_MAX_QUEUE_WAIT_S)
         turn_timer = asyncio.get_running_loop().call_later(_TURN_S, self._end_turn)
@@ -145,7 +145,7 @@ class Upload:
         if turn is None:
             return
         if turn.done():
-            self._intake.unreserve(self.content_length)
+            self._upload_queue.unreserve(self.content_length)
         else:
             turn.cancel()
 

@@ -166,7 +166,7 @@ class SendingComponent(Component):
         """Opens a link, and handles the receiver's messages until the link ends."""
         end = _LinkEnd()
         timeout_s = self._worker.hang_timeout_s
-        async with open_channel(address, patience_s=timeout_s) as channel:
+        async with open_channel(address, keepalive_timeout_s=timeout_s) as channel:
             stub = worker_pb2_grpc.HandoffStub(channel)
             try:
                 async with asyncio.timeout(timeout_s) as welcome_timeout:

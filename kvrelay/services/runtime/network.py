@@ -92,19 +92,19 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
 def open_server(
     listen: Listen,
     *,
-    patience_s: float = _KEEPALIVE_TIMEOUT_S,
+    keepalive_timeout_s: float = _KEEPALIVE_TIMEOUT_S,
     max_message_bytes: int = MAX_MESSAGE_BYTES,
 ) -> tuple[grpc.aio.Server, str]:
     """Returns a server that is bound but not started, and the address at which others reach it.
 
-    `patience_s` is the keepalive timeout, after which the calls of a silent peer end.
+    After `keepalive_timeout_s`, the calls of a silent peer end.
     """
     # When gRPC cannot bind, it does not say why, so the port is tried here first.
     bind(listen.host, listen.port, "--grpc-port").close()
     options = [
         *_COMMON_OPTIONS,
         *_SERVER_OPTIONS,
-        *_keepalive_options(patience_s),
+        *_keepalive_options(keepalive_timeout_s),
         ("grpc.max_receive_message_length", max_message_bytes),
     ]
     server = grpc.aio.server(interceptors=[AuthInterceptor()], options=options)
@@ -121,9 +121,11 @@ def open_server(
     return server, join_address(advertised_host, port)
 
 
-def open_channel(address: str, *, patience_s: float = _KEEPALIVE_TIMEOUT_S) -> grpc.aio.Channel:
-    """Returns a channel that presents this process's key. `patience_s` is as in `open_server`."""
-    options = [*_COMMON_OPTIONS, *_CHANNEL_OPTIONS, *_keepalive_options(patience_s)]
+def open_channel(
+    address: str, *, keepalive_timeout_s: float = _KEEPALIVE_TIMEOUT_S
+) -> grpc.aio.Channel:
+    """Returns a channel that presents this process's key. The timeout is as in `open_server`."""
+    options = [*_COMMON_OPTIONS, *_CHANNEL_OPTIONS, *_keepalive_options(keepalive_timeout_s)]
     if tls := channel_tls(address):
         return present_key(grpc.aio.secure_channel(address, tls, options))
     return present_key(grpc.aio.insecure_channel(address, options))

@@ -34,7 +34,7 @@ class Outbox(Generic[Message]):
             yield message
 
 
-async def converse(
+async def serve_stream(
     incoming: AsyncIterator[Message],
     handle: Callable[[Message], None],
     outgoing: AsyncIterable[Any],

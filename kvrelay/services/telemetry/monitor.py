@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Call:
+class RequestRecord:
     """The record of one request, with a timeline for each of its choices."""
 
     request_id: str
@@ -75,7 +75,7 @@ class Call:
 class Tracer(Protocol):
     """Sends traces. `spans.OtlpTracer` is the implementation, which needs an optional library."""
 
-    def record(self, call: Call, headers: dict[str, str]) -> str:
+    def record(self, call: RequestRecord, headers: dict[str, str]) -> str:
         """Queues the spans of a request that has ended, and returns the trace's id."""
 
     def flush(self) -> None:
@@ -96,9 +96,9 @@ class Monitor:
                 await asyncio.wait_for(asyncio.to_thread(self._tracer.flush), _FLUSH_TIMEOUT_S)
 
     @contextmanager
-    def call(self, request_id: str, context: Any) -> Iterator[Call]:
+    def call(self, request_id: str, context: Any) -> Iterator[RequestRecord]:
         """Surrounds the handling of one request. How the block ends decides the outcome."""
-        call = Call(request_id)
+        call = RequestRecord(request_id)
         try:
             yield call
         except grpc.aio.BaseError:
@@ -114,7 +114,7 @@ class Monitor:
                 call.outcome = "cancelled" if call.unfinished else "completed"
             self._record(call, context)
 
-    def _record(self, call: Call, context: Any) -> None:
+    def _record(self, call: RequestRecord, context: Any) -> None:
         metrics.requests.labels(call.outcome).inc()
         if call.outcome == "completed":
             metrics.duration.observe(call.duration_s)
@@ -134,7 +134,7 @@ def _outcome_of(error: Exception) -> str:
     return "error"
 
 
-def _log(call: Call, trace_id: str) -> None:
+def _log(call: RequestRecord, trace_id: str) -> None:
     fields = _log_fields(call, trace_id)
     logger.info(
         "Request %r %s after %.3f s: %d tokens in, %d out, %d moves.%s",
@@ -149,7 +149,7 @@ def _log(call: Call, trace_id: str) -> None:
     )
 
 
-def _log_fields(call: Call, trace_id: str) -> dict[str, Any]:
+def _log_fields(call: RequestRecord, trace_id: str) -> dict[str, Any]:
     """Returns the fields that a request's line has in a JSON log."""
     fields = {
         "request_id": call.request_id[:_MAX_QUOTED_CHARS],

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvrelay.errors import StartError
-from kvrelay.services.telemetry.monitor import Call
+from kvrelay.services.telemetry.monitor import RequestRecord
 
 _MAX_CHOICES = 32  # Making the spans of more choices would hold up other requests' streams.
 # These totals have names in OpenTelemetry's conventions. The others get the prefix "kvrelay.".
@@ -36,7 +36,7 @@ class OtlpTracer:
         self._provider.add_span_processor(BatchSpanProcessor(_create_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("kvrelay")
 
-    def record(self, call: Call, headers: dict[str, str]) -> str:
+    def record(self, call: RequestRecord, headers: dict[str, str]) -> str:
         """Queues the request's spans, under its `traceparent` if any. Returns the trace's id."""
         clock = _WallClock()
         root = self._tracer.start_span(
@@ -55,7 +55,7 @@ class OtlpTracer:
         """Sends the queued spans. It blocks for as long as the collector does not answer."""
         self._provider.force_flush()
 
-    def _record_stages(self, root: trace.Span, call: Call, clock: "_WallClock") -> None:
+    def _record_stages(self, root: trace.Span, call: RequestRecord, clock: "_WallClock") -> None:
         parent = trace.set_span_in_context(root)
         for choice, timeline in enumerate(call.timelines[:_MAX_CHOICES]):
             for stage in timeline.stages:
@@ -80,7 +80,7 @@ class _WallClock:
         return self._offset_ns + round(monotonic_s * 1e9)
 
 
-def _describe_request(span: trace.Span, call: Call) -> None:
+def _describe_request(span: trace.Span, call: RequestRecord) -> None:
     values = {"request_id": call.request_id, "outcome": call.outcome, **call.totals()}
     for name, value in values.items():
         span.set_attribute(_STANDARD_ATTRIBUTES.get(name, f"kvrelay.{name}"), value)

@@ -87,7 +87,7 @@ def load_engine(
     _check_ranks_agree(identity, options, kernels, executor)
 
     settings = _plan_memory(model, options, weights, executor, num_hosts, shared_pools)
-    program = Program(model.graph, model.layout, weights, settings, executor.ranks)
+    program = Program(model.graph, model.layout, weights, settings, executor.collectives)
     masks = Masks(tokenizer_json, model.config.vocab_size, model_info.eos_token_ids)
     proposer = _proposer(options, model) if role == "decode" else None
     own_runner = open_runner(kernels, program, options, masks, proposer=proposer, gpu=executor.gpu)

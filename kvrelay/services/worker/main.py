@@ -12,7 +12,7 @@ from kvrelay.config.listen import Listen
 from kvrelay.directory import schema
 from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kvtransfer.nixl import ucx
-from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint, why_unsound
+from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint, why_fence_is_unsound
 from kvrelay.kvtransfer.nixl.writer import KvWriter
 from kvrelay.services.decode.receiving import ReceivingComponent
 from kvrelay.services.prefill.sending import SendingComponent
@@ -50,7 +50,7 @@ async def run_worker(
         _configure_ucx(loopback=loopback, on_gpu=options.on_gpu)
     if shard.rank == 0:
         # A port that is taken, or a Redis that is not there, should show before the model loads.
-        server, address = open_server(listen, patience_s=hang_timeout_s)
+        server, address = open_server(listen, keepalive_timeout_s=hang_timeout_s)
         redis = await schema.connect(redis_url) if redis_url else None
 
     executor = await _join_ranks(rank_info, options, reporter)
@@ -102,7 +102,7 @@ async def _join_ranks(rank_info: RankInfo, options: EngineOptions, reporter: Rep
 
 
 def _can_fence(*, loopback: bool) -> bool:
-    reason = why_unsound(os.environ, Path("/dev"), loopback=loopback)
+    reason = why_fence_is_unsound(os.environ, Path("/dev"), loopback=loopback)
     if reason:
         logger.info("A stalled writer's pages will be quarantined, and not fenced: %s", reason)
     return not reason

@@ -21,7 +21,7 @@ from kvrelay.engine.request import Output
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import Reporter
-from kvrelay.services.runtime.streams import converse
+from kvrelay.services.runtime.streams import serve_stream
 from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.health import ALIVE, LOADED
 from kvrelay.services.telemetry.stopwatch import Stopwatch
@@ -157,7 +157,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         gate = GrammarGate(self.engine.masks, partial(self._handle_command, session))
         heartbeats = self.tasks.create_task(self._send_heartbeats(session, first.open.heartbeat_s))
         try:
-            await converse(commands, gate.handle, session, context)
+            await serve_stream(commands, gate.handle, session, context)
         finally:
             heartbeats.cancel()
             gate.close()

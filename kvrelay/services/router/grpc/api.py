@@ -18,7 +18,7 @@ from kvrelay.services.router.grpc.statuses import errors_as_status
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.runtime.fingerprint import short_hash
-from kvrelay.services.telemetry.monitor import Call, Monitor
+from kvrelay.services.telemetry.monitor import Monitor, RequestRecord
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
@@ -65,7 +65,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             await self._generate(request, _tenant(context), send, call)
 
     async def _generate(
-        self, request: inference_pb2.GenerateRequest, tenant: str, send: Send, call: Call
+        self, request: inference_pb2.GenerateRequest, tenant: str, send: Send, call: RequestRecord
     ) -> None:
         check = partial(self._check, request, tenant, arrived_at_s=self._dispatcher.now_s)
         # No local name holds the result, which is to be freed if the request is checked again.

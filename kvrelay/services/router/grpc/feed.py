@@ -13,7 +13,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.router.grpc.readers import Send
-from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, converse
+from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, serve_stream
 
 # Credit counts entries and not bytes. So a larger output goes on its own call, where gRPC's flow
 # control bounds the memory.
@@ -111,7 +111,7 @@ class FeedService(feed_pb2_grpc.FeedServicer):
         feed = _Feed()
         self._feeds[feed.name] = feed
         try:
-            await converse(credits, feed.on_credit, feed, context)
+            await serve_stream(credits, feed.on_credit, feed, context)
         finally:
             del self._feeds[feed.name]
 

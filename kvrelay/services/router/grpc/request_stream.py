@@ -14,7 +14,7 @@ from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.choice import Choice, Event
 from kvrelay.services.router.workers.transport import ChoiceDispatcher
-from kvrelay.services.telemetry.monitor import Call
+from kvrelay.services.telemetry.monitor import RequestRecord
 
 CheckAgain = Callable[[], Awaitable[tuple[CheckedRequest, ParentRequest]]]
 
@@ -34,7 +34,7 @@ class RequestStream:
         parent: ParentRequest,
         dispatcher: ChoiceDispatcher,
         slow_readers: SlowReaders,
-        call: Call,
+        call: RequestRecord,
     ) -> None:
         self.id = request.id
         self.open_choices = request.choice_count

@@ -97,7 +97,7 @@ class WorkerConnections:
     async def _stay_connected(self, address: str) -> None:
         first_try = self._first_tries[address]
         while address in self._wanted_addresses():
-            async with open_channel(address, patience_s=self._hang_timeout_s) as channel:
+            async with open_channel(address, keepalive_timeout_s=self._hang_timeout_s) as channel:
                 reason = await self._try_session(address, worker_pb2_grpc.WorkerStub(channel))
                 worker = self.workers.get(address)
                 if worker and worker.connected:

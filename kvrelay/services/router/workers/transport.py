@@ -22,7 +22,7 @@ class GrpcTransport:
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
-        command.submit.keep_tokens = attempt.max_local_prefill
+        command.submit.max_local_tokens = attempt.max_local_prefill
         command.submit.load = 1  # A decode worker's load is counted in requests.
         attempt.decode.commands.put(command)
 

@@ -18,7 +18,7 @@ class Collectives:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
 
-    def sum(self, rows: Any) -> None:
+    def all_reduce(self, rows: Any) -> None:
         """Replaces `rows` with the sum of every rank's (an all-reduce)."""
         rows = torch.as_tensor(rows)
         if not len(rows):
@@ -34,7 +34,7 @@ class Collectives:
         for other in others:
             rows += other
 
-    def join(self, rows: Any, widths: Sequence[int]) -> Tensor:
+    def all_gather(self, rows: Any, widths: Sequence[int]) -> Tensor:
         """Returns every rank's columns side by side (an all-gather). `widths` is by rank."""
         rows = torch.as_tensor(rows)
         if not len(rows):

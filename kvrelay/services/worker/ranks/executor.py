@@ -58,7 +58,7 @@ class Executor:
     ) -> None:
         self.shard = shard
         self.gpu = gpu
-        self.ranks: Ranks | None = None  # the collectives, once the rendezvous has set them up
+        self.collectives: Ranks | None = None  # The rendezvous sets these up.
         self._is_leader = shard.rank == 0
         self._reporter = reporter
         self._connections = [link.connection for link in links]

@@ -74,7 +74,7 @@ class KvEndpoints:
 
     def __init__(self, executor: Executor, kv_endpoint: KvEndpoint) -> None:
         executor.add("kv_endpoint", kv_endpoint)
-        self.fences = all(executor.gather(kv_endpoint.fences))
+        self.can_fence = all(executor.gather(kv_endpoint.can_fence))
         self._executor = executor
 
     async def open(self, epoch: int) -> list[RemoteEndpoint]:

@@ -54,7 +54,7 @@ def rendezvous(rank_info: RankInfo, reporter: Reporter, *, on_gpu: bool) -> Exec
         _start_nccl(store, executor)
     else:
         _start_gloo(store, executor)
-    executor.ranks = Collectives(rank_info.shard.size)
+    executor.collectives = Collectives(rank_info.shard.size)
     return executor
 
 

@@ -18,7 +18,9 @@ _VARIABLE = "KVRELAY_CORE_SHARING"
 _SLOT_BYTES = 64  # Each worker's time has a cache line of its own.
 
 
-def form_ring(path: Path, cpus_by_worker: Sequence[Sequence[int]]) -> list[dict[str, str]]:
+def core_sharing_environments(
+    path: Path, cpus_by_worker: Sequence[Sequence[int]]
+) -> list[dict[str, str]]:
     """Creates the shared file, and returns the environment variables to give each worker.
 
     Workers reach the file through this process, which keeps it open, so `path` may be removed.
@@ -41,7 +43,7 @@ def form_ring(path: Path, cpus_by_worker: Sequence[Sequence[int]]) -> list[dict[
 
 
 def read_core_sharing() -> CoreSharing | None:
-    """Returns what `form_ring` arranged for this process, or None if it shares no cores."""
+    """Returns what this process's environment arranges, or None if it shares no cores."""
     if _VARIABLE not in os.environ:
         return None
     settings = json.loads(os.environ[_VARIABLE])
