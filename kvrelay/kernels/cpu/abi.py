@@ -170,7 +170,7 @@ def open_library(path: str) -> ctypes.CDLL:
     """Loads a native library. Raises StartError if it was built from other sources."""
     library = ctypes.CDLL(path)
     structures = (Op, Matrix, ExpertsParams, AttentionParams, DeltaNetParams, Step)
-    if library.kvrelay_op_size() != sum(map(ctypes.sizeof, structures)):
+    if library.kvrelay_op_size() != sum(map(ctypes.sizeof, structures)) + len(Kind):
         raise StartError(f"{path} was built from another version of kvrelay. Install it again.")
     library.kvrelay_open.argtypes = [c_int64, POINTER(CoreSharing)]
     library.kvrelay_open.restype = c_void_p

@@ -31,6 +31,7 @@ enum Kind : int64_t {
   kGeluTanh,     // x
   kTanh,         // x
   kSigmoid,      // x
+  kNumKinds,
 };
 
 // A matrix of activations. Each row is followed by at least one vector of padding, which holds

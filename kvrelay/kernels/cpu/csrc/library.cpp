@@ -56,7 +56,7 @@ void execute(ThreadPool& threads, const Op& op, const Op* ops_end, const Step& s
 // Returns a number that changes with most changes to abi.h, so that Python notices a stale build.
 EXPORT int64_t kvrelay_op_size() {
   return sizeof(Op) + sizeof(Matrix) + sizeof(ExpertsParams) + sizeof(AttentionParams) +
-         sizeof(DeltaNetParams) + sizeof(Step);
+         sizeof(DeltaNetParams) + sizeof(Step) + kNumKinds;
 }
 
 // Starts a thread pool. `sharing` may be null.
