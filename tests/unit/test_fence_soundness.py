@@ -1,7 +1,10 @@
 """Which of UCX's transports a fence can cut off."""
 
+import os
+
 import pytest
 
+from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.endpoint import why_fence_is_unsound
 
 
@@ -35,3 +38,21 @@ def test_no_fence_is_trusted_where_ucx_may_pin_pages(
 ):
     (tmp_path / device).touch()
     assert (why_fence_is_unsound(environment, tmp_path, loopback=loopback) == "") == sound
+
+
+@pytest.mark.parametrize(
+    ("transports", "loopback", "on_gpu", "hooks_are_off"),
+    [
+        ("", True, False, True),
+        ("tcp", False, False, True),
+        ("", True, True, False),
+        ("", False, False, False),
+        ("rc_verbs,tcp", True, False, False),
+        ("^tcp", True, False, False),
+    ],
+)
+def test_ucx_keeps_its_memory_hooks_if_it_may_pin(transports, loopback, on_gpu, hooks_are_off):
+    os.environ["UCX_TLS"] = transports
+    os.environ.pop("UCX_MEM_EVENTS", None)
+    ucx.configure(loopback=loopback, on_gpu=on_gpu)
+    assert (os.environ.get("UCX_MEM_EVENTS") == "n") == hooks_are_off

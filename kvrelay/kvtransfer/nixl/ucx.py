@@ -33,8 +33,9 @@ _ALIASES = {
     "cuda": _CUDA,
 }
 _ALL_TRANSPORTS = {"tcp", "self"}.union(*_ALIASES.values())
+_UNPINNED_HOST_TRANSPORTS = {"tcp", "self", "cma", *_SHARED_QUEUES}
 # A fence stops these, because they write to host memory by its virtual address, or not at all.
-_FENCEABLE = {"tcp", "self", "cma", *_SHARED_QUEUES, *_CUDA}
+_FENCEABLE = {*_UNPINNED_HOST_TRANSPORTS, *_CUDA}
 # These kernel modules pin pages for copies within a host. Each has a device file of its own name.
 _PINNING_MODULES = {"knem", "xpmem"}
 
@@ -64,6 +65,11 @@ def _defaults(given: Mapping[str, str], *, loopback: bool, on_gpu: bool = False)
     allows_shared_queue = bool(_transports(given) & _SHARED_QUEUES)
     if allows_shared_queue and not chose_network:
         defaults["UCX_MM_ERROR_HANDLING"] = "y"
+    # UCX hooks into malloc and mmap for the sake of transports that pin memory. Setting the hooks
+    # up takes 0.4 s of every worker's start, so they stay off if there is no such transport.
+    chosen = {"UCX_TLS": given.get("UCX_TLS") or defaults.get("UCX_TLS", "")}
+    if _transports(chosen) <= _UNPINNED_HOST_TRANSPORTS:
+        defaults["UCX_MEM_EVENTS"] = "n"
     return {name: value for name, value in defaults.items() if not given.get(name)}
 
 
