@@ -16,7 +16,7 @@ serve: .venv/serving
 
 test: setup
 	@scripts/get-redis.sh
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # These tests start no cluster.
 test-quick: setup

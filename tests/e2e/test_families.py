@@ -13,11 +13,12 @@ from kvrelay.engine.runner.host import host_runner
 from kvrelay.kernels.choice import open_backend
 from kvrelay.models.registry import describe_model
 from support.forward import NATIVE_HERE, program_for
-from support.processes import Served
+from support.processes import Cluster
 from support.quantize import load_tensors, save_tensors
 from support.stepping import generate
 from support.tiny import FAMILIES, edit_json, load_oracle, random_ids
 
+ALWAYS_HAND_OFF = ["--disaggregate", "always"]
 # What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
 _PAGES, _LIVE_PAGES = 13, 1  # a chunk of 48 begins at token 192
 _KV = 16 * 2 * 2 * 32 * 4  # a layer's page: tokens, KV heads, K and V, head size, bytes
@@ -84,8 +85,8 @@ AS_PUBLISHED = {
 def test_float32_logprobs_agree_with_transformers_cold_and_on_a_hit(tiny, tmp_path, family):
     oracle = load_oracle(tiny(family))
     folder = AS_PUBLISHED.get(family, lambda plain, _: plain)(tiny(family), tmp_path / "model")
-    flags = ["--dtype", "float32", "--disaggregate", "always", "--max-num-batched-tokens", 70]
-    with Served(folder, *flags, "--kv-cache-tokens", 2048) as cluster:
+    flags = ["--dtype", "float32", "--max-num-batched-tokens", 70, "--kv-cache-tokens", 2048]
+    with Cluster(folder, *flags, router_flags=ALWAYS_HAND_OFF) as cluster:
 
         def cached_tokens(prompt):
             reply = cluster.generate(prompt, max_tokens=60, temperature=1, seed=1)
@@ -134,8 +135,10 @@ def test_handed_off_and_preempted_replies_equal_the_colocated_ones(tiny, family,
         {"prompt": prompt, "max_tokens": 200, "temperature": 1, "seed": seed}
         for seed, prompt in enumerate(prompts)
     ]
-    flags = ["--kv-cache-tokens", 400, "--max-num-batched-tokens", 23, "--disaggregate", "always"]
-    with Served(tiny(family), *flags, *["--kv-cache-dtype=fp8"] * (kv_dtype == "fp8")) as cluster:
+    flags = ["--kv-cache-tokens", 400, "--max-num-batched-tokens", 23]
+    if kv_dtype == "fp8":
+        flags.append("--kv-cache-dtype=fp8")
+    with Cluster(tiny(family), *flags, router_flags=ALWAYS_HAND_OFF) as cluster:
         for _ in ("cold", "warm"):
             replies = cluster.generate_together(requests)
             assert [(reply.ids, reply.sampled_logprobs) for reply in replies] == expected

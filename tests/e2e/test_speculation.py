@@ -1,4 +1,4 @@
-from support.processes import REAL_MODEL, Served
+from support.processes import REAL_MODEL, Cluster
 from support.tiny import random_ids
 
 NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 7}']
@@ -24,7 +24,7 @@ def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
         },
     ]
     expected = served.generate_together(requests)
-    with Served(REAL_MODEL, *NGRAM, "--kv-cache-tokens", 2048) as cluster:
+    with Cluster(REAL_MODEL, *NGRAM, "--kv-cache-tokens", 2048) as cluster:
         assert cluster.generate(**copy) == expected[0]
         assert cluster.worker("decode")["accepted_tokens"] > 25
         assert cluster.generate_together(requests) == expected
@@ -42,9 +42,9 @@ def test_rejected_draft_tokens_leave_no_trace_in_chunks_or_under_preemption(tiny
         }
         for n in (5, 16, 40, 47)
     ]
-    with Served(tiny("llama4-maverick"), "--prefill-workers", 0) as plain:
+    with Cluster(tiny("llama4-maverick"), "--kv-cache-tokens", 2048, prefill_workers=0) as plain:
         expected = plain.generate_together(requests)
-    with Served(tiny("llama4-maverick"), *NGRAM, "--kv-cache-tokens", 400) as cluster:
+    with Cluster(tiny("llama4-maverick"), *NGRAM, "--kv-cache-tokens", 400) as cluster:
         for _ in ("cold", "warm"):
             assert cluster.generate_together(requests) == expected
         worker = cluster.worker("decode")
