@@ -25,7 +25,7 @@ from kvrelay.kernels.memory import Pool, host_pool
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
-from kvrelay.kvtransfer.nixl.writer import KvWriter, Outcome
+from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.registry import describe_model
@@ -120,7 +120,7 @@ def _handoff_writer(pool: Pool, remote: RemoteEndpoint, *, one_by_one: bool) -> 
             futures.append(future)
             if one_by_one:
                 future.result()
-        if not Outcome.together([future.result() for future in futures]):
+        if not WriteOutcome.together([future.result() for future in futures]):
             raise StartError("A write failed.")
 
     return write

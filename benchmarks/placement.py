@@ -18,7 +18,7 @@ from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
-from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
+from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, block_hash_seed
 from support.frontend import check_request, served_model
 
 WORKERS = 1000
@@ -45,7 +45,7 @@ SHARED_PREFIX = random_tokens(512)
 
 
 def block_hashes(tokens: list[int]) -> list[bytes]:
-    return BlockHasher(key_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
+    return BlockHasher(block_hash_seed(FINGERPRINT), "", PAGE_TOKENS).extend(tokens)
 
 
 def add_worker(dispatcher: ChoiceDispatcher, number: int) -> WorkerClient:

@@ -17,7 +17,7 @@ from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
 from kvrelay.kernels.choice import TRITON
 from kvrelay.launch import checks
-from kvrelay.launch.resolved_config import notes, read_setup
+from kvrelay.launch.planning import notes, read_plan_inputs
 from kvrelay.models.files import commit_of, has_tokenizer, has_weights
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model
@@ -97,8 +97,8 @@ def _check_this_host(config: PlanConfig, findings: _Findings) -> None:
 
 def _plan_model(config: PlanConfig, findings: _Findings) -> tuple[Report, str]:
     """Returns the report, and the same as text for people."""
-    setup = read_setup(config, config.gpus)
-    engine = setup.engine
+    inputs = read_plan_inputs(config, config.gpus)
+    engine = inputs.engine
     model = checks.open_model(config.model, engine)
     findings.notes += checks.revision_notes(config.model, model, engine)
 
@@ -117,7 +117,7 @@ def _plan_model(config: PlanConfig, findings: _Findings) -> tuple[Report, str]:
         findings.notes.append("This is for this host alone. Name a Ray cluster's GPUs with --gpus.")
 
     planner = Planner(model, weights, engine.method)
-    planned = planner.settle(setup)
+    planned = planner.settle(inputs)
     report = _report(planner, planned, findings)
     report["sized_from"] = sized_from
     report["commit"] = commit_of(config.model, model.folder)
@@ -153,10 +153,10 @@ def _check_text(
 
 
 def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Report:
-    setup = planned.setup
-    engine = setup.engine
+    inputs = planned.inputs
+    engine = inputs.engine
     footprints = planner.footprints(engine.method)
-    unsharded = footprints.of(RankOptions(), setup.backend, engine.storage_dtype)
+    unsharded = footprints.of(RankOptions(), inputs.backend, engine.storage_dtype)
 
     def bytes_per_page(kind: type[KvGroup | StateGroup]) -> int:
         groups = [group for group in unsharded.groups if isinstance(group, kind)]
@@ -165,12 +165,12 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
     if planned.sizes:
         weight_bytes_per_gpu = max(size.weight_bytes for size in planned.sizes.values())
     else:  # The parallel size does not divide the model, so an even share is the best estimate.
-        weight_bytes_per_gpu = unsharded.weight_bytes // setup.ranks("decode")
+        weight_bytes_per_gpu = unsharded.weight_bytes // inputs.ranks("decode")
 
     plan_notes = notes(planner, planned)
     gpus_to_disaggregate = None
     if disaggregated := to_disaggregate(planner, planned):
-        gpus_to_disaggregate = disaggregated.setup.hardware.gpus or None
+        gpus_to_disaggregate = disaggregated.inputs.hardware.gpus or None
         if not planned.fell_back:  # Otherwise the notes have this sentence already.
             plan_notes.append(disaggregation_needs(planner, planned))
 
@@ -181,7 +181,7 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
         "weight_bytes_per_gpu": weight_bytes_per_gpu,
         "kv_bytes_per_token": bytes_per_page(KvGroup) // PAGE_TOKENS,
         "state_bytes_per_request": bytes_per_page(StateGroup),
-        "gpus": setup.hardware.gpus,
+        "gpus": inputs.hardware.gpus,
         "colocated": planned.colocated,
         "gpus_to_disaggregate": gpus_to_disaggregate,
         "parallel_sizes_divide": bool(planned.sizes),
@@ -217,7 +217,7 @@ def _as_text(model: str, planned: MemoryPlan, report: Report) -> str:
     if not report["tokenizer_checked"]:
         lines.append("The folder has no weights and no tokenizer, which `serve` needs.")
     mode = "Colocated" if planned.colocated else "Disaggregated"
-    lines.append(f"{mode}, on {planned.setup.hardware}")
+    lines.append(f"{mode}, on {planned.inputs.hardware}")
     if planned.sizes:
         lines += [*_worker_table(planned), "", *_totals(planned, report)]
     lines += ["", *report["notes"]]
@@ -239,7 +239,7 @@ def _worker_table(planned: MemoryPlan) -> list[str]:
         if any(values):
             rows[label] = [to_text(value) for value in values]
 
-    on_gpus = planned.setup.hardware.gpus > 0
+    on_gpus = planned.inputs.hardware.gpus > 0
     each = "a GPU" if on_gpus else "a rank"
     working_memory = "Activations and graphs" if on_gpus else "Activations and code"
     add_row("Tensor-parallel size", lambda size: size.ranks, str)
@@ -260,7 +260,7 @@ def _worker_table(planned: MemoryPlan) -> list[str]:
 
 
 def _totals(planned: MemoryPlan, report: Report) -> list[str]:
-    hardware = planned.setup.hardware
+    hardware = planned.inputs.hardware
     device_use = f"{gib(planned.device_bytes)} of {gib(planned.usable_bytes)} usable"
     if hardware.gpus:
         totals = {"Fullest GPU": device_use, "Host": gib(planned.host_bytes)}

@@ -14,7 +14,7 @@ from kvrelay.config.commands import (
     WorkerConfig,
 )
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.faults import RoutingOptions, WorkerOptions
+from kvrelay.config.faults import FenceOptions, RoutingOptions
 from kvrelay.config.telemetry import MonitorOptions
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.lifecycle import Reporter, run_service
@@ -89,7 +89,7 @@ def worker(config: WorkerConfig) -> NoReturn:
             rank_info,
             hang_timeout_s=config.hang_timeout,
             grace_s=config.shutdown_timeout,
-            receiving=config.extract(WorkerOptions) if receives_kv else None,
+            receiving=config.extract(FenceOptions) if receives_kv else None,
         )
 
     _configure_process(config)

@@ -14,7 +14,7 @@ from kvrelay.config.api import (
     TextOptions,
 )
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.faults import HangOptions, RoutingOptions, ShutdownOptions, WorkerOptions
+from kvrelay.config.faults import FenceOptions, HangOptions, RoutingOptions, ShutdownOptions
 from kvrelay.config.listen import (
     Address,
     GrpcPortOptions,
@@ -84,7 +84,7 @@ class PrefillConfig(WorkerConfig):
     command = "prefill"
 
 
-class DecodeConfig(WorkerConfig, WorkerOptions):
+class DecodeConfig(WorkerConfig, FenceOptions):
     command = "decode"
 
     colocated: bool = flag(False, "take no KV from prefill workers, and do not start NIXL")
@@ -146,7 +146,7 @@ class ServeConfig(
     TextOptions,
     RoutingOptions,
     HangOptions,
-    WorkerOptions,
+    FenceOptions,
     RouterApiOptions,
     GatewayOptions,
     PublicSecurity,

@@ -39,7 +39,7 @@ class HangOptions(Options):
     )
 
 
-class WorkerOptions(Options):
+class FenceOptions(Options):
     """How a decode worker treats a prefill worker that stalls."""
 
     fence: bool = flag(True, "cut off a stalled writer where that is sound, and reuse its pages")

@@ -80,10 +80,10 @@ class ReceiverIo(Protocol):
     def landed(self, pages: abc.Sequence[PageRef]) -> None:
         """Is told that these pages are complete, and that steps are about to read them."""
 
-    def give_back(self, request_id: str) -> None:
+    def abandon(self, request_id: str) -> None:
         """Tells the router to try again, because no KV will come. The request is forgotten here."""
 
-    def distrust(self, writer: str, epoch: int) -> None:
+    def quarantined(self, writer: str, epoch: int) -> None:
         """Is told that pages of this epoch are in quarantine. Ends its link if it can be fenced."""
 
 
@@ -263,14 +263,14 @@ class Receiver(KvConnector):
     def _compute_here(self, handoff: Handoff) -> None:
         self._scheduler.add(handoff.request)
 
-    def _give_back(self, handoff: Handoff) -> None:
-        self._io.give_back(handoff.request.id)
+    def _abandon(self, handoff: Handoff) -> None:
+        self._io.abandon(handoff.request.id)
 
     def _quarantine(self, handoff: Handoff) -> None:
         assert handoff.epoch is not None
         for ref in handoff.granted:
             self._cache.pools[ref.group].quarantined.add(ref.page)
-        self._io.distrust(handoff.writer, handoff.epoch)
+        self._io.quarantined(handoff.writer, handoff.epoch)
 
     def _unpin(self, handoff: Handoff) -> None:
         """Ends the writer's references to the granted pages."""
@@ -286,24 +286,24 @@ Action = abc.Callable[[Receiver, Handoff], None]
 TRANSITIONS: dict[tuple[State, Event], tuple[State, *tuple[Action, ...]]] = {
     (State.EXPECTED, Event.RESERVE): (State.QUEUED,),
     (State.EXPECTED, Event.CANCEL): (State.CLOSED,),
-    (State.EXPECTED, Event.UNSURE): (State.CLOSED, Receiver._give_back),
+    (State.EXPECTED, Event.UNSURE): (State.CLOSED, Receiver._abandon),
     (State.QUEUED, Event.ROOM): (State.WRITING, Receiver._grant),
     (State.QUEUED, Event.CANCEL): (State.CLOSED, Receiver._abort),
     (State.QUEUED, Event.SHUT_OUT): (State.CLOSED, Receiver._abort, Receiver._compute_here),
-    (State.QUEUED, Event.UNSURE): (State.CLOSED, Receiver._give_back),
+    (State.QUEUED, Event.UNSURE): (State.CLOSED, Receiver._abandon),
     (State.WRITING, Event.COMMIT): (State.CLOSED, Receiver._unpin, Receiver._adopt),
     (State.WRITING, Event.DRAINED): (
         State.CLOSED,
         Receiver._unpin,
         Receiver._vacate,
-        Receiver._give_back,
+        Receiver._abandon,
     ),
     (State.WRITING, Event.CANCEL): (State.DRAINING, Receiver._abort, Receiver._vacate),
     (State.WRITING, Event.UNSURE): (
         State.QUARANTINED,
         Receiver._vacate,
         Receiver._quarantine,
-        Receiver._give_back,
+        Receiver._abandon,
     ),
     (State.DRAINING, Event.COMMIT): (State.CLOSED, Receiver._unpin),
     (State.DRAINING, Event.DRAINED): (State.CLOSED, Receiver._unpin),

@@ -35,7 +35,7 @@ def allocate_on_ray(checked: CheckedModel, ray: RayCluster) -> list[Allocation]:
 def allocate_here(checked: CheckedModel, *, borrow_cores: bool) -> list[Allocation]:
     """Gives every rank of every worker an equal share of this host's cores, and a GPU in turn."""
     rank_counts = _rank_counts(checked)
-    gpus = checked.plan.setup.hardware.gpus
+    gpus = checked.plan.inputs.hardware.gpus
     cores_by_rank = share_cores(physical_cores(), sum(rank_counts))
 
     allocations = []

@@ -11,7 +11,7 @@ from kvrelay.directory import schema
 from kvrelay.errors import StartError
 from kvrelay.kernels import choice
 from kvrelay.launch.display import Display
-from kvrelay.launch.resolved_config import notes, read_setup
+from kvrelay.launch.planning import notes, read_plan_inputs
 from kvrelay.models.files import (
     REVISION_OF_A_FOLDER,
     commit_of,
@@ -52,7 +52,7 @@ class CheckedModel:
         commit that was checked, since a branch may move before the worker starts.
         """
         size = self.plan.sizes[role]
-        return self.plan.setup.engine.with_changes(
+        return self.plan.inputs.engine.with_changes(
             kv_cache_tokens=size.kv_cache_tokens,
             max_model_len=size.context_tokens,
             revision=self.commit,
@@ -69,7 +69,7 @@ class CheckedModel:
             context += f", limited by {limit}"
 
         facts = {"Commit": self.commit} if self.commit else {}
-        facts["Kernels"] = f"{self.kernels}, {self.plan.setup.engine.storage_dtype}"
+        facts["Kernels"] = f"{self.kernels}, {self.plan.inputs.engine.storage_dtype}"
         facts["KV cache"] = f"{pool}; {context}"
         return facts
 
@@ -86,15 +86,15 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
         kernels = choice.TRITON
     else:
         kernels = choice.choose_kernels(config.kernels, config.device)
-    setup = read_setup(config, hardware)
-    engine = setup.engine
+    inputs = read_plan_inputs(config, hardware)
+    engine = inputs.engine
     check_redis(config)
 
     display.say(f"Checking {config.model}")
     model = open_model(config.model, engine)
     must_download = not engine.dummy and needs_download(config.model, model.folder)
     # A model that cannot fit is not worth fetching, so its config alone is asked first.
-    plan, remarks = _plan_memory(model, setup, display, from_config=engine.dummy or must_download)
+    plan, remarks = _plan_memory(model, inputs, display, from_config=engine.dummy or must_download)
 
     kernel_libraries = [] if hardware else _kernel_libraries(kernels)
     transfer_libraries = [] if plan.colocated else [NIXL]
@@ -109,7 +109,7 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
         slow_imports.require()
     if must_download:
         fetch_weights(config.model, model.folder)
-        plan, remarks = _plan_memory(model, setup, display, from_config=False)
+        plan, remarks = _plan_memory(model, inputs, display, from_config=False)
     for line in [*revision_notes(config.model, model, engine), *remarks]:
         display.say(line)
     return CheckedModel(
@@ -167,10 +167,10 @@ def _kernel_libraries(kernels: str) -> list[Library]:
 
 
 def _plan_memory(
-    model: Model, setup: PlanInputs, display: Display, *, from_config: bool
+    model: Model, inputs: PlanInputs, display: Display, *, from_config: bool
 ) -> tuple[MemoryPlan, list[str]]:
     """Returns a plan that fits, and remarks for the user. Raises StartError if there is none."""
-    method = setup.engine.method
+    method = inputs.engine.method
     checkpoint_error = None
     try:
         weights = open_weights(model, method, dummy=from_config)
@@ -179,12 +179,12 @@ def _plan_memory(
         checkpoint_error = error
         weights = open_weights(model, method, dummy=True)
     planner = Planner(model, weights, method)
-    plan = planner.settle(setup)
+    plan = planner.settle(inputs)
     if not plan.fits:
         for line in notes(planner, plan):
             display.say(line)
         raise refusal(planner, plan)
     if checkpoint_error:
         raise checkpoint_error
-    check_number_formats(setup.engine, weights)
+    check_number_formats(inputs.engine, weights)
     return plan, [*weights.remarks, *notes(planner, plan)]

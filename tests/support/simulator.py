@@ -148,11 +148,11 @@ class Decode(Engine):
             self.open.remove(output.request_id)
         self.world.on_output(output)
 
-    def give_back(self, request_id):
+    def abandon(self, request_id):
         self.open.remove(request_id)
         self.world.reports.append(lambda: self.world.retry(request_id))
 
-    def distrust(self, writer, epoch):
+    def quarantined(self, writer, epoch):
         if self.fences and (link := self.links.get(writer)) and link.epoch == epoch:
             link.distrusted = True
 

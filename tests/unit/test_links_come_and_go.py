@@ -21,7 +21,7 @@ from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.sender import Sender
-from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, Writer
+from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import KvEndpoints
@@ -106,7 +106,7 @@ def test_a_worker_drains_rather_than_keep_ever_more_windows_of_unseen_writers():
         await asyncio.gather(*map(kv_endpoint.open, epochs))
         await asyncio.gather(*map(kv_endpoint.fence, epochs))
         for epoch in epochs:
-            await lost_writers.release_after_exit(Writer("prefill", process=None), epoch)
+            await lost_writers.release_after_exit(RemoteWriter("prefill", process=None), epoch)
 
     asyncio.run(lose_writers(range(MAX_FENCED_WINDOWS)))
     assert causes == []
@@ -121,7 +121,7 @@ def receive_from_a_crashing_writer():
     )
     endpoints = asyncio.run(kv_endpoint.open(1))
     subprocess.run([sys.executable, "-c", CRASHING_WRITER], input=pickle.dumps(endpoints))
-    asyncio.run(lost_writers.check_queue(Writer("The writer", process=None)))
+    asyncio.run(lost_writers.check_queue(RemoteWriter("The writer", process=None)))
     os._exit(0)
 
 

@@ -12,7 +12,7 @@ from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.choice import open_backend
 from kvrelay.kernels.cpu import sizes as cpu_sizes
 from kvrelay.kernels.cuda import sizes as cuda_sizes
-from kvrelay.launch.resolved_config import notes, read_setup
+from kvrelay.launch.planning import notes, read_plan_inputs
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
@@ -51,7 +51,7 @@ def plan_on_cpu(folder, usable_gib, *args):
     parsed = flags.parse(["serve", str(folder), "--device", "cpu", *map(str, args)])
     planner = Planner(model, open_weights(model, dummy=True), None)
     hardware = Hardware(host=HostMemory(int(usable_gib * GIB)))
-    return planner, planner.plan(read_setup(parsed, hardware))
+    return planner, planner.plan(read_plan_inputs(parsed, hardware))
 
 
 # The parameters are as transformers' classes count them. KV is layers x heads x width x bytes.
@@ -202,7 +202,7 @@ def test_a_context_that_nobody_asked_for_is_shortened_and_that_is_noted(shape):
 
 def test_a_host_shortens_a_context_that_was_asked_for_as_a_last_resort(shape):
     planner, refused = plan_on_cpu(shape("qwen3-0.6b"), 3, "--max-model-len", 40960)
-    settled = planner.settle(refused.setup)
+    settled = planner.settle(refused.inputs)
     assert not refused.fits and settled.fits and settled.context_tokens < 40960
     assert "limits the context" in " ".join(notes(planner, settled))
 
@@ -213,7 +213,7 @@ def test_offloaded_weights_must_fit_the_host(shape):
     parsed = flags.parse(["serve", "m", "--cpu-offload-gb", "10", "--prefill-workers", "0"])
     for host_gib, problems in ((16, []), (11, ["Not enough host memory"])):
         machine = Hardware(1, 16 * GIB, "small", HostMemory(host_gib * GIB))
-        plan = planner.plan(read_setup(parsed, machine))
+        plan = planner.plan(read_plan_inputs(parsed, machine))
         assert [problem.partition(":")[0] for problem in plan.problems] == problems
 
 

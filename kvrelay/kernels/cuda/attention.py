@@ -11,14 +11,14 @@ from kvrelay.kernels.cuda.flash import FlashAttention, PagedKv
 from kvrelay.kernels.cuda.rope import rope_and_cache_kv, rope_and_cache_latents, rope_latent_queries
 from kvrelay.kernels.cuda.rowwise import vectors_per_program
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import WeightLoader
+from kvrelay.kernels.cuda.weights import DeviceWeights
 
 # The kernel takes a weight and an epsilon even for a norm that it does not apply.
 _UNUSED_NORM = ops.Norm(None, eps=1.0)
 
 
 class Attention:
-    def __init__(self, node: ops.Attention, kv: PagedKv, loader: WeightLoader) -> None:
+    def __init__(self, node: ops.Attention, kv: PagedKv, loader: DeviceWeights) -> None:
         self._node = node
         self._kv = kv
         self._device = loader.device
@@ -80,7 +80,7 @@ class Attention:
 class LatentAttention:
     """Absorbed MLA: `kv_b_proj` is applied to the queries and the results, never to the cache."""
 
-    def __init__(self, node: ops.LatentAttention, kv: PagedKv, loader: WeightLoader) -> None:
+    def __init__(self, node: ops.LatentAttention, kv: PagedKv, loader: DeviceWeights) -> None:
         self._node = node
         self._kv = kv
         self._device = loader.device

@@ -17,7 +17,7 @@ from kvrelay.kernels.cuda.batch import STATE_TABLE_PAGES, DeviceBatch, InputBuff
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.layers import LAYER_BUILDERS, Layer, LayerContext, Results
 from kvrelay.kernels.cuda.tiles import cdiv
-from kvrelay.kernels.cuda.weights import WeightLoader
+from kvrelay.kernels.cuda.weights import DeviceWeights
 from kvrelay.kernels.memory import Pool
 from kvrelay.kernels.op_support import check_ops
 
@@ -68,7 +68,7 @@ class TritonBackend:
         context = LayerContext(
             program=self._program,
             device=self.device,
-            loader=WeightLoader(self._program, self.device, offload_bytes),
+            loader=DeviceWeights(self._program, self.device, offload_bytes),
             pages=self.pages,
             last_sampled=self.last_sampled,
         )

@@ -22,7 +22,7 @@ from kvrelay.kernels.cuda.rowwise import (
     vectors_per_program,
 )
 from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import WeightLoader
+from kvrelay.kernels.cuda.weights import DeviceWeights
 
 _LOG2_PREFILL_CHUNK = 4
 _VALUE_BLOCK = 32
@@ -178,7 +178,7 @@ class DeltaNet:
     """One layer. `states` is its part of cache group `group_index`: [page, key head, state]."""
 
     def __init__(
-        self, node: ops.DeltaNet, states: Tensor, group_index: int, loader: WeightLoader
+        self, node: ops.DeltaNet, states: Tensor, group_index: int, loader: DeviceWeights
     ) -> None:
         self._node = node
         self._device = loader.device

@@ -24,7 +24,7 @@ from kvrelay.kernels.cuda.rowwise import (
     swiglu,
 )
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import FusedMatrices, StackedWeights, WeightLoader, fuse_matrices
+from kvrelay.kernels.cuda.weights import DeviceWeights, FusedMatrices, StackedWeights, fuse_matrices
 
 _ROUTE_PROGRAM_LOGITS = 256  # how many logits one program routes, with its single warp
 
@@ -198,7 +198,7 @@ class _GroupedMatmul:
     That takes one launch, unless some of the matrices are stored differently from the others.
     """
 
-    def __init__(self, by_expert: Sequence[Sequence[ops.Weight]], loader: WeightLoader) -> None:
+    def __init__(self, by_expert: Sequence[Sequence[ops.Weight]], loader: DeviceWeights) -> None:
         self._device = loader.device
         self._width = sum(weight.shape[0] for weight in by_expert[0])
 
@@ -236,7 +236,7 @@ class _GroupedMatmul:
 
 
 class Experts:
-    def __init__(self, node: ops.Experts, loader: WeightLoader) -> None:
+    def __init__(self, node: ops.Experts, loader: DeviceWeights) -> None:
         self._node = node
         self._device = loader.device
         self._bias = loader.floats(node.routing.bias) if node.routing.bias else None

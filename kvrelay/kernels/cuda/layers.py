@@ -22,7 +22,7 @@ from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.experts import Experts
 from kvrelay.kernels.cuda.flash import PagedKv
 from kvrelay.kernels.cuda.linear import Linear
-from kvrelay.kernels.cuda.weights import WeightLoader
+from kvrelay.kernels.cuda.weights import DeviceWeights
 
 Results = dict[ops.Node, Tensor]  # of the nodes that have run, and that a later node still reads
 Layer = Callable[[DeviceBatch, Results], Tensor]
@@ -34,7 +34,7 @@ class LayerContext:
 
     program: Program
     device: Device
-    loader: WeightLoader
+    loader: DeviceWeights
     pages: Sequence[Tensor]  # for each cache group, [page, byte]
     last_sampled: Tensor  # the tokens that placeholders stand for
 

@@ -10,13 +10,13 @@ from kvrelay.graph import ops
 from kvrelay.graph.floats import Array
 from kvrelay.graph.weights import Codec, WeightSource
 from kvrelay.kernels.cuda.matmul import matmul
-from kvrelay.kernels.cuda.weights import StackedWeights, WeightLoader, fuse_matrices
+from kvrelay.kernels.cuda.weights import DeviceWeights, StackedWeights, fuse_matrices
 
 
 class Linear:
     """Uses cuBLAS if all projections fuse into one dense matrix, and else the Triton matmul."""
 
-    def __init__(self, projections: Sequence[ops.Projection], loader: WeightLoader) -> None:
+    def __init__(self, projections: Sequence[ops.Projection], loader: DeviceWeights) -> None:
         self._device = loader.device
         matrices = [projection.weight for projection in projections]
         self._width = sum(matrix.shape[0] for matrix in matrices)

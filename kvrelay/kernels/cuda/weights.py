@@ -76,7 +76,7 @@ class StackedWeights:
         )
 
 
-class WeightLoader:
+class DeviceWeights:
     """Loads the weights that the layers ask for, and decides which of them are offloaded."""
 
     def __init__(self, program: Program, device: Device, offload_bytes: int = 0) -> None:

@@ -80,7 +80,7 @@ def _send(connection: "Connection[Any, Any]") -> float:
     from kvrelay.engine.cache.kv_cache import PageRef
     from kvrelay.kernels.memory import host_pool
     from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
-    from kvrelay.kvtransfer.nixl.writer import KvWriter, Outcome
+    from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
     from kvrelay.kvtransfer.reshard import Heads
     from kvrelay.kvtransfer.sender import Write
 
@@ -97,7 +97,7 @@ def _send(connection: "Connection[Any, Any]") -> float:
     for _ in range(_ROUNDS):
         began_s = time.perf_counter()
         outcome = writer.write(write).result()
-        if not Outcome.together([outcome]):
+        if not WriteOutcome.together([outcome]):
             raise StartError("NIXL refused the write.")
         times_s.append(time.perf_counter() - began_s)
 

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Outcome:
+class WriteOutcome:
     """How a write ended on one sending rank."""
 
     size_bytes: int = 0
@@ -40,7 +40,7 @@ class Outcome:
     may_land: bool = False  # A write failed after it had begun, so its bytes may still arrive.
 
     @staticmethod
-    def together(outcomes: Sequence["Outcome"]) -> int | None:
+    def together(outcomes: Sequence["WriteOutcome"]) -> int | None:
         """Combines all ranks' outcomes into the value that `Sender.write_ended` takes.
 
         That is the number of bytes written, or 0 if the write failed and nothing more can land, or
@@ -65,8 +65,8 @@ class _Receiver:
 class _Transfer:
     """A write in progress. It takes one NIXL request for each receiving rank."""
 
-    ended: Future[Outcome]
-    outcome: Outcome = field(default_factory=Outcome)
+    ended: Future[WriteOutcome]
+    outcome: WriteOutcome = field(default_factory=WriteOutcome)
     handles: dict[str, int] = field(default_factory=dict)  # requests in flight, by remote agent
 
 
@@ -118,7 +118,7 @@ class KvWriter:
         """Forgets a target. Writes that have begun go on, and are reported as usual."""
         self._jobs.put(partial(self._remove_target, target))
 
-    def write(self, write: Write) -> Future[Outcome]:
+    def write(self, write: Write) -> Future[WriteOutcome]:
         """Queues a write. The future has no deadline: it is done only when NIXL is."""
         transfer = _Transfer(ended=Future())
         self._jobs.put(partial(self._begin, write, transfer))

@@ -57,13 +57,13 @@ def to_disaggregate(planner: Planner, plan: MemoryPlan) -> MemoryPlan | None:
     """
     if not (plan.colocated and plan.fits):
         return None
-    hardware = plan.setup.hardware
-    engine = plan.setup.engine.with_changes(max_model_len=plan.context_tokens)
-    setup = replace(plan.setup, engine=engine, prefill_workers=1)
+    hardware = plan.inputs.hardware
+    engine = plan.inputs.engine.with_changes(max_model_len=plan.context_tokens)
+    inputs = replace(plan.inputs, engine=engine, prefill_workers=1)
     if not hardware.gpus:
-        return planner.plan(setup)
-    more_gpus = replace(hardware, gpus=setup.gpus_to_disaggregate, host=None)
-    disaggregated = planner.plan(replace(setup, hardware=more_gpus))
+        return planner.plan(inputs)
+    more_gpus = replace(hardware, gpus=inputs.gpus_to_disaggregate, host=None)
+    disaggregated = planner.plan(replace(inputs, hardware=more_gpus))
     return disaggregated if disaggregated.fits else None
 
 
@@ -72,7 +72,7 @@ def disaggregation_needs(planner: Planner, plan: MemoryPlan) -> str:
     disaggregated = to_disaggregate(planner, plan)
     if disaggregated is None:
         return ""
-    gpus = disaggregated.setup.hardware.gpus
+    gpus = disaggregated.inputs.hardware.gpus
     needs = []
     if gpus:
         needs.append("1 such GPU" if gpus == 1 else f"{gpus} such GPUs")
@@ -95,16 +95,16 @@ class _Change:
     def with_flags(self, **flags: Any) -> "_Change":
         return _Change(self.flags | flags, self.hardware)
 
-    def apply(self, setup: PlanInputs) -> PlanInputs:
+    def apply(self, inputs: PlanInputs) -> PlanInputs:
         engine_flags = self._flags_among(EngineOptions.field_names())
         parallel_flags = self._flags_among(ParallelOptions.field_names())
         worker_counts = self._flags_among(("prefill_workers", "decode_workers"))
-        device = "cuda" if self.hardware else setup.engine.device
+        device = "cuda" if self.hardware else inputs.engine.device
         return replace(
-            setup,
-            engine=setup.engine.with_changes(device=device, **engine_flags),
-            parallel=setup.parallel.with_changes(**parallel_flags),
-            hardware=self.hardware or setup.hardware,
+            inputs,
+            engine=inputs.engine.with_changes(device=device, **engine_flags),
+            parallel=inputs.parallel.with_changes(**parallel_flags),
+            hardware=self.hardware or inputs.hardware,
             **worker_counts,
         )
 
@@ -126,10 +126,10 @@ class _Advisor:
     def __init__(self, planner: Planner, plan: MemoryPlan) -> None:
         self._planner = planner
         self._plan = plan
-        self._setup = plan.setup
+        self._inputs = plan.inputs
         # Every change builds on this one, since nothing helps while the context is longer than
         # the model's.
-        is_too_long = (plan.setup.engine.max_model_len or 0) > plan.max_model_len
+        is_too_long = (plan.inputs.engine.max_model_len or 0) > plan.max_model_len
         self._base = _Change({"max_model_len": plan.max_model_len} if is_too_long else {})
 
     def on_this_hardware(self) -> Iterator[_Change]:
@@ -149,16 +149,16 @@ class _Advisor:
 
     def on_more_gpus(self) -> Iterator[_Change]:
         """Yields changes that fit on more GPUs than there are, by rising tensor-parallel size."""
-        hardware = self._setup.hardware
+        hardware = self._inputs.hardware
         if self._fits(self._base) or not (hardware.gpus or self._should_leave_the_cpu()):
             return
         gpu = hardware if hardware.gpus else replace(named_gpus(_SUGGESTED_GPU), gpus=0)
         is_sharded_over_gpus = hardware.gpus and self._plan.sizes
-        smallest = min(map(self._setup.ranks, self._plan.roles)) if is_sharded_over_gpus else 1
+        smallest = min(map(self._inputs.ranks, self._plan.roles)) if is_sharded_over_gpus else 1
         for change in self._resharded(range(smallest, _MAX_RANKS + 1), gpu.gpu_bytes):
-            setup = change.apply(self._setup)
-            gpus_if_shared = setup.min_gpus(self._plan.roles)
-            gpus_if_not_shared = sum(map(setup.ranks, self._plan.roles))
+            inputs = change.apply(self._inputs)
+            gpus_if_shared = inputs.min_gpus(self._plan.roles)
+            gpus_if_not_shared = sum(map(inputs.ranks, self._plan.roles))
             for count in sorted({gpus_if_shared, gpus_if_not_shared}):
                 candidate = _Change(change.flags, gpu.with_gpus(count))
                 if count > hardware.gpus and self._fits(candidate):
@@ -179,7 +179,7 @@ class _Advisor:
         return " ".join(filter(None, sentences))
 
     def _plan_with(self, change: _Change) -> MemoryPlan:
-        return self._planner.plan(change.apply(self._setup))
+        return self._planner.plan(change.apply(self._inputs))
 
     def _fits(self, change: _Change) -> bool:
         return self._plan_with(change).fits
@@ -189,7 +189,7 @@ class _Advisor:
 
     def _should_leave_the_cpu(self) -> bool:
         """Says whether the weights alone overflow the host, and no flag insists on the CPU."""
-        engine = self._setup.engine
+        engine = self._inputs.engine
         size = self._plan.sizes.get("decode")
         if size is None or engine.device != "auto" or engine.kernels != "auto":
             return False
@@ -197,8 +197,8 @@ class _Advisor:
 
     def _parallel_sizes_here(self) -> list[int]:
         """Returns the tensor-parallel sizes to try, the nearest to the one asked for first."""
-        asked = max(map(self._setup.ranks, self._plan.roles))
-        gpus = self._setup.hardware.gpus
+        asked = max(map(self._inputs.ranks, self._plan.roles))
+        gpus = self._inputs.hardware.gpus
         largest = min(gpus, _MAX_RANKS) if gpus else asked  # On a CPU, ranks bring no more memory.
         return sorted(range(1, largest + 1), key=lambda size: abs(math.log(size / asked)))
 
@@ -207,10 +207,10 @@ class _Advisor:
 
         `gpu_bytes` is the size of a GPU, if the change is for other hardware.
         """
-        engine = self._setup.engine
-        parallel = self._setup.parallel
-        gpu_bytes = gpu_bytes or self._setup.hardware.gpu_bytes
-        backend = "cuda" if gpu_bytes else self._setup.backend
+        engine = self._inputs.engine
+        parallel = self._inputs.parallel
+        gpu_bytes = gpu_bytes or self._inputs.hardware.gpu_bytes
+        backend = "cuda" if gpu_bytes else self._inputs.backend
         footprints = self._planner.footprints(engine.method)
         one_rank = parallel.of_role("decode").with_changes(tensor_parallel_size=1)
         try:
@@ -236,7 +236,7 @@ class _Advisor:
 
     def _shortened(self, change: _Change) -> Iterator[_Change]:
         """Lowers --kv-cache-tokens, or else --max-model-len, to what fits without that flag."""
-        engine = self._setup.engine
+        engine = self._inputs.engine
         if engine.kv_cache_tokens:
             plan = self._plan_with(change.with_flags(kv_cache_tokens=None))
             if plan.fits:
@@ -249,16 +249,16 @@ class _Advisor:
 
     def _simple_changes(self) -> Iterator[_Change]:
         """Yields the changes that need no search for a value."""
-        setup = self._setup
-        engine = setup.engine
+        inputs = self._inputs
+        engine = inputs.engine
         base = self._base
-        if (setup.decode_workers or 1) > 1:
+        if (inputs.decode_workers or 1) > 1:
             yield base.with_flags(prefill_workers=0, decode_workers=1)
         elif not self._plan.colocated:
             yield base.with_flags(prefill_workers=0)
-        if setup.parallel.data_parallel_size > 1:
+        if inputs.parallel.data_parallel_size > 1:
             yield base.with_flags(data_parallel_size=1)
-        if setup.hardware.gpus and engine.gpu_memory_utilization < _MAX_UTILIZATION:
+        if inputs.hardware.gpus and engine.gpu_memory_utilization < _MAX_UTILIZATION:
             yield base.with_flags(gpu_memory_utilization=_MAX_UTILIZATION)
         if engine.step_tokens > _SMALL_STEP_TOKENS:
             yield base.with_flags(max_num_batched_tokens=_SMALL_STEP_TOKENS)
@@ -269,9 +269,9 @@ class _Advisor:
 
     def _quantized(self, *, may_shorten: bool) -> Iterator[_Change]:
         # The reference back end dequantizes everything, so it would save nothing.
-        if self._planner.model.scheme or self._setup.backend == "reference":
+        if self._planner.model.scheme or self._inputs.backend == "reference":
             return
-        eight_bit_method = "fp8" if self._setup.hardware.gpus else "int8"
+        eight_bit_method = "fp8" if self._inputs.hardware.gpus else "int8"
         for method in (eight_bit_method, "bitsandbytes"):
             change = self._base.with_flags(quantization=method)
             yield change
@@ -281,10 +281,10 @@ class _Advisor:
     def _offloaded(self) -> Iterator[_Change]:
         plan = self._plan
         excess_bytes = plan.device_bytes - plan.usable_bytes
-        if not self._setup.hardware.gpus or excess_bytes <= 0:
+        if not self._inputs.hardware.gpus or excess_bytes <= 0:
             return
         excess_gib_per_rank = excess_bytes / plan.workers_per_gpu / GIB
-        least_gib = math.ceil(self._setup.engine.cpu_offload_gb + excess_gib_per_rank)
+        least_gib = math.ceil(self._inputs.engine.cpu_offload_gb + excess_gib_per_rank)
         for offload_gib in range(least_gib, least_gib + _MAX_OFFLOAD_OVERHEAD_GIB):
             yield self._base.with_flags(cpu_offload_gb=offload_gib)
 

@@ -63,7 +63,7 @@ def named_gpus(text: str) -> Hardware:
             gpu_bytes = int(float(sized["size"]) * unit_bytes)
             return Hardware(count, gpu_bytes, gpu.replace("GIB", "GiB"))
     known = ", ".join(_GIB_BY_GPU_NAME)
-    raise ValueError(f"{text!r} is not like 8x141GB or 4xH100. Cards known by name: {known}")
+    raise ValueError(f"{text!r} is not like 8x141GB or 4xH100. GPUs known by name: {known}")
 
 
 def this_machine(options: EngineOptions) -> Hardware:

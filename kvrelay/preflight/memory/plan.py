@@ -86,7 +86,7 @@ class MemoryPlan:
     A device is a GPU, or the host if the model runs on the CPU.
     """
 
-    setup: PlanInputs
+    inputs: PlanInputs
     roles: tuple[str, ...]  # of each worker, in the order in which they are given GPUs
     max_model_len: int  # the context that is aimed for
     problems: tuple[str, ...] = ()
@@ -114,7 +114,7 @@ class MemoryPlan:
     @property
     def is_cut_short(self) -> bool:
         """Whether memory, and no flag, limits the context."""
-        return not self.setup.engine.kv_cache_tokens and self.context_tokens < self.max_model_len
+        return not self.inputs.engine.kv_cache_tokens and self.context_tokens < self.max_model_len
 
 
 class Planner:
@@ -132,41 +132,41 @@ class Planner:
             self._footprints[method] = Footprints(self.model, weights)
         return self._footprints[method]
 
-    def settle(self, setup: PlanInputs) -> MemoryPlan:
+    def settle(self, inputs: PlanInputs) -> MemoryPlan:
         """Returns the plan that would start. On the CPU, its last resort is a shorter context."""
-        plan = self.plan(setup)
-        can_shorten = not setup.hardware.gpus and setup.engine.max_model_len
+        plan = self.plan(inputs)
+        can_shorten = not inputs.hardware.gpus and inputs.engine.max_model_len
         if plan.fits or not can_shorten:
             return plan
-        shorter = self.plan(replace(setup, may_shorten_context=True))
+        shorter = self.plan(replace(inputs, may_shorten_context=True))
         return shorter if shorter.fits else plan
 
-    def plan(self, setup: PlanInputs) -> MemoryPlan:
+    def plan(self, inputs: PlanInputs) -> MemoryPlan:
         """Returns the plan for a setup. Unless flags count the workers, it may be colocated."""
-        setup = replace(setup, engine=setup.engine.for_checkpoint(self._saved_dtype))
-        prefill_workers = 1 if setup.prefill_workers is None else setup.prefill_workers
-        decode_workers = setup.decode_workers or 1
-        if setup.lacks_gpus_for_prefill:
-            colocated = self._place(setup, prefill_workers=0, decode_workers=decode_workers)
+        inputs = replace(inputs, engine=inputs.engine.for_checkpoint(self._saved_dtype))
+        prefill_workers = 1 if inputs.prefill_workers is None else inputs.prefill_workers
+        decode_workers = inputs.decode_workers or 1
+        if inputs.lacks_gpus_for_prefill:
+            colocated = self._place(inputs, prefill_workers=0, decode_workers=decode_workers)
             return replace(colocated, fell_back=True)
 
-        preferred = self._place(setup, prefill_workers, decode_workers)
-        counts_are_given = setup.prefill_workers is not None or setup.decode_workers is not None
+        preferred = self._place(inputs, prefill_workers, decode_workers)
+        counts_are_given = inputs.prefill_workers is not None or inputs.decode_workers is not None
         if counts_are_given or _fits_whole_context(preferred):
             return preferred
-        colocated = self._place(setup, prefill_workers=0, decode_workers=1)
+        colocated = self._place(inputs, prefill_workers=0, decode_workers=1)
         # A context that is cut short either way is no reason to give up disaggregation.
         if preferred.fits and not _fits_whole_context(colocated):
             return preferred
         return replace(colocated, fell_back=True)
 
-    def _place(self, setup: PlanInputs, prefill_workers: int, decode_workers: int) -> MemoryPlan:
+    def _place(self, inputs: PlanInputs, prefill_workers: int, decode_workers: int) -> MemoryPlan:
         """Returns the plan for exactly this many workers in each data-parallel copy."""
-        copies = setup.parallel.data_parallel_size
+        copies = inputs.parallel.data_parallel_size
         roles = ("prefill",) * prefill_workers * copies + ("decode",) * decode_workers * copies
         max_positions = self.model.config.max_positions
-        asked_len = setup.engine.max_model_len or max_positions
-        plan = MemoryPlan(setup, roles, max_model_len=min(asked_len, max_positions))
+        asked_len = inputs.engine.max_model_len or max_positions
+        plan = MemoryPlan(inputs, roles, max_model_len=min(asked_len, max_positions))
         if asked_len > max_positions:
             plan = _with_problem(
                 plan,
@@ -174,18 +174,18 @@ class Planner:
                 "that the model's config.json allows.",
             )
 
-        footprints = self.footprints(setup.engine.method)
+        footprints = self.footprints(inputs.engine.method)
         sizers = {}
         for role in dict.fromkeys(roles):
-            rank_options = setup.parallel.of_role(role)
+            rank_options = inputs.parallel.of_role(role)
             try:
-                footprint = footprints.of(rank_options, setup.backend, setup.engine.storage_dtype)
+                footprint = footprints.of(rank_options, inputs.backend, inputs.engine.storage_dtype)
             except StartError as error:
                 return _with_problem(plan, str(error))
-            sizers[role] = WorkerSizer(footprint, setup.engine)
+            sizers[role] = WorkerSizer(footprint, inputs.engine)
 
-        gpus = setup.hardware.gpus
-        needed_gpus = setup.min_gpus(roles)
+        gpus = inputs.hardware.gpus
+        needed_gpus = inputs.min_gpus(roles)
         if 0 < gpus < needed_gpus:
             plan = _with_problem(
                 plan, f"The parallel sizes need {needed_gpus} GPUs, and there are only {gpus}."
@@ -197,16 +197,16 @@ class _Devices:
     """Spreads a plan's ranks over the devices, and gives their pools the memory that is left."""
 
     def __init__(self, plan: MemoryPlan, sizers: Mapping[str, WorkerSizer]) -> None:
-        setup = plan.setup
-        hardware = setup.hardware
+        inputs = plan.inputs
+        hardware = inputs.hardware
         self._plan = plan
-        self._setup = setup
+        self._inputs = inputs
         self._sizers = sizers
-        self._rank_roles = [role for role in plan.roles for _ in range(setup.ranks(role))]
-        self._services_bytes = _OTHER_SERVICES_BYTES if setup.with_other_services else 0
+        self._rank_roles = [role for role in plan.roles for _ in range(inputs.ranks(role))]
+        self._services_bytes = _OTHER_SERVICES_BYTES if inputs.with_other_services else 0
         if hardware.gpus:
             self._devices = self._distinct_gpus()
-            self._usable_bytes = int(hardware.gpu_bytes * setup.engine.gpu_memory_utilization)
+            self._usable_bytes = int(hardware.gpu_bytes * inputs.engine.gpu_memory_utilization)
             self._reserved_bytes = 0
             self._pool_fraction = 1.0
         else:
@@ -219,7 +219,7 @@ class _Devices:
         """Returns the plan with its sizes, and with a problem for each memory that is too small."""
         pages = dict.fromkeys(self._sizers, pages_for(self._min_cache_tokens()))
         minimum_fits = self._fits(pages, pool_fraction=1)
-        if minimum_fits and not self._setup.engine.kv_cache_tokens:
+        if minimum_fits and not self._inputs.engine.kv_cache_tokens:
             pages = self._grow_all(pages)
         sizes = self._sizes(pages)
         fullest = max(self._devices, key=lambda ranks: self._taken_bytes(ranks, sizes))
@@ -229,23 +229,23 @@ class _Devices:
         )
         if not minimum_fits:
             plan = _with_problem(plan, self._describe_shortage(fullest, sizes))
-        if not self._setup.hardware.gpus:
+        if not self._inputs.hardware.gpus:
             return replace(plan, host_bytes=device_bytes)
         return self._with_host_of_gpus(replace(plan, workers_per_gpu=fullest.total()))
 
     def _distinct_gpus(self) -> list[_RanksByRole]:
         """Deals the ranks to the GPUs in turn. GPUs that get the same ranks are listed once."""
         # Too few GPUs are a problem of their own, so the sizes are given for enough of them.
-        available = max(self._setup.hardware.gpus, self._setup.min_gpus(self._plan.roles))
+        available = max(self._inputs.hardware.gpus, self._inputs.min_gpus(self._plan.roles))
         used = min(len(self._rank_roles), available)
         distinct = {tuple(self._rank_roles[gpu::used]) for gpu in range(used)}
         return [Counter(roles) for roles in sorted(distinct)]
 
     def _min_cache_tokens(self) -> int:
-        engine = self._setup.engine
+        engine = self._inputs.engine
         if engine.kv_cache_tokens:
             return engine.kv_cache_tokens
-        if engine.max_model_len and not self._setup.may_shorten_context:
+        if engine.max_model_len and not self._inputs.may_shorten_context:
             return self._plan.max_model_len
         return min(_MIN_CONTEXT_TOKENS, self._plan.max_model_len)
 
@@ -297,7 +297,7 @@ class _Devices:
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
         process_bytes = self._services_bytes + len(self._rank_roles) * PROCESS_BYTES["cuda"]
         plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
-        host = self._setup.hardware.host
+        host = self._inputs.hardware.host
         if host and plan.host_bytes > host.usable_bytes:
             return _with_problem(
                 plan,
@@ -307,7 +307,7 @@ class _Devices:
         return plan
 
     def _describe_shortage(self, ranks: _RanksByRole, sizes: SizesByRole) -> str:
-        hardware = self._setup.hardware
+        hardware = self._inputs.hardware
         taken_bytes = self._taken_bytes(ranks, sizes)
         weight_bytes = _sum_over(ranks, sizes, lambda size: size.weight_bytes)
         cache_bytes = _sum_over(ranks, sizes, lambda size: size.cache_bytes)
@@ -315,7 +315,9 @@ class _Devices:
             memory = "GPU memory"
             workers = ranks.total()
             needed = f"{gib(weight_bytes)} a GPU"
-            fraction = f"{self._setup.engine.gpu_memory_utilization:g} of {gib(hardware.gpu_bytes)}"
+            fraction = (
+                f"{self._inputs.engine.gpu_memory_utilization:g} of {gib(hardware.gpu_bytes)}"
+            )
             usable = f"{gib(self._usable_bytes)} are usable ({fraction})"
         else:
             memory = "memory"

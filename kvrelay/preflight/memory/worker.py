@@ -22,7 +22,7 @@ def size_worker(
         enable_expert_parallel=shard.expert_parallel,
     )
     # A worker's role does not change its size, so it is planned as a lone decode worker.
-    setup = PlanInputs(
+    inputs = PlanInputs(
         options,
         parallel,
         _hardware_of_all_hosts(options, hosts, ranks=shard.size),
@@ -31,7 +31,7 @@ def size_worker(
         with_other_services=False,
     )
     planner = Planner(model, weights, options.method)
-    plan = planner.settle(setup)
+    plan = planner.settle(inputs)
     if not plan.fits:
         raise refusal(planner, plan)
     return plan.sizes["decode"]

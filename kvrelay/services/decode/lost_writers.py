@@ -23,14 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Writer:
+class RemoteWriter:
     """A sending worker, as one of its links showed it."""
 
     id: str
     process: psutil.Process | None  # This is None if its exit cannot be seen from here.
 
     @classmethod
-    def from_hello(cls, hello: worker_pb2.Hello) -> "Writer":
+    def from_hello(cls, hello: worker_pb2.Hello) -> "RemoteWriter":
         shares_pids = hello.process_table and hello.process_table == handoff_wire.process_table()
         try:
             return cls(hello.sender_id, psutil.Process(hello.pid) if shares_pids else None)
@@ -59,7 +59,9 @@ class LostWriters:
         self._drain = drain
         self._fenced_windows = 0
 
-    async def cut_off(self, writer: Writer, epoch: int, held_pages: Callable[[], int]) -> bool:
+    async def cut_off(
+        self, writer: RemoteWriter, epoch: int, held_pages: Callable[[], int]
+    ) -> bool:
         """Returns True once an epoch's pages are safe to reuse, or False if that cannot be known.
 
         `held_pages` counts the pages of the epoch that the writer has not answered for.
@@ -69,7 +71,7 @@ class LostWriters:
             return True
         return await self._wait_for_exit(writer, held_pages)
 
-    async def _fence(self, writer: Writer, epoch: int, held_pages: Callable[[], int]) -> None:
+    async def _fence(self, writer: RemoteWriter, epoch: int, held_pages: Callable[[], int]) -> None:
         pages = held_pages()
         await self._kv_endpoints.fence(epoch)
         if pages:
@@ -81,7 +83,7 @@ class LostWriters:
             # The writer has answered for every page, so no write can still come.
             await self._kv_endpoints.release(epoch)
 
-    async def _wait_for_exit(self, writer: Writer, held_pages: Callable[[], int]) -> bool:
+    async def _wait_for_exit(self, writer: RemoteWriter, held_pages: Callable[[], int]) -> bool:
         if pages := held_pages():
             logger.warning("Lost %s in a handoff. %d pages are quarantined.", writer.id, pages)
             await self.check_queue(writer)
@@ -92,7 +94,7 @@ class LostWriters:
         await asyncio.sleep(EXIT_GRACE_S)
         return True
 
-    async def release_after_exit(self, writer: Writer, epoch: int) -> None:
+    async def release_after_exit(self, writer: RemoteWriter, epoch: int) -> None:
         """Unmaps a fenced window that may yet be written to. It stays if no exit can be seen."""
         self._fenced_windows += 1
         if self._fenced_windows > MAX_FENCED_WINDOWS:
@@ -111,7 +113,7 @@ class LostWriters:
             await self._kv_endpoints.release(epoch)
             self._fenced_windows -= 1
 
-    async def check_queue(self, writer: Writer) -> bool:
+    async def check_queue(self, writer: RemoteWriter) -> bool:
         """Returns whether others can still write, after a writer was lost in a handoff."""
         if not await self._kv_endpoints.is_blocked():
             return True

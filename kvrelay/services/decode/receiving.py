@@ -14,7 +14,7 @@ from kvrelay.engine.request import Output, Request
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.receiver import Receiver, State
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, Writer
+from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, RemoteWriter
 from kvrelay.services.runtime.fingerprint import difference
 from kvrelay.services.runtime.streams import Outbox, serve_stream
 from kvrelay.services.worker import handoff_wire
@@ -28,7 +28,7 @@ from kvrelay.services.worker.worker import Worker
 class _Link:
     """One call of a sending worker, which is one epoch of that writer."""
 
-    writer: Writer
+    writer: RemoteWriter
     epoch: int = 0
     outbox: Outbox[worker_pb2.ToSender] = field(default_factory=Outbox)
     ending: asyncio.Event = field(default_factory=asyncio.Event)
@@ -130,10 +130,10 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         assert self._kv_endpoints is not None
         self._kv_endpoints.after_commit(pages)
 
-    def give_back(self, request_id: str) -> None:
+    def abandon(self, request_id: str) -> None:
         self._worker.requests.abandon(request_id)
 
-    def distrust(self, writer: str, epoch: int) -> None:
+    def quarantined(self, writer: str, epoch: int) -> None:
         link = self._links.get(writer)
         can_fence = self._kv_endpoints is not None and self._kv_endpoints.can_fence
         if can_fence and link and link.epoch == epoch:
@@ -145,7 +145,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         first = await anext(incoming, worker_pb2.ToReceiver())
         if refusal := self._refusal(first.hello):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
-        link = _Link(Writer.from_hello(first.hello))
+        link = _Link(RemoteWriter.from_hello(first.hello))
         # The link gets a task of its own, because gRPC may cancel this one before the fence is up.
         self._worker.tasks.create_task(self._serve_link(link, incoming, context))
         try:

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from kvrelay.config.api import GatewayOptions
 from kvrelay.services.gateway import apis, http_errors, metrics, openapi, page
-from kvrelay.services.gateway.backend import RouterBackend
+from kvrelay.services.gateway.backend import GrpcRouterAccess
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.upstream import Upstream
 
@@ -30,7 +30,7 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
     for error_class in (*http_errors.EXPECTED, Exception):
         app.add_exception_handler(error_class, _handle_error)
 
-    backend = RouterBackend(upstream, options)
+    backend = GrpcRouterAccess(upstream, options)
     for protocol in apis.PROTOCOLS:
         protocol.add_routes(app, backend)
     _add_operator_routes(app, upstream)

@@ -1,4 +1,4 @@
-"""Does the work that protocols share. `Backend` in protocol.py documents the public methods."""
+"""Does the work that protocols share. `RouterAccess` in protocol.py documents the public methods."""
 
 import asyncio
 import re
@@ -26,11 +26,11 @@ from kvrelay.services.gateway.auth import request_id_of
 from kvrelay.services.gateway.budget import MemoryBudget
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.feed import Metadata, method_path
-from kvrelay.services.gateway.protocol import Backend, Body, ResponseFormatter, Translated
+from kvrelay.services.gateway.protocol import Body, ResponseFormatter, RouterAccess, Translated
 from kvrelay.services.gateway.relay import relay
 from kvrelay.services.gateway.uploads import Upload, upload_of
 from kvrelay.services.gateway.upstream import Upstream
-from kvrelay.services.gateway.writer import Writer, WrittenResponse
+from kvrelay.services.gateway.writer import ReplyWriter, WrittenResponse
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _VALID_METADATA = re.compile(r"[ -~]{1,512}")  # gRPC takes only printable ASCII.
@@ -50,7 +50,7 @@ class _TokenizerCall:
     upload: Upload
 
 
-class RouterBackend(Backend):
+class GrpcRouterAccess(RouterAccess):
     def __init__(self, upstream: Upstream, options: GatewayOptions) -> None:
         self.options = options
         self._upstream = upstream
@@ -88,7 +88,7 @@ class RouterBackend(Backend):
     ) -> Response:
         call = _TokenizerCall("Tokenize", request.SerializeToString(), upload_of(http.scope))
 
-        async def send(writer: Writer) -> None:
+        async def send(writer: ReplyWriter) -> None:
             async with self._turn_for(call):
                 reply = TokenizeResponse.FromString(await self._ask_router(call))
                 id_bytes = _BYTES_PER_TOKEN_ID * len(reply.token_ids)
@@ -106,7 +106,7 @@ class RouterBackend(Backend):
     ) -> Response:
         call = _TokenizerCall("Detokenize", request.SerializeToString(), upload_of(http.scope))
 
-        async def send(writer: Writer) -> None:
+        async def send(writer: ReplyWriter) -> None:
             async with self._turn_for(call):
                 reply = DetokenizeResponse.FromString(await self._ask_router(call))
                 body = to_json(format_reply(reply))

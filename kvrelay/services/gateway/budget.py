@@ -25,10 +25,10 @@ class MemoryBudget:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0
-        self.claims: set[Claim] = set()
+        self.claims: set[MemoryClaim] = set()
 
 
-class Claim:
+class MemoryClaim:
     """One request's part of a budget."""
 
     def __init__(self, budget: MemoryBudget) -> None:

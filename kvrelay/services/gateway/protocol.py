@@ -7,7 +7,7 @@ A protocol is one module in apis/, and one entry in `apis.PROTOCOLS`. It has thr
 2. A `ResponseFormatter`, which turns the router's outputs into events, or into one whole reply.
 3. An `HttpProtocol`, which adds the routes and gives errors their shape.
 
-A route's handler joins the first two through the `Backend`:
+A route's handler joins the first two through the `RouterAccess`:
 
     @app.post("/v1/example")
     async def example(http: Request) -> Response:
@@ -72,7 +72,7 @@ class ResponseFormatter(ABC):
     stream_content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
 
     def __init__(self, reply_id: str, *, stream: bool) -> None:
-        """`reply_id` names the request in the router's logs. It ends with `Backend.request_id`."""
+        """`reply_id` names the request in the router's logs. It ends with `RouterAccess.request_id`."""
         self.reply_id = reply_id
         self.stream = stream
 
@@ -109,7 +109,7 @@ class ResponseFormatter(ABC):
         """
 
 
-class Backend(ABC):
+class RouterAccess(ABC):
     """What the gateway does for a protocol's handlers."""
 
     options: GatewayOptions
@@ -169,7 +169,7 @@ class HttpProtocol(ABC):
     key_header: ClassVar[str | None] = None
 
     @abstractmethod
-    def add_routes(self, app: FastAPI, backend: Backend) -> None:
+    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
         """Adds a handler for each route. A handler gets its body from `backend.read_body`."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from kvrelay.services.gateway import encoding, http_errors
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
 from kvrelay.services.gateway.protocol import ResponseFormatter
-from kvrelay.services.gateway.writer import Writer
+from kvrelay.services.gateway.writer import ReplyWriter
 
 _NO_BUFFERING_HEADERS = [
     (b"cache-control", b"no-cache"),
@@ -23,7 +23,7 @@ async def relay(
     outputs: AsyncGenerator[GenerateResponse, None],
     formatter: ResponseFormatter,
     choice_count: int,
-    writer: Writer,
+    writer: ReplyWriter,
 ) -> None:
     """Sends the whole response. Its status waits for a token, so a refusal is never a 200."""
     send = _send_stream if formatter.stream else _send_whole
@@ -37,7 +37,7 @@ async def _send_stream(
     outputs: AsyncIterator[GenerateResponse],
     formatter: ResponseFormatter,
     choice_count: int,
-    writer: Writer,
+    writer: ReplyWriter,
 ) -> None:
     usages: dict[int, Usage] = {}  # of the choices that have finished
     try:
@@ -74,7 +74,7 @@ async def _send_whole(
     outputs: AsyncIterator[GenerateResponse],
     formatter: ResponseFormatter,
     choice_count: int,
-    writer: Writer,
+    writer: ReplyWriter,
 ) -> None:
     choices: dict[int, BufferedChoice] = defaultdict(BufferedChoice)
     finished_count = 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.services.gateway.budget import SMALL_BYTES, Claim, ClaimState, MemoryBudget
+from kvrelay.services.gateway.budget import SMALL_BYTES, ClaimState, MemoryBudget, MemoryClaim
 from kvrelay.services.gateway.http_errors import HttpError, overloaded
 
 MAX_BODY_BYTES = 16 << 20
@@ -65,7 +65,7 @@ class Upload:
     """
 
     def __init__(self, upload_queue: UploadQueue) -> None:
-        self.claim = Claim(upload_queue.budget)
+        self.claim = MemoryClaim(upload_queue.budget)
         self.content_length = 0
         self.error: HttpError | None = None  # why the request was refused
         self.has_handler = False  # Until it has, the connection must release it.

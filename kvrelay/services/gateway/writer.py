@@ -9,7 +9,7 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.services.gateway import apis, http_errors
-from kvrelay.services.gateway.budget import SMALL_BYTES, Claim, ClaimState, MemoryBudget
+from kvrelay.services.gateway.budget import SMALL_BYTES, ClaimState, MemoryBudget, MemoryClaim
 from kvrelay.services.gateway.encoding import in_chunks
 from kvrelay.services.gateway.http_errors import HttpError
 
@@ -19,11 +19,11 @@ _JSON_CONTENT_TYPE = (b"content-type", b"application/json")
 logger = logging.getLogger(__name__)
 
 
-class Writer:
+class ReplyWriter:
     """Sends one successful response, and counts the memory that it holds meanwhile."""
 
     def __init__(self, send: Send, budget: MemoryBudget, *, can_chunk: bool) -> None:
-        self.claim = Claim(budget)
+        self.claim = MemoryClaim(budget)
         self.has_started = False
         self._send = send
         self._budget = budget
@@ -104,14 +104,14 @@ class WrittenResponse(Response):
     """
 
     def __init__(
-        self, write: Callable[[Writer], Coroutine[Any, Any, None]], budget: MemoryBudget
+        self, write: Callable[[ReplyWriter], Coroutine[Any, Any, None]], budget: MemoryBudget
     ) -> None:
         super().__init__()
         self._write = write
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = Writer(send, self._budget, can_chunk=scope["http_version"] != "1.0")
+        writer = ReplyWriter(send, self._budget, can_chunk=scope["http_version"] != "1.0")
         writing = asyncio.create_task(self._write_or_fail(writer, scope["path"]))
         disconnecting = asyncio.create_task(_wait_for_disconnect(receive))
         writer.claim.on_eviction = writing.cancel
@@ -133,7 +133,7 @@ class WrittenResponse(Response):
         else:
             await error_response(scope, receive, send)
 
-    async def _write_or_fail(self, writer: Writer, path: str) -> Response | None:
+    async def _write_or_fail(self, writer: ReplyWriter, path: str) -> Response | None:
         """Returns a failure as a response, because a traceback would keep the reply in memory."""
         try:
             await self._write(writer)

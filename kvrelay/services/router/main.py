@@ -34,14 +34,14 @@ async def run_router(
     workers: Sequence[str],
     routing: RoutingOptions,
     requests: RouterApiOptions,
-    watching: MonitorOptions,
+    monitor_options: MonitorOptions,
     *,
     hang_timeout_s: float,
     grace_s: float,
 ) -> None:
     """Serves until the process is told to stop. `workers` are the addresses from --worker."""
-    tracer = open_tracer(watching.otlp_traces_endpoint)
-    monitor = Monitor(log_all=watching.enable_log_requests, tracer=tracer)
+    tracer = open_tracer(monitor_options.otlp_traces_endpoint)
+    monitor = Monitor(log_all=monitor_options.enable_log_requests, tracer=tracer)
     server, address = open_server(listen, max_message_bytes=limits.MESSAGE_BYTES)
     router_id = f"router-{secrets.token_hex(6)}"
     redis = await schema.connect(redis_url) if redis_url else None

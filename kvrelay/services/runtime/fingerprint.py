@@ -14,7 +14,7 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:_SHORT_HASH_CHARS]
 
 
-def key_seed(fingerprint: Mapping[str, str]) -> bytes:
+def block_hash_seed(fingerprint: Mapping[str, str]) -> bytes:
     """Returns the seed of a model's block hashes, so that two models never share a block hash."""
     return hashlib.sha256(repr(sorted(fingerprint.items())).encode()).digest()
 

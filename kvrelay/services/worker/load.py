@@ -99,7 +99,7 @@ def load_engine(
     cache = KvCache(
         model.layout.groups,
         settings.pages,
-        fingerprint.key_seed(identity),
+        fingerprint.block_hash_seed(identity),
         prefix_caching=options.enable_prefix_caching,
     )
     scheduler = Scheduler(

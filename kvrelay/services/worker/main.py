@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvrelay.config.api import TextOptions
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.faults import WorkerOptions
+from kvrelay.config.faults import FenceOptions
 from kvrelay.config.listen import Listen
 from kvrelay.directory import schema
 from kvrelay.kernels.choice import choose_kernels
@@ -40,7 +40,7 @@ async def run_worker(
     *,
     hang_timeout_s: float,
     grace_s: float,
-    receiving: WorkerOptions | None,
+    receiving: FenceOptions | None,
 ) -> None:
     """Runs one rank of a worker. `receiving` is given if the worker takes KV from others."""
     shard = rank_info.shard

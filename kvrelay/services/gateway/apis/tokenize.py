@@ -13,7 +13,7 @@ from kvrelay.services.gateway.apis.openai.messages import Conversation, Message
 from kvrelay.services.gateway.bodies import Items, RequestBody, TokenId, UnsupportedFields
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.http_errors import HttpError
-from kvrelay.services.gateway.protocol import Backend, HttpProtocol, Paths
+from kvrelay.services.gateway.protocol import HttpProtocol, Paths, RouterAccess
 
 
 class TokenizeRequest(Conversation, RequestBody):
@@ -53,7 +53,7 @@ class TokenizeProtocol(HttpProtocol):
     paths: ClassVar[Paths] = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
     error_model = errors.Error
 
-    def add_routes(self, app: FastAPI, backend: Backend) -> None:
+    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
         @app.post("/tokenize")
         async def tokenize(http: Request) -> Response:
             request = await backend.read_body(http, TokenizeRequest, TokenizeRequest.to_proto)

@@ -185,7 +185,7 @@ class _InputProcessor:
         if params.HasField("logprobs"):
             logprobs_per_step = choices * (1 + params.logprobs)
             share = min(share, limits.UNSTREAMED_LOGPROBS // logprobs_per_step)
-            bound = f"{limits.UNSTREAMED_LOGPROBS} logprobs, alternatives included,"
+            bound = f"{limits.UNSTREAMED_LOGPROBS} logprobs, top logprobs included,"
 
         # A default max_tokens is cut to the share, but what the client insists on has to fit.
         param = "max_tokens" if params.HasField("max_tokens") else "min_tokens"

@@ -121,5 +121,5 @@ class FeedService(feed_pb2_grpc.FeedServicer):
         feed = self._feeds.get(name)
         is_stream_id = digits.isdecimal() and len(digits) <= _MAX_STREAM_ID_DIGITS
         if feed is None or not is_stream_id or int(digits) in feed.streams:
-            raise UnavailableError("The gateway's link to this router was broken.")
+            raise UnavailableError("The gateway's feed from this router was broken.")
         return feed, int(digits)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, key_seed
+from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION, block_hash_seed
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class WorkerState:
     @cached_property
     def identity(self) -> bytes:
         """Workers with equal identities can use each other's KV and resume each other's replies."""
-        return key_seed(self.fingerprint)
+        return block_hash_seed(self.fingerprint)
 
 
 # The router and the simulator each subclass WorkerState, and get their own type back from routing.

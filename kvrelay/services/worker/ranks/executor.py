@@ -37,13 +37,13 @@ class RankLink(NamedTuple):
 class Executor:
     """Remote calls from rank 0 to the other ranks, like vLLM's `collective_rpc`.
 
-    Every rank adds its own components, such as its model runner, under the same names. Rank 0 then
+    Every rank adds its own parts, such as its model runner, under the same names. Rank 0 then
     calls their methods by name. It has a link to each other rank, and each of those has one link,
     to rank 0. A worker of one rank has no links, and its calls are plain calls.
 
     A message on a link is a pickled pair of a kind and its content:
 
-    - "call" (call id, component, method, arguments) goes from rank 0 to the others.
+    - "call" (call id, part, method, arguments) goes from rank 0 to the others.
     - "result" (call id, value) comes back when the call has ended.
     - "gather" carries one rank's value to rank 0, and then all the values back.
     - "failed" tells rank 0 why a rank is about to exit.
@@ -62,7 +62,7 @@ class Executor:
         self._is_leader = shard.rank == 0
         self._reporter = reporter
         self._connections = [link.connection for link in links]
-        self._components: dict[str, object] = {}
+        self._parts: dict[str, object] = {}
         self._call_ids = itertools.count()
         self._pending_results: dict[tuple[Connection, int], Future[Any]] = {}
         self._gathered = {connection: queue.SimpleQueue[Any]() for connection in self._connections}
@@ -87,21 +87,21 @@ class Executor:
         (leader,) = self._connections
         return list(self._gathered[leader].get())
 
-    def add(self, name: str, component: object) -> None:
-        """Makes a component callable by name, and waits until every rank has added its own."""
-        self._components[name] = component
+    def add(self, name: str, part: object) -> None:
+        """Makes a part callable by name, and waits until every rank has added its own."""
+        self._parts[name] = part
         self.gather(None)
 
-    def call(self, component: str, method: str, *args: object) -> list[Future[Any]]:
+    def call(self, part: str, method: str, *args: object) -> list[Future[Any]]:
         """Calls a method on every rank, and returns a future for each, in rank order.
 
         Calls begin in the same order on every rank. A method that takes time must return a future,
         or it would hold up the calls behind it.
         """
-        remote_results = self.call_others(component, method, *args)
-        return [self._call_here(component, method, args), *remote_results]
+        remote_results = self.call_others(part, method, *args)
+        return [self._call_here(part, method, args), *remote_results]
 
-    def call_others(self, component: str, method: str, *args: object) -> list[Future[Any]]:
+    def call_others(self, part: str, method: str, *args: object) -> list[Future[Any]]:
         """Calls a method on every rank but this one."""
         call_id = next(self._call_ids)
         results = []
@@ -109,26 +109,24 @@ class Executor:
             result = Future[Any]()
             self._pending_results[connection, call_id] = result
             results.append(result)
-        self._post("call", (call_id, component, method, args))
+        self._post("call", (call_id, part, method, args))
         return results
 
-    def _call_here(self, component: str, method: str, args: Sequence[object]) -> Future[Any]:
-        result = getattr(self._components[component], method)(*args)
+    def _call_here(self, part: str, method: str, args: Sequence[object]) -> Future[Any]:
+        result = getattr(self._parts[part], method)(*args)
         if isinstance(result, Future):
             return result
         done = Future[Any]()
         done.set_result(result)
         return done
 
-    def _serve_call(
-        self, call_id: int, component: str, method: str, args: Sequence[object]
-    ) -> None:
+    def _serve_call(self, call_id: int, part: str, method: str, args: Sequence[object]) -> None:
         def send_result(done: Future[Any]) -> None:
             if error := done.exception():
                 self._reporter.fail(error)
             self._post("result", (call_id, done.result()))
 
-        self._call_here(component, method, args).add_done_callback(send_result)
+        self._call_here(part, method, args).add_done_callback(send_result)
 
     def _receive_forever(self, link: RankLink) -> None:
         connection = link.connection

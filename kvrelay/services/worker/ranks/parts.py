@@ -13,7 +13,7 @@ from kvrelay.engine.request import Sampling
 from kvrelay.engine.runner.runner import Runner
 from kvrelay.kvtransfer.nixl.agent import RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import FENCE_GRACE_S, KvEndpoint
-from kvrelay.kvtransfer.nixl.writer import KvWriter, Outcome
+from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
 from kvrelay.kvtransfer.sender import Write
 from kvrelay.services.worker.ranks.executor import Executor, all_of
 
@@ -66,7 +66,7 @@ class KvWriters:
 
     def write(self, write: Write) -> Future[int | None]:
         """Returns a future of the size that `Sender.write_ended` takes."""
-        return all_of(self._executor.call("kv_writer", "write", write), Outcome.together)
+        return all_of(self._executor.call("kv_writer", "write", write), WriteOutcome.together)
 
 
 class KvEndpoints:

@@ -23,7 +23,7 @@ from kvrelay.services.gateway.apis.openai.responses import (
 )
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.http_errors import MAX_QUOTED_CHARS, HttpError
-from kvrelay.services.gateway.protocol import Backend, HttpProtocol, Paths
+from kvrelay.services.gateway.protocol import HttpProtocol, Paths, RouterAccess
 
 
 class OpenAiProtocol(HttpProtocol):
@@ -34,7 +34,7 @@ class OpenAiProtocol(HttpProtocol):
     }
     error_model = errors.Error
 
-    def add_routes(self, app: FastAPI, backend: Backend) -> None:
+    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
         started_at = int(time.time())
 
         @app.post("/v1/chat/completions")
@@ -62,7 +62,7 @@ class OpenAiProtocol(HttpProtocol):
 
 
 async def _generate(
-    backend: Backend,
+    backend: RouterAccess,
     http: Request,
     body_model: type[SamplingRequest],
     formatter_class: type[OpenAiFormatter],
@@ -83,7 +83,7 @@ async def _generate(
     return await backend.generate(http, request, formatter)
 
 
-async def _model_cards(backend: Backend, created: int) -> list[Json]:
+async def _model_cards(backend: RouterAccess, created: int) -> list[Json]:
     """Returns a card for each name under which the model is served."""
     info = await backend.model_info()
     return [

@@ -14,7 +14,7 @@ from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 _GPU_ONLY_FIELDS = ("gpu_memory_utilization", "cpu_offload_gb", "offload_backend", "enforce_eager")
 
 
-def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> PlanInputs:
+def read_plan_inputs(config: ServeConfig, hardware: Hardware | None = None) -> PlanInputs:
     """Returns what to plan for: on this machine, unless other hardware is given."""
     engine = config.extract(EngineOptions)
     if hardware and hardware.gpus:
@@ -30,8 +30,8 @@ def read_setup(config: ServeConfig, hardware: Hardware | None = None) -> PlanInp
 
 def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Returns a line for each way in which the plan differs from what the flags might suggest."""
-    parallel = plan.setup.parallel
-    lines = [] if plan.setup.hardware.gpus else _cpu_notes(plan)
+    parallel = plan.inputs.parallel
+    lines = [] if plan.inputs.hardware.gpus else _cpu_notes(plan)
     if parallel.enable_expert_parallel and parallel.data_parallel_size > 1:
         lines.append(
             "Experts are sharded within each data-parallel copy. vLLM shards them across all "
@@ -54,21 +54,21 @@ def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
 
 def _colocation_notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Says why serving is colocated, if the user did not ask for that."""
-    lacks_gpus = plan.setup.lacks_gpus_for_prefill
+    lacks_gpus = plan.inputs.lacks_gpus_for_prefill
     if not (lacks_gpus or plan.fell_back):
         return []
     cause = "There is no GPU left for a prefill worker" if lacks_gpus else "Two replicas do not fit"
     sentences = [f"{cause}, so serving is colocated."]
     if plan.fell_back:
         sentences.append(disaggregation_needs(planner, plan))
-    if lacks_gpus and planner.plan(replace(plan.setup, prefill_workers=1)).fits:
+    if lacks_gpus and planner.plan(replace(plan.inputs, prefill_workers=1)).fits:
         sentences.append("With --prefill-workers 1, the workers share GPUs.")
     return [" ".join(filter(None, sentences))]
 
 
 def _cpu_notes(plan: MemoryPlan) -> list[str]:
     """Says why the plan is for the CPU, if the user seems to expect a GPU."""
-    engine = plan.setup.engine
+    engine = plan.inputs.engine
     gpu_only_flags = [
         engine.flag_name(name)
         for name in _GPU_ONLY_FIELDS
@@ -76,7 +76,7 @@ def _cpu_notes(plan: MemoryPlan) -> list[str]:
     ]
     sentences = []
     chose_no_device = engine.device == "auto" and engine.kernels == "auto"
-    expects_gpu = gpu_only_flags or not plan.fits or plan.setup.ranks("decode") > 1
+    expects_gpu = gpu_only_flags or not plan.fits or plan.inputs.ranks("decode") > 1
     if chose_no_device and (expects_gpu or visible_gpus()):
         sentences.append(f"This is for the CPU, since {why_no_cuda()}.")
     if gpu_only_flags:
