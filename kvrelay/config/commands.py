@@ -68,10 +68,7 @@ class WorkerConfig(
     ClusterSecurity,
     ServiceConfig,
 ):
-    """The network.
-
-    This is what the workers of both roles are told.
-    """
+    """What the workers of both roles are told."""
 
     grpc_port: int = port_flag(0, "routers and other workers")
 

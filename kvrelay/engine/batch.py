@@ -48,7 +48,7 @@ class ScheduledSequence:
     logprob_targets: tuple[int, ...] = ()
     num_top_prompt_logprobs: int = 0
     num_draft_tokens: int = 0  # Draft tokens are the last of `tokens`.
-    speculation: Speculation | None = None  # This is set if the next step can use draft tokens.
+    speculation: Speculation | None = None  # This is set if the worker speculates.
 
     @property
     def end(self) -> int:

@@ -87,7 +87,7 @@ class Scheduler:
         self.accepted_tokens = 0
 
         self._shares = fairness.StepShares(least_share)
-        self._pending_preemption: Sequence | None = None  # It is in flight, and has to land first.
+        self._pending_preemption: Sequence | None = None  # Its step in flight must end first.
         self._arrivals = itertools.count()
         self._step_number = 0
         self._steps_in_flight = 0
@@ -204,7 +204,8 @@ class Scheduler:
         ready = [sequence for sequence in self.running.values() if self._is_ready(sequence)]
         ready = self._shares.select(ready)
         for sequence in self.queue_policy.order(ready):
-            if sequence.is_prefilling:
+            can_be_overtaken = sequence.is_prefilling and sequence.priority > 0
+            if can_be_overtaken:
                 self._start_waiting(step, more_urgent_than=sequence.priority)
             was_preempted = not sequence.page_tables
             if step.budget_for(sequence) > 0 and not was_preempted and self._make_room(sequence):

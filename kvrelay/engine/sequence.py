@@ -15,7 +15,7 @@ class Sequence:
     tokens: list[int]  # The prompt, and then the reply.
     block_hasher: BlockHasher
     arrival: int  # A lower number arrived earlier.
-    priority: int = 0  # The queue policy sets this. A lower number goes first.
+    priority: int = 0  # A lower number goes first, and none is below 0.
 
     # There is a page table for each cache group, or none while the sequence holds no pages.
     page_tables: list[list[int]] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Sequence:
 
     @property
     def num_unscheduled_tokens(self) -> int:
-        """This is -1 while a placeholder token is in flight."""
+        """This is negative while a placeholder or draft tokens are in flight."""
         return len(self.tokens) - self.num_scheduled_tokens
 
     @property

@@ -113,6 +113,8 @@ class Receiver(KvConnector):
     def receiving(self) -> abc.Collection[Sequence]:
         return self._being_written
 
+    # The receiving component calls these.
+
     def expect(self, request: Request, writer: str, max_local_tokens: int) -> bool:
         """Returns False if the prompt is computed here instead.
 

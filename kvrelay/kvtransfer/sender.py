@@ -230,6 +230,8 @@ class Sender(KvConnector):
         self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
         return True
 
+    # These are the sender's own steps.
+
     def _push_final_pages(self, handoff: Handoff, scheduled: ScheduledSequence) -> None:
         destinations: list[PageRef] = []
         unsent: list[PageRef] = []

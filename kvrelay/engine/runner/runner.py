@@ -110,6 +110,9 @@ class Runner:
             return ()
         new_tokens = tokens[len(scheduled.logprob_targets) :]
         new_ids = [token.id for token in new_tokens if token]
+        is_last_step = metadata.num_output_tokens + len(new_ids) >= metadata.sampling.max_tokens
+        if is_last_step:
+            return ()
         return self._proposer.propose(scheduled.speculation, new_ids)
 
 

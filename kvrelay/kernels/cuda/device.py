@@ -1,5 +1,7 @@
 """All that differs between a GPU and Triton's interpreter, which stands in for one on the CPU."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,10 +22,15 @@ _FIRST_ARCH_WITH_FP8 = 89
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
 
+@functools.cache
+def _parameter_names(function: Callable[..., None]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     # Triton hands the arguments down through several calls, which is slower by name than by
     # position. What stays in `arguments` is options for the compiler, such as num_warps.
-    positional = tuple(map(arguments.pop, kernel.arg_names))
+    positional = tuple(map(arguments.pop, _parameter_names(kernel.fn)))
     # kernel[grid](...) only wraps this call, and would copy the arguments once more.
     kernel.run(*positional, grid=grid, warmup=False, **arguments, **COMPILER_OPTIONS)
 
@@ -84,7 +91,7 @@ class Device:
         return self.pinned(torch.from_numpy(values)).to(self.torch_device, non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
-        """Starts a copy to the host, which may be read once a later `mark` has been waited for."""
+        """Starts a copy to the host, which may be read once a later event has been waited for."""
         return values.to("cpu", non_blocking=True, copy=True)
 
     def record_event(self) -> Callable[[], None]:

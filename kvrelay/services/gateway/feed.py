@@ -23,7 +23,7 @@ _EntryQueue = asyncio.Queue[feed_pb2.Entry | None]  # None means that the feed h
 
 # Credit is given in halves of the window, so the router never waits for a reader that keeps up.
 _CREDIT_ENTRIES = FEED_WINDOW // 2
-# A Generate call would have failed in the same way, and the client is told so in the same words.
+# With these, the router is out of reach or refuses the gateway's key, and the client is told so.
 _CHANNEL_FAILURES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED)
 
 

@@ -31,9 +31,7 @@ class OriginCheck:
         self._origins = json.loads(options.allowed_origins)
         self._listen_host = listen_host.lower()
         self._on_loopback = is_loopback(listen_host)
-        self._host_patterns = [
-            _parse_host(host).name for host in ",".join(options.allowed_hosts).split(",") if host
-        ]
+        self._host_patterns = [_parse_host(host).name for host in options.allowed_hosts]
         # A gateway on a network has names that it cannot know, unless it is told them.
         self._serves_any_host = not (self._on_loopback or self._host_patterns)
 

@@ -1,7 +1,7 @@
 """Checks a client's request once, and turns it into a CheckedRequest.
 
-Most of the work runs on a thread: the checks, the chat template and the tokenizer. A grammar is
-then probed in a child process, because compiling it can take any amount of time.
+The checks, the chat template and the tokenizer run on a thread, unless the request is small. A
+grammar is then probed in a child process, because compiling it can take any amount of time.
 """
 
 from collections.abc import Iterator, Sequence

@@ -180,9 +180,8 @@ def _choose_interface(address: str) -> None:
     for interface, assigned in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in assigned):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault(
-                "NCCL_SOCKET_IFNAME", f"={interface}"
-            )  # "=" asks for an exact match.
+            # The "=" asks NCCL for an exact match.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
 def _start_nccl(store: Store, executor: Executor) -> None:
