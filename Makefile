@@ -28,7 +28,7 @@ test-tools: setup
 
 chaos: setup
 	@scripts/get-redis.sh
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.chaos $(ARGS)
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 bench: setup
 	@scripts/get-redis.sh || true

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
 
 SOURCES = Path("kvrelay/kernels/cpu/csrc")
 FLAGS = [
@@ -33,24 +34,38 @@ if platform.machine() == "x86_64":
     TARGETS["avx512bf16"] = [*TARGETS["avx512"], "avx512bf16"]
 
 
+BUILD_KERNELS = os.environ.get("KVRELAY_BUILD_KERNELS") or "all"
+if BUILD_KERNELS not in ("all", "host"):
+    raise SystemExit(f"KVRELAY_BUILD_KERNELS must be all or host, and not {BUILD_KERNELS!r}.")
+
+
 def chosen_targets():
-    choice = os.environ.get("KVRELAY_BUILD_KERNELS") or "all"
-    if choice == "all":
+    if BUILD_KERNELS == "all":
         return list(TARGETS)
-    if choice != "host":
-        raise SystemExit(f"KVRELAY_BUILD_KERNELS must be all or host, and not {choice!r}.")
     # Linux writes avx512_bf16 where the compiler writes avx512bf16.
     features = set(Path("/proc/cpuinfo").read_text().replace("_", "").split())
-    runnable = [name for name, needed in TARGETS.items() if features.issuperset(needed)]
-    return runnable[-1:]
+    return [name for name, needed in TARGETS.items() if features.issuperset(needed)]
 
 
-class BuildSideBySide(build_ext):
+class BuildKernels(build_ext):
     """The libraries share a source file, so each needs a folder of its own for the object file."""
 
     def build_extensions(self):
-        self.parallel = len(os.sched_getaffinity(0))
-        super().build_extensions()
+        if BUILD_KERNELS == "host":
+            self.build_fastest()
+        else:
+            self.parallel = len(os.sched_getaffinity(0))
+            super().build_extensions()
+
+    def build_fastest(self):
+        """Builds one library. If the compiler is too old for the fastest, the next is tried."""
+        for extension in reversed(self.extensions):
+            try:
+                self.build_extension(extension)
+            except (CCompilerError, ExecError) as error:
+                self.warn(f"{extension.name} could not be built: {error}")
+            else:
+                return
 
     def build_extension(self, ext):
         own = copy.copy(self)
@@ -71,6 +86,6 @@ setup(
         )
         for name in chosen_targets()
     ],
-    cmdclass={"build_ext": BuildSideBySide},
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -7,12 +7,14 @@ The dependencies are installed while the kernels are compiled. Run it from the r
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 VENV = Path(".venv")
+KERNELS = Path("kvrelay/kernels/cpu")
 PIP_INSTALL = [str(VENV / "bin/pip"), "install", "--constraint", "constraints.txt"]
 PROGRESS_INTERVAL_S = 5
 FAILURE_LINES = 30
@@ -26,8 +28,18 @@ class Task:
         self.log = VENV / log_name
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | environment
+                command,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=os.environ | environment,
+                start_new_session=True,
             )
+
+    def stop(self) -> None:
+        """Ends the command, together with any compiler that it has started."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGTERM)
+            self.process.wait()
 
     def last_lines(self, count: int) -> str:
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:])
@@ -58,8 +70,8 @@ def follow(tasks: list[Task]) -> None:
             tasks.remove(task)
         if tasks and elapsed_s >= next_progress_s:
             next_progress_s += PROGRESS_INTERVAL_S
-            activity = tasks[0].last_lines(1).strip()[:60]
-            print(f"{elapsed_s:5.0f} s  {tasks[0].title}: {activity}", flush=True)
+            titles = ", ".join(task.title for task in tasks)
+            print(f"{elapsed_s:5.0f} s  {titles} ...", flush=True)
 
 
 def main() -> None:
@@ -69,9 +81,10 @@ def main() -> None:
     print(f"Installing kvrelay into .venv, for {sys.argv[1]}.", flush=True)
     if not (VENV / "bin/pip").exists():
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    # A library that fails to build must not leave an outdated one in its place.
-    for library in Path("kvrelay/kernels/cpu").glob("*.so"):
-        library.unlink()
+    # A library that fails to build must not leave an outdated one in its place. Without the
+    # Makefile's stamps, an install that is cut short is begun again.
+    for outdated in (VENV / "serving", VENV / "installed", *KERNELS.glob("*.so")):
+        outdated.unlink(missing_ok=True)
 
     # Serving imports few of the installed modules, and Python compiles those when it needs them.
     bytecode = [] if for_development else ["--no-compile"]
@@ -84,7 +97,7 @@ def main() -> None:
         Task(
             "Compiling the CPU kernels",
             "build.log",
-            [*PIP_INSTALL, "--no-deps", "--editable", "."],
+            [*PIP_INSTALL, "--verbose", "--no-deps", "--editable", "."],
             KVRELAY_BUILD_KERNELS="all" if for_development else "host",
         ),
     ]
@@ -92,8 +105,13 @@ def main() -> None:
         follow(tasks)
     finally:
         for task in tasks:
-            task.process.terminate()
+            task.stop()
+    if not any(KERNELS.glob("*.so")):
+        print("No CPU kernels could be compiled, so serving will be slow. See .venv/build.log.")
 
 
 if __name__ == "__main__":
+    # The tasks have sessions of their own, so each way of stopping this script must pass it on.
+    for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop_signal, lambda number, _: sys.exit(128 + number))
     main()

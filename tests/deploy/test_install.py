@@ -56,10 +56,11 @@ def answers(cluster):
     )
 
 
-def build_wheel(source, folder, **environment):
+def build_wheel(source, folder, unknown_flag="none", **environment):
     """Returns the wheel and its kernels' names. The compiler does not optimize, to be quick."""
     compiler = folder / "compiler"
-    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    refusal = f'case " $* " in *" {unknown_flag} "*) exit 1;; esac'
+    compiler.write_text(f'#!/bin/sh\n{refusal}\nexec c++ "$@" -O0\n')
     compiler.chmod(0o755)
     environment = os.environ | {"CC": str(compiler), "CXX": str(compiler)} | environment
     pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder]
@@ -67,6 +68,12 @@ def build_wheel(source, folder, **environment):
     (wheel,) = folder.glob("*.whl")
     libraries = [Path(name).name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name]
     return wheel, {library.partition(".")[0].replace("_", "cpu-") for library in libraries}
+
+
+def test_a_build_for_this_host_falls_back_to_kernels_that_compile(source, tmp_path):
+    """The compiler refuses the flag that AVX2 and AVX-512 need."""
+    _, kernels = build_wheel(source, tmp_path, "-mfma", KVRELAY_BUILD_KERNELS="host")
+    assert kernels == {"cpu-portable"}
 
 
 def test_a_build_for_this_host_has_only_the_kernels_that_it_would_use(source, tmp_path):
