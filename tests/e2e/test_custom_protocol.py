@@ -65,24 +65,24 @@ class StoryProtocol(HttpProtocol):
     error_model = Trouble
     key_header = "x-story-key"
 
-    def add_routes(self, app, backend):
+    def add_routes(self, app, router):
         @app.post(STORY)
         async def story(http: Request) -> Response:
             def translate(body):
                 sampling = {"max_tokens": body.length}
                 request = GenerateRequest(model=body.model, text=body.opening, sampling=sampling)
-                return request, StoryFormatter(backend.request_id(http), body.stream)
+                return request, StoryFormatter(router.request_id(http), body.stream)
 
-            request, formatter = await backend.read_body(http, StoryRequest, translate)
-            return await backend.generate(http, request, formatter)
+            request, formatter = await router.read_body(http, StoryRequest, translate)
+            return await router.generate(http, request, formatter)
 
         @app.post(COUNT)
         async def count(http: Request) -> Response:
             def translate(body):
                 return TokenizeRequest(text=body.opening)
 
-            request = await backend.read_body(http, StoryRequest, translate)
-            return backend.tokenize(http, request, lambda reply: {"tokens": len(reply.token_ids)})
+            request = await router.read_body(http, StoryRequest, translate)
+            return router.tokenize(http, request, lambda reply: {"tokens": len(reply.token_ids)})
 
     def error_body(self, error):
         return {"trouble": error.status, "why": error.message}

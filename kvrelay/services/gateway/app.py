@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 
 from kvrelay.config.api import GatewayOptions
 from kvrelay.services.gateway import apis, http_errors, metrics, openapi, page
-from kvrelay.services.gateway.backend import GrpcRouterAccess
 from kvrelay.services.gateway.encoding import Json
+from kvrelay.services.gateway.router_access import GrpcRouterAccess
 from kvrelay.services.gateway.upstream import Upstream
 
 
@@ -30,9 +30,9 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
     for error_class in (*http_errors.EXPECTED, Exception):
         app.add_exception_handler(error_class, _handle_error)
 
-    backend = GrpcRouterAccess(upstream, options)
+    router = GrpcRouterAccess(upstream, options)
     for protocol in apis.PROTOCOLS:
-        protocol.add_routes(app, backend)
+        protocol.add_routes(app, router)
     _add_operator_routes(app, upstream)
     return app
 

@@ -12,11 +12,11 @@ A route's handler joins the first two through the `RouterAccess`:
     @app.post("/v1/example")
     async def example(http: Request) -> Response:
         def translate(body: ExampleRequest) -> tuple[GenerateRequest, ResponseFormatter]:
-            formatter = ExampleFormatter(backend.request_id(http), stream=body.stream)
+            formatter = ExampleFormatter(router.request_id(http), stream=body.stream)
             return GenerateRequest(text=body.text), formatter
 
-        request, formatter = await backend.read_body(http, ExampleRequest, translate)
-        return await backend.generate(http, request, formatter)
+        request, formatter = await router.read_body(http, ExampleRequest, translate)
+        return await router.generate(http, request, formatter)
 
 The gateway supplies the rest: limits and deadlines, memory budgets, keys and origins, request ids,
 tracing, flow control, and the cancellation of a request whose client has left. The router checks
@@ -72,7 +72,7 @@ class ResponseFormatter(ABC):
     stream_content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
 
     def __init__(self, reply_id: str, *, stream: bool) -> None:
-        """`reply_id` names the request in the router's logs. It ends with `RouterAccess.request_id`."""
+        """`reply_id` names the request in logs. It ends with `RouterAccess.request_id`."""
         self.reply_id = reply_id
         self.stream = stream
 
@@ -169,8 +169,8 @@ class HttpProtocol(ABC):
     key_header: ClassVar[str | None] = None
 
     @abstractmethod
-    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
-        """Adds a handler for each route. A handler gets its body from `backend.read_body`."""
+    def add_routes(self, app: FastAPI, router: RouterAccess) -> None:
+        """Adds a handler for each route. A handler gets its body from `router.read_body`."""
 
     @abstractmethod
     def error_body(self, error: HttpError) -> Json:

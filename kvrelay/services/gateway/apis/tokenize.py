@@ -53,17 +53,17 @@ class TokenizeProtocol(HttpProtocol):
     paths: ClassVar[Paths] = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
     error_model = errors.Error
 
-    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
+    def add_routes(self, app: FastAPI, router: RouterAccess) -> None:
         @app.post("/tokenize")
         async def tokenize(http: Request) -> Response:
-            request = await backend.read_body(http, TokenizeRequest, TokenizeRequest.to_proto)
+            request = await router.read_body(http, TokenizeRequest, TokenizeRequest.to_proto)
             format_reply = partial(_format_tokens, with_token_strs=request.return_spellings)
-            return backend.tokenize(http, request, format_reply)
+            return router.tokenize(http, request, format_reply)
 
         @app.post("/detokenize")
         async def detokenize(http: Request) -> Response:
-            request = await backend.read_body(http, DetokenizeRequest, DetokenizeRequest.to_proto)
-            return backend.detokenize(http, request, _format_text)
+            request = await router.read_body(http, DetokenizeRequest, DetokenizeRequest.to_proto)
+            return router.detokenize(http, request, _format_text)
 
     def error_body(self, error: HttpError) -> Json:
         return errors.error_body(error)

@@ -34,24 +34,24 @@ class OpenAiProtocol(HttpProtocol):
     }
     error_model = errors.Error
 
-    def add_routes(self, app: FastAPI, backend: RouterAccess) -> None:
+    def add_routes(self, app: FastAPI, router: RouterAccess) -> None:
         started_at = int(time.time())
 
         @app.post("/v1/chat/completions")
         async def chat_completions(http: Request) -> Response:
-            return await _generate(backend, http, ChatRequest, ChatFormatter)
+            return await _generate(router, http, ChatRequest, ChatFormatter)
 
         @app.post("/v1/completions")
         async def completions(http: Request) -> Response:
-            return await _generate(backend, http, CompletionRequest, CompletionFormatter)
+            return await _generate(router, http, CompletionRequest, CompletionFormatter)
 
         @app.get("/v1/models")
         async def models() -> Json:
-            return {"object": "list", "data": await _model_cards(backend, started_at)}
+            return {"object": "list", "data": await _model_cards(router, started_at)}
 
         @app.get("/v1/models/{name:path}")
         async def model(name: str) -> Json:
-            for card in await _model_cards(backend, started_at):
+            for card in await _model_cards(router, started_at):
                 if card["id"] == name:
                     return card
             message = f"The model {name[:MAX_QUOTED_CHARS]!r} does not exist."
@@ -62,7 +62,7 @@ class OpenAiProtocol(HttpProtocol):
 
 
 async def _generate(
-    backend: RouterAccess,
+    router: RouterAccess,
     http: Request,
     body_model: type[SamplingRequest],
     formatter_class: type[OpenAiFormatter],
@@ -71,21 +71,21 @@ async def _generate(
         request = body.to_proto()
         tokens_as_ids = body.return_tokens_as_token_ids
         if tokens_as_ids is None:
-            tokens_as_ids = backend.options.return_tokens_as_token_ids
+            tokens_as_ids = router.options.return_tokens_as_token_ids
         formatter = formatter_class(
-            backend.request_id(http, id_in_body=body.request_id),
+            router.request_id(http, id_in_body=body.request_id),
             body.reply_options(),
             tokens_as_ids=tokens_as_ids,
         )
         return request, formatter
 
-    request, formatter = await backend.read_body(http, body_model, translate)
-    return await backend.generate(http, request, formatter)
+    request, formatter = await router.read_body(http, body_model, translate)
+    return await router.generate(http, request, formatter)
 
 
-async def _model_cards(backend: RouterAccess, created: int) -> list[Json]:
+async def _model_cards(router: RouterAccess, created: int) -> list[Json]:
     """Returns a card for each name under which the model is served."""
-    info = await backend.model_info()
+    info = await router.model_info()
     return [
         {
             "id": name,

@@ -1,4 +1,4 @@
-"""Does the work that protocols share. `RouterAccess` in protocol.py documents the public methods."""
+"""Does the work that protocols share. protocol.py documents the public methods."""
 
 import asyncio
 import re
