@@ -98,7 +98,8 @@ def hollow_backend(model, device, kv_dtype=None, quantization=None, offload_byte
     )
     source = HollowWeights(open_weights(model, quantization, dummy=True))
     ranks = SimpleNamespace(
-        sum=lambda rows: None, join=lambda rows, widths: rows.new_empty(len(rows), sum(widths))
+        all_reduce=lambda rows: None,
+        all_gather=lambda rows, widths: rows.new_empty(len(rows), sum(widths)),
     )
     program = Program(model.graph, model.layout, source, settings, ranks)
     return TritonBackend(program, device, max_sequences=64, offload_bytes=offload_bytes)

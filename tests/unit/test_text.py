@@ -222,6 +222,9 @@ def test_defaults_come_from_the_models_files_unless_flags_say_otherwise(llama_co
     edit_json(llama_copy / "config.json", text_config={"eos_token_id": [7, 8]})
     edit_json(llama_copy / "generation_config.json", temperature=0.6, top_k=20)
     assert assets_of(llama_copy).eos_token_ids == [7, 8, 257]
+    changed = assets_of(llama_copy, override_generation_config='{"top_k": 5}')
+    assert changed.sampling_defaults == {"temperature": 0.6, "top_k": 5}
+    assert assets_of(llama_copy, generation_config="vllm").sampling_defaults == {}
 
 
 def test_an_eos_token_id_is_never_dropped_for_how_it_is_written(llama_copy):
@@ -230,9 +233,6 @@ def test_an_eos_token_id_is_never_dropped_for_how_it_is_written(llama_copy):
     edit_json(llama_copy / "generation_config.json", eos_token_id="</s>")
     with pytest.raises(StartError, match=r"eos_token_id is '</s>' in generation_config\.json"):
         assets_of(llama_copy)
-    changed = assets_of(llama_copy, override_generation_config='{"top_k": 5}')
-    assert changed.sampling_defaults == {"temperature": 0.6, "top_k": 5}
-    assert assets_of(llama_copy, generation_config="vllm").sampling_defaults == {}
 
 
 @pytest.mark.parametrize(
