@@ -51,39 +51,56 @@ def install(what, folder, env=None):
 
 def answers(cluster):
     return (
-        "Paris" in cluster.generate(QUESTION).text
+        "Paris" in cluster.generate(QUESTION, max_tokens=8).text
         and cluster.worker("decode")["transfer"]["bytes_received"]
     )
 
 
-def build_wheel(source, folder, unknown_flag="none", **environment):
-    """Returns the wheel and its kernels' names. The compiler does not optimize, to be quick."""
-    compiler = folder / "compiler"
-    refusal = f'case " $* " in *" {unknown_flag} "*) exit 1;; esac'
-    compiler.write_text(f'#!/bin/sh\n{refusal}\nexec c++ "$@" -O0\n')
-    compiler.chmod(0o755)
-    environment = os.environ | {"CC": str(compiler), "CXX": str(compiler)} | environment
-    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder]
-    run(*pip_wheel, source, env=environment)
-    (wheel,) = folder.glob("*.whl")
-    libraries = [Path(name).name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name]
-    return wheel, {library.partition(".")[0].replace("_", "cpu-") for library in libraries}
+def quick_compiler(folder, *, compiles, refuses="nothing"):
+    """Returns the environment for a compiler that saves the time of what a test does not run.
+
+    It really compiles only the library named `compiles`, with little optimization, and makes empty
+    ones for the rest. It fails at the flag `refuses`, as an old compiler would.
+    """
+    script = folder / "compiler"
+    script.write_text(f"""#!/bin/sh
+case " $* " in
+    *" {refuses} "*) exit 1;;
+    *" -shared "*) exec c++ "$@";;
+    *"._{compiles.removeprefix("cpu-")}/"*) exec c++ "$@" -Og;;
+esac
+while [ "$1" != -o ]; do shift; done
+exec c++ -x c++ -c /dev/null -o "$2"
+""")
+    script.chmod(0o755)
+    return os.environ | {"CC": str(script), "CXX": str(script)}
 
 
-def test_a_build_for_this_host_falls_back_to_kernels_that_compile(source, tmp_path):
-    """The compiler refuses the flag that AVX2 and AVX-512 need."""
-    _, kernels = build_wheel(source, tmp_path, "-mfma", KVRELAY_BUILD_KERNELS="host")
-    assert kernels == {"cpu-portable"}
+def kernel_names(files):
+    libraries = [Path(name).name for name in files if str(name).endswith(".so")]
+    return {library.partition(".")[0].replace("_", "cpu-") for library in libraries}
 
 
-def test_a_build_for_this_host_has_only_the_kernels_that_it_would_use(source, tmp_path):
-    _, kernels = build_wheel(source, tmp_path, KVRELAY_BUILD_KERNELS="host")
-    assert kernels == {available_kernels()[0]}
+@pytest.mark.parametrize(
+    ("refused_flag", "expected"),
+    [("nothing", available_kernels()[0]), ("-mfma", "cpu-portable")],
+    ids=["a new compiler", "a compiler without AVX2"],
+)
+def test_a_build_for_this_host_has_only_the_fastest_kernels(tmp_path, refused_flag, expected):
+    environment = quick_compiler(tmp_path, compiles="nothing", refuses=refused_flag)
+    build = ["setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
+    run(sys.executable, *build, cwd=ROOT, env=environment | {"KVRELAY_BUILD_KERNELS": "host"})
+    assert kernel_names(tmp_path.rglob("*")) == {expected}
 
 
 def test_a_wheel_has_every_instruction_set_and_serves_without_redis(source, tmp_path):
-    wheel, kernels = build_wheel(source, tmp_path)
-    assert kernels == (set(NATIVE) if platform.machine() == "x86_64" else {"cpu-portable"})
+    environment = quick_compiler(tmp_path, compiles=available_kernels()[0])
+    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path]
+    run(*pip_wheel, source, env=environment)
+    (wheel,) = tmp_path.glob("*.whl")
+    every_set = set(NATIVE) if platform.machine() == "x86_64" else {"cpu-portable"}
+    assert kernel_names(zipfile.ZipFile(wheel).namelist()) == every_set
+
     command = install(wheel, tmp_path / "env")
     shutil.rmtree(source)
     options = {"command": command, "cwd": tmp_path, "env": {"PATH": str(tmp_path)}}

@@ -38,6 +38,7 @@ def test_cancellation_at_every_step(seed):
     assert {"finished", "cancelled"} <= {o for world in worlds for o in world.outcomes.values()}
 
 
+@pytest.mark.slow
 def test_without_faults_every_request_finishes():
     for seed in range(100):
         assert set(World(seed, faults=False).run().outcomes.values()) == {"finished"}

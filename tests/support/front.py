@@ -1,5 +1,6 @@
 """Talks to a running cluster, and waits for it."""
 
+import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,6 +12,12 @@ from kvrelay.proto.v1.inference_pb2 import TokenLogprobs
 
 _SHORTEST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.1
+
+
+@functools.cache
+def _trust():
+    """Each client would otherwise read all the system's certificates again."""
+    return httpx.create_ssl_context()
 
 
 def eventually(condition, timeout_s=60):
@@ -62,7 +69,7 @@ class Front:
         self.url = url
         self.client = Client(grpc_address, api_key=key)
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=url, timeout=120, headers=headers)
+        self.http = httpx.Client(base_url=url, timeout=120, headers=headers, verify=_trust())
 
     def __enter__(self):
         return self
