@@ -27,6 +27,13 @@ _STOP_TIMEOUT_S = 1.0
 _HEARTBEAT_S = 2.0
 _LOG_EVERY_PERCENT = 25
 
+# gRPC's standard health check answers for two services beside the default one.
+# A liveness probe asks for the first, which serves for as long as the process answers.
+ALIVE = "alive"
+# A rollout waits for the second. Routers refuse a worker with new weights until enough of its
+# kind are up, so a rollout that waited for their consent would never get past the first one.
+LOADED = "loaded"
+
 logger = logging.getLogger(__name__)
 
 

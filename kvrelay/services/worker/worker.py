@@ -20,10 +20,9 @@ from kvrelay.directory.publisher import Publisher
 from kvrelay.engine.request import Output
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.runtime.lifecycle import ALIVE, LOADED, Reporter
 from kvrelay.services.runtime.streams import serve_stream
 from kvrelay.services.runtime.ticks import ticks
-from kvrelay.services.telemetry.health import ALIVE, LOADED
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker import wire
 from kvrelay.services.worker.component import Component

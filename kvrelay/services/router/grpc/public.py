@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha import reflection
 
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay.services.router.grpc.api import InferenceService
-from kvrelay.services.telemetry.health import ALIVE
+from kvrelay.services.runtime.lifecycle import ALIVE
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 
