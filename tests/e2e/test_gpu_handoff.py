@@ -2,10 +2,10 @@
 
 import pytest
 
-from support.interpreter import assert_part_passes
+from gpucheck.parts import PARTS
 
 pytestmark = pytest.mark.triton
 
 
 def test_two_triton_workers_hand_off_kv_and_give_transformers_tokens():
-    assert_part_passes("handoff")
+    PARTS["handoff"].run(gpu=None)  # Only the workers interpret, so it can run in this process.

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pkgutil
 import signal
 import subprocess
 import sys
@@ -23,12 +22,11 @@ INTERPRETED_CHECKS_LIMIT_S = 1000
 
 
 def run_here(name, device):
-    part = PARTS[name]
     gpu = 0 if device == "cuda" else None
     try:
         if gpu is None:
             use_quick_interpreter()
-        pkgutil.resolve_name(part.function)(gpu, **part.arguments)
+        PARTS[name].run(gpu)
     except ModuleNotFoundError as error:
         print(f"{error.name} is not installed")
         sys.exit(MISSING_PACKAGE_STATUS)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from support.interpreter import quick_interpreter_environment
 from support.processes import Served
 from support.tiny import load_oracle, random_ids, save_model
 
@@ -41,6 +42,8 @@ def check_handoff(gpu, force_staging):
     with tempfile.TemporaryDirectory() as temporary:
         folder = save_model(Path(temporary), "qwen3-next", **LAYERS)
         oracle = load_oracle(folder)
+        if gpu is None:
+            environment |= quick_interpreter_environment(folder)
         with Served(folder, *device_flags, *FLAGS, env=environment) as cluster:
             assert_reply_is_the_oracles(cluster, oracle, two_chunks)
             assert_reply_is_the_oracles(cluster, oracle, first_page_cached)

@@ -1,5 +1,6 @@
 """The parts of `make gpu-check`."""
 
+import pkgutil
 from dataclasses import dataclass, field
 
 
@@ -11,6 +12,9 @@ class Part:
     arguments: dict = field(default_factory=dict)
     on_cpu: bool = True  # whether `--device cpu` runs it by default
     is_timed: bool = False  # A timed part runs alone, after the others.
+
+    def run(self, gpu):
+        pkgutil.resolve_name(self.function)(gpu, **self.arguments)
 
 
 PARTS = {

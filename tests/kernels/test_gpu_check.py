@@ -3,20 +3,27 @@
 import pytest
 
 from gpucheck.parts import PARTS
-from support.interpreter import assert_part_passes, gpu_check
+from support.interpreter import gpu_check, interpreted
 
 pytestmark = pytest.mark.triton
 
-# The handoff starts a cluster, so its test is in tests/e2e.
-PARTS_WITHOUT_A_CLUSTER = [
-    name for name, part in PARTS.items() if part.on_cpu and name != "handoff"
+# The handoff starts a cluster, so its test is in tests/e2e. The sampler is run by the command.
+OTHER_PARTS = [
+    name for name, part in PARTS.items() if part.on_cpu and name not in ("handoff", "sampler")
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PARTS_WITHOUT_A_CLUSTER)
+@pytest.mark.parametrize("name", OTHER_PARTS)
 def test_a_part_passes_under_the_interpreter(name):
-    assert_part_passes(name)
+    interpreted(PARTS[name].run, None)
+
+
+@pytest.mark.slow
+def test_the_command_runs_the_samplers_part_and_says_that_it_passed():
+    done = gpu_check("--device", "cpu", "sampler")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "== sampler: passed" in done.stdout
 
 
 def test_a_missing_package_or_a_crash_hides_no_other_part(tmp_path):

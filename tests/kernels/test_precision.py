@@ -1,7 +1,5 @@
 """What is not rounded to the model's dtype, and how an FP8 cache is scaled."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +10,13 @@ from kvrelay.config.engine import EngineOptions
 from kvrelay.errors import StartError
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
-from kvrelay.kernels.choice import INTERPRETER, REFERENCE, use_interpreter
+from kvrelay.kernels.choice import INTERPRETER, REFERENCE
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import NATIVE_HERE, logits_at, program_for
+from support.interpreter import interpreted
 
 # What needs transformers is imported inside the tests. The interpreter's process imports this
 # module too, and would spend seconds on it.
@@ -28,18 +27,11 @@ INTERPRETED = pytest.param(INTERPRETER, marks=[pytest.mark.triton, pytest.mark.s
 BACK_ENDS = [REFERENCE, *NATIVE_HERE, INTERPRETED]
 
 
-@pytest.fixture(scope="module")
-def on_back_end():
+def on_back_end(function, kernels, *arguments):
     """Calls function(kernels, ...). Triton's interpreter needs a process of its own for that."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=use_interpreter) as process:
-
-        def call(function, kernels, *arguments):
-            if kernels == INTERPRETER:
-                return process.submit(function, kernels, *arguments).result()
-            return function(kernels, *arguments)
-
-        yield call
+    if kernels == INTERPRETER:
+        return interpreted(function, kernels, *arguments)
+    return function(kernels, *arguments)
 
 
 def run(kernels, program):
@@ -63,7 +55,7 @@ def router_logits(kernels, folder):
 
 @pytest.mark.parametrize("variant", ["deepseek-v2", "deepseek-v3", "glm4-moe"])
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_router_logits_are_float32_in_a_16_bit_model(on_back_end, tiny, variant, kernels):
+def test_router_logits_are_float32_in_a_16_bit_model(tiny, variant, kernels):
     from support.tiny import load_oracle
 
     dtype = torch.float16 if kernels == INTERPRETER else torch.bfloat16
@@ -123,7 +115,7 @@ def scaled(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_an_fp8_cache_uses_the_checkpoints_scales(on_back_end, scaled, kernels):
+def test_an_fp8_cache_uses_the_checkpoints_scales(scaled, kernels):
     folder, expected = scaled
     got = on_back_end(logits_with_fp8_kv, kernels, folder)
     np.testing.assert_allclose(got, expected, atol=1e-3)

@@ -1,7 +1,5 @@
 """Whole models on the Triton back end, interpreted, through the scheduler and the runner."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -15,7 +13,7 @@ from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import program_for
-from support.interpreter import use_quick_interpreter
+from support.interpreter import interpreted
 from support.stepping import assert_same_tokens, generate
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -39,14 +37,6 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def interpreted():
-    """Calls a function in another process: Triton is told to interpret as it is imported."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=use_quick_interpreter) as process:
-        yield lambda function, *arguments: process.submit(function, *arguments).result()
-
-
 def tiny_model(folder, name):
     from support.tiny import save_model  # not at the top: the other process needs no transformers
 
@@ -66,20 +56,20 @@ def tokens_of(kernels, folder, requests, options={}, ngram=None):  # noqa: B006
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_family_generates_the_references_tokens(interpreted, tmp_path, name):
+def test_a_family_generates_the_references_tokens(tmp_path, name):
     folder = tiny_model(tmp_path, name)
     got, _ = interpreted(tokens_of, INTERPRETER, folder, REQUESTS)
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS)[0])
 
 
-def test_weights_quantized_while_loading_and_fp8_kv(interpreted, tmp_path):
+def test_weights_quantized_while_loading_and_fp8_kv(tmp_path):
     folder = tiny_model(tmp_path, "llama-biased-tied")
     options = {"quantization": "bitsandbytes", "kv_dtype": "fp8"}
     got, _ = interpreted(tokens_of, INTERPRETER, folder, REQUESTS, options)
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS, options)[0])
 
 
-def test_accepted_and_rejected_draft_tokens_change_no_token(interpreted, tmp_path):
+def test_accepted_and_rejected_draft_tokens_change_no_token(tmp_path):
     folder = tiny_model(tmp_path, "llama-biased-tied")
     two_tokens = Sampling(12, logprobs=0, temperature=30, logit_bias=((5, 900.0), (6, 900.0)))
     requests = [Request("r", (5, 6, 5, 5, 6, 6, 5), replace(two_tokens, frequency_penalty=2.0))]
@@ -108,7 +98,7 @@ def logits_of_rank(kernels, folder):
     return logits_at(backend, [[3, 299, 200]], [[3]])[0, 3]
 
 
-def test_a_rank_computes_its_share_and_calls_the_collectives(interpreted, tmp_path):
+def test_a_rank_computes_its_share_and_calls_the_collectives(tmp_path):
     folder = tiny_model(tmp_path, "glm4-moe")
     got, expected = (interpreted(logits_of_rank, k, folder) for k in (INTERPRETER, REFERENCE))
     assert got == pytest.approx(expected, abs=1e-4)
@@ -126,6 +116,6 @@ def start_with_a_wrong_kernel(folder):
     check_kernels(program_for(describe_model(folder), "float16", threads=1), Faulty("float16"))
 
 
-def test_the_self_check_refuses_a_window_that_is_one_key_off(interpreted, tmp_path):
+def test_the_self_check_refuses_a_window_that_is_one_key_off(tmp_path):
     with pytest.raises(StartError, match="kernels for Attention in float16 are off"):
         interpreted(start_with_a_wrong_kernel, tiny_model(tmp_path, "mistral-window"))
