@@ -5,14 +5,18 @@ import pytest
 
 from kvrelay.kernels.choice import INTERPRETER
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
+from support.forks import forked, forked_with_torch
 from support.kv_scales import with_kv_scales
 from support.processes import KVRELAY, Process
 from support.tiny import edit_json
 
 
-def fingerprint_of(folder, *flags):
+def fingerprint_of(folder, *flags, launch=forked):
     command = [*KVRELAY, "decode", folder, "--colocated", "--kv-cache-tokens", 64, *flags]
-    with Process(command) as worker, grpc.insecure_channel(worker.address) as channel:
+    with (
+        Process(command, launch=launch) as worker,
+        grpc.insecure_channel(worker.address) as channel,
+    ):
         return dict(worker_pb2_grpc.WorkerStub(channel).Describe(worker_pb2.Empty()).fingerprint)
 
 
@@ -29,5 +33,5 @@ def test_workers_with_other_kv_scales_have_another_fingerprint(tiny, tmp_path):
 @pytest.mark.triton
 def test_a_worker_that_has_float16_follows_a_float16_checkpoint(llama_copy):
     edit_json(llama_copy / "config.json", dtype="float16")
-    fingerprint = fingerprint_of(llama_copy, "--kernels", INTERPRETER)
+    fingerprint = fingerprint_of(llama_copy, "--kernels", INTERPRETER, launch=forked_with_torch)
     assert fingerprint["dtype"] == fingerprint["kv_cache_dtype"] == "float16"

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import grpc
@@ -11,6 +12,7 @@ import pytest
 
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
+from support.forked_children import WITH_FORKED_CHILDREN
 from support.forks import forked, forked_with_torch
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.front import Front, eventually
@@ -82,7 +84,8 @@ def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
 def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tiny):
     folder = tiny("llama-dynamic")  # It has one KV head.
     flags = ["--prefill-tensor-parallel-size=3", "--decode-tensor-parallel-size=2"]
-    with Served(folder, *SMALL, *flags, "--disaggregate=always", launch=forked) as cluster:
+    flags += [*SMALL, "--disaggregate=always"]
+    with Served(folder, *flags, command=WITH_FORKED_CHILDREN, launch=forked_with_torch) as cluster:
         assert_agrees_with_one_rank(cluster, folder)
         assert cluster.worker("decode")["prompt_tokens_computed"] == 0
         request = sampled(1, max_tokens=80)
@@ -105,7 +108,8 @@ def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tin
 def test_a_worker_spans_launchers_and_ends_with_any_of_them(tiny):
     folder = tiny("llama")
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "kvrelay"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun += ["--start-method=fork", "--run-path", find_spec("kvrelay.__main__").origin]
     with Services(launch=forked) as services:
         command = ["prefill", folder, *SMALL, "-tp=2"]
         prefill = services.start(*command, program=torchrun, launch=forked_with_torch)
@@ -118,8 +122,8 @@ def test_a_worker_spans_launchers_and_ends_with_any_of_them(tiny):
 
 
 def test_data_parallel_copies_share_the_load(tiny):
-    flags = ["--data-parallel-size=2", "--prefill-workers=0"]
-    with Served(tiny("llama"), *SMALL, *flags, launch=forked) as cluster:
+    flags = ["--data-parallel-size=2", "--prefill-workers=0", *SMALL]
+    with Served(tiny("llama"), *flags, command=WITH_FORKED_CHILDREN, launch=forked) as cluster:
         cluster.generate_together([sampled(seed) for seed in range(6)])
         assert [bool(worker["prompt_tokens_computed"]) for worker in cluster.workers()] == [
             True,

@@ -11,9 +11,10 @@ import pytest
 
 from kvrelay.proto.v1.inference_pb2 import FINISH_REASON_LENGTH
 from support.faults import mid_stream, sampled
+from support.forked_children import WITH_FORKED_CHILDREN
 from support.forks import forked
 from support.front import eventually
-from support.processes import RedisServer, Served, Services, run_kvrelay
+from support.processes import KVRELAY, Process, RedisServer, Served, Services
 from support.saboteur import SLOWED
 from support.tiny import save_model
 
@@ -61,7 +62,8 @@ def other_weights(tmp_path_factory):
 
 
 def is_ready(worker):
-    return run_kvrelay("probe", worker.address).returncode == 0
+    with Process([*KVRELAY, "probe", worker.address], launch=forked) as probe:
+        return probe.popen.wait(60) == 0
 
 
 def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(cluster, tiny):
@@ -180,9 +182,10 @@ def test_two_serves_that_share_redis_and_a_name_each_answer_from_their_own(tiny,
     flags = ["--prefill-workers=0", "--kv-cache-tokens=256", "--served-model-name=m"]
     with RedisServer() as redis:
         shared = {"KVRELAY_REDIS_URL": redis.url, "KVRELAY_CLUSTER_TOKEN": "shared"}
+        options = {"env": shared, "command": WITH_FORKED_CHILDREN, "launch": forked}
         with (
-            Served(other_weights, *flags, env=shared, launch=forked) as theirs,
-            Served(tiny("llama"), *flags, env=shared, launch=forked) as ours,
+            Served(other_weights, *flags, **options) as theirs,
+            Served(tiny("llama"), *flags, **options) as ours,
         ):
             expected = ours.generate([5, 6, 7])
             assert theirs.generate([5, 6, 7]) != expected
