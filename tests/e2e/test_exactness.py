@@ -6,8 +6,10 @@ import transformers
 from support.processes import REAL_MODEL, Cluster
 from support.tiny import load_oracle, random_ids
 
+ALWAYS_HAND_OFF = ["--disaggregate", "always"]
 STORY = "The lighthouse keeper climbed the stairs, counted the ships, and wrote them down. "
-REPLY_TOKENS = 40  # A reply outgrows the page that is kept free for it, so a full pool preempts.
+LONG_STORY = STORY * 16  # It is one token more than the 256 tokens of one step.
+REPLY_TOKENS = 34  # A reply outgrows the page that is kept free for it, so a full pool preempts.
 SEEDED = {
     "temperature": 0.9,
     "top_k": 50,
@@ -27,32 +29,44 @@ def test_float32_greedy_tokens_equal_transformers(real_folder):
     chat = [{"role": "user", "content": "Name one primary colour."}]
     prompts = [
         (chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]),
-        *((text, tokenizer.encode(text)) for text in ("def fibonacci(n):", STORY * 20)),
+        *((text, tokenizer.encode(text)) for text in ("def fibonacci(n):", LONG_STORY)),
     ]
-    with Cluster(REAL_MODEL, "--dtype", "float32", "--kv-cache-tokens", 2048) as cluster:
-        for prompt, ids in prompts:
-            output = oracle.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
-            expected = output[0, len(ids) :].tolist()
-            reply = cluster.generate(prompt, max_tokens=32, ignore_eos=False)
-            assert reply.ids == expected
-            assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert len(tokenizer.encode(LONG_STORY)) > 256
+    requests = [{"prompt": prompt, "max_tokens": 32, "ignore_eos": False} for prompt, _ in prompts]
+    flags = ["--dtype", "float32", "--kv-cache-tokens", 1024]
+    with Cluster(REAL_MODEL, *flags, router_flags=ALWAYS_HAND_OFF) as cluster:
+        replies = cluster.generate_together(requests)
         assert cluster.worker("decode")["prompt_tokens_computed"] == 0
+
+    eos = tokenizer.eos_token_id
+    for (_, ids), reply in zip(prompts, replies, strict=True):
+        # One pass gives the likeliest token after every part of the reply, as generating would.
+        output = oracle(torch.tensor([ids + reply.ids[:-1]]), logits_to_keep=len(reply.ids))
+        expected = output.logits[0].argmax(-1).tolist()
+        assert reply.ids == expected
+        assert len(expected) == (expected.index(eos) + 1 if eos in expected else 32)
+        assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_bfloat16_is_bit_identical_in_every_placement(served):
-    # The first prompt takes two steps, and the third ends where a page does.
-    prompts = [STORY * 16, "Once upon a time", random_ids(64, 1), random_ids(97, 2)]
+    # The second prompt ends where a page does, and the third just after.
+    prompts = ["Once upon a time", random_ids(32, 1), random_ids(33, 2)]
     requests = [
         {"prompt": prompt, "max_tokens": REPLY_TOKENS, **sampling}
         for seed, prompt in enumerate(prompts)
         for sampling in ({}, SEEDED | {"seed": seed})
     ]
+    # This prompt costs more than all the others, so it comes once. Its logprobs show any change.
+    requests.append({"prompt": LONG_STORY, "max_tokens": 6, **SEEDED, "seed": 3})
     plain = ["--kv-cache-tokens", 2048, "--max-num-batched-tokens", 2048]
     with Cluster(REAL_MODEL, *plain, "--no-enable-prefix-caching", prefill_workers=0) as colocated:
-        expected = [colocated.generate(**request) for request in requests]
+        expected = colocated.generate_together(requests)
         assert colocated.worker("decode")["kernels"].startswith("cpu-")
         assert not any(reply.cached_tokens for reply in expected)
-        assert colocated.generate_together(requests) == expected
+        # A step for one request costs nearly as much as one for all. So each prompt runs alone
+        # once, and its logprobs would show any change.
+        for index in (0, 3, 5, 6):
+            assert colocated.generate(**requests[index]) == expected[index]
     assert len({tuple(reply.ids) for reply in expected}) == len(requests)
 
     salted = [request | {"cache_salt": f"exact-{i}"} for i, request in enumerate(requests)]
@@ -61,11 +75,12 @@ def test_bfloat16_is_bit_identical_in_every_placement(served):
     assert not any(reply.cached_tokens for reply in cold)
     cached = served.generate_together(salted)
     assert cached == expected
-    assert [reply.cached_tokens for reply in cached[4:]] == [48, 48, 96, 96]
+    assert [reply.cached_tokens for reply in cached[2:]] == [16, 16, 32, 32, 256]
 
-    cramped = ["--kv-cache-tokens", 320, "--max-num-batched-tokens", 23]
+    # The long request just fits in these 17 pages. The others together would end with 26.
+    cramped = ["--kv-cache-tokens", 272, "--max-num-batched-tokens", 23]
     with Cluster(REAL_MODEL, *cramped) as small:
-        twice = [request | {"cache_salt": str(i)} for i, request in enumerate(requests * 2)]
-        assert small.generate_together(twice) == expected * 2
+        assert small.generate(**salted[-1]) == expected[-1]
+        assert small.generate_together(salted[:-1]) == expected[:-1]
         assert small.worker("decode")["preemptions"] > 0
         small.settle()

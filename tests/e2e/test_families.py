@@ -19,6 +19,8 @@ from support.stepping import generate
 from support.tiny import FAMILIES, edit_json, load_oracle, random_ids
 
 ALWAYS_HAND_OFF = ["--disaggregate", "always"]
+# A reply is longer than a chunk of 48, and six of them need over three times the cramped pool.
+REPLY_TOKENS = 64
 # What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
 _PAGES, _LIVE_PAGES = 13, 1  # a chunk of 48 begins at token 192
 _KV = 16 * 2 * 2 * 32 * 4  # a layer's page: tokens, KV heads, K and V, head size, bytes
@@ -114,7 +116,9 @@ def colocated(folder, kv_dtype, prompts):
     """One engine in this process, with room for all. Each reply's tokens and logprobs."""
     program = program_for(describe_model(folder), "bfloat16", kv_dtype, threads=1)
     requests = [
-        Request(str(seed), tuple(prompt), Sampling(200, seed=seed, temperature=1, logprobs=0))
+        Request(
+            str(seed), tuple(prompt), Sampling(REPLY_TOKENS, seed=seed, temperature=1, logprobs=0)
+        )
         for seed, prompt in enumerate(prompts)
     ]
     replies, _ = generate(host_runner(open_backend(NATIVE_HERE[0], program)), program, requests)
@@ -132,10 +136,10 @@ def test_handed_off_and_preempted_replies_equal_the_colocated_ones(tiny, family,
     prompts = [random_ids(length, length) for length in (1, 16, 33, 47, 48, 97)]
     expected = colocated(tiny(family), kv_dtype, prompts)
     requests = [
-        {"prompt": prompt, "max_tokens": 200, "temperature": 1, "seed": seed}
+        {"prompt": prompt, "max_tokens": REPLY_TOKENS, "temperature": 1, "seed": seed}
         for seed, prompt in enumerate(prompts)
     ]
-    flags = ["--kv-cache-tokens", 400, "--max-num-batched-tokens", 23]
+    flags = ["--kv-cache-tokens", 176, "--max-num-batched-tokens", 23]
     if kv_dtype == "fp8":
         flags.append("--kv-cache-dtype=fp8")
     with Cluster(tiny(family), *flags, router_flags=ALWAYS_HAND_OFF) as cluster:

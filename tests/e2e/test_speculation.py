@@ -9,7 +9,7 @@ PASSAGE = (
 
 
 def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
-    copy = {"prompt": PASSAGE * 3, "max_tokens": 50}
+    copy = {"prompt": PASSAGE * 2, "max_tokens": 40}
     schema = '{"type": "array", "items": {"const": "ship"}, "minItems": 8}'
     requests = [
         copy,
@@ -23,6 +23,7 @@ def test_the_real_models_replies_do_not_change_and_take_fewer_steps(served):
             "structured_output": {"json_schema": schema},
         },
     ]
+    served.generate(copy["prompt"], max_tokens=1)  # The requests then find it in the cache.
     expected = served.generate_together(requests)
     with Cluster(REAL_MODEL, *NGRAM, "--kv-cache-tokens", 2048) as cluster:
         assert cluster.generate(**copy) == expected[0]
@@ -35,7 +36,7 @@ def test_rejected_draft_tokens_leave_no_trace_in_chunks_or_under_preemption(tiny
     requests = [
         {
             "prompt": random_ids(n, n),
-            "max_tokens": 200,
+            "max_tokens": 100,
             "temperature": 0.3,
             "seed": n,
             "logit_bias": few,
@@ -44,7 +45,7 @@ def test_rejected_draft_tokens_leave_no_trace_in_chunks_or_under_preemption(tiny
     ]
     with Cluster(tiny("llama4-maverick"), "--kv-cache-tokens", 2048, prefill_workers=0) as plain:
         expected = plain.generate_together(requests)
-    with Cluster(tiny("llama4-maverick"), *NGRAM, "--kv-cache-tokens", 400) as cluster:
+    with Cluster(tiny("llama4-maverick"), *NGRAM, "--kv-cache-tokens", 208) as cluster:
         for _ in ("cold", "warm"):
             assert cluster.generate_together(requests) == expected
         worker = cluster.worker("decode")
