@@ -19,6 +19,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvrelay.cli import flags
 from support.containers import Network
 from support.faults import sampled
+from support.forks import forked, forked_with_torch
 from support.front import Front, eventually
 from support.metrics import Scrape
 from support.tools import ROOT, output_of, tool
@@ -324,7 +325,8 @@ def test_the_charts_pods_serve_pass_their_probes_and_drain(tiny, tmp_path):
             network.add(name := f"{group}-{index}" if index else group)
             (containers[name],) = template["spec"]["containers"]
             how = as_kubelet(containers[name], objects, network.addresses[name], index, group)
-            processes[name] = network.start(name, *how)
+            launch = forked_with_torch if group == decode else forked
+            processes[name] = network.start(name, *how, launch)
         serving = [name for name in containers if "startupProbe" in containers[name]]
         assert len(serving) == 4 and all(processes[name].address for name in serving)
         key = b64decode(of_kind(objects, "Secret")[0]["data"]["api-key"]).decode()

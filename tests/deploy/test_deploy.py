@@ -2,6 +2,7 @@
 and environment, in namespaces of its own.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -173,11 +174,11 @@ def test_every_query_of_the_dashboard_finds_data_in_prometheus(up):
     up.start("prometheus", [tool("prometheus"), *paths]).expect("ready to receive")
     (source,) = yaml.safe_load(up.config["configs"]["grafana-data"]["content"])["datasources"]
     url = httpx.URL(source["url"])
-    address = up.publish(url.host, url.port)
+    prometheus = up.enter_context(httpx.Client(base_url=f"http://{up.publish(url.host, url.port)}"))
 
     def values(query):
         query = query.replace("$job", job["job_name"]).replace("$__rate_interval", "5m")
-        answer = httpx.get(f"http://{address}/api/v1/query", params={"query": query}).json()
+        answer = prometheus.get("/api/v1/query", params={"query": query}).json()
         assert answer["status"] == "success", answer
         return [series["value"][1] for series in answer["data"]["result"]]
 
@@ -248,7 +249,9 @@ def test_the_dockerfile_takes_only_torch_from_torchs_index(tmp_path, torch_index
     publish(special, "filelock", "1")
 
     venv.create(tmp_path / "env")
-    pip = f'pip() {{ {sys.executable} -m pip --python {tmp_path}/env/bin/python "$@"; }}'
+    # The new environment has no pip of its own, so it runs this one's as `pip --python` would.
+    pip_runner = Path(importlib.util.find_spec("pip").origin).with_name("__pip-runner__.py")
+    pip = f'pip() {{ {tmp_path}/env/bin/python {pip_runner} "$@"; }}'
     step = re.search(
         r"(?ms)^ARG TORCH_INDEX_URL=$.*?^RUN (.*?)\n\n", (DEPLOY / "Dockerfile").read_text()
     )[1]
@@ -260,8 +263,6 @@ def test_the_dockerfile_takes_only_torch_from_torchs_index(tmp_path, torch_index
         "PIP_CONSTRAINT": str(tmp_path / "constraints.txt"),
         "TORCH_INDEX_URL": special.as_uri() if torch_index_has else "",
     }
-    said = output_of("sh", "-c", f"{pip}; {step} && pip freeze", cwd=tmp_path, env=environment)
-    assert said.split()[-2:] == [
-        f"filelock=={pins['filelock']}",
-        f"torch=={wanted[torch_index_has]}",
-    ]
+    output_of("sh", "-c", f"{pip}; {step}", cwd=tmp_path, env=environment)
+    installed = sorted(info.stem for info in tmp_path.glob("env/lib/*/site-packages/*.dist-info"))
+    assert installed == [f"filelock-{pins['filelock']}", f"torch-{wanted[torch_index_has]}"]

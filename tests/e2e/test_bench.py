@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from support.processes import Cluster, free_port, run_kvrelay
+from support.launcher import run_forked
+from support.processes import Cluster, free_port
 from support.tiny import save_model
 
 
@@ -25,7 +26,7 @@ def test_a_trace_is_replayed_with_its_shared_prefixes(cluster, tmp_path):
     trace = tmp_path / "trace.jsonl"
     trace.write_text("\n".join(lines))
     scales = ["--length-scale", 0.125, "--time-scale", 0.1]
-    result = run_kvrelay("bench", "--url", cluster.url, "--trace", trace, *scales, "--json")
+    result = run_forked("bench", "--url", cluster.url, "--trace", trace, *scales, "--json")
     (figures,) = json.loads(result.stdout)["workloads"]["trace"]
     assert (figures["requests"], figures["failed"], result.returncode) == (3, 1, 1)
     assert figures["prefix_hit_percent"] == pytest.approx(100 * 128 / (192 + 175))
@@ -33,8 +34,8 @@ def test_a_trace_is_replayed_with_its_shared_prefixes(cluster, tmp_path):
 
 
 def test_all_four_workloads_run_against_a_server(cluster):
-    result = run_kvrelay("bench", "--url", f"{cluster.url}/v1/", "--json")
-    wrong_model = run_kvrelay("bench", "--url", cluster.url, "--model", "other")
+    result = run_forked("bench", "--url", f"{cluster.url}/v1/", "--json")
+    wrong_model = run_forked("bench", "--url", cluster.url, "--model", "other")
     runs = json.loads(result.stdout)["workloads"]
     assert list(runs) == ["single", "batch", "prefill", "mixed"]
     assert all(value > 0 for (run,) in runs.values() for value in run.values())
@@ -46,6 +47,6 @@ def test_all_four_workloads_run_against_a_server(cluster):
 
 def test_a_server_that_is_down_is_named():
     url = f"http://127.0.0.1:{free_port()}"
-    result = run_kvrelay("bench", "--url", url)
+    result = run_forked("bench", "--url", url)
     assert result.returncode == 1
     assert result.stderr.startswith(f"kvrelay: No answer from {url}")

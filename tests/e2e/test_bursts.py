@@ -11,22 +11,25 @@ import pytest
 
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.services.runtime import open_files
-from support.crowds import all_at_once, get, post, with_file_limits
+from support.crowds import all_at_once, get, post
 from support.faults import signalled
-from support.processes import KVRELAY, Served
+from support.launcher import forked_into
+from support.processes import Served
 
-BURST = 5000
+# This is beyond the 1,024 open files, and beyond the 3,000 pending calls at which a gRPC server
+# with default settings cancels new ones.
+BURST = 3300
 QUEUE = 256  # The default would only take longer.
-ANSWERS_BEFORE_DECODE_WAKES = 4000
+ANSWERS_BEFORE_DECODE_WAKES = BURST - 3 * QUEUE  # The queue and the workers hold the rest.
 
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
     open_files.raise_limit()  # This process needs as many sockets.
-    command = with_file_limits(1024, open_files.limit(), KVRELAY)
+    usual_limit = forked_into(file_limits=(1024, open_files.limit()))
     flags = ["--served-model-name=m", "--kv-cache-tokens=4096", f"--max-queued-requests={QUEUE}"]
     flags += ["--crash-timeout=600", "--hang-timeout=600"]  # A stopped worker is only slow here.
-    with Served(tiny("llama"), *flags, command=command) as cluster:
+    with Served(tiny("llama"), *flags, launch=usual_limit) as cluster:
         yield cluster
 
 

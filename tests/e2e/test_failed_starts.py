@@ -4,13 +4,13 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from support import broken, reports
 from support.forks import forked
+from support.launcher import forked_into, run_forked
 from support.processes import ANY_PORTS, KVRELAY, Served, free_port
 from support.quantize import GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.shapes import save_shape
@@ -24,6 +24,8 @@ def run(tmp_path):
     """Gives a function that runs kvrelay with tmp_path/site before the installed packages."""
 
     def run(*words, **env):
+        if not (tmp_path / "site").exists():  # No import is broken, so a fork will do.
+            return run_forked(*words, env={"TMPDIR": str(tmp_path), **env})
         path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
         env = os.environ | {"TMPDIR": str(tmp_path), **env, "PYTHONPATH": path.rstrip(os.pathsep)}
         command = [*KVRELAY, *map(str, words)]
@@ -109,12 +111,8 @@ def test_a_mixed_checkpoint_is_served_and_a_damaged_one_is_refused(failed_start,
 
 def test_where_two_replicas_do_not_fit_serve_says_so_and_runs_one(tiny):
     """A test cannot shrink the host, so the supervisor is told of a small one."""
-    script = (
-        "from kvrelay.preflight.memory import hardware, host\n"
-        "hardware.host_memory = lambda: host.HostMemory(800 << 20)\n"
-        "from kvrelay.cli.main import main\nmain()"
-    )
-    with Served(tiny("llama"), *SMALL, command=[sys.executable, "-c", script]) as cluster:
+    small_host = forked_into(host_memory_bytes=800 << 20)
+    with Served(tiny("llama"), *SMALL, launch=small_host) as cluster:
         assert "Two replicas do not fit, so serving is colocated" in cluster.process.output
         assert [worker["role"] for worker in cluster.workers()] == ["decode"]
         assert len(cluster.generate([5, 6]).ids) == 12

@@ -8,15 +8,19 @@ import httpx
 import psutil
 import pytest
 
+from support.forks import forked
 from support.front import eventually
-from support.processes import KVRELAY, Process, is_gone, run_kvrelay
+from support.launcher import forked_into, run_forked
+from support.processes import KVRELAY, Process, is_gone
 
 GATEWAY = ["gateway", "--router", "127.0.0.1:1"]
 
 
 @contextmanager
 def two_gateways():
-    with Process([*KVRELAY, *GATEWAY, "--port", 0, "--api-server-count", 2]) as supervisor:
+    with Process(
+        [*KVRELAY, *GATEWAY, "--port", 0, "--api-server-count", 2], launch=forked_into()
+    ) as supervisor:
         supervisor.expect(r"(?s)Ready at.*Ready at")
         yield supervisor, psutil.Process(supervisor.popen.pid).children()
 
@@ -52,7 +56,9 @@ def test_a_foreign_page_or_host_is_refused_before_anything_is_generated(scripted
 
 def test_named_hosts_and_origins_are_served():
     named = ["--allowed-hosts", "llm.test", "--allowed-origins", '["http://app.test"]']
-    with Process([*KVRELAY, *GATEWAY, "--port", 0, "--root-path=/llm", *named]) as gateway:
+    with Process(
+        [*KVRELAY, *GATEWAY, "--port", 0, "--root-path=/llm", *named], launch=forked
+    ) as gateway:
         headers = {"host": "llm.test", "origin": "http://app.test"}
         response = httpx.get(f"http://{gateway.address}/llm/version", headers=headers)
     assert response.status_code == 200
@@ -63,7 +69,7 @@ def test_gateways_keep_their_port_to_themselves_and_finish_a_request_after_sigte
     with two_gateways() as (supervisor, gateways):
         host, port = supervisor.address.split(":")
         assert len(gateways) == 2
-        second = run_kvrelay(*GATEWAY, "--port", port, "--api-server-count", 2)
+        second = run_forked(*GATEWAY, "--port", port, "--api-server-count", 2)
         assert second.returncode == 1
         assert f"{supervisor.address} is already in use" in second.stderr
 

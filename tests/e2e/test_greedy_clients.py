@@ -4,6 +4,7 @@ import json
 import select
 import socket
 import ssl
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ import pytest
 import trustme
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from pydantic_core import from_json
 
 from kvrelay.services.router.frontend import limits
 from kvrelay.services.runtime import open_files
@@ -27,10 +29,11 @@ from support.crowds import (
     peak_mib,
     post,
     read_answer,
-    with_file_limits,
 )
+from support.forks import forked
 from support.front import eventually
 from support.instant_router import InstantGateway, spelling
+from support.launcher import forked_into
 from support.processes import KVRELAY, Process
 
 COMPLETIONS = "/v1/completions"
@@ -62,7 +65,7 @@ def gateway(shared_gateway):
 @pytest.fixture(scope="module", autouse=True)
 def stalled_clients():
     """These connect before the first test, so their deadlines pass while the other tests run."""
-    with InstantGateway() as gateway, ExitStack() as stack:
+    with InstantGateway(launch=forked) as gateway, ExitStack() as stack:
         beginnings = [b"", b"POST /v1/completions HTTP/1.1\r\nhost", head(COMPLETIONS, 99) + b"{"]
         yield [stack.enter_context(connect(gateway.url, sent)) for sent in beginnings]
 
@@ -92,12 +95,13 @@ def peek_status(client):
 
 def test_unfinished_bodies_are_capped_and_evicted(gateway):
     size = 16 << 20
+    count = 24  # Together they are half as large again as the gateway's memory.
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
-        unfinished = [head(COMPLETIONS, size) + b" " * (size - 1)] * 60
+        unfinished = [head(COMPLETIONS, size) + b" " * (size - 1)] * count
         clients = list(pool.map(lambda sent: connect(gateway.url, sent), unfinished))
         for client in clients:
             stack.enter_context(client)
-        eventually(lambda: sum(map(has_answer, clients)) >= 57)
+        eventually(lambda: sum(map(has_answer, clients)) >= count - 3)
         assert_serves(gateway.url)
         gateway.http.post(COMPLETIONS, json={"prompt": "a" * 3_000_000}).raise_for_status()
         refused = read_answer(next(filter(has_answer, clients)))
@@ -162,7 +166,8 @@ def test_large_replies_are_right_and_several_at_once_are_bounded(gateway):
         # Each reply takes seconds to read. The others stay in the gateway's memory meanwhile.
         answers = [read_answer(client) for client in served[-1:] + refused]
     assert_served_or_told_to_wait(answers)
-    reply = json.loads(next(answer.body for answer in answers if answer.status == 200))
+    # This parser shares equal strings, and so is much quicker than json's on a million logprobs.
+    reply = from_json(next(answer.body for answer in answers if answer.status == 200))
     assert (reply["model"], reply["usage"]["completion_tokens"]) == ("instant", 128 * 390)
     assert [choice["index"] for choice in reply["choices"]] == list(range(128))
     tokens = [spelling(position % 256) for position in range(390)]
@@ -208,21 +213,26 @@ def test_large_tokenizations_are_right_and_bounded(gateway):
 
 
 def test_a_reply_that_can_never_fit_is_refused_and_an_unread_one_is_evicted():
-    nearly_all = post(CHAT, MANY_LOGPROBS | {"n": 40})
-    with InstantGateway("--reply-buffer-mib=10") as gateway:
+    nearly_all = post(CHAT, MANY_LOGPROBS | {"n": 20})
+
+    def is_served_after_a_pause():
+        time.sleep(1)  # Each try makes the router write most of a reply.
+        return all_at_once(gateway.url, [nearly_all])[0].status == 200
+
+    with InstantGateway("--reply-buffer-mib=5", launch=forked) as gateway:
         response = gateway.http.post(CHAT, json=MANY_LOGPROBS)
         assert response.status_code == 400 and "--reply-buffer-mib" in response.text
         with connect(gateway.url, nearly_all) as unread:
             eventually(lambda: has_answer(unread))
             assert_serves(gateway.url)
-            eventually(lambda: all_at_once(gateway.url, [nearly_all])[0].status == 200)
+            eventually(is_served_after_a_pause)
             with pytest.raises(ConnectionError):
                 read_answer(unread)
         assert "went unread" in gateway.process.output
 
 
 def test_with_few_files_idle_sockets_are_closed_and_excess_requests_are_told_to_wait():
-    with InstantGateway(command=with_file_limits(200, 200, KVRELAY)) as gateway:
+    with InstantGateway(launch=forked_into(file_limits=(200, 200))) as gateway:
         for beginning in (b"", b"GET /hea", head(COMPLETIONS, 99), get("/health")):
             with ExitStack() as stack:
                 for _ in range(250):
@@ -247,9 +257,9 @@ def test_with_few_files_unfinished_tls_handshakes_are_closed(tmp_path):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     context = ssl.create_default_context()
     authority.configure_trust(context)
-    few_files = with_file_limits(200, 200, KVRELAY)
+    few_files = forked_into(file_limits=(200, 200))
     with (
-        InstantGateway("--ssl-certfile", tmp_path / "pem", command=few_files) as gateway,
+        InstantGateway("--ssl-certfile", tmp_path / "pem", launch=few_files) as gateway,
         ExitStack() as stack,
     ):
         for _ in range(250):
@@ -263,7 +273,8 @@ def test_with_few_files_unfinished_tls_handshakes_are_closed(tmp_path):
 
 def test_a_router_that_is_out_of_files_says_so_and_closes_idle_sockets():
     command = [*KVRELAY, "router", "--grpc-port=0", "--worker=127.0.0.1:1"]
-    with Process(with_file_limits(100, 100, command)) as router, ExitStack() as stack:
+    few_files = forked_into(file_limits=(100, 100))
+    with Process(command, launch=few_files) as router, ExitStack() as stack:
         for _ in range(120):
             stack.enter_context(socket.create_connection(address_of(f"//{router.address}")))
         router.expect(r"Out of open files \(the limit is 100\)")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -10,7 +11,9 @@ import pytest
 import yaml
 
 from support.crowds import peak_mib
-from support.processes import Served
+from support.forks import forked
+from support.front import Front
+from support.processes import Services
 from support.tools import ROOT
 
 VALUES = yaml.safe_load((ROOT / "deploy/helm/kvrelay/values.yaml").read_text())
@@ -35,10 +38,16 @@ _new_words = map(str, itertools.count())
 
 @pytest.fixture(scope="module")
 def cluster(scripted_folder):
-    with Served(scripted_folder, "--kv-cache-tokens", 8192) as cluster:
-        children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
-        (cluster.router,) = (child for child in children if "router" in child.cmdline())
-        yield cluster
+    """Only the router is a fresh interpreter, since a fork's memory would look smaller."""
+    with Services(launch=forked) as services:
+        flags = [scripted_folder, "--kv-cache-tokens", 8192]
+        workers = services.start_workers(["prefill", *flags], ["decode", *flags])
+        known = [f"--worker={worker.address}" for worker in workers]
+        router = services.start("router", "--grpc-port=0", *known, launch=subprocess.Popen)
+        gateway = services.start("gateway", "--port=0", "--router", router.address, redis=False)
+        with Front(router.address, f"http://{gateway.address}") as cluster:
+            cluster.router = psutil.Process(router.popen.pid)
+            yield cluster
 
 
 def total_peak_mib(router):
@@ -48,6 +57,14 @@ def total_peak_mib(router):
         with suppress(ProcessLookupError):
             total += peak_mib(child.pid)
     return total
+
+
+def watch_memory_for_a_while(router, calls):
+    """Looks often, because the router's children take their peaks with them when they end."""
+    for _ in range(10):
+        if not wait(calls, timeout=0.05).not_done:
+            return
+        assert total_peak_mib(router) < ROUTER_MIB
 
 
 @pytest.mark.parametrize("name", GREEDY)
@@ -63,14 +80,19 @@ def test_a_greedy_request_costs_others_nothing(cluster, name):
             assert total_peak_mib(cluster.router) < ROUTER_MIB
             served_meanwhile += 1
             if served_meanwhile > 5:  # To go on without a pause would only take a core.
-                wait(greedy, timeout=0.05)
+                watch_memory_for_a_while(cluster.router, greedy)
     assert {call.result().status_code for call in greedy} == {status}
     assert served_meanwhile > 2
     assert total_peak_mib(cluster.router) < ROUTER_MIB
 
 
 def test_refused_requests_are_not_kept(cluster):
-    body = json.dumps({"prompt": "a" * 15_000_000})
-    for _ in range(40):
+    size = 15_000_000
+    count = 12
+    body = json.dumps({"prompt": "a" * size})
+    held_before = cluster.router.memory_info().rss
+    for _ in range(count):
         assert cluster.http.post("/tokenize", content=body).status_code == 400
+    # A router that kept them would have grown by at least twice this.
+    assert cluster.router.memory_info().rss - held_before < size * count / 2
     assert total_peak_mib(cluster.router) < ROUTER_MIB

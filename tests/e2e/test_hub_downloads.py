@@ -3,7 +3,8 @@
 import pytest
 
 from support.hub import mock_hub
-from support.processes import KVRELAY, Process, run_kvrelay
+from support.launcher import forked_into, run_forked
+from support.processes import KVRELAY, Process
 
 
 @pytest.fixture
@@ -15,16 +16,16 @@ def hub(tiny, monkeypatch, tmp_path):
 
 def test_plan_fetches_no_weights_and_the_download_dir_holds_all(hub, tmp_path):
     args = ["team/open", "--download-dir", tmp_path / "mine", "--kv-cache-tokens", 64]
-    assert "sized from config.json" in run_kvrelay("plan", *args).stdout
+    assert "sized from config.json" in run_forked("plan", *args).stdout
     assert "config.json" in hub and not any(name.endswith(".safetensors") for name in hub)
-    with Process([*KVRELAY, "decode", "--colocated", *args]) as worker:
+    with Process([*KVRELAY, "decode", "--colocated", *args], launch=forked_into()) as worker:
         assert worker.address
-    assert "sized from the tensors' headers" in run_kvrelay("plan", *args).stdout
+    assert "sized from the tensors' headers" in run_forked("plan", *args).stdout
     assert not list(tmp_path.glob("default/hub/models--*"))
 
 
 def test_a_gated_or_mistyped_hub_name_is_told_apart(hub, tmp_path):
-    assert "team/gated is gated" in run_kvrelay("plan", "team/gated").stderr
+    assert "team/gated is gated" in run_forked("plan", "team/gated").stderr
     (tmp_path / "default/hub/models--team--open/snapshots").mkdir(parents=True)
-    message = run_kvrelay("plan", "team/opne").stderr
+    message = run_forked("plan", "team/opne").stderr
     assert "nor a model on the hub. Did you mean team/open?" in message

@@ -20,8 +20,9 @@ from kvrelay.client import Client
 from support.faults import signalled
 from support.forks import forked
 from support.front import eventually
+from support.launcher import run_forked
 from support.metrics import Scrape
-from support.processes import KVRELAY, Process, Services, free_port, run_kvrelay
+from support.processes import KVRELAY, Process, Services, free_port
 from support.tiny import random_ids, save_model
 
 JSON_LOGS = "--log-format=json"
@@ -254,17 +255,19 @@ def test_opentelemetry_is_imported_only_when_asked_for_and_missed_plainly():
 
 def test_status_and_probe_show_the_workers(cluster):
     front = cluster.front
-    shown = run_kvrelay("status", "--url", f"{front.url}/v1")
+    shown = run_forked("status", "--url", f"{front.url}/v1")
     assert shown.returncode == 0 and "Redis: connected" in shown.stdout
     for worker in front.workers():
         assert re.search(rf"{worker['id']} +ready +0 +0 +960 +0 +\d+ +0 ", shown.stdout)
-    with Process([*KVRELAY, "status", "--url", front.url, "--watch", "--json"]) as watching:
+    with Process(
+        [*KVRELAY, "status", "--url", front.url, "--watch", "--json"], launch=forked
+    ) as watching:
         looks = watching.expect(r"(.+)\n(.+)\n").groups()
     assert json.loads(looks[1]) == front.cluster() and watching.popen.returncode == 0
 
     nobody = f"127.0.0.1:{free_port()}"
     for command in (["status", "--url", nobody], ["probe", nobody], ["probe", f"http://{nobody}"]):
-        failed = run_kvrelay(*command)
+        failed = run_forked(*command)
         assert failed.returncode == 1 and nobody in failed.stderr
         assert failed.stderr.count("\n") == 1
 
@@ -278,9 +281,9 @@ def test_a_move_shows_in_the_timeline_the_metrics_and_the_log(cluster):
     reading = ThreadPoolExecutor(1).submit(list, responses)
     cluster.workers[1].popen.kill()
     eventually(lambda: not front.ready("decode"))
-    lost = run_kvrelay("status", "--url", front.url)
+    lost = run_forked("status", "--url", front.url)
     assert lost.returncode == 1 and re.search(f"{first['id']} +lost", lost.stdout)
-    assert run_kvrelay("probe", front.grpc_address).returncode == 1
+    assert run_forked("probe", front.grpc_address).returncode == 1
     scrape = Scrape.of(front)
     assert scrape.total("workers", role="decode", state="lost") == 1
     assert not scrape.series("worker_running", role="decode")

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from support.hub import mock_hub
-from support.processes import KVRELAY, Process, Served, run_kvrelay
+from support.launcher import forked_into, run_forked
+from support.processes import KVRELAY, Process, Served
 from support.reports import planned
 from support.tiny import load_oracle, random_ids
 
@@ -29,7 +30,7 @@ def test_serve_keeps_its_workers_on_one_commit_while_the_branch_moves(refs, tiny
     prompt = random_ids(9, 0)
     expected = load_oracle(tiny("llama"))(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max()
     flags = ["--prefill-workers", 0, "--dtype", "float32", "--kv-cache-tokens", 64]
-    with Served("team/open", "--revision", "stable", *flags) as cluster:
+    with Served("team/open", "--revision", "stable", *flags, launch=forked_into()) as cluster:
         assert OLD in cluster.process.output
         refs["stable"] = NEW
         pid = cluster.worker("decode")["pid"]
@@ -42,15 +43,16 @@ def test_serve_keeps_its_workers_on_one_commit_while_the_branch_moves(refs, tiny
     assert given == [OLD]
     node = ["--download-dir", tmp_path / "node", "--kv-cache-tokens", 64]
     with Process(
-        [*KVRELAY, "decode", "team/open", "--colocated", f"--revision={OLD}", *node]
+        [*KVRELAY, "decode", "team/open", "--colocated", f"--revision={OLD}", *node],
+        launch=forked_into(),
     ) as worker:
         assert worker.address
     assert [path.name for path in tmp_path.glob("node/*/snapshots/*")] == [OLD]
 
 
 def test_plan_names_the_commit_and_a_revision_that_is_not_there(refs, tiny):
-    assert json.loads(run_kvrelay("plan", "team/open", "--json").stdout)["commit"] == NEW
-    said = run_kvrelay("plan", "team/open", "--revision", "v9").stderr
+    assert json.loads(run_forked("plan", "team/open", "--json").stdout)["commit"] == NEW
+    said = run_forked("plan", "team/open", "--revision", "v9").stderr
     assert "--revision v9: team/open has no branch, tag or commit" in said
     notes = planned(tiny("llama"), "--revision", "v9")["notes"]
     assert "--revision has no effect: the model is a folder." in notes

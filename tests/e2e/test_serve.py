@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from support.forks import forked
 from support.front import Reply, eventually
+from support.launcher import forked_into, run_forked
 from support.ports import listening_ports
 from support.processes import (
     ANY_PORTS,
@@ -27,7 +28,6 @@ from support.processes import (
     Served,
     free_port,
     is_gone,
-    run_kvrelay,
 )
 from support.tiny import edit_json
 
@@ -40,7 +40,7 @@ def children(process):
 
 def refusal(*args, status=1):
     """Runs a command that must be refused in a few lines, and returns them."""
-    result = run_kvrelay(*args)
+    result = run_forked(*args)
     assert result.returncode == status
     assert len(result.stderr.splitlines()) <= 6
     assert "Traceback" not in result.stderr
@@ -83,7 +83,7 @@ def test_no_process_is_left_behind(tiny, signum, tmp_path):
 
 
 def test_ctrl_c_while_loading_leaves_nothing(tiny):
-    with Process([*KVRELAY, "serve", tiny("llama"), *ANY_PORTS, *SMALL]) as process:
+    with Process([*KVRELAY, "serve", tiny("llama"), *ANY_PORTS, *SMALL], launch=forked) as process:
         eventually(lambda: len(children(process)) == 3)
         family = children(process)
         process.popen.send_signal(signal.SIGINT)
@@ -120,7 +120,7 @@ def test_every_child_is_restarted_and_sigterm_lets_a_stream_finish(tiny, tmp_pat
 
 def test_a_childs_failure_to_start_is_told_by_its_cause(tiny):
     command = [*KVRELAY, "serve", tiny("llama"), *ANY_PORTS, *SMALL]
-    with Process(command, env={"UCX_TLS": "nonesuch"}) as process:
+    with Process(command, env={"UCX_TLS": "nonesuch"}, launch=forked_into()) as process:
         assert process.popen.wait(100) == 1
         assert process.output.count("NIXL could not start") == 1
         assert "Correct or unset UCX_TLS=nonesuch." in process.output

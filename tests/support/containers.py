@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from kvrelay.launch.host import find_redis_server
+from support.forks import forked
+from support.launcher import forked_into
 from support.processes import KVRELAY, Process
 from support.tools import lacking, output_of, tool
 
@@ -44,9 +46,16 @@ class Network(ExitStack):
         with self._hosts.open("a") as hosts:
             hosts.write(f"{address} {name}\n")
 
-    def start(self, name, command, environment=None):
-        inside = [*_OWN, "sh", "-c", _ENTRY, "sh", self._hosts, name, *_program(command)]
-        process = Process([*_enter(self._holders[name]), *inside], environment)
+    def start(self, name, command, environment=None, launch=forked):
+        """Starts a container. If its command is `kvrelay` itself, `launch` forks that."""
+        holder_pid = self._holders[name]
+        if command[0] == "kvrelay":
+            container = {"holder_pid": holder_pid, "hosts_path": str(self._hosts), "hostname": name}
+            launch = forked_into(launch, container=container)
+            process = Process(_program(command), environment, launch=launch)
+        else:
+            inside = [*_OWN, "sh", "-c", _ENTRY, "sh", self._hosts, name, *_program(command)]
+            process = Process([*_enter(holder_pid), *inside], environment)
         self._processes[name] = self.enter_context(process)
         self.callback(process.popen.kill)  # unshare passes on no gentler signal
         return process

@@ -104,8 +104,3 @@ def peak_mib(pid):
     if not peak_kib:
         raise ProcessLookupError(pid)
     return int(peak_kib[1]) >> 10
-
-
-def with_file_limits(soft, hard, command):
-    """Returns a command that runs `command` under these limits on open files."""
-    return ["sh", "-c", f'ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$@"', "sh", *command]

@@ -2,6 +2,7 @@
 
 import queue
 import secrets
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -119,9 +120,12 @@ class InstantRouter(inference_pb2_grpc.InferenceServicer, feed_pb2_grpc.FeedServ
 
 
 class InstantGateway(ExitStack):
-    """A gateway process in front of an InstantRouter that runs in this process."""
+    """A gateway process in front of an InstantRouter that runs in this process.
 
-    def __init__(self, *flags, command=KVRELAY):
+    A test that does not measure its memory can have `launch` fork it.
+    """
+
+    def __init__(self, *flags, command=KVRELAY, launch=subprocess.Popen):
         super().__init__()
         self.router = InstantRouter()
         options = [("grpc.max_receive_message_length", -1)]
@@ -133,7 +137,7 @@ class InstantGateway(ExitStack):
         self.callback(server.stop, None)
         self.callback(self.router.answering.set)
         arguments = ["gateway", "--port", 0, "--router", address, *flags]
-        self.process = self.enter_context(Process([*command, *arguments]))
+        self.process = self.enter_context(Process([*command, *arguments], launch=launch))
         self.pid = self.process.popen.pid
         self.url = f"http://{self.process.address}"
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120))
