@@ -28,10 +28,26 @@ def test_every_library_was_built():
     assert all(map(library_path, expected))
 
 
+class WidenedMatmuls(torch.overrides.TorchFunctionMode):
+    """Computes bfloat16 products in float32 and rounds them once, as torch does.
+
+    On a processor without bfloat16 instructions, torch's own way is many times slower.
+    """
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_matmul = function in (torch.matmul, torch.nn.functional.linear)
+        if is_matmul and args[0].dtype == torch.bfloat16:
+            widened = [None if tensor is None else tensor.float() for tensor in args]
+            return function(*widened, **kwargs).bfloat16()
+        return function(*args, **kwargs)
+
+
 @functools.cache
 def logits_of_transformers(folder, dtype):
     oracle = load_oracle(folder, dtype)
-    logits = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
+    with WidenedMatmuls():
+        logits = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
     return np.stack([logits[index][cut - 1] for index, cut in SAMPLED])
 
 
@@ -48,7 +64,7 @@ def test_float32_logits_agree_with_transformers(tiny, variant):
         np.testing.assert_allclose(got, expected, atol=5e-4, err_msg=kernels)
 
 
-@pytest.mark.slow  # torch is slow at bfloat16 on most processors.
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bfloat16_logits_are_as_accurate_as_those_of_transformers(tiny, variant):
     exact = logits_of_transformers(tiny(variant), torch.float32)

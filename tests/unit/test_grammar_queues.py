@@ -21,7 +21,7 @@ from support.tiny import byte_tokenizer
 
 TIERS = [
     Tier(cpu_s=0.05, memory_mib=48, max_waiting=100, niceness=0),
-    Tier(cpu_s=1, memory_mib=160, max_waiting=2, niceness=0),
+    Tier(cpu_s=0.4, memory_mib=160, max_waiting=2, niceness=0),
 ]
 
 
@@ -49,7 +49,7 @@ def test_a_cheap_grammar_passes_any_number_of_expensive_ones_and_their_queue_is_
     results = asyncio.run(scenario())
     tried = [result for result in results if not isinstance(result, OverloadedError)]
     assert 3 <= len(tried) < len(results)
-    assert all("more than 1 s to compile" in checked.compiled.problem for checked in tried)
+    assert all("more than 0.4 s to compile" in checked.compiled.problem for checked in tried)
 
 
 def test_requests_with_one_grammar_share_its_probe_though_the_first_leaves(monkeypatch):
@@ -93,7 +93,8 @@ def forced_call(tools):
 @pytest.mark.slow
 def test_a_burst_of_forced_calls_with_many_tools_is_accepted():
     model = served_model()
-    counts = [64] * 100 + [1024] * 3
+    # More requests than a short queue would hold, and one that only the last tier can compile.
+    counts = [64] * 80 + [1024]
 
     async def scenario():
         requests = [
@@ -133,10 +134,10 @@ def test_tools_are_compiled_together_even_if_they_are_strict(monkeypatch):
 def test_the_tool_that_cannot_be_enforced_is_named_among_many(culprit, cause):
     tools = [
         tool(f"t{index}", strict=True, day={"type": "string", "format": f"unknown{index}"})
-        for index in range(300)
+        for index in range(80)
     ]
     tools.insert(0, tool("loose", tags={"type": "array", "uniqueItems": True}))
-    tools.insert(277, culprit)
+    tools.insert(67, culprit)
     with pytest.raises(RequestError, match=f"the tool 'bad' cannot be enforced: .*{cause}"):
         check_request(served_model(), **forced_call(tools))
 

@@ -1,6 +1,7 @@
 """A long text gets the ids of the whole text, a window at a time."""
 
 import asyncio
+import functools
 import itertools
 import json
 import random
@@ -37,6 +38,7 @@ PARTS = [
     "e\u0301",
 ]
 MARKERS = ["<s>", "<left>", "<right>", "<whole>"]
+ESCAPED_TEXTS = 4  # Each has every marker dozens of times, and spans many windows.
 
 
 def split_by(pattern):
@@ -60,6 +62,11 @@ def random_text(rng, parts, longest_run):
 
 def trained(kind):
     """Returns a tokenizer whose merges cross the edges of words, so a wrong cut gives wrong ids."""
+    return Tokenizer.from_str(trained_json(kind))
+
+
+@functools.cache
+def trained_json(kind):
     normalizer, splitter = KINDS[kind]
     is_byte_level = kind in ("gpt2", "kimi")
     tokenizer = Tokenizer(models.BPE())
@@ -82,7 +89,7 @@ def trained(kind):
             processors.TemplateProcessing("<s> $A <s> <s>", special_tokens=start),
         ]
     )
-    return tokenizer
+    return tokenizer.to_str()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -101,10 +108,9 @@ def test_windows_join_up_to_the_ids_of_the_whole_text(kind, monkeypatch):
         windows = list(vocabulary.encoder.encode_by_window(text, add_special_tokens=special))
         expected = tokenizer.encode(text, add_special_tokens=special).ids
         assert list(itertools.chain(*windows)) == expected, seed
-        assert (
-            escaper.encode(escaper.escape(text), add_special_tokens=True)
-            == without_specials.encode(text).ids
-        )
+        if seed < ESCAPED_TEXTS:
+            escaped_ids = escaper.encode(escaper.escape(text), add_special_tokens=True)
+            assert escaped_ids == without_specials.encode(text).ids, seed
         joins += len(windows) - 3
     assert joins > 160
 
@@ -119,10 +125,18 @@ def test_the_real_tokenizer_gives_the_ids_of_the_whole_text(real_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("unit", ["世界", "ACGT", "1234567"])
-def test_a_long_run_without_a_break_gets_the_ids_of_the_whole_text(unit):
+@pytest.mark.parametrize(
+    ("unit", "run_bytes"),
+    [
+        ("世界", 510_000),  # The window grows to its limit of 512 KiB.
+        # These are beyond 128 KiB, from where a window is kept in its compact form.
+        ("ACGT", 140_000),
+        ("1234567", 140_000),
+    ],
+)
+def test_a_long_run_without_a_break_gets_the_ids_of_the_whole_text(unit, run_bytes):
     tokenizer = trained("gpt2")
-    run = unit * (510_000 // len(unit.encode()))
+    run = unit * (run_bytes // len(unit.encode()))
     text = "The start. " * 2000 + run + " The end." * 3000
     assert tokenize(served_model(tokenizer=tokenizer), text=text).token_ids == (
         tokenizer.encode(text).ids

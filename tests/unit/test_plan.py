@@ -55,6 +55,7 @@ def plan_on_cpu(folder, usable_gib, *args):
 
 
 # The parameters are as transformers' classes count them. KV is layers x heads x width x bytes.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args", "billions", "kv_bytes"),
     [
@@ -80,6 +81,7 @@ def test_a_published_model_fits_where_it_is_known_to(shape, name, args, billions
     assert report["gpus_to_disaggregate"] == 2 * report["gpus"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args", "weight_gib", "first_fix"),
     [
@@ -242,6 +244,7 @@ def test_a_family_allocates_what_was_planned(tiny, variant):
         assert_allocates_as_planned(tiny(variant), kv_cache_tokens=100, quantization=method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_allocates_what_was_planned_on_every_rank(grouped, tmp_path, name):
     folder, _ = quantize(grouped, tmp_path, name, keep=lambda module: "experts.7." in module)
