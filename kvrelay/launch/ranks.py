@@ -11,6 +11,7 @@ from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.launch.host import physical_cores, share_cores
 from kvrelay.launch.spawn import service_command, spawn
 from kvrelay.models.shard import Shard
+from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 from kvrelay.preflight.environment.process_exit import OomWatch, ProcessExit
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import bind, is_wildcard
@@ -75,8 +76,11 @@ def _start_other_ranks(
     """Starts them on their shares of the cores, and keeps this process to its own share."""
     cores_by_rank = share_cores(physical_cores(), local_ranks)
     oom_watch = OomWatch()
-    shared_environment = config.secret_environment()
-    inherited_fds = []
+    # A process that has somewhere to report to does not probe the libraries, which are known to
+    # load by now. The reports are discarded, because a rank tells rank 0 why it fails.
+    report_fd = os.open(os.devnull, os.O_WRONLY)
+    shared_environment = config.secret_environment() | {REPORT_FD_VARIABLE: str(report_fd)}
+    inherited_fds = [report_fd]
     if first.store_fd is not None:
         shared_environment[_STORE_FD_VARIABLE] = str(first.store_fd)
         inherited_fds.append(first.store_fd)
@@ -95,6 +99,7 @@ def _start_other_ranks(
         threading.Thread(
             target=_fail_with_rank, args=(rank, process, oom_watch, reporter), daemon=True
         ).start()
+    os.close(report_fd)
     os.sched_setaffinity(0, cores_by_rank[0])
 
 
