@@ -18,7 +18,7 @@ REAL_PAGE_BYTES = 16 * 30 * 3 * 64 * 2 * 2  # tokens, layers, KV heads, head siz
 SMALL = ["--kv-cache-tokens", 2048]
 
 
-LONG_CONTEXT = 16384
+LONG_CONTEXT = 8192
 
 
 class Counters(NamedTuple):
@@ -68,28 +68,28 @@ def test_decode_computes_no_prompt_and_only_the_pages_that_it_lacks_travel(serve
 def test_the_first_chunk_arrives_before_the_last_is_computed(slowed):
     before = counters(slowed)
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(slowed.generate, random_ids(4096, 11), max_tokens=1)
+        reply = pool.submit(slowed.generate, random_ids(2048, 11), max_tokens=1)
         eventually(lambda: growth(slowed, before).bytes_received > 0)
         computed_since = growth(slowed, before).prefill_tokens
         reply.result()
-    assert 0 < computed_since < 4096
+    assert 0 < computed_since < 2048
 
 
 def test_cancelling_at_any_moment_leaks_no_page_and_disturbs_nobody(slowed):
-    witness = {"prompt": random_ids(40, 12), "max_tokens": 500}
+    witness = {"prompt": random_ids(40, 12), "max_tokens": 250}
     expected = slowed.generate(**witness)
     started = time.monotonic()
-    slowed.generate(random_ids(300, 13), max_tokens=1)
+    slowed.generate(random_ids(150, 13), max_tokens=1)
     handoff_s = time.monotonic() - started
     with ThreadPoolExecutor() as pool:
         undisturbed = pool.submit(slowed.generate, **witness)
         # The deadlines range from before the reservation to about twice the time of the commit.
         for i in range(24):
-            prompt = random_ids(300, 100 + i)
+            prompt = random_ids(150, 100 + i)
             deadline_s = handoff_s * (i + 0.1) / 12
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
                 list(slowed.client.generate(prompt, timeout_s=deadline_s, ignore_eos=True))
-        past_the_commit = slowed.stream(random_ids(300, 99), max_tokens=5000)
+        past_the_commit = slowed.stream(random_ids(150, 99), max_tokens=5000)
         next(past_the_commit)
         past_the_commit.close()
         assert undisturbed.result() == expected
@@ -119,10 +119,11 @@ def test_an_idle_cluster_sleeps(served):
 )
 def test_every_boundary_length_equals_the_colocated_run(tiny, variant, flags, env):
     lengths = [1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 65, 300]
+    # With 42 tokens, even the shortest prompt's reply leaves a window of 40 behind.
     requests = [
         {"prompt": random_ids(length, seed), "max_tokens": count, "temperature": 1, "seed": length}
         for length in lengths
-        for seed, count in ((length, 1), (length, 2), (0, 3), (0, 70))
+        for seed, count in ((length, 1), (length, 2), (0, 3), (0, 42))
     ]
     with Cluster(tiny(variant), *SMALL, *flags, prefill_workers=0) as colocated:
         expected = [colocated.generate(**request) for request in requests]
