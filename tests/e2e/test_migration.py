@@ -21,7 +21,9 @@ EOS = 257
 
 @pytest.fixture(scope="module")
 def fragile(tiny):
-    with Fragile(tiny("qwen3-next"), ["prefill", "decode"] * 2) as fragile:
+    with Fragile(
+        tiny("qwen3-next"), ["prefill", "decode"] * 2, env=saboteur.SLOWER_STEPS
+    ) as fragile:
         yield fragile
 
 
@@ -34,14 +36,15 @@ def front(fragile):
 @pytest.fixture(scope="module")
 def undisturbed(fragile):
     """Requests and their replies. Each kind comes twice, so that each decode worker gets one."""
-    text = fragile.front.generate(**sampled(1)).text
+    text = fragile.front.generate(**sampled(1, max_tokens=50)).text
     # The whole reply could be the start of the first stop string, and so is held back.
     stopped = sampled(1, stop=[text[:-12] + "never", text[-9:-3]])
-    eager_to_end = sampled(2, min_tokens=90, ignore_eos=False, logit_bias={EOS: 50})
+    eager_to_end = sampled(2, min_tokens=45, ignore_eos=False, logit_bias={EOS: 50})
     requests = [stopped, eager_to_end, sampled(3)]
-    requests = [request | {"cache_salt": str(copy)} for request in requests for copy in range(2)]
+    copies = [{"max_tokens": 50, "cache_salt": str(copy)} for copy in range(2)]
+    requests = [request | copy for request in requests for copy in copies]
     replies = fragile.front.generate_together(requests)
-    assert (replies[0].text, len(replies[2].ids)) == (text[:-9], 91)
+    assert (replies[0].text, len(replies[2].ids)) == (text[:-9], 46)
     return requests, replies
 
 
@@ -72,7 +75,7 @@ def test_streams_outlive_their_decode_worker(fragile, front, undisturbed, fault)
 
 
 def test_choices_keep_their_place_in_a_schema_and_their_usage(front):
-    digits = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 40, "maxItems": 40}
+    digits = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 20, "maxItems": 20}
     body = sampled(5, max_tokens=400, n=3, stream=True, stream_options={"include_usage": True})
     body["response_format"] = {
         "type": "json_schema",
@@ -94,7 +97,7 @@ def test_choices_keep_their_place_in_a_schema_and_their_usage(front):
         return texts, event["usage"]
 
     texts, usage = ask("undisturbed", kill=False)
-    assert [len(json.loads(text)) for text in set(texts)] == [40] * 3
+    assert [len(json.loads(text)) for text in set(texts)] == [20] * 3
     before = front.counts()["migrations"]
     assert ask("moved", kill=True) == (texts, usage)
     assert front.counts()["migrations"] > before
@@ -184,7 +187,7 @@ def test_workers_release_a_lost_routers_requests(fragile, front, fault):
 
 def test_a_router_avoids_anothers_load_and_finishes_its_streams_on_sigterm(fragile, front):
     leaving = fragile.start_front()
-    with mid_stream(leaving, [sampled(6, max_tokens=400)]) as replies:
+    with mid_stream(leaving, [sampled(6, max_tokens=220)]) as replies:
         loaded = busy(front, "decode")
         key = schema.member_key(loaded["id"])
         eventually(
@@ -195,5 +198,5 @@ def test_a_router_avoids_anothers_load_and_finishes_its_streams_on_sigterm(fragi
             front.generate(**sampled(50 + seed, max_tokens=1))
         assert busy(front, "decode")["transfer"] == loaded["transfer"]
         leaving.router.popen.terminate()
-        assert len(replies()[0].ids) == 400
+        assert len(replies()[0].ids) == 220
     assert leaving.router.popen.wait(20) == 0

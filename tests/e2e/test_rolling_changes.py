@@ -15,7 +15,7 @@ from support.forked_children import WITH_FORKED_CHILDREN
 from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Process, RedisServer, Served, Services
-from support.saboteur import SLOWED
+from support.saboteur import SLOWED, SLOWER_STEPS
 from support.tiny import save_model
 
 CHAT = [{"role": "user", "content": "hello"}]
@@ -26,7 +26,7 @@ class Changing(Services):
     """A router and its gateway, to which a test adds workers and from which it removes them."""
 
     def __init__(self):
-        super().__init__(launch=forked)
+        super().__init__(SLOWER_STEPS, launch=forked)
         self.front = self.start_front("--disaggregate=always")
 
     def add(self, role, model, *flags, state="ready"):
@@ -71,15 +71,16 @@ def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(clust
     old = [cluster.add("decode", model, "--served-model-name", "old", "m") for _ in range(2)]
     old.append(cluster.add("prefill", model))
     front = cluster.front
-    expected = front.generate(**sampled(1))
+    request = sampled(1, max_tokens=40)
+    expected = front.generate(**request)
     over = threading.Event()
 
     def use(name):
         turns = 0
         while not over.is_set():
             turns += 1
-            assert front.generate(**sampled(1), model=name, cache_salt=str(turns)) == expected
-            cluster.complete(model=name or None, max_tokens=20).raise_for_status()
+            assert front.generate(**request, model=name, cache_salt=str(turns)) == expected
+            cluster.complete(model=name or None, max_tokens=10).raise_for_status()
         return turns
 
     new = ["--served-model-name", "new", "m", "--chat-template={{ 'NEW' }}"]
@@ -107,29 +108,29 @@ def test_new_templates_names_defaults_and_pools_apply_and_no_request_fails(clust
 
 def test_a_stream_moves_between_pools_of_different_sizes(cluster, tiny):
     front = cluster.front
-    cluster.add("decode", tiny("llama"), "--kv-cache-tokens=256")
-    large = cluster.add("decode", tiny("llama"), "--kv-cache-tokens=512")
+    cluster.add("decode", tiny("llama"), "--kv-cache-tokens=128")
+    large = cluster.add("decode", tiny("llama"), "--kv-cache-tokens=256")
 
     # The second stream starts in the small pool, since the large one is busier, and outgrows it.
     with mid_stream(front, [ENDLESS] * 2) as replies:
         whole, outgrown = replies()
-    assert len(whole.ids) == 512 - 3
+    assert len(whole.ids) == 256 - 3
     assert outgrown == whole
     assert front.counts()["migrations"] == 1
 
     with mid_stream(front, [ENDLESS]) as replies:
         cluster.remove(large, signal.SIGKILL)
         (moved,) = replies()
-    assert (moved.ids, moved.finish) == (whole.ids[: 256 - 3], FINISH_REASON_LENGTH)
+    assert (moved.ids, moved.finish) == (whole.ids[: 128 - 3], FINISH_REASON_LENGTH)
     assert front.counts()["migrations"] == 2
 
     # This one is already longer than the pool that is left.
     large = cluster.add("decode", tiny("llama"))
-    with mid_stream(front, [ENDLESS], tokens=260) as replies:
+    with mid_stream(front, [ENDLESS], tokens=130) as replies:
         cluster.remove(large, signal.SIGTERM)
         (ended,) = replies()
-    assert 260 <= len(ended.ids) < 1000
-    assert (ended.ids[:260], ended.finish) == (whole.ids[:260], FINISH_REASON_LENGTH)
+    assert 130 <= len(ended.ids) < 1000
+    assert (ended.ids[:130], ended.finish) == (whole.ids[:130], FINISH_REASON_LENGTH)
 
 
 def test_new_weights_are_refused_until_they_replace_the_old(cluster, tiny, other_weights):
@@ -162,7 +163,7 @@ def test_a_stream_moves_to_its_own_arithmetic_and_a_mixed_cluster_is_shown(clust
     first = cluster.add("decode", tiny("llama"))
     if cluster.shown(first)["kernels"] == "cpu-portable":
         pytest.skip("This processor runs only one kind of native kernels.")
-    request = sampled(2, max_tokens=300)
+    request = sampled(2, max_tokens=150)
     expected = front.generate(**request)
     assert not front.cluster()["mixed_arithmetic"]
     # This worker is the idlest and the longest connected after the first, so it would be next.

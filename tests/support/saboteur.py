@@ -18,7 +18,9 @@ STALL = signal.SIGWINCH  # writes stay pending, until it is sent again
 POISON = [1, 1, 1]  # a prompt that ends the worker that computes it
 LABORIOUS = [2, 2, 2]  # a prompt whose one step is long and healthy
 LABORIOUS_S = 3.0
-_STEP_S = 0.004
+# In this environment steps take twice as long, so a stream of half the tokens lasts as long.
+SLOWER_STEPS = {"SABOTEUR_STEP_S": "0.009"}
+_STEP_S = float(os.environ.get("SABOTEUR_STEP_S", "0.004"))
 _MOST_FAILURES = 20
 _PR_SET_PDEATHSIG = 1
 
