@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kvrelay.proto.v1.inference_pb2 import FINISH_REASON_ABORT
+from support.forked_children import WITH_FORKED_CHILDREN
 from support.forks import forked
 from support.front import eventually
 from support.processes import KVRELAY, Served
@@ -25,7 +26,8 @@ def exact(tiny):
     flags = ["--dtype", "float32", "--disaggregate", "always", "--kv-cache-tokens", 2048]
     flags += ["--max-queued-requests", 4, "--allow-control-tokens", "--root-path", "/proxied"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3, "temperature": 0}']
-    with Served(tiny("llama"), *flags, "--served-model-name", "m", launch=forked) as cluster:
+    flags += ["--served-model-name", "m"]
+    with Served(tiny("llama"), *flags, command=WITH_FORKED_CHILDREN, launch=forked) as cluster:
         yield cluster
 
 

@@ -1,11 +1,13 @@
 """Workers on one host hand KV over with no port but gRPC's, or say why they cannot."""
 
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
+from support import forked_children
 from support.faults import sampled
-from support.forks import forked
+from support.forks import forked, forked_with_torch
 from support.front import eventually
 from support.namespaces import after_mounting, in_namespaces
 from support.ports import listening_ports
@@ -22,10 +24,18 @@ def front_of(services, workers):
 
 
 def test_several_ranks_hand_over_with_no_further_port_even_where_cma_is_forbidden(tiny):
-    without_cma = [*WITHOUT_CMA, *KVRELAY]
+    # The decode worker's ranks are fresh interpreters, as they are for users.
+    starts = {
+        "decode": (find_spec("kvrelay.__main__").origin, subprocess.Popen),
+        "prefill": (forked_children.__file__, forked_with_torch),
+    }
+    flags = [tiny("llama"), SMALL, "-tp", 2]
     with Services(launch=forked) as services:
-        commands = [(role, tiny("llama"), SMALL, "-tp", 2) for role in ("prefill", "decode")]
-        workers = services.start_workers(*commands, program=without_cma, launch=subprocess.Popen)
+        workers = [
+            services.start(role, *flags, program=[*WITHOUT_CMA, script], launch=launch)
+            for role, (script, launch) in starts.items()
+        ]
+        assert all(worker.address for worker in workers)
         front = front_of(services, workers)
         assert len(front.generate(**sampled(1, 200, max_tokens=8)).ids) == 8
         assert front.worker("decode")["prompt_tokens_computed"] == 0

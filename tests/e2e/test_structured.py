@@ -162,11 +162,10 @@ def test_others_are_served_while_a_huge_schema_compiles(scripted):
     with ThreadPoolExecutor(1) as pool:
         huge = pool.submit(scripted.http.post, "/v1/completions", json=request)
         served_meanwhile = False
-        while not huge.done():
+        while not served_meanwhile and not huge.done():
             open_before = scripted.counts()["open"]
             scripted.generate("Hi", max_tokens=4)
-            if open_before and scripted.counts()["queued"]:
-                served_meanwhile = True
+            served_meanwhile = open_before and scripted.counts()["queued"]
     assert huge.result().json()["choices"][0]["text"] == "{"
     assert served_meanwhile
 

@@ -1,13 +1,13 @@
-"""Runs a command for which process_vm_writev fails, as under a strict seccomp profile."""
+"""Runs a Python script for which process_vm_writev fails, as under a strict seccomp profile."""
 
 import ctypes
 import errno
-import os
 import platform
+import runpy
 import struct
 import sys
 
-WITHOUT_CMA = [sys.executable, "-I", __file__]
+WITHOUT_CMA = [sys.executable, "-P", __file__]
 _PROCESS_VM_WRITEV = {"x86_64": 311, "aarch64": 271}
 _PR_SET_SECCOMP = 22
 _PR_SET_NO_NEW_PRIVS = 38
@@ -38,4 +38,5 @@ def _forbid_cma():
 
 if __name__ == "__main__":
     _forbid_cma()
-    os.execvp(sys.argv[1], sys.argv[1:])
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
