@@ -32,8 +32,9 @@ def bring_up_loopback():
 def start_nodes(scratch):
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": scratch}
     nodes = Cluster()
+    small = {"num_cpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
+    small |= {"no_monitor": True, "include_log_monitor": False}  # Each is a process of its own.
     for gpus in (2, 1):
-        small = {"num_cpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
         nodes.add_node(num_gpus=gpus, node_ip_address="127.0.0.1", **small)
     os.environ["RAY_ADDRESS"] = nodes.address
     return nodes
