@@ -78,8 +78,11 @@ class Quantized:
     def values(self) -> Floats:
         """Returns the rows dequantized."""
         levels = _LEVELS.get(self.encoding.codec, _INTEGER_LEVELS)
-        groups = np.arange(self.codes.shape[1]) // self.encoding.group  # of each input
-        values: Floats = (levels[self.codes] - self.zeros[:, groups]) * self.scales[:, groups]
+        num_inputs = self.codes.shape[1]
+        group_size = self.encoding.group
+        values: Floats = levels.take(self.codes)
+        values -= self.zeros.repeat(group_size, axis=1)[:, :num_inputs]
+        values *= self.scales.repeat(group_size, axis=1)[:, :num_inputs]
         return values
 
 
