@@ -209,6 +209,16 @@ def test_a_host_shortens_a_context_that_was_asked_for_as_a_last_resort(shape):
     assert "limits the context" in " ".join(notes(planner, settled))
 
 
+def test_each_gateway_process_takes_memory_of_the_host(shape):
+    folder = shape("qwen3-0.6b")
+    flags_of_one_worker = ["--prefill-workers", 0, "--kv-cache-tokens", 2048]
+    _, with_one = plan_on_cpu(folder, 4, *flags_of_one_worker)
+    _, with_many = plan_on_cpu(folder, 4, *flags_of_one_worker, "--api-server-count", 33)
+    assert with_many.host_bytes - with_one.host_bytes == 4 * GIB
+    assert with_one.fits
+    assert not with_many.fits
+
+
 def test_offloaded_weights_must_fit_the_host(shape):
     model = describe_model(shape("llama-3.1-8b"))
     planner = Planner(model, open_weights(model, dummy=True), None)

@@ -21,7 +21,8 @@ from kvrelay.preflight.memory.pools import WorkerSize, WorkerSizer, pages_for
 
 # A shorter context does not count as fitting, unless a flag or the model asks for it.
 _MIN_CONTEXT_TOKENS = 2048
-_OTHER_SERVICES_BYTES = 384 << 20  # for the supervisor, Redis, a router and a gateway
+_OTHER_SERVICES_BYTES = 256 << 20  # for the supervisor, Redis and a router
+_GATEWAY_BYTES = 128 << 20  # for each gateway process
 # Pools on the CPU grow into only this fraction of the free memory, since a host has other uses.
 _HOST_POOL_FRACTION = 0.75
 
@@ -39,7 +40,8 @@ class PlanInputs:
     # These count the workers of one data-parallel copy. None leaves the choice to the planner.
     prefill_workers: int | None = None
     decode_workers: int | None = None
-    with_other_services: bool = True  # Whether the router, gateway and Redis share the host.
+    gateways: int = 1  # how many gateway processes `serve` starts
+    with_other_services: bool = True  # Whether the router, gateways and Redis share the host.
     may_shorten_context: bool = False  # Whether a --max-model-len that was given may be lowered.
 
     @property
@@ -52,6 +54,13 @@ class PlanInputs:
     @property
     def uses_ray(self) -> bool:
         return self.parallel.distributed_executor_backend == "ray"
+
+    @property
+    def other_services_bytes(self) -> int:
+        """The host memory of every process that is not a worker."""
+        if not self.with_other_services:
+            return 0
+        return _OTHER_SERVICES_BYTES + self.gateways * _GATEWAY_BYTES
 
     def ranks(self, role: str) -> int:
         return self.parallel.of_role(role).tensor_parallel_size
@@ -203,7 +212,6 @@ class _Devices:
         self._inputs = inputs
         self._sizers = sizers
         self._rank_roles = [role for role in plan.roles for _ in range(inputs.ranks(role))]
-        self._services_bytes = _OTHER_SERVICES_BYTES if inputs.with_other_services else 0
         if hardware.gpus:
             self._devices = self._distinct_gpus()
             self._usable_bytes = int(hardware.gpu_bytes * inputs.engine.gpu_memory_utilization)
@@ -212,7 +220,7 @@ class _Devices:
         else:
             self._devices = [Counter(self._rank_roles)]
             self._usable_bytes = hardware.host.usable_bytes if hardware.host else 0
-            self._reserved_bytes = self._services_bytes
+            self._reserved_bytes = inputs.other_services_bytes
             self._pool_fraction = _HOST_POOL_FRACTION
 
     def fill(self) -> MemoryPlan:
@@ -295,7 +303,8 @@ class _Devices:
     def _with_host_of_gpus(self, plan: MemoryPlan) -> MemoryPlan:
         """Adds the host memory that workers on GPUs need, for processes and offloaded weights."""
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
-        process_bytes = self._services_bytes + len(self._rank_roles) * PROCESS_BYTES["cuda"]
+        worker_bytes = len(self._rank_roles) * PROCESS_BYTES["cuda"]
+        process_bytes = worker_bytes + self._inputs.other_services_bytes
         plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
         host = self._inputs.hardware.host
         if host and plan.host_bytes > host.usable_bytes:
