@@ -76,10 +76,8 @@ def as_kubelet(container, objects, address, index, leader):
         k: b64decode(v).decode() for s in of_kind(objects, "Secret") for k, v in s["data"].items()
     }
     index_label = "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']"
-    fields, known = (
-        {"status.podIP": address, index_label: str(index)},
-        {"LWS_LEADER_ADDRESS": leader},
-    )
+    fields = {"status.podIP": address, index_label: str(index)}
+    known = {"LWS_LEADER_ADDRESS": leader}
 
     def fill(text):
         return re.sub(r"\$\((\w+)\)", lambda match: known[match[1]], text)
@@ -145,7 +143,8 @@ def test_only_workers_reach_the_ucx_ports_and_only_the_cluster_reaches_redis():
     labels["other"] = labels["prefill"] | {"app.kubernetes.io/instance": "other"}
 
     def selects(peer, role):
-        selector, own = peer["podSelector"], labels[role]
+        selector = peer["podSelector"]
+        own = labels[role]
         listed = all(own[rule["key"]] in rule["values"] for rule in selector["matchExpressions"])
         return listed and selector["matchLabels"].items() <= own.items()
 
@@ -169,7 +168,8 @@ def test_only_workers_reach_the_ucx_ports_and_only_the_cluster_reaches_redis():
 
 
 def test_a_large_deployment_gets_its_gpus_and_valid_flags():
-    objects, seen = render(LARGE), []
+    objects = render(LARGE)
+    seen = []
     for _, index, template in pods(objects):
         (container,) = template["spec"]["containers"]
         command, environment = as_kubelet(container, objects, "10.0.0.1", index, "leader")
@@ -265,7 +265,8 @@ def test_no_request_fails_while_the_router_and_the_workers_are_replaced(tiny, tm
     """As the Deployments would: each new pod starts, and the old one stops once that is ready."""
     objects = render({"model": str(tiny("llama")), "workerArgs": ["--kv-cache-tokens=2048"]})
     containers = {name: template["spec"]["containers"][0] for name, _, template in pods(objects)}
-    redis, gateway = "llm-kvrelay-redis", "llm-kvrelay-gateway"
+    redis = "llm-kvrelay-redis"
+    gateway = "llm-kvrelay-gateway"
     replaced = [name for name in containers if name not in (redis, gateway)]
     finished = threading.Event()
     with Network(tmp_path) as network, ThreadPoolExecutor() as pool:
@@ -319,7 +320,8 @@ def test_the_charts_pods_serve_pass_their_probes_and_drain(tiny, tmp_path):
         }
     )
     gateway, router, decode = (f"llm-kvrelay-{role}" for role in ("gateway", "router", "decode"))
-    containers, processes = {}, {}
+    containers = {}
+    processes = {}
     with Network(tmp_path) as network:
         for group, index, template in sorted(pods(objects), key=lambda pod: "redis" not in pod[0]):
             network.add(name := f"{group}-{index}" if index else group)
@@ -337,7 +339,8 @@ def test_the_charts_pods_serve_pass_their_probes_and_drain(tiny, tmp_path):
             for kind in ("startupProbe", "livenessProbe", "readinessProbe"):
                 assert passes(containers[name][kind], network, name), (name, kind)
 
-        scrape, services = Scrape.of(front), of_kind(objects, "Service")
+        scrape = Scrape.of(front)
+        services = of_kind(objects, "Service")
         scalers = of_kind(objects, "HorizontalPodAutoscaler")
         assert len(scalers) == 3
         for scaler in scalers:

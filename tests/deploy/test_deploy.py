@@ -73,7 +73,9 @@ def up(tiny, tmp_path_factory):
         for name in (*services, "prometheus"):
             network.add(name)
         network.start("redis", *as_engine(services["redis"], volume))
-        network.config, network.folder, network.services = config, folder, services
+        network.config = config
+        network.folder = folder
+        network.services = services
         eventually(lambda: healthy(network, "redis"))
         processes = []
         for name, service in list(services.items())[1:]:
@@ -239,7 +241,8 @@ def test_the_dockerfile_takes_only_torch_from_torchs_index(tmp_path, torch_index
     constraints = (ROOT / "constraints.txt").read_text()
     (tmp_path / "constraints.txt").write_text(constraints)
     pins = dict(re.findall(r"(?m)^(\S+)==(\S+)$", constraints))
-    default, special = tmp_path / "default", tmp_path / "special"
+    default = tmp_path / "default"
+    special = tmp_path / "special"
     for name in ("torch", "filelock"):
         publish(default, name, pins[name], *(["filelock"] if name == "torch" else []))
         publish(default, name, "99")

@@ -25,12 +25,15 @@ _SUBNET = "10.78.0"
 class Network(ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self._ip, self._hosts = tool("ip"), folder / "hosts"
+        self._ip = tool("ip")
+        self._hosts = folder / "hosts"
         probe = [tool("unshare"), *_OUTER[1:], *_OWN, self._ip, "link", "add", "type", "bridge"]
         if (tried := subprocess.run(probe, capture_output=True, text=True)).returncode:
             lacking(f"no namespaces can be made here: {tried.stderr}")
         self._hosts.write_text("127.0.0.1 localhost\n")
-        self._holders, self._processes, self.addresses = {}, {}, {}
+        self._holders = {}
+        self._processes = {}
+        self.addresses = {}
         self._switch = self._hold(_OUTER)
         bridge = f"link add bridge0 up type bridge\naddress add {_SUBNET}.1/24 dev bridge0"
         self._configure(self._switch, bridge)

@@ -32,7 +32,8 @@ def forked_into(launch=None, **surroundings):
     from support.forks import forked  # The forked process may have no `support` on its path.
 
     def launch_command(command, **options):
-        python, arguments = command[:2], command[4:]
+        python = command[:2]
+        arguments = command[4:]
         assert command[2:4] == ["-m", "kvrelay"], f"only kvrelay can be launched, and not {command}"
         script = [__file__, json.dumps(surroundings)]
         return (launch or forked)([*python, *script, *arguments], **options)

@@ -275,7 +275,8 @@ class Transfer:
     def report(self, size):
         self.reported = True
         if size is None and len(self.pages) == len(self.write.sources) > 2:
-            size, self.pages = 0, []  # it never began
+            size = 0
+            self.pages = []
         self.prefill.failed |= size is None and not self.link.decode.fences
         self.prefill.sender.write_ended(self.write, size)
 
@@ -314,7 +315,8 @@ class World:
         self.unsent = requests
         self.moves_made = 0
         self.now_s = 0.0
-        self.requests, self.open = {}, {}  # by attempt
+        self.requests = {}
+        self.open = {}
         self.received = {}
         self.outcomes = {}
         self.prefill_reports = Counter()
