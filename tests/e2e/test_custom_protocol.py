@@ -20,6 +20,7 @@ from kvrelay.services.gateway.bodies import RequestBody
 from kvrelay.services.gateway.protocol import HttpProtocol, ResponseFormatter
 from support.crowds import connect, head, read_answer
 from support.instant_router import InstantGateway, spelling
+from support.tools import ROOT
 
 STORY = "/v1/story"
 COUNT = "/v1/story/count"
@@ -100,7 +101,9 @@ ONCE = {"opening": "Once"}
 @pytest.fixture(scope="module")
 def gateway():
     flags = ["--api-key", "first", "second", "--reply-buffer-mib=1", "--root-path=/llm"]
-    with InstantGateway(*flags, command=[sys.executable, "-P", __file__]) as gateway:
+    command = [sys.executable, "-P", __file__]
+    env = {"PYTHONPATH": str(ROOT / "tests")}  # This file imports `support`.
+    with InstantGateway(*flags, command=command, env=env) as gateway:
         yield gateway
         assert "Traceback" not in gateway.process.output
 

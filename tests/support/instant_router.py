@@ -125,7 +125,7 @@ class InstantGateway(ExitStack):
     A test that does not measure its memory can have `launch` fork it.
     """
 
-    def __init__(self, *flags, command=KVRELAY, launch=subprocess.Popen):
+    def __init__(self, *flags, command=KVRELAY, launch=subprocess.Popen, env=None):
         super().__init__()
         self.router = InstantRouter()
         options = [("grpc.max_receive_message_length", -1)]
@@ -137,7 +137,7 @@ class InstantGateway(ExitStack):
         self.callback(server.stop, None)
         self.callback(self.router.answering.set)
         arguments = ["gateway", "--port", 0, "--router", address, *flags]
-        self.process = self.enter_context(Process([*command, *arguments], launch=launch))
+        self.process = self.enter_context(Process([*command, *arguments], env=env, launch=launch))
         self.pid = self.process.popen.pid
         self.url = f"http://{self.process.address}"
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120))
