@@ -11,7 +11,7 @@ import grpc
 import httpx
 
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2, inference_pb2_grpc
-from kvrelay.services.runtime.streams import FEED_KEY
+from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT
 from support.processes import KVRELAY, Process
 
 _OUTPUT_TOKENS = 256  # the most that the real router puts in one message
@@ -91,6 +91,8 @@ class InstantRouter(inference_pb2_grpc.InferenceServicer, feed_pb2_grpc.FeedServ
         self.calls += 1
         metadata = dict(context.invocation_metadata())
         self.last_authorization = metadata.get("authorization")
+        if RECEIPT in metadata.items():
+            context.send_initial_metadata([RECEIPT])
         if request.model == "slow":
             self.answering.wait()
         if request.model == "overloaded":

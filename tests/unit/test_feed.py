@@ -12,6 +12,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from kvrelay.services.gateway.feed import GenerateCalls
+from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.runtime.streams import FEED_WINDOW
 
@@ -55,20 +56,24 @@ async def serving(router, *, with_feed=True, interceptors=None):
         await server.stop(grace=None)
 
 
+def outputs_of(calls, **fields):
+    return calls.generate(OutgoingRequest(GenerateRequest(**fields)))
+
+
 async def read_indices(calls, request_id=""):
-    return [output.index async for output in calls.generate(GenerateRequest(request_id=request_id))]
+    return [output.index async for output in outputs_of(calls, request_id=request_id)]
 
 
 def test_streams_keep_their_order_and_errors_and_a_stalled_one_holds_up_only_itself():
     async def check():
         router = CountingRouter()
         async with serving(router) as (server, calls):
-            stalled = calls.generate(GenerateRequest(request_id="stalled"))
+            stalled = outputs_of(calls, request_id="stalled")
             await anext(stalled)
 
             before_error = []
             with pytest.raises(grpc.aio.AioRpcError, match="at the end"):
-                async for output in calls.generate(GenerateRequest(request_id="fails")):
+                async for output in outputs_of(calls, request_id="fails"):
                     before_error.append(output.index)
             others = await asyncio.gather(*(read_indices(calls, name) for name in "abc"))
 
@@ -118,7 +123,7 @@ def test_a_closed_stream_frees_its_call_without_the_garbage_collector():
         async with serving(CountingRouter()) as (server, calls):
             before = live_calls()
             for _ in range(50):
-                outputs = calls.generate(GenerateRequest(few_messages=True))
+                outputs = outputs_of(calls, few_messages=True)
                 await anext(outputs)
                 await outputs.aclose()
             await server.stop(grace=None)

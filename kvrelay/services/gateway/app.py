@@ -58,8 +58,7 @@ def _add_operator_routes(app: FastAPI, upstream: Upstream) -> None:
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def prometheus_metrics() -> Response:
-        text = await metrics.collect(await upstream.channel())
-        return Response(text, media_type=metrics.CONTENT_TYPE)
+        return Response(await upstream.metrics_text(), media_type=metrics.CONTENT_TYPE)
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:

@@ -6,7 +6,7 @@ proto/v1/feed.proto describes the feed, and router/grpc/feed.py is its other end
 import asyncio
 import contextvars
 import itertools
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
@@ -14,17 +14,20 @@ import grpc
 
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
-from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from kvrelay.services.gateway.budget import SMALL_BYTES
-from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, Outbox
+from kvrelay.proto.v1.inference_pb2 import GenerateResponse
+from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest
+from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, RECEIPT, Outbox
 
-Metadata = Sequence[tuple[str, str]]
 _EntryQueue = asyncio.Queue[feed_pb2.Entry | None]  # None means that the feed has broken.
 
 # Credit is given in halves of the window, so the router never waits for a reader that keeps up.
 _CREDIT_ENTRIES = FEED_WINDOW // 2
-# With these, the router is out of reach or refuses the gateway's key, and the client is told so.
-_CHANNEL_FAILURES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED)
+# With these, the router has gone or refuses the gateway's key, so Generate would fail as well.
+_CHANNEL_FAILURES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
 
 
 def method_path(name: str) -> str:
@@ -107,24 +110,11 @@ class GenerateCalls:
         self._open_count = 0
         self._feed: _Feed | None = None
 
-    def generate(
-        self,
-        request: GenerateRequest,
-        metadata: Metadata = (),
-        on_sent: Callable[[], None] = lambda: None,
-    ) -> AsyncGenerator[GenerateResponse, None]:
-        """Returns the request's outputs. Closing the generator cancels the request.
-
-        `on_sent` is called once the request takes little or no memory in this process.
-        """
-        serialized = request.SerializeToString()
-        return self._generate(serialized, metadata, on_sent, uses_feed=not request.few_messages)
-
-    async def _generate(
-        self, request: bytes, metadata: Metadata, on_sent: Callable[[], None], *, uses_feed: bool
-    ) -> AsyncGenerator[GenerateResponse, None]:
+    async def generate(self, request: OutgoingRequest) -> AsyncGenerator[GenerateResponse, None]:
+        """Yields the request's outputs. Closing the generator cancels the request."""
         stream_id = next(self._stream_ids)
-        feed = self._current_feed() if uses_feed else None
+        feed = self._current_feed() if request.uses_feed else None
+        metadata: Metadata = tuple(request.metadata)
         call: Any = None
         responses: Any = None
         self._open_count += 1
@@ -132,19 +122,22 @@ class GenerateCalls:
             if feed:
                 entries = await feed.join(stream_id)
                 metadata = (*metadata, (FEED_KEY, f"{feed.name} {stream_id}"))
-            if len(request) <= SMALL_BYTES:
-                call = self._unary_generate(request, metadata=tuple(metadata))
+            if request.is_small:
+                call = self._unary_generate(request.serialized, metadata=metadata)
+                request.release_memory()
             else:
                 # This is the same on the wire, but the call does not keep the request, which may
                 # wait in the router's queue for minutes.
-                call = self._writable_generate(metadata=tuple(metadata))
-                await _write_only_message(call, request)
-            del request
-            on_sent()
+                call = self._writable_generate(metadata=(*metadata, RECEIPT))
+                await _write_only_message(call, request.serialized)
+                if RECEIPT in tuple(await call.initial_metadata()):
+                    request.mark_taken_up()
 
             entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
+                if not request.is_taken_up:
+                    request.mark_taken_up()
                 yield GenerateResponse.FromString(serialized)
                 # The next outputs come through the feed, until an entry points back to the call.
                 while feed:
@@ -186,7 +179,17 @@ async def _write_only_message(call: Any, message: bytes) -> None:
             await call.write(message)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INTERNAL:  # gRPC gives any failed write this code.
-                raise UnavailableError("The router did not take the request.") from None
+                raise _not_taken() from None
             raise
         with suppress(grpc.aio.BaseError):
             await call.done_writing()
+
+
+def _not_taken() -> grpc.aio.AioRpcError:
+    """Returns the error that a small request gets when its connection is lost."""
+    return grpc.aio.AioRpcError(
+        grpc.StatusCode.UNAVAILABLE,
+        initial_metadata=grpc.aio.Metadata(),
+        trailing_metadata=grpc.aio.Metadata(),
+        details="The router did not take the request.",
+    )

@@ -15,6 +15,7 @@ _HTTP_STATUSES = {
     grpc.StatusCode.ALREADY_EXISTS: 409,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 413,
     grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.CANCELLED: 503,  # Every router that was tried was stopping.
     grpc.StatusCode.DEADLINE_EXCEEDED: 503,
 }
 _OVERLOADED_CODE = "rate_limit_exceeded"

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from fastapi import Request, Response
 from pydantic_core import to_json
@@ -25,7 +24,7 @@ from kvrelay.services.gateway import bodies, encoding
 from kvrelay.services.gateway.auth import request_id_of
 from kvrelay.services.gateway.budget import MemoryBudget
 from kvrelay.services.gateway.encoding import Json
-from kvrelay.services.gateway.feed import Metadata, method_path
+from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest
 from kvrelay.services.gateway.protocol import Body, ResponseFormatter, RouterAccess, Translated
 from kvrelay.services.gateway.relay import relay
 from kvrelay.services.gateway.uploads import Upload, upload_of
@@ -74,9 +73,9 @@ class GrpcRouterAccess(RouterAccess):
     ) -> Response:
         request.request_id = _unique_id(http, formatter.reply_id)
         request.few_messages = not formatter.stream
-        calls = await self._upstream.generate_calls()
         upload = upload_of(http.scope)
-        outputs = calls.generate(request, _trace_context(http), on_sent=upload.release)
+        outgoing = OutgoingRequest(request, _trace_context(http), release_memory=upload.release)
+        outputs = self._upstream.generate(outgoing)
         send = partial(relay, outputs, formatter, _choice_count(request))
         return WrittenResponse(send, self._reply_budget)
 
@@ -125,8 +124,7 @@ class GrpcRouterAccess(RouterAccess):
         return self._large_tokenizer_call if is_large else nullcontext()
 
     async def _ask_router(self, call: _TokenizerCall) -> bytes:
-        channel: Any = await self._upstream.channel()
-        reply: bytes = await channel.unary_unary(method_path(call.method))(call.request)
+        reply = await self._upstream.call_serialized(call.method, call.request)
         call.request = b""
         call.upload.release()
         return reply

@@ -1,9 +1,10 @@
 """The gateway's connection to a router."""
 
 import asyncio
+import itertools
 import random
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 import grpc
@@ -12,14 +13,20 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvrelay.directory.view import read_members
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
-from kvrelay.services.gateway.feed import GenerateCalls
+from kvrelay.services.gateway import metrics
+from kvrelay.services.gateway.feed import GenerateCalls, method_path
+from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.network import open_channel
+from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER
 
 _CONNECT_TIMEOUT_S = 1.0
 # A query may wait behind a burst of requests. The channel's pings find out sooner than this that a
 # router is frozen or cut off.
 _QUERY_TIMEOUT_S = 60.0
+_MAX_ATTEMPTS = 3  # of one call, since several routers may be stopped together
+# A gRPC server that stops gives CANCELLED to the calls that it has received and not yet taken up.
+_STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 Answer = TypeVar("Answer")
 
@@ -33,10 +40,33 @@ class _Router:
         self.health: Any = health_pb2_grpc.HealthStub(channel)
         self.generate_calls = GenerateCalls(channel)
 
+    async def cluster_info(self) -> inference_pb2.ClusterInfo:
+        request = inference_pb2.GetClusterInfoRequest()
+        return await self.inference.GetClusterInfo(request, timeout=_QUERY_TIMEOUT_S)
+
+    async def model_info(self) -> inference_pb2.ModelInfo:
+        request = inference_pb2.GetModelInfoRequest()
+        return await self.inference.GetModelInfo(request, timeout=_QUERY_TIMEOUT_S)
+
+    async def check_serving(self) -> None:
+        await self.model_info()  # Unlike the health check, this shows that the key is accepted.
+        reply = await self.health.Check(health_pb2.HealthCheckRequest(), timeout=_QUERY_TIMEOUT_S)
+        if reply.status != reply.SERVING:
+            raise UnavailableError("The router is draining, or has no decode worker.")
+
+    async def call_serialized(self, method: str, request: bytes) -> bytes:
+        call: Any = self.channel.unary_unary(method_path(method))
+        reply: bytes = await call(request)
+        return reply
+
+
+_Query = Callable[[_Router], Awaitable[Answer]]
+
 
 class Upstream:
     """Stays with one router while it answers, and then asks the directory, if any, for another.
 
+    A call that is lost with its router is sent again, unless its reply has begun.
     Each method raises UnavailableError if no router can be reached.
     """
 
@@ -48,30 +78,58 @@ class Upstream:
         self._connecting = asyncio.create_task(self._connect())
         self._running_queries: dict[object, asyncio.Task[Any]] = {}
 
-    async def channel(self) -> grpc.aio.Channel:
-        return (await self._connected()).channel
+    async def generate(
+        self, request: OutgoingRequest
+    ) -> AsyncGenerator[inference_pb2.GenerateResponse, None]:
+        """Yields the request's outputs. Closing the generator cancels the request."""
+        for attempt in itertools.count(1):
+            router = await self._connected()
+            try:
+                async with aclosing(router.generate_calls.generate(request)) as outputs:
+                    async for output in outputs:
+                        yield output
+                        del output  # This frees it while the next one is awaited.
+                return
+            except grpc.aio.AioRpcError as error:
+                if request.is_taken_up or not _may_send_again(error, attempt):
+                    raise
+                self._leave(router)
 
-    async def generate_calls(self) -> GenerateCalls:
-        return (await self._connected()).generate_calls
+    async def call_serialized(self, method: str, request: bytes) -> bytes:
+        """Calls a method of the Inference service that has one request and one reply."""
+        return await self._ask(lambda router: router.call_serialized(method, request))
+
+    async def metrics_text(self) -> str:
+        return await self._ask(lambda router: metrics.collect(router.channel))
 
     async def cluster_info(self) -> inference_pb2.ClusterInfo:
-        router = await self._connected()
-        request = inference_pb2.GetClusterInfoRequest()
-        return await router.inference.GetClusterInfo(request, timeout=_QUERY_TIMEOUT_S)
+        return await self._ask(_Router.cluster_info)
 
     async def model_info(self) -> inference_pb2.ModelInfo:
-        return await self._coalesced(self._model_info)
+        return await self._ask_coalesced(_Router.model_info)
 
     async def check_serving(self) -> None:
         """Raises unless a request would succeed now."""
-        await self._coalesced(self._check_serving)
+        await self._ask_coalesced(_Router.check_serving)
 
-    async def _coalesced(self, query: Callable[[], Coroutine[Any, Any, Answer]]) -> Answer:
+    async def _ask(self, query: _Query[Answer]) -> Answer:
+        attempt = 1
+        while True:
+            router = await self._connected()
+            try:
+                return await query(router)
+            except grpc.aio.AioRpcError as error:
+                if not _may_send_again(error, attempt):
+                    raise
+                self._leave(router)
+            attempt += 1
+
+    async def _ask_coalesced(self, query: _Query[Answer]) -> Answer:
         """Runs a query once for all who ask it at the same time with one key. It caches nothing."""
         query_id = (query, client_key.get())
         task = self._running_queries.get(query_id)
         if task is None:
-            task = asyncio.create_task(query())
+            task = asyncio.create_task(self._ask(query))
             task.add_done_callback(lambda _: self._running_queries.pop(query_id))
             self._running_queries[query_id] = task
         await asyncio.wait([task])
@@ -80,17 +138,10 @@ class Upstream:
         answer: Answer = task.result()
         return answer
 
-    async def _model_info(self) -> inference_pb2.ModelInfo:
-        router = await self._connected()
-        request = inference_pb2.GetModelInfoRequest()
-        return await router.inference.GetModelInfo(request, timeout=_QUERY_TIMEOUT_S)
-
-    async def _check_serving(self) -> None:
-        await self._model_info()  # Unlike the health check, this shows that the key is accepted.
-        router = await self._connected()
-        reply = await router.health.Check(health_pb2.HealthCheckRequest(), timeout=_QUERY_TIMEOUT_S)
-        if reply.status != reply.SERVING:
-            raise UnavailableError("The router is draining, or has no decode worker.")
+    def _leave(self, router: _Router) -> None:
+        """Makes the next call connect anew. A stopping router's channel may still look ready."""
+        if self._router is router:
+            self._router = None
 
     async def _connected(self) -> _Router:
         if self._router is None or not _is_ready(self._router.channel):
@@ -127,6 +178,12 @@ class Upstream:
             addresses = [member.address for member in members if member.role == "router"]
             if addresses:
                 self._addresses = addresses
+
+
+def _may_send_again(error: grpc.aio.AioRpcError, attempt: int) -> bool:
+    is_from_router = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
+    router_is_lost = error.code() in _STATUSES_OF_A_LOST_ROUTER and not is_from_router
+    return router_is_lost and attempt < _MAX_ATTEMPTS
 
 
 def _is_ready(channel: grpc.aio.Channel) -> bool:

@@ -1,4 +1,4 @@
-"""Helpers for gRPC calls that stream in both directions."""
+"""Helpers for gRPC calls that stream, and the metadata that gateways and routers add to them."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -10,6 +10,10 @@ import grpc
 # The feed is one call on which a router sends a gateway the replies of many requests.
 FEED_KEY = "kvrelay-feed"  # the metadata key with which a Generate call joins a feed
 FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
+# A Generate call with this metadata gets it back as soon as the router has taken up its request.
+RECEIPT = ("kvrelay-receipt", "1")
+# This trailer tells an error that the router gave from one that gRPC gave in its place.
+ROUTER_ERROR_TRAILER = "kvrelay-error"
 
 Message = TypeVar("Message")
 

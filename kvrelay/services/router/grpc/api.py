@@ -18,6 +18,7 @@ from kvrelay.services.router.grpc.statuses import errors_as_status
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.runtime.fingerprint import short_hash
+from kvrelay.services.runtime.streams import RECEIPT
 from kvrelay.services.telemetry.monitor import Monitor, RequestRecord
 
 
@@ -109,6 +110,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         return stream if stream and stream.open_choices else None
 
     async def Generate(self, request: inference_pb2.GenerateRequest, context: Any) -> None:  # type: ignore[override]
+        if RECEIPT in context.invocation_metadata():
+            await context.send_initial_metadata([RECEIPT])
         async with errors_as_status(context):
             with self.feeds.sender(context) as send:
                 await self.generate(request, send, context)

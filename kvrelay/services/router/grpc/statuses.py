@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from kvrelay import errors
+from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER
 
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -39,6 +40,7 @@ def _trailers(error: Exception) -> tuple[tuple[str, str], ...]:
     """Returns the metadata from which a gateway builds its HTTP error."""
     is_unknown_model = isinstance(error, errors.UnknownModelError)
     trailers = {
+        ROUTER_ERROR_TRAILER: 1,
         "retry-after": getattr(error, "retry_after_s", None),
         "error-param": getattr(error, "param", None),
         "error-code": "model_not_found" if is_unknown_model else getattr(error, "code", None),

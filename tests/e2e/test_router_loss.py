@@ -1,0 +1,102 @@
+"""A router stops or dies with calls that it has not taken up. Its gateway gives them to another."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx
+import pytest
+
+from kvrelay.proto.v1.inference_pb2 import GenerateRequest
+from kvrelay.proto.v1.inference_pb2_grpc import InferenceStub
+from kvrelay.services.runtime.streams import RECEIPT
+from support.forks import forked
+from support.metrics import Scrape
+from support.processes import Services
+
+_COPIES = 8
+_SENDING_S = 0.5  # A call that takes longer to be sent only misses the fault.
+
+
+def completion(prompt_bytes, *, stream):
+    body = {
+        "prompt": "a " * (prompt_bytes // 2),
+        "truncate_prompt_tokens": 8,
+        "max_tokens": 4,
+        "temperature": 0,
+        "stream": stream,
+    }
+    return "POST", "/v1/completions", body
+
+
+# The middle size is too large to be kept by its call, and small enough to fit in gRPC's buffers.
+CALLS = [
+    *(completion(size, stream=stream) for size in (8, 20_000, 200_000) for stream in (False, True)),
+    ("POST", "/tokenize", {"prompt": "abc"}),
+    ("POST", "/detokenize", {"tokens": [64, 65]}),
+    ("GET", "/v1/models", None),
+    ("GET", "/ready", None),
+    ("GET", "/cluster", None),
+    ("GET", "/metrics", None),
+]
+
+
+def has_failed(reply):
+    """A stream that fails after its first token has the status 200, and an error as an event."""
+    return not reply.is_success or 'data: {"error"' in reply.text
+
+
+@pytest.fixture(scope="module")
+def services(tiny):
+    with Services(launch=forked) as services:
+        services.start_workers(["decode", tiny("llama"), "--colocated", "--kv-cache-tokens=2048"])
+        yield services
+
+
+@pytest.fixture
+def workerless():
+    with Services(launch=forked) as services:
+        yield services.start_front()
+
+
+@pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL], ids=lambda fault: fault.name)
+def test_no_call_fails_that_a_leaving_router_had_not_taken_up(services, fault):
+    leaving = services.start("router", "--grpc-port=0")
+    assert leaving.address
+    gateway = services.start("gateway", "--port=0")
+    calls = CALLS * _COPIES
+    with (
+        httpx.Client(base_url=f"http://{gateway.address}", timeout=60) as http,
+        ThreadPoolExecutor(len(calls)) as pool,
+    ):
+        assert http.get("/ready").is_success  # The gateway now uses the only router there is.
+        staying = services.start("router", "--grpc-port=0")
+        assert staying.address
+
+        leaving.popen.send_signal(signal.SIGSTOP)
+        sent = [pool.submit(http.request, method, path, json=body) for method, path, body in calls]
+        time.sleep(_SENDING_S)
+        leaving.popen.send_signal(fault)
+        leaving.popen.send_signal(signal.SIGCONT)
+        replies = [call.result() for call in sent]
+
+    staying.popen.terminate()
+    assert staying.popen.wait(20) == 0
+    assert [reply.text for reply in replies if has_failed(reply)] == []
+
+
+def test_a_routers_own_refusal_is_not_sent_again(workerless):
+    reply = workerless.http.post("/v1/completions", json={"prompt": "a"})
+    assert reply.status_code == 503
+    assert Scrape.of(workerless).total("requests_total", outcome="unavailable") == 1
+
+
+@pytest.mark.parametrize("wants_receipt", [False, True])
+def test_a_router_gives_a_receipt_only_to_those_who_ask(workerless, wants_receipt):
+    """Any early metadata would switch off a gRPC client's own retry policy."""
+    with grpc.insecure_channel(workerless.grpc_address) as channel:
+        metadata = [RECEIPT] if wants_receipt else []
+        call = InferenceStub(channel).Generate(GenerateRequest(text="a"), metadata=metadata)
+        assert (RECEIPT in call.initial_metadata()) == wants_receipt
+        assert call.code() == grpc.StatusCode.UNAVAILABLE
