@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest
 from kvrelay.proto.v1.inference_pb2_grpc import InferenceStub
-from kvrelay.services.runtime.streams import RECEIPT
+from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT
 from support.forks import forked
 from support.metrics import Scrape
 from support.processes import Services
@@ -30,7 +30,7 @@ def completion(prompt_bytes, *, stream):
     return "POST", "/v1/completions", body
 
 
-# The middle size is too large to be kept by its call, and small enough to fit in gRPC's buffers.
+# The middle size is over the gateway's SMALL_BYTES, and still fits in gRPC's buffers.
 CALLS = [
     *(completion(size, stream=stream) for size in (8, 20_000, 200_000) for stream in (False, True)),
     ("POST", "/tokenize", {"prompt": "abc"}),
@@ -54,7 +54,7 @@ def services(tiny):
         yield services
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def workerless():
     with Services(launch=forked) as services:
         yield services.start_front()
@@ -87,16 +87,26 @@ def test_no_call_fails_that_a_leaving_router_had_not_taken_up(services, fault):
 
 
 def test_a_routers_own_refusal_is_not_sent_again(workerless):
-    reply = workerless.http.post("/v1/completions", json={"prompt": "a"})
-    assert reply.status_code == 503
-    assert Scrape.of(workerless).total("requests_total", outcome="unavailable") == 1
+    def refusals():
+        return Scrape.of(workerless).total("requests_total", outcome="unavailable")
+
+    before = refusals()
+    assert workerless.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    assert refusals() == before + 1
 
 
-@pytest.mark.parametrize("wants_receipt", [False, True])
-def test_a_router_gives_a_receipt_only_to_those_who_ask(workerless, wants_receipt):
-    """Any early metadata would switch off a gRPC client's own retry policy."""
+@pytest.mark.parametrize(
+    ("metadata", "gets_receipt"),
+    [
+        ([RECEIPT], True),
+        ([], False),  # Early metadata would switch off a gRPC client's own retry policy.
+        ([RECEIPT, (FEED_KEY, "another-routers-feed 0")], False),
+    ],
+)
+def test_a_router_gives_a_receipt_if_asked_for_a_call_that_it_takes_up(
+    workerless, metadata, gets_receipt
+):
     with grpc.insecure_channel(workerless.grpc_address) as channel:
-        metadata = [RECEIPT] if wants_receipt else []
         call = InferenceStub(channel).Generate(GenerateRequest(text="a"), metadata=metadata)
-        assert (RECEIPT in call.initial_metadata()) == wants_receipt
+        assert (RECEIPT in call.initial_metadata()) == gets_receipt
         assert call.code() == grpc.StatusCode.UNAVAILABLE

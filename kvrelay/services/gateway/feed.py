@@ -56,7 +56,8 @@ class _Feed:
         """Waits for the feed to open, and returns the queue for a new stream's entries."""
         await self._opened_or_failed.wait()
         if self._failure and self._failure.code() in _CHANNEL_FAILURES:
-            raise self._failure
+            # A shared error would keep the frames, and the requests, of all who raised it.
+            raise _rpc_error(self._failure.code(), self._failure.details())
         if not self.name:
             cause = self._failure.code().name if self._failure else "closed"
             raise UnavailableError(f"The router has no feed open for streamed replies ({cause}).")
@@ -114,7 +115,7 @@ class GenerateCalls:
         """Yields the request's outputs. Closing the generator cancels the request."""
         stream_id = next(self._stream_ids)
         feed = self._current_feed() if request.uses_feed else None
-        metadata: Metadata = tuple(request.metadata)
+        metadata: Metadata = (*request.metadata, RECEIPT)
         call: Any = None
         responses: Any = None
         self._open_count += 1
@@ -128,15 +129,15 @@ class GenerateCalls:
             else:
                 # This is the same on the wire, but the call does not keep the request, which may
                 # wait in the router's queue for minutes.
-                call = self._writable_generate(metadata=(*metadata, RECEIPT))
+                call = self._writable_generate(metadata=metadata)
                 await _write_only_message(call, request.serialized)
-                if RECEIPT in tuple(await call.initial_metadata()):
-                    request.mark_taken_up()
+            if RECEIPT in tuple(await call.initial_metadata()):
+                request.mark_taken_up()
 
             entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
-                if not request.is_taken_up:
+                if not request.is_taken_up:  # A proxy may have dropped the receipt.
                     request.mark_taken_up()
                 yield GenerateResponse.FromString(serialized)
                 # The next outputs come through the feed, until an entry points back to the call.
@@ -179,17 +180,15 @@ async def _write_only_message(call: Any, message: bytes) -> None:
             await call.write(message)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INTERNAL:  # gRPC gives any failed write this code.
-                raise _not_taken() from None
+                details = "The router did not take the request."
+                raise _rpc_error(grpc.StatusCode.UNAVAILABLE, details) from None
             raise
         with suppress(grpc.aio.BaseError):
             await call.done_writing()
 
 
-def _not_taken() -> grpc.aio.AioRpcError:
-    """Returns the error that a small request gets when its connection is lost."""
+def _rpc_error(code: grpc.StatusCode, details: str | None) -> grpc.aio.AioRpcError:
+    no_metadata = grpc.aio.Metadata()
     return grpc.aio.AioRpcError(
-        grpc.StatusCode.UNAVAILABLE,
-        initial_metadata=grpc.aio.Metadata(),
-        trailing_metadata=grpc.aio.Metadata(),
-        details="The router did not take the request.",
+        code, initial_metadata=no_metadata, trailing_metadata=no_metadata, details=details
     )

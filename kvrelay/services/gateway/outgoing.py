@@ -9,7 +9,7 @@ Metadata = Sequence[tuple[str, str]]
 
 
 class OutgoingRequest:
-    """Keeps the request until a router has taken it up, so that it can be sent to another one.
+    """Keeps the request until a router gives its receipt, so that it can be sent to another one.
 
     `release_memory` is called once the request takes little or no memory in this process.
     """

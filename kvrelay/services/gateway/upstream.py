@@ -1,7 +1,6 @@
 """The gateway's connection to a router."""
 
 import asyncio
-import itertools
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -66,8 +65,8 @@ _Query = Callable[[_Router], Awaitable[Answer]]
 class Upstream:
     """Stays with one router while it answers, and then asks the directory, if any, for another.
 
-    A call that is lost with its router is sent again, unless its reply has begun.
-    Each method raises UnavailableError if no router can be reached.
+    When a router is lost, its queries are sent again, and so are the requests that it had not
+    taken up. Each method raises UnavailableError if no router can be reached.
     """
 
     def __init__(self, address: str | None, redis: Any) -> None:
@@ -82,7 +81,8 @@ class Upstream:
         self, request: OutgoingRequest
     ) -> AsyncGenerator[inference_pb2.GenerateResponse, None]:
         """Yields the request's outputs. Closing the generator cancels the request."""
-        for attempt in itertools.count(1):
+        attempt = 1
+        while True:
             router = await self._connected()
             try:
                 async with aclosing(router.generate_calls.generate(request)) as outputs:
@@ -93,7 +93,8 @@ class Upstream:
             except grpc.aio.AioRpcError as error:
                 if request.is_taken_up or not _may_send_again(error, attempt):
                     raise
-                self._leave(router)
+            self._leave(router)
+            attempt += 1
 
     async def call_serialized(self, method: str, request: bytes) -> bytes:
         """Calls a method of the Inference service that has one request and one reply."""
@@ -119,9 +120,10 @@ class Upstream:
             try:
                 return await query(router)
             except grpc.aio.AioRpcError as error:
-                if not _may_send_again(error, attempt):
+                is_routers_answer = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
+                if is_routers_answer or not _may_send_again(error, attempt):
                     raise
-                self._leave(router)
+            self._leave(router)
             attempt += 1
 
     async def _ask_coalesced(self, query: _Query[Answer]) -> Answer:
@@ -144,16 +146,17 @@ class Upstream:
             self._router = None
 
     async def _connected(self) -> _Router:
-        if self._router is None or not _is_ready(self._router.channel):
-            if self._connecting.done():
-                self._connecting = asyncio.create_task(self._connect())
-            await asyncio.shield(self._connecting)  # All who wait share this one attempt.
-        if self._router is None:
+        if self._router and _is_ready(self._router.channel):
+            return self._router
+        if self._connecting.done():
+            self._connecting = asyncio.create_task(self._connect())
+        router = await asyncio.shield(self._connecting)  # All who wait share this one attempt.
+        if router is None:
             tried = ", ".join(self._addresses)
             raise UnavailableError(f"No router answers at {tried}." if tried else "No router yet.")
-        return self._router
+        return router
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> _Router | None:
         # The old channel is dropped and not closed, because calls may still be ending on it.
         self._router = None
         if self._redis is not None:
@@ -167,8 +170,9 @@ class Upstream:
             # The state decides, because a busy event loop can time out on a channel that is ready.
             if _is_ready(channel):
                 self._router = _Router(channel)
-                return
+                return self._router
             await channel.close()
+        return None
 
     async def _refresh_addresses(self) -> None:
         """Reads the routers from the directory. If that gives none, the last list stays."""
@@ -181,9 +185,7 @@ class Upstream:
 
 
 def _may_send_again(error: grpc.aio.AioRpcError, attempt: int) -> bool:
-    is_from_router = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
-    router_is_lost = error.code() in _STATUSES_OF_A_LOST_ROUTER and not is_from_router
-    return router_is_lost and attempt < _MAX_ATTEMPTS
+    return error.code() in _STATUSES_OF_A_LOST_ROUTER and attempt < _MAX_ATTEMPTS
 
 
 def _is_ready(channel: grpc.aio.Channel) -> bool:
