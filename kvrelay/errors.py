@@ -44,6 +44,10 @@ class UnavailableError(Exception):
     """A valid request cannot be served now, and may succeed if it is sent again."""
 
 
+class BrokenFeedError(UnavailableError):
+    """A gateway's call named a feed that this router does not have, so it was not taken up."""
+
+
 class OverloadedError(Exception):
     """There is no room for a valid request now. It should be sent again after a pause."""
 

@@ -10,12 +10,13 @@ import pytest
 
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest
 from kvrelay.proto.v1.inference_pb2_grpc import InferenceStub
-from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT
+from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT, ROUTER_ERROR_TRAILER
 from support.forks import forked
 from support.metrics import Scrape
 from support.processes import Services
 
 _COPIES = 8
+_REFUSALS = 100  # In some of so many, the status overtakes the receipt.
 _SENDING_S = 0.5  # A call that takes longer to be sent only misses the fault.
 
 
@@ -91,22 +92,26 @@ def test_a_routers_own_refusal_is_not_sent_again(workerless):
         return Scrape.of(workerless).total("requests_total", outcome="unavailable")
 
     before = refusals()
-    assert workerless.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    assert refusals() == before + 1
+    for _ in range(_REFUSALS):
+        assert workerless.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    assert refusals() == before + _REFUSALS
 
 
-@pytest.mark.parametrize(
-    ("metadata", "gets_receipt"),
-    [
-        ([RECEIPT], True),
-        ([], False),  # Early metadata would switch off a gRPC client's own retry policy.
-        ([RECEIPT, (FEED_KEY, "another-routers-feed 0")], False),
-    ],
-)
-def test_a_router_gives_a_receipt_if_asked_for_a_call_that_it_takes_up(
-    workerless, metadata, gets_receipt
-):
-    with grpc.insecure_channel(workerless.grpc_address) as channel:
+def refused_call(front, metadata):
+    with grpc.insecure_channel(front.grpc_address) as channel:
         call = InferenceStub(channel).Generate(GenerateRequest(text="a"), metadata=metadata)
-        assert (RECEIPT in call.initial_metadata()) == gets_receipt
         assert call.code() == grpc.StatusCode.UNAVAILABLE
+    return call
+
+
+def test_a_router_gives_a_receipt_only_to_those_who_ask(workerless):
+    """Early metadata would switch off a gRPC client's own retry policy."""
+    assert RECEIPT in refused_call(workerless, [RECEIPT]).initial_metadata()
+    assert RECEIPT not in refused_call(workerless, []).initial_metadata()
+
+
+def test_a_call_with_another_routers_feed_is_not_taken_up(workerless):
+    """Behind a load balancer, a gateway's channel can move between its feed and its call."""
+    call = refused_call(workerless, [RECEIPT, (FEED_KEY, "another-routers-feed 0")])
+    assert RECEIPT not in call.initial_metadata()
+    assert ROUTER_ERROR_TRAILER not in dict(call.trailing_metadata())

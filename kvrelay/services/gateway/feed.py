@@ -137,7 +137,7 @@ class GenerateCalls:
             entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
-                if not request.is_taken_up:  # A proxy may have dropped the receipt.
+                if not request.is_taken_up:  # gRPC may drop a short call's receipt.
                     request.mark_taken_up()
                 yield GenerateResponse.FromString(serialized)
                 # The next outputs come through the feed, until an entry points back to the call.

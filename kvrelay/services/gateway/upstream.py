@@ -120,8 +120,7 @@ class Upstream:
             try:
                 return await query(router)
             except grpc.aio.AioRpcError as error:
-                is_routers_answer = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
-                if is_routers_answer or not _may_send_again(error, attempt):
+                if not _may_send_again(error, attempt):
                     raise
             self._leave(router)
             attempt += 1
@@ -185,7 +184,10 @@ class Upstream:
 
 
 def _may_send_again(error: grpc.aio.AioRpcError, attempt: int) -> bool:
-    return error.code() in _STATUSES_OF_A_LOST_ROUTER and attempt < _MAX_ATTEMPTS
+    # The receipt alone would not do: gRPC may drop one that the status follows at once.
+    is_routers_answer = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
+    router_is_lost = error.code() in _STATUSES_OF_A_LOST_ROUTER and not is_routers_answer
+    return router_is_lost and attempt < _MAX_ATTEMPTS
 
 
 def _is_ready(channel: grpc.aio.Channel) -> bool:

@@ -112,7 +112,6 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, request: inference_pb2.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         async with errors_as_status(context):
             with self.feeds.sender(context) as send:
-                # A call that names another router's feed gets no receipt, and so is sent again.
                 if RECEIPT in context.invocation_metadata():
                     await context.send_initial_metadata([RECEIPT])
                 await self.generate(request, send, context)

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kvrelay.errors import UnavailableError
+from kvrelay.errors import BrokenFeedError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.router.grpc.readers import Send
@@ -121,5 +121,5 @@ class FeedService(feed_pb2_grpc.FeedServicer):
         feed = self._feeds.get(name)
         is_stream_id = digits.isdecimal() and len(digits) <= _MAX_STREAM_ID_DIGITS
         if feed is None or not is_stream_id or int(digits) in feed.streams:
-            raise UnavailableError("The gateway's feed from this router was broken.")
+            raise BrokenFeedError("The gateway's feed from this router was broken.")
         return feed, int(digits)

@@ -15,6 +15,7 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
     errors.DuplicateRequestError: grpc.StatusCode.ALREADY_EXISTS,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.BrokenFeedError: grpc.StatusCode.UNAVAILABLE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.ModelError: grpc.StatusCode.INTERNAL,
@@ -38,6 +39,8 @@ async def errors_as_status(context: Any) -> AsyncIterator[None]:
 
 def _trailers(error: Exception) -> tuple[tuple[str, str], ...]:
     """Returns the metadata from which a gateway builds its HTTP error."""
+    if isinstance(error, errors.BrokenFeedError):
+        return ()  # To the gateway this looks like a lost router, so it sends the call again.
     is_unknown_model = isinstance(error, errors.UnknownModelError)
     trailers = {
         ROUTER_ERROR_TRAILER: 1,
