@@ -23,7 +23,7 @@ ALWAYS_HAND_OFF = ["--disaggregate", "always"]
 REPLY_TOKENS = 64
 # What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
 _PAGES = 13
-_LIVE_PAGES = 1
+_LIVE_PAGES = 1  # A chunk of 48 begins at token 192.
 _KV = 16 * 2 * 2 * 32 * 4  # a layer's page: tokens, KV heads, K and V, head size, bytes
 _STATE = 2 * (3 * 12 * 32 + 256) * 4  # key heads; three states, and three inputs of 84 channels
 SENT = {

@@ -275,6 +275,7 @@ class Transfer:
     def report(self, size):
         self.reported = True
         if size is None and len(self.pages) == len(self.write.sources) > 2:
+            # The write never began.
             size = 0
             self.pages = []
         self.prefill.failed |= size is None and not self.link.decode.fences
@@ -315,8 +316,8 @@ class World:
         self.unsent = requests
         self.moves_made = 0
         self.now_s = 0.0
-        self.requests = {}
-        self.open = {}
+        self.requests = {}  # by attempt
+        self.open = {}  # by attempt
         self.received = {}
         self.outcomes = {}
         self.prefill_reports = Counter()
