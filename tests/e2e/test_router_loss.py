@@ -16,7 +16,7 @@ from support.metrics import Scrape
 from support.processes import Services
 
 _COPIES = 8
-_REFUSALS = 100  # In some of so many, the status overtakes the receipt.
+_REFUSALS = 100  # gRPC drops the receipt of only a few refused calls, so the test makes many.
 _SENDING_S = 0.5  # A call that takes longer to be sent only misses the fault.
 
 

@@ -137,7 +137,8 @@ class GenerateCalls:
             entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
-                if not request.is_taken_up:  # gRPC may drop a short call's receipt.
+                # gRPC may drop the receipt, and a reply that has begun must never be repeated.
+                if not request.is_taken_up:
                     request.mark_taken_up()
                 yield GenerateResponse.FromString(serialized)
                 # The next outputs come through the feed, until an entry points back to the call.

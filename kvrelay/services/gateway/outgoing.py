@@ -11,7 +11,8 @@ Metadata = Sequence[tuple[str, str]]
 class OutgoingRequest:
     """Keeps the request until a router gives its receipt, so that it can be sent to another one.
 
-    `release_memory` is called once the request takes little or no memory in this process.
+    `release_memory` is called when the request takes little or no memory in this process. It may
+    be called more than once.
     """
 
     def __init__(

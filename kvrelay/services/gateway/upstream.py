@@ -23,7 +23,7 @@ _CONNECT_TIMEOUT_S = 1.0
 # A query may wait behind a burst of requests. The channel's pings find out sooner than this that a
 # router is frozen or cut off.
 _QUERY_TIMEOUT_S = 60.0
-_MAX_ATTEMPTS = 3  # of one call, since several routers may be stopped together
+_MAX_ATTEMPTS = 3  # A call may meet more than one router that is being stopped.
 # A gRPC server that stops gives CANCELLED to the calls that it has received and not yet taken up.
 _STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
@@ -184,7 +184,8 @@ class Upstream:
 
 
 def _may_send_again(error: grpc.aio.AioRpcError, attempt: int) -> bool:
-    # The receipt alone would not do: gRPC may drop one that the status follows at once.
+    # gRPC may drop a receipt if an error follows it at once, so only the trailer shows for
+    # certain that the router answered.
     is_routers_answer = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
     router_is_lost = error.code() in _STATUSES_OF_A_LOST_ROUTER and not is_routers_answer
     return router_is_lost and attempt < _MAX_ATTEMPTS

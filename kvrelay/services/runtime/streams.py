@@ -12,7 +12,7 @@ FEED_KEY = "kvrelay-feed"  # the metadata key with which a Generate call joins a
 FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
 # A Generate call with this metadata gets it back as soon as the router has taken up its request.
 RECEIPT = ("kvrelay-receipt", "1")
-# This trailer tells an error that the router gave from one that gRPC gave in its place.
+# A router's own errors carry this trailer. Those that gRPC gives for a lost router do not.
 ROUTER_ERROR_TRAILER = "kvrelay-error"
 
 Message = TypeVar("Message")
