@@ -12,7 +12,7 @@ import yaml
 
 from support.crowds import peak_mib
 from support.forks import forked
-from support.front import Front
+from support.front import Front, eventually
 from support.processes import Services
 from support.tools import ROOT
 
@@ -86,13 +86,14 @@ def test_a_greedy_request_costs_others_nothing(cluster, name):
     assert total_peak_mib(cluster.router) < ROUTER_MIB
 
 
-def test_refused_requests_are_not_kept(cluster):
+@pytest.mark.parametrize("path", ["/tokenize", COMPLETIONS])
+def test_refused_requests_are_not_kept(cluster, path):
     size = 15_000_000
-    count = 12
     body = json.dumps({"prompt": "a" * size})
     held_before = cluster.router.memory_info().rss
-    for _ in range(count):
-        assert cluster.http.post("/tokenize", content=body).status_code == 400
-    # A router that kept them would have grown by at least twice this.
-    assert cluster.router.memory_info().rss - held_before < size * count / 2
+    for _ in range(12):
+        assert cluster.http.post(path, content=body).status_code == 400
+
+    # A client can see its error before the router has freed the copies of that request.
+    eventually(lambda: cluster.router.memory_info().rss - held_before < 2 * size, timeout_s=10)
     assert total_peak_mib(cluster.router) < ROUTER_MIB

@@ -20,6 +20,7 @@ from kvrelay.services.router.grpc.public import PublicServices
 from kvrelay.services.router.grpc.readers import SlowReaders
 from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
+from kvrelay.services.runtime.allocator import return_freed_memory
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import open_server
 from kvrelay.services.runtime.ticks import ticks
@@ -40,6 +41,7 @@ async def run_router(
     grace_s: float,
 ) -> None:
     """Serves until the process is told to stop. `workers` are the addresses from --worker."""
+    return_freed_memory()
     tracer = open_tracer(monitor_options.otlp_traces_endpoint)
     monitor = Monitor(log_all=monitor_options.enable_log_requests, tracer=tracer)
     server, address = open_server(listen, max_message_bytes=limits.MESSAGE_BYTES)
