@@ -16,18 +16,20 @@ from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest
-from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, RECEIPT, Outbox
+from kvrelay.services.runtime.streams import (
+    FEED_KEY,
+    FEED_WINDOW,
+    RECEIPT,
+    STATUSES_OF_A_LOST_ROUTER,
+    Outbox,
+)
 
 _EntryQueue = asyncio.Queue[feed_pb2.Entry | None]  # None means that the feed has broken.
 
 # Credit is given in halves of the window, so the router never waits for a reader that keeps up.
 _CREDIT_ENTRIES = FEED_WINDOW // 2
 # With these, the router has gone or refuses the gateway's key, so Generate would fail as well.
-_CHANNEL_FAILURES = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.UNAUTHENTICATED,
-)
+_CHANNEL_FAILURES = (*STATUSES_OF_A_LOST_ROUTER, grpc.StatusCode.UNAUTHENTICATED)
 
 
 def method_path(name: str) -> str:

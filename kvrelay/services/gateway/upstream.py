@@ -17,15 +17,13 @@ from kvrelay.services.gateway.feed import GenerateCalls, method_path
 from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.network import open_channel
-from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER
+from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER, STATUSES_OF_A_LOST_ROUTER
 
 _CONNECT_TIMEOUT_S = 1.0
 # A query may wait behind a burst of requests. The channel's pings find out sooner than this that a
 # router is frozen or cut off.
 _QUERY_TIMEOUT_S = 60.0
 _MAX_ATTEMPTS = 3  # A call may meet more than one router that is being stopped.
-# A gRPC server that stops gives CANCELLED to the calls that it has received and not yet taken up.
-_STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 Answer = TypeVar("Answer")
 
@@ -187,7 +185,7 @@ def _may_send_again(error: grpc.aio.AioRpcError, attempt: int) -> bool:
     # gRPC may drop a receipt if an error follows it at once, so only the trailer shows for
     # certain that the router answered.
     is_routers_answer = ROUTER_ERROR_TRAILER in (error.trailing_metadata() or ())
-    router_is_lost = error.code() in _STATUSES_OF_A_LOST_ROUTER and not is_routers_answer
+    router_is_lost = error.code() in STATUSES_OF_A_LOST_ROUTER and not is_routers_answer
     return router_is_lost and attempt < _MAX_ATTEMPTS
 
 

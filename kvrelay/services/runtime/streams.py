@@ -14,6 +14,8 @@ FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
 RECEIPT = ("kvrelay-receipt", "1")
 # A router's own errors carry this trailer. Those that gRPC gives for a lost router do not.
 ROUTER_ERROR_TRAILER = "kvrelay-error"
+# A gRPC server that stops gives CANCELLED to the calls that it has received and not yet taken up.
+STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 Message = TypeVar("Message")
 
