@@ -33,6 +33,7 @@ class Segment:
     tokens: Sequence[int]
     tables: Sequence[Sequence[int]]
     wanted_rows: int
+    is_reply: bool = False
 
 
 def load_backend(source: str, options: EngineOptions, streams: int) -> tuple[Model, Backend]:

@@ -49,6 +49,7 @@ class ScheduledSequence:
     num_top_prompt_logprobs: int = 0
     num_draft_tokens: int = 0  # Draft tokens are the last of `tokens`.
     speculation: Speculation | None = None  # This is set if the worker speculates.
+    is_reply: bool = False
 
     @property
     def end(self) -> int:

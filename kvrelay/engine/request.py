@@ -127,3 +127,16 @@ class Output:
     token: Token | None
     finish: Finish | None
     cached_tokens: int
+
+
+@dataclass
+class StepOutputs:
+    """A step's outputs. A request's plain tokens come before its detailed outputs.
+
+    A plain token has no logprobs, is not the first that this worker reports for its request, and
+    does not end the request. Nearly all tokens are plain, so they are kept as two parallel lists.
+    """
+
+    request_ids: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    detailed: list[Output] = field(default_factory=list)

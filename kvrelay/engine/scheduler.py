@@ -289,6 +289,7 @@ class Scheduler:
             num_top_prompt_logprobs=request.sampling.prompt_logprobs or 0,
             num_draft_tokens=len(draft_tokens),
             speculation=sequence.speculation,
+            is_reply=start >= len(request.prompt),
         )
         step.add(scheduled)
 

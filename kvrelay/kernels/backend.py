@@ -98,6 +98,10 @@ class Segment(Protocol):
     def wanted_rows(self) -> int:
         """How many of the last tokens are sampled, which means that their logits are wanted."""
 
+    @property
+    def is_reply(self) -> bool:
+        """Whether the tokens belong to the reply, which on a GPU decides their arithmetic."""
+
 
 class Backend(Protocol):
     """Runs a program's graph, one step at a time."""

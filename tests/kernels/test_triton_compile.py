@@ -146,7 +146,7 @@ def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
         return backend.device.launches
 
     tables = [[3] * 50] * len(backend.pools)
-    late_decode = DummySegment(start=700, tokens=[9], tables=tables, wanted_rows=1)
+    late_decode = DummySegment(start=700, tokens=[9], tables=tables, wanted_rows=1, is_reply=True)
     only_padding = launches_of([])
     assert only_padding
     assert launches_of([late_decode] * 3) == only_padding

@@ -27,6 +27,7 @@ class Segment:
     tokens: Sequence[int]
     tables: Sequence[Sequence[int]]
     wanted_rows: int = 1
+    is_reply: bool = False
 
 
 def program_for(model, dtype, kv_dtype=None, threads=2, weights=None, **loading):

@@ -32,6 +32,7 @@ class DummySegment:
     tokens: Sequence[int]
     tables: Sequence[Sequence[int]]
     wanted_rows: int
+    is_reply: bool
 
 
 class TritonBackend:
@@ -143,7 +144,10 @@ class TritonBackend:
 
     def _capture_size_for(self, segments: Sequence[Segment]) -> int | None:
         """Returns the size of the smallest CUDA graph that can run this step, if any can."""
-        only_decodes = all(len(segment.tokens) == segment.wanted_rows == 1 for segment in segments)
+        only_decodes = all(
+            segment.is_reply and len(segment.tokens) == segment.wanted_rows == 1
+            for segment in segments
+        )
         if not only_decodes:
             return None
         return min((size for size in self._cuda_graphs if size >= len(segments)), default=None)
@@ -162,7 +166,9 @@ class TritonBackend:
         """Returns the first tokens of a sequence whose pages are all the null page."""
         null_table = [0] * max(STATE_TABLE_PAGES, cdiv(length, PAGE_TOKENS))
         tables = [null_table] * len(self.pools)
-        return DummySegment(start=0, tokens=[0] * length, tables=tables, wanted_rows=1)
+        return DummySegment(
+            start=0, tokens=[0] * length, tables=tables, wanted_rows=1, is_reply=length == 1
+        )
 
 
 def _pool_shapes(program: Program) -> list[tuple[int, int]]:

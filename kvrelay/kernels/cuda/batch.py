@@ -5,6 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,14 @@ _NULL_TABLE = (0,) * STATE_TABLE_PAGES
 _SECTION_ALIGNMENT = 32
 
 
+class Prefill(NamedTuple):
+    """A segment of prompt tokens."""
+
+    first_row: int
+    num_tokens: int
+    start: int  # the position of its first token
+
+
 @dataclass(frozen=True)
 class DeviceBatch:
     """A step's inputs, as int32 tensors on the device. The host knows only their lengths."""
@@ -33,12 +42,15 @@ class DeviceBatch:
     positions: Tensor  # [row]
     segment_offsets: Tensor  # [row]: how many tokens of its segment come before it
     sampled_rows: Tensor  # the rows whose logits are wanted
-    # Each of the next three is a flat list of (first row, token count) pairs.
-    decodes: Tensor  # the segments of one token
-    prefills: Tensor  # the longer segments
+    # Each of the next four is a flat list of (first row, token count) pairs.
+    replies: Tensor  # the segments of reply tokens, whatever their length
+    decodes: Tensor  # the replies again, with a pair for each row
+    prefills: Tensor  # the segments of prompt tokens, whatever their length
     prefill_spans: Tensor  # the prefills again, cut to SPAN_TOKENS
     table_starts: tuple[Tensor, ...]  # for each cache group, [row]: its table's index in `tables`
     tables: Tensor  # all page tables, end to end
+    # The host may read these, since no step with a prefill has its attention in a CUDA graph.
+    host_prefills: tuple[Prefill, ...]
 
 
 class _HostBatch:
@@ -49,7 +61,9 @@ class _HostBatch:
         self.positions = array("i")
         self.segment_offsets = array("i")
         self.sampled_rows = array("i")
+        self.replies = array("i")
         self.decodes = array("i")
+        self.host_prefills: list[Prefill] = []
         self.prefills = array("i")
         self.prefill_spans = array("i")
         self.table_starts = [array("i") for _ in range(group_count)]
@@ -63,9 +77,12 @@ class _HostBatch:
         self.positions.extend(range(segment.start, segment.start + count))
         self.segment_offsets.extend(range(count))
         self.sampled_rows.extend(range(end_row - segment.wanted_rows, end_row))
-        if count == 1:
-            self.decodes.extend((first_row, count))
+        if segment.is_reply:
+            self.replies.extend((first_row, count))
+            for row in range(first_row, end_row):
+                self.decodes.extend((row, 1))
         else:
+            self.host_prefills.append(Prefill(first_row, count, segment.start))
             self.prefills.extend((first_row, count))
             # The last spans go first, because they have the most keys to read.
             for offset in reversed(range(0, count, SPAN_TOKENS)):
@@ -79,6 +96,7 @@ class _HostBatch:
         first_row = len(self.tokens)
         for row in range(first_row, first_row + count):
             self.sampled_rows.append(row)
+            self.replies.extend((row, 1))
             self.decodes.extend((row, 1))
         for section in (self.tokens, self.positions, self.segment_offsets, *self.table_starts):
             section.extend([0] * count)
@@ -90,6 +108,7 @@ class _HostBatch:
             self.positions,
             self.segment_offsets,
             self.sampled_rows,
+            self.replies,
             self.decodes,
             self.prefills,
             self.prefill_spans,
@@ -136,7 +155,7 @@ class InputBuffer:
 
         sections = batch.sections()
         self._copy_to_device(sections)
-        return self._device_batch(sections)
+        return self._device_batch(sections, batch.host_prefills)
 
     def _section_capacities(self) -> list[int]:
         rows = self._settings.max_tokens
@@ -147,7 +166,8 @@ class InputBuffer:
             rows,  # positions
             rows,  # segment_offsets
             rows,  # sampled_rows
-            2 * sequences,  # decodes
+            2 * sequences,  # replies
+            2 * rows,  # decodes
             2 * sequences,  # prefills
             2 * (sequences + rows // SPAN_TOKENS),  # prefill_spans
             *(rows for _ in self._groups),  # table_starts
@@ -164,7 +184,7 @@ class InputBuffer:
         self._memory[:used].copy_(host[:used], non_blocking=True)
         self._host_buffers.append((host, self._device.record_event()))
 
-    def _device_batch(self, sections: "list[array[int]]") -> DeviceBatch:
+    def _device_batch(self, sections: "list[array[int]]", prefills: list[Prefill]) -> DeviceBatch:
         views = (
             self._memory[start : start + len(section)]
             for start, section in zip(self._section_starts, sections, strict=True)
@@ -174,12 +194,14 @@ class InputBuffer:
             positions=next(views),
             segment_offsets=next(views),
             sampled_rows=next(views),
+            replies=next(views),
             decodes=next(views),
             prefills=next(views),
             prefill_spans=next(views),
             table_starts=tuple(next(views) for _ in self._groups),
             # This is the whole section, because a CUDA graph is replayed with tables of any length.
             tables=self._memory[self._section_starts[-1] :],
+            host_prefills=tuple(prefills),
         )
 
     def _check_positions(self, segment: Segment) -> None:

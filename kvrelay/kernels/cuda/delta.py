@@ -200,7 +200,7 @@ class DeltaNet:
 
     def __call__(self, batch: DeviceBatch, x: Tensor) -> Tensor:
         qkv = self._convolve(batch, x)
-        for segments in (batch.decodes, batch.prefills):
+        for segments in (batch.replies, batch.prefills):
             if len(segments):
                 self._update_conv_state(batch, segments, x)
         head_outputs = self._delta_rule(batch, x, qkv)
@@ -292,8 +292,8 @@ class DeltaNet:
                 num_stages=2,
             )
 
-        if len(batch.decodes):
-            launch(batch.decodes, log2_chunk=0, warps=4)
+        if len(batch.replies):
+            launch(batch.replies, log2_chunk=0, warps=4)
         if len(batch.prefills):
             launch(batch.prefills, log2_chunk=_LOG2_PREFILL_CHUNK, warps=8)
         return out

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array
-from kvrelay.kernels.cuda.tiles import tile_table
+from kvrelay.kernels.cuda.tiles import TileConfig, tile_table
 from kvrelay.kernels.memory import allocate
 
 GIB = 1 << 30
@@ -53,6 +53,7 @@ class Device:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.torch_device = torch.device(torch_device)
         self.index = index
+        self.arch = arch
         self.sm_count = sm_count
         self.tiles = tile_table(arch, dtype)
         self.has_fp8 = arch >= _FIRST_ARCH_WITH_FP8
@@ -60,6 +61,13 @@ class Device:
 
     def enter(self) -> None:
         """Makes this the calling thread's device. Every thread that uses it calls this first."""
+
+    def tile(self, kind: str, candidates: Sequence[TileConfig]) -> TileConfig:
+        """Returns the tile to launch with. Every candidate must give the same bits.
+
+        `kind` names the kernel and all that its best tile depends on. The first is the default.
+        """
+        return candidates[0]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         """Launches a Triton kernel. It takes the kernel's arguments only by name."""

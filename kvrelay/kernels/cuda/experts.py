@@ -23,8 +23,9 @@ from kvrelay.kernels.cuda.rowwise import (
     sigmoid,
     swiglu,
 )
+from kvrelay.kernels.cuda.stacked import FusedMatrices, StackedWeights
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import DeviceWeights, FusedMatrices, StackedWeights, fuse_matrices
+from kvrelay.kernels.cuda.weights import DeviceWeights, fuse_matrices
 
 _ROUTE_PROGRAM_LOGITS = 256  # how many logits one program routes, with its single warp
 

@@ -10,7 +10,8 @@ from kvrelay.graph import ops
 from kvrelay.graph.floats import Array
 from kvrelay.graph.weights import Codec, WeightSource
 from kvrelay.kernels.cuda.matmul import matmul
-from kvrelay.kernels.cuda.weights import DeviceWeights, StackedWeights, fuse_matrices
+from kvrelay.kernels.cuda.stacked import StackedWeights
+from kvrelay.kernels.cuda.weights import DeviceWeights, fuse_matrices
 
 
 class Linear:

@@ -15,8 +15,8 @@ from kvrelay.graph.weights import Codec
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import from_fp8
 from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
+from kvrelay.kernels.cuda.stacked import StackedWeights
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
-from kvrelay.kernels.cuda.weights import StackedWeights
 
 _INPUT_BLOCK = NIBBLE_RUN // 2  # inputs in one tl.dot: the low or the high nibbles of a run
 _MAX_FEW_ROWS = 32  # A matrix that gets more rows than this takes the tile for many rows.

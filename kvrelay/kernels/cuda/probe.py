@@ -150,7 +150,8 @@ def _random_steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[Dumm
             pages = shuffled_pages[sequence * pages_each : (sequence + 1) * pages_each]
             tables = [_page_table(group, pages, start, step) for group in layout.groups]
             tokens = rng.choices(range(_VOCABULARY), k=length)
-            segments.append(DummySegment(start, tokens, tables, wanted_rows=length))
+            is_reply = length == 1
+            segments.append(DummySegment(start, tokens, tables, length, is_reply))
             computed[sequence] += length
         yield segments
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,8 +11,6 @@ from kvrelay.graph import ops
 from kvrelay.graph.floats import BFLOAT16, Array
 from kvrelay.graph.weights import (
     DENSE,
-    NF4_LEVELS,
-    Codec,
     Encoding,
     Quantized,
     WeightSource,
@@ -22,9 +19,13 @@ from kvrelay.graph.weights import (
 from kvrelay.kernels.backend import Program, rope_table
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.device import Device
-
-# Matrices of one encoding and input order, stored one below the other as if they were one matrix.
-FusedMatrices = tuple[ops.Weight, ...]
+from kvrelay.kernels.cuda.stacked import (
+    FusedMatrices,
+    StackedWeights,
+    allocate_stack,
+    write_dense,
+    write_quantized,
+)
 
 
 def fuse_matrices(
@@ -42,38 +43,6 @@ def fuse_matrices(
         end = start + sum(weight.shape[0] for weight in fused)
         yield range(start, end), fused
         start = end
-
-
-@dataclass(frozen=True)
-class StackedWeights:
-    """Matrices of one shape and encoding: some of a layer's experts, or just one matrix."""
-
-    encoding: Encoding
-    inputs: int
-    codes: Tensor  # [matrix, output, input or byte]; the values themselves, if they are dense
-    scales: Tensor | None  # [matrix, group, output]
-    zeros: Tensor | None  # [matrix, group, output]
-    orders: Tensor | None  # [matrix, input]: the input that each column multiplies
-    levels: Tensor | None  # [code]: NF4's values
-    offloaded: bool  # whether the codes, scales and zeros are in host memory
-
-    @property
-    def outputs(self) -> int:
-        return self.codes.shape[1]
-
-    def copied_to(self, device: Device) -> "StackedWeights":
-        """Returns a temporary copy of offloaded weights on the device."""
-
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(device.torch_device, non_blocking=True, copy=True)
-
-        return replace(
-            self,
-            codes=copy(self.codes),
-            scales=None if self.scales is None else copy(self.scales),
-            zeros=None if self.zeros is None else copy(self.zeros),
-            offloaded=False,
-        )
 
 
 class DeviceWeights:
@@ -133,81 +102,30 @@ class DeviceWeights:
     def _load(
         self, stack: Sequence[FusedMatrices], encoding: Encoding, *, offloaded: bool
     ) -> StackedWeights:
-        stacked = self._allocate(stack, encoding, offloaded=offloaded)
+        stacked = allocate_stack(self.device, self.source, stack, encoding, offloaded=offloaded)
         for matrix, fused in enumerate(stack):
             first_row = 0
             for weight in fused:
                 for row_chunk in self.source.row_chunks(weight):
-                    _write_rows(stacked, matrix, first_row, row_chunk)
+                    self._write_rows(stacked, matrix, first_row, row_chunk)
                     first_row += len(row_chunk)
         return stacked
 
-    def _allocate(
-        self, stack: Sequence[FusedMatrices], encoding: Encoding, *, offloaded: bool
-    ) -> StackedWeights:
-        device = self.device
-        codec = encoding.codec
-        first_weight = stack[0][0]
-        inputs = first_weight.shape[1]
-        outputs = sum(weight.shape[0] for weight in stack[0])
-        allocate = device.mapped if offloaded else device.empty
+    def _write_rows(
+        self, stacked: StackedWeights, matrix: int, first_row: int, row_chunk: Array | Quantized
+    ) -> None:
+        def on_device(values: Array) -> Tensor:
+            return _as_tensor(values)[None].to(self.device.torch_device)
 
-        scales = None
-        zeros = None
-        if codec is Codec.DENSE:
-            dtype = getattr(torch, first_weight.dtype(device.dtype_name))
-            codes = allocate(len(stack), outputs, inputs, dtype=dtype)
+        matrices = slice(matrix, matrix + 1)
+        rows = slice(first_row, first_row + len(row_chunk))
+        if not isinstance(row_chunk, Quantized):
+            write_dense(stacked, matrices, rows, on_device(row_chunk))
+        elif stacked.scales is None:  # An embedding is kept dense, even if the checkpoint's is not.
+            write_dense(stacked, matrices, rows, on_device(row_chunk.values()))
         else:
-            row_bytes = sizes.code_bytes(codec, inputs)
-            codes = allocate(len(stack), outputs, row_bytes, dtype=torch.uint8)
-            scales_shape = (len(stack), encoding.groups(inputs), outputs)
-            scale_dtype = getattr(torch, sizes.scale_dtype(codec, device.dtype_name))
-            scales = allocate(*scales_shape, dtype=scale_dtype)
-            if sizes.has_zeros(codec):
-                zeros = allocate(*scales_shape, dtype=torch.uint8)
-        return StackedWeights(
-            encoding=encoding,
-            inputs=inputs,
-            codes=codes,
-            scales=scales,
-            zeros=zeros,
-            orders=self._input_orders(stack),
-            levels=device.constant(NF4_LEVELS) if codec is Codec.NF4 else None,
-            offloaded=offloaded,
-        )
-
-    def _input_orders(self, stack: Sequence[FusedMatrices]) -> Tensor | None:
-        """Loads each matrix's input order. Either all matrices of a stack have one, or none has."""
-        orders = [self.source.order(fused[0]) for fused in stack]
-        given = [order for order in orders if order is not None]
-        return self.device.constant(np.stack(given), torch.int32) if given else None
-
-
-def _write_rows(
-    stacked: StackedWeights, matrix: int, first_row: int, row_chunk: Array | Quantized
-) -> None:
-    rows = slice(first_row, first_row + len(row_chunk))
-    codes = stacked.codes[matrix, rows]
-    if not isinstance(row_chunk, Quantized):
-        codes.copy_(_as_tensor(row_chunk))
-    elif stacked.scales is None:  # An embedding is kept dense, even if the checkpoint's is not.
-        codes.copy_(_as_tensor(row_chunk.values()))
-    else:
-        codes.copy_(_as_tensor(_packed_codes(row_chunk)))
-        stacked.scales[matrix, :, rows].copy_(_as_tensor(row_chunk.scales.T))
-        if stacked.zeros is not None:
-            stacked.zeros[matrix, :, rows].copy_(_as_tensor(row_chunk.zeros.T))
-
-
-def _packed_codes(row_chunk: Quantized) -> Array:
-    """Returns the codes as the matmul kernel reads them, with two 4-bit codes in a byte."""
-    if row_chunk.encoding.codec.bits == 8:
-        return row_chunk.codes
-    rows, inputs = row_chunk.codes.shape
-    codes = np.pad(row_chunk.codes, ((0, 0), (0, -inputs % sizes.NIBBLE_RUN)))
-    runs = codes.reshape(rows, -1, 2, sizes.NIBBLE_RUN // 2)  # [row, run, half, input]
-    packed: Array = runs[:, :, 0] | (runs[:, :, 1] << 4)
-    return packed.reshape(rows, -1)
+            parts: list[Array] = [row_chunk.codes, row_chunk.scales, row_chunk.zeros]
+            write_quantized(stacked, matrices, rows, *map(on_device, parts))
 
 
 def _as_tensor(values: Array) -> Tensor:
