@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # Ops import this module, in order to state their own cache s
     from kvrelay.graph.ops import Node
 
 PAGE_TOKENS = 16
+# On a GPU, a recurrent state takes a prompt in chunks of this many tokens, at absolute positions.
+PROMPT_CHUNK_TOKENS = 64
 # The most rows of prompt logprobs in one step. Each row is as wide as the vocabulary.
 MAX_PROMPT_LOGPROB_ROWS = 256
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}

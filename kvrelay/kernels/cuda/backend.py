@@ -44,6 +44,7 @@ class TritonBackend:
         check_ops(program.graph, "cuda")  # The planner takes the interpreter for a CPU back end.
         self.device = device
         self.max_sequences = min(max_sequences, program.settings.max_tokens)
+        self.is_exact = False  # The start's self-check sets this, if it finds so.
         self._program = program
         self._cuda_graphs: dict[int, Callable[[], Tensor]] = {}  # by capture size
 

@@ -40,7 +40,7 @@ from kvrelay.services.runtime import fingerprint
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.devices import open_runner
 from kvrelay.services.worker.ranks.executor import Executor
-from kvrelay.services.worker.ranks.parts import Runners
+from kvrelay.services.worker.ranks.runners import Runners
 from kvrelay.services.worker.text_files import describe_text, named, settings_digest
 from kvrelay.text.tokenizer_files import read_tokenizer
 
