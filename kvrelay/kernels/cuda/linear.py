@@ -8,14 +8,13 @@ from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array
-from kvrelay.graph.weights import Codec, WeightSource
+from kvrelay.graph.weights import WeightSource
 from kvrelay.kernels.cuda.matmul import matmul
-from kvrelay.kernels.cuda.stacked import StackedWeights
 from kvrelay.kernels.cuda.weights import DeviceWeights, fuse_matrices
 
 
 class Linear:
-    """Uses cuBLAS if all projections fuse into one dense matrix, and else the Triton matmul."""
+    """Does not use cuBLAS, which chooses its order of summation by the number of rows."""
 
     def __init__(self, projections: Sequence[ops.Projection], loader: DeviceWeights) -> None:
         self._device = loader.device
@@ -40,26 +39,9 @@ class Linear:
         out = device.empty(len(x), self._width, dtype=self._dtype) if add_to is None else add_to
         for columns, stored in self._matmuls:
             weights = stored.copied_to(device) if stored.offloaded else stored
-            if self._suits_cublas(weights):
-                self._cublas_matmul(out, x, weights.codes[0].T, accumulate=accumulate)
-            else:
-                bias = None if self._bias is None else self._bias[columns]
-                matmul(device, out[:, columns], x, weights, bias=bias, accumulate=accumulate)
+            bias = None if self._bias is None else self._bias[columns]
+            matmul(device, out[:, columns], x, weights, bias=bias, accumulate=accumulate)
         return out
-
-    def _suits_cublas(self, weights: StackedWeights) -> bool:
-        is_dense = weights.encoding.codec is Codec.DENSE
-        return is_dense and weights.outputs == self._width and weights.orders is None
-
-    def _cublas_matmul(self, out: Tensor, x: Tensor, matrix: Tensor, *, accumulate: bool) -> None:
-        if accumulate:
-            out.addmm_(x, matrix)
-            if self._bias is not None:
-                out += self._bias
-        elif self._bias is None:
-            torch.mm(x, matrix, out=out)
-        else:
-            torch.addmm(self._bias, x, matrix, out=out)
 
 
 def _bias_or_zeros(source: WeightSource, projection: ops.Projection) -> Array:

@@ -16,10 +16,22 @@ from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8 import from_fp8
 from kvrelay.kernels.cuda.sizes import NIBBLE_RUN
 from kvrelay.kernels.cuda.stacked import StackedWeights
-from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
+from kvrelay.kernels.cuda.tiles import TileConfig, cdiv, next_power_of_2
 
 _INPUT_BLOCK = NIBBLE_RUN // 2  # inputs in one tl.dot: the low or the high nibbles of a run
 _MAX_FEW_ROWS = 32  # A matrix that gets more rows than this takes the tile for many rows.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def dot(left, right, sums, PRECISION: tl.constexpr):
+    """Returns left @ right + sums. The interpreter sums in float64, to hide NumPy's order."""
+    if _INTERPRETED:
+        wide = tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64)
+        sums = (wide + sums.to(tl.float64)).to(tl.float32)
+    else:
+        sums = tl.dot(left, right, sums, input_precision=PRECISION)
+    return sums
 
 
 @dataclass(frozen=True)
@@ -203,7 +215,7 @@ def _matmul(
             if orders is not None:
                 input_index = tl.load(orders + matrix * inputs + input_index, input_mask, 0)
             activations = tl.load(x_rows + input_index, input_mask & row_mask[None, :], 0.0)
-            sums = tl.dot(weights, activations, sums, input_precision=PRECISION)
+            sums = dot(weights, activations, sums, PRECISION)
 
     if scales is not None and GROUP_SIZE == 0:
         sums *= tl.load(scales + scale_offset, output_mask, 0.0).to(tl.float32)
@@ -234,7 +246,12 @@ def matmul(
     out_rows = len(out)
     rows_per_matrix = by_expert.mean_count if by_expert else out_rows
     has_many_rows = rows_per_matrix > _MAX_FEW_ROWS
-    tile = device.tiles.matmul_many_rows if has_many_rows else device.tiles.matmul_few_rows
+    if x.dtype.itemsize == 4 and not triton.knobs.runtime.interpret:
+        tile = TileConfig(rows=16, columns=32, warps=8, stages=1)
+    elif has_many_rows:
+        tile = TileConfig(rows=64, columns=128, warps=8, stages=3)
+    else:
+        tile = TileConfig(rows=16, columns=64, warps=4, stages=3)
 
     orders = weights.orders
     if by_expert:
@@ -280,7 +297,7 @@ def matmul(
         EXPERT_BLOCK=next_power_of_2(experts),
         PICKS_PER_X_ROW=out_rows // len(x),
         NATIVE_FP8=device.has_fp8,
-        PRECISION=device.dot_precision,
+        PRECISION="ieee" if x.dtype.itemsize == 4 else None,
         INPUT_BLOCK=_INPUT_BLOCK,
         ROW_BLOCK=tile.rows,
         OUTPUT_BLOCK=tile.columns,
