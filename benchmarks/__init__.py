@@ -14,6 +14,9 @@ Speed and memory:
     handoff     The latency and the bandwidth of a KV handoff.
     preflight   The time and memory of `kvrelay plan`, and what the checks add to a start.
 
+The GPU's kernels, with no GPU:
+    instructions  The instructions in the hot loops of attention.
+
 Routing and faults:
     placement   The time of a routing decision among 1,000 simulated workers.
     hit_rate    The prefix cache's hit rate on a trace, under each routing policy.

@@ -1,6 +1,7 @@
 """The kernels as a GPU would get them: compiled for it, and launched so that they can be captured.
 
-KVRELAY_COMPILE_ALL=1 compiles every shape for every architecture, which takes many minutes.
+KVRELAY_COMPILE_ALL=1 compiles every shape for every architecture, with every tile that a tuner
+could choose. That takes many minutes.
 """
 
 import os
@@ -35,6 +36,7 @@ from support.shapes import SHAPES, save_shape
 
 pytestmark = pytest.mark.triton
 
+COMPILE_ALL = bool(os.environ.get("KVRELAY_COMPILE_ALL"))
 FP8_KV = {"kv_dtype": "fp8"}
 # Each is a shape, an architecture, a dtype, a number of ranks, and options.
 BUILDS = [
@@ -42,7 +44,7 @@ BUILDS = [
     ("deepseek-v2-lite", 80, "bfloat16", 1, {}),
     ("llama-3.1-8b", 100, "bfloat16", 1, FP8_KV | {"quantization": "fp8"}),
 ]
-if os.environ.get("KVRELAY_COMPILE_ALL"):
+if COMPILE_ALL:
     BUILDS += [(name, arch, "bfloat16", 1, {}) for name in SHAPES for arch in (80, 90, 100)]
     BUILDS += [
         (name, arch, dtype, ranks, options)
@@ -76,7 +78,8 @@ def test_every_declared_op_has_a_layer_and_a_place_in_the_self_check():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "arch", "dtype", "ranks", "options"), BUILDS, ids=str)
 def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
-    cubins = compile_model(four_layers_of(tmp_path, name, ranks), arch, dtype, **options)
+    model = four_layers_of(tmp_path, name, ranks)
+    cubins = compile_model(model, arch, dtype, every_candidate=COMPILE_ALL, **options)
     assert_fit(cubins, arch)
 
     attention = [cubin for cubin in cubins if cubin.name == "_attend"]

@@ -4,10 +4,11 @@ The back end runs on meta tensors, which have shapes and alignments but no memor
 through Triton's own argument binding, so it gets the specialization that it would get on a GPU.
 """
 
+import functools
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,12 +20,15 @@ from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import COMPILER_OPTIONS, Device
 from kvrelay.models.loader.choice import open_weights
+from support import sass
 
 # The most shared memory that one block may ask for, by the CUDA programming guide's table.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 _MAX_TOKENS = 8192
 _H100_SM_COUNT = 132
+_DRAFTED_ROWS = 4
+_RECOMPUTED_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,35 @@ class Cubin:
     shared_bytes: int
     tensor_memory_columns: int
     uses_wgmma: bool
+    warps: int
+    stages: int
+    binary: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+
+    @functools.cached_property
+    def hot_loops(self):
+        """The innermost loops that use the tensor cores, or all innermost loops if none does."""
+        listing = _run_on(self.binary, triton.knobs.nvidia.nvdisasm.path, "--print-code")
+        return sass.hot_loops(listing, self.warps)
+
+    @property
+    def hot_loop(self):
+        """The shortest hot loop. A kernel's other ones handle edges, such as masked blocks."""
+        return min(self.hot_loops, key=len)
 
 
 class CompilingDevice(Device):
-    """Compiles each kernel for an architecture, in place of launching it."""
+    """Compiles each kernel for an architecture, in place of launching it.
 
-    def __init__(self, dtype, arch):
+    Of each kernel's tiles it takes the one at index `candidate`, or the last if there are fewer.
+    With `only`, it skips the kernels that have other names.
+    """
+
+    def __init__(self, dtype, arch, candidate=0, only=None):
         super().__init__(dtype, torch_device="meta", arch=arch, sm_count=_H100_SM_COUNT)
+        self.candidate = candidate
+        self.most_candidates = 1  # that any kernel has offered
+        self._only = only
         self.compiled = {}  # by hash: a kernel, and the arguments of its first launch
         target = GPUTarget("cuda", arch, warp_size=32)
         # Triton keeps its kernels by device, so each architecture poses as a device.
@@ -55,9 +81,15 @@ class CompilingDevice(Device):
             get_current_stream=lambda _: 0,
         )
 
+    def tile(self, kind, candidates):
+        self.most_candidates = max(self.most_candidates, len(candidates))
+        return candidates[min(self.candidate, len(candidates) - 1)]
+
     def launch(self, kernel, grid, **arguments):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
+        if self._only is not None and kernel.__name__ not in self._only:
+            return
         driver = triton.runtime.driver
         previous = driver._active
         driver.set_active(self._driver)
@@ -105,13 +137,30 @@ def hollow_backend(model, device, kv_dtype=None, quantization=None, offload_byte
     return TritonBackend(program, device, max_sequences=64, offload_bytes=offload_bytes)
 
 
-def compile_model(model, arch, dtype, **options):
-    """Returns the kernels of a step with a long prefill, and of a decode step."""
-    backend = hollow_backend(model, CompilingDevice(dtype, arch), **options)
-    decode = backend.dummy_segment(1)
-    backend.launch([backend.dummy_segment(_MAX_TOKENS - 1), decode])
+def compile_model(model, arch, dtype, every_candidate=False, only=None, **options):
+    """Returns the kernels of steps with prompt rows, with reply rows, and with both.
+
+    They have their default tiles, or with `every_candidate` each tile that a tuner could choose.
+    """
+    device = CompilingDevice(dtype, arch, only=only)
+    backend = hollow_backend(model, device, **options)
+    _launch_each_kind_of_step(backend)
+    while every_candidate and device.candidate + 1 < device.most_candidates:
+        device.candidate += 1
+        _launch_each_kind_of_step(backend)
+    return device.cubins()
+
+
+def _launch_each_kind_of_step(backend):
+    def segment(length, is_reply):
+        return replace(backend.dummy_segment(length), is_reply=is_reply)
+
+    decode = segment(1, is_reply=True)
+    backend.launch([segment(_MAX_TOKENS - 1, is_reply=False), decode])
+    backend.launch([segment(1, is_reply=False)])
     backend.launch([decode] * 3)
-    return backend.device.cubins()
+    backend.launch([segment(_DRAFTED_ROWS, is_reply=True), decode])
+    backend.launch([segment(_RECOMPUTED_ROWS, is_reply=True)])
 
 
 def compile_probe(probe, device):
@@ -120,12 +169,17 @@ def compile_probe(probe, device):
     backend.launch([backend.dummy_segment(1)])
 
 
-def _inspect(kernel, arguments):
+def _run_on(binary, *command):
+    """Returns what a tool prints about a cubin."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(binary)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.check_output([*command, file.name], text=True)
+
+
+def _inspect(kernel, arguments):
+    binary = kernel.asm["cubin"]
+    output = _run_on(binary, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
     usage = re.search(r"REG:(?P<registers>\d+) STACK:(?P<stack>\d+)", output)
     return Cubin(
         name=kernel.name,
@@ -136,4 +190,8 @@ def _inspect(kernel, arguments):
         shared_bytes=kernel.metadata.shared,
         tensor_memory_columns=getattr(kernel.metadata, "tmem_size", None) or 0,
         uses_wgmma="wgmma.mma_async" in kernel.asm["ptx"],
+        warps=kernel.metadata.num_warps,
+        stages=kernel.metadata.num_stages,
+        binary=binary,
+        ptx=kernel.asm["ptx"],
     )
