@@ -1132,6 +1132,7 @@ class WorkerInfo(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """prefill or decode"""
@@ -1152,6 +1153,8 @@ class WorkerInfo(_message.Message):
     """the name under which the worker offers its model"""
     arithmetic: _builtins.str
     """workers of one model give the same bits only if this is equal"""
+    exact: _builtins.bool
+    """a token's bits do not depend on which other requests share its steps"""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -1175,10 +1178,11 @@ class WorkerInfo(_message.Message):
         accepted_tokens: _builtins.int = ...,
         model: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
+        exact: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "exact", b"exact", "id", b"id", "kernels", b"kernels", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

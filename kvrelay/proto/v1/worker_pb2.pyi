@@ -70,6 +70,7 @@ class Description(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -82,6 +83,8 @@ class Description(_message.Message):
     """
     arithmetic: _builtins.str
     """This names the kernels and the parallel layout, which decide a token's bits."""
+    exact: _builtins.bool
+    """as in WorkerInfo"""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -98,10 +101,11 @@ class Description(_message.Message):
         ranks: _builtins.int = ...,
         settings_digest: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
+        exact: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "exact", b"exact", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,10 +209,14 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """A worker sends each router one of these a step, for all of that router's requests."""
+    """A worker sends each router one of these a step, for all of that router's requests. While a
+    router is slow to read, several steps share one.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    REQUEST_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     EXPECTING_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
@@ -220,6 +228,14 @@ class Report(_message.Message):
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
     """The worker will exit, and wants no more requests."""
+    @_builtins.property
+    def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Entry i of these two lists is a plain token: one that has no logprobs, and is neither the first
+        nor the last of its request on this worker. A request's plain tokens come before its `outputs`.
+        """
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Output]: ...
     @_builtins.property
@@ -241,6 +257,8 @@ class Report(_message.Message):
     def __init__(
         self,
         *,
+        request_ids: _abc.Iterable[_builtins.str] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
         outputs: _abc.Iterable[_generation_pb2.Output] | None = ...,
         expecting: _abc.Iterable[_builtins.str] | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
@@ -251,7 +269,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "released", b"released", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

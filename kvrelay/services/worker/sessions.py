@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from itertools import compress
 
-from kvrelay.engine.request import Output
+from kvrelay.engine.request import Output, StepOutputs, Token
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker import wire
@@ -19,6 +20,8 @@ class RouterSession:
         # and None until the router has said either.
         self.refusal: str | None = None
         self._report = worker_pb2.Report()
+        # These are the requests that have a detailed output in the next message.
+        self._detailed: set[str] = set()
         self._has_news = asyncio.Event()
 
     def report(self) -> worker_pb2.Report:
@@ -26,12 +29,32 @@ class RouterSession:
         self._has_news.set()
         return self._report
 
+    def add_tokens(self, request_ids: list[str], token_ids: list[int]) -> None:
+        """Adds plain tokens to the next message, each after all that its request has had so far."""
+        report = self.report()
+        if self._detailed.isdisjoint(request_ids):
+            report.request_ids.extend(request_ids)
+            report.token_ids.extend(token_ids)
+            return
+        # A router reads plain tokens first, so these would overtake an earlier step's outputs.
+        for request_id, token_id in zip(request_ids, token_ids, strict=True):
+            if request_id in self._detailed:
+                self.add_output(Output(request_id, Token(token_id), finish=None, cached_tokens=0))
+            else:
+                report.request_ids.append(request_id)
+                report.token_ids.append(token_id)
+
+    def add_output(self, output: Output) -> None:
+        self._detailed.add(output.request_id)
+        self.report().outputs.append(wire.encode_output(output))
+
     async def __aiter__(self) -> AsyncIterator[worker_pb2.Report]:
         while True:
             await self._has_news.wait()
             self._has_news.clear()
             report = self._report
             self._report = worker_pb2.Report()
+            self._detailed.clear()
             yield report
 
 
@@ -66,15 +89,27 @@ class OpenRequests:
             self._on_close()
         return session
 
+    def deliver_step(self, outputs: StepOutputs) -> None:
+        """Sends each of a step's outputs to the router of its request."""
+        sessions = list(map(self._session_of.get, outputs.request_ids))
+        for session in set(sessions):
+            if session is not None:
+                is_its_own = [each is session for each in sessions]
+                session.add_tokens(
+                    request_ids=list(compress(outputs.request_ids, is_its_own)),
+                    token_ids=list(compress(outputs.token_ids, is_its_own)),
+                )
+        for output in outputs.detailed:
+            self.deliver(output)
+
     def deliver(self, output: Output) -> None:
         """Sends an output to its router. A request's last output closes it."""
         session = self._session_of.get(output.request_id)
         if session is None:
             return
-        report = session.report()
-        report.outputs.append(wire.encode_output(output))
+        session.add_output(output)
         if timing := self._stopwatch.take(output.request_id):
-            report.timings.append(timing)
+            session.report().timings.append(timing)
         if output.finish:
             self.close(output.request_id)
 

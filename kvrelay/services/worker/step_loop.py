@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvrelay.engine.batch import ScheduledBatch, StepResults
-from kvrelay.engine.request import Output
+from kvrelay.engine.request import StepOutputs
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker.load import Engine
 
@@ -17,7 +17,7 @@ class StepLoop:
     """Schedules a step, has the runner run it on another thread, and completes it."""
 
     def __init__(
-        self, engine: Engine, stopwatch: Stopwatch, on_outputs: Callable[[list[Output]], None]
+        self, engine: Engine, stopwatch: Stopwatch, on_outputs: Callable[[StepOutputs], None]
     ) -> None:
         """`on_outputs` is called after every step, even one that has no outputs."""
         self._scheduler = engine.scheduler
@@ -62,4 +62,4 @@ class StepLoop:
         self._in_flight.popleft()
         self._steps_done += 1
         self._stopwatch.step_ended(batch)
-        self._on_outputs(self._scheduler.complete(batch, results))
+        self._on_outputs(StepOutputs(detailed=self._scheduler.complete(batch, results)))

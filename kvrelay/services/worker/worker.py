@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
-from kvrelay.engine.request import Output
+from kvrelay.engine.request import StepOutputs
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import ALIVE, LOADED, Reporter
@@ -101,9 +101,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._steps.wake()
         self._publish_load()
 
-    def _after_step(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            self.requests.deliver(output)
+    def _after_step(self, outputs: StepOutputs) -> None:
+        self.requests.deliver_step(outputs)
         self._advance_handoffs()
 
     def _advance_handoffs(self) -> None:

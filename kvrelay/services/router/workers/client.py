@@ -64,6 +64,7 @@ class WorkerClient(WorkerState):
         status.pid = self.description.pid
         status.model = self.description.model.name
         status.arithmetic = self.arithmetic
+        status.exact = self.description.exact
         if self.lost_reason or status_error:
             status.state = "lost"
             status.problem = self.lost_reason or status_error

@@ -162,7 +162,8 @@ class WorkerConnections:
         if report.draining and not worker.draining:
             worker.draining = True
             state_changed = True
-        if report.heartbeat or report.outputs:  # A token shows progress as well as a heartbeat.
+        shows_progress = report.heartbeat or report.token_ids or report.outputs
+        if shows_progress:
             worker.last_heartbeat_s = self.dispatcher.now_s
             if worker.silent:
                 worker.silent = False

@@ -58,6 +58,10 @@ def read_report(
     for timing in report.timings:
         if choice := dispatcher.request_of(timing.request_id):
             choice.timeline.timing = timing
+    for attempt_id, token_id in zip(report.request_ids, report.token_ids, strict=True):
+        if choice := dispatcher.request_of(attempt_id):
+            output = generation_pb2.Output(token=generation_pb2.Token(id=token_id))
+            _read_output(dispatcher, worker, choice, output)
     for output in report.outputs:
         if choice := dispatcher.request_of(output.request_id):
             _read_output(dispatcher, worker, choice, output)
