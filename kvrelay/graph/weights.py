@@ -47,6 +47,18 @@ _LEVELS = {Codec.FP8: FP8_LEVELS, Codec.NF4: NF4_LEVELS}
 _INTEGER_LEVELS = np.arange(256, dtype=np.float32)
 
 
+class InputScaling(IntEnum):
+    """How a W8A8 checkpoint scales an FP8 matrix's inputs before it rounds them to FP8.
+
+    A back end that does not multiply in FP8 ignores this, and keeps the inputs as they are.
+    """
+
+    NONE = 0  # The inputs are not quantized.
+    STATIC = 1  # one calibrated scale for the matrix, which `WeightSource.input_scale` gives
+    PER_TOKEN = 2  # from the largest magnitude of each token's inputs
+    PER_GROUP = 3  # from the largest magnitude of each `Encoding.group` inputs of a token
+
+
 @dataclass(frozen=True)
 class Encoding:
     """How a matrix is quantized, if it is."""
@@ -54,6 +66,7 @@ class Encoding:
     codec: Codec = Codec.DENSE
     group: int = 0  # how many neighbouring inputs share a scale; the last group may be short
     reordered: bool = False  # whether the source may give an order for the inputs (act-order)
+    input_scaling: InputScaling = InputScaling.NONE  # always NONE, unless the codec is FP8
 
     def groups(self, inputs: int) -> int:
         """Returns how many groups a row of this many inputs has."""
@@ -100,6 +113,12 @@ class WeightSource(Protocol):
 
     def floats(self, weight: Weight) -> Floats:
         """Returns any weight whole, dequantized, and with its inputs in their natural order."""
+
+    def input_scale(self, weight: Weight) -> float:
+        """Returns what a matrix's inputs are divided by, if their scaling is STATIC.
+
+        Raises StartError unless the checkpoint has a positive, finite number for it.
+        """
 
     def kv_scales(self, where: KvScales) -> Floats:
         """Returns [KV head, key | value], which is all ones if the checkpoint has no scales."""

@@ -67,6 +67,9 @@ class RandomWeights:
         order = self.order(weight)
         return values if order is None else values[:, order.argsort()]
 
+    def input_scale(self, weight: ops.Weight) -> float:
+        return float(np.float32(_generator(weight.name).uniform(0.02, 0.04)))
+
     def kv_scales(self, where: ops.KvScales) -> Floats:
         scales = _generator(where.module).uniform(0.02, 0.2, (len(where.heads), 2))
         return scales.astype(np.float32)

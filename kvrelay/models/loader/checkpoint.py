@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from kvrelay.errors import CheckpointError
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, Floats, widen
+from kvrelay.graph.weights import InputScaling
 from kvrelay.models.loader.formats import ExpectedTensor, MatrixFormat, candidate_formats
+from kvrelay.models.loader.input_scales import find_input_scale, read_input_scale
 from kvrelay.models.loader.kv_scales import read_kv_scales
 from kvrelay.models.loader.mismatches import (
     MISSING,
@@ -86,6 +88,9 @@ class Checkpoint(WeightLoader):
     def kv_scales(self, where: ops.KvScales) -> Floats:
         return read_kv_scales(self._tensors, where)
 
+    def input_scale(self, weight: ops.Weight) -> float:
+        return read_input_scale(self._tensors, weight)
+
     def stored(self, weight: ops.Weight) -> QuantizedMatrix | ReadRows:
         def read_plain(rows: Array, columns: slice) -> Array:
             values = self._tensors[weight.name].open()
@@ -131,6 +136,9 @@ class Checkpoint(WeightLoader):
         best = min(range(len(formats)), key=lambda index: len(mismatches[index]))
         self._quantized[weight.name] = formats[best]
         self._used_names.update(expectations[best])
+        has_static_scale = formats[best].rule.input_scaling is InputScaling.STATIC
+        if has_static_scale and (input_scale := find_input_scale(self._tensors, weight)):
+            self._used_names.add(input_scale)
         if mismatches[best]:
             return mismatches[best]
         # The graph itself may use a tensor that the format has no use for, such as a bias.

@@ -20,6 +20,7 @@ from kvrelay.models.registry import Model
 # Drawing billions of numbers would take minutes, so every row is a window on one buffer of noise.
 _NOISE_LENGTH = 1 << 20
 _ROW_STRIDE = 104_729  # It is a prime, so that the windows of a matrix's rows seldom coincide.
+_INPUT_SCALE = 1 / 32  # With it, FP8 holds inputs of up to 14 times the unit size.
 
 
 class _Noise(NamedTuple):
@@ -61,6 +62,9 @@ class DummyWeights(WeightLoader):
         if self._scheme and (rule := self._scheme.rule_for(weight.name)):
             return _RandomCodes(weight, rule.encoding(inputs), self._scheme.reordered)
         return read_plain
+
+    def input_scale(self, weight: Weight) -> float:
+        return _INPUT_SCALE
 
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
         return zlib.crc32(repr(self._scheme).encode()) if part == 0 else 0

@@ -18,8 +18,8 @@ _SKIPPED = re.compile(
     | (model\.)?(mtp|mtp_layers|medusa_head|v_head|value_head)\..*
     # Tables that the config implies. transformers does not load them either.
     | .*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)
-    # Scales for activations, which stay in the model's dtype here.
-    | .*\.(input|output)_(scale|zero_point)
+    # Scales for activations. Only a GPU that multiplies in FP8 reads those of the inputs.
+    | .*\.((input|output)_(scale|zero_point)|activation_scale)
     | .*\.self_attn\.(\w+\.)?(q_scale|q_zero_point|prob_scale)
     # Scales for an FP8 KV cache, which are read only when there is one.
     | .*\.self_attn\.((attn|k_proj)\.)?(k_scale|kv_scale|k_zero_point)

@@ -3,13 +3,14 @@
 import fnmatch
 import re
 from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from kvrelay.errors import StartError
-from kvrelay.graph.weights import Codec
+from kvrelay.graph.weights import Codec, InputScaling
 from kvrelay.models.files import QUANTIZATION_FILES
 from kvrelay.models.loader.scheme import ALL_LINEAR, NF4_BLOCK_SIZE, REGEX_PREFIX, Rule, Scheme
 from kvrelay.models.reading import read_json
@@ -81,7 +82,7 @@ class _Section(BaseModel, extra="allow"):
     """A part of a quantization config. A key that is neither read nor harmless is refused."""
 
     # Keys that say how the weights were calibrated, what the tensors say too, or how another
-    # library would run them, such as with quantized activations.
+    # library would run them.
     HARMLESS: ClassVar[str] = ""
 
     @model_validator(mode="after")
@@ -128,6 +129,31 @@ class _WeightArgs(_Section):
         return Rule(codec, inputs, outputs, symmetric=self.symmetric, targets=targets)
 
 
+class _InputArgs(BaseModel):
+    """How one of compressed-tensors' config groups quantizes its matrices' inputs."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    dynamic: bool | str = False
+
+    def scaling(self, weights: Rule) -> InputScaling:
+        """Returns NONE for what is not implemented, so that such inputs are not rounded at all."""
+        is_fp8 = self.type == "float" and self.num_bits == 8 and self.symmetric
+        if not is_fp8 or weights.codec is not Codec.FP8:
+            return InputScaling.NONE
+        strategy = self.strategy or ("tensor" if self.group_size is None else "group")
+        if not self.dynamic:
+            return InputScaling.STATIC if strategy == "tensor" else InputScaling.NONE
+        # A dynamic scale for the whole tensor would make a token's result depend on its batch.
+        if strategy in ("tensor", "token"):
+            return InputScaling.PER_TOKEN
+        has_the_weights_groups = strategy == "group" and self.group_size == weights.inputs
+        return InputScaling.PER_GROUP if has_the_weights_groups else InputScaling.NONE
+
+
 class _KvCacheArgs(BaseModel):
     num_bits: int = 8
     type: str = "int"
@@ -155,11 +181,12 @@ class _SparsityConfig(BaseModel):
 
 
 class _ConfigGroup(_Section):
-    HARMLESS = "input_activations output_activations"
+    HARMLESS = "output_activations"
 
     format: _CompressionFormat | None = None
     targets: tuple[str, ...] = (ALL_LINEAR,)
     weights: _WeightArgs | None = None
+    input_activations: _InputArgs | None = None
 
 
 class _CompressedTensorsConfig(_MethodConfig):
@@ -181,7 +208,10 @@ class _CompressedTensorsConfig(_MethodConfig):
         reordered = False
         for group in self.config_groups.values():
             if group.weights:
-                rules.append(group.weights.rule(group.targets))
+                rule = group.weights.rule(group.targets)
+                if group.input_activations:
+                    rule = replace(rule, input_scaling=group.input_activations.scaling(rule))
+                rules.append(rule)
                 reordered = reordered or group.weights.is_reordered
         return Scheme(
             "compressed-tensors",
@@ -193,9 +223,10 @@ class _CompressedTensorsConfig(_MethodConfig):
 
 
 class _Fp8Config(_MethodConfig):
-    HARMLESS = "activation_scheme kv_cache_scheme scale_fmt dequantize modules_to_convert"
+    HARMLESS = "kv_cache_scheme scale_fmt dequantize modules_to_convert"
 
     fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: str = "dynamic"
     expert_dtype: Literal["fp8"] = "fp8"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     modules_to_not_convert: tuple[str, ...] = ()
@@ -203,8 +234,17 @@ class _Fp8Config(_MethodConfig):
 
     def scheme(self) -> Scheme:
         outputs, inputs = self.weight_block_size or (0, 0)
-        rule = Rule(Codec.FP8, inputs, outputs)
+        rule = Rule(Codec.FP8, inputs, outputs, input_scaling=self._input_scaling())
         return Scheme("fp8", (rule,), ignore=self.modules_to_not_convert + self.ignored_layers)
+
+    def _input_scaling(self) -> InputScaling:
+        match self.activation_scheme.lower():
+            case "static":
+                return InputScaling.STATIC
+            case "dynamic":
+                return InputScaling.PER_GROUP if self.weight_block_size else InputScaling.PER_TOKEN
+            case _:
+                return InputScaling.NONE
 
 
 class _ModelOptConfig(_MethodConfig):
@@ -217,8 +257,10 @@ class _ModelOptConfig(_MethodConfig):
     ignore: tuple[str, ...] = ()
 
     def scheme(self) -> Scheme:
-        is_per_tensor = self.quant_algo == "FP8"
-        rule = Rule(Codec.FP8, outputs=0 if is_per_tensor else 1)
+        if self.quant_algo == "FP8":
+            rule = Rule(Codec.FP8, outputs=0, input_scaling=InputScaling.STATIC)
+        else:
+            rule = Rule(Codec.FP8, outputs=1, input_scaling=InputScaling.PER_TOKEN)
         ignore = tuple(
             REGEX_PREFIX + fnmatch.translate(entry) if "*" in entry else entry
             for entry in self.exclude_modules + self.ignore

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from kvrelay.errors import StartError
-from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.graph.weights import Codec, Encoding, InputScaling
 from kvrelay.models.loader.names import text_model_name
 
 ALL_LINEAR = "Linear"  # In a list of modules, this stands for every projection.
@@ -28,10 +28,11 @@ class Rule:
     outputs: int = 1
     symmetric: bool = True
     targets: tuple[str, ...] = (ALL_LINEAR,)  # the modules that the rule is for
+    input_scaling: InputScaling = InputScaling.NONE
 
     def encoding(self, matrix_inputs: int) -> Encoding:
         group_size = min(self.inputs or matrix_inputs, matrix_inputs)
-        return Encoding(self.codec, group_size)
+        return Encoding(self.codec, group_size, input_scaling=self.input_scaling)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ class WeightLoader(ABC):
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
         """Hashes one of `parts` shares of the weights. The sum of all shares identifies them."""
 
+    @abstractmethod
+    def input_scale(self, weight: Weight) -> float:
+        """Returns what a matrix's inputs are divided by, if their scaling is STATIC."""
+
     @property
     def dtype(self) -> str | None:
         """The type that the model was saved in, if that is known."""
@@ -68,15 +72,16 @@ class WeightLoader(ABC):
             return DENSE  # This rank would hold a different number of inputs from each group.
         codec = stored.encoding.codec
         group_size = stored.encoding.group
+        input_scaling = stored.encoding.input_scaling
         columns = weight.columns or range(weight.stored_shape[1])
         lies_in_one_group = columns.start // group_size == (columns.stop - 1) // group_size
         if lies_in_one_group:
-            return Encoding(codec, len(columns))
+            return Encoding(codec, len(columns), input_scaling=input_scaling)
         # Columns that begin inside a group get smaller groups, which repeat the scales.
         group_size = math.gcd(group_size, columns.start)
         if group_size % GROUP_UNIT:
             return DENSE
-        return Encoding(codec, group_size, stored.reordered)
+        return Encoding(codec, group_size, stored.reordered, input_scaling)
 
     def order(self, weight: Weight) -> npt.NDArray[np.int32] | None:
         if self.encoding(weight) == DENSE:
