@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
-from gpucheck.shapes import TINY_CONFIG, model_of_shape
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.device import device_runner
+from kvrelay.gpucheck.shapes import TINY_CONFIG, model_of_shape
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, page_bytes
 from kvrelay.kernels.backend import Program, Settings
@@ -246,10 +246,11 @@ def measure_transformers(device, workload):
     yield f"prefill {workload.prompt_tokens}", prefill_s
 
 
-def measure(gpu):
+def measure(device, *, small):
+    gpu = None if small else device.index
     workload = TINY if gpu is None else FULL
     device, our_times_s = measure_kvrelay(gpu, workload)
     gc.collect()  # Only one copy of the model should be on the GPU at a time.
     for name, took_s in measure_transformers(device, workload):
         ratio = took_s / our_times_s[name]
-        print(f"transformers, {name}: {took_s * 1e3:.2f} ms, {ratio:.2g} times ours")
+        yield f"transformers, {name}: {took_s * 1e3:.2f} ms, {ratio:.2g} times ours"

@@ -8,12 +8,15 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 from urllib.parse import unquote
 
+from kvrelay.gpucheck.parts import PARTS
+from kvrelay.gpucheck.report import run_parts, select_parts, unusable_gpu
 from kvrelay.launch.redis_probe import REDIS_PROBE, redis_finding
 from kvrelay.preflight.environment import findings
 from kvrelay.preflight.environment.findings import Finding, locked_memory, shared_memory
@@ -30,7 +33,8 @@ _SHORTEST_HIDDEN_SECRET = 6  # A shorter one would match innocent text.
 def doctor(config: "DoctorConfig") -> NoReturn:
     # The Redis probe reads its URL from the environment, and the report hides what is there.
     os.environ.update(config.secret_environment())
-    report_and_exit(_examine(config.import_timeout), as_json=config.as_json)
+    found = _examine_with_gpu(config) if config.gpu else _examine(config.import_timeout)
+    report_and_exit(found, as_json=config.as_json)
 
 
 def report_and_exit(found: Iterable[Finding], *, as_json: bool) -> NoReturn:
@@ -91,6 +95,18 @@ def _examine(timeout_s: float) -> Iterator[Finding]:
     yield shared_memory(Path("/dev/shm"), gpus=len(findings.driver_gpus(gpu_probes)))
     yield locked_memory(rdma=Path("/dev/infiniband").exists(), may_exceed=findings.has_ipc_lock())
     yield findings.settings()
+
+
+def _examine_with_gpu(config: "DoctorConfig") -> Iterator[Finding]:
+    started_s = time.monotonic()
+    interpreted = config.gpu_interpreter
+    parts = select_parts(PARTS, config.gpu_parts, interpreted=interpreted)
+    if not interpreted and (problem := unusable_gpu(config.import_timeout)):
+        yield from findings.versions()
+        yield problem
+        return
+    yield from _examine(config.import_timeout)
+    yield from run_parts(parts, interpreted=interpreted, started_s=started_s)
 
 
 def _print_finding(finding: Finding) -> None:

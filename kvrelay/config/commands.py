@@ -199,6 +199,19 @@ class DoctorConfig(CommandConfig):
         secret_variables=[REDIS_URL_VARIABLE],
     )
     import_timeout: float = _import_timeout_flag(DOCTOR_TIMEOUT_S)
+    gpu: bool = flag(
+        False, "also check and time the kernels on the first visible GPU, within 8 minutes"
+    )
+    gpu_parts: tuple[str, ...] = flag((), "run only these parts of --gpu", metavar="PART")
+    gpu_interpreter: bool = flag(
+        False, "run the parts of --gpu on the CPU, under Triton's interpreter and at small sizes"
+    )
+
+    @model_validator(mode="after")
+    def _check_gpu_flags(self) -> Self:
+        if (self.gpu_parts or self.gpu_interpreter) and not self.gpu:
+            raise ValueError("--gpu-parts and --gpu-interpreter need --gpu")
+        return self
 
 
 class ChatConfig(ClientOptions, CommandConfig):

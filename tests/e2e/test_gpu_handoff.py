@@ -2,10 +2,11 @@
 
 import pytest
 
-from gpucheck.parts import PARTS
+from gpucheck.handoff import check_handoff
 
 pytestmark = pytest.mark.triton
 
 
 def test_two_triton_workers_hand_off_kv_and_give_transformers_tokens():
-    PARTS["handoff"].run(gpu=None)  # Only the workers interpret, so it can run in this process.
+    # Only the workers interpret, so it can run in this process.
+    assert "through host memory" in check_handoff(None, small=True, force_staging=False)

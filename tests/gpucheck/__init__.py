@@ -1,1 +1,1 @@
-"""`make gpu-check`: everything that needs a GPU, in one run, offline, with random weights."""
+"""`make gpu-check`: the parts of `kvrelay doctor --gpu`, and those that need the repository."""

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from gpucheck.cases import every_kind_of_layer
 from kvrelay.engine.batch import PLACEHOLDER
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.device import device_runner, warm_up_sampling
+from kvrelay.gpucheck.cases import every_kind_of_layer
 from kvrelay.graph.cache_specs import CacheLayout
 from kvrelay.graph.graph import Graph
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import TritonBackend
-from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.probe import RandomWeights
 from support.stepping import assert_same_tokens, generate
 
@@ -27,8 +26,7 @@ REQUESTS = [
 ]
 
 
-def check_graphs(gpu):
-    device = open_device("float32", gpu)
+def check_graphs(device, *, small):
     graph = Graph(every_kind_of_layer())
     layout = CacheLayout.of(graph)
     settings = Settings("float32", "float32", (16,) * len(layout.groups), 64, 32, 1)
@@ -42,10 +40,10 @@ def check_graphs(gpu):
     warm_up_sampling(captured, captured.backend)
     for pages in captured.backend.pages:
         pages.fill_(0xFF)
-    if gpu is not None:
+    if not small:
         torch.cuda.set_sync_debug_mode("error")  # torch raises if a step waits for the device
     got, batches = generate(captured, program, REQUESTS)
-    if gpu is not None:
+    if not small:
         torch.cuda.set_sync_debug_mode("default")
 
     assert_same_tokens(got, expected)
@@ -59,4 +57,4 @@ def check_graphs(gpu):
         }
         written = set((pages != 0xFF).any(1).nonzero().flatten().tolist())
         assert written == given | {0}, "padding must write to the null page, and only there"
-    print(f"{len(batches)} overlapped steps gave the tokens of serial, eager ones")
+    return f"{len(batches)} overlapped steps gave the tokens of serial, eager ones"

@@ -33,8 +33,9 @@ def assert_reply_is_the_oracles(cluster, oracle, prompt):
     torch.testing.assert_close(torch.tensor(logprobs), best.values, atol=2e-4, rtol=0)
 
 
-def check_handoff(gpu, force_staging):
-    device_flags = ["--kernels", "triton-interpreter"] if gpu is None else ["--device", "cuda"]
+def check_handoff(device, *, small, force_staging):
+    """The workers open devices of their own, so `device` is not used."""
+    device_flags = ["--kernels", "triton-interpreter"] if small else ["--device", "cuda"]
     # Without its CUDA transports, UCX refuses GPU memory.
     environment = {"UCX_TLS": "tcp"} if force_staging else {}
     two_chunks = random_ids(37, seed=0)
@@ -42,7 +43,7 @@ def check_handoff(gpu, force_staging):
     with tempfile.TemporaryDirectory() as temporary:
         folder = save_model(Path(temporary), "qwen3-next", **LAYERS)
         oracle = load_oracle(folder)
-        if gpu is None:
+        if small:
             environment |= quick_interpreter_environment(folder)
         with Served(folder, *device_flags, *FLAGS, env=environment) as cluster:
             assert_reply_is_the_oracles(cluster, oracle, two_chunks)
@@ -52,7 +53,7 @@ def check_handoff(gpu, force_staging):
             cluster.settle()
             logs = Path(cluster.process.expect(r"Logs +(\S+)\n")[1])
             notices = [log.read_text().count(STAGING_NOTICE) for log in logs.glob("*-0.log")]
-    if gpu is None or force_staging:
+    if small or force_staging:
         assert notices == [1, 1]
     route = "through host memory" if any(notices) else "from GPU to GPU"
-    print(f"{decode['transfer']['bytes_received']:,} bytes of KV and state went {route}")
+    return f"{decode['transfer']['bytes_received']:,} bytes of KV and state went {route}"

@@ -11,8 +11,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpucheck.cases import ELEMENTWISE_CASES
 from kvrelay.errors import StartError
+from kvrelay.gpucheck.cases import ELEMENTWISE_CASES
 from kvrelay.graph import ops
 from kvrelay.kernels.cuda import sizes
 from kvrelay.kernels.cuda.backend import DummySegment

@@ -45,7 +45,8 @@ def quick_interpreter_environment(folder):
 
 
 def _python_path(first):
-    return os.pathsep.join(map(str, [first, ROOT, ROOT / "tests"]))
+    folders = [first, os.environ.get("PYTHONPATH"), ROOT, ROOT / "tests"]
+    return os.pathsep.join(str(folder) for folder in folders if folder)
 
 
 @functools.cache
@@ -129,11 +130,11 @@ def _cached_by_name(function):
     return cached
 
 
-def gpu_check(*arguments, first_on_path=ROOT, **environment):
+def gpu_check(*arguments, **environment):
     """Runs what `make gpu-check` runs, and returns the finished process."""
     return subprocess.run(
         [sys.executable, "-m", "gpucheck", *arguments],
-        env=os.environ | environment | {"PYTHONPATH": _python_path(first_on_path)},
+        env=os.environ | environment | {"PYTHONPATH": _python_path(ROOT)},
         capture_output=True,
         text=True,
     )

@@ -36,7 +36,7 @@ def check_kernels(program: Program, device: Device) -> None:
                 f"The GPU kernels for {type(probe.node).__name__} in {device.dtype_name} are off "
                 f"by {error:.2g} against the reference, and {tolerance:g} is allowed. This worker "
                 "would give wrong answers, so it does not start. Please report that with the "
-                "output of `make gpu-check`. --device cpu does not use these kernels."
+                "output of `kvrelay doctor --gpu`. --device cpu does not use these kernels."
             )
 
 

@@ -1,6 +1,7 @@
 """A probe for every path through the kernels. Most sizes are no multiple of any tile."""
 
 from dataclasses import replace
+from typing import Any
 
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
@@ -13,32 +14,40 @@ _INT4 = Encoding(Codec.INT4, group=32)
 _INT8 = Encoding(Codec.INT8, group=_HIDDEN)
 
 
-def _norm(name, width=_HIDDEN, eps=1e-5):
+def _norm(name: str, width: int = _HIDDEN, eps: float = 1e-5) -> ops.Norm:
     return ops.Norm(ops.Weight(f"{name} norm_weight", (width,)), eps, offset=0.25)
 
 
-def _rope(pairs):
+def _rope(pairs: int) -> ops.Rope:
     return ops.Rope(tuple(500.0 ** (-pair / pairs) for pair in range(pairs)), magnitude=1.1)
 
 
-def _projection(name, outputs, inputs=_HIDDEN, *, has_bias=False):
+def _projection(
+    name: str, outputs: int, inputs: int = _HIDDEN, *, has_bias: bool = False
+) -> ops.Projection:
     bias = ops.Weight(f"{name} bias", (outputs,)) if has_bias else None
     return ops.Projection(ops.Weight(name, (outputs, inputs)), bias)
 
 
-def _quantized_matmul(codec, *, group, inputs=200, reordered=False):
+def _quantized_matmul(
+    codec: Codec, *, group: int, inputs: int = 200, reordered: bool = False
+) -> Probe:
     node = ops.Linear(random_input("x", inputs), (_projection("w", 70, inputs),))
     reordered_names = frozenset(["w"] if reordered else [])
     return Probe(node, RandomWeights({"w": Encoding(codec, group)}, reordered_names))
 
 
-def _attention(*, heads, kv_heads, dim, rope_pairs, **fields):
+def _attention(
+    *, heads: int, kv_heads: int, dim: int, rope_pairs: int, **fields: Any
+) -> ops.Attention:
     x = random_input("x", (heads + 2 * kv_heads) * dim)
     rope = _rope(rope_pairs) if rope_pairs else None
     return ops.Attention(x, heads, kv_heads, dim, rope, **fields)
 
 
-def _latent_attention(*, heads, dim, rope_pairs, **fields):
+def _latent_attention(
+    *, heads: int, dim: int, rope_pairs: int, **fields: Any
+) -> ops.LatentAttention:
     nope_dim = 20
     value_dim = 14
     return ops.LatentAttention(
@@ -56,11 +65,11 @@ def _latent_attention(*, heads, dim, rope_pairs, **fields):
     )
 
 
-def _kv_scales(kv_heads):
+def _kv_scales(kv_heads: int) -> ops.KvScales:
     return ops.KvScales("kv", heads=range(kv_heads), all_heads=kv_heads)
 
 
-def _experts(routing, *, count, local=None):
+def _experts(routing: ops.Routing, *, count: int, local: range | None = None) -> ops.Experts:
     local = local or range(count)
     experts = tuple(
         ops.Expert(
@@ -80,7 +89,9 @@ def _experts(routing, *, count, local=None):
     )
 
 
-def _delta_net(*, key_heads, value_heads_per_key, key_dim, value_dim):
+def _delta_net(
+    *, key_heads: int, value_heads_per_key: int, key_dim: int, value_dim: int
+) -> ops.DeltaNet:
     channels = 2 * key_dim + value_heads_per_key * value_dim
     return ops.DeltaNet(
         x=random_input(
@@ -119,12 +130,12 @@ _MIXED_EXPERT_STORAGE = RandomWeights(
     reordered=frozenset(["gate 0", "up 0", "gate 1", "up 1"]),
 )
 
-ELEMENTWISE_CASES = {
+ELEMENTWISE_CASES: dict[str, Probe] = {
     "add": Probe(ops.Add(_X, random_input("y", _HIDDEN))),
     "add, to a float32 matmul": Probe(ops.Add(_FLOAT32_LINEAR, random_input("y", 21))),
     "multiply": Probe(ops.Multiply(_X, random_input("y", _HIDDEN))),
     "scale": Probe(ops.Scale(_X, factor=-0.37)),
-    **{kind: Probe(ops.Activation(_X, kind)) for kind in ops.ACTIVATION_KINDS},
+    **{str(kind): Probe(ops.Activation(_X, kind)) for kind in ops.ACTIVATION_KINDS},
 }
 CASES = {
     **ELEMENTWISE_CASES,
@@ -202,7 +213,7 @@ CASES = {
 }
 
 
-def _residual_block(name, x, layer):
+def _residual_block(name: str, x: ops.Node, layer: ops.Node) -> ops.Node:
     """Returns x plus the layer's projected output. Projections of x replace its random inputs."""
     normed = ops.RmsNorm(x, _norm(name))
     projected_inputs = {
@@ -214,7 +225,7 @@ def _residual_block(name, x, layer):
     return ops.Linear(replace(layer, **projected_inputs), (output,), residual=x)
 
 
-def every_kind_of_layer():
+def every_kind_of_layer() -> ops.Node:
     """Returns the logits of a small model with each kind of cache, and with experts."""
     x = random_input("x", _HIDDEN)
     x = _residual_block("0", x, _attention(heads=2, kv_heads=1, dim=16, rope_pairs=8))

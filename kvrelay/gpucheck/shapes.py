@@ -2,14 +2,15 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from gpucheck.kernels import passes
+from kvrelay.gpucheck.kernels import Comparisons
+from kvrelay.gpucheck.published import SHAPES, save_shape
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.cuda.opening import open_device
+from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.selfcheck import probes_for
 from kvrelay.models.loader.choice import open_weights
-from kvrelay.models.registry import describe_model
-from support.shapes import SHAPES, save_shape
+from kvrelay.models.registry import Model, describe_model
 
 # These changes to a config make a model small enough for the interpreter.
 TINY_CONFIG = {
@@ -25,27 +26,23 @@ TINY_CONFIG = {
 }
 
 
-def model_of_shape(name, **config_changes):
+def model_of_shape(name: str, **config_changes: Any) -> Model:
     with tempfile.TemporaryDirectory() as folder:
         return describe_model(save_shape(Path(folder), name, **config_changes))
 
 
-def check_shapes(gpu):
-    if gpu is None:
-        dtype = "float16"
+def check_shapes(device: Device, *, small: bool) -> str:
+    if small:
         changes_by_shape = {"qwen3-0.6b": TINY_CONFIG}
     else:
-        dtype = "bfloat16"
         changes_by_shape = {name: {"num_hidden_layers": 4} for name in SHAPES}
-    device = open_device(dtype, gpu)
+    dtype = device.dtype_name
     # Probes have sizes of their own, and take only the dtypes from these settings.
     settings = Settings(dtype, kv_dtype=dtype, pages=(), max_positions=0, max_tokens=0, threads=1)
-    failed = []
+    comparisons = Comparisons()
     for shape, config_changes in changes_by_shape.items():
         model = model_of_shape(shape, **config_changes)
         program = Program(model.graph, model.layout, open_weights(model, dummy=True), settings)
         for probe in probes_for(program):
-            name = f"{shape}, {type(probe.node).__name__}"
-            if not passes(name, probe, device):
-                failed.append(name)
-    assert not failed, failed
+            comparisons.run(f"{shape}, {type(probe.node).__name__}", probe, device)
+    return comparisons.summary()
