@@ -1,4 +1,8 @@
-"""Puts weights on the device, a row chunk at a time. Quantized weights stay quantized."""
+"""Puts weights on the device. Quantized weights stay quantized.
+
+The device unpacks a checkpoint's bytes itself. What only the host can make, such as dummy weights
+or those of bitsandbytes, is copied a row chunk at a time.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,6 +13,7 @@ from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.floats import BFLOAT16, Array
+from kvrelay.graph.packing import PackedMatrix, PackedSource
 from kvrelay.graph.weights import (
     DENSE,
     Encoding,
@@ -26,6 +31,7 @@ from kvrelay.kernels.cuda.stacked import (
     write_dense,
     write_quantized,
 )
+from kvrelay.kernels.cuda.unpacking import PlacedWeight, Unpacker
 
 
 def fuse_matrices(
@@ -51,6 +57,9 @@ class DeviceWeights:
     def __init__(self, program: Program, device: Device, offload_bytes: int = 0) -> None:
         self.source = program.source
         self.device = device
+        self._unpacker = None
+        if isinstance(self.source, PackedSource):
+            self._unpacker = Unpacker(device, self.source)
         self._max_positions = program.settings.max_positions
         self._embeddings: dict[ops.Weight, StackedWeights] = {}
         self._rope_tables: dict[ops.Rope, Tensor] = {}
@@ -103,13 +112,31 @@ class DeviceWeights:
         self, stack: Sequence[FusedMatrices], encoding: Encoding, *, offloaded: bool
     ) -> StackedWeights:
         stacked = allocate_stack(self.device, self.source, stack, encoding, offloaded=offloaded)
+        packed_weights = []
         for matrix, fused in enumerate(stack):
             first_row = 0
             for weight in fused:
-                for row_chunk in self.source.row_chunks(weight):
-                    self._write_rows(stacked, matrix, first_row, row_chunk)
-                    first_row += len(row_chunk)
+                if packed := self._packed(weight, encoding):
+                    packed_weights.append(PlacedWeight(weight, packed, matrix, first_row))
+                else:
+                    self._load_row_chunks(stacked, weight, matrix, first_row)
+                first_row += weight.shape[0]
+        if self._unpacker:
+            self._unpacker.load(stacked, packed_weights)
         return stacked
+
+    def _packed(self, weight: ops.Weight, encoding: Encoding) -> PackedMatrix | None:
+        """Returns where a weight lies, if the device can unpack it into this encoding."""
+        if self._unpacker is None or self.source.encoding(weight) != encoding:
+            return None
+        return self._unpacker.source.packed(weight)
+
+    def _load_row_chunks(
+        self, stacked: StackedWeights, weight: ops.Weight, matrix: int, first_row: int
+    ) -> None:
+        for row_chunk in self.source.row_chunks(weight):
+            self._write_rows(stacked, matrix, first_row, row_chunk)
+            first_row += len(row_chunk)
 
     def _write_rows(
         self, stacked: StackedWeights, matrix: int, first_row: int, row_chunk: Array | Quantized

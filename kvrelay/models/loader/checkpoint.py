@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from kvrelay.errors import CheckpointError
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, Floats, widen
-from kvrelay.graph.weights import InputScaling
+from kvrelay.graph.packing import PackedMatrix, Packing
+from kvrelay.graph.weights import DENSE, InputScaling
 from kvrelay.models.loader.formats import ExpectedTensor, MatrixFormat, candidate_formats
 from kvrelay.models.loader.input_scales import find_input_scale, read_input_scale
 from kvrelay.models.loader.kv_scales import read_kv_scales
@@ -100,6 +101,13 @@ class Checkpoint(WeightLoader):
         if rule:
             return QuantizedOnLoad(read_plain, rule.encoding(weight.stored_shape[1]))
         return self._quantized.get(weight.name, read_plain)
+
+    def packed(self, weight: ops.Weight) -> PackedMatrix | None:
+        stored = self.stored(weight)
+        if not isinstance(stored, QuantizedMatrix):
+            return PackedMatrix(self._tensors[weight.name].as_table(Packing()))
+        is_dequantized = self.encoding(weight) == DENSE
+        return None if is_dequantized else stored.packed()
 
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
         # Fused experts count as used, although the graph names only the views of them.

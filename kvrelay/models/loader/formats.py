@@ -13,6 +13,7 @@ import numpy as np
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, widen
 from kvrelay.graph.ops import Weight
+from kvrelay.graph.packing import WORD_BITS, FileTable, PackedMatrix, Packing
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.models.loader.quantized import (
     INT8_MAX,
@@ -23,9 +24,8 @@ from kvrelay.models.loader.quantized import (
 from kvrelay.models.loader.scheme import NF4_BLOCK_SIZE, Rule, Scheme
 from kvrelay.models.loader.tensors import FLOAT_DTYPES, Tensor
 
-_WORD_BITS = 32
 _INDEX_DTYPES = ("I32", "I64")
-_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of a word's eight outputs lies
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
 _NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
 _NF4_DEFAULT_STATE = {"blocksize": NF4_BLOCK_SIZE, "nested_blocksize": 256, "nested_offset": 0.0}
 
@@ -72,11 +72,7 @@ class MatrixFormat(QuantizedMatrix):
 
     @property
     def _codes_per_word(self) -> int:
-        return _WORD_BITS // self.rule.codec.bits
-
-    @property
-    def _code_mask(self) -> int:
-        return (1 << self.rule.codec.bits) - 1
+        return WORD_BITS // self.rule.codec.bits
 
     def _words_for(self, codes: int) -> int:
         return _ceil_div(codes, self._codes_per_word)
@@ -87,15 +83,51 @@ class MatrixFormat(QuantizedMatrix):
     def _open(self, suffix: str) -> Array:
         return self.tensors[f"{self.module}.{suffix}"].open()
 
-    def _unpack_rows(self, words: Array, rows: Array) -> Array:
-        """Returns rows of codes. A word holds several rows' codes, the first in its lowest bits."""
-        word_rows, places = np.divmod(rows, self._codes_per_word)
-        shifts = (places * self.rule.codec.bits).astype(np.uint32)[:, None]
-        shifted = words.view(np.uint32)[word_rows] >> shifts
-        return np.asarray(shifted & self._code_mask, np.uint8)
+
+class _Table(NamedTuple):
+    suffix: str
+    packing: Packing
 
 
-class _OneBytePerWeight(MatrixFormat):
+class _Tables(NamedTuple):
+    codes: _Table
+    scales: _Table
+    zeros: _Table | int  # A number is the zero point of every group.
+
+
+class _TabularFormat(MatrixFormat):
+    """A format that only says how its tables are packed. The host or a device can unpack them."""
+
+    @abstractmethod
+    def _tables(self) -> _Tables: ...
+
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
+        codes, scales, zeros = self._tables()
+        inputs = range(self.inputs)[columns]
+        groups = range(self._groups)
+        return QuantizedRows(
+            codes=self._unpack(codes, rows, inputs),
+            scales=self._unpack(scales, rows, groups),
+            zero_points=zeros if isinstance(zeros, int) else self._unpack(zeros, rows, groups),
+        )
+
+    def packed(self) -> PackedMatrix:
+        codes, scales, zeros = self._tables()
+        return PackedMatrix(
+            codes=self._locate(codes),
+            scales=self._locate(scales),
+            zeros=zeros if isinstance(zeros, int) else self._locate(zeros),
+            group=self.encoding.group,
+        )
+
+    def _unpack(self, table: _Table, rows: Array, columns: range) -> Array:
+        return _unpack(self._open(table.suffix), table.packing, rows, columns)
+
+    def _locate(self, table: _Table) -> FileTable:
+        return self.tensors[f"{self.module}.{table.suffix}"].as_table(table.packing)
+
+
+class _OneBytePerWeight(_TabularFormat):
     """FP8 or signed bytes, with scales by tensor, row, group or block."""
 
     @property
@@ -121,20 +153,16 @@ class _OneBytePerWeight(MatrixFormat):
             ),
         }
 
-    def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        stored = self._open("weight")[rows, columns]
-        scales = self._by_row(self._scale_suffix, rows)
+    def _tables(self) -> _Tables:
+        by_block = Packing(shared_rows=self._rows_per_scale)
+        scales = _Table(self._scale_suffix, by_block)
         if self.rule.codec is Codec.FP8:
-            return QuantizedRows(stored.view(np.uint8), scales)
+            return _Tables(_Table("weight", Packing()), scales, zeros=0)
+        codes = _Table("weight", Packing(addend=INT8_ZERO_POINT))
         if self.rule.symmetric:
-            return QuantizedRows(_to_unsigned(stored), scales, INT8_ZERO_POINT)
-        zero_points = self._by_row("weight_zero_point", rows)
-        return QuantizedRows(_to_unsigned(stored), scales, _to_unsigned(zero_points))
-
-    def _by_row(self, suffix: str, rows: Array) -> Array:
-        """Returns the scales or zero points of these rows, as [row, group]."""
-        values = self._open(suffix).reshape(self._scale_shape)
-        return np.asarray(values[rows // self._rows_per_scale])
+            return _Tables(codes, scales, zeros=INT8_ZERO_POINT)
+        zeros = _Table("weight_zero_point", by_block._replace(addend=INT8_ZERO_POINT))
+        return _Tables(codes, scales, zeros)
 
 
 class _PackQuantized(_OneBytePerWeight):
@@ -153,20 +181,14 @@ class _PackQuantized(_OneBytePerWeight):
             "weight_shape": ExpectedTensor((2,), _INDEX_DTYPES, required=False),
         }
 
-    def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        start, stop, _ = columns.indices(self.inputs)
+    def _tables(self) -> _Tables:
         bits = self.rule.codec.bits
-        packed_bytes = self._open("weight_packed").view(np.uint8)
-        codes = packed_bytes[rows, start * bits // 8 : _ceil_div(stop * bits, 8)]
-        if bits == 4:
-            nibbles = np.stack([codes & 0x0F, codes >> 4], axis=-1).reshape(len(rows), -1)
-            codes = nibbles[:, start % 2 :]
-        codes = codes[:, : stop - start]
-
-        zero_points: Array | int = 1 << (bits - 1)
-        if self._has("weight_zero_point"):
-            zero_points = self._unpack_rows(self._open("weight_zero_point"), rows)
-        return QuantizedRows(codes, self._by_row("weight_scale", rows), zero_points)
+        codes = _Table("weight_packed", Packing(words_span="columns", bits=bits))
+        scales = _Table("weight_scale", Packing(shared_rows=self._rows_per_scale))
+        if not self._has("weight_zero_point"):
+            return _Tables(codes, scales, zeros=1 << (bits - 1))
+        zeros = _Table("weight_zero_point", Packing(words_span="rows", bits=bits))
+        return _Tables(codes, scales, zeros)
 
     def group_index(self) -> Array | None:
         if not self._has("weight_g_idx"):
@@ -176,7 +198,7 @@ class _PackQuantized(_OneBytePerWeight):
         return None if was_never_filled_in else group_index
 
 
-class _Awq(MatrixFormat):
+class _Awq(_TabularFormat):
     """[input, output], with eight outputs shuffled into each word."""
 
     def expected(self) -> dict[str, ExpectedTensor]:
@@ -187,17 +209,16 @@ class _Awq(MatrixFormat):
             "scales": ExpectedTensor((self._groups, self.outputs), FLOAT_DTYPES),
         }
 
-    def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        places = rows % len(_AWQ_NIBBLES)
-        shuffled_rows = rows - places + _AWQ_NIBBLES[places]
-        return QuantizedRows(
-            codes=self._unpack_rows(self._open("qweight")[columns].T, shuffled_rows),
-            scales=self._open("scales").T[rows],
-            zero_points=self._unpack_rows(self._open("qzeros").T, shuffled_rows),
+    def _tables(self) -> _Tables:
+        shuffled = Packing(transposed=True, words_span="rows", bits=4, row_places=_AWQ_NIBBLES)
+        return _Tables(
+            codes=_Table("qweight", shuffled),
+            scales=_Table("scales", Packing(transposed=True)),
+            zeros=_Table("qzeros", shuffled),
         )
 
 
-class _Gptq(MatrixFormat):
+class _Gptq(_TabularFormat):
     """[input, output], with neighbouring inputs in each word."""
 
     def expected(self) -> dict[str, ExpectedTensor]:
@@ -212,14 +233,16 @@ class _Gptq(MatrixFormat):
             ),
         }
 
-    def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        start, stop, _ = columns.indices(self.inputs)
-        first_word, skipped_codes = divmod(start, self._codes_per_word)
-        words = self._open("qweight")[first_word : self._words_for(stop), rows]
-        codes = self._unpack_rows(words, np.arange(stop - start) + skipped_codes).T
-        stored_zero_points = self._unpack_rows(self._open("qzeros").T, rows)
-        zero_points = (stored_zero_points + np.uint8(self.scheme.zero_offset)) & self._code_mask
-        return QuantizedRows(codes, self._open("scales").T[rows], zero_points)
+    def _tables(self) -> _Tables:
+        bits = self.rule.codec.bits
+        addend = self.scheme.zero_offset
+        return _Tables(
+            codes=_Table("qweight", Packing(transposed=True, words_span="columns", bits=bits)),
+            scales=_Table("scales", Packing(transposed=True)),
+            zeros=_Table(
+                "qzeros", Packing(transposed=True, words_span="rows", bits=bits, addend=addend)
+            ),
+        )
 
     def group_index(self) -> Array | None:
         return self._open("g_idx") if self._has("g_idx") else None
@@ -352,6 +375,33 @@ def _format_class(
     elif weight_holds_codes:
         return _OneBytePerWeight
     return None
+
+
+def _unpack(stored: Array, packing: Packing, rows: Array, columns: range) -> Array:
+    """Returns some of a table as [row, column], with an integer in each byte."""
+    if stored.ndim < 2:  # A scale for each row or for a whole tensor may leave out trailing 1s.
+        stored = stored.reshape(-1, 1)
+    if packing.transposed:
+        stored = stored.T
+    row_items, places = np.divmod(packing.row_positions(rows), packing.rows_per_item)
+    first_item, skipped_columns = divmod(columns.start, packing.columns_per_item)
+    end_item = _ceil_div(columns.stop, packing.columns_per_item)
+    values: Array = stored[row_items, first_item:end_item]
+
+    if packing.words_span == "rows":
+        shifts = (places * packing.bits).astype(np.uint32)[:, None]
+        values = np.asarray((values.view(np.uint32) >> shifts) & packing.mask, np.uint8)
+    elif packing.words_span == "columns":
+        values = np.ascontiguousarray(values).view(np.uint8)
+        if packing.bits == 4:
+            values = np.stack([values & packing.mask, values >> 4], axis=-1).reshape(len(rows), -1)
+        values = values[:, skipped_columns : skipped_columns + len(columns)]
+
+    if packing.addend:
+        values = values.view(np.uint8) + np.uint8(packing.addend)
+        if packing.bits == 4:
+            values &= packing.mask
+    return values
 
 
 def _to_unsigned(signed_bytes: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrelay.graph.floats import FP8_MAX, Array, to_fp8, widen
+from kvrelay.graph.packing import PackedMatrix
 from kvrelay.graph.weights import NF4_LEVELS, Codec, Encoding
 
 # Reads a plain tensor, given the numbers of some rows and a range of columns.
@@ -35,6 +36,10 @@ class QuantizedMatrix(ABC):
 
     def group_index(self) -> Array | None:
         """Returns each input's group, if the format stores that. GPTQ calls it g_idx."""
+        return None
+
+    def packed(self) -> PackedMatrix | None:
+        """Returns where its codes, scales and zero points lie, if files hold them as tables."""
         return None
 
 

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, Floats, widen
 from kvrelay.graph.ops import Attention, KvScales, LatentAttention, Weight
+from kvrelay.graph.packing import PackedMatrix, row_numbers
 from kvrelay.graph.weights import DENSE, GROUP_UNIT, ROW_CHUNK_UNIT, Encoding, Quantized
 from kvrelay.models.loader.quantized import QuantizedMatrix, ReadRows
 from kvrelay.models.registry import Model
@@ -20,7 +21,7 @@ _ROW_CHUNK_VALUES = 1 << 18
 
 
 class WeightLoader(ABC):
-    """Implements `WeightSource` for a subclass that says how each whole tensor is stored."""
+    """Implements `PackedSource` for a subclass that says how each whole tensor is stored."""
 
     def __init__(self, model: Model) -> None:
         # This is called with the fraction of the rank's weights that has been read.
@@ -28,6 +29,8 @@ class WeightLoader(ABC):
         self.remarks = list(model.remarks)  # for the user, on what is odd and still loads
         self._model = model
         self._parameters_read = 0
+        self._encodings: dict[Weight, Encoding] = {}
+        self._in_natural_order: set[str] = set()  # the matrices that are known to be, by name
 
     @abstractmethod
     def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
@@ -65,6 +68,12 @@ class WeightLoader(ABC):
 
     def encoding(self, weight: Weight) -> Encoding:
         """Returns how this rank's part of a matrix is kept: quantized, where its groups allow."""
+        encoding = self._encodings.get(weight)
+        if encoding is None:
+            encoding = self._encodings[weight] = self._choose_encoding(weight)
+        return encoding
+
+    def _choose_encoding(self, weight: Weight) -> Encoding:
         stored = self.stored(weight)
         if weight.float32 or not isinstance(stored, QuantizedMatrix):
             return DENSE
@@ -89,7 +98,16 @@ class WeightLoader(ABC):
         group_index = self._scattered_group_index(weight)
         if group_index is None:
             return None
-        return np.argsort(group_index, kind="stable").astype(np.int32)
+        # NumPy sorts integers of up to 16 bits by radix, which is several times as fast.
+        narrow_index = group_index.astype(np.min_scalar_type(group_index.max()))
+        return np.argsort(narrow_index, kind="stable").astype(np.int32)
+
+    def packed(self, weight: Weight) -> PackedMatrix | None:
+        return None
+
+    def count_as_read(self, weight: Weight) -> None:
+        self._parameters_read += math.prod(weight.shape)
+        self.progress(min(1.0, self._parameters_read / self._model.graph.parameters))
 
     def row_chunks(self, weight: Weight) -> Iterator[Array | Quantized]:
         stored = self.stored(weight)
@@ -102,8 +120,7 @@ class WeightLoader(ABC):
                 yield self._read_quantized(stored, weight, rows, columns, encoding)
             else:
                 yield stored(rows, columns)
-        self._parameters_read += math.prod(weight.shape)
-        self.progress(min(1.0, self._parameters_read / self._model.graph.parameters))
+        self.count_as_read(weight)
 
     def floats(self, weight: Weight) -> Floats:
         values = np.empty(weight.shape, np.float32)
@@ -151,14 +168,18 @@ class WeightLoader(ABC):
 
     def _scattered_group_index(self, weight: Weight) -> Array | None:
         """Returns each input's group, or None if the inputs of every group are neighbours."""
+        if weight.name in self._in_natural_order:
+            return None
         stored = self.stored(weight)
         if not isinstance(stored, QuantizedMatrix):
             return None
         group_index = stored.group_index()
         if group_index is None:
+            self._in_natural_order.add(weight.name)
             return None
         in_order = np.arange(len(group_index)) // stored.encoding.group
         if np.array_equal(group_index, in_order):
+            self._in_natural_order.add(weight.name)
             return None
         if not np.array_equal(np.sort(group_index), in_order):
             raise StartError(
@@ -171,8 +192,7 @@ class WeightLoader(ABC):
 
 def _chunked_row_numbers(weight: Weight) -> list[Array]:
     """Returns which rows of the stored tensor make up each row chunk."""
-    row_ranges = weight.rows or [range(weight.shape[0])]
-    numbers = np.concatenate([np.arange(rows.start, rows.stop, rows.step) for rows in row_ranges])
+    numbers = row_numbers(weight)
     row_values = math.prod(weight.stored_shape[1:])
     chunk_rows = max(1, _ROW_CHUNK_VALUES // row_values // ROW_CHUNK_UNIT) * ROW_CHUNK_UNIT
     return np.split(numbers, range(chunk_rows, len(numbers), chunk_rows))

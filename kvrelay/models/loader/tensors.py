@@ -1,12 +1,14 @@
 """The tensors in a folder's safetensors files, known from the headers alone."""
 
+import functools
 import hashlib
+import itertools
 import json
 import math
 import mmap
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph.floats import BFLOAT16, Array, widen
+from kvrelay.graph.packing import FileTable, Packing, file_shrank, file_unreadable
 from kvrelay.models.files import weight_file_names
 from kvrelay.models.reading import LFS_FIX, LFS_POINTER
 
@@ -29,6 +32,16 @@ _NUMPY_DTYPES: dict[str, Any] = {
     "I32": np.int32,
     "I64": np.int64,
 }
+# What a back end is told of a tensor's type. `Packing` says what its integers mean.
+_TABLE_DTYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "uint8",
+    "I8": "uint8",
+    "I32": "int32",
+}
 _ITEM_BYTES: dict[str, int] = {
     name: np.dtype(dtype).itemsize for name, dtype in _NUMPY_DTYPES.items()
 }
@@ -38,6 +51,9 @@ _IS_LFS_POINTER = "a Git LFS pointer"
 _OTHER_FORMATS = ("bin", "gguf", "pth", "pt")
 _MAX_FURTHER_NAMES = 2  # of files that have the same problem as the first
 _BYTES_HASHED_AT_ONCE = 4 << 20
+_HASHING_THREADS = 8
+_HASHING_BUFFER_BYTES = 1 << 19  # of each thread. It is small enough to stay in a core's cache.
+_RANGES_IN_A_TASK = 16
 _VALUES_COMPARED_AT_ONCE = 1 << 20
 
 
@@ -60,9 +76,26 @@ class Tensor(NamedTuple):
 
     def open(self) -> Array:
         """Maps the file anew, so that only what is used is read, and none of it stays mapped."""
-        with self.path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        return np.ndarray(self.shape, _NUMPY_DTYPES[self.dtype], memory, self.offset, self.strides)
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            dtype = _NUMPY_DTYPES[self.dtype]
+            return np.ndarray(self.shape, dtype, memory, self.offset, self.strides)
+        except OSError as error:
+            raise file_unreadable(self.path, error) from None
+        except (TypeError, ValueError):  # The file is empty, or ends before the tensor does.
+            raise file_shrank(self.path) from None
+
+    def as_table(self, packing: Packing) -> FileTable:
+        """Describes a tensor of up to two dimensions. Those that it leaves out are trailing 1s."""
+        line_stride = math.prod(self.shape[1:]) * self.item_bytes
+        if self.strides:
+            line_stride, item_stride = self.strides
+            is_transposed_view = item_stride != self.item_bytes
+            if is_transposed_view:
+                line_stride = item_stride
+                packing = packing._replace(transposed=not packing.transposed)
+        return FileTable(self.path, self.offset, line_stride, _TABLE_DTYPES[self.dtype], packing)
 
 
 class _BadFile(Exception):
@@ -131,17 +164,42 @@ def digest_share(tensors: Mapping[str, Tensor], part: int, parts: int) -> int:
 
     The sum of all shares identifies every byte, however the tensors are spread over files.
     """
+    ranges = list(itertools.islice(_byte_ranges(tensors), part, None, parts))
+    firsts = range(0, len(ranges), _RANGES_IN_A_TASK)
+    tasks = [ranges[first : first + _RANGES_IN_A_TASK] for first in firsts]
+    # Reading and hashing both release the GIL.
+    with ThreadPoolExecutor(_HASHING_THREADS, thread_name_prefix="weight-hasher") as threads:
+        return sum(threads.map(functools.partial(_hash_ranges, tensors), tasks))
+
+
+def _hash_ranges(tensors: Mapping[str, Tensor], ranges: list[tuple[str, range]]) -> int:
     total = 0
-    for number, (name, byte_range) in enumerate(_byte_ranges(tensors)):
-        if number % parts != part:
-            continue
+    # Unlike the allocator's memory, a mapping goes back to the system when the task ends.
+    buffer = memoryview(mmap.mmap(-1, _HASHING_BUFFER_BYTES, flags=mmap.MAP_PRIVATE))
+    for name, byte_range in ranges:
         tensor = tensors[name]
-        with tensor.path.open("rb") as file:
-            data = os.pread(file.fileno(), len(byte_range), tensor.offset + byte_range.start)
-        digest = hashlib.sha256(data)
+        digest = hashlib.sha256()
+        for block in _blocks(tensor, byte_range, buffer):
+            digest.update(block)
         digest.update(f"{name} {tensor.dtype} {byte_range.start}".encode())
         total += int.from_bytes(digest.digest()[:16])
     return total
+
+
+def _blocks(tensor: Tensor, byte_range: range, buffer: memoryview) -> Iterator[memoryview]:
+    """Yields some of a tensor's bytes, as many at a time as the buffer holds."""
+    try:
+        with tensor.path.open("rb", buffering=0) as file:
+            file.seek(tensor.offset + byte_range.start)
+            remaining = len(byte_range)
+            while remaining:
+                count = file.readinto(buffer[:remaining])
+                if not count:
+                    raise file_shrank(tensor.path)
+                yield buffer[:count]
+                remaining -= count
+    except OSError as error:
+        raise file_unreadable(tensor.path, error) from None
 
 
 def _byte_ranges(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, range]]:
