@@ -25,8 +25,11 @@ class KvConnector:
         return ()
 
     def step_computed(self, batch: ScheduledBatch) -> None:
-        """Is called while the step still holds its pages, so the connector can retain them."""
+        """Is called before the step's sequences give up any page, so that it can retain them."""
 
     def take_output(self, output: Output) -> bool:
-        """Returns True if this output belongs to the connector, and is not to go to a router."""
+        """Returns True if this output belongs to the connector, and is not to go to a router.
+
+        It is not asked about plain tokens, and a request's first token is never plain.
+        """
         return False

@@ -94,7 +94,12 @@ class Request:
     resumed: tuple[int, ...] = ()  # This is the reply so far, if the request has moved.
     parent_id: str = ""  # The choices of one client's request share this. A lone choice has none.
 
-    @property
+    @cached_property
+    def max_length(self) -> int:
+        """The request ends when its prompt and its reply have this many tokens."""
+        return len(self.prompt) + self.sampling.max_tokens
+
+    @cached_property
     def wants_prompt_logprobs(self) -> bool:
         """A resumed request has had them already, with its first token."""
         return self.sampling.prompt_logprobs is not None and not self.resumed

@@ -6,48 +6,32 @@ not know its worker's role. Transfers of KV reach it as connectors, and the orde
 comes from a policy.
 
 A second step may be scheduled before the first completes, and steps complete in order. Under
-overlap scheduling, the second step also takes the tokens that the first is still sampling.
+overlap scheduling, the second step also takes the tokens that the first is still sampling. It
+then supposes that the first accepts all of its draft tokens, and the device corrects the positions.
 """
 
 import itertools
 import math
 from collections import abc
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from kvrelay.engine import fairness
-from kvrelay.engine.batch import (
-    PLACEHOLDER,
-    SamplingMetadata,
-    ScheduledBatch,
-    ScheduledSequence,
-    StepResults,
-)
+from kvrelay.engine.batch import NO_TOKEN, ScheduledBatch, ScheduledSequence, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache, PageRef
 from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.queue_policy import QueuePolicy
-from kvrelay.engine.request import Finish, Output, Request, Token
-from kvrelay.engine.sequence import Sequence
-from kvrelay.engine.spec_decode.proposer import Speculation
+from kvrelay.engine.request import Finish, Output, Request, StepOutputs, Token
+from kvrelay.engine.sequence import NO_SLOT, Sequence
+from kvrelay.engine.spec_decode.proposer import Speculation, verify
 from kvrelay.graph.cache_specs import MAX_PROMPT_LOGPROB_ROWS
 
 
 @dataclass
 class _Step:
-    """The step that is being put together, and what is left of its budgets."""
+    """The step that is being put together, and what is left of its budget."""
 
+    batch: ScheduledBatch
     tokens_left: int
-    prompt_logprob_rows_left: int = MAX_PROMPT_LOGPROB_ROWS
-    scheduled: list[ScheduledSequence] = field(default_factory=list)
-
-    def budget_for(self, sequence: Sequence) -> int:
-        if sequence.needs_prompt_logprobs:
-            return min(self.tokens_left, self.prompt_logprob_rows_left)
-        return self.tokens_left
-
-    def add(self, scheduled: ScheduledSequence) -> None:
-        self.scheduled.append(scheduled)
-        self.tokens_left -= len(scheduled.tokens)
-        self.prompt_logprob_rows_left -= len(scheduled.logprob_targets)
 
 
 class Scheduler:
@@ -59,20 +43,19 @@ class Scheduler:
         *,
         queue_policy: QueuePolicy | None = None,
         overlap_scheduling: bool = False,
-        speculates: bool = False,
+        max_draft_tokens: int = 0,
         least_share: int = fairness.CPU_SHARE,
     ) -> None:
-        """`speculates` schedules the runner's draft tokens. The cache must then be able to forget
-        a token, which a recurrent state cannot.
+        """With `max_draft_tokens`, the runner's proposals are verified. The cache must then be
+        able to forget a token, which a recurrent state cannot.
 
         `least_share` is how many rows of a step one request may always have, whoever else runs.
         """
         self.cache = cache
         self.queue_policy = queue_policy or QueuePolicy()
         self.connectors: list[KvConnector] = []
-        self.speculates = speculates
-        # A draft token cannot be proposed before the token ahead of it is known.
-        self.overlap_scheduling = overlap_scheduling and not speculates
+        self.max_draft_tokens = max_draft_tokens
+        self.overlap_scheduling = overlap_scheduling
         # Every running sequence must be able to get a token in every step.
         self.max_sequences = min(max_sequences, max_step_tokens)
         self.max_step_tokens = max_step_tokens
@@ -88,6 +71,8 @@ class Scheduler:
 
         self._shares = fairness.StepShares(least_share)
         self._pending_preemption: Sequence | None = None  # Its step in flight must end first.
+        self._free_slots = list(reversed(range(self.max_sequences)))
+        self._vacated_slots: list[int] = []  # The runner has yet to be told of these.
         self._arrivals = itertools.count()
         self._step_number = 0
         self._steps_in_flight = 0
@@ -112,9 +97,9 @@ class Scheduler:
         sequence = Sequence(
             request=request,
             tokens=tokens,
-            block_hasher=self.cache.block_hasher(request.cache_salt),
+            block_hasher=self.cache.block_hasher(request),
             arrival=next(self._arrivals),
-            speculation=Speculation(tokens) if self.speculates else None,
+            speculation=Speculation(tokens) if self.max_draft_tokens else None,
         )
         sequence.priority = self.queue_policy.priority(
             sequence,
@@ -141,13 +126,21 @@ class Scheduler:
         """Goes on with a sequence whose prompt and first token were computed elsewhere."""
         sequence.num_cached_tokens = cached_tokens
         self.running[sequence.request.id] = sequence
-        self.cache.advance(sequence, len(sequence.tokens), step_tables=())
+        self.cache.advance(sequence, len(sequence.tokens))
         return self._append(sequence, token)
 
     def cancel(self, request_id: str) -> None:
         sequence = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
         if sequence:
-            self.cache.free(sequence)
+            self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        """A slot can be reused at once, because the runner takes the steps in their order."""
+        self.cache.free(sequence)
+        if sequence.slot != NO_SLOT:
+            self._free_slots.append(sequence.slot)
+            self._vacated_slots.append(sequence.slot)
+            sequence.slot = NO_SLOT
 
     # Waiting sequences and connectors take turns for batch slots and pages.
 
@@ -197,24 +190,28 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         """Returns the next step, which is empty if there is nothing to compute."""
-        step = _Step(tokens_left=self.max_step_tokens)
         self._step_number += 1
+        batch = ScheduledBatch(self._step_number)
+        step = _Step(batch, tokens_left=self.max_step_tokens)
         self._finish_pending_preemption()
 
         ready = [sequence for sequence in self.running.values() if self._is_ready(sequence)]
         ready = self._shares.select(ready)
         for sequence in self.queue_policy.order(ready):
-            can_be_overtaken = sequence.is_prefilling and sequence.priority > 0
+            can_be_overtaken = sequence.priority > 0 and sequence.is_prefilling
             if can_be_overtaken:
                 self._start_waiting(step, more_urgent_than=sequence.priority)
             was_preempted = not sequence.page_tables
-            if step.budget_for(sequence) > 0 and not was_preempted and self._make_room(sequence):
-                self._schedule_tokens(sequence, step)
+            budget = self._budget(sequence, step)
+            if budget and not was_preempted and self._make_room(sequence):
+                self._schedule_tokens(sequence, step, budget)
         self._start_waiting(step)
 
-        if step.scheduled:
+        if batch:
             self._steps_in_flight += 1
-        return tuple(step.scheduled)
+            batch.vacated_slots = self._vacated_slots
+            self._vacated_slots = []
+        return batch
 
     def _is_ready(self, sequence: Sequence) -> bool:
         if sequence is self._pending_preemption:
@@ -228,11 +225,17 @@ class Scheduler:
         """
         if not self.overlap_scheduling or self._steps_in_flight != 1:
             return False
-        sampling = sequence.request.sampling
-        is_being_sampled = sequence.num_unscheduled_tokens == 0
-        wants_further_token = sequence.num_output_tokens + 1 < sampling.max_tokens
-        needs_token_on_host = sampling.needs_history or sequence.needs_prompt_logprobs
-        return is_being_sampled and wants_further_token and not needs_token_on_host
+        return sequence.num_scheduled_tokens + 1 < sequence.request.max_length
+
+    def _budget(self, sequence: Sequence, step: _Step) -> int:
+        """Returns how many tokens the sequence may have in this step, which may be none."""
+        budget = step.tokens_left
+        is_in_reply = sequence.num_scheduled_tokens >= len(sequence.request.prompt)
+        if is_in_reply:
+            return budget
+        if sequence.needs_prompt_logprobs:
+            budget = min(budget, MAX_PROMPT_LOGPROB_ROWS - step.batch.num_prompt_logprob_rows)
+        return budget if budget >= self.cache.fewest_step_tokens(sequence) else 0
 
     def _start_waiting(self, step: _Step, more_urgent_than: float = math.inf) -> None:
         """Starts waiting sequences in their order, for as long as the step has room."""
@@ -240,7 +243,7 @@ class Scheduler:
             first = self.next_in_line()
             if first is None or first.request.id not in self.waiting:
                 return  # If a connector's sequence is first, nothing may overtake it.
-            if step.budget_for(first) <= 0 or first.priority >= more_urgent_than:
+            if not self._budget(first, step) or first.priority >= more_urgent_than:
                 return
             if self._has_free_batch_slot() and self.cache.allocate(first, self._watermark()):
                 self._start(first, step)
@@ -252,60 +255,58 @@ class Scheduler:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         del self.waiting[sequence.request.id]
         self.running[sequence.request.id] = sequence
-        self._schedule_tokens(sequence, step)
+        self._schedule_tokens(sequence, step, self._budget(sequence, step))
 
-    def _schedule_tokens(self, sequence: Sequence, step: _Step) -> None:
+    def _schedule_tokens(self, sequence: Sequence, step: _Step, budget: int) -> None:
         """Adds as many of a sequence's tokens to the step as its budget allows."""
-        request = sequence.request
-        budget = step.budget_for(sequence)
+        batch = step.batch
+        if sequence.slot == NO_SLOT:
+            batch.admit(sequence, self._free_slots.pop())
         start = sequence.num_scheduled_tokens
         length = sequence.length_with_placeholder
-        draft_tokens = self._choose_draft_tokens(sequence, budget)
+        draft_tokens: abc.Sequence[int] = ()
+        if sequence.speculation:
+            draft_tokens = self._choose_draft_tokens(sequence, sequence.speculation, budget)
+            sequence.speculation.last_drafted = draft_tokens
 
         furthest_end = min(length + len(draft_tokens), start + budget)
-        end, tables = self.cache.pin_for_step(sequence, furthest_end)
-        sequence.last_step = self._step_number
-
-        sampling_metadata = None
-        if end >= length:
-            history = tuple(sequence.tokens) if request.sampling.needs_history else ()
-            sampling_metadata = SamplingMetadata(
-                sampling=request.sampling,
-                prompt_length=len(request.prompt),
-                position=length,
-                history=history,
-            )
-        logprob_targets: tuple[int, ...] = ()
+        end, written_states = self.cache.begin_step(sequence, batch.number, furthest_end)
+        logprob_targets: abc.Sequence[int] = ()
         if sequence.needs_prompt_logprobs:
-            logprob_targets = request.prompt[start + 1 : end + 1]
-        known_tokens = sequence.tokens[start:end]
+            logprob_targets = sequence.request.prompt[start + 1 : end + 1]
         scheduled = ScheduledSequence(
-            request_id=request.id,
+            sequence=sequence,
+            slot=sequence.slot,
             start=start,
-            tokens=(*known_tokens, *draft_tokens) if known_tokens else (PLACEHOLDER,),
-            tables=tables,
-            sampling_metadata=sampling_metadata,
+            end=end,
+            samples=end >= length,
             logprob_targets=logprob_targets,
-            num_top_prompt_logprobs=request.sampling.prompt_logprobs or 0,
-            num_draft_tokens=len(draft_tokens),
-            speculation=sequence.speculation,
-            is_reply=start >= len(request.prompt),
+            draft_tokens=draft_tokens,
+            written_states=written_states,
         )
-        step.add(scheduled)
+        batch.add(scheduled)
+        step.tokens_left -= end - start
 
-    def _choose_draft_tokens(self, sequence: Sequence, budget: int) -> abc.Sequence[int]:
+    def _choose_draft_tokens(
+        self, sequence: Sequence, speculation: Speculation, budget: int
+    ) -> abc.Sequence[int]:
         """Gives draft tokens only the budget and the pages that no other sequence needs."""
-        if sequence.speculation is None or sequence.num_unscheduled_tokens != 1:
+        is_in_reply = sequence.num_scheduled_tokens >= len(sequence.request.prompt)
+        if sequence.is_prefilling or not is_in_reply:
             return ()
-        draft_tokens = sequence.speculation.worth_verifying(batch_size=len(self.running))
-        tokens_still_wanted = sequence.request.sampling.max_tokens - sequence.num_output_tokens - 1
+        has_placeholder = sequence.num_unscheduled_tokens <= 0
+        draft_tokens = speculation.worth_verifying(len(self.running), follows_step=has_placeholder)
+        length = sequence.length_with_placeholder
+        tokens_still_wanted = sequence.request.max_length - length - 1
         unneeded_budget = budget - len(self.running)
-        most = min(tokens_still_wanted, unneeded_budget, self.cache.page_tokens)
+        most = min(
+            self.max_draft_tokens, tokens_still_wanted, unneeded_budget, self.cache.page_tokens
+        )
         if most <= 0 or not draft_tokens:
             return ()
         draft_tokens = draft_tokens[:most]
         is_above_watermark = all(pool.available > self._watermark() for pool in self.cache.pools)
-        if is_above_watermark and self.cache.grow(sequence, len(draft_tokens)):
+        if is_above_watermark and self.cache.grow(sequence, length + len(draft_tokens)):
             return draft_tokens
         return ()
 
@@ -316,10 +317,10 @@ class Scheduler:
 
         Returns False if the sequence has to wait, as it does if it would be the next victim itself.
         """
-        if sequence.num_unscheduled_tokens == 0:
-            # Do not preempt for a placeholder token: the request may stop before it is needed.
-            return self.cache.grow(sequence)
-        while not self.cache.grow(sequence):
+        while not self.cache.grow(sequence, sequence.length_with_placeholder):
+            if sequence.is_in_flight:
+                # Do not preempt for a placeholder token: the request may stop before it is needed.
+                return False
             if self.cache.is_shut_out(sequence):
                 self._preempt(sequence)
                 return False
@@ -358,90 +359,114 @@ class Scheduler:
         del self.running[sequence.request.id]
         if sequence is self._pending_preemption:
             self._pending_preemption = None
-        self.cache.free(sequence)
+        self._free(sequence)
         self.waiting = {sequence.request.id: sequence} | self.waiting
         self.preemptions += 1
 
     # A step completes.
 
-    def complete(self, batch: ScheduledBatch, results: StepResults) -> list[Output]:
+    def complete(self, batch: ScheduledBatch, results: StepResults) -> StepOutputs:
         """Takes in the results of the oldest step in flight. Returns the outputs for routers."""
         self._steps_in_flight -= 1
         for connector in self.connectors:
             connector.step_computed(batch)
+        self.cache.step_ended(batch.number)
 
-        outputs: list[Output] = []
+        outputs = StepOutputs()
         for scheduled in batch:
-            # A sequence that has been cancelled or has finished in the meantime is gone.
-            if sequence := self.running.get(scheduled.request_id):
-                outputs += self._update(sequence, scheduled, results)
-            self.cache.release_tables(scheduled.tables)
+            sequence = scheduled.sequence
+            if sequence.slot == NO_SLOT:
+                continue  # It has been cancelled or has finished in the meantime.
+            if scheduled.draft_tokens:
+                self._complete_drafts(scheduled, results, outputs)
+            else:
+                self._complete_tokens(scheduled, results, outputs)
+            if sequence.speculation and scheduled.samples:
+                sequence.speculation.replace_proposal(results.proposals.get(sequence.slot, ()))
 
         for connector in self.connectors:
-            outputs = [output for output in outputs if not connector.take_output(output)]
+            outputs.detailed = [
+                each for each in outputs.detailed if not connector.take_output(each)
+            ]
         return outputs
 
-    def _update(
-        self, sequence: Sequence, scheduled: ScheduledSequence, results: StepResults
-    ) -> list[Output]:
-        tokens = results.tokens[scheduled.request_id] if scheduled.wanted_rows else ()
-        if scheduled.num_draft_tokens:
-            outputs = self._append_accepted(sequence, scheduled, tokens)
-        else:
-            outputs = self._append_sampled(sequence, scheduled, tokens)
-        if sequence.speculation and scheduled.samples:
-            sequence.speculation.replace_proposal(results.proposals.get(scheduled.request_id, ()))
-        return outputs
+    def _complete_tokens(
+        self, scheduled: ScheduledSequence, results: StepResults, outputs: StepOutputs
+    ) -> None:
+        sequence = scheduled.sequence
+        start = sequence.num_computed_tokens
+        end = start + scheduled.end - scheduled.start
+        prompt_length = len(sequence.request.prompt)
+        if start < prompt_length:
+            self.prompt_tokens_computed += min(end, prompt_length) - start
+        self.cache.advance(sequence, end, scheduled.written_states)
 
-    def _append_sampled(
-        self, sequence: Sequence, scheduled: ScheduledSequence, tokens: abc.Sequence[Token | None]
-    ) -> list[Output]:
-        prompt_end = min(scheduled.end, len(sequence.request.prompt))
-        self.prompt_tokens_computed += max(0, prompt_end - scheduled.start)
-        self.cache.advance(sequence, scheduled.end, scheduled.tables)
+        sampled_row = scheduled.first_row + len(scheduled.logprob_targets)
         if scheduled.logprob_targets:
-            sequence.prompt_logprobs += filter(None, tokens[: len(scheduled.logprob_targets)])
-        if not scheduled.samples:
-            return []
-        token = tokens[-1]
-        if token and sequence.needs_prompt_logprobs:
-            token = _with_prompt_logprobs(sequence, token)
-        return [self._append(sequence, token)]
+            prompt_rows = range(scheduled.first_row, sampled_row)
+            sequence.prompt_logprobs += filter(None, map(results.token, prompt_rows))
+        if scheduled.samples:
+            self._take_row(sequence, results, sampled_row, outputs)
 
-    def _append_accepted(
-        self, sequence: Sequence, scheduled: ScheduledSequence, tokens: abc.Sequence[Token | None]
-    ) -> list[Output]:
+    def _complete_drafts(
+        self, scheduled: ScheduledSequence, results: StepResults, outputs: StepOutputs
+    ) -> None:
         """Appends the accepted draft tokens, and the token that was sampled after them.
 
         The KV of a rejected draft token stays beyond the computed count, and is overwritten.
         """
-        outputs: list[Output] = []
-        for num_computed_tokens, token in enumerate(tokens, start=scheduled.start + 1):
-            sequence.num_scheduled_tokens = num_computed_tokens
-            self.cache.advance(sequence, num_computed_tokens, scheduled.tables)
-            outputs.append(self._append(sequence, token))
-            if outputs[-1].finish:
-                break
-        self.drafted_tokens += scheduled.num_draft_tokens
-        self.accepted_tokens += len(outputs) - 1
-        return outputs
+        sequence = scheduled.sequence
+        num_drafts = len(scheduled.draft_tokens)
+        first_row = scheduled.first_row
+        sampled = results.token_ids[first_row : first_row + 1 + num_drafts]
+        stop_token_ids = sequence.request.sampling.stop_token_ids
+        num_accepted = len(verify(scheduled.draft_tokens, sampled, stop_token_ids)) - 1
+        self.drafted_tokens += num_drafts
+        self.accepted_tokens += num_accepted
+        sequence.num_scheduled_tokens -= num_drafts - num_accepted
+        for row in range(first_row, first_row + 1 + num_accepted):
+            self.cache.advance(sequence, sequence.num_computed_tokens + 1)
+            self._take_row(sequence, results, row, outputs)
+
+    def _take_row(
+        self, sequence: Sequence, results: StepResults, row: int, outputs: StepOutputs
+    ) -> None:
+        """Appends a sampled row's token to its sequence, and to the outputs."""
+        request = sequence.request
+        token_id = results.token_ids[row]
+        is_plain = (
+            sequence.has_output
+            and request.sampling.logprobs is None
+            and _finish_reason(request, token_id, len(sequence.tokens) + 1) is None
+        )
+        if is_plain:
+            sequence.tokens.append(token_id)
+            outputs.request_ids.append(request.id)
+            outputs.token_ids.append(token_id)
+            return
+        token = results.token(row)
+        if token and sequence.needs_prompt_logprobs:
+            token = _with_prompt_logprobs(sequence, token)
+        outputs.detailed.append(self._append(sequence, token))
 
     def _append(self, sequence: Sequence, token: Token | None) -> Output:
-        if token is not None:
+        request = sequence.request
+        sequence.has_output = True
+        if token:
             sequence.tokens.append(token.id)
-        finish = _finish_reason(sequence, token)
+        finish = _finish_reason(request, token.id if token else NO_TOKEN, len(sequence.tokens))
         if finish:
-            self.cancel(sequence.request.id)
-        return Output(sequence.request.id, token, finish, sequence.num_cached_tokens or 0)
+            self.cancel(request.id)
+        return Output(request.id, token, finish, sequence.num_cached_tokens or 0)
 
 
-def _finish_reason(sequence: Sequence, last_token: Token | None) -> Finish | None:
-    sampling = sequence.request.sampling
-    if last_token is None:
+def _finish_reason(request: Request, token_id: int, length: int) -> Finish | None:
+    """Says why a request ends with this token, which brings its sequence to `length`."""
+    if token_id == NO_TOKEN:
         return Finish.NOT_FINITE
-    if last_token.id in sampling.stop_token_ids:
+    if token_id in request.sampling.stop_token_ids:
         return Finish.STOP
-    if sequence.num_output_tokens >= sampling.max_tokens:
+    if length >= request.max_length:
         return Finish.LENGTH
     return None
 

@@ -6,8 +6,10 @@ from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.engine.request import Request, Token
 from kvrelay.engine.spec_decode.proposer import Speculation
 
+NO_SLOT = -1
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A request's tokens so far, and the pages that hold their KV."""
 
@@ -19,6 +21,10 @@ class Sequence:
 
     # There is a page table for each cache group, or none while the sequence holds no pages.
     page_tables: list[list[int]] = field(default_factory=list)
+    # The runner has yet to be told of these entries, which are keyed by (group, table index).
+    table_writes: dict[tuple[int, int], int] = field(default_factory=dict)
+    slot: int = NO_SLOT  # It has a batch slot from its first step until it gives up its pages.
+    num_covered_tokens: int = 0  # Its page tables have room for this many tokens.
     num_scheduled_tokens: int = 0  # This is ahead of the computed count while a step is in flight.
     num_computed_tokens: int = 0
     num_published_pages: int = 0  # The prefix cache has been offered this many of its pages.
@@ -26,6 +32,7 @@ class Sequence:
     num_shared_tokens: int = 0  # An earlier prompt had this prefix, even if it is no full hit.
     last_step: int = 0  # This is the number of the last step in which it had a row.
 
+    has_output: bool = False  # This worker has reported one of its tokens.
     prompt_logprobs: list[Token] = field(default_factory=list)
     speculation: Speculation | None = None
 

@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling, Token
 from kvrelay.engine.sampling.device import DeviceSampler, LogitRows
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.engine.sampling.sampler import GREEDY_BELOW, sample, with_logprobs
 from kvrelay.errors import StartError
 from kvrelay.kernels.cuda.device import Device

@@ -21,8 +21,19 @@ NO_INPUTS: NamedRows = MappingProxyType({})
 class Ranks(Protocol):
     """The processes that share a model. Each one makes the same calls in the same order."""
 
+    size: int
+
     def all_reduce(self, rows: Any) -> None:
-        """Replaces a tensor, or an array of floats, with the sum of every rank's."""
+        """Replaces a tensor or an array in host memory with the sum of every rank's."""
+
+    def stack(self, values: Any) -> Any:
+        """Returns every rank's flat tensor, as [rank, value]."""
+
+    def all_to_all(self, shares: Any) -> Any:
+        """Sends each rank its row of [rank, value], and returns the row that each has sent."""
+
+    def broadcast(self, values: Any) -> None:
+        """Replaces a tensor with rank 0's."""
 
     def all_gather(self, rows: Any, widths: Sequence[int]) -> Any:
         """Returns a tensor of every rank's rows side by side."""
@@ -107,6 +118,8 @@ class Backend(Protocol):
     """Runs a program's graph, one step at a time."""
 
     pools: list[Pool]  # one for each cache group
+    is_exact: bool  # whether a token's bits are the same in any batch, and under any chunking
+    separates_replies: bool  # whether a reply's tokens have another arithmetic than a prompt's
 
     def forward(self, batch: Sequence[Segment]) -> Floats:
         """Caches the batch's KV, and returns a row of logits for each sampled token.

@@ -243,10 +243,7 @@ class Sender(KvConnector):
         if not destinations:
             return
         handoff.unsent = tuple(unsent)
-        sources = tuple(
-            PageRef(group, table_index, page=scheduled.tables[group][table_index])
-            for group, table_index, _ in destinations
-        )
+        sources = tuple(self._cache.page_to_send(handoff.sequence, page) for page in destinations)
         self._cache.retain(sources)
         handoff.writes_in_flight += 1
         self._io.write(Write(scheduled.request_id, handoff.target, sources, tuple(destinations)))

@@ -10,12 +10,12 @@ import transformers
 
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.host import host_runner
+from kvrelay.engine.stepping import generate, new_scheduler
 from kvrelay.kernels.choice import open_backend
 from kvrelay.models.registry import describe_model
 from support.forward import NATIVE_HERE, program_for
 from support.processes import Cluster
 from support.quantize import load_tensors, save_tensors
-from support.stepping import generate
 from support.tiny import FAMILIES, edit_json, load_oracle, random_ids
 
 ALWAYS_HAND_OFF = ["--disaggregate", "always"]
@@ -122,7 +122,8 @@ def colocated(folder, kv_dtype, prompts):
         )
         for seed, prompt in enumerate(prompts)
     ]
-    replies, _ = generate(host_runner(open_backend(NATIVE_HERE[0], program)), program, requests)
+    runner = host_runner(open_backend(NATIVE_HERE[0], program))
+    replies, _ = generate(runner, new_scheduler(runner, program, max_sequences=8), requests)
     return [([t.id for t in reply], [t.logprob for t in reply]) for reply in replies.values()]
 
 

@@ -7,14 +7,16 @@ import pytest
 from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.spec_decode.ngram import NgramConfig, NgramProposer
+from kvrelay.engine.stepping import generate, new_scheduler
 from kvrelay.errors import StartError
+from kvrelay.graph.cache_specs import StateGroup
 from kvrelay.kernels.choice import INTERPRETER, REFERENCE
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
 from kvrelay.services.worker.devices import open_runner
 from support.forward import program_for
 from support.interpreter import interpreted
-from support.stepping import assert_same_tokens, generate
+from support.stepping import assert_same_tokens
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
@@ -45,14 +47,16 @@ def tiny_model(folder, name):
 
 def small_program(folder, **options):
     program = program_for(describe_model(folder), "float32", threads=1, **options)
-    return replace(program, settings=replace(program.settings, max_tokens=16))
+    return replace(program, settings=replace(program.settings, max_tokens=80))
 
 
 def tokens_of(kernels, folder, requests, options={}, ngram=None):  # noqa: B006
     program = small_program(folder, **options)
     proposer = NgramProposer(ngram) if ngram else None
     runner = open_runner(kernels, program, EngineOptions(max_num_seqs=4), proposer=proposer)
-    return generate(runner, program, requests, speculates=proposer is not None)
+    scheduler = new_scheduler(runner, program, max_sequences=4)
+    replies, _ = generate(runner, scheduler, requests)
+    return replies, (scheduler.accepted_tokens, scheduler.drafted_tokens)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -60,6 +64,24 @@ def test_a_family_generates_the_references_tokens(tmp_path, name):
     folder = tiny_model(tmp_path, name)
     got, _ = interpreted(tokens_of, INTERPRETER, folder, REQUESTS)
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, REQUESTS)[0])
+
+
+def replies_by_way(folder):
+    from kvrelay.gpucheck.invariance import Ways
+
+    program = small_program(folder)
+    backend = open_runner(INTERPRETER, program, EngineOptions(max_num_seqs=3)).backend
+    has_state = any(isinstance(group, StateGroup) for group in program.layout.groups)
+    # The prompt outgrows a chunk of the recurrent layers, or else a page.
+    ways = Ways(backend, program, prompt_tokens=67 if has_state else 19, reply_tokens=7)
+    return ways.alone, dict(ways.others())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_familys_bits_are_the_same_however_a_reply_is_computed(tmp_path, name):
+    alone, replies = interpreted(replies_by_way, tiny_model(tmp_path, name))
+    assert len(replies) == (4 if name == "qwen3-next" else 5)
+    assert replies == dict.fromkeys(replies, alone)
 
 
 def test_weights_quantized_while_loading_and_fp8_kv(tmp_path):
@@ -73,9 +95,11 @@ def test_accepted_and_rejected_draft_tokens_change_no_token(tmp_path):
     folder = tiny_model(tmp_path, "llama-biased-tied")
     two_tokens = Sampling(12, logprobs=0, temperature=30, logit_bias=((5, 900.0), (6, 900.0)))
     requests = [Request("r", (5, 6, 5, 5, 6, 6, 5), replace(two_tokens, frequency_penalty=2.0))]
-    got, batches = interpreted(tokens_of, INTERPRETER, folder, requests, {}, NgramConfig(3, 2, 1))
+    got, (accepted, drafted) = interpreted(
+        tokens_of, INTERPRETER, folder, requests, {}, NgramConfig(3, 2, 1)
+    )
     assert_same_tokens(got, interpreted(tokens_of, REFERENCE, folder, requests)[0])
-    assert 0 < 12 - len(batches) < sum(scheduled.num_draft_tokens for (scheduled,) in batches)
+    assert 0 < accepted < drafted
 
 
 def logits_of_rank(kernels, folder):
@@ -85,6 +109,11 @@ def logits_of_rank(kernels, folder):
     from support.forward import logits_at
 
     class Ranks:
+        size = 2
+
+        def stack(self, values):
+            return torch.stack([values / 2, values])
+
         def all_reduce(self, rows):
             rows *= 1.5
 

@@ -4,6 +4,7 @@ A page's memory holds, for each slot, the tokens that its KV was computed from. 
 them, so a stray write or a reused page shows at once. Steps run late and overlap. Writes land one
 page at a time, in any order, perhaps after they were reported failed, perhaps never, and read
 their source only as they land. Links break, windows are fenced, and workers of both roles die.
+In some worlds the back end is a GPU's: a prompt's KV then differs from a reply's.
 The router's part is played here too: a request whose attempt fails goes on in another.
 """
 
@@ -11,18 +12,24 @@ import random
 import zlib
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 
-from kvrelay.engine.batch import PLACEHOLDER, StepResults
+from kvrelay.engine.batch import NO_TOKEN, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.queue_policy import QueuePolicy, ShortestPromptFirst
-from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.request import Request, Sampling
+from kvrelay.engine.runner.page_tables import HostPageTables
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup, StateGroup
+from kvrelay.kernels.step_arrays import PLACEHOLDER
 from kvrelay.kvtransfer.receiver import Receiver
 from kvrelay.kvtransfer.sender import Sender
+from support.stepping import each_output
 
 PAGE = 2  # with a vocabulary of 2, this makes requests share pages all the time
 LONGEST = 16
+PROMPT_CHUNK = 3
 
 
 class ForeignReadError(AssertionError):
@@ -52,16 +59,27 @@ class Engine:
         rng = world.rng
         pages = rng.randint(LONGEST // PAGE, 20)
         sizes = [rng.randint(2, 8) if isinstance(g, StateGroup) else pages for g in world.groups]
-        cache = KvCache(world.groups, sizes, b"", prefix_caching=rng.random() < 0.9)
+        cache = KvCache(
+            world.groups,
+            sizes,
+            b"",
+            prefix_caching=rng.random() < 0.9,
+            separates_replies=world.separates_replies,
+            prompt_chunk_tokens=PROMPT_CHUNK,
+        )
         self.scheduler = Scheduler(
             cache,
             max_sequences=rng.randint(1, 5),
-            max_step_tokens=rng.randint(1, 8),
+            max_step_tokens=rng.randint(cache.prompt_chunk_tokens, 8),
             queue_policy=queue_policy,
+            overlap_scheduling=rng.random() < 0.5,
+            max_draft_tokens=0 if world.has_state else rng.choice([0, 1, 2]),
             least_share=rng.randint(1, 2),
         )
-        self.scheduler.overlap_scheduling = rng.random() < 0.5
-        self.last_sampled = {}  # These are the last step's tokens, by request id.
+        # As on a GPU, these three are kept by batch slot from step to step.
+        self.tables = HostPageTables(len(world.groups))
+        self.last_sampled = {}
+        self.num_rejected = {}
         self.memory = {}  # This is keyed by (group, page).
         self.steps = deque()
         self.commands = deque()
@@ -79,46 +97,62 @@ class Engine:
 
     def launch(self):
         if batch := self.scheduler.schedule():
-            assert (
-                sum(len(scheduled.tokens) for scheduled in batch) <= self.scheduler.max_step_tokens
-            )
+            assert len(batch.arrays().token_ids()) <= self.scheduler.max_step_tokens
             self.steps.append(batch)
 
     def collect(self):
         batch = self.steps.popleft()
-        results = {scheduled.request_id: self._run(scheduled) for scheduled in batch}
-        self.last_sampled = {
-            each.request_id: results[each.request_id][0].id for each in batch if each.samples
-        }
-        self.complete(batch, results)
-
-    def _run(self, scheduled):
-        request = self.world.requests[scheduled.request_id]
-        tokens = (*request.prompt, *undisturbed(request))[: scheduled.end]
-        fed = (
-            (self.last_sampled[request.id],)
-            if scheduled.tokens == (PLACEHOLDER,)
-            else scheduled.tokens
-        )
-        assert fed == tokens[scheduled.start :]
-        for index, (group, table) in enumerate(
-            zip(self.world.groups, scheduled.tables, strict=True)
-        ):
-            if isinstance(group, StateGroup):
-                before = {0: (request.cache_salt, tokens[: scheduled.start])}
-                if scheduled.start and self.memory.get((index, table[0])) != before:
-                    raise ForeignReadError(f"{request.id}'s state at {scheduled.start}")
-                self.memory[index, table[1]] = {0: (request.cache_salt, tokens)}
+        token_ids = []
+        proposals = {}
+        for scheduled, segment in zip(batch, self.tables.segments(batch.arrays()), strict=True):
+            request = self.world.requests[scheduled.request_id]
+            start = segment.start
+            fed = tuple(segment.tokens)
+            if fed[0] == PLACEHOLDER:
+                start -= self.num_rejected[scheduled.slot]
+                fed = (self.last_sampled[scheduled.slot], *fed[1:])
+                self.world.counts["steps after drafts"] += start < segment.start
+            truth = (*request.prompt, *undisturbed(request))
+            num_known = start + len(fed) - len(scheduled.draft_tokens)
+            tokens = truth[:start] + fed
+            assert tokens[:num_known] == truth[:num_known]
+            self._compute(request, segment, start, tokens)
+            if not scheduled.samples:
                 continue
-            for position in range(group.first_key(scheduled.start), scheduled.end):
+            sampled = [next_token(tokens[:end]) for end in range(num_known, len(tokens) + 1)]
+            token_ids += sampled
+            accepted = sum(takewhile(bool, map(eq, sampled, scheduled.draft_tokens)))
+            self.last_sampled[scheduled.slot] = sampled[accepted]
+            self.num_rejected[scheduled.slot] = len(scheduled.draft_tokens) - accepted
+            following = truth[num_known + accepted + 1 :][:5]
+            proposals[scheduled.slot] = [x ^ (self.world.rng.random() < 0.2) for x in following]
+        self.complete(batch, StepResults(token_ids, proposals=proposals))
+
+    def _compute(self, request, segment, start, tokens):
+        """Checks all that a segment reads, and writes what it computes."""
+        prompt_length = len(request.prompt)
+        separates = self.world.separates_replies
+        if separates:
+            assert segment.is_reply == (start >= prompt_length) == (len(tokens) > prompt_length)
+
+        def content(length):
+            reply_start = prompt_length if separates and length > prompt_length else None
+            return request.cache_salt, tokens[:length], reply_start
+
+        for index, (group, table) in enumerate(zip(self.world.groups, segment.tables, strict=True)):
+            if isinstance(group, StateGroup):
+                assert not separates or segment.is_reply or start % PROMPT_CHUNK == 0
+                if start and self.memory.get((index, table[0])) != {0: content(start)}:
+                    raise ForeignReadError(f"{request.id}'s state at {start}")
+                self.memory[index, table[1]] = {0: content(len(tokens))}
+                continue
+            for position in range(group.first_key(start), len(tokens)):
                 assert table[position // PAGE] != 0
                 page = self.memory.setdefault((index, table[position // PAGE]), {})
-                content = (request.cache_salt, tokens[: position + 1])
-                if position >= scheduled.start:
-                    page[position % PAGE] = content
-                elif page.get(position % PAGE) != content:
+                if position >= start:
+                    page[position % PAGE] = content(position + 1)
+                elif page.get(position % PAGE) != content(position + 1):
                     raise ForeignReadError(f"{request.id} at {position}")
-        return [Token(next_token(tokens))]
 
 
 class Decode(Engine):
@@ -131,8 +165,8 @@ class Decode(Engine):
         self.alive = True
         self.fences = world.rng.random() < 0.5
 
-    def complete(self, batch, tokens):
-        for output in self.scheduler.complete(batch, StepResults(tokens)):
+    def complete(self, batch, results):
+        for output in each_output(self.scheduler.complete(batch, results)):
             self.deliver(output)
 
     def send(self, writer, message):
@@ -172,11 +206,11 @@ class Prefill(Engine):
         self.sender = Sender(self.scheduler, self)
         self.links = {}
 
-    def complete(self, batch, tokens):
+    def complete(self, batch, results):
         not_finite = self.world.faults and self.world.rng.random() < 0.04
         if not_finite:
-            tokens = {request_id: [None] for request_id in tokens}
-        outputs = self.scheduler.complete(batch, StepResults(tokens))
+            results = StepResults([NO_TOKEN] * batch.num_rows)
+        outputs = each_output(self.scheduler.complete(batch, results))
         assert not outputs, "the sender takes every output"
 
     def connect(self, target):
@@ -302,7 +336,9 @@ class World:
         self.groups = [KvGroup(1, 1, 1, window, page_tokens=PAGE) for window in windows]
         if rng.random() < 0.2:
             self.groups.append(KvGroup(1, 1, 1, chunk=5, page_tokens=PAGE))
-        if rng.random() < 0.3:
+        self.separates_replies = rng.random() < 0.4
+        self.has_state = rng.random() < 0.3
+        if self.has_state:
             self.groups.append(StateGroup(1, 1, 1, page_tokens=PAGE, snapshot_tokens=3 * PAGE))
         self.decoders = {f"d{i}": Decode(self, f"d{i}") for i in range(rng.randint(1, 2))}
         self.prefillers = [Prefill(self, f"p{i}") for i in range(rng.randint(1, 2))]

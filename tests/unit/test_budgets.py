@@ -11,10 +11,10 @@ import pytest
 from kvrelay import errors
 from kvrelay.config.faults import RoutingOptions
 from kvrelay.directory.index import BlockIndex
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint, Sampling
 from kvrelay.engine.sampling import masks as masks_module
 from kvrelay.engine.sampling.masks import Masks
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.grpc import readers
 from kvrelay.services.router.grpc.request_stream import RequestStream

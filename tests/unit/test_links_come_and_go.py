@@ -13,7 +13,7 @@ import pytest
 
 from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache, PageRef
-from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.memory import host_pool
@@ -74,7 +74,7 @@ def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
         sender.submit(Request(request_id, (1, 2), Sampling(max_tokens=1)), target)
         sender.ask_ahead()
         sender.receive(target, messages.Grant(request_id, (PageRef(0, 0, 1),)))
-        scheduler.complete(scheduler.schedule(), StepResults({request_id: [Token(1)]}))
+        scheduler.complete(scheduler.schedule(), StepResults([1]))
         sender.write_ended(last.write, None)
         sender.link_lost(target)
 

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.sampling.masks import Masks
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.engine.sampling.sampler import sample
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import generation_pb2

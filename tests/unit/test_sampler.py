@@ -3,8 +3,8 @@ import pytest
 import torch
 import transformers
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.engine.sampling.sampler import sample, uniform
 
 LOGITS = np.random.default_rng(0).normal(scale=1.5, size=24).astype(np.float32)

@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.queue_policy import ShortestPromptFirst
 from kvrelay.engine.request import Finish, Request, Sampling, Token
@@ -9,6 +8,7 @@ from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kvtransfer.messages import Commit, Grant, Reserve
 from kvrelay.kvtransfer.receiver import Receiver
 from kvrelay.kvtransfer.sender import Sender
+from support.stepping import all_rows_give, each_output
 
 
 def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b"", queue_policy=None):
@@ -23,8 +23,7 @@ def make(windows=(None,), pages=20, step_tokens=64, fingerprint=b"", queue_polic
 
 def step(scheduler):
     batch = scheduler.schedule()
-    results = StepResults({scheduled.request_id: [Token(9)] for scheduled in batch})
-    return batch, scheduler.complete(batch, results)
+    return batch, each_output(scheduler.complete(batch, all_rows_give(batch, 9)))
 
 
 def cached_tokens(scheduler, prompt, salt=""):
@@ -80,7 +79,9 @@ def test_a_long_prompt_is_chunked_and_never_takes_a_streams_turn():
     scheduler.add(Request("stream", (1,), Sampling(10)))
     step(scheduler)
     scheduler.add(Request("long", tuple(range(10)), Sampling(1)))
-    sizes = [[len(scheduled.tokens) for scheduled in step(scheduler)[0]] for _ in range(4)]
+    sizes = [
+        [scheduled.end - scheduled.start for scheduled in step(scheduler)[0]] for _ in range(4)
+    ]
     assert sizes == [[1, 4], [1, 4], [1, 2], [1]]
 
 

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.queue_policy import ShortestPromptFirst
-from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kvtransfer.messages import Abort, Grant, Reserve
 from kvrelay.kvtransfer.receiver import Receiver
 from kvrelay.kvtransfer.sender import Sender
+from support.stepping import all_rows_give, each_output
 
 
 class Stepper:
@@ -39,8 +39,7 @@ class Stepper:
                 self._in_flight.append(batch)
             batch = self._in_flight.popleft()
             self.rows.append(len(batch))
-            results = StepResults({each.request_id: [Token(9)] for each in batch})
-            outputs = self.scheduler.complete(batch, results)
+            outputs = each_output(self.scheduler.complete(batch, all_rows_give(batch, 9)))
             self.tokens.update(output.request_id for output in outputs)
 
     def finish(self):

@@ -1,4 +1,4 @@
-"""Which pages a sequence holds, across all cache groups. Nothing here knows a group's kind."""
+"""Which pages a sequence holds, across all cache groups. Nothing here knows the model."""
 
 from collections import abc
 from typing import NamedTuple
@@ -6,11 +6,17 @@ from typing import NamedTuple
 from kvrelay.engine.batch import ScheduledSequence
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.engine.cache.pages import NULL_PAGE, PageCounts, PagePool
-from kvrelay.engine.cache.tables import BlockHashes, Claim, table_manager
+from kvrelay.engine.cache.pins import StepPins
+from kvrelay.engine.cache.tables import (
+    BlockHashes,
+    Claim,
+    KvTableManager,
+    StateTableManager,
+    TableManager,
+)
+from kvrelay.engine.request import Request
 from kvrelay.engine.sequence import Sequence
-from kvrelay.graph.cache_specs import CacheGroup
-
-StepTables = tuple[tuple[int, ...], ...]
+from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, CacheGroup, KvGroup
 
 
 class PageRef(NamedTuple):
@@ -36,22 +42,50 @@ class KvCache:
         fingerprint: bytes,
         *,
         prefix_caching: bool = True,
+        separates_replies: bool = False,
+        prompt_chunk_tokens: int = PROMPT_CHUNK_TOKENS,
     ) -> None:
-        """`pages` has the size of each group's pool. `fingerprint` seeds every block hash."""
+        """`pages` has the size of each group's pool. `fingerprint` seeds every block hash.
+
+        `separates_replies` is for a back end that has one arithmetic for a prompt's tokens and
+        another for a reply's. No step then mixes the two in one sequence, and no page passes from
+        one to the other. With a recurrent state, a prompt is cut only at multiples of
+        `prompt_chunk_tokens`.
+        """
         self.pools = [PagePool(count) for count in pages]
         self.page_tokens = groups[0].page_tokens
-        self._managers = [
-            table_manager(group, pool, prefix_caching=prefix_caching)
-            for group, pool in zip(groups, self.pools, strict=True)
-        ]
+        self._pins = StepPins()
         self._fingerprint = fingerprint
         self._prefix_caching = prefix_caching
+        self._separates_replies = separates_replies
+
+        has_state = not all(isinstance(group, KvGroup) for group in groups)
+        self.prompt_chunk_tokens = prompt_chunk_tokens if separates_replies and has_state else 1
+        self._managers = [self._manager(index, group) for index, group in enumerate(groups)]
+        self._kv_managers = [each for each in self._managers if isinstance(each, KvTableManager)]
+        self._window_managers = [each for each in self._kv_managers if each.forgets_tokens]
+        self._state_managers = [
+            each for each in self._managers if isinstance(each, StateTableManager)
+        ]
+
+    def _manager(self, index: int, group: CacheGroup) -> TableManager:
+        if isinstance(group, KvGroup):
+            return KvTableManager(index, group, self.pools[index], self._pins)
+        return StateTableManager(
+            index,
+            group,
+            self.pools[index],
+            self._pins,
+            takes_snapshots=self._prefix_caching,
+            prompt_chunk_tokens=self.prompt_chunk_tokens,
+        )
 
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools), PageCounts())
 
-    def block_hasher(self, cache_salt: str) -> BlockHasher:
-        return BlockHasher(self._fingerprint, cache_salt, self.page_tokens)
+    def block_hasher(self, request: Request) -> BlockHasher:
+        reply_start = len(request.prompt) if self._separates_replies else None
+        return BlockHasher(self._fingerprint, request.cache_salt, self.page_tokens, reply_start)
 
     def is_shut_out(self, sequence: Sequence) -> bool:
         """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
@@ -86,34 +120,47 @@ class KvCache:
         hashes = self._block_hashes(sequence)
         return self._take_pages(sequence, len(sequence.tokens), hashes, watermark)
 
-    def grow(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
-        """Makes room for the next token and its draft tokens, with at most a page in each group."""
-        length = sequence.length_with_placeholder + num_draft_tokens
-        too_short = [
-            (manager.pool, table)
-            for manager, table in zip(self._managers, sequence.page_tables, strict=True)
-            if manager.needs_page(table, length)
-        ]
-        if not all(pool.available for pool, _ in too_short):
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Makes room for this many tokens, which may take at most a page in each group."""
+        if length <= sequence.num_covered_tokens:
+            return True
+        if not all(manager.pool.available for manager in self._kv_managers):
             return False
-        for pool, table in too_short:
-            table.append(pool.allocate())
+        for manager in self._kv_managers:
+            manager.add_page(sequence)
+        sequence.num_covered_tokens += self.page_tokens
         return True
 
-    def pin_for_step(self, sequence: Sequence, furthest_end: int) -> tuple[int, StepTables]:
-        """Schedules tokens up to `furthest_end` at most.
+    def fewest_step_tokens(self, sequence: Sequence) -> int:
+        """Returns the budget that a step must have, for this sequence to get anywhere in it."""
+        prompt_tokens_left = len(sequence.request.prompt) - sequence.num_scheduled_tokens
+        return max(1, min(self.prompt_chunk_tokens, prompt_tokens_left))
 
-        Returns where they end, and the page tables for their step. The step holds a reference to
-        every page in those, until `release_tables`.
+    def begin_step(
+        self, sequence: Sequence, step_number: int, furthest_end: int
+    ) -> tuple[int, abc.Sequence[int]]:
+        """Pins a sequence for a step that takes its tokens up to `furthest_end` at most.
+
+        Returns where those tokens end, and the page that the step writes in each state group.
         """
-        end = min(manager.step_end(sequence, furthest_end) for manager in self._managers)
-        hashes = self._block_hashes(sequence)
+        sequence.last_step = step_number
+        end = furthest_end
+        prompt_length = len(sequence.request.prompt)
+        if self._separates_replies and sequence.num_scheduled_tokens < prompt_length:
+            end = min(end, prompt_length)
+        written_states: abc.Sequence[int] = ()
+        if self._state_managers:
+            end = min(manager.step_end(sequence, end) for manager in self._state_managers)
+            hashes = self._block_hashes(sequence)
+            written_states = [
+                each.begin_step(sequence, end, hashes) for each in self._state_managers
+            ]
         sequence.num_scheduled_tokens = end
-        step_tables = tuple(
-            manager.pin_for_step(sequence, table, end, hashes)
-            for manager, table in zip(self._managers, sequence.page_tables, strict=True)
-        )
-        return end, step_tables
+        return end, written_states
+
+    def step_ended(self, step_number: int) -> None:
+        """Releases the pages that only this step could still touch."""
+        self._pins.step_ended(step_number)
 
     def is_final(self, page: PageRef, scheduled: ScheduledSequence) -> bool:
         """Says whether the rest of the prompt leaves this table entry as this step left it."""
@@ -121,31 +168,43 @@ class KvCache:
             return True
         return self._managers[page.group].is_final(page.table_index, scheduled.end)
 
-    def advance(self, sequence: Sequence, computed: int, step_tables: StepTables) -> None:
+    def page_to_send(self, sequence: Sequence, destination: PageRef) -> PageRef:
+        """Returns this worker's page for an entry that is final in another worker's table."""
+        group, table_index, _ = destination
+        page = self._managers[group].page_to_send(sequence, table_index)
+        return PageRef(group, table_index, page)
+
+    def advance(
+        self, sequence: Sequence, computed: int, written_states: abc.Sequence[int] = ()
+    ) -> None:
         """Publishes the pages that are now full, and releases those that are now out of reach.
 
-        `step_tables` is empty if the tokens were computed on another worker.
+        `written_states` is from `begin_step`, unless the tokens were computed on another worker.
         """
-        hashes = self._block_hashes(sequence)
-        for group, manager in enumerate(self._managers):
-            step_table = step_tables[group] if step_tables else ()
-            manager.advance(sequence, sequence.page_tables[group], computed, hashes, step_table)
+        full_pages = computed // self.page_tokens
+        if full_pages > sequence.num_published_pages:
+            hashes = self._block_hashes(sequence)
+            for manager in self._kv_managers:
+                manager.publish(sequence, computed, hashes)
+            for state_manager, written in zip(self._state_managers, written_states, strict=False):
+                state_manager.end_step(sequence, written, computed, hashes)
+            sequence.num_published_pages = full_pages
+        for manager in self._window_managers:
+            manager.release_out_of_reach(sequence, computed)
         sequence.num_computed_tokens = computed
-        sequence.num_published_pages = computed // self.page_tokens
 
     def free(self, sequence: Sequence) -> None:
-        """Releases a sequence's pages. If it runs again, it starts from the prefix cache."""
-        self.release_tables(sequence.page_tables)
+        """Gives up a sequence's pages. If it runs again, it starts from the prefix cache."""
+        # The last page is released first, so that a prefix is evicted after its continuations.
+        for pool, table in zip(self.pools, sequence.page_tables, strict=False):
+            self._pins.release(sequence, pool, reversed(table))
         sequence.page_tables = []
+        sequence.table_writes = {}
         sequence.prompt_logprobs = []
+        sequence.num_covered_tokens = 0
         sequence.num_scheduled_tokens = 0
         sequence.num_computed_tokens = 0
         sequence.num_published_pages = 0
-
-    def release_tables(self, tables: abc.Sequence[abc.Sequence[int]]) -> None:
-        # The last page is released first, so that a prefix is evicted after its continuations.
-        for group, table in enumerate(tables):
-            self.pools[group].release(reversed(table))
 
     def retain(self, pages: abc.Iterable[PageRef]) -> None:
         for ref in pages:
@@ -186,9 +245,9 @@ class KvCache:
             for index in claim.missing:
                 claim.table[index] = manager.pool.allocate()
                 new_pages.append(PageRef(group, index, claim.table[index]))
-            if computed == length:
-                manager.expect_transfer(claim.table)
             sequence.page_tables.append(claim.table)
+            manager.begin(sequence, is_transferred=computed == length)
+        sequence.num_covered_tokens = length + -length % self.page_tokens
         sequence.num_scheduled_tokens = computed
         sequence.num_computed_tokens = computed
         return new_pages

@@ -1,7 +1,8 @@
 """A pool of pages with reference counts, and the prefix cache over the pages that nobody holds.
 
-A page is reused only when no request, running step or transfer can touch it. All three hold
-plain references here, and nothing else frees a page.
+A page is reused only when no request, running step or transfer can touch it. Requests and
+transfers hold plain references here, and nothing else frees a page. A step holds back the
+references of its sequences (`pins.py`).
 """
 
 from collections import OrderedDict

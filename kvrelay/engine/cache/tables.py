@@ -4,13 +4,15 @@ Every cache group answers the same question: which pages are needed to go on aft
 allocation, prefix hits and transfers never have to know the model.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass
 
 from kvrelay.engine.cache.pages import NULL_PAGE, PagePool
+from kvrelay.engine.cache.pins import StepPins
 from kvrelay.engine.sequence import Sequence
-from kvrelay.graph.cache_specs import CacheGroup, KvGroup, StateGroup
+from kvrelay.graph.cache_specs import KvGroup, StateGroup
 
 BlockHashes = abc.Sequence[bytes]  # There is one for each of a sequence's full pages.
 PageTable = list[int]
@@ -28,8 +30,10 @@ class Claim:
 class TableManager(ABC):
     """Keeps the page tables of one cache group."""
 
-    def __init__(self, pool: PagePool, page_tokens: int) -> None:
+    def __init__(self, index: int, pool: PagePool, pins: StepPins, page_tokens: int) -> None:
+        self.index = index  # of the cache group
         self.pool = pool
+        self._pins = pins
         self._page_tokens = page_tokens
 
     @abstractmethod
@@ -45,37 +49,16 @@ class TableManager(ABC):
         """Returns the table for `length` tokens, of which `computed` need no step here."""
 
     @abstractmethod
-    def expect_transfer(self, table: PageTable) -> None:
-        """Notes that a new table's missing pages are filled by a transfer, and not by steps."""
-
-    @abstractmethod
-    def needs_page(self, table: PageTable, length: int) -> bool:
-        """Says whether the table must grow to hold this many tokens."""
-
-    @abstractmethod
-    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
-        """Returns the position at which the sequence's next step has to end."""
-
-    @abstractmethod
-    def pin_for_step(
-        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
-    ) -> tuple[int, ...]:
-        """Returns the table for a step, which then holds a reference to each of its pages."""
+    def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
+        """Takes note of a sequence's new table, which a transfer or else its steps will fill."""
 
     @abstractmethod
     def is_final(self, table_index: int, computed: int) -> bool:
         """Says whether later prompt tokens leave this entry's page as it is now."""
 
     @abstractmethod
-    def advance(
-        self,
-        sequence: Sequence,
-        table: PageTable,
-        computed: int,
-        hashes: BlockHashes,
-        step_table: abc.Sequence[int],
-    ) -> None:
-        """Publishes the pages that are now complete, and releases those that are out of reach."""
+    def page_to_send(self, sequence: Sequence, table_index: int) -> int:
+        """Returns the page that has the content of an entry that is final."""
 
 
 class KvTableManager(TableManager):
@@ -85,9 +68,10 @@ class KvTableManager(TableManager):
     null page.
     """
 
-    def __init__(self, group: KvGroup, pool: PagePool) -> None:
-        super().__init__(pool, group.page_tokens)
+    def __init__(self, index: int, group: KvGroup, pool: PagePool, pins: StepPins) -> None:
+        super().__init__(index, pool, pins, group.page_tokens)
         self._group = group
+        self.forgets_tokens = group.history_tokens < math.inf
 
     def least_pages(self, length: int) -> int:
         return (length + self._page_tokens - 1) // self._page_tokens
@@ -110,46 +94,46 @@ class KvTableManager(TableManager):
         missing = [index for index in range(first_needed, len(table)) if table[index] == NULL_PAGE]
         return Claim(table, missing, watermark)
 
-    def expect_transfer(self, table: PageTable) -> None:
-        """A transfer writes to the same pages as steps would."""
-
-    def needs_page(self, table: PageTable, length: int) -> bool:
-        return length > len(table) * self._page_tokens
-
-    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
-        return furthest_end
-
-    def pin_for_step(
-        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
-    ) -> tuple[int, ...]:
-        self.pool.retain(table)
-        return tuple(table)
+    def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
+        for table_index, page in enumerate(sequence.page_tables[self.index]):
+            sequence.table_writes[self.index, table_index] = page
 
     def is_final(self, table_index: int, computed: int) -> bool:
         return table_index < computed // self._page_tokens
 
-    def advance(
-        self,
-        sequence: Sequence,
-        table: PageTable,
-        computed: int,
-        hashes: BlockHashes,
-        step_table: abc.Sequence[int],
-    ) -> None:
-        full_pages = min(computed // self._page_tokens, len(hashes))
-        for index in range(sequence.num_published_pages, full_pages):
-            self.pool.publish(table[index], hashes[index])
+    def page_to_send(self, sequence: Sequence, table_index: int) -> int:
+        return sequence.page_tables[self.index][table_index]
 
+    def add_page(self, sequence: Sequence) -> None:
+        """Makes a table one page longer. The caller has checked that a page is available."""
+        table = sequence.page_tables[self.index]
+        page = self.pool.allocate()
+        sequence.table_writes[self.index, len(table)] = page
+        table.append(page)
+
+    def publish(self, sequence: Sequence, computed: int, hashes: BlockHashes) -> None:
+        """Offers the prefix cache the pages that have become full."""
+        table = sequence.page_tables[self.index]
+        full_pages = min(computed // self._page_tokens, len(hashes))
+        for table_index in range(sequence.num_published_pages, full_pages):
+            self.pool.publish(table[table_index], hashes[table_index])
+
+    def release_out_of_reach(self, sequence: Sequence, computed: int) -> None:
+        table = sequence.page_tables[self.index]
         first_needed_before = self._group.first_page(sequence.num_computed_tokens)
         first_needed_now = self._group.first_page(computed)
-        for index in range(first_needed_before, first_needed_now):
-            self.pool.release([table[index]])
-            table[index] = NULL_PAGE
+        for table_index in range(first_needed_before, first_needed_now):
+            self._pins.release(sequence, self.pool, [table[table_index]])
+            table[table_index] = NULL_PAGE
+            sequence.table_writes[self.index, table_index] = NULL_PAGE
 
 
 # These are the two entries of a recurrent state's page table.
 _CURRENT = 0
 _OWN = 1
+# These are the two entries of the table that a step gets.
+_READ = 0
+_WRITTEN = 1
 
 
 class StateTableManager(TableManager):
@@ -160,8 +144,20 @@ class StateTableManager(TableManager):
     afterwards. So neither taking a snapshot nor starting from one costs a copy.
     """
 
-    def __init__(self, group: StateGroup, pool: PagePool, *, takes_snapshots: bool) -> None:
-        super().__init__(pool, group.page_tokens)
+    def __init__(
+        self,
+        index: int,
+        group: StateGroup,
+        pool: PagePool,
+        pins: StepPins,
+        *,
+        takes_snapshots: bool,
+        prompt_chunk_tokens: int,
+    ) -> None:
+        """A prompt is cut only at multiples of `prompt_chunk_tokens`."""
+        super().__init__(index, pool, pins, group.page_tokens)
+        self._prompt_chunk_tokens = prompt_chunk_tokens
+        self._snapshot_alignment = math.lcm(prompt_chunk_tokens, group.page_tokens)
         self._snapshot_interval = group.snapshot_tokens
         self._takes_snapshots = takes_snapshots
 
@@ -177,58 +173,56 @@ class StateTableManager(TableManager):
         # A state never grows, so it needs no watermark.
         return Claim(table=[snapshot or NULL_PAGE, NULL_PAGE], missing=[_OWN], watermark=0)
 
-    def expect_transfer(self, table: PageTable) -> None:
-        self._set_current(table, table[_OWN])
-
-    def needs_page(self, table: PageTable, length: int) -> bool:
-        return False
-
-    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
-        """A state exists only where a step ends, so steps end where snapshots are wanted."""
-        if not self._takes_snapshots:
-            return furthest_end
-        start = sequence.num_scheduled_tokens
-        next_periodic = (start // self._snapshot_interval + 1) * self._snapshot_interval
-        branch_points = [point for point in self._branch_points(sequence) if point > start]
-        return min(furthest_end, next_periodic, *branch_points)
-
-    def pin_for_step(
-        self, sequence: Sequence, table: PageTable, end: int, hashes: BlockHashes
-    ) -> tuple[int, ...]:
-        source = table[_CURRENT]
-        # A new snapshot page comes with one reference, which becomes the step's.
-        target = self._allocate_snapshot(sequence, end, hashes)
-        if target is None:
-            target = table[_OWN]
-            self.pool.retain([target])
-        self.pool.retain([source])
-        self._set_current(table, target)
-        return source, target
+    def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
+        if is_transferred:
+            own_page = sequence.page_tables[self.index][_OWN]
+            self.pool.retain([own_page])
+            self._set_current(sequence, own_page)
 
     def is_final(self, table_index: int, computed: int) -> bool:
         return False  # Every token changes the state.
 
-    def advance(
-        self,
-        sequence: Sequence,
-        table: PageTable,
-        computed: int,
-        hashes: BlockHashes,
-        step_table: abc.Sequence[int],
+    def page_to_send(self, sequence: Sequence, table_index: int) -> int:
+        return sequence.page_tables[self.index][_CURRENT]
+
+    def step_end(self, sequence: Sequence, furthest_end: int) -> int:
+        """A state exists only where a step ends, so steps end where snapshots are wanted."""
+        end = furthest_end
+        if self._takes_snapshots:
+            start = sequence.num_scheduled_tokens
+            next_periodic = (start // self._snapshot_interval + 1) * self._snapshot_interval
+            branch_points = [point for point in self._branch_points(sequence) if point > start]
+            end = min(end, next_periodic, *branch_points)
+        cuts_prompt = end < len(sequence.request.prompt)
+        return end - end % self._prompt_chunk_tokens if cuts_prompt else end
+
+    def begin_step(self, sequence: Sequence, end: int, hashes: BlockHashes) -> int:
+        """Chooses the pages that a step reads and writes. Returns the one that it writes."""
+        table = sequence.page_tables[self.index]
+        # A new snapshot page comes with the reference that the current state needs.
+        written = self._allocate_snapshot(sequence, end, hashes)
+        if written is None:
+            written = table[_OWN]
+            self.pool.retain([written])
+        sequence.table_writes[self.index, _READ] = table[_CURRENT]
+        sequence.table_writes[self.index, _WRITTEN] = written
+        self._set_current(sequence, written)
+        return written
+
+    def end_step(
+        self, sequence: Sequence, written: int, computed: int, hashes: BlockHashes
     ) -> None:
-        if not step_table:
-            return
-        _, target = step_table
-        wrote_snapshot = target != table[_OWN]
-        if wrote_snapshot:
-            self.pool.publish(target, self._hash_at(computed, hashes))
+        """Offers the prefix cache the snapshot that a step has left, if it has left one."""
+        if written != sequence.page_tables[self.index][_OWN]:
+            self.pool.publish(written, self._hash_at(computed, hashes))
             self._drop_previous_snapshot(sequence, computed, hashes)
 
     def _branch_points(self, sequence: Sequence) -> tuple[int, int]:
         """Returns where the same prompt would start again, and where another parted from it."""
         last_position = len(sequence.request.prompt) - 1
-        start_of_last_page = last_position // self._page_tokens * self._page_tokens
-        return start_of_last_page, sequence.num_shared_tokens
+        shared = sequence.num_shared_tokens
+        alignment = self._snapshot_alignment
+        return last_position - last_position % alignment, shared - shared % alignment
 
     def _keeps_snapshot_at(self, sequence: Sequence, position: int) -> bool:
         return position in self._branch_points(sequence) or position % self._snapshot_interval == 0
@@ -260,13 +254,8 @@ class StateTableManager(TableManager):
     def _hash_at(self, end: int, hashes: BlockHashes) -> bytes:
         return hashes[end // self._page_tokens - 1]
 
-    def _set_current(self, table: PageTable, page: int) -> None:
-        self.pool.retain([page])
-        self.pool.release([table[_CURRENT]])
+    def _set_current(self, sequence: Sequence, page: int) -> None:
+        """Takes over one of the caller's references to the page."""
+        table = sequence.page_tables[self.index]
+        self._pins.release(sequence, self.pool, [table[_CURRENT]])
         table[_CURRENT] = page
-
-
-def table_manager(group: CacheGroup, pool: PagePool, *, prefix_caching: bool) -> TableManager:
-    if isinstance(group, StateGroup):
-        return StateTableManager(group, pool, takes_snapshots=prefix_caching)
-    return KvTableManager(group, pool)

@@ -3,23 +3,35 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence, StepResults
+from kvrelay.engine.batch import NO_TOKEN, ScheduledBatch, StepResults
 from kvrelay.engine.request import Token
-from kvrelay.engine.sampling.rows import SampledTokens, Sampler, rows_of
+from kvrelay.engine.runner.persistent_batch import PersistentBatch, RunningSequence, Step
 from kvrelay.engine.spec_decode.proposer import Proposer, verify
 from kvrelay.kernels.backend import Backend
+from kvrelay.kernels.step_arrays import StepArrays
+
+_Result = TypeVar("_Result")
 
 
-class ForwardPass(Protocol):
-    """How a back end is driven: host.py calls one and waits, and device.py launches work on one."""
+class SampledRows(NamedTuple):
+    """The first two fields of a step's `StepResults`."""
+
+    token_ids: Sequence[int]
+    with_logprobs: Mapping[int, Token]
+
+
+class Driver(Protocol):
+    """Drives a back end and a sampler: host.py calls them and waits, device.py launches work."""
 
     # This many steps may be submitted before the first of them has ended.
     max_steps_in_flight: int
+    # A grammar's matcher must not be fed a draft token that is then rejected, so only a driver
+    # that samples row by row can verify draft tokens under a constraint.
+    verifies_constrained_drafts: bool
 
     @property
     def backend(self) -> Backend: ...
@@ -27,21 +39,19 @@ class ForwardPass(Protocol):
     def enter_thread(self) -> None:
         """Prepares one of the runner's threads to use the back end."""
 
-    def launch(self, batch: ScheduledBatch) -> Any:
-        """Starts a step. Returns its logits, in the form that the runner's sampler takes."""
+    def launch(
+        self, step: Step, wait_for_tokens: Callable[[], object]
+    ) -> Callable[[], SampledRows]:
+        """Starts a step. Returns a function that waits for it, and gives its tokens.
 
-    def end_launch(self, batch: ScheduledBatch, sampled: Any) -> Callable[[], None]:
-        """Is called once sampling is launched too. Returns a function that waits for the step."""
+        Once `wait_for_tokens` has returned, the step's sequences have all their earlier tokens.
+        """
+
+    def follow(self, arrays: StepArrays) -> Callable[[], None]:
+        """Starts a step that another rank samples. Returns a function that waits for it."""
 
     def progress(self) -> int | None:
         """Returns a count that grows while a step runs, or None if CPU time will do as one."""
-
-
-@dataclass(frozen=True)
-class _LaunchedStep:
-    batch: ScheduledBatch
-    sampled: SampledTokens
-    wait: Callable[[], None]
 
 
 class Runner:
@@ -50,26 +60,38 @@ class Runner:
     A step's future ends only after all of the step's work, so its pages can then be sent or reused.
     """
 
-    def __init__(
-        self, forward: ForwardPass, sampler: Sampler, proposer: Proposer | None = None
-    ) -> None:
-        self.backend = forward.backend
-        self.pools = forward.backend.pools
-        self.max_steps_in_flight = forward.max_steps_in_flight
-        self._forward = forward
-        self._sampler = sampler
+    def __init__(self, driver: Driver, proposer: Proposer | None = None) -> None:
+        self.backend = driver.backend
+        self.pools = driver.backend.pools
+        self.max_steps_in_flight = driver.max_steps_in_flight
+        self.max_draft_tokens = proposer.max_draft_tokens if proposer else 0
+        self.driver = driver
         self._proposer = proposer
-        self._step_thread = ThreadPoolExecutor(1, "step", initializer=forward.enter_thread)
-        self._collect_thread = ThreadPoolExecutor(1, "collect", initializer=forward.enter_thread)
+        self._sequences = PersistentBatch()  # Only the step thread uses this.
+        self._step_thread = ThreadPoolExecutor(1, "step", initializer=driver.enter_thread)
+        self._collect_thread = ThreadPoolExecutor(1, "collect", initializer=driver.enter_thread)
         self._step_thread_clock = self._step_thread.submit(_own_cpu_clock).result()
         self._between_steps: deque[Future[object]] = deque()
+        self._last_step: Future[StepResults] | None = None
 
     def submit(self, batch: ScheduledBatch) -> Future[StepResults]:
-        if self.max_steps_in_flight == 1:
-            return self._step_thread.submit(lambda: self._collect(self._launch(batch)))
-        # A second thread waits for this step, so that the first can launch the next one.
-        launching = self._step_thread.submit(self._launch, batch)
-        return self._collect_thread.submit(lambda: self._collect(launching.result()))
+        step_before = self._last_step
+
+        def launch() -> Callable[[], StepResults]:
+            step = self._sequences.next_step(batch)
+            wait = self.driver.launch(step, step_before.result if step_before else lambda: None)
+            return lambda: self._results(step, wait())
+
+        self._last_step = self._start(launch)
+        return self._last_step
+
+    def follow(self, arrays: StepArrays) -> Future[None]:
+        """Runs this rank's share of a step that rank 0 has scheduled, and will sample."""
+        return self._start(lambda: self.driver.follow(arrays))
+
+    def forget_sequences(self) -> None:
+        """Is called when no sequence has a batch slot, so that none outlives its request."""
+        self._step_thread.submit(self._sequences.clear)
 
     def between_steps(self, launch: Callable[[], object]) -> None:
         """Calls `launch` after the steps submitted so far are launched, and before any other."""
@@ -77,56 +99,49 @@ class Runner:
 
     def progress(self) -> int:
         """Returns a count that grows while a step is being worked on, however long that step is."""
-        count = self._forward.progress()
+        count = self.driver.progress()
         return time.clock_gettime_ns(self._step_thread_clock) if count is None else count
 
-    def _launch(self, batch: ScheduledBatch) -> _LaunchedStep:
-        while self._between_steps and self._between_steps[0].done():
-            self._between_steps.popleft().result()  # No step may follow a launch that failed.
-        logits = self._forward.launch(batch)
-        rows = [row for scheduled in batch for row in rows_of(scheduled)]
-        sampled = self._sampler.launch(logits, rows)
-        return _LaunchedStep(batch, sampled, wait=self._forward.end_launch(batch, sampled))
+    def _start(self, launch: Callable[[], Callable[[], _Result]]) -> Future[_Result]:
+        """Runs `launch` on the step thread, and then the function that it returns."""
 
-    def _collect(self, step: _LaunchedStep) -> StepResults:
-        step.wait()
-        tokens = {}
+        def launch_in_turn() -> Callable[[], _Result]:
+            while self._between_steps and self._between_steps[0].done():
+                self._between_steps.popleft().result()  # No step may follow a launch that failed.
+            return launch()
+
+        if self.max_steps_in_flight == 1:
+            return self._step_thread.submit(lambda: launch_in_turn()())
+        # A second thread waits for this step, so that the first can launch the next one.
+        launching = self._step_thread.submit(launch_in_turn)
+        return self._collect_thread.submit(lambda: launching.result()())
+
+    def _results(self, step: Step, sampled: SampledRows) -> StepResults:
+        """Gives each sequence its new tokens, and asks the proposer what may follow them."""
         proposals = {}
-        first_row = 0
-        for scheduled in step.batch:
-            tokens[scheduled.request_id] = _read_tokens(scheduled, step.sampled, first_row)
-            first_row += scheduled.wanted_rows
-            if proposal := self._propose(scheduled, tokens[scheduled.request_id]):
-                proposals[scheduled.request_id] = proposal
-        return StepResults(tokens, proposals)
+        for sequence, first_row, logprob_targets, samples, draft_tokens in step.spans:
+            if not samples:
+                continue
+            row = first_row + len(logprob_targets)
+            new_tokens = sampled.token_ids[row : row + 1 + len(draft_tokens)]
+            if draft_tokens:
+                new_tokens = verify(draft_tokens, new_tokens, sequence.sampling.stop_token_ids)
+            if new_tokens[-1] == NO_TOKEN:
+                continue  # The request ends here.
+            sequence.tokens += new_tokens
+            if self._proposer and (proposal := self._propose(self._proposer, sequence)):
+                proposals[sequence.slot] = proposal
+        return StepResults(sampled.token_ids, sampled.with_logprobs, proposals)
 
-    def _propose(
-        self, scheduled: ScheduledSequence, tokens: Sequence[Token | None]
-    ) -> Sequence[int]:
-        metadata = scheduled.sampling_metadata
-        if self._proposer is None or scheduled.speculation is None or metadata is None:
+    def _propose(self, proposer: Proposer, sequence: RunningSequence) -> Sequence[int]:
+        sampling = sequence.sampling
+        if sampling.constraint and not self.driver.verifies_constrained_drafts:
             return ()
-        if metadata.sampling.constraint and not self._sampler.is_lazy:
+        if len(sequence.tokens) - sequence.prompt_length >= sampling.max_tokens:
             return ()
-        new_tokens = tokens[len(scheduled.logprob_targets) :]
-        new_ids = [token.id for token in new_tokens if token]
-        is_last_step = metadata.num_output_tokens + len(new_ids) >= metadata.sampling.max_tokens
-        if is_last_step:
-            return ()
-        return self._proposer.propose(scheduled.speculation, new_ids)
-
-
-def _read_tokens(
-    scheduled: ScheduledSequence, sampled: SampledTokens, first_row: int
-) -> list[Token | None]:
-    """Returns a sequence's prompt logprobs, and then its accepted tokens."""
-    rows = range(first_row, first_row + scheduled.wanted_rows)
-    num_prompt_rows = len(scheduled.logprob_targets)
-    tokens = [sampled.token(row) for row in rows[:num_prompt_rows]]
-    if metadata := scheduled.sampling_metadata:
-        candidates = map(sampled.token, rows[num_prompt_rows:])
-        tokens += verify(scheduled.draft_tokens, candidates, metadata.sampling.stop_token_ids)
-    return tokens
+        # A step that is in flight already may give all its draft tokens and one more.
+        tokens_in_flight = (self.max_steps_in_flight - 1) * (self.max_draft_tokens + 1)
+        return proposer.propose(sequence, tokens_in_flight + self.max_draft_tokens)
 
 
 def _own_cpu_clock() -> int:

@@ -5,6 +5,7 @@ any worker rebuilds after a handoff, a preemption or a move.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -14,13 +15,18 @@ from functools import lru_cache
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
+import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Constraint
 from kvrelay.engine.sampling import bad_words
-from kvrelay.engine.sampling.rows import Mask
+from kvrelay.engine.sampling.metadata import SamplingMetadata
+from kvrelay.engine.sampling.sampler import Mask
 
+# It has a bit for each token, from the lowest bit of each byte, in whole 32-bit words.
+BitMask = npt.NDArray[np.uint8]
+
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _CACHED_GRAMMARS = 128
 _STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thread only 2 MiB.
 # Every stream waits for a mask. So a request's masks get an allowance of CPU time for each token,
@@ -53,6 +59,7 @@ class Masks:
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self._vocab_size = vocab_size
+        self._mask_bytes = 4 * math.ceil(vocab_size / 32)
         self._allowance_s = _ALLOWANCE_S * max(1, vocab_size / _ALLOWANCE_VOCABULARY)
         threading.stack_size(_STACK_BYTES)  # This holds for every thread that starts from now on.
 
@@ -84,7 +91,14 @@ class Masks:
             self._states[constraint] = _GrammarState(self.prepare(constraint.grammar))
 
     def allowed(self, metadata: SamplingMetadata) -> Mask | None:
-        """Returns the tokens that may be sampled at this position. None allows every token.
+        """Returns the tokens that may be sampled at this position. None allows every token."""
+        bits = self.allowed_bits(metadata)
+        if bits is None:
+            return None
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def allowed_bits(self, metadata: SamplingMetadata) -> BitMask | None:
+        """Returns the same as `allowed`, packed.
 
         This runs on the step's thread. `keep` the grammar first, or the step waits for a compile.
         """
@@ -93,27 +107,33 @@ class Masks:
             return None
         mask = None
         if constraint.grammar:
-            mask = self._grammar_mask(constraint, metadata)
+            mask = self._mask_of(self._grammar_bits(constraint, metadata))
         elif constraint.allowed_bits:
-            bits = np.frombuffer(constraint.allowed_bits, np.uint8)
-            mask = np.unpackbits(bits, count=self._vocab_size).view(np.bool_)
+            mask = self._mask_of(constraint.allowed_bits.translate(_REVERSED_BITS))
         if constraint.bad_words:
             banned = bad_words.banned_tokens(
                 constraint.bad_words, metadata.history, metadata.num_output_tokens
             )
             if len(banned):
-                mask = np.ones(self._vocab_size, np.bool_) if mask is None else mask
-                mask[banned] = False
+                mask = np.full(self._mask_bytes, 0xFF, np.uint8) if mask is None else mask
+                byte, bit = np.divmod(banned, 8)
+                np.bitwise_and.at(mask, byte, ~(1 << bit).astype(np.uint8))
         return mask
 
-    def _grammar_mask(self, constraint: Constraint, metadata: SamplingMetadata) -> Mask:
+    def _mask_of(self, bits: bytes) -> BitMask:
+        """Cuts or extends bits to the vocabulary's size. The tokens that they lack are barred."""
+        mask = np.zeros(self._mask_bytes, np.uint8)
+        given = np.frombuffer(bits, np.uint8)[: self._mask_bytes]
+        mask[: len(given)] = given
+        return mask
+
+    def _grammar_bits(self, constraint: Constraint, metadata: SamplingMetadata) -> bytes:
         """Allows nothing if the grammar has failed or is too slow, which fails the request."""
-        mask = np.zeros(self._vocab_size, np.bool_)
         self.keep(constraint)
         state = self._states[constraint]
         initial_matcher = state.compiled.initial_matcher
         if initial_matcher is None or state.overdrawn_s > _OVERDRAFT_S:
-            return mask
+            return b""
         if state.matcher is None or state.num_consumed_tokens > metadata.num_output_tokens:
             state.matcher = initial_matcher.deep_copy()
             state.num_consumed_tokens = 0
@@ -122,14 +142,12 @@ class Masks:
         began_s = time.thread_time()  # Other work on the machine does not advance this clock.
         state.matcher.consume_tokens(list(new_tokens))
         state.num_consumed_tokens = metadata.num_output_tokens
-        is_allowed = np.frombuffer(state.matcher.compute_logit_bias(), np.uint8)[: len(mask)]
+        bits = state.matcher.compute_bitmask()
         spent_s = time.thread_time() - began_s
 
         allowance_s = self._allowance_s * max(1, len(new_tokens))
         state.overdrawn_s = max(0.0, state.overdrawn_s + spent_s - allowance_s)
-        if not state.matcher.is_error():
-            mask[: len(is_allowed)] = is_allowed
-        return mask
+        return b"" if state.matcher.is_error() else bits
 
     def _compile(self, grammar: str) -> CompiledGrammar:
         tokenizer = self._tokenizer.result()

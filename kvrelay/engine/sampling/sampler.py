@@ -5,45 +5,18 @@ kept, so any worker can sample any token of any request.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling, Token
-from kvrelay.engine.sampling.rows import Mask, MaskSource, PromptRow, Row
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 
 Floats = npt.NDArray[np.floating]
+Mask = npt.NDArray[np.bool_]  # It is True for each token that may be sampled.
 GREEDY_BELOW = 1e-5  # A lower temperature means greedy decoding.
 _MASK_64 = (1 << 64) - 1
 _BIAS_ENTRY = np.dtype([("token", "<i4"), ("bias", "<f8")])
-
-
-class HostSampler:
-    """Samples each row only when its token is asked for."""
-
-    is_lazy = True
-
-    def __init__(self, masks: MaskSource | None) -> None:
-        self._masks = masks
-
-    def launch(self, logits: Floats, rows: Sequence[Row]) -> "_LazyTokens":
-        return _LazyTokens(logits, rows, self._masks)
-
-
-class _LazyTokens:
-    def __init__(self, logits: Floats, rows: Sequence[Row], masks: MaskSource | None) -> None:
-        self._logits = logits
-        self._rows = rows
-        self._masks = masks
-
-    def token(self, index: int) -> Token | None:
-        row = self._rows[index]
-        if isinstance(row, PromptRow):
-            return with_logprobs(self._logits[index], row.token, row.num_top_logprobs)
-        allowed = self._masks.allowed(row) if self._masks else None
-        return sample(self._logits[index], row, allowed)
 
 
 def sample(logits: Floats, metadata: SamplingMetadata, allowed: Mask | None = None) -> Token | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from kvrelay.engine.spec_decode.proposer import Speculation
+from kvrelay.engine.spec_decode.proposer import History
 
 
 @dataclass(frozen=True)
@@ -16,25 +16,25 @@ class NgramConfig:
 
 class NgramProposer:
     def __init__(self, config: NgramConfig) -> None:
+        self.max_draft_tokens = config.num_speculative_tokens
         self._config = config
         # Each sequence is kept as a string with a character a token, which is quick to search.
-        self._texts = WeakKeyDictionary[Speculation, str]()
+        self._texts = WeakKeyDictionary[History, str]()
 
-    def propose(self, speculation: Speculation, new_tokens: Sequence[int]) -> Sequence[int]:
-        text = self._texts.get(speculation, "")
-        unseen_tokens = [*speculation.tokens[len(text) :], *new_tokens]
-        text += "".join(map(chr, unseen_tokens))
-        self._texts[speculation] = text
+    def propose(self, history: History, count: int) -> Sequence[int]:
+        text = self._texts.get(history, "")
+        text += "".join(map(chr, history.tokens[len(text) :]))
+        self._texts[history] = text
 
         config = self._config
         for length in range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1):
             match_start = text.rfind(text[-length:], 0, -1)
             if match_start >= 0:
-                return self._continuation(text, match_start + length)
+                return _continuation(text, match_start + length, count)
         return ()
 
-    def _continuation(self, text: str, start: int) -> list[int]:
-        """Wraps around at the end of the text, because a match so near the end is a loop."""
-        period = len(text) - start
-        count = self._config.num_speculative_tokens
-        return [ord(text[start + offset % period]) for offset in range(count)]
+
+def _continuation(text: str, start: int, count: int) -> list[int]:
+    """Wraps around at the end of the text, because a match so near the end is a loop."""
+    period = len(text) - start
+    return [ord(text[start + offset % period]) for offset in range(count)]

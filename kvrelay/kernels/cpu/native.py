@@ -77,6 +77,9 @@ class StepArrays:
 class NativeBackend:
     """Runs a graph on the CPU with the kernels of one native library."""
 
+    is_exact = True  # Each sum has a fixed order.
+    separates_replies = False
+
     def __init__(self, program: Program, library_path: str) -> None:
         check_ops(program.graph, "native")
         self._program = program

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -14,16 +16,27 @@ from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup
 from kvrelay.kernels.backend import Program, Segment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import cdiv
+from kvrelay.kernels.step_arrays import (
+    PLACEHOLDER,
+    SegmentRecord,
+    StepArrays,
+    TableWrite,
+    pack_segment,
+    pack_table_write,
+)
 
 SPAN_TOKENS = 128  # Attention cuts prefills into spans of at most this many tokens.
 STATE_TABLE_PAGES = 2  # A state group's table has the page to read and the page to write.
 
 # The host writes one step while the step before may still wait to be copied.
 _HOST_BUFFERS = 2
-# Padding uses this table for every group. It comes first among a step's tables.
-_NULL_TABLE = (0,) * STATE_TABLE_PAGES
 # Sections start at multiples of this, since Triton compiles a kernel again for another alignment.
 _SECTION_ALIGNMENT = 32
+_SEGMENT_DTYPE = np.dtype([(name, np.int32) for name in SegmentRecord._fields])
+_TABLE_WRITE_DTYPE = np.dtype([(name, np.int32) for name in TableWrite._fields])
+
+_Integers = npt.NDArray[np.integer]
+Segments = npt.NDArray[np.void]  # It has a field for each of a SegmentRecord's.
 
 
 class Prefill(NamedTuple):
@@ -38,7 +51,7 @@ class Prefill(NamedTuple):
 class DeviceBatch:
     """A step's inputs, as int32 tensors on the device. The host knows only their lengths."""
 
-    tokens: Tensor  # [row]; -1 - i is a placeholder for the i-th token of the last step's samples
+    tokens: Tensor  # [row]; -1 - i is a placeholder for the last token that slot i has sampled
     positions: Tensor  # [row]
     segment_offsets: Tensor  # [row]: how many tokens of its segment come before it
     sampled_rows: Tensor  # the rows whose logits are wanted
@@ -53,68 +66,70 @@ class DeviceBatch:
     host_prefills: tuple[Prefill, ...]
 
 
-class _HostBatch:
-    """Collects the fields of a DeviceBatch on the host."""
+def segments_of(step: StepArrays) -> Segments:
+    return np.frombuffer(step.segments, _SEGMENT_DTYPE)
 
-    def __init__(self, group_count: int) -> None:
-        self.tokens = array("i")
-        self.positions = array("i")
-        self.segment_offsets = array("i")
-        self.sampled_rows = array("i")
-        self.replies = array("i")
-        self.decodes = array("i")
-        self.host_prefills: list[Prefill] = []
-        self.prefills = array("i")
-        self.prefill_spans = array("i")
-        self.table_starts = [array("i") for _ in range(group_count)]
-        self.tables = array("i", _NULL_TABLE)
 
-    def add(self, segment: Segment) -> None:
-        first_row = len(self.tokens)
-        count = len(segment.tokens)
-        end_row = first_row + count
-        self.tokens.extend(segment.tokens)
-        self.positions.extend(range(segment.start, segment.start + count))
-        self.segment_offsets.extend(range(count))
-        self.sampled_rows.extend(range(end_row - segment.wanted_rows, end_row))
-        if segment.is_reply:
-            self.replies.extend((first_row, count))
-            for row in range(first_row, end_row):
-                self.decodes.extend((row, 1))
-        else:
-            self.host_prefills.append(Prefill(first_row, count, segment.start))
-            self.prefills.extend((first_row, count))
-            # The last spans go first, because they have the most keys to read.
-            for offset in reversed(range(0, count, SPAN_TOKENS)):
-                self.prefill_spans.extend((first_row + offset, min(SPAN_TOKENS, count - offset)))
-        for starts, table in zip(self.table_starts, segment.tables, strict=True):
-            starts.extend([len(self.tables)] * count)
-            self.tables.extend(table)
+def arrays_of(segments: Sequence[Segment]) -> StepArrays:
+    """Returns a step that brings all its page tables along, and takes the first batch slots."""
+    records = bytearray()
+    tokens = array("i")
+    table_writes = bytearray()
+    for slot, segment in enumerate(segments):
+        num_tokens = len(segment.tokens)
+        records += pack_segment(
+            slot, segment.start, num_tokens, 0, segment.wanted_rows, segment.is_reply
+        )
+        tokens.extend(segment.tokens)
+        for group, table in enumerate(segment.tables):
+            for table_index, page in enumerate(table):
+                table_writes += pack_table_write(slot, group, table_index, page)
+    new_slots = tuple(range(len(segments)))
+    return StepArrays(bytes(records), tokens.tobytes(), new_slots, bytes(table_writes))
 
-    def add_padding(self, count: int) -> None:
-        """Adds decodes of token 0 at position 0, whose table is the null table."""
-        first_row = len(self.tokens)
-        for row in range(first_row, first_row + count):
-            self.sampled_rows.append(row)
-            self.replies.extend((row, 1))
-            self.decodes.extend((row, 1))
-        for section in (self.tokens, self.positions, self.segment_offsets, *self.table_starts):
-            section.extend([0] * count)
 
-    def sections(self) -> "list[array[int]]":
-        """Returns the fields in the order of a DeviceBatch's."""
-        return [
-            self.tokens,
-            self.positions,
-            self.segment_offsets,
-            self.sampled_rows,
-            self.replies,
-            self.decodes,
-            self.prefills,
-            self.prefill_spans,
-            *self.table_starts,
-            self.tables,
-        ]
+class PageTables:
+    """Every batch slot's page tables. They stay on the device, and a step sends only its changes.
+
+    The slot after the last is the null slot, for padding. Its tables have only the null page.
+    """
+
+    def __init__(self, program: Program, device: Device, num_slots: int) -> None:
+        groups = program.layout.groups
+        self._device = device
+        self._max_positions = program.settings.max_positions
+        self._num_groups = len(groups)
+        self._kv_groups = [index for index, each in enumerate(groups) if isinstance(each, KvGroup)]
+        self._table_pages = max(STATE_TABLE_PAGES, cdiv(self._max_positions, PAGE_TOKENS))
+        self._lengths = np.zeros((num_slots, self._num_groups), np.int32)
+        num_entries = (num_slots + 1) * self._num_groups * self._table_pages
+        self.entries = device.zeros(num_entries, dtype=torch.int32)
+
+    def starts(self, slots: _Integers, group: int | _Integers) -> _Integers:
+        """Returns where these slots' tables begin among the entries."""
+        return (slots * self._num_groups + group) * self._table_pages
+
+    def update(self, step: StepArrays) -> None:
+        if step.new_slots:
+            self._lengths[list(step.new_slots)] = 0
+        if not step.table_writes:
+            return
+        writes = np.frombuffer(step.table_writes, _TABLE_WRITE_DTYPE)
+        writes = writes[writes["table_index"] < self._table_pages]  # No position reaches the rest.
+        np.maximum.at(self._lengths, (writes["slot"], writes["group"]), writes["table_index"] + 1)
+        indices = self.starts(writes["slot"], writes["group"]) + writes["table_index"]
+        uploaded_indices, pages = self._device.upload(np.stack([indices, writes["page"]]))
+        self.entries.index_copy_(0, uploaded_indices.long(), pages)
+
+    def check_room(self, segments: Segments) -> None:
+        """Refuses a token that has no page. A kernel would write it to another sequence's page."""
+        ends = segments["start"] + segments["num_tokens"]
+        is_beyond = ends > self._max_positions
+        for group in self._kv_groups:
+            is_beyond |= ends > self._lengths[segments["slot"], group] * PAGE_TOKENS
+        if is_beyond.any():
+            position = ends[is_beyond][0] - 1
+            raise ValueError(f"position {position} lies beyond the page table or the model")
 
 
 class InputBuffer:
@@ -122,15 +137,18 @@ class InputBuffer:
 
     def __init__(self, program: Program, device: Device, max_sequences: int) -> None:
         self._device = device
-        self._settings = program.settings
-        self._groups = program.layout.groups
-        self._max_sequences = max_sequences
+        self._max_tokens = program.settings.max_tokens
+        self._num_groups = len(program.layout.groups)
+        self._null_slot = max_sequences
+        self._tables = PageTables(program, device, num_slots=max_sequences)
 
-        aligned = [
-            cdiv(capacity, _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT
-            for capacity in self._section_capacities()
-        ]
-        *self._section_starts, size = itertools.accumulate(aligned, initial=0)
+        # The sampler writes these two for each slot, and the next step's placeholders read them.
+        self.feedback = device.zeros(2, _aligned(max_sequences + 1), dtype=torch.int32)
+        self.last_sampled, self.num_rejected = self.feedback[:, :max_sequences]
+
+        capacities = self._section_capacities()
+        *starts, size = itertools.accumulate(map(_aligned, capacities.values()), initial=0)
+        self._section_starts = dict(zip(capacities, starts, strict=True))
         self._memory = device.zeros(size, dtype=torch.int32)
         # Each host buffer comes with a call that waits until its last copy has ended.
         self._host_buffers = deque(
@@ -139,78 +157,134 @@ class InputBuffer:
         )
 
     def write(self, segments: Sequence[Segment], padding: int = 0) -> DeviceBatch:
+        """Copies a step whose segments have their own page tables."""
+        return self.write_step(arrays_of(segments), padding)
+
+    def write_step(self, step: StepArrays, padding: int = 0) -> DeviceBatch:
         """Copies a step to the device, with `padding` more decodes that touch only null pages."""
-        batch = _HostBatch(len(self._groups))
-        for segment in segments:
-            self._check_positions(segment)
-            batch.add(segment)
-        batch.add_padding(padding)
+        segments = segments_of(step)
+        tokens = np.frombuffer(step.tokens, np.int32)
+        if len(tokens) + padding > self._max_tokens or len(segments) > self._null_slot:
+            raise ValueError(f"{len(tokens)} tokens of {len(segments)} sequences exceed a step")
+        self._tables.update(step)
+        self._tables.check_room(segments)
+        if padding:
+            null_decode = pack_segment(self._null_slot, 0, 1, 0, 1, True)
+            segments = np.frombuffer(step.segments + null_decode * padding, _SEGMENT_DTYPE)
+            tokens = np.concatenate([tokens, np.zeros(padding, np.int32)])
 
-        too_many_tokens = len(batch.tokens) > self._settings.max_tokens
-        too_many_sequences = len(segments) + padding > self._max_sequences
-        if too_many_tokens or too_many_sequences:
-            raise ValueError(
-                f"{len(batch.tokens)} tokens of {len(segments)} sequences exceed a step"
-            )
+        prefills = _prefills(segments)
+        on_device = self._copy_to_device(self._sections(segments, tokens, prefills))
+        positions = on_device["positions"]
+        if (tokens == PLACEHOLDER).any():
+            _, num_rejected = self.feedback
+            positions -= num_rejected.index_select(0, on_device["followed_slots"])
+        return DeviceBatch(
+            tokens=on_device["tokens"],
+            positions=positions,
+            segment_offsets=on_device["segment_offsets"],
+            sampled_rows=on_device["sampled_rows"],
+            replies=on_device["replies"],
+            decodes=on_device["decodes"],
+            prefills=on_device["prefills"],
+            prefill_spans=on_device["prefill_spans"],
+            table_starts=tuple(on_device[_starts_of(group)] for group in range(self._num_groups)),
+            tables=self._tables.entries,
+            host_prefills=prefills,
+        )
 
-        sections = batch.sections()
-        self._copy_to_device(sections)
-        return self._device_batch(sections, batch.host_prefills)
+    def _section_capacities(self) -> dict[str, int]:
+        rows = self._max_tokens
+        sequences = self._null_slot
+        return {
+            "tokens": rows,
+            "positions": rows,
+            "followed_slots": rows,
+            "segment_offsets": rows,
+            "sampled_rows": rows,
+            "replies": 2 * rows,
+            "decodes": 2 * rows,
+            "prefills": 2 * sequences,
+            "prefill_spans": 2 * (sequences + rows // SPAN_TOKENS),
+            **{_starts_of(group): rows for group in range(self._num_groups)},
+        }
 
-    def _section_capacities(self) -> list[int]:
-        rows = self._settings.max_tokens
-        sequences = self._max_sequences
-        table_pages = max(STATE_TABLE_PAGES, cdiv(self._settings.max_positions, PAGE_TOKENS))
-        return [
-            rows,  # tokens
-            rows,  # positions
-            rows,  # segment_offsets
-            rows,  # sampled_rows
-            2 * sequences,  # replies
-            2 * rows,  # decodes
-            2 * sequences,  # prefills
-            2 * (sequences + rows // SPAN_TOKENS),  # prefill_spans
-            *(rows for _ in self._groups),  # table_starts
-            len(_NULL_TABLE) + len(self._groups) * sequences * table_pages,  # tables
-        ]
+    def _sections(
+        self, segments: Segments, tokens: _Integers, prefills: Sequence[Prefill]
+    ) -> dict[str, npt.ArrayLike]:
+        counts = segments["num_tokens"]
+        first_rows = counts.cumsum() - counts
+        rows = np.arange(len(tokens))
+        by_row = segments.repeat(counts)
+        offsets = rows - first_rows.repeat(counts)
+        slots = by_row["slot"]
 
-    def _copy_to_device(self, sections: "list[array[int]]") -> None:
+        unwanted_rows = (
+            by_row["num_tokens"] - by_row["num_prompt_rows"] - by_row["num_sampled_rows"]
+        )
+        is_reply = segments["is_reply"] != 0
+        reply_rows = rows[by_row["is_reply"] != 0]
+        # The rows of a segment that begins with a placeholder move back by as many positions as
+        # the step before rejects draft tokens. The null slot never rejects any.
+        follows_step = (tokens[first_rows] == PLACEHOLDER).repeat(counts)
+        return {
+            "tokens": np.where(tokens == PLACEHOLDER, -1 - slots, tokens),
+            "positions": by_row["start"] + offsets,
+            "followed_slots": np.where(follows_step, slots, self._null_slot),
+            "segment_offsets": offsets,
+            "sampled_rows": rows[offsets >= unwanted_rows],
+            "replies": _pairs(first_rows[is_reply], counts[is_reply]),
+            "decodes": _pairs(reply_rows, 1),
+            "prefills": [(prefill.first_row, prefill.num_tokens) for prefill in prefills],
+            "prefill_spans": _spans(prefills),
+            **{
+                _starts_of(group): self._tables.starts(slots, group)
+                for group in range(self._num_groups)
+            },
+        }
+
+    def _copy_to_device(self, sections: dict[str, npt.ArrayLike]) -> dict[str, Tensor]:
         host, wait_until_copied = self._host_buffers.popleft()
         wait_until_copied()
         values = host.numpy()
-        for start, section in zip(self._section_starts, sections, strict=True):
-            values[start : start + len(section)] = section
-        used = self._section_starts[-1] + len(sections[-1])
-        self._memory[:used].copy_(host[:used], non_blocking=True)
+        on_device = {}
+        for name, section in sections.items():
+            flat = np.ravel(section)
+            start = self._section_starts[name]
+            values[start : start + len(flat)] = flat
+            on_device[name] = self._memory[start : start + len(flat)]
+        self._memory.copy_(host, non_blocking=True)
         self._host_buffers.append((host, self._device.record_event()))
+        return on_device
 
-    def _device_batch(self, sections: "list[array[int]]", prefills: list[Prefill]) -> DeviceBatch:
-        views = (
-            self._memory[start : start + len(section)]
-            for start, section in zip(self._section_starts, sections, strict=True)
-        )
-        return DeviceBatch(
-            tokens=next(views),
-            positions=next(views),
-            segment_offsets=next(views),
-            sampled_rows=next(views),
-            replies=next(views),
-            decodes=next(views),
-            prefills=next(views),
-            prefill_spans=next(views),
-            table_starts=tuple(next(views) for _ in self._groups),
-            # This is the whole section, because a CUDA graph is replayed with tables of any length.
-            tables=self._memory[self._section_starts[-1] :],
-            host_prefills=tuple(prefills),
-        )
 
-    def _check_positions(self, segment: Segment) -> None:
-        """Refuses a token that has no page. A kernel would write it to another sequence's page."""
-        end = segment.start + len(segment.tokens)
-        beyond_model = end > self._settings.max_positions
-        beyond_table = any(
-            isinstance(group, KvGroup) and end > len(table) * PAGE_TOKENS
-            for group, table in zip(self._groups, segment.tables, strict=True)
-        )
-        if beyond_model or beyond_table:
-            raise ValueError(f"position {end - 1} lies beyond the page table or the model")
+def _aligned(size: int) -> int:
+    return cdiv(size, _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT
+
+
+def _starts_of(group: int) -> str:
+    return f"table_starts {group}"
+
+
+def _pairs(first_rows: _Integers, counts: _Integers | int) -> _Integers:
+    pairs = np.empty((len(first_rows), 2), np.int32)
+    pairs[:, 0] = first_rows
+    pairs[:, 1] = counts
+    return pairs
+
+
+def _prefills(segments: Segments) -> tuple[Prefill, ...]:
+    is_prefill = segments["is_reply"] == 0
+    counts = segments["num_tokens"]
+    first_rows = counts.cumsum() - counts
+    columns = (first_rows[is_prefill], counts[is_prefill], segments["start"][is_prefill])
+    return tuple(map(Prefill, *(column.tolist() for column in columns)))
+
+
+def _spans(prefills: Sequence[Prefill]) -> list[tuple[int, int]]:
+    """A prefill's last spans go first, because they have the most keys to read."""
+    return [
+        (prefill.first_row + offset, min(SPAN_TOKENS, prefill.num_tokens - offset))
+        for prefill in prefills
+        for offset in reversed(range(0, prefill.num_tokens, SPAN_TOKENS))
+    ]

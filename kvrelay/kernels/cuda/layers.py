@@ -15,6 +15,7 @@ from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda import rowwise
+from kvrelay.kernels.cuda.all_reduce import all_reduce
 from kvrelay.kernels.cuda.attention import Attention, LatentAttention
 from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.delta import DeltaNet
@@ -139,13 +140,7 @@ def _delta_net(node: ops.DeltaNet, context: LayerContext) -> Layer:
 def _all_reduce(node: ops.AllReduce, context: LayerContext) -> Layer:
     ranks = context.program.ranks
     assert ranks
-
-    def layer(_: DeviceBatch, results: Results) -> Tensor:
-        total = results[node.x].clone()
-        ranks.all_reduce(total)
-        return total
-
-    return layer
+    return lambda _, results: all_reduce(context.device, ranks, results[node.x])
 
 
 def _all_gather(node: ops.AllGather, context: LayerContext) -> Layer:

@@ -16,6 +16,9 @@ from kvrelay.kernels.reference.weights import Weights
 class ReferenceBackend:
     """The plainest way to run a graph. The other back ends are tested against it."""
 
+    is_exact = False  # torch picks the order of a matmul's sums by its shape.
+    separates_replies = False
+
     def __init__(self, program: Program) -> None:
         check_ops(program.graph, "reference")
         torch.set_num_threads(program.settings.threads)

@@ -18,9 +18,16 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.spec_decode.ngram import NgramProposer
 from kvrelay.engine.spec_decode.proposer import Proposer
 from kvrelay.errors import StartError
-from kvrelay.graph.cache_specs import StateGroup
+from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, StateGroup
 from kvrelay.kernels.backend import Program, Settings
-from kvrelay.kernels.choice import NATIVE, REFERENCE, SLOW_PATH_NOTICE, TRITON, choose_kernels
+from kvrelay.kernels.choice import (
+    INTERPRETER,
+    NATIVE,
+    REFERENCE,
+    SLOW_PATH_NOTICE,
+    TRITON,
+    choose_kernels,
+)
 from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.kvtransfer.reshard import Heads, heads_of
 from kvrelay.models.files import (
@@ -87,6 +94,8 @@ def load_engine(
     _check_ranks_agree(identity, options, kernels, executor)
 
     settings = _plan_memory(model, options, weights, executor, num_hosts, shared_pools)
+    if kernels in (TRITON, INTERPRETER):
+        _check_step_fits_a_chunk(model, settings)
     program = Program(model.graph, model.layout, weights, settings, executor.collectives)
     masks = Masks(tokenizer_json, model.config.vocab_size, model_info.eos_token_ids)
     proposer = _proposer(options, model) if role == "decode" else None
@@ -101,6 +110,7 @@ def load_engine(
         settings.pages,
         fingerprint.block_hash_seed(identity),
         prefix_caching=options.enable_prefix_caching,
+        separates_replies=own_runner.backend.separates_replies,
     )
     scheduler = Scheduler(
         cache,
@@ -108,7 +118,7 @@ def load_engine(
         max_step_tokens=settings.max_tokens,
         queue_policy=ShortestPromptFirst() if role == "prefill" else QueuePolicy(),
         overlap_scheduling=runner.max_steps_in_flight > 1,
-        speculates=proposer is not None,
+        max_draft_tokens=own_runner.max_draft_tokens,
         least_share=fairness.GPU_SHARE if kernels == TRITON else fairness.CPU_SHARE,
     )
 
@@ -125,6 +135,7 @@ def load_engine(
         ranks=shard.size,
         settings_digest=settings_digest(model_info, text_files),
         arithmetic=_arithmetic(kernels, executor),
+        exact=all(executor.gather(own_runner.backend.is_exact)),
     )
     return Engine(
         scheduler=scheduler,
@@ -231,10 +242,23 @@ def _plan_memory(
     )
 
 
+def _has_recurrent_state(model: Model) -> bool:
+    return any(isinstance(group, StateGroup) for group in model.layout.groups)
+
+
+def _check_step_fits_a_chunk(model: Model, settings: Settings) -> None:
+    longest_chunk = min(PROMPT_CHUNK_TOKENS, settings.max_positions)
+    if _has_recurrent_state(model) and settings.max_tokens < longest_chunk:
+        raise StartError(
+            f"On a GPU this model takes prompts in chunks of {PROMPT_CHUNK_TOKENS} tokens, and a "
+            f"step has room for {settings.max_tokens}. Raise --max-num-batched-tokens."
+        )
+
+
 def _proposer(options: EngineOptions, model: Model) -> Proposer | None:
     if options.speculative_config is None:
         return None
-    if any(isinstance(group, StateGroup) for group in model.layout.groups):
+    if _has_recurrent_state(model):
         logger.warning(
             "--speculative-config is off: a recurrent state cannot forget a rejected draft token."
         )

@@ -45,6 +45,8 @@ class StepLoop:
                 # Let the reports go out before the next step takes the core.
                 await asyncio.sleep(0)
             else:
+                if not self._scheduler.running:
+                    self._runner.own.forget_sequences()
                 self._may_have_work.clear()
                 await self._may_have_work.wait()
 
@@ -62,4 +64,4 @@ class StepLoop:
         self._in_flight.popleft()
         self._steps_done += 1
         self._stopwatch.step_ended(batch)
-        self._on_outputs(StepOutputs(detailed=self._scheduler.complete(batch, results)))
+        self._on_outputs(self._scheduler.complete(batch, results))
