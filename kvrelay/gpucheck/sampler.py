@@ -17,10 +17,10 @@ from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.sampling.sizes import mask_bytes
 
 _OPTIONS: dict[str, list[Any]] = {
-    "temperature": [1e-5, 0.3, 0.7, 1.0, 2.0],
-    "top_k": [1, 7, 200, 10**9],
-    "top_p": [0.0, 0.31, 0.83, 0.97],
-    "min_p": [1e-4, 0.05, 1.0],
+    "temperature": [1e-5, 0.3, 0.7, 1.0, 1.0, 2.0],
+    "top_k": [1, 3, 7, 200, 10**9],
+    "top_p": [0.0, 0.31, 0.59, 0.83, 0.97],
+    "min_p": [1e-4, 0.05, 0.2, 1.0],
     "presence_penalty": [-1.0, 2.0],
     "frequency_penalty": [-0.25, 0.75],
     "repetition_penalty": [0.5, 1.37],
@@ -39,8 +39,8 @@ _LARGE_VOCABULARY_MISS_SHARE = 0.02
 
 def check_sampler(device: Device, *, small: bool) -> str:
     """Returns a summary, or raises StartError. A small check leaves out a real vocabulary."""
-    comparison = Comparison(device, _SMALL_VOCABULARY, device.dtype, slots=4 if small else 32)
-    comparison.run(steps=4 if small else 12)
+    comparison = Comparison(device, _SMALL_VOCABULARY, device.dtype, slots=12 if small else 32)
+    comparison.run(steps=2 if small else 12)
     summary = f"{comparison.rows} rows of {_SMALL_VOCABULARY} logits got the host's tokens"
     if small:
         return summary
@@ -124,7 +124,7 @@ class Comparison:
         logits = self._generator.normal(
             rng.choice([-9, 0, 9]), rng.choice([0.5, 3]), self._vocab_size
         )
-        logits[sequence.favourites] = logits.max() + self._generator.normal(1, 2, _FAVOURITES)
+        logits[sequence.favourites] = logits.max() + self._generator.normal(0.5, 1, _FAVOURITES)
         if rng.random() < 0.4:
             logits = np.round(logits * 2) / 2  # This makes ties.
         if rng.random() < 0.2:

@@ -143,10 +143,9 @@ class DeviceSampler:
         """
         device = self._device
         num_rows = len(rows.slots)
-        if logits.shape != (num_rows, self._vocab_size):
-            raise ValueError(
-                f"{num_rows} rows of {self._vocab_size} logits are not {logits.shape}."
-            )
+        shape = (num_rows, self._vocab_size)
+        if logits.shape != shape:
+            raise ValueError(f"The logits have the shape {tuple(logits.shape)}, and not {shape}.")
         if not num_rows:
             return DeviceTokens(torch.empty(0, dtype=torch.int32), None)
         logits = logits.contiguous()

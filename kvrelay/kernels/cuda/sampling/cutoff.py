@@ -14,7 +14,6 @@ import triton.language as tl
 
 from kvrelay.kernels.cuda.sampling.summarize import GROUP_TOKENS, INFINITY, weigh
 
-TILE_GROUPS = 128  # how many listed groups a program reads at once
 ROW_WARPS = 16  # of a program that takes a whole row
 
 # A floor need not be tight, so its search leaves out this many of a key's lowest bits.

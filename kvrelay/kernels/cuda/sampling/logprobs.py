@@ -10,7 +10,6 @@ from torch import Tensor
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.sampling.cutoff import (
     ROW_WARPS,
-    TILE_GROUPS,
     find_cutoff,
     find_floor,
     list_groups,
@@ -34,6 +33,8 @@ from kvrelay.kernels.cuda.sampling.tasks import (
     TOP_K,
     load_float,
 )
+
+_TILE_GROUPS = 64  # how many listed groups a program reads at once
 
 
 @triton.jit
@@ -169,7 +170,7 @@ def logprobs(
         out_stride=out.stride(0),
         VOCAB=vocab_size,
         GROUPS=groups,
-        TILE=min(groups, TILE_GROUPS),
+        TILE=min(groups, _TILE_GROUPS),
         num_warps=ROW_WARPS,
     )
     return out

@@ -10,7 +10,6 @@ from torch import Tensor
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.sampling.cutoff import (
     ROW_WARPS,
-    TILE_GROUPS,
     find_cutoff,
     find_floor,
     list_groups,
@@ -43,6 +42,7 @@ from kvrelay.kernels.cuda.sampling.tasks import (
     load_float,
 )
 
+_TILE_GROUPS = 128  # how many listed groups a program reads at once
 _LOWEST_FINITE = tl.constexpr(torch.finfo(torch.float32).min)
 
 
@@ -241,7 +241,7 @@ def pick(
         tasks=tasks,
         VOCAB=kept_scores.shape[1],
         GROUPS=groups,
-        TILE=min(groups, TILE_GROUPS),
+        TILE=min(groups, _TILE_GROUPS),
         num_warps=ROW_WARPS,
     )
     return ids

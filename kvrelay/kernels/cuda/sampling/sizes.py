@@ -25,4 +25,5 @@ def sampler_bytes(vocab_size: int, *, slots: int, rows: int) -> int:
     summary_bytes = SUMMARY_FIELDS * num_groups(vocab_size) * _WORD_BYTES
     # A row is summarized once for its token, and once more for its logprobs.
     row_bytes = score_bytes + 2 * summary_bytes + mask_bytes(vocab_size)
-    return slots * slot_bytes + rows * row_bytes
+    # One more row of scores stands in for them in a step that needs none.
+    return slots * slot_bytes + rows * row_bytes + score_bytes
