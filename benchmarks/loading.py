@@ -13,6 +13,7 @@ span, with the other ranks' bytes in between, is given beside it.
 import argparse
 import json
 import math
+import mmap
 import os
 import statistics
 import tempfile
@@ -41,15 +42,15 @@ from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.loader.tensors import Tensor, read_tensors
 from kvrelay.models.registry import Model, describe_model
 from kvrelay.models.shard import Shard
-from support.shapes import INT4_BY_32, save_shape
+from support.shapes import save_shape
 
 MODEL = "kimi-k2-thinking-int4"
 RANK = Shard(rank=3, size=8)
 _VOCABULARY = 16_384  # a tenth of the model's
 _CODES_PER_WORD = 8
-_GROUP = int(str(INT4_BY_32["group_size"]))
+_GROUP = 32
 _ITEM_BYTES = {"BF16": 2, "I32": 4}
-_WRITTEN_AT_ONCE = 8 << 20
+_LARGE_WRITE_BYTES = 8 << 20
 _DTYPE = "bfloat16"
 
 
@@ -87,8 +88,8 @@ def stored_tensors(weight: ops.Weight) -> list[StoredTensor]:
     ]
 
 
-def write_checkpoint(folder: Path, *, filled: bool) -> None:
-    """Writes weights for the folder's config. Unless it is filled, the file is one large hole."""
+def write_checkpoint(folder: Path, write_bytes: int | None) -> None:
+    """Writes weights for the folder's config, this many bytes at once. None leaves a hole."""
     header = {}
     data_bytes = 0
     for weight in describe_model(folder).graph.tensors:
@@ -101,12 +102,13 @@ def write_checkpoint(folder: Path, *, filled: bool) -> None:
             }
             data_bytes += tensor.size_bytes
     text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+    with (folder / "model.safetensors").open("wb", buffering=0) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file_bytes = file.tell() + data_bytes
-        noise = np.random.default_rng(0).bytes(_WRITTEN_AT_ONCE)
-        while filled and file.tell() < file_bytes:
-            file.write(noise)
+        if write_bytes:
+            noise = np.random.default_rng(0).bytes(write_bytes)
+            while file.tell() < file_bytes:
+                file.write(noise[file.tell() % write_bytes :])
         file.truncate(file_bytes)
         os.fsync(file.fileno())
 
@@ -218,7 +220,8 @@ class MetaDevice(Device):
 
     def __init__(self) -> None:
         super().__init__(_DTYPE, torch_device="meta")
-        self._buffers = [torch.zeros(BUFFER_BYTES, dtype=torch.uint8) for _ in range(BUFFERS)]
+        # They come from NumPy, like the buffer of the plain read, so both have the same page size.
+        self._buffers = list(torch.from_numpy(np.ones((BUFFERS, BUFFER_BYTES), np.uint8)))
 
     def pinned(self, host: torch.Tensor) -> torch.Tensor:
         if host.nbytes != BUFFER_BYTES:
@@ -346,12 +349,17 @@ def main() -> None:
     parser.add_argument(
         "--experts",
         type=command.positive_int,
-        default=48,
+        default=64,
         help="how many to write, at 25 MB each (default %(default)s)",
     )
     parser.add_argument("--repeats", type=command.positive_int, default=7)
     parser.add_argument(
         "--cold", action="store_true", help="drop the file from the page cache before each read"
+    )
+    parser.add_argument(
+        "--small-pages",
+        action="store_true",
+        help="write a page at a time, so that the page cache has no huge pages and is slow to map",
     )
     parser.add_argument(
         "--row-chunks", action="store_true", help="also time unpacking on the host, for comparison"
@@ -370,8 +378,8 @@ def main() -> None:
         )
         whole_folder = save_shape(Path(root, "whole"), MODEL)
         command.say("Writing the checkpoints.")
-        write_checkpoint(layer_folder, filled=True)
-        write_checkpoint(whole_folder, filled=False)
+        write_checkpoint(layer_folder, mmap.PAGESIZE if args.small_pages else _LARGE_WRITE_BYTES)
+        write_checkpoint(whole_folder, write_bytes=None)
         model = describe_model(layer_folder).on_rank(RANK)
         whole = describe_model(whole_folder).on_rank(RANK)
 

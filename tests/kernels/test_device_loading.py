@@ -28,8 +28,9 @@ from support.quantize import FORMATS, GROUPED_SIZES, load_tensors, quantize, sav
 from support.tiny import edit_json, save_model
 
 # With the first, most matrices take several batches. With the second, a batch has several experts.
-BUFFER_SIZES = (2048, 32768)
-SHARDS = (Shard(), Shard(1, 2), Shard(4, 6), Shard(1, 2, expert_parallel=True))
+BUFFER_SIZES = (4096, 32768)
+# The first has whole experts and halves of the rest. The second cuts through groups.
+SHARDS = (Shard(1, 2, expert_parallel=True), Shard(4, 6))
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +40,19 @@ def plain(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("plain"), "qwen3-moe", mlp_only_layers=[0], **sizes)
 
 
+class ZeroedDevice(Device):
+    """Makes the bytes comparable that a layout leaves unused."""
+
+    def empty(self, *shape, dtype=None):
+        return self.zeros(*shape, dtype=dtype or self.dtype)
+
+
 def open_loader(model, source, buffer_bytes, offload_bytes=0):
     settings = Settings("bfloat16", "bfloat16", (1,), max_positions=16, max_tokens=1, threads=1)
     program = Program(model.graph, model.layout, source, settings)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_weights, "Unpacker", partial(Unpacker, buffer_bytes=buffer_bytes))
-        return DeviceWeights(program, Device("bfloat16"), offload_bytes)
+        return DeviceWeights(program, ZeroedDevice("bfloat16"), offload_bytes)
 
 
 def load_matrices(model, loader):
@@ -86,7 +94,8 @@ def compare_paths(folder, shard, buffer_sizes=BUFFER_SIZES, offload_bytes=0):
     expected, expected_progress, _ = load(0, packed=lambda weight: None)
     for buffer_bytes in buffer_sizes:
         tensors, progress, chunked = load(buffer_bytes)
-        torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
+        for tensor, expected_tensor in zip(tensors, expected, strict=True):
+            assert torch.equal(tensor.view(torch.uint8), expected_tensor.view(torch.uint8))
         assert len(progress) == len(expected_progress)
         assert progress[-1] == expected_progress[-1]
     return chunked

@@ -18,11 +18,14 @@ from kvrelay.graph.floats import Array
 from kvrelay.graph.packing import file_shrank, file_unreadable
 from kvrelay.kernels.cuda.device import Device
 
-BUFFER_BYTES = 16 << 20
-BUFFERS = 4
+BUFFER_BYTES = 32 << 20
+BUFFERS = 3
 # Threads mostly wait for the disk, so there are this many whatever the number of cores.
 THREADS = 8
-_TASK_BYTES = 4 << 20  # A thread reads or maps about this much of the files at once.
+_TASK_BYTES = 4 << 20  # A thread reads about this much at once.
+_MAX_SPAN_BYTES = 8 << 20  # of what a thread maps at once
+# If the page cache holds a file in huge pages, a mapping that is aligned to them takes few faults.
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class Read(NamedTuple):
@@ -116,7 +119,7 @@ def _tasks(reads: Iterable[Read]) -> Iterator[list[Read]]:
         for part in _parts(read):
             task.append(part)
             task_bytes += part.size_bytes
-            if task_bytes >= _TASK_BYTES // 2:
+            if task_bytes >= _TASK_BYTES:
                 yield task
                 task = []
                 task_bytes = 0
@@ -125,7 +128,10 @@ def _tasks(reads: Iterable[Read]) -> Iterator[list[Read]]:
 
 
 def _parts(read: Read) -> Iterator[Read]:
-    most_lines = max(1, _TASK_BYTES // read.line_stride)
+    most_lines = max(1, min(_TASK_BYTES // read.line_bytes, _MAX_SPAN_BYTES // read.line_stride))
+    if read.lines <= most_lines:
+        yield read
+        return
     for first in range(0, read.lines, most_lines):
         yield read._replace(
             start=read.start + first * read.line_stride,
@@ -158,17 +164,13 @@ def _copy_run(descriptor: int, read: Read, target: Array) -> None:
 
 def _copy_lines(descriptor: int, read: Read, target: Array) -> None:
     """Copies from a mapping. A read would copy the gaps too, which hold the other ranks' bytes."""
-    lead_bytes = read.start % mmap.ALLOCATIONGRANULARITY
-    try:
-        mapping = mmap.mmap(
-            descriptor,
-            lead_bytes + read.span_bytes,
-            flags=mmap.MAP_SHARED | mmap.MAP_POPULATE,
-            prot=mmap.PROT_READ,
-            offset=read.start - lead_bytes,
-        )
-    except ValueError:  # Python refuses to map past the end of a file.
-        raise file_shrank(read.path) from None
+    file_bytes = os.fstat(descriptor).st_size
+    end = read.start + read.span_bytes
+    if end > file_bytes:
+        raise file_shrank(read.path)
+    lead_bytes = read.start % _HUGE_PAGE_BYTES
+    offset = read.start - lead_bytes
+    aligned_end = min(file_bytes, end + -end % _HUGE_PAGE_BYTES)
     line = np.dtype((np.void, read.line_bytes))
-    with mapping:
+    with mmap.mmap(descriptor, aligned_end - offset, prot=mmap.PROT_READ, offset=offset) as mapping:
         target.view(line)[:] = np.ndarray(read.lines, line, mapping, lead_bytes, read.line_stride)
