@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.engine.cache.pins import StepPins
 from kvrelay.kvtransfer import receiver, sender
 from support.simulator import ForeignReadError, Link, World
 
@@ -26,6 +27,7 @@ def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(m
     assert any("no room" in world.outcomes.values() for world in worlds)
     counts = sum((world.counts for world in worlds), Counter())
     assert counts["resumed"] > 50 and counts["late pages fenced"] > 50
+    assert counts["steps after drafts"] > 50
     assert [table.unused for table in tables] == [set(), set()]
     assert sum(d.scheduler.preemptions for world in worlds for d in world.decoders.values()) > 50
 
@@ -52,6 +54,16 @@ def test_the_simulator_catches_pages_freed_on_a_timeout(monkeypatch):
     with pytest.raises(ForeignReadError):
         for seed in range(500):
             World(seed).run()
+
+
+def test_the_simulator_catches_pages_freed_under_a_step(monkeypatch):
+    monkeypatch.setattr(
+        StepPins, "release", lambda self, sequence, pool, pages: pool.release(pages)
+    )
+    with pytest.raises(ForeignReadError):
+        for world in map(World, range(500)):
+            if not world.has_state:  # A state's page that is freed early trips the pool itself.
+                world.run()
 
 
 def test_the_simulator_catches_a_fence_that_lets_a_commit_follow(monkeypatch):
