@@ -189,3 +189,24 @@ def test_a_bad_chat_names_its_cause(scripted, fields, cause):
     response = scripted.http.post("/v1/chat/completions", json=ASK | fields)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
+
+
+def test_a_stream_of_deltas_says_what_a_stream_of_whole_outputs_says(scripted):
+    def streamed(**fields):
+        chunks = scripted.sdk.chat.completions.create(
+            **ASK, tools=TOOLS, n=2, stream=True, stream_options={"include_usage": True}, **fields
+        )
+        *with_choices, last = chunks
+        said = []
+        for index in range(2):
+            own = [chunk.choices[0] for chunk in with_choices if chunk.choices[0].index == index]
+            deltas = [choice.delta for choice in own]
+            said.append("".join(getattr(delta, "reasoning", "") for delta in deltas))
+            said.append("".join(delta.content for delta in deltas))
+            said += [call.function.arguments for delta in deltas for call in delta.tool_calls or []]
+        return said, last.usage.completion_tokens
+
+    said, completion_tokens = streamed()
+    assert said == [THOUGHT, REMARK, ARGUMENTS] * 2
+    # A client that asks for token ids gets no deltas.
+    assert streamed(extra_body={"return_token_ids": True}) == (said, completion_tokens)

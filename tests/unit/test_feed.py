@@ -28,7 +28,7 @@ class CountingRouter(inference_pb2_grpc.InferenceServicer):
         self.on_feed = set()
 
     async def Generate(self, request, context):
-        with self.feeds.sender(context) as send:
+        with self.feeds.sender(context) as (send, _):
             if send != context.write:
                 self.on_feed.add(request.request_id)
             for index in range(OUTPUT_COUNT):
@@ -82,6 +82,70 @@ def test_streams_keep_their_order_and_errors_and_a_stalled_one_holds_up_only_its
             assert router.sent_counts["stalled"] == 1 + FEED_WINDOW
             assert [output.index async for output in stalled] == list(range(1, OUTPUT_COUNT))
             await server.stop(grace=600)  # A feed that was left open would hold this up.
+
+    asyncio.run(check())
+
+
+class DeltaRouter(inference_pb2_grpc.InferenceServicer):
+    """Numbers its outputs in their text. It sends most as deltas, and a few of them are large."""
+
+    def __init__(self):
+        self.feeds = FeedService()
+        self.sent_count = 0
+        self.is_out_of_credit = asyncio.Event()
+
+    async def Generate(self, request, context):
+        with self.feeds.sender(context) as (send, deltas):
+            for number in range(OUTPUT_COUNT):
+                if not deltas.credit:
+                    self.is_out_of_credit.set()
+                if number % 7 and deltas.credit:
+                    deltas.send_delta(0, str(number), reasoning="")
+                else:
+                    padding = "x" * 10_000 if number % 49 == 0 else ""
+                    await send(GenerateResponse(text=str(number), reasoning=padding))
+                self.sent_count += 1
+                await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("mishap", ["none", "blocks", "raises"])
+def test_deltas_and_whole_outputs_arrive_in_order(mishap):
+    numbers = []
+    written_at_once = []
+
+    def write_delta(index, text, reasoning):
+        if int(text) % 5 == 0 and mishap == "blocks":
+            return False
+        if int(text) % 5 == 0 and mishap == "raises":
+            raise ValueError("This must not end the feed.")
+        numbers.append(int(text))
+        written_at_once.append(text)
+        return True
+
+    async def check():
+        async with serving(DeltaRouter()) as (_, calls):
+            async for output in calls.generate(OutgoingRequest(GenerateRequest()), write_delta):
+                numbers.append(int(output.text))
+
+    asyncio.run(check())
+    assert numbers == list(range(OUTPUT_COUNT))
+    assert written_at_once
+
+
+def test_deltas_wait_for_a_stalled_reader_and_use_up_its_credit():
+    async def check():
+        router = DeltaRouter()
+        async with serving(router) as (_, calls):
+            written = []
+            request = OutgoingRequest(GenerateRequest())
+            stalled = calls.generate(request, lambda *delta: written.append(delta))
+            await anext(stalled)
+            await router.is_out_of_credit.wait()
+            for _ in range(100):
+                await asyncio.sleep(0)
+            assert router.sent_count == 1 + FEED_WINDOW
+            assert not written
+            assert [int(output.text) async for output in stalled] == list(range(1, OUTPUT_COUNT))
 
     asyncio.run(check())
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kvrelay.services.gateway import apis, uploads
+from kvrelay.services.gateway import apis, chunks, uploads
 from kvrelay.services.gateway.budget import ClaimState
 from kvrelay.services.gateway.http_errors import HttpError, overloaded
 from kvrelay.services.gateway.uploads import Upload, UploadQueue
@@ -159,6 +159,8 @@ class Connection(HttpToolsProtocol):
         self._upload = Upload(self._connections.upload_queue)
         self._upload.claim.on_eviction = partial(self._evict_upload, self._upload)
         self.scope[uploads.SCOPE_KEY] = self._upload  # type: ignore[literal-required]
+        chunk_writer = chunks.ChunkWriter(self.transport, self.flow)
+        self.scope[chunks.SCOPE_KEY] = chunk_writer  # type: ignore[literal-required]
         self._reading = _Reading.HEADERS
         # The first request's deadline runs from when the connection was accepted.
         self._update_waiting(restart_clock=self._requests_answered > 0)

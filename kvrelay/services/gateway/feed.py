@@ -15,16 +15,15 @@ import grpc
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
-from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest
+from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest, WriteDelta
 from kvrelay.services.runtime.streams import (
     FEED_KEY,
     FEED_WINDOW,
     RECEIPT,
     STATUSES_OF_A_LOST_ROUTER,
+    TAKES_DELTAS,
     Outbox,
 )
-
-_EntryQueue = asyncio.Queue[feed_pb2.Entry | None]  # None means that the feed has broken.
 
 # Credit is given in halves of the window, so the router never waits for a reader that keeps up.
 _CREDIT_ENTRIES = FEED_WINDOW // 2
@@ -38,14 +37,57 @@ def method_path(name: str) -> str:
     return f"/{service.full_name}/{name}"
 
 
+class _Stream:
+    """What has come through the feed for one Generate call."""
+
+    def __init__(
+        self, stream_id: int, credits: Outbox[feed_pb2.Credit], write_delta: WriteDelta | None
+    ) -> None:
+        self.entries = asyncio.Queue[
+            feed_pb2.Entry | None
+        ]()  # None means that the feed has broken.
+        self._id = stream_id
+        self._credits = credits
+        self._write_delta = write_delta
+        self._is_reader_waiting = False
+        self._entries_read = 0
+
+    async def next_entry(self) -> feed_pb2.Entry | None:
+        self._is_reader_waiting = True
+        try:
+            entry = await self.entries.get()
+        finally:
+            self._is_reader_waiting = False
+        self._count_entry()
+        return entry
+
+    def on_delta(self, index: int, text: str, reasoning: str) -> None:
+        """Writes a delta at once if all before it has been written, which saves a task switch."""
+        if self._write_delta and self._is_reader_waiting and self.entries.empty():
+            try:
+                was_written = self._write_delta(index, text, reasoning)
+            except Exception:  # The reader will meet the failure again, and end only this stream.
+                was_written = False
+            if was_written:
+                self._count_entry()
+                return
+        output = GenerateResponse(index=index, text=text, reasoning=reasoning)
+        self.entries.put_nowait(feed_pb2.Entry(output=output))
+
+    def _count_entry(self) -> None:
+        self._entries_read += 1
+        if self._entries_read % _CREDIT_ENTRIES == 0:
+            self._credits.put(feed_pb2.Credit(stream_id=self._id, entries=_CREDIT_ENTRIES))
+
+
 class _Feed:
-    """One Follow call, whose entries it sorts into a queue for each stream."""
+    """One Follow call, whose deltas and entries it hands to their streams."""
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.name = ""  # The router gives it one, which it has for as long as it is open.
         self._opened_or_failed = asyncio.Event()
         self._failure: grpc.aio.AioRpcError | None = None
-        self._queues: dict[int, _EntryQueue] = {}
+        self._streams: dict[int, _Stream] = {}
         self._credits = Outbox[feed_pb2.Credit]()
         # The feed serves every client, so it must not inherit the key of the one that opened it.
         self._following = asyncio.create_task(self._follow(channel), context=contextvars.Context())
@@ -54,8 +96,8 @@ class _Feed:
     def has_ended(self) -> bool:
         return self._following.done()
 
-    async def join(self, stream_id: int) -> _EntryQueue:
-        """Waits for the feed to open, and returns the queue for a new stream's entries."""
+    async def join(self, stream_id: int, write_delta: WriteDelta | None) -> _Stream:
+        """Waits for the feed to open, and returns a new stream on it."""
         await self._opened_or_failed.wait()
         if self._failure and self._failure.code() in _CHANNEL_FAILURES:
             # A shared error would keep the frames, and the requests, of all who raised it.
@@ -63,14 +105,11 @@ class _Feed:
         if not self.name:
             cause = self._failure.code().name if self._failure else "closed"
             raise UnavailableError(f"The router has no feed open for streamed replies ({cause}).")
-        self._queues[stream_id] = _EntryQueue()
-        return self._queues[stream_id]
-
-    def give_credit(self, stream_id: int) -> None:
-        self._credits.put(feed_pb2.Credit(stream_id=stream_id, entries=_CREDIT_ENTRIES))
+        self._streams[stream_id] = _Stream(stream_id, self._credits, write_delta)
+        return self._streams[stream_id]
 
     def leave(self, stream_id: int) -> None:
-        self._queues.pop(stream_id, None)
+        self._streams.pop(stream_id, None)
 
     def close(self) -> None:
         self._following.cancel()
@@ -82,10 +121,7 @@ class _Feed:
                 if batch.name:
                     self.name = batch.name
                     self._opened_or_failed.set()
-                for entry in batch.entries:
-                    queue = self._queues.get(entry.stream_id)
-                    if queue is not None:
-                        queue.put_nowait(entry)
+                self._hand_out(batch)
         except grpc.aio.AioRpcError as error:
             self._failure = error
         except grpc.aio.BaseError:
@@ -95,8 +131,18 @@ class _Feed:
             self._credits.close()  # A call that has ended does not stop its own sending task.
             self.name = ""
             self._opened_or_failed.set()
-            for queue in self._queues.values():
-                queue.put_nowait(None)
+            for stream in self._streams.values():
+                stream.entries.put_nowait(None)
+
+    def _hand_out(self, batch: feed_pb2.Batch) -> None:
+        deltas = batch.deltas
+        columns = (deltas.stream_ids, deltas.indices, deltas.texts, deltas.reasonings)
+        for stream_id, index, text, reasoning in zip(*columns, strict=True):
+            if stream := self._streams.get(stream_id):
+                stream.on_delta(index, text, reasoning)
+        for entry in batch.entries:
+            if stream := self._streams.get(entry.stream_id):
+                stream.entries.put_nowait(entry)
 
 
 class GenerateCalls:
@@ -113,8 +159,10 @@ class GenerateCalls:
         self._open_count = 0
         self._feed: _Feed | None = None
 
-    async def generate(self, request: OutgoingRequest) -> AsyncGenerator[GenerateResponse, None]:
-        """Yields the request's outputs. Closing the generator cancels the request."""
+    async def generate(
+        self, request: OutgoingRequest, write_delta: WriteDelta | None = None
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Makes one attempt at what `Upstream.generate` describes."""
         stream_id = next(self._stream_ids)
         feed = self._current_feed() if request.uses_feed else None
         metadata: Metadata = (*request.metadata, RECEIPT)
@@ -123,8 +171,10 @@ class GenerateCalls:
         self._open_count += 1
         try:
             if feed:
-                entries = await feed.join(stream_id)
+                stream = await feed.join(stream_id, write_delta)
                 metadata = (*metadata, (FEED_KEY, f"{feed.name} {stream_id}"))
+                if write_delta:
+                    metadata = (*metadata, TAKES_DELTAS)
             if request.is_small:
                 call = self._unary_generate(request.serialized, metadata=metadata)
                 request.release_memory()
@@ -136,7 +186,6 @@ class GenerateCalls:
             if RECEIPT in tuple(await call.initial_metadata()):
                 request.mark_taken_up()
 
-            entries_read = 0
             responses = aiter(call)
             async for serialized in responses:
                 # gRPC may drop the receipt, and a reply that has begun must never be repeated.
@@ -145,12 +194,9 @@ class GenerateCalls:
                 yield GenerateResponse.FromString(serialized)
                 # The next outputs come through the feed, until an entry points back to the call.
                 while feed:
-                    entry = await entries.get()
+                    entry = await stream.next_entry()
                     if entry is None:
                         return  # Outputs may have been lost, so the reader must see an early end.
-                    entries_read += 1
-                    if entries_read % _CREDIT_ENTRIES == 0:
-                        feed.give_credit(stream_id)
                     if not entry.HasField("output"):
                         break
                     yield entry.output

@@ -6,6 +6,9 @@ from kvrelay.proto.v1.inference_pb2 import GenerateRequest
 from kvrelay.services.gateway.budget import SMALL_BYTES
 
 Metadata = Sequence[tuple[str, str]]
+# This takes a choice's index, text and reasoning. It writes them to the client and returns True,
+# or returns False if that would mean waiting.
+WriteDelta = Callable[[int, str, str], bool]
 
 
 class OutgoingRequest:

@@ -75,10 +75,20 @@ class ResponseFormatter(ABC):
         """`reply_id` names the request in logs. It ends with `RouterAccess.request_id`."""
         self.reply_id = reply_id
         self.stream = stream
+        # A formatter sets this if it needs no `token_ids`, and `usage` only at a choice's end.
+        # Outputs that add nothing but text or reasoning may then lack those, and cost far less.
+        self.takes_deltas = False
 
     @abstractmethod
     def events(self, output: GenerateResponse) -> bytes:
         """Returns the events for one output, if any. This runs for every token."""
+
+    def delta_events(self, index: int, text: str, reasoning: str) -> bytes:
+        """Returns the same bytes as `events`, for an output that has only these fields.
+
+        With `takes_deltas`, most tokens come here, so a quicker way to the same bytes pays off.
+        """
+        return self.events(GenerateResponse(index=index, text=text, reasoning=reasoning))
 
     def events_in_parts(self, output: GenerateResponse) -> Iterator[bytes]:
         """Yields the same bytes as `events`, for an output with a long prompt's logprobs.

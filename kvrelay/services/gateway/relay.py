@@ -1,14 +1,16 @@
 """Relays the router's outputs for one request, through a protocol's formatter, to the client."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse, Usage
 from kvrelay.services.gateway import encoding, http_errors
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
+from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.gateway.protocol import ResponseFormatter
+from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.gateway.writer import ReplyWriter
 
 _NO_BUFFERING_HEADERS = [
@@ -20,12 +22,21 @@ _ENDED_EARLY = "The router ended the stream early."
 
 
 async def relay(
-    outputs: AsyncGenerator[GenerateResponse, None],
+    upstream: Upstream,
+    request: OutgoingRequest,
     formatter: ResponseFormatter,
     choice_count: int,
     writer: ReplyWriter,
 ) -> None:
     """Sends the whole response. Its status waits for a token, so a refusal is never a 200."""
+
+    def write_delta(index: int, text: str, reasoning: str) -> bool:
+        if writer.chunks.would_wait():
+            return False
+        writer.chunks.write(formatter.delta_events(index, text, reasoning))
+        return True
+
+    outputs = upstream.generate(request, write_delta if formatter.takes_deltas else None)
     send = _send_stream if formatter.stream else _send_whole
     try:
         await send(outputs, formatter, choice_count, writer)

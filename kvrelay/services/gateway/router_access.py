@@ -75,8 +75,7 @@ class GrpcRouterAccess(RouterAccess):
         request.few_messages = not formatter.stream
         upload = upload_of(http.scope)
         outgoing = OutgoingRequest(request, _trace_context(http), release_memory=upload.release)
-        outputs = self._upstream.generate(outgoing)
-        send = partial(relay, outputs, formatter, _choice_count(request))
+        send = partial(relay, self._upstream, outgoing, formatter, _choice_count(request))
         return WrittenResponse(send, self._reply_budget)
 
     def tokenize(

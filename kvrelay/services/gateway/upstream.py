@@ -14,7 +14,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.services.gateway import metrics
 from kvrelay.services.gateway.feed import GenerateCalls, method_path
-from kvrelay.services.gateway.outgoing import OutgoingRequest
+from kvrelay.services.gateway.outgoing import OutgoingRequest, WriteDelta
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.network import open_channel
 from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER, STATUSES_OF_A_LOST_ROUTER
@@ -76,14 +76,18 @@ class Upstream:
         self._running_queries: dict[object, asyncio.Task[Any]] = {}
 
     async def generate(
-        self, request: OutgoingRequest
+        self, request: OutgoingRequest, write_delta: WriteDelta | None = None
     ) -> AsyncGenerator[inference_pb2.GenerateResponse, None]:
-        """Yields the request's outputs. Closing the generator cancels the request."""
+        """Yields the request's outputs. Closing the generator cancels the request.
+
+        While the next output is awaited, deltas go to `write_delta` instead, if it takes them.
+        """
         attempt = 1
         while True:
             router = await self._connected()
             try:
-                async with aclosing(router.generate_calls.generate(request)) as outputs:
+                outputs = router.generate_calls.generate(request, write_delta)
+                async with aclosing(outputs):
                     async for output in outputs:
                         yield output
                         del output  # This frees it while the next one is awaited.

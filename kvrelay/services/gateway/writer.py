@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.services.gateway import apis, http_errors
 from kvrelay.services.gateway.budget import SMALL_BYTES, ClaimState, MemoryBudget, MemoryClaim
+from kvrelay.services.gateway.chunks import chunk_writer_of
 from kvrelay.services.gateway.encoding import in_chunks
 from kvrelay.services.gateway.http_errors import HttpError
 
@@ -22,12 +23,13 @@ logger = logging.getLogger(__name__)
 class ReplyWriter:
     """Sends one successful response, and counts the memory that it holds meanwhile."""
 
-    def __init__(self, send: Send, budget: MemoryBudget, *, can_chunk: bool) -> None:
+    def __init__(self, scope: Scope, send: Send, budget: MemoryBudget) -> None:
+        self.chunks = chunk_writer_of(scope)
         self.claim = MemoryClaim(budget)
         self.has_started = False
         self._send = send
         self._budget = budget
-        self._can_chunk = can_chunk
+        self._can_chunk = scope["http_version"] != "1.0"
 
     @property
     def is_large(self) -> bool:
@@ -111,7 +113,7 @@ class WrittenResponse(Response):
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = ReplyWriter(send, self._budget, can_chunk=scope["http_version"] != "1.0")
+        writer = ReplyWriter(scope, send, self._budget)
         writing = asyncio.create_task(self._write_or_fail(writer, scope["path"]))
         disconnecting = asyncio.create_task(_wait_for_disconnect(receive))
         writer.claim.on_eviction = writing.cancel

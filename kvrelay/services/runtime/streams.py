@@ -10,6 +10,8 @@ import grpc
 # The feed is one call on which a router sends a gateway the replies of many requests.
 FEED_KEY = "kvrelay-feed"  # the metadata key with which a Generate call joins a feed
 FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
+# A Generate call with this metadata may get just the text of an output, as feed.proto describes.
+TAKES_DELTAS = ("kvrelay-deltas", "1")
 # A Generate call with this metadata gets it back as soon as the router has taken up its request.
 RECEIPT = ("kvrelay-receipt", "1")
 # A router's own errors carry this trailer. Those that gRPC gives for a lost router do not.

@@ -62,6 +62,14 @@ class Timeline:
         self.completion_tokens += 1
         metrics.generated_tokens.inc()
 
+    def note_plain_tokens(self, count: int, now_s: float) -> None:
+        """Records tokens after a worker's first. The caller updates `generated_tokens`."""
+        decode = self.stages[-1]
+        for _ in range(count):
+            metrics.token_gap.observe(now_s - decode.ended_s)
+            decode.ended_s = now_s
+        self.completion_tokens += count
+
     def describe(self) -> list[inference_pb2.Stage]:
         """Returns the stages as a client gets them, with times from the request's arrival."""
         return [

@@ -12,11 +12,12 @@ from kvrelay.text.stops import StopMatcher
 
 FinishReason: TypeAlias = inference_pb2.FinishReason.ValueType
 
+_UNFINISHED = inference_pb2.FINISH_REASON_UNSPECIFIED
 _STOP = inference_pb2.FINISH_REASON_STOP
 
 
 class OutputProcessor:
-    """Holds the state of one choice. Each method adds to the response that will be sent next.
+    """Holds the state of one choice. Its methods add to what the client will be sent next.
 
     A token passes through the detokenizer, the stop matcher, and the parsers of reasoning and tool
     calls. Each of them may hold text back until later tokens show what it is.
@@ -44,9 +45,18 @@ class OutputProcessor:
         self._reasoning_tokens = 0
         self._cached_tokens = 0
         self._has_called_tool = False
+        self.finish_reason: FinishReason = _UNFINISHED
 
-    def add_prompt(self, first_token: generation_pb2.Token, response: GenerateResponse) -> None:
+        # What every token adds is kept outside the response, where each access would be slow.
+        self.unsent_token_ids: list[int] = []
+        self._unsent_text = ""
+        self._unsent_reasoning = ""
+        self._has_unsent_call = False
+        self._response = GenerateResponse(model=request.model_name)
+
+    def add_prompt(self, first_token: generation_pb2.Token) -> None:
         """Adds what the client asked to be told about the prompt."""
+        response = self._response
         response.prompt_text = self._echo
         if self._options.return_prompt_token_ids:
             response.prompt_token_ids.extend(self._prompt_ids)
@@ -56,39 +66,72 @@ class OutputProcessor:
             for token in (opening, *first_token.prompt):
                 self._fill_logprobs(token, response.prompt_logprobs.add())
 
-    def add_output(self, output: generation_pb2.Output, response: GenerateResponse) -> None:
+    def add_output(self, output: generation_pb2.Output) -> None:
         options = self._options
         self._cached_tokens = output.cached_tokens
         if options.prompt_only:  # The engine always samples one token, which is not wanted here.
-            self.finish(inference_pb2.FINISH_REASON_LENGTH, response)
+            self.finish(inference_pb2.FINISH_REASON_LENGTH)
             return
 
         token = output.token
         finish_reason = output.finish_reason
         self._completion_tokens += 1
-        response.token_ids.append(token.id)
+        self.unsent_token_ids.append(token.id)
         if options.return_logprobs:
-            self._fill_logprobs(token, response.logprobs.add())
+            self._fill_logprobs(token, self._response.logprobs.add())
 
         is_stop_token = finish_reason == _STOP
         if is_stop_token and token.id in options.stop_token_ids:
-            response.stop_token_id = token.id
+            self._response.stop_token_id = token.id
         is_hidden = is_stop_token and not options.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.push(token.id)
-        self._add_text(text, finish_reason, response)
+        self._add_text(text, finish_reason)
 
-    def finish(self, finish_reason: FinishReason, response: GenerateResponse) -> None:
+    def add_plain_token(self, token_id: int) -> None:
+        """Adds a token that has no logprobs, and with which the worker has not ended the reply."""
+        self._completion_tokens += 1
+        self.unsent_token_ids.append(token_id)
+        self._add_text(self._detokenizer.push(token_id), _UNFINISHED)
+
+    def finish(self, finish_reason: FinishReason) -> None:
         """Ends the reply without a further token, and releases any text that was held back."""
-        self._add_text("", finish_reason, response)
+        self._add_text("", finish_reason)
 
-    def set_usage(self, response: GenerateResponse) -> None:
+    def take_delta(self, max_chars: int) -> tuple[str, str] | None:
+        """Returns the text and the reasoning that plain tokens have added, in place of a response.
+
+        Returns None, and keeps them, if they are too long or there is more to tell.
+        """
+        text = self._unsent_text
+        reasoning = self._unsent_reasoning
+        if self.finish_reason or self._has_unsent_call or len(text) + len(reasoning) > max_chars:
+            return None
+        self.unsent_token_ids.clear()
+        self._unsent_text = ""
+        self._unsent_reasoning = ""
+        return text, reasoning
+
+    def take_response(self) -> GenerateResponse:
+        """Returns all that has been added since the last response or delta."""
+        response = self._response
+        response.token_ids.extend(self.unsent_token_ids)
+        response.text = self._unsent_text
+        response.reasoning = self._unsent_reasoning
+        response.finish_reason = self.finish_reason
         usage = response.usage
         usage.prompt_tokens = len(self._prompt_ids)
         usage.completion_tokens = self._completion_tokens
         usage.cached_tokens = self._cached_tokens
         usage.reasoning_tokens = self._reasoning_tokens
 
-    def _add_text(self, text: str, finish_reason: FinishReason, response: GenerateResponse) -> None:
+        self.unsent_token_ids.clear()
+        self._unsent_text = ""
+        self._unsent_reasoning = ""
+        self._has_unsent_call = False
+        self._response = GenerateResponse()
+        return response
+
+    def _add_text(self, text: str, finish_reason: FinishReason) -> None:
         if finish_reason:
             text += self._detokenizer.flush()
 
@@ -97,17 +140,17 @@ class OutputProcessor:
         text = stop_matcher.push(text, armed=may_stop)
         if stop_matcher.matched_stop:
             finish_reason = _STOP
-            response.stop_string = stop_matcher.matched_stop
+            self._response.stop_string = stop_matcher.matched_stop
         elif finish_reason:
             text += stop_matcher.flush()
 
         if self._parser is None:
-            response.text += text
+            self._unsent_text += text
         else:
-            self._parse(self._parser, text, finish_reason, response)
+            self._parse(self._parser, text, finish_reason)
 
         if finish_reason:
-            response.finish_reason = self._public_finish_reason(finish_reason)
+            self.finish_reason = self._public_finish_reason(finish_reason)
 
     def _public_finish_reason(self, finish_reason: FinishReason) -> FinishReason:
         """Returns `tool_calls` for `stop` if the model chose the tool, as OpenAI's API does."""
@@ -116,30 +159,25 @@ class OutputProcessor:
             return inference_pb2.FINISH_REASON_TOOL_CALLS
         return finish_reason
 
-    def _parse(
-        self,
-        parser: ReplyParser,
-        text: str,
-        finish_reason: FinishReason,
-        response: GenerateResponse,
-    ) -> None:
+    def _parse(self, parser: ReplyParser, text: str, finish_reason: FinishReason) -> None:
         was_reasoning = parser.in_reasoning
-        self._add_delta(parser.push(text), response)
+        self._add_delta(parser.push(text))
         if was_reasoning or parser.in_reasoning:
             # The bound matters when the reply ends without a further token.
             self._reasoning_tokens = min(self._reasoning_tokens + 1, self._completion_tokens)
         if finish_reason:
-            self._add_delta(parser.finish(cut_off=finish_reason != _STOP), response)
+            self._add_delta(parser.finish(cut_off=finish_reason != _STOP))
 
-    def _add_delta(self, delta: DeltaMessage, response: GenerateResponse) -> None:
-        response.text += delta.content
-        response.reasoning += delta.reasoning
+    def _add_delta(self, delta: DeltaMessage) -> None:
+        self._unsent_text += delta.content
+        self._unsent_reasoning += delta.reasoning
         for call in delta.tool_calls:
             if self._has_called_tool and not self._structure.parallel_tool_calls:
                 break
             self._has_called_tool = True
+            self._has_unsent_call = True
             call_id = call.id or f"call_{secrets.token_hex(12)}"
-            response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
+            self._response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
 
     def _fill_logprobs(
         self, token: generation_pb2.Token, entry: inference_pb2.TokenLogprobs

@@ -10,7 +10,7 @@ from kvrelay.services.router.frontend.checked_request import CheckedRequest
 from kvrelay.services.router.frontend.input_processor import process_request
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.frontend.tokenizing import detokenize, tokenize
-from kvrelay.services.router.grpc.feed import FeedService
+from kvrelay.services.router.grpc.feed import FeedService, FeedStream
 from kvrelay.services.router.grpc.monitoring import cluster_info
 from kvrelay.services.router.grpc.readers import Send, SlowReaders
 from kvrelay.services.router.grpc.request_stream import RequestStream
@@ -60,17 +60,26 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         return model
 
     async def generate(
-        self, request: inference_pb2.GenerateRequest, send: Send, context: Any
+        self,
+        request: inference_pb2.GenerateRequest,
+        send: Send,
+        context: Any,
+        deltas: FeedStream | None = None,
     ) -> None:
         with self._monitor.call(request.request_id, context) as call:
-            await self._generate(request, _tenant(context), send, call)
+            await self._generate(request, _tenant(context), send, deltas, call)
 
     async def _generate(
-        self, request: inference_pb2.GenerateRequest, tenant: str, send: Send, call: RequestRecord
+        self,
+        request: inference_pb2.GenerateRequest,
+        tenant: str,
+        send: Send,
+        deltas: FeedStream | None,
+        call: RequestRecord,
     ) -> None:
         check = partial(self._check, request, tenant, arrived_at_s=self._dispatcher.now_s)
         # No local name holds the result, which is to be freed if the request is checked again.
-        stream = RequestStream(*await check(), self._dispatcher, self._slow_readers, call)
+        stream = RequestStream(*await check(), self._dispatcher, self._slow_readers, call, deltas)
         if self._open_stream(tenant, stream.id):
             raise errors.DuplicateRequestError(f"The request_id {stream.id!r} is in use.")
         self._streams[tenant, stream.id] = stream
@@ -111,10 +120,10 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def Generate(self, request: inference_pb2.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         async with errors_as_status(context):
-            with self.feeds.sender(context) as send:
+            with self.feeds.sender(context) as (send, deltas):
                 if RECEIPT in context.invocation_metadata():
                     await context.send_initial_metadata([RECEIPT])
-                await self.generate(request, send, context)
+                await self.generate(request, send, context, deltas)
 
     async def Abort(
         self, request: inference_pb2.AbortRequest, context: Any

@@ -13,13 +13,38 @@ from kvrelay.errors import BrokenFeedError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.router.grpc.readers import Send
-from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, serve_stream
+from kvrelay.services.runtime.streams import FEED_KEY, FEED_WINDOW, TAKES_DELTAS, serve_stream
 
 # Credit counts entries and not bytes. So a larger output goes on its own call, where gRPC's flow
 # control bounds the memory.
 _MAX_ENTRY_BYTES = 4 << 10
-_MAX_BATCH_ENTRIES = 1024
+MAX_DELTA_CHARS = _MAX_ENTRY_BYTES // 4  # A character takes at most four bytes.
+_MAX_BATCH_ENTRIES = 1024  # Deltas count too.
 _MAX_STREAM_ID_DIGITS = 18  # Any such number fits in 64 bits.
+
+_Delta = tuple[
+    int, int, str, str
+]  # These are the stream's id, the index, the text and the reasoning.
+
+
+class _Batch:
+    """A message that has not been sent yet. Its deltas become arrays only when it is."""
+
+    def __init__(self) -> None:
+        self.message = feed_pb2.Batch()
+        self.deltas: list[_Delta] = []
+        self.streams_with_entries: set[int] = set()
+        self.room = _MAX_BATCH_ENTRIES
+
+    def finish(self) -> feed_pb2.Batch:
+        if self.deltas:
+            stream_ids, indices, texts, reasonings = zip(*self.deltas, strict=True)
+            arrays = self.message.deltas
+            arrays.stream_ids.extend(stream_ids)
+            arrays.indices.extend(indices)
+            arrays.texts.extend(texts)
+            arrays.reasonings.extend(reasonings)
+        return self.message
 
 
 class _Feed:
@@ -27,17 +52,34 @@ class _Feed:
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(16)
-        self.streams: dict[int, _Stream] = {}
-        self._unsent = [feed_pb2.Batch(name=self.name)]
+        self.streams: dict[int, FeedStream] = {}
+        self._unsent: list[_Batch] = []
         self._has_unsent = asyncio.Event()
-        self._has_unsent.set()
+        self._new_batch().message.name = self.name
 
     def put(self, stream_id: int, output: GenerateResponse | None) -> None:
         """Queues an entry. With no output, it tells the gateway to read the stream's own call."""
-        if not self._unsent or len(self._unsent[-1].entries) == _MAX_BATCH_ENTRIES:
-            self._unsent.append(feed_pb2.Batch())
-        self._unsent[-1].entries.add(stream_id=stream_id, output=output)
+        batch = self._batch_with_room()
+        batch.message.entries.add(stream_id=stream_id, output=output)
+        batch.streams_with_entries.add(stream_id)
+        batch.room -= 1
+
+    def put_delta(self, stream_id: int, index: int, text: str, reasoning: str) -> None:
+        batch = self._batch_with_room()
+        if stream_id in batch.streams_with_entries:  # The gateway reads a batch's deltas first.
+            batch = self._new_batch()
+        batch.deltas.append((stream_id, index, text, reasoning))
+        batch.room -= 1
+
+    def _batch_with_room(self) -> _Batch:
+        if self._unsent and self._unsent[-1].room:
+            return self._unsent[-1]
+        return self._new_batch()
+
+    def _new_batch(self) -> _Batch:
+        self._unsent.append(_Batch())
         self._has_unsent.set()
+        return self._unsent[-1]
 
     def on_credit(self, credit: feed_pb2.Credit) -> None:
         if stream := self.streams.get(credit.stream_id):
@@ -50,10 +92,10 @@ class _Feed:
             batches = self._unsent
             self._unsent = []
             for batch in batches:
-                yield batch
+                yield batch.finish()
 
 
-class _Stream:
+class FeedStream:
     """The outputs of one Generate call that has joined a feed."""
 
     def __init__(self, feed: _Feed, stream_id: int, write_to_call: Send) -> None:
@@ -61,12 +103,17 @@ class _Stream:
         self._id = stream_id
         self._write_to_call = write_to_call
         self._has_begun = False
-        self._credit = FEED_WINDOW
+        self.credit = FEED_WINDOW
         self._got_credit = asyncio.Event()
 
     def add_credit(self, entries: int) -> None:
-        self._credit += entries
+        self.credit += entries
         self._got_credit.set()
+
+    def send_delta(self, index: int, text: str, reasoning: str) -> None:
+        """Sends at once. The caller must have checked that there is credit."""
+        self.credit -= 1
+        self._feed.put_delta(self._id, index, text, reasoning)
 
     async def send(self, output: GenerateResponse) -> None:
         if not self._has_begun:
@@ -74,10 +121,10 @@ class _Stream:
             self._has_begun = True
             await self._write_to_call(output)
             return
-        while self._credit <= 0:
+        while self.credit <= 0:
             self._got_credit.clear()
             await self._got_credit.wait()
-        self._credit -= 1
+        self.credit -= 1
         if output.ByteSize() <= _MAX_ENTRY_BYTES:
             self._feed.put(self._id, output)
         else:
@@ -92,17 +139,21 @@ class FeedService(feed_pb2_grpc.FeedServicer):
         self._feeds: dict[str, _Feed] = {}
 
     @contextmanager
-    def sender(self, context: Any) -> Iterator[Send]:
-        """Yields what sends a Generate call's outputs: the feed that it names, or else the call."""
-        feed_header = dict(context.invocation_metadata()).get(FEED_KEY)
+    def sender(self, context: Any) -> Iterator[tuple[Send, FeedStream | None]]:
+        """Yields what sends a Generate call's outputs: the feed that it names, or else the call.
+
+        Beside that it yields the stream on the feed, if the gateway takes deltas.
+        """
+        metadata = dict(context.invocation_metadata())
+        feed_header = metadata.get(FEED_KEY)
         if feed_header is None:
-            yield context.write
+            yield context.write, None
             return
         feed, stream_id = self._resolve(feed_header)
-        stream = _Stream(feed, stream_id, context.write)
+        stream = FeedStream(feed, stream_id, context.write)
         feed.streams[stream_id] = stream
         try:
-            yield stream.send
+            yield stream.send, stream if TAKES_DELTAS in metadata.items() else None
         finally:
             del feed.streams[stream_id]
             feed.put(stream_id, None)  # The status comes on the call.

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from kvrelay import errors
-from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.frontend import text_queues
+from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.router.frontend.checked_request import CheckedRequest
-from kvrelay.services.router.frontend.output_processor import OutputProcessor
+from kvrelay.services.router.grpc.choice_writer import ChoiceWriter
+from kvrelay.services.router.grpc.feed import FeedStream
 from kvrelay.services.router.grpc.readers import Response, Send, SlowReaders
 from kvrelay.services.router.routing.dispatcher import OutdatedRequestError
 from kvrelay.services.router.routing.requests import ParentRequest
-from kvrelay.services.router.workers.choice import Choice, Event
+from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.transport import ChoiceDispatcher
 from kvrelay.services.telemetry.monitor import RequestRecord
 
@@ -20,9 +20,6 @@ CheckAgain = Callable[[], Awaitable[tuple[CheckedRequest, ParentRequest]]]
 
 _ABORT = inference_pb2.FINISH_REASON_ABORT
 _MAX_CHOICES_IN_FLIGHT = 128  # One batch of prompts must not fill every queue.
-_MAX_RESPONSE_TOKENS = 256
-# A stream gets a response for each token. Once it is this far behind, larger ones let it catch up.
-_CATCH_UP_TOKENS = 8
 
 
 class RequestStream:
@@ -35,7 +32,9 @@ class RequestStream:
         dispatcher: ChoiceDispatcher,
         slow_readers: SlowReaders,
         call: RequestRecord,
+        deltas: FeedStream | None = None,
     ) -> None:
+        """`deltas` is the call's stream on a feed, if its gateway takes deltas."""
         self.id = request.id
         self.open_choices = request.choice_count
         self._request = request
@@ -43,6 +42,7 @@ class RequestStream:
         self._dispatcher = dispatcher
         self._slow_readers = slow_readers
         self._call = call
+        self._deltas = deltas
         self._in_flight: set[Choice] = set()
         self._choice_ended = asyncio.Event()
         self._aborted = False
@@ -105,7 +105,7 @@ class RequestStream:
     async def _run_choice(
         self, index: int, send: Send, on_started: Callable[[], None] = lambda: None
     ) -> None:
-        writer = _ChoiceWriter(self.id, self._request, index, send)
+        writer = ChoiceWriter(self.id, self._request, index, send, self._deltas)
         choice = await self._submit(index)
         if choice is None:
             on_started()  # The siblings have to report the abort too.
@@ -122,11 +122,12 @@ class RequestStream:
 
         # The books are closed before the last response, on which the client may act at once.
         self.open_choices -= 1
-        if writer.response.finish_reason != _ABORT:
+        response = writer.take_response()
+        if response.finish_reason != _ABORT:
             self._call.unfinished -= 1
         if choice and self._request.output.return_timeline:
-            writer.response.timeline.extend(choice.timeline.describe())
-        await writer.flush()
+            response.timeline.extend(choice.timeline.describe())
+        await send(response)
 
     async def _submit(self, index: int) -> Choice | None:
         """Waits until the dispatcher takes the choice. Returns None if the request is aborted."""
@@ -145,48 +146,3 @@ class RequestStream:
             self._choice_ended.clear()
             await self._choice_ended.wait()
         return None
-
-
-class _ChoiceWriter:
-    """Collects one choice's output in a response, and decides when to send it."""
-
-    def __init__(self, request_id: str, request: CheckedRequest, index: int, send: Send) -> None:
-        self.response = Response(request_id=request_id, index=index, model=request.model_name)
-        self._request_id = request_id
-        self._index = index
-        self._send = send
-        self._is_streamed = request.output.is_streamed
-        self._processor = OutputProcessor(request, index)
-
-    async def write_until_finished(self, choice: Choice, event: Event) -> None:
-        """Sends every response but the last, which is left in `response`."""
-        if isinstance(event, generation_pb2.Output):
-            add_prompt = partial(self._processor.add_prompt, event.token, self.response)
-            await text_queues.run_without_refusal(add_prompt, event.ByteSize())
-        is_catching_up = False
-        while True:
-            self.add(event)
-            if self.response.finish_reason:
-                return
-            backlog = choice.events.qsize()
-            is_catching_up = backlog > 0 if is_catching_up else backlog >= _CATCH_UP_TOKENS
-            sends_each_token = self._is_streamed and not is_catching_up
-            if sends_each_token or len(self.response.token_ids) >= _MAX_RESPONSE_TOKENS:
-                await self.flush()
-            try:
-                event = await choice.next_event()
-            except Exception:
-                if self._is_streamed and self.response.token_ids:
-                    await self.flush()  # A stream gets every token that came before the error.
-                raise
-
-    def add(self, event: Event) -> None:
-        if isinstance(event, generation_pb2.Output):
-            self._processor.add_output(event, self.response)
-        else:
-            self._processor.finish(event, self.response)
-
-    async def flush(self) -> None:
-        self._processor.set_usage(self.response)
-        await self._send(self.response)
-        self.response = Response(request_id=self._request_id, index=self._index)

@@ -1,7 +1,8 @@
 """One choice of a request: the message for its workers, and the queue of what they produce."""
 
 import asyncio
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from kvrelay import errors
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
@@ -10,8 +11,17 @@ from kvrelay.services.router.routing.requests import Attempt, InFlightRequest, P
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.telemetry.timeline import Timeline
 
-# An event is a worker's output, or a finish reason that ends the choice without a further token.
-Event: TypeAlias = generation_pb2.Output | inference_pb2.FinishReason.ValueType
+
+class PlainToken(NamedTuple):
+    """A token that has no logprobs, and is neither its worker's first nor its last."""
+
+    id: int
+
+
+# A finish reason ends the choice without a further token. None only wakes the choice's task.
+Event: TypeAlias = generation_pb2.Output | PlainToken | inference_pb2.FinishReason.ValueType | None
+# This handles the first few of some plain tokens at once, and returns how many.
+TakeTokens = Callable[[list[int]], int]
 
 _NO_TOKEN = (
     "No token could be drawn. Most likely the structured output, allowed_token_ids or bad_words "
@@ -37,6 +47,7 @@ class Choice(InFlightRequest[WorkerClient]):
         self.events = asyncio.Queue[Event | Exception]()
         self.timeline = Timeline(len(message.prompt))
         self._message = message
+        self._take_tokens: TakeTokens | None = None  # This is set while the next event is awaited.
 
     def write_attempt(
         self, attempt: Attempt[WorkerClient], message: generation_pb2.Request
@@ -53,9 +64,29 @@ class Choice(InFlightRequest[WorkerClient]):
         output.cached_tokens = self.timeline.cached_tokens
         self.events.put_nowait(output)
 
-    async def next_event(self) -> Event:
-        """Returns the next event, or raises the error that ends the choice."""
-        event = await self.events.get()
+    def deliver_plain_tokens(self, token_ids: list[int], now_s: float) -> None:
+        """Offers the tokens to the stream, if it has handled all before them. Queues the rest."""
+        self.timeline.note_plain_tokens(len(token_ids), now_s)
+        taken = 0
+        if self._take_tokens and self.events.empty():
+            try:
+                taken = self._take_tokens(token_ids)
+            except Exception as error:  # This must end only this choice, and not the whole report.
+                self.events.put_nowait(error)
+                return
+        for token_id in token_ids[taken:]:
+            self.events.put_nowait(PlainToken(token_id))
+
+    async def next_event(self, take_tokens: TakeTokens | None = None) -> Event:
+        """Returns the next event, or raises the error that ends the choice.
+
+        Meanwhile plain tokens go to `take_tokens`, which saves a task switch for each of them.
+        """
+        self._take_tokens = take_tokens
+        try:
+            event = await self.events.get()
+        finally:
+            self._take_tokens = None
         if isinstance(event, Exception):
             raise event
         if isinstance(event, generation_pb2.Output) and event.error:

@@ -1,11 +1,15 @@
 """Translates between the dispatcher, which is pure, and the messages of worker.proto."""
 
+from collections import defaultdict
+from time import monotonic
+
 from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
+from kvrelay.services.telemetry import metrics
 
 ChoiceDispatcher = Dispatcher[WorkerClient, Choice]
 
@@ -58,16 +62,30 @@ def read_report(
     for timing in report.timings:
         if choice := dispatcher.request_of(timing.request_id):
             choice.timeline.timing = timing
-    for attempt_id, token_id in zip(report.request_ids, report.token_ids, strict=True):
-        if choice := dispatcher.request_of(attempt_id):
-            output = generation_pb2.Output(token=generation_pb2.Token(id=token_id))
-            _read_output(dispatcher, worker, choice, output)
+    if report.token_ids:
+        _read_plain_tokens(dispatcher, report)
     for output in report.outputs:
         if choice := dispatcher.request_of(output.request_id):
             _read_output(dispatcher, worker, choice, output)
     for attempt_id in report.abandoned:
         if choice := dispatcher.request_of(attempt_id):
             dispatcher.on_handoff_failed(choice)
+
+
+def _read_plain_tokens(dispatcher: ChoiceDispatcher, report: worker_pb2.Report) -> None:
+    tokens_by_attempt = defaultdict[str, list[int]](list)
+    for attempt_id, token_id in zip(report.request_ids, report.token_ids, strict=True):
+        tokens_by_attempt[attempt_id].append(token_id)
+
+    now_s = monotonic()
+    delivered = 0
+    for attempt_id, token_ids in tokens_by_attempt.items():
+        if choice := dispatcher.request_of(attempt_id):
+            for token_id in token_ids:
+                dispatcher.on_token(choice, token_id, finish=None)
+            choice.deliver_plain_tokens(token_ids, now_s)
+            delivered += len(token_ids)
+    metrics.generated_tokens.inc(delivered)
 
 
 def _read_output(

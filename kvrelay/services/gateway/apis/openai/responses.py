@@ -29,6 +29,7 @@ LogprobsSource = GenerateResponse | BufferedChoice
 _EVENT_START = b"data: "
 _EVENT_END = b"\n\n"
 _DONE_EVENT = b"data: [DONE]\n\n"
+_SAMPLE_TEXT = "sample text"
 _STAGE_FIELDS = tuple(inference_pb2.Stage.DESCRIPTOR.fields_by_name)
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
@@ -59,9 +60,28 @@ class OpenAiFormatter(ResponseFormatter):
         self._logprobs: dict[int, LogprobsFormatter] = defaultdict(
             partial(LogprobsFormatter, tokens_as_ids=tokens_as_ids)
         )
+        needs_more_than_text = (
+            options.logprobs
+            or options.return_token_ids
+            or options.stream_options.continuous_usage_stats
+        )
+        self.takes_deltas = options.stream and not needs_more_than_text
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}  # by choice
 
     def events(self, output: GenerateResponse) -> bytes:
         return _event(self._chunk(output))
+
+    def delta_events(self, index: int, text: str, reasoning: str) -> bytes:
+        """A choice's chunks differ only in their text, so the rest is encoded once."""
+        if reasoning:
+            return super().delta_events(index, text, reasoning)
+        if index not in self._around_text:
+            # The last match is the text, because a client's request id comes before it.
+            sample = super().delta_events(index, _SAMPLE_TEXT, reasoning="")
+            before, _, after = sample.rpartition(to_json(_SAMPLE_TEXT))
+            self._around_text[index] = before, after
+        before, after = self._around_text[index]
+        return before + to_json(text, ensure_ascii=True) + after
 
     def events_in_parts(self, output: GenerateResponse) -> Iterator[bytes]:
         yield _EVENT_START
