@@ -1,4 +1,8 @@
-"""Measures a KV handoff: the delay until its commit, and its bandwidth beside bare NIXL's."""
+"""Measures a KV handoff: the delay until its commit, and its bandwidth beside bare NIXL's.
+
+The bandwidth is measured on the direct path and on the staged one. Set UCX_TLS=tcp for TCP. Host
+memory stands in for a GPU's, so staging costs four copies by the CPU that a GPU would make itself.
+"""
 
 import argparse
 import multiprocessing
@@ -24,7 +28,6 @@ from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
 from kvrelay.kernels.memory import Pool, host_pool
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
-from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
@@ -50,21 +53,31 @@ WritePrompt = Callable[[int], None]  # It takes the index of a prompt in the poo
 def _receive(pipe: Connection, size_bytes: int) -> None:
     """Offers a pool for writing. When asked, it says whether every byte has been written."""
     pool = host_pool(size_bytes, _POOL_PAGES, shared=True)
-    kv_endpoint = KvEndpoint(_RECEIVER, RegisteredMemory([pool]), loopback=True)
+    kv_endpoint = KvEndpoint(_RECEIVER, [pool], loopback=True)
     pipe.send(kv_endpoint.open(1).result())
     pipe.recv()
     pipe.send(bool(pool.memory.min()))
 
 
+def _receive_staged(pipe: Connection, size_bytes: int) -> None:
+    """Is `_receive` for a staged link."""
+    from benchmarks import staged_link  # It imports torch, which the other receivers do without.
+
+    pool = host_pool(size_bytes, _POOL_PAGES, shared=False)
+    staged_link.receive(pipe, [[pool.memory]], [Heads(total=1, size_bytes=size_bytes)])
+    pipe.recv()
+    pipe.send(bool(pool.memory.min()))
+
+
 @contextmanager
-def _receiver(size_bytes: int) -> Iterator[RemoteEndpoint]:
-    """Gives a pool in another process, like a decode worker's. All of it must get written."""
+def _receiver(receive: Callable[[Connection, int], None], size_bytes: int) -> Iterator[Connection]:
+    """Gives the pipe to a pool in another process, like a decode worker's. All must get written."""
     context = multiprocessing.get_context("spawn")
     our_end, their_end = context.Pipe()
-    process = context.Process(target=_receive, args=(their_end, size_bytes), daemon=True)
+    process = context.Process(target=receive, args=(their_end, size_bytes), daemon=True)
     process.start()
     their_end.close()
-    yield our_end.recv()
+    yield our_end
     our_end.send("done")
     is_all_written = our_end.recv()
     if not is_all_written:
@@ -104,19 +117,14 @@ def _handoff_writer(pool: Pool, remote: RemoteEndpoint, *, one_by_one: bool) -> 
     """
     name = "one-by-one" if one_by_one else "queued"
     heads = Heads(total=1, size_bytes=pool.page_bytes)
-    kv_writer = KvWriter(name, RegisteredMemory([pool]), [heads], loopback=True)
+    kv_writer = KvWriter(name, [pool], [heads], loopback=True)
     kv_writer.connect(_RECEIVER, [remote])
-    sources = _shuffled_pages(pool)
-    destinations = _shuffled_pages(pool)
-    chunk_pages = EngineOptions().step_tokens // PAGE_TOKENS
+    writes_by_prompt = _chunked_writes(pool)
 
     def write(prompt: int) -> None:
         futures = []
-        for start in range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk_pages):
-            chunk = slice(start, start + chunk_pages)
-            future = kv_writer.write(
-                Write("prompt", _RECEIVER, sources[chunk], destinations[chunk])
-            )
+        for chunk in writes_by_prompt[prompt]:
+            future = kv_writer.write(chunk)
             futures.append(future)
             if one_by_one:
                 future.result()
@@ -124,6 +132,38 @@ def _handoff_writer(pool: Pool, remote: RemoteEndpoint, *, one_by_one: bool) -> 
             raise StartError("A write failed.")
 
     return write
+
+
+@contextmanager
+def _staged_writer(pool: Pool) -> Iterator[WritePrompt]:
+    """Gives a writer that sends the same chunks through a staging buffer at each end."""
+    from benchmarks import staged_link
+
+    heads = Heads(total=1, size_bytes=pool.page_bytes)
+    writes_by_prompt = _chunked_writes(pool)
+    with _receiver(_receive_staged, pool.page_bytes) as pipe:
+        sender = staged_link.StagedSender(pipe, [[pool.memory]], [heads])
+
+        def write(prompt: int) -> None:
+            if not all(sender.write(writes_by_prompt[prompt])):
+                raise StartError("A write failed.")
+
+        yield write
+        sender.close()
+
+
+def _chunked_writes(pool: Pool) -> list[list[Write]]:
+    """Returns the writes of each prompt: one for each step, between scattered pages."""
+    sources = _shuffled_pages(pool)
+    destinations = _shuffled_pages(pool)
+    chunk_pages = EngineOptions().step_tokens // PAGE_TOKENS
+
+    def writes_of(prompt: int) -> list[Write]:
+        starts = range(prompt * _PAGES, (prompt + 1) * _PAGES, chunk_pages)
+        chunks = [slice(start, start + chunk_pages) for start in starts]
+        return [Write("prompt", _RECEIVER, sources[chunk], destinations[chunk]) for chunk in chunks]
+
+    return [writes_of(prompt) for prompt in range(_PROMPTS)]
 
 
 def _shuffled_pages(pool: Pool) -> tuple[PageRef, ...]:
@@ -142,12 +182,14 @@ def throughputs(size_bytes: int) -> dict[str, list[float]]:
     with ExitStack() as stack:
 
         def new_receiver() -> RemoteEndpoint:
-            return stack.enter_context(_receiver(size_bytes))
+            endpoint: RemoteEndpoint = stack.enter_context(_receiver(_receive, size_bytes)).recv()
+            return endpoint
 
         writers = {
             "bare write": _bare_writer(pool, new_receiver()),
             "handoff": _handoff_writer(pool, new_receiver(), one_by_one=False),
             "handoff, one by one": _handoff_writer(pool, new_receiver(), one_by_one=True),
+            "handoff, staged": stack.enter_context(_staged_writer(pool)),
         }
         rates: dict[str, list[float]] = {name: [] for name in writers}
         for turn in range(_PASSES * _PROMPTS):
@@ -194,7 +236,15 @@ def main() -> None:
     parser.add_argument(
         "--repeat", type=command.positive_int, default=7, help="prompts (default %(default)s)"
     )
+    parser.add_argument(
+        "--page-kib",
+        type=command.positive_int,
+        help="measure only the bandwidth, with pages of this size and no model",
+    )
     args = parser.parse_args()
+    if args.page_kib:
+        _print_figures(throughputs(args.page_kib << 10), "GB/s")
+        return
     with command.model_folder(args) as folder:
         size_bytes = page_bytes(describe_model(folder).layout.groups[0], "bfloat16")
         print(f"{_PROMPT_TOKENS:,} tokens, {_PAGES * size_bytes / 1e6:.1f} MB. Medians and ranges:")

@@ -77,9 +77,6 @@ class ReceiverIo(Protocol):
     def deliver(self, output: Output) -> None:
         """Passes an output to its request's router."""
 
-    def landed(self, pages: abc.Sequence[PageRef]) -> None:
-        """Is told that these pages are complete, and that steps are about to read them."""
-
     def abandon(self, request_id: str) -> None:
         """Tells the router to try again, because no KV will come. The request is forgotten here."""
 
@@ -249,7 +246,6 @@ class Receiver(KvConnector):
     def _adopt(self, handoff: Handoff) -> None:
         commit = handoff.commit
         assert commit is not None
-        self._io.landed(handoff.granted)
         self._being_written.remove(handoff.sequence)
         output = self._scheduler.adopt(handoff.sequence, commit.token, commit.cached_tokens)
         self._io.deliver(output)

@@ -24,6 +24,9 @@ class Heads(NamedTuple):
     total: int  # The whole model has this many.
     size_bytes: int  # One head takes this much of a page.
 
+    def on_each_rank(self, ranks: int) -> int:
+        return len(Shard(0, ranks).shared_heads(self.total, "heads"))
+
 
 def routes(groups: Sequence[Heads], source: Shard, target: Shard) -> dict[int, Route]:
     """Returns what one rank writes to another, for each group in which they share a head.

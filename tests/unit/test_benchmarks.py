@@ -135,4 +135,5 @@ def test_all_writers_fill_a_pool_in_another_process():
         "bare write": 24,
         "handoff": 24,
         "handoff, one by one": 24,
+        "handoff, staged": 24,
     }

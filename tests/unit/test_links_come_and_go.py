@@ -19,7 +19,6 @@ from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.memory import host_pool
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
-from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.sender import Sender
 from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.runtime.lifecycle import Reporter
@@ -32,14 +31,13 @@ CRASHING_WRITER = f"""
 import ctypes, pickle, resource, sys
 from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kernels.memory import host_pool
-from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.nixl.writer import KvWriter
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 pool = host_pool({PAGE_BYTES}, 1, shared=False)
-kv_writer = KvWriter("writer", RegisteredMemory([pool]), [Heads(1, {PAGE_BYTES})], loopback=True)
+kv_writer = KvWriter("writer", [pool], [Heads(1, {PAGE_BYTES})], loopback=True)
 kv_writer.connect("receiver", pickle.load(sys.stdin.buffer))
 write = Write("request", "receiver", (PageRef(0, 0, 0),), (PageRef(0, 0, 0),))
 kv_writer.write(write).result()
@@ -51,10 +49,8 @@ BLOCKED_RECEIVER = "import test_links_come_and_go as test; test.receive_from_a_c
 
 
 def open_kv_endpoint():
-    registered_memory = RegisteredMemory([host_pool(PAGE_BYTES, 1, shared=True)])
-    return KvEndpoints(
-        Executor(Reporter()), KvEndpoint("receiver", registered_memory, loopback=True)
-    )
+    pools = [host_pool(PAGE_BYTES, 1, shared=True)]
+    return KvEndpoints(Executor(Reporter()), KvEndpoint("receiver", pools, loopback=True))
 
 
 def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():

@@ -229,6 +229,19 @@ def test_offloaded_weights_must_fit_the_host(shape):
         assert [problem.partition(":")[0] for problem in plan.problems] == problems
 
 
+def test_each_gpu_rank_that_hands_off_takes_a_staging_buffer_of_the_host(shape):
+    model = describe_model(shape("llama-3.1-8b"))
+    planner = Planner(model, open_weights(model, dummy=True), None)
+
+    def host_bytes(prefill_workers, decode_workers):
+        counts = [f"--prefill-workers={prefill_workers}", f"--decode-workers={decode_workers}"]
+        parsed = flags.parse(["serve", "m", "--tensor-parallel-size=2", *counts])
+        machine = Hardware(4, 80 * GIB, "large", HostMemory(64 * GIB))
+        return planner.plan(read_plan_inputs(parsed, machine)).host_bytes
+
+    assert host_bytes(1, 1) - host_bytes(0, 2) == 4 * (256 << 20)
+
+
 def assert_allocates_as_planned(folder, **options):
     """Compares the planned sizes of weights and pools with what a native back end allocates."""
     model = describe_model(folder)

@@ -103,7 +103,7 @@ class Agent:
         return RemoteEndpoint(self._name, self.native.getLocalMD(), tuple(regions))
 
     def memory_type(self, regions: Sequence[Region]) -> Any:
-        """Returns NIXL's constant for host or GPU memory. A worker's pools are all of one type."""
+        """Returns NIXL's constant for host or GPU memory. The regions are all of one type."""
         on_gpu = regions[0].gpu is not None
         return self.nixl.VRAM_SEG if on_gpu else self.nixl.DRAM_SEG
 

@@ -21,17 +21,19 @@ A window's life is `open`, then `fence` when its link ends, then `release` once 
 A fence stops only writes that go by virtual address, as those over TCP and cross-memory attach
 (cma) do. RDMA holds on to the physical pages, and GPU memory lies in no memfd. In those cases all
 writers write into the pools themselves, and quarantine is the only protection.
+
+A staging buffer has an endpoint of its own, to which it is a host pool whose pages are its slots.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from kvrelay.kernels import mappings
+from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
-from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 
 # The kernel may still finish a copy that it began before the fence, so pages wait this long.
 FENCE_GRACE_S = 1.0
@@ -56,9 +58,7 @@ class KvEndpoint:
     uses the agent.
     """
 
-    def __init__(self, name: str, registered_memory: RegisteredMemory, *, loopback: bool) -> None:
-        pools = registered_memory.pools
-        self.after_commit = registered_memory.after_commit
+    def __init__(self, name: str, pools: Sequence[Pool], *, loopback: bool) -> None:
         self._regions = [Region.of(pool) for pool in pools]
         self._memfds = [pool.fd for pool in pools if pool.fd is not None]
         self.can_fence = len(self._memfds) == len(pools)

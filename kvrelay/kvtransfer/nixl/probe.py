@@ -79,7 +79,6 @@ def _send(connection: "Connection[Any, Any]") -> float:
     """Writes the pattern several times, and returns the seconds that the quickest write took."""
     from kvrelay.engine.cache.kv_cache import PageRef
     from kvrelay.kernels.memory import host_pool
-    from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
     from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
     from kvrelay.kvtransfer.reshard import Heads
     from kvrelay.kvtransfer.sender import Write
@@ -87,7 +86,7 @@ def _send(connection: "Connection[Any, Any]") -> float:
     pool = host_pool(_PAGE_BYTES, _PAGES, shared=False)
     pool.memory[:] = _pattern()
     one_head = Heads(total=1, size_bytes=_PAGE_BYTES)
-    writer = KvWriter("probe-writer", RegisteredMemory([pool]), [one_head], loopback=True)
+    writer = KvWriter("probe-writer", [pool], [one_head], loopback=True)
     endpoint: RemoteEndpoint = connection.recv()
     writer.connect(_RECEIVER_NAME, [endpoint])
 

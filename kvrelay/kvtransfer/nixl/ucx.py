@@ -62,18 +62,18 @@ def _defaults(given: Mapping[str, str], *, loopback: bool, on_gpu: bool = False)
     # operator chose a network: with the queue to fall back on, a worker would start even if that
     # network were unusable, and no other host could reach it.
     chose_network = not loopback and ("UCX_TLS" in given or "UCX_NET_DEVICES" in given)
-    allows_shared_queue = bool(_transports(given) & _SHARED_QUEUES)
+    allows_shared_queue = bool(allowed_transports(given) & _SHARED_QUEUES)
     if allows_shared_queue and not chose_network:
         defaults["UCX_MM_ERROR_HANDLING"] = "y"
     # UCX hooks into malloc and mmap for the sake of transports that pin memory. Setting the hooks
     # up takes 0.4 s of every worker's start, so they stay off if there is no such transport.
     chosen = {"UCX_TLS": given.get("UCX_TLS") or defaults.get("UCX_TLS", "")}
-    if _transports(chosen) <= _UNPINNED_HOST_TRANSPORTS:
+    if allowed_transports(chosen) <= _UNPINNED_HOST_TRANSPORTS:
         defaults["UCX_MEM_EVENTS"] = "n"
     return {name: value for name, value in defaults.items() if not given.get(name)}
 
 
-def _transports(environment: Mapping[str, str]) -> set[str]:
+def allowed_transports(environment: Mapping[str, str]) -> set[str]:
     """Returns the transports that UCX_TLS allows. A name that is unknown here stands for itself."""
     setting = environment.get("UCX_TLS") or "all"
     named: set[str] = set()
@@ -88,13 +88,22 @@ def _transports(environment: Mapping[str, str]) -> set[str]:
     return _ALL_TRANSPORTS - named if is_exclusion else named
 
 
+def allows_network_device(environment: Mapping[str, str], device: str) -> bool:
+    """Returns whether UCX_NET_DEVICES allows a device, which is named like mlx5_0:1."""
+    setting = environment.get("UCX_NET_DEVICES") or "all"
+    names = set(setting.removeprefix("^").split(","))
+    is_named = not names.isdisjoint({"all", device, _without_port(device)})
+    is_exclusion = setting.startswith("^")
+    return is_named != is_exclusion
+
+
 def pinning_devices(given: Mapping[str, str], *, loopback: bool) -> list[str]:
     """Returns the device files through which UCX could pin pages, if this host has them.
 
     A write to a pinned page goes to the physical memory, so a fence does not stop it.
     """
     environment = {**given, **_defaults(given, loopback=loopback)}
-    pinning = _transports(environment) - _FENCEABLE
+    pinning = allowed_transports(environment) - _FENCEABLE
     devices = sorted(pinning & _PINNING_MODULES)
     if environment.get("UCX_NET_DEVICES") != "lo":
         # Subtracting the other family makes an unknown transport count for both.
@@ -111,7 +120,7 @@ def why_pages_use_a_queue() -> str:
 
     Returns "" if it would write them directly, or use TCP.
     """
-    transports = _transports(os.environ)
+    transports = allowed_transports(os.environ)
     has_error_handling = os.environ.get("UCX_MM_ERROR_HANDLING", "n") not in _FALSE_VALUES
     has_shared_queue = has_error_handling and bool(transports & _SHARED_QUEUES)
     if not has_shared_queue:
@@ -136,7 +145,7 @@ def _may_call_process_vm_writev() -> bool:
 
 def advice_for_failed_start() -> str:
     """Returns the likeliest reason why an agent could not be created, and its fix."""
-    if "posix" in _transports(os.environ) and not _has_shared_memory():
+    if "posix" in allowed_transports(os.environ) and not _has_shared_memory():
         return (
             f"UCX needs {_MIN_SHARED_MEMORY_BYTES >> 20} MiB that it can write in "
             f"{_SHARED_MEMORY}. "

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
-from kvrelay.kvtransfer.nixl.registered_memory import RegisteredMemory
 from kvrelay.kvtransfer.reshard import Heads, Route, routes
 from kvrelay.kvtransfer.sender import Write
+from kvrelay.kvtransfer.staging.fragments import SlotWrite, slot_routes
 from kvrelay.models.shard import UNSHARDED, Shard
 
 # NIXL reports a write's end only when it is asked. A write to a receiver that has stalled may stay
@@ -58,7 +58,24 @@ class _Receiver:
     """One rank of a target worker, and the part of each page that this rank sends to it."""
 
     endpoint: RemoteEndpoint
+    shard: Shard
     routes: dict[int, Route]  # by cache group, without the groups of which it gets nothing
+
+
+@dataclass
+class _Ranges:
+    """The bytes that one end of a request reads or writes."""
+
+    regions: Sequence[Region]
+    rows: list[tuple[int, int, int]] = field(default_factory=list)  # address, size and device
+
+    def add(self, region_index: int, page: int, offset: int, size_bytes: int) -> None:
+        region = self.regions[region_index]
+        self.rows.append((region.page_address(page) + offset, size_bytes, region.device_id))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(size_bytes for _, size_bytes, _ in self.rows)
 
 
 @dataclass(eq=False)
@@ -84,17 +101,25 @@ class KvWriter:
     def __init__(
         self,
         name: str,
-        registered_memory: RegisteredMemory,
+        pools: Sequence[Pool],
         heads: Sequence[Heads],
         shard: Shard = UNSHARDED,
         *,
         loopback: bool,
+        staging: Pool | None = None,
+        enter_thread: Callable[[], None] | None = None,
     ) -> None:
-        self._regions = [Region.of(pool) for pool in registered_memory.pools]
-        self._before_write = registered_memory.before_write
+        """Direct writes read `pools`, and staged ones read `staging`. Either may be left empty.
+
+        The writing thread calls `enter_thread` first, which for pools on a GPU must select it.
+        """
+        self._pool_regions = [Region.of(pool) for pool in pools]
+        self._staging_regions = [Region.of(staging)] if staging else []
         self._heads = heads  # by cache group
         self._shard = shard
-        self._agent = Agent(name, self._regions, loopback=loopback)
+        self._agent = Agent(name, self._pool_regions, loopback=loopback)
+        if staging:
+            self._agent.register(self._staging_regions)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
         # Only the writing thread touches the fields below.
@@ -104,21 +129,23 @@ class KvWriter:
         self._loaded_endpoints: dict[str, RemoteEndpoint | None] = {}
         self._last_job_at_s = 0.0
         self._in_flight: list[_Transfer] = []
+        if enter_thread:
+            self._jobs.put(enter_thread)
         threading.Thread(target=self._work_forever, name="kv-writer", daemon=True).start()
 
     def connect(self, target: str, endpoints: Sequence[RemoteEndpoint]) -> None:
         """Directs later writes for `target` to these endpoints, one for each of its ranks."""
-        receivers = [
-            _Receiver(endpoint, routes(self._heads, self._shard, Shard(rank, len(endpoints))))
-            for rank, endpoint in enumerate(endpoints)
-        ]
+        receivers = []
+        for rank, endpoint in enumerate(endpoints):
+            shard = Shard(rank, len(endpoints))
+            receivers.append(_Receiver(endpoint, shard, routes(self._heads, self._shard, shard)))
         self._jobs.put(partial(self._add_target, target, receivers))
 
     def disconnect(self, target: str) -> None:
         """Forgets a target. Writes that have begun go on, and are reported as usual."""
         self._jobs.put(partial(self._remove_target, target))
 
-    def write(self, write: Write) -> Future[WriteOutcome]:
+    def write(self, write: Write | SlotWrite) -> Future[WriteOutcome]:
         """Queues a write. The future has no deadline: it is done only when NIXL is."""
         transfer = _Transfer(ended=Future())
         self._jobs.put(partial(self._begin, write, transfer))
@@ -160,23 +187,21 @@ class KvWriter:
         self._receivers.pop(target, None)
         self._unload_unused_endpoints()
 
-    def _begin(self, write: Write, transfer: _Transfer) -> None:
+    def _begin(self, write: Write | SlotWrite, transfer: _Transfer) -> None:
         """Posts a request to each rank of the target that takes a part of these pages."""
         self._in_flight.append(transfer)
         try:
-            self._before_write(write.sources)
             for receiver in self._receivers[write.target]:
-                page_routes = [
-                    receiver.routes[page.group]
-                    for page in write.sources
-                    if page.group in receiver.routes
-                ]
-                if not page_routes:
+                if isinstance(write, SlotWrite):
+                    sources, targets = self._slot_ranges(write, receiver)
+                else:
+                    sources, targets = self._page_ranges(write, receiver)
+                if not sources.rows:
                     continue
                 agent_name = receiver.endpoint.name
                 self._load_endpoint(receiver.endpoint)
-                transfer.handles[agent_name] = self._create_request(write, receiver)
-                transfer.outcome.size_bytes += sum(route.size_bytes for route in page_routes)
+                transfer.handles[agent_name] = self._create_request(sources, targets, agent_name)
+                transfer.outcome.size_bytes += sources.size_bytes
                 self._advance(transfer, agent_name, self._post_request)
         except Exception as error:  # NIXL's errors share no base class.
             # Requests that were already posted stay in flight, and the transfer waits for them.
@@ -203,16 +228,32 @@ class KvWriter:
         except Exception as error:
             logger.debug("Releasing a failed write: %s", error)
 
-    def _create_request(self, write: Write, receiver: _Receiver) -> int:
-        remote = receiver.endpoint
-        sources = self._descriptors(write.sources, self._regions, receiver, is_source=True)
-        targets = self._descriptors(write.destinations, remote.regions, receiver, is_source=False)
+    def _page_ranges(self, write: Write, receiver: _Receiver) -> tuple[_Ranges, _Ranges]:
+        sources = _Ranges(self._pool_regions)
+        targets = _Ranges(receiver.endpoint.regions)
+        for source, target in zip(write.sources, write.destinations, strict=True):
+            if route := receiver.routes.get(source.group):
+                sources.add(source.group, source.page, route.source_offset, route.size_bytes)
+                targets.add(target.group, target.page, route.target_offset, route.size_bytes)
+        return sources, targets
+
+    def _slot_ranges(self, write: SlotWrite, receiver: _Receiver) -> tuple[_Ranges, _Ranges]:
+        sources = _Ranges(self._staging_regions)
+        targets = _Ranges(receiver.endpoint.regions)
+        heads = self._heads[write.fragment.group]
+        only_region = 0
+        for route in slot_routes(write.fragment, heads, self._shard, receiver.shard):
+            sources.add(only_region, write.source_slot, route.source_offset, route.size_bytes)
+            targets.add(only_region, write.target_slot, route.target_offset, route.size_bytes)
+        return sources, targets
+
+    def _create_request(self, sources: _Ranges, targets: _Ranges, agent_name: str) -> int:
         any_backend: list[Any] = []
         handle: int = self._agent.native.createXferReq(
             self._agent.nixl.NIXL_WRITE,
-            sources,
-            targets,
-            remote.name,
+            self._descriptors(sources),
+            self._descriptors(targets),
+            agent_name,
             _NO_NOTIFICATION,
             any_backend,
         )
@@ -221,24 +262,9 @@ class KvWriter:
     def _post_request(self, handle: int) -> Any:
         return self._agent.native.postXferReq(handle, _NO_NOTIFICATION)
 
-    def _descriptors(
-        self,
-        pages: Sequence[PageRef],
-        regions: Sequence[Region],
-        receiver: _Receiver,
-        *,
-        is_source: bool,
-    ) -> Any:
-        """Returns NIXL's list of the byte ranges that one end of a request reads or writes."""
-        ranges = []
-        for page in pages:
-            if route := receiver.routes.get(page.group):
-                region = regions[page.group]
-                offset = route.source_offset if is_source else route.target_offset
-                address = region.page_address(page.page) + offset
-                ranges.append((address, route.size_bytes, region.device_id))
-        memory_type = self._agent.memory_type(regions)
-        return self._agent.nixl.nixlXferDList(memory_type, np.array(ranges, dtype=np.uint64))
+    def _descriptors(self, ranges: _Ranges) -> Any:
+        memory_type = self._agent.memory_type(ranges.regions)
+        return self._agent.nixl.nixlXferDList(memory_type, np.array(ranges.rows, dtype=np.uint64))
 
     def _load_endpoint(self, endpoint: RemoteEndpoint) -> None:
         """Gives NIXL the endpoint's metadata, unless it has it. A new window has new metadata."""

@@ -10,6 +10,7 @@ from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.choice import NATIVE, choose_kernels
+from kvrelay.kernels.cuda.staging_sizes import STAGING_BYTES
 from kvrelay.kernels.op_support import BackendName
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
@@ -301,9 +302,10 @@ class _Devices:
         return True
 
     def _with_host_of_gpus(self, plan: MemoryPlan) -> MemoryPlan:
-        """Adds the host memory that workers on GPUs need, for processes and offloaded weights."""
+        """Adds the host memory that workers on GPUs need: processes, staging, offloaded weights."""
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
-        worker_bytes = len(self._rank_roles) * PROCESS_BYTES["cuda"]
+        staging_bytes = 0 if plan.colocated else STAGING_BYTES
+        worker_bytes = len(self._rank_roles) * (PROCESS_BYTES["cuda"] + staging_bytes)
         process_bytes = worker_bytes + self._inputs.other_services_bytes
         plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
         host = self._inputs.hardware.host

@@ -316,7 +316,9 @@ Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
 class ToReceiver(_message.Message):
-    """The handoff's messages are described in kvrelay/kvtransfer/messages.py."""
+    """The handoff's messages are described in kvrelay/kvtransfer/messages.py, and those of a staged
+    link in kvrelay/kvtransfer/staging/messages.py.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -327,8 +329,12 @@ class ToReceiver(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    BORROW_FIELD_NUMBER: _builtins.int
+    FILLED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     pushed_bytes: _builtins.int
+    borrow: _builtins.int
+    """the fragment's number"""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -339,6 +345,8 @@ class ToReceiver(_message.Message):
     def drained(self) -> Global___Empty: ...
     @_builtins.property
     def failed(self) -> Global___Empty: ...
+    @_builtins.property
+    def filled(self) -> Global___Filled: ...
     def __init__(
         self,
         *,
@@ -349,12 +357,14 @@ class ToReceiver(_message.Message):
         commit: Global___Commit | None = ...,
         drained: Global___Empty | None = ...,
         failed: Global___Empty | None = ...,
+        borrow: _builtins.int = ...,
+        filled: Global___Filled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "drained", b"drained", "failed", b"failed", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "reserve", b"reserve"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "reserve", b"reserve"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "drained", b"drained", "failed", b"failed", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "request_id", b"request_id", "reserve", b"reserve"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "request_id", b"request_id", "reserve", b"reserve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "reserve", "pushed_bytes", "commit", "drained", "failed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "reserve", "pushed_bytes", "commit", "drained", "failed", "borrow", "filled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -368,13 +378,19 @@ class ToSender(_message.Message):
     WELCOME_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    stored: _builtins.int
+    """the fragment's number"""
     @_builtins.property
     def welcome(self) -> Global___Welcome: ...
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
     def abort(self) -> Global___Empty: ...
+    @_builtins.property
+    def loan(self) -> Global___Loan: ...
     def __init__(
         self,
         *,
@@ -382,12 +398,14 @@ class ToSender(_message.Message):
         welcome: Global___Welcome | None = ...,
         grant: Global___Grant | None = ...,
         abort: Global___Empty | None = ...,
+        loan: Global___Loan | None = ...,
+        stored: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "grant", b"grant", "kind", b"kind", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "grant", b"grant", "kind", b"kind", "loan", b"loan", "stored", b"stored", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "grant", b"grant", "kind", b"kind", "request_id", b"request_id", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "grant", b"grant", "kind", b"kind", "loan", b"loan", "request_id", b"request_id", "stored", b"stored", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["welcome", "grant", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["welcome", "grant", "abort", "loan", "stored"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -422,6 +440,7 @@ class Hello(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     PROCESS_TABLE_FIELD_NUMBER: _builtins.int
+    GPU_ACCESS_FIELD_NUMBER: _builtins.int
     sender_id: _builtins.str
     receiver_id: _builtins.str
     pid: _builtins.int
@@ -429,6 +448,10 @@ class Hello(_message.Message):
     process_table: _builtins.str
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def gpu_access(self) -> Global___GpuAccess:
+        """Unset if the sender's pools are in host memory."""
+
     def __init__(
         self,
         *,
@@ -437,30 +460,72 @@ class Hello(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         pid: _builtins.int = ...,
         process_table: _builtins.str = ...,
+        gpu_access: Global___GpuAccess | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu_access", b"gpu_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "pid", b"pid", "process_table", b"process_table", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "gpu_access", b"gpu_access", "pid", b"pid", "process_table", b"process_table", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
+class GpuAccess(_message.Message):
+    """This is described in kvrelay/kvtransfer/paths.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHY_UNREGISTRABLE_FIELD_NUMBER: _builtins.int
+    WHY_NO_RDMA_FIELD_NUMBER: _builtins.int
+    WHY_NO_IPC_FIELD_NUMBER: _builtins.int
+    PROCESS_TABLE_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    why_unregistrable: _builtins.str
+    why_no_rdma: _builtins.str
+    why_no_ipc: _builtins.str
+    process_table: _builtins.str
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        why_unregistrable: _builtins.str = ...,
+        why_no_rdma: _builtins.str = ...,
+        why_no_ipc: _builtins.str = ...,
+        process_table: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "process_table", b"process_table", "why_no_ipc", b"why_no_ipc", "why_no_rdma", b"why_no_rdma", "why_unregistrable", b"why_unregistrable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuAccess: _TypeAlias = GpuAccess  # noqa: Y015
+
+@_typing.final
 class Welcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RANKS_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
+    PATH_REASON_FIELD_NUMBER: _builtins.int
+    staged: _builtins.bool
+    """If so, each rank's one region is its staging buffer, and that region's pages are the slots."""
+    path_reason: _builtins.str
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemoteEndpoint]: ...
     def __init__(
         self,
         *,
         ranks: _abc.Iterable[Global___RemoteEndpoint] | None = ...,
+        staged: _builtins.bool = ...,
+        path_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path_reason", b"path_reason", "ranks", b"ranks", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -552,6 +617,60 @@ class Grant(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Grant: _TypeAlias = Grant  # noqa: Y015
+
+@_typing.final
+class Loan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    slot: _builtins.int
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        slot: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loan: _TypeAlias = Loan  # noqa: Y015
+
+@_typing.final
+class Filled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    HEAD_BYTES_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    group: _builtins.int
+    offset: _builtins.int
+    head_bytes: _builtins.int
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        group: _builtins.int = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        offset: _builtins.int = ...,
+        head_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "head_bytes", b"head_bytes", "number", b"number", "offset", b"offset", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Filled: _TypeAlias = Filled  # noqa: Y015
 
 @_typing.final
 class Commit(_message.Message):

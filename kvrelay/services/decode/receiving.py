@@ -1,7 +1,7 @@
 """Connects the handoff's receiver to routers, to the sending workers and to NIXL."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,17 +9,20 @@ from typing import Any
 
 import grpc
 
-from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.engine.request import Output, Request
 from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.nixl.gpu_access import has_peer_access
+from kvrelay.kvtransfer.paths import Choice, KvPath, NoPathError, announce, choose_path
 from kvrelay.kvtransfer.receiver import Receiver, State
+from kvrelay.kvtransfer.staging import messages as staging
+from kvrelay.kvtransfer.staging.lender import SlotLender
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, RemoteWriter
 from kvrelay.services.runtime.fingerprint import difference
 from kvrelay.services.runtime.streams import Outbox, serve_stream
 from kvrelay.services.worker import handoff_wire
 from kvrelay.services.worker.component import Component
-from kvrelay.services.worker.ranks.parts import KvEndpoints
+from kvrelay.services.worker.kv_transport import Inbound
 from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 
@@ -29,30 +32,37 @@ class _Link:
     """One call of a sending worker, which is one epoch of that writer."""
 
     writer: RemoteWriter
+    choice: Choice
     epoch: int = 0
     outbox: Outbox[worker_pb2.ToSender] = field(default_factory=Outbox)
     ending: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def send_staging(self, message: staging.ToSender) -> None:
+        self.outbox.put(handoff_wire.encode_staging_to_sender(message))
 
 
 class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
     """Takes the requests that name a sender, and serves the links that senders open."""
 
-    def __init__(
-        self, worker: Worker, kv_endpoints: KvEndpoints | None, max_quarantine: float = 0.0
-    ) -> None:
-        """Without `kv_endpoints`, it refuses every link with the reason, as --colocated asks.
+    def __init__(self, worker: Worker, inbound: Inbound, max_quarantine: float = 0.0) -> None:
+        """Without endpoints, it refuses every link with the reason, as --colocated asks.
 
-        The worker restarts if more than the share `max_quarantine` of a pool stays in quarantine.
+        The worker restarts if more than the share `max_quarantine` of a pool, or of the staging
+        buffer, stays in quarantine.
         """
         self._worker = worker
-        self._kv_endpoints = kv_endpoints
+        self._endpoints = inbound.endpoints
+        self._gpu_access = inbound.gpu_access
         self._max_quarantine = max_quarantine
         self._receiver = Receiver(
             worker.engine.scheduler, io=self, drain_timeout_s=worker.hang_timeout_s / 2
         )
-        self._lost_writers = (
-            LostWriters(kv_endpoints, worker.tasks, worker.drain) if kv_endpoints else None
-        )
+        self._lost_writers = {
+            path: LostWriters(endpoints, worker.tasks, worker.drain)
+            for path, endpoints in self._endpoints.items()
+        }
+        buffers = inbound.buffers
+        self._lender = SlotLender(buffers.slots, buffers.scatter, worker.tasks) if buffers else None
         self._links: dict[str, _Link] = {}  # They are keyed by the writer's id.
         self._last_within_quarantine_limit_s = 0.0
 
@@ -80,22 +90,24 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
 
     def advance_handoffs(self) -> None:
         self._receiver.grant_pending()
+        if self._lender:
+            self._lender.reclaim(self._receiver.handoffs)
 
     def tick(self, now_s: float) -> None:
         self._receiver.tick(now_s)
         if self._receiver.handoffs:  # An idle worker has nothing to publish.
             self._worker.changed()
-        if self._kv_endpoints:
-            self._kv_endpoints.sweep()
+        for endpoints in self._endpoints.values():
+            endpoints.sweep()
         self._check_quarantine(now_s)
 
     def describe(self, status: inference_pb2.WorkerInfo) -> None:
         for handoff in self._receiver.handoffs.values():
             if handoff.state in (State.EXPECTED, State.QUEUED, State.WRITING):
                 status.waiting += 1
-        status.transfer.backend = "nixl" if self._kv_endpoints else "none"
+        status.transfer.backend = "nixl" if self._endpoints else "none"
         status.transfer.bytes_received = self._receiver.bytes_received
-        status.transfer.fences = self._lost_writers.fence_count if self._lost_writers else 0
+        status.transfer.fences = sum(lost.fence_count for lost in self._lost_writers.values())
 
     def handoff_owners(self) -> dict[str, str]:
         return {
@@ -104,18 +116,30 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         }
 
     def _check_quarantine(self, now_s: float) -> None:
-        pools = self._worker.engine.scheduler.cache.pools
-        share = max(len(pool.quarantined) / pool.total for pool in pools)
+        share, memory = self._largest_quarantine()
         # A writer that has exited frees its pages within this time, so no restart is needed.
         patience_s = EXIT_GRACE_S + self._worker.hang_timeout_s
         if share <= self._max_quarantine:
             self._last_within_quarantine_limit_s = now_s
         elif now_s - self._last_within_quarantine_limit_s > patience_s:
             self._worker.drain(
-                f"{share:.0%} of the KV pool is in quarantine for prefill workers that stopped "
+                f"{share:.0%} of the {memory} is in quarantine for prefill workers that stopped "
                 f"answering, and --max-quarantine is {self._max_quarantine:g}. "
                 "Only a restart frees it."
             )
+
+    def _largest_quarantine(self) -> tuple[float, str]:
+        """Returns the largest share of any memory that is in quarantine, and that memory's name."""
+        pools = self._worker.engine.scheduler.cache.pools
+        shares = [(len(pool.quarantined) / pool.total, "KV pool") for pool in pools]
+        if self._lender:
+            quarantined = {
+                request_id
+                for request_id, handoff in self._receiver.handoffs.items()
+                if handoff.state is State.QUARANTINED
+            }
+            shares.append((self._lender.share_lent_to(quarantined), "staging buffer"))
+        return max(shares)
 
     # The receiver calls these, as its ReceiverIo.
 
@@ -126,17 +150,16 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
     def deliver(self, output: Output) -> None:
         self._worker.requests.deliver(output)
 
-    def landed(self, pages: Sequence[PageRef]) -> None:
-        assert self._kv_endpoints is not None
-        self._kv_endpoints.after_commit(pages)
-
     def abandon(self, request_id: str) -> None:
         self._worker.requests.abandon(request_id)
 
     def quarantined(self, writer: str, epoch: int) -> None:
         link = self._links.get(writer)
-        can_fence = self._kv_endpoints is not None and self._kv_endpoints.can_fence
-        if can_fence and link and link.epoch == epoch:
+        if link is None or link.epoch != epoch:
+            return
+        # Slots in quarantine count against their link's share, so a staged link starts afresh.
+        path = link.choice.path
+        if self._endpoints[path].can_fence or path is KvPath.STAGED:
             link.ending.set()
 
     # Each sender has one link at a time.
@@ -145,7 +168,12 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         first = await anext(incoming, worker_pb2.ToReceiver())
         if refusal := self._refusal(first.hello):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
-        link = _Link(RemoteWriter.from_hello(first.hello))
+        try:
+            choice = await self._choose_path(first.hello)
+        except NoPathError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        announce(first.hello.sender_id, self._worker.id, choice)
+        link = _Link(RemoteWriter.from_hello(first.hello), choice)
         # The link gets a task of its own, because gRPC may cancel this one before the fence is up.
         self._worker.tasks.create_task(self._serve_link(link, incoming, context))
         try:
@@ -153,10 +181,16 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         finally:
             link.ending.set()
 
+    async def _choose_path(self, hello: worker_pb2.Hello) -> Choice:
+        sender_access = handoff_wire.decode_gpu_access(hello)
+        choose = partial(choose_path, sender_access, self._gpu_access, has_peer_access)
+        # The GPU's driver may be slow to answer.
+        return await asyncio.to_thread(choose) if self._gpu_access else choose()
+
     def _refusal(self, hello: worker_pb2.Hello) -> str:
         """Returns why a sender cannot be linked to, or an empty string if it can."""
         own_id = self._worker.id
-        if self._kv_endpoints is None:
+        if not self._endpoints:
             return f"{own_id} was started with --colocated"
         if hello.receiver_id != own_id:
             return f"{hello.receiver_id} is gone, and {own_id} has its address"
@@ -167,13 +201,15 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         self, link: _Link, incoming: AsyncIterator[worker_pb2.ToReceiver], context: Any
     ) -> None:
         """Opens a window for the link, and cuts its writer off once the link has ended."""
-        assert self._kv_endpoints is not None and self._lost_writers is not None
         writer = link.writer
+        path = link.choice.path
         if previous := self._links.get(writer.id):
             self._end_link(previous)  # It broke, but that had not been seen at this end.
         self._links[writer.id] = link
         link.epoch = self._receiver.link_opened(writer.id)
-        welcome = handoff_wire.encode_welcome(await self._kv_endpoints.open(link.epoch))
+        endpoints = await self._endpoints[path].open(link.epoch)
+        welcome = handoff_wire.encode_welcome(link.choice, endpoints)
+        await self._finish_copies()  # The writer may call the last link's handoffs drained.
 
         exchanging = self._worker.tasks.create_task(
             self._exchange_messages(link, welcome, incoming, context)
@@ -183,9 +219,14 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         self._end_link(link)
 
         held_pages = partial(self._receiver.pages_held_for, link.epoch)
-        if await self._lost_writers.cut_off(writer, link.epoch, held_pages):
+        if await self._lost_writers[path].cut_off(writer, link.epoch, held_pages):
+            await self._finish_copies()
             self._receiver.cut_off(link.epoch)
             self._worker.changed()
+
+    async def _finish_copies(self) -> None:
+        if self._lender:
+            await self._lender.finish_copies()
 
     async def _exchange_messages(
         self,
@@ -206,15 +247,22 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
     def _handle_message(self, link: _Link, message: worker_pb2.ToReceiver) -> None:
         if not self._is_current(link):
             return
+        decoded = handoff_wire.decode_to_receiver(message)
+        if isinstance(decoded, staging.ToReceiver):
+            assert self._lender is not None
+            self._lender.receive(link.epoch, decoded, link.send_staging)
+            return
         if message.HasField("commit"):
             self._worker.stopwatch.adopt(message.request_id, message.commit.timing)
-        self._receiver.receive(link.writer.id, handoff_wire.decode_to_receiver(message))
+        self._receiver.receive(link.writer.id, decoded)
         self._worker.changed()
 
     def _end_link(self, link: _Link) -> None:
         link.ending.set()
         if self._is_current(link):
             del self._links[link.writer.id]
+            if self._lender:
+                self._lender.link_ended(link.epoch)
             self._receiver.link_lost(link.writer.id)
             self._worker.changed()
 

@@ -4,19 +4,24 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 import grpc
 
 from kvrelay.engine.request import Request
 from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.paths import KvPath, announce
 from kvrelay.kvtransfer.sender import Sender, State, Write
+from kvrelay.kvtransfer.staging import messages as staging
+from kvrelay.kvtransfer.staging.borrower import SlotBorrower
+from kvrelay.kvtransfer.staging.fragments import SlotShape
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.network import open_channel
 from kvrelay.services.runtime.streams import Outbox
 from kvrelay.services.worker import handoff_wire
 from kvrelay.services.worker.component import Component
-from kvrelay.services.worker.ranks.parts import KvWriters
+from kvrelay.services.worker.kv_transport import Outbound
 from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 
@@ -39,12 +44,14 @@ class _LinkEnd:
 class SendingComponent(Component):
     """Takes the requests that name a receiver, and keeps a link to each such worker."""
 
-    def __init__(self, worker: Worker, kv_writers: KvWriters) -> None:
+    def __init__(self, worker: Worker, outbound: Outbound) -> None:
         self._worker = worker
-        self._kv_writers = kv_writers
+        self._outbound = outbound
+        self._kv_writers = outbound.writers
         self._sender = Sender(worker.engine.scheduler, io=self)
         # A target is a receiving worker's id.
         self._outboxes: dict[str, Outbox[worker_pb2.ToReceiver]] = {}
+        self._borrowers: dict[str, SlotBorrower] = {}  # Only the staged links have one.
         self._unreachable_targets: set[str] = set()
         self._write_deadlines_s: dict[Write, float] = {}
         self._now_s = 0.0
@@ -105,8 +112,8 @@ class SendingComponent(Component):
 
     def write(self, write: Write) -> None:
         self._worker.stopwatch.write_began(write.request_id)
-        writing = asyncio.wrap_future(self._kv_writers.write(write))
-        writing.add_done_callback(lambda _: self._write_ended(write, writing.result()))
+        writer = self._borrowers.get(write.target) or self._kv_writers
+        self._worker.tasks.create_task(self._report_end(write, writer.write(write)))
         # This write may have to wait for all that are in flight already.
         queued_bytes = sum(map(self._kv_writers.size_bytes, [*self._write_deadlines_s, write]))
         patience_s = self._worker.hang_timeout_s + queued_bytes / _SLOWEST_BYTES_PER_S
@@ -117,8 +124,11 @@ class SendingComponent(Component):
             self._worker.requests.release(request_id)
         else:
             self._worker.requests.abandon(request_id)
+            for borrower in self._borrowers.values():
+                borrower.give_up(request_id)
 
-    def _write_ended(self, write: Write, size_bytes: int | None) -> None:
+    async def _report_end(self, write: Write, writing: Awaitable[int | None]) -> None:
+        size_bytes = await writing
         del self._write_deadlines_s[write]
         self._worker.stopwatch.write_ended(write.request_id, size_bytes or 0)
         self._sender.write_ended(write, size_bytes)
@@ -136,6 +146,7 @@ class SendingComponent(Component):
             pid=os.getpid(),
             # With several ranks, this process's exit would not show that all writes have ended.
             process_table=handoff_wire.process_table() if description.ranks == 1 else "",
+            gpu_access=handoff_wire.encode_gpu_access(self._outbound.gpu_access),
         )
         self._outboxes[target] = Outbox()
         self._outboxes[target].put(worker_pb2.ToReceiver(hello=hello))
@@ -148,6 +159,8 @@ class SendingComponent(Component):
             if any(handoff.target == target for handoff in self._sender.handoffs.values()):
                 logger.warning("No handoff to %s at %s: %s", target, address, end.reason)
             self._outboxes.pop(target).close()
+            if borrower := self._borrowers.pop(target, None):
+                borrower.close()
             self._kv_writers.disconnect(target)
             self._sender.link_lost(target)
             self._worker.changed()
@@ -184,8 +197,30 @@ class SendingComponent(Component):
 
     def _handle_message(self, target: str, message: worker_pb2.ToSender) -> None:
         if message.HasField("welcome"):
-            self._unreachable_targets.discard(target)
-            self._kv_writers.connect(target, handoff_wire.decode_welcome(message.welcome))
+            self._connect(target, message.welcome)
+            return
+        decoded = handoff_wire.decode_to_sender(message)
+        if isinstance(decoded, staging.ToSender):
+            self._borrowers[target].receive(decoded)
         else:
-            self._sender.receive(target, handoff_wire.decode_to_sender(message))
+            self._sender.receive(target, decoded)
             self._worker.changed()
+
+    def _connect(self, target: str, welcome: worker_pb2.Welcome) -> None:
+        """Directs writes to the receiver, on the path that it has chosen."""
+        choice, endpoints = handoff_wire.decode_welcome(welcome)
+        announce(self._worker.id, target, choice)
+        self._unreachable_targets.discard(target)
+        self._kv_writers.connect(target, endpoints)
+        if choice.path is KvPath.STAGED:
+            assert self._outbound.buffers is not None
+            outbox = self._outboxes[target]
+            slot_bytes = min(endpoint.regions[0].page_bytes for endpoint in endpoints)
+            self._borrowers[target] = SlotBorrower(
+                target,
+                SlotShape(len(endpoints), slot_bytes),
+                self._worker.engine.heads,
+                self._outbound.buffers,
+                write_slot=self._kv_writers.write,
+                send=lambda message: outbox.put(handoff_wire.encode_staging_to_receiver(message)),
+            )

@@ -8,6 +8,9 @@ from typing import assert_never
 from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.agent import Region, RemoteEndpoint
+from kvrelay.kvtransfer.paths import Choice, GpuAccess, KvPath
+from kvrelay.kvtransfer.staging import messages as staging
+from kvrelay.kvtransfer.staging.fragments import Fragment
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.worker.wire import decode_token, encode_token
 
@@ -31,7 +34,14 @@ def encode_to_receiver(message: messages.ToReceiver) -> worker_pb2.ToReceiver:
     return encoded
 
 
-def decode_to_receiver(message: worker_pb2.ToReceiver) -> messages.ToReceiver:
+def encode_staging_to_receiver(message: staging.ToReceiver) -> worker_pb2.ToReceiver:
+    if isinstance(message, staging.Borrow):
+        return worker_pb2.ToReceiver(request_id=message.request_id, borrow=message.number)
+    filled = worker_pb2.Filled(number=message.number, **vars(message.fragment))
+    return worker_pb2.ToReceiver(filled=filled)
+
+
+def decode_to_receiver(message: worker_pb2.ToReceiver) -> messages.ToReceiver | staging.ToReceiver:
     match kind := message.WhichOneof("kind"):
         case "reserve":
             return messages.Reserve(message.request_id)
@@ -44,6 +54,12 @@ def decode_to_receiver(message: worker_pb2.ToReceiver) -> messages.ToReceiver:
             return messages.Drained(message.request_id)
         case "failed":
             return messages.Failed(message.request_id)
+        case "borrow":
+            return staging.Borrow(message.request_id, message.borrow)
+        case "filled":
+            filled = message.filled
+            fragment = Fragment(filled.group, tuple(filled.pages), filled.offset, filled.head_bytes)
+            return staging.Filled(filled.number, fragment)
     raise ValueError(f"unexpected handoff message: {kind}")
 
 
@@ -58,16 +74,48 @@ def encode_to_sender(message: messages.ToSender) -> worker_pb2.ToSender:
     return worker_pb2.ToSender(request_id=message.request_id, grant=grant)
 
 
-def decode_to_sender(message: worker_pb2.ToSender) -> messages.ToSender:
-    if message.HasField("abort"):
-        return messages.Abort(message.request_id)
-    grant = message.grant
-    pages = tuple(map(PageRef, grant.groups, grant.table_indices, grant.pages))
-    return messages.Grant(message.request_id, pages)
+def encode_staging_to_sender(message: staging.ToSender) -> worker_pb2.ToSender:
+    if isinstance(message, staging.Stored):
+        return worker_pb2.ToSender(stored=message.number)
+    return worker_pb2.ToSender(loan=worker_pb2.Loan(number=message.number, slot=message.slot))
 
 
-def encode_welcome(endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
+def decode_to_sender(message: worker_pb2.ToSender) -> messages.ToSender | staging.ToSender:
+    match kind := message.WhichOneof("kind"):
+        case "grant":
+            grant = message.grant
+            pages = tuple(map(PageRef, grant.groups, grant.table_indices, grant.pages))
+            return messages.Grant(message.request_id, pages)
+        case "abort":
+            return messages.Abort(message.request_id)
+        case "loan":
+            return staging.Loan(message.loan.number, message.loan.slot)
+        case "stored":
+            return staging.Stored(message.stored)
+    raise ValueError(f"unexpected handoff message: {kind}")
+
+
+def encode_gpu_access(access: GpuAccess | None) -> worker_pb2.GpuAccess | None:
+    return worker_pb2.GpuAccess(**asdict(access)) if access else None
+
+
+def decode_gpu_access(hello: worker_pb2.Hello) -> GpuAccess | None:
+    if not hello.HasField("gpu_access"):
+        return None
+    access = hello.gpu_access
+    return GpuAccess(
+        why_unregistrable=access.why_unregistrable,
+        why_no_rdma=access.why_no_rdma,
+        why_no_ipc=access.why_no_ipc,
+        process_table=access.process_table,
+        gpus=tuple(access.gpus),
+    )
+
+
+def encode_welcome(choice: Choice, endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
     message = worker_pb2.ToSender()
+    message.welcome.staged = choice.path is KvPath.STAGED
+    message.welcome.path_reason = choice.reason
     for endpoint in endpoints:
         regions = [worker_pb2.Region(**asdict(region)) for region in endpoint.regions]
         message.welcome.ranks.add(
@@ -76,11 +124,13 @@ def encode_welcome(endpoints: Sequence[RemoteEndpoint]) -> worker_pb2.ToSender:
     return message
 
 
-def decode_welcome(welcome: worker_pb2.Welcome) -> list[RemoteEndpoint]:
-    return [
+def decode_welcome(welcome: worker_pb2.Welcome) -> tuple[Choice, list[RemoteEndpoint]]:
+    choice = Choice(KvPath.STAGED if welcome.staged else KvPath.DIRECT, welcome.path_reason)
+    endpoints = [
         RemoteEndpoint(rank.name, rank.nixl_metadata, tuple(map(_decode_region, rank.regions)))
         for rank in welcome.ranks
     ]
+    return choice, endpoints
 
 
 def _decode_region(region: worker_pb2.Region) -> Region:

@@ -12,16 +12,14 @@ from kvrelay.config.listen import Listen
 from kvrelay.directory import schema
 from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kvtransfer.nixl import ucx
-from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint, why_fence_is_unsound
-from kvrelay.kvtransfer.nixl.writer import KvWriter
+from kvrelay.kvtransfer.nixl.endpoint import why_fence_is_unsound
 from kvrelay.services.decode.receiving import ReceivingComponent
 from kvrelay.services.prefill.sending import SendingComponent
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import is_loopback, open_server
-from kvrelay.services.worker.devices import register_memory
+from kvrelay.services.worker.kv_transport import Inbound, open_inbound, open_outbound
 from kvrelay.services.worker.load import load_engine
 from kvrelay.services.worker.ranks.executor import Executor
-from kvrelay.services.worker.ranks.parts import KvEndpoints, KvWriters
 from kvrelay.services.worker.ranks.rank_info import RankInfo
 from kvrelay.services.worker.worker import Worker
 
@@ -61,16 +59,17 @@ async def run_worker(
 
     worker = Worker(engine, hang_timeout_s)
     agent_name = f"{worker.id}/{shard.rank}"
+    runner = engine.runner.own
     if sends:
-        memory = register_memory(agent_name, engine.runner.own, shard.size, loopback=loopback)
-        kv_writer = KvWriter(agent_name, memory, engine.heads, shard, loopback=loopback)
-        worker.components.append(SendingComponent(worker, KvWriters(executor, kv_writer)))
+        outbound = open_outbound(agent_name, executor, runner, engine.heads, loopback=loopback)
+        worker.components.append(SendingComponent(worker, outbound))
     elif receiving:
-        memory = register_memory(agent_name, engine.runner.own, shard.size, loopback=loopback)
-        kv_endpoints = KvEndpoints(executor, KvEndpoint(agent_name, memory, loopback=loopback))
-        worker.components.append(ReceivingComponent(worker, kv_endpoints, receiving.max_quarantine))
+        inbound = open_inbound(
+            agent_name, executor, runner, engine.heads, loopback=loopback, fences=fences
+        )
+        worker.components.append(ReceivingComponent(worker, inbound, receiving.max_quarantine))
     else:
-        worker.components.append(ReceivingComponent(worker, kv_endpoints=None))
+        worker.components.append(ReceivingComponent(worker, Inbound(endpoints={})))
 
     if shard.rank == 0:
         await worker.serve(server, address, redis, reporter, grace_s)

@@ -1,16 +1,19 @@
-"""Lets rank 0 use all ranks' KV writers and KV endpoints as if each kind were one."""
+"""Lets rank 0 use all ranks' KV writers, endpoints and staging buffers as one of each kind."""
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kvrelay.engine.cache.kv_cache import PageRef
 from kvrelay.kvtransfer.nixl.agent import RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import FENCE_GRACE_S, KvEndpoint
 from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
 from kvrelay.kvtransfer.sender import Write
+from kvrelay.kvtransfer.staging.fragments import Fragment, SlotShape, SlotWrite
+from kvrelay.kvtransfer.staging.slots import Slots
 from kvrelay.services.worker.ranks.executor import Executor, all_of
+
+if TYPE_CHECKING:  # It imports torch, which a worker on the CPU does without.
+    from kvrelay.kvtransfer.staging.buffer import StagingBuffer
 
 
 class KvWriters:
@@ -27,16 +30,38 @@ class KvWriters:
     def disconnect(self, target: str) -> None:
         self._executor.call("kv_writer", "disconnect", target)
 
-    def write(self, write: Write) -> Future[int | None]:
+    def write(self, write: Write | SlotWrite) -> asyncio.Future[int | None]:
         """Returns a future of the size that `Sender.write_ended` takes."""
-        return all_of(self._executor.call("kv_writer", "write", write), WriteOutcome.together)
+        outcomes = self._executor.call("kv_writer", "write", write)
+        return asyncio.wrap_future(all_of(outcomes, WriteOutcome.together))
+
+
+class StagingBuffers:
+    """Copies a fragment to or from the same slot on every rank."""
+
+    def __init__(self, executor: Executor, buffer: "StagingBuffer") -> None:
+        executor.add("staging_buffer", buffer)
+        self.slots = Slots(buffer.pool.pages)
+        slot_bytes = min(executor.gather(buffer.pool.page_bytes))
+        self.slot_shape = SlotShape(executor.shard.size, slot_bytes)
+        self._executor = executor
+
+    def gather(self, slot: int, fragment: Fragment) -> asyncio.Future[list[None]]:
+        return _on_all_ranks(self._executor, "staging_buffer", "gather", slot, fragment)
+
+    def scatter(self, slot: int, fragment: Fragment) -> asyncio.Future[list[None]]:
+        return _on_all_ranks(self._executor, "staging_buffer", "scatter", slot, fragment)
 
 
 class KvEndpoints:
     """Opens and fences a writer's windows on every rank."""
 
-    def __init__(self, executor: Executor, kv_endpoint: KvEndpoint) -> None:
-        executor.add("kv_endpoint", kv_endpoint)
+    def __init__(
+        self, executor: Executor, kv_endpoint: KvEndpoint, part: str = "kv_endpoint"
+    ) -> None:
+        """Each endpoint of a rank needs its own name as a `part`."""
+        executor.add(part, kv_endpoint)
+        self._part = part
         self.can_fence = all(executor.gather(kv_endpoint.can_fence))
         self._executor = executor
 
@@ -56,11 +81,13 @@ class KvEndpoints:
         return any(await self._on_all_ranks("is_blocked"))
 
     def sweep(self) -> None:
-        self._executor.call("kv_endpoint", "sweep")
-
-    def after_commit(self, pages: Sequence[PageRef]) -> None:
-        self._executor.call("kv_endpoint", "after_commit", pages)
+        self._executor.call(self._part, "sweep")
 
     async def _on_all_ranks(self, method: str, *arguments: object) -> list[Any]:
-        answers = self._executor.call("kv_endpoint", method, *arguments)
-        return await asyncio.wrap_future(all_of(answers, list))
+        return await _on_all_ranks(self._executor, self._part, method, *arguments)
+
+
+def _on_all_ranks(
+    executor: Executor, part: str, method: str, *arguments: object
+) -> asyncio.Future[list[Any]]:
+    return asyncio.wrap_future(all_of(executor.call(part, method, *arguments), list))
