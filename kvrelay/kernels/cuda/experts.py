@@ -222,8 +222,10 @@ class _GroupedMatmul:
             )
             self._stacks.append(stack)
 
-    def __call__(self, x: Tensor, by_expert: PicksByExpert, pick_count: int) -> Tensor:
-        out = self._device.empty(pick_count, self._width)
+    def __call__(
+        self, x: Tensor, by_expert: PicksByExpert, input_weights: Tensor | None = None
+    ) -> Tensor:
+        out = self._device.empty(len(by_expert.experts), self._width)
         for stack in self._stacks:
             matmul(
                 self._device,
@@ -232,6 +234,7 @@ class _GroupedMatmul:
                 stack.weights,
                 by_expert=by_expert,
                 expert_matrices=stack.expert_matrices,
+                input_weights=input_weights,
             )
         return out
 
@@ -247,14 +250,13 @@ class Experts:
     def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None) -> Tensor:
         routing = self._node.routing
         rows, width = x.shape
-        pick_count = rows * routing.top_k
-        topk_ids, topk_weights, by_expert = self._route(logits)
+        topk_weights, by_expert = self._route(logits)
 
         # The gate and up matmuls are linear, so weighing their results is weighing their input.
         input_weights = topk_weights if routing.weigh_input else None
         output_weights = None if routing.weigh_input else topk_weights
-        hidden = swiglu(self._device, self._gate_up(x, by_expert, pick_count), input_weights)
-        pick_results = self._down(hidden, by_expert, pick_count)
+        hidden = swiglu(self._device, self._gate_up(x, by_expert, input_weights), input_weights)
+        pick_results = self._down(hidden, by_expert)
 
         out = torch.empty_like(x)
         self._device.launch(
@@ -262,7 +264,7 @@ class Experts:
             elementwise_grid(out),
             out=out,
             pick_results=pick_results,
-            topk_ids=topk_ids,
+            topk_ids=by_expert.experts,
             topk_weights=output_weights,
             residual=residual,
             rows=rows,
@@ -272,18 +274,18 @@ class Experts:
         )
         return out
 
-    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor, PicksByExpert]:
-        """Returns each pick's local expert, each pick's weight, and each local expert's picks."""
+    def _route(self, logits: Tensor) -> tuple[Tensor, PicksByExpert]:
+        """Returns each pick's weight, and which picks go to which local expert."""
         device = self._device
         routing = self._node.routing
         rows, experts = logits.shape
         local_experts = len(self._node.experts)
         pick_count = rows * routing.top_k
-        topk_ids = device.empty(pick_count, dtype=torch.int32)
         topk_weights = device.empty(pick_count, dtype=torch.float32)
         by_expert = PicksByExpert(
             counts=device.zeros(local_experts, dtype=torch.int32),
             picks=device.empty(local_experts, rows, dtype=torch.int32),
+            experts=device.empty(pick_count, dtype=torch.int32),
             mean_count=pick_count // experts,
         )
         expert_block = next_power_of_2(experts)
@@ -291,7 +293,7 @@ class Experts:
         device.launch(
             _route,
             (cdiv(rows, row_block),),
-            topk_ids=topk_ids,
+            topk_ids=by_expert.experts,
             topk_weights=topk_weights,
             pick_counts=by_expert.counts,
             expert_picks=by_expert.picks,
@@ -313,4 +315,4 @@ class Experts:
             TOP_K_BLOCK=next_power_of_2(routing.top_k),
             num_warps=1,
         )
-        return topk_ids, topk_weights, by_expert
+        return topk_weights, by_expert

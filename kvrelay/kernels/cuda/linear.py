@@ -14,7 +14,7 @@ from kvrelay.kernels.cuda.weights import DeviceWeights, fuse_matrices
 
 
 class Linear:
-    """Does not use cuBLAS, which chooses its order of summation by the number of rows."""
+    """Multiplies rows by some projections, and adds their biases."""
 
     def __init__(self, projections: Sequence[ops.Projection], loader: DeviceWeights) -> None:
         self._device = loader.device

@@ -9,14 +9,15 @@ from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.kernels.cuda.tiles import cdiv
 
-# 4-bit codes are packed in runs of this many inputs. A run's byte i has its inputs i and i + 64.
-NIBBLE_RUN = 128
+CODE_BLOCK = 128  # A row of codes is padded to whole blocks of this many inputs.
+WORD_INPUTS = 32  # The 4-bit codes of one word lie within this many inputs.
+MAX_ROWS_FOR_PARALLEL_SPLITS = 128  # Up to here, each split of a matmul has its own programs.
 MAX_KV_SPLITS = 32  # of one sequence's keys, in decode attention
 SAMPLER_BATCH_ROWS = 64  # The sampler takes this many rows at once, which bounds its memory.
 _MAX_CAPTURE_SIZE = 256  # A larger decode step is long enough to hide its launches.
 
 # The next four are allowances, not measurements.
-CONTEXT_BYTES = 1 << 30  # the CUDA context, cuBLAS's workspaces, kernel code and UCX's buffers
+CONTEXT_BYTES = 1 << 30  # the CUDA context, the matmuls' split sums, kernel code and UCX's buffers
 _NCCL_BYTES = 1 << 30
 _CUDA_GRAPH_BYTES_PER_NODE_AND_ROW = 1024
 _SAMPLER_BYTES_PER_LOGIT = 64  # float64 scores, weights and sums, and a sort with its indices
@@ -29,9 +30,7 @@ EncodingOf = Callable[[ops.Weight], Encoding]
 
 def code_bytes(codec: Codec, inputs: int) -> int:
     """Returns the size of the codes in one row of a quantized matrix."""
-    if codec.bits == 8:
-        return inputs
-    return cdiv(inputs, NIBBLE_RUN) * NIBBLE_RUN // 2
+    return cdiv(inputs, CODE_BLOCK) * CODE_BLOCK * codec.bits // 8
 
 
 def scale_dtype(codec: Codec, dtype: str) -> str:
@@ -43,11 +42,27 @@ def has_zeros(codec: Codec) -> bool:
     return codec in (Codec.INT8, Codec.INT4)
 
 
+def group_words(encoding: Encoding, inputs: int, dtype: str) -> int:
+    """Returns how many words hold a row's scales and zero points together, or 0 if they are apart.
+
+    They are together for the INT4 that `dequantize.fast_int4` serves.
+    """
+    if encoding.codec is not Codec.INT4 or dtype == "float32":
+        return 0
+    if encoding.group >= inputs:
+        return 1
+    if encoding.group == WORD_INPUTS:
+        return 3 * cdiv(inputs, CODE_BLOCK)
+    return encoding.groups(inputs) if encoding.group % WORD_INPUTS == 0 else 0
+
+
 def matrix_bytes(weight: ops.Weight, encoding: Encoding, dtype: str) -> int:
     outputs, inputs = weight.shape
     codec = encoding.codec
     if codec is Codec.DENSE:
         return outputs * inputs * ITEM_BYTES[weight.dtype(dtype)]
+    if words := group_words(encoding, inputs, dtype):
+        return outputs * (code_bytes(codec, inputs) + words * _INT32_BYTES)
     zero_bytes = 1 if has_zeros(codec) else 0
     group_bytes = ITEM_BYTES[scale_dtype(codec, dtype)] + zero_bytes
     return outputs * (code_bytes(codec, inputs) + encoding.groups(inputs) * group_bytes)
@@ -151,6 +166,7 @@ def _peak_step_bytes(
         result_bytes[node] = node_rows * graph.widths[node] * item_bytes
         alive_bytes += result_bytes[node]
         temporary_bytes = node_rows * _temporary_bytes_per_row(graph, node, item_bytes)
+        temporary_bytes += node_rows * _copied_input_bytes_per_row(node, item_bytes)
         temporary_bytes += decodes * _split_bytes_per_decode(node)
         peak_bytes = max(peak_bytes, alive_bytes + temporary_bytes)
         alive_bytes -= sum(result_bytes[spent] for spent in graph.spent_after(node))
@@ -175,6 +191,16 @@ def _temporary_bytes_per_row(graph: Graph, node: ops.Node, item_bytes: int) -> i
             intermediate = node.experts[0].gate.shape[0]
             pick_bytes = (3 * intermediate + width) * item_bytes
             return node.routing.top_k * pick_bytes + len(node.experts) * _INT32_BYTES
+    return 0
+
+
+def _copied_input_bytes_per_row(node: ops.Node, item_bytes: int) -> int:
+    """Allows for a matmul's copy of its inputs, which act-order and W8A8 make."""
+    match node:
+        case ops.Linear() | ops.SwiGlu():
+            return node.matrices[0].shape[1] * item_bytes
+        case ops.Experts():  # With static scales, each pick has its own FP8 inputs.
+            return node.routing.top_k * max(node.experts[0].gate.shape)
     return 0
 
 

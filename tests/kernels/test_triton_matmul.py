@@ -1,0 +1,290 @@
+"""The GPU's matmuls under the interpreter: their values, and that no batch changes their bits."""
+
+import functools
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.graph import ops
+from kvrelay.graph.weights import DENSE, Codec, Encoding, InputScaling, Quantized
+from kvrelay.kernels.cuda import dequantize
+from kvrelay.kernels.cuda.device import Device
+from kvrelay.kernels.cuda.experts import Experts
+from kvrelay.kernels.cuda.linear import Linear
+from kvrelay.kernels.cuda.probe import RandomWeights, random_input
+from kvrelay.kernels.cuda.rowwise import rms_norm
+from kvrelay.kernels.cuda.stacked import allocate_stack, write_dense, write_quantized
+from support import ptx
+from support.interpreter import interpreted
+from support.matmuls import BY_ROW
+from support.matmuls import ENCODINGS as COMMON_ENCODINGS
+
+pytestmark = pytest.mark.triton
+
+ENCODINGS = COMMON_ENCODINGS | {
+    "int4/24": Encoding(Codec.INT4, 24),
+    "int4/96": Encoding(Codec.INT4, 96),
+    "fp8/24": Encoding(Codec.FP8, 24),
+    "fp8/256": Encoding(Codec.FP8, 256),
+    "w8a8/64": Encoding(Codec.FP8, 64, input_scaling=InputScaling.PER_GROUP),
+    "w8a8/256": Encoding(Codec.FP8, 256, input_scaling=InputScaling.PER_GROUP),
+    "w8a8/token, block weights": Encoding(Codec.FP8, 128, input_scaling=InputScaling.PER_TOKEN),
+}
+INPUTS = 1064  # They are summed in two splits, and the last block is short.
+ROWS = 131  # With this many, one program takes the splits in turn.
+OUTPUTS = 21
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Loads random weights of one encoding, in two runs of rows."""
+
+    device: Device
+    encoding: Encoding
+    reordered: bool = False
+
+    @functools.cached_property
+    def source(self):
+        return SimpleNamespace(
+            encoding=self.encoding_of,
+            order=lambda weight: self.random(weight).order(weight),
+            floats=lambda weight: self.random(weight).floats(weight),
+            input_scale=static_scale,
+        )
+
+    def encoding_of(self, weight):
+        if len(weight.shape) == 1:
+            return DENSE
+        return replace(self.encoding, group=min(self.encoding.group, weight.shape[1]))
+
+    def random(self, weight):
+        reordered = frozenset([weight.name] if self.reordered and len(weight.shape) == 2 else [])
+        return RandomWeights({weight.name: self.encoding_of(weight)}, reordered)
+
+    def linear(self, fused):
+        return self.experts([fused])
+
+    def experts(self, stack):
+        encoding = self.encoding_of(stack[0][0])
+        stacked = allocate_stack(self.device, self.source, stack, encoding, offloaded=False)
+        for index, fused in enumerate(stack):
+            chunks = [next(self.random(weight).row_chunks(weight)) for weight in fused]
+            is_dense = not isinstance(chunks[0], Quantized)
+            parts = [
+                [each] if is_dense else [each.codes, each.scales, each.zeros] for each in chunks
+            ]
+            tensors = [
+                torch.from_numpy(np.concatenate(part))[None] for part in zip(*parts, strict=True)
+            ]
+            write = write_dense if is_dense else write_quantized
+            for rows in (slice(0, 3), slice(3, stacked.outputs)):
+                write(stacked, slice(index, index + 1), rows, *(each[:, rows] for each in tensors))
+        return stacked
+
+    def expected(self, x, weight, fused_with=()):
+        """Returns x times a matrix in float64, after rounding x as a W8A8 checkpoint asks."""
+        scaling = self.encoding.input_scaling if self.device.has_fp8 else InputScaling.NONE
+        if scaling is InputScaling.STATIC:
+            x = through_fp8(x, torch.tensor(max(map(static_scale, (weight, *fused_with)))))
+        elif scaling is not InputScaling.NONE:
+            group = self.encoding.group if scaling is InputScaling.PER_GROUP else BY_ROW
+            parts = x.float().split(group, 1)
+            scales = [part.abs().amax(1, keepdim=True).clamp(min=1e-10) / 448 for part in parts]
+            x = torch.cat(list(map(through_fp8, parts, scales)), 1)
+        return x.double() @ torch.from_numpy(self.source.floats(weight)).double().T
+
+
+def static_scale(weight):
+    """Differs between matrices, and clips the inputs of some."""
+    return 0.002 * (1 + sum(weight.name.encode()) % 5)
+
+
+def through_fp8(x, scale):
+    codes = (x.float() * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes.double() * scale
+
+
+def random_rows(rows, width, dtype, seed=0):
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def assert_close(got, expected, tolerance):
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    assert errors.max() < tolerance
+
+
+def assert_rows_are_independent(layer, *inputs):
+    """Returns the layer's result, which is the same for a row alone, and beside rows of NaN."""
+    together = layer(*inputs)
+    assert torch.equal(layer(*(each[-1:] for each in inputs)), together[-1:])
+    few = [each[70:89].clone() for each in inputs]
+    for each in few:
+        each[0] = torch.nan
+    assert torch.equal(layer(*few)[1:], together[71:89])
+    return together
+
+
+def projection(name, inputs=INPUTS):
+    return ops.Projection(
+        ops.Weight(name, (OUTPUTS, inputs)), ops.Weight(f"{name} bias", (OUTPUTS,))
+    )
+
+
+def check_linear(name, dtype, arch=90, reordered=False):
+    loader = Loader(Device(dtype, arch=arch), ENCODINGS[name], reordered)
+    projections = [projection("a"), projection("b")]
+    linear = Linear(projections, loader)
+    x = random_rows(ROWS, INPUTS, loader.device.dtype)
+    x[5] = 0
+    residual = random_rows(ROWS, 2 * OUTPUTS, x.dtype, seed=1)
+    got = assert_rows_are_independent(lambda x, y: linear(x, add_to=y.clone()), x, residual)
+
+    fused = [each.weight for each in projections]
+    products = torch.cat([loader.expected(x, weight, fused) for weight in fused], 1)
+    bias = np.concatenate([loader.source.floats(each.bias) for each in projections])
+    expected = products + torch.from_numpy(bias) + residual
+    assert_close(got, expected, 1e-6 if dtype == "float32" else 1e-3)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_a_linear_is_right_and_has_the_same_bits_in_any_batch(name):
+    interpreted(check_linear, name, "float16")
+
+
+@pytest.mark.parametrize("name", ["dense", "int4/32", "fp8/128", "w8a8/static", "w8a8/128"])
+def test_float32_shows_no_difference_that_rounding_to_16_bits_would_hide(name):
+    interpreted(check_linear, name, "float32")
+
+
+@pytest.mark.parametrize("name", ["int4/32", "int8/row", "nf4/64", "w8a8/128"])
+def test_sm_80_has_its_own_packing_and_leaves_inputs_unrounded(name):
+    interpreted(check_linear, name, "float16", 80)
+
+
+def test_a_linear_follows_its_order_of_inputs():
+    interpreted(check_linear, "int4/128", "float16", 90, True)
+
+
+def check_experts(name, dtype, reordered=False, weigh_input=False):
+    loader = Loader(Device(dtype), ENCODINGS[name], reordered)
+    hidden = 24
+    local_experts = tuple(
+        ops.Expert(
+            gate=ops.Weight(f"gate {index}", (hidden, INPUTS)),
+            up=ops.Weight(f"up {index}", (hidden, INPUTS)),
+            down=ops.Weight(f"down {index}", (INPUTS, hidden)),
+        )
+        for index in (1, 2)
+    )
+    routing = ops.Routing(top_k=2, score="softmax", weigh_input=weigh_input)
+    inputs = {"x": random_input("x", INPUTS), "logits": random_input("logits", 4)}
+    node = ops.Experts(**inputs, routing=routing, experts=local_experts, first_expert=1)
+    layer = Experts(node, loader)
+    x = random_rows(90, INPUTS, loader.device.dtype)
+    logits = random_rows(90, 4, torch.float32, seed=1)
+    logits[-1, 1] = 2  # The row that is also run alone picks a local expert.
+    got = assert_rows_are_independent(lambda x, logits: layer(x, logits, None), x, logits)
+
+    weights, picked = logits.softmax(1).topk(2)
+    expected = torch.zeros_like(x, dtype=torch.float64)
+    for index, expert in enumerate(local_experts, 1):
+        weight = (weights * (picked == index)).sum(1, keepdim=True)
+        expert_x = x * weight if weigh_input else x
+        gate = loader.expected(expert_x, expert.gate, [expert.up])
+        up = loader.expected(expert_x, expert.up, [expert.gate])
+        result = loader.expected(torch.nn.functional.silu(gate) * up, expert.down)
+        expected += result if weigh_input else result * weight
+    assert_close(got, expected, 1e-5 if dtype == "float32" else 4e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("dense", "float32"),
+        ("int4/32", "float16", True),
+        ("w8a8/128", "float32"),
+        ("w8a8/token", "float32"),
+        ("w8a8/static", "float32"),
+        ("w8a8/static", "float32", False, True),
+    ],
+    ids=str,
+)
+def test_experts_are_right_and_have_the_same_bits_in_any_batch(arguments):
+    interpreted(check_experts, *arguments)
+
+
+def check_norm():
+    weight = random_rows(1, 200, torch.float32, seed=1)[0]
+    norm = functools.partial(rms_norm, Device("float32"), weight=weight, eps=1e-5)
+    assert_rows_are_independent(norm, random_rows(ROWS, 200, torch.float32))
+
+
+def test_a_norm_has_the_same_bits_in_any_batch():
+    interpreted(check_norm)
+
+
+class PtxDevice(Device):
+    """Takes the path of a GPU through the kernels, and emulates its inline assembly."""
+
+    def launch(self, kernel, grid, **arguments):
+        if "PTX" in arguments:
+            assert arguments["FAST"]
+            arguments["PTX"] = True
+        super().launch(kernel, grid, **arguments)
+
+
+def check_ptx(name, arch):
+    ptx.teach_interpreter()
+    inputs = 200
+    x = torch.eye(inputs, dtype=torch.float16)
+    with_ptx, without = (
+        Linear([projection("a", inputs)], Loader(kind("float16", arch=arch), ENCODINGS[name]))(x)
+        for kind in (PtxDevice, Device)
+    )
+    assert torch.equal(with_ptx, without)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [("int4/32", 90), ("int4/32", 80), ("int4/64", 90), ("fp8/row", 90)]
+)
+def test_the_ptx_gives_each_weight_the_value_that_the_interpreter_gives_it(name, arch):
+    interpreted(check_ptx, name, arch)
+
+
+@pytest.mark.parametrize(
+    ("assembly", "dtype"),
+    [(dequantize.FP8_TO_FLOAT16, torch.float16), (dequantize.FP8_TO_BFLOAT16, torch.bfloat16)],
+    ids=["float16", "bfloat16"],
+)
+def test_the_fp8_ptx_is_exact_for_every_code_beside_every_other(assembly, dtype):
+    numbers = [code for code in range(256) if code & 0x7F != 0x7F]
+    first, second = (each.ravel() for each in np.meshgrid(numbers, numbers))
+    codes = np.stack([first, second, second, first], 1).astype(np.uint8)
+    got = ptx.run(assembly.value, 4, [codes.view(np.uint32)[:, 0]])
+    expected = torch.from_numpy(codes).view(torch.float8_e4m3fn).to(dtype)
+    assert torch.equal(ptx.as_floats(np.stack(got, 1), dtype), expected)
+
+
+@pytest.mark.parametrize(
+    ("assembly", "dtype"),
+    [(dequantize.INT4_TO_FLOAT16, torch.float16), (dequantize.INT4_TO_BFLOAT16, torch.bfloat16)],
+    ids=["float16", "bfloat16"],
+)
+def test_the_int4_ptx_rounds_once_for_every_code_and_zero_point(assembly, dtype):
+    scale_bits = np.arange(0, 1 << 16, 61)  # of every exponent, and both signs
+    scale_bits = scale_bits[ptx.as_floats(scale_bits, dtype).isfinite().numpy()]
+    first_codes, zeros, scale_bits = (
+        each.ravel() for each in np.meshgrid(range(16), range(16), scale_bits)
+    )
+    codes = (first_codes[:, None] + 5 * np.arange(8)) % 16
+    words = (codes << [0, 16, 4, 20, 8, 24, 12, 28]).sum(1)
+    group_words = scale_bits | zeros << 16 | 0xA5 << 24
+    operands = np.broadcast_arrays(words, group_words, 0x1010, group_words, 0x0606)
+    got = ptx.run(assembly.value, 8, [each.astype(np.uint32) for each in operands])
+    scales = ptx.as_floats(scale_bits, dtype).double()[:, None]
+    expected = (torch.from_numpy(codes - zeros[:, None]) * scales).to(dtype)
+    assert torch.equal(ptx.as_floats(np.stack(got, 1), dtype), expected)

@@ -1,0 +1,76 @@
+"""The matmuls as a GPU would get them: their instruction counts, and what their tiles need.
+
+KVRELAY_COMPILE_ALL=1 compiles every tile of every encoding for every architecture.
+"""
+
+import itertools
+import os
+from dataclasses import replace
+
+import pytest
+
+from kvrelay.kernels.cuda.matmul_tiles import ROW_CLASSES
+from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, CompilingDevice
+from support.matmuls import ENCODINGS, SHAPES, Shape, compile_matmul, weights_per_iteration
+
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
+
+MAX_INSTRUCTIONS_PER_WEIGHT = 3.5
+ALL_SHAPES = SHAPES | {
+    "router": Shape(384, 7168, float32=True),
+    "narrow": Shape(1280, 8192),  # Even dense weights are summed in splits.
+    "reordered experts": replace(SHAPES["experts"], reordered=True),
+}
+BUILDS = [("w8a8/128", "down", 90), ("dense", "router", 100)]
+if os.environ.get("KVRELAY_COMPILE_ALL"):
+    BUILDS = [
+        (weights, shape, arch)
+        for arch in (80, 89, 90, 100)
+        for weights, shape in [
+            *itertools.product(ENCODINGS, ["narrow", "experts"]),
+            *itertools.product(["dense", "w8a8/128", "fp8/128"], ["gate_up"]),
+            ("dense", "router"),
+            ("int4/128", "reordered experts"),
+        ]
+    ]
+
+
+@pytest.mark.parametrize("shape", ["down", "experts"])
+@pytest.mark.parametrize("weights", ["int4/32", "int4/128", "fp8/128", "fp8/row"])
+def test_a_decode_step_dequantizes_within_its_budget(weights, shape):
+    device = CompilingDevice("bfloat16", 90, only={"tiled_matmul"})
+    (cubin,) = compile_matmul(device, ENCODINGS[weights], SHAPES[shape], rows=1)
+    loop = cubin.hot_loop
+    assert loop.instructions_per(weights_per_iteration(cubin)) <= MAX_INSTRUCTIONS_PER_WEIGHT
+    assert not loop.unpipelined_loads
+    assert not cubin.spilled_bytes
+
+
+def tensor_core_instructions(cubin):
+    """Returns the instructions' names and types, without the shapes, which follow the tile."""
+    return frozenset(
+        tuple(part for part in opcode.split(".") if not part[0].isdigit())
+        for opcode in cubin.hot_loop.tensor_core_opcodes
+    )
+
+
+@pytest.mark.parametrize(("weights", "shape", "arch"), BUILDS)
+def test_all_tiles_fit_and_use_one_tensor_core_instruction(weights, shape, arch):
+    encoding = ENCODINGS[weights]
+    shape = ALL_SHAPES[shape]
+    device = CompilingDevice("bfloat16", arch)
+    rows_for_one_each = max(1, shape.experts // shape.top_k)
+    while device.candidate < device.most_candidates:
+        for rows in (1, *(rows_for_one_each * (limit + 1) for limit in ROW_CLASSES)):
+            cubins = compile_matmul(device, encoding, shape, rows)
+        device.candidate += 1
+
+    assert not [cubin for cubin in cubins if cubin.spilled_bytes]
+    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
+    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
+    matmuls = [cubin for cubin in cubins if cubin.name == "tiled_matmul"]
+    (instructions,) = set(map(tensor_core_instructions, matmuls))
+    assert instructions
+    if arch == 90:
+        multiplies_in_fp8 = weights.startswith("w8a8")
+        assert {name for name, *_ in instructions} == {"QGMMA" if multiplies_in_fp8 else "HGMMA"}
