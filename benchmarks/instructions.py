@@ -14,7 +14,7 @@ from support.cubins import SHARED_KIB, Cubin, compile_model
 from support.sass import Loop
 from support.shapes import SHAPES, save_shape
 
-_KERNELS = ("_attend",)
+_KERNELS = ("_attend_prefills", "_attend_expanded", "_attend_decodes")
 _LAYERS = 4  # These have every kind of attention that the shapes have.
 
 

@@ -82,8 +82,8 @@ def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
     cubins = compile_model(model, arch, dtype, every_candidate=COMPILE_ALL, **options)
     assert_fit(cubins, arch)
 
-    attention = [cubin for cubin in cubins if cubin.name == "_attend"]
-    prefill_attention = [cubin for cubin in attention if "log_sums" not in cubin.tensors]
+    prefill_kernels = ("_attend_prefills", "_attend_expanded")
+    prefill_attention = [cubin for cubin in cubins if cubin.name in prefill_kernels]
     matmuls = [cubin for cubin in cubins if cubin.name == "_matmul"]
     is_hopper = arch == 90
     assert prefill_attention

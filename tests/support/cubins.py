@@ -47,6 +47,7 @@ class Cubin:
     stages: int
     binary: bytes = field(repr=False)
     ptx: str = field(repr=False)
+    ttgir: str = field(repr=False)  # Triton's own form, which says what each thread holds
 
     @functools.cached_property
     def hot_loops(self):
@@ -174,7 +175,8 @@ def _run_on(binary, *command):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
-        return subprocess.check_output([*command, file.name], text=True)
+        done = subprocess.run([*command, file.name], capture_output=True, text=True, check=True)
+    return done.stdout
 
 
 def _inspect(kernel, arguments):
@@ -194,4 +196,5 @@ def _inspect(kernel, arguments):
         stages=kernel.metadata.num_stages,
         binary=binary,
         ptx=kernel.asm["ptx"],
+        ttgir=kernel.asm["ttgir"],
     )

@@ -1,13 +1,17 @@
 """The two kinds of attention layer. Each caches the step's KV, and then attends over the pages."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvrelay.graph import ops
 from kvrelay.graph.weights import norm_weight
+from kvrelay.kernels.cuda.attention_tiles import absorption_tiles
 from kvrelay.kernels.cuda.batch import DeviceBatch
-from kvrelay.kernels.cuda.flash import FlashAttention, PagedKv
+from kvrelay.kernels.cuda.decode_attention import DecodeAttention
+from kvrelay.kernels.cuda.flash import PagedKv
+from kvrelay.kernels.cuda.head_matmul import HeadMatmul
+from kvrelay.kernels.cuda.latent_prefill import LatentPrefill
+from kvrelay.kernels.cuda.prefill_attention import PrefillAttention
 from kvrelay.kernels.cuda.rope import rope_and_cache_kv, rope_and_cache_latents, rope_latent_queries
 from kvrelay.kernels.cuda.rowwise import vectors_per_program
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
@@ -28,13 +32,19 @@ class Attention:
         q_weight = norm_weight(loader.source, self._q_norm, node.head_dim)
         k_weight = norm_weight(loader.source, self._k_norm, node.head_dim)
         self._norm_weights = self._device.constant(np.stack([q_weight, k_weight]))
-        self._attend = FlashAttention(
+        self._prefill = PrefillAttention(self._device, kv, heads=node.heads, scale=node.score_scale)
+        self._decode = DecodeAttention(
             self._device, kv, heads=node.heads, dim=node.head_dim, scale=node.score_scale
         )
 
     def __call__(self, batch: DeviceBatch, qkv: Tensor) -> Tensor:
         queries = self._rope_and_cache(batch, qkv)
-        return self._attend(batch, queries).flatten(1)
+        out = self._device.empty(*queries.shape)
+        if batch.host_prefills:
+            self._prefill(out, batch, queries)
+        for decodes in self._decode.slices(batch):
+            self._decode(out, batch, decodes, queries)
+        return out.flatten(1)
 
     def _rope_and_cache(self, batch: DeviceBatch, qkv: Tensor) -> Tensor:
         """Caches the keys and values, and returns the queries as [row, head, dim]."""
@@ -78,7 +88,11 @@ class Attention:
 
 
 class LatentAttention:
-    """Absorbed MLA: `kv_b_proj` is applied to the queries and the results, never to the cache."""
+    """Multi-head latent attention (MLA).
+
+    For prompt rows, `kv_b_proj` expands the cached latents to keys and values. For reply rows it
+    is absorbed: it is applied to their queries and their results, and never to the cache.
+    """
 
     def __init__(self, node: ops.LatentAttention, kv: PagedKv, loader: DeviceWeights) -> None:
         self._node = node
@@ -88,20 +102,38 @@ class LatentAttention:
         self._norm_weight = loader.norm_weight(node.norm, node.latent_dim)
         kv_b_proj = loader.floats(node.kv_b_proj, self._device.dtype)
         kv_b_proj = kv_b_proj.view(node.heads, -1, node.latent_dim)  # [head, key | value, latent]
-        self._query_to_latent = kv_b_proj[:, : node.qk_nope_head_dim]
-        self._latent_to_value = kv_b_proj[:, node.qk_nope_head_dim :].transpose(1, 2)
-        self._attend = FlashAttention(
+        self._prefill = LatentPrefill(self._device, node, kv, kv_b_proj)
+        key_matrices = kv_b_proj[:, : node.qk_nope_head_dim]
+        value_matrices = kv_b_proj[:, node.qk_nope_head_dim :].transpose(1, 2)
+        tiles = absorption_tiles(self._device.dtype_name)
+        self._query_to_latent = HeadMatmul(self._device, key_matrices, tiles)
+        self._latent_to_value = HeadMatmul(self._device, value_matrices, tiles)
+        self._decode = DecodeAttention(
             self._device, kv, heads=node.heads, dim=node.latent_dim, scale=node.scale
         )
 
     def __call__(self, batch: DeviceBatch, queries: Tensor, latents: Tensor) -> Tensor:
         node = self._node
         self._rope_and_cache(batch, latents)
+        queries = queries.view(len(queries), node.heads, -1)
         rope_queries = self._rope_queries(batch, queries)
-        nope_queries = queries.view(len(queries), node.heads, -1)[..., : node.qk_nope_head_dim]
-        latent_queries = self._matmul_by_head(nope_queries, self._query_to_latent)
-        attended = self._attend(batch, latent_queries, rope_queries)
-        return self._matmul_by_head(attended, self._latent_to_value).flatten(1)
+        out = self._device.empty(len(queries), node.heads, node.value_dim)
+        if batch.host_prefills:
+            self._prefill(out, batch, queries, rope_queries)
+        for decodes in self._decode.slices(batch):
+            self._attend_absorbed(out, batch, decodes, queries, rope_queries)
+        return out.flatten(1)
+
+    def _attend_absorbed(
+        self, out: Tensor, batch: DeviceBatch, decodes: range, queries: Tensor, rope_queries: Tensor
+    ) -> None:
+        node = self._node
+        rows = batch.decodes[2 * decodes.start : 2 * decodes.stop]
+        latent_queries = self._device.empty(len(decodes), node.heads, node.latent_dim)
+        attended = self._device.empty(len(decodes), node.heads, node.latent_dim)
+        self._query_to_latent(latent_queries, queries, x_decodes=rows)
+        self._decode(attended, batch, decodes, latent_queries, rope_queries)
+        self._latent_to_value(out, attended, out_decodes=rows)
 
     def _rope_and_cache(self, batch: DeviceBatch, latents: Tensor) -> None:
         node = self._node
@@ -151,11 +183,4 @@ class LatentAttention:
             VECTOR_BLOCK=vector_block,
             ROPE_BLOCK=next_power_of_2(node.rotary_dim),
         )
-        return out
-
-    def _matmul_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Multiplies [row, head, input] by [head, input, output], to [row, head, output]."""
-        heads, _, outputs = matrices.shape
-        out = self._device.empty(len(x), heads, outputs)
-        torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out

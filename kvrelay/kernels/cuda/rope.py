@@ -7,17 +7,8 @@ with its partner, which is dimension i + ROPE_PAIRS.
 import triton
 import triton.language as tl
 
-from kvrelay.graph.cache_specs import PAGE_TOKENS
+from kvrelay.kernels.cuda.flash import PAGE_SLOTS, slot_offsets
 from kvrelay.kernels.cuda.fp8 import store_kv
-
-PAGE_SLOTS = tl.constexpr(PAGE_TOKENS)  # A kernel can read only globals of this type.
-
-
-@triton.jit
-def slot_offsets(table, position, mask, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr):
-    """Returns where the cache holds these positions, counted from the start of page 0."""
-    page = tl.load(table + position // PAGE_SLOTS, mask, 0).to(tl.int64)
-    return page * PAGE_STRIDE + (position % PAGE_SLOTS) * SLOT_STRIDE
 
 
 @triton.jit
@@ -31,7 +22,8 @@ def _rotate(values, partners, cos_sin, position, dim, mask, ROPE_PAIRS: tl.const
     entry = cos_sin + position.to(tl.int64) * (2 * ROPE_PAIRS) + dim % ROPE_PAIRS
     cos = tl.load(entry, mask, 1.0)
     sin = tl.load(entry + ROPE_PAIRS, mask, 0.0)
-    return values * cos + tl.where(dim < ROPE_PAIRS, -partners, partners) * sin
+    # The compiler could fuse either product, and need not choose alike for each row of a block.
+    return tl.fma(values, cos, tl.where(dim < ROPE_PAIRS, -partners, partners) * sin)
 
 
 @triton.jit(do_not_specialize=["rows"])
