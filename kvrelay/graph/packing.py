@@ -46,7 +46,7 @@ class Packing(NamedTuple):
     def row_positions(self, rows: Array) -> Array:
         """Returns where these rows are, once each word has been split from its lowest bits up."""
         if self.row_places is None:
-            return rows // self.shared_rows
+            return rows if self.shared_rows == 1 else rows // self.shared_rows
         places = rows % self.rows_per_item
         return np.asarray(rows - places + np.take(self.row_places, places))
 

@@ -383,14 +383,18 @@ def _unpack(stored: Array, packing: Packing, rows: Array, columns: range) -> Arr
         stored = stored.reshape(-1, 1)
     if packing.transposed:
         stored = stored.T
-    row_items, places = np.divmod(packing.row_positions(rows), packing.rows_per_item)
+    row_items = packing.row_positions(rows)
+    if packing.words_span == "rows":
+        row_items, places = np.divmod(row_items, packing.rows_per_item)
     first_item, skipped_columns = divmod(columns.start, packing.columns_per_item)
     end_item = _ceil_div(columns.stop, packing.columns_per_item)
-    values: Array = stored[row_items, first_item:end_item]
+    values: Array = stored[row_items, first_item:end_item]  # a copy, so it may be changed
 
     if packing.words_span == "rows":
-        shifts = (places * packing.bits).astype(np.uint32)[:, None]
-        values = np.asarray((values.view(np.uint32) >> shifts) & packing.mask, np.uint8)
+        words = values.view(np.uint32)
+        words >>= (places * packing.bits).astype(np.uint32)[:, None]
+        values = words.astype(np.uint8)
+        values &= packing.mask
     elif packing.words_span == "columns":
         values = np.ascontiguousarray(values).view(np.uint8)
         if packing.bits == 4:
@@ -398,7 +402,8 @@ def _unpack(stored: Array, packing: Packing, rows: Array, columns: range) -> Arr
         values = values[:, skipped_columns : skipped_columns + len(columns)]
 
     if packing.addend:
-        values = values.view(np.uint8) + np.uint8(packing.addend)
+        values = values.view(np.uint8)
+        values += np.uint8(packing.addend)
         if packing.bits == 4:
             values &= packing.mask
     return values
