@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.batch import SamplingMetadata
 from kvrelay.engine.request import Sampling
 from kvrelay.engine.sampling.device import DeviceSampler, LogitRows
+from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.engine.sampling.sampler import sample, uniform
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.sampler import Comparison, check_sampler, pack_mask
