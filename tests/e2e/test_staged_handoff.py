@@ -20,7 +20,7 @@ from support.processes import Services
 
 PAGE_BYTES = 16 * 3 * 2 * 16 * 2 * 2  # tokens, layers, KV heads, padded head size, K and V, bf16
 BUFFER_BYTES = STAGING_SLOTS * staged_worker.SLOT_BYTES
-NOTICE = "KV goes through pinned host memory, because UCX cannot register GPU memory"
+NOTICE = "KV goes through pinned host memory, because the link has neither CUDA IPC (UCX_TLS"
 
 
 class StagedCluster(Services):
@@ -125,7 +125,7 @@ def undisturbed(tiny):
         yield lambda request: front.generate(**request)
 
 
-@pytest.fixture(scope="module", params=["tcp", "posix,cma,self"])
+@pytest.fixture(scope="module", params=["tcp,cuda_copy", "posix,cma,self"])
 def pair(tiny, request):
     with StagedCluster(tiny("llama"), ["prefill", "decode"], transports=request.param) as cluster:
         yield cluster
@@ -234,6 +234,15 @@ def test_a_stopped_receiver_holds_up_no_other_link_of_its_senders(patient, undis
     assert replies == list(map(undisturbed, requests))
     patient.settle()
     assert not any(each["prompt_tokens_computed"] for each in patient.front.workers("decode"))
+
+
+def test_a_link_with_cuda_ipc_uses_no_slot(tiny, undisturbed):
+    transports = "posix,cma,self,cuda_copy,cuda_ipc"
+    with StagedCluster(tiny("llama"), ["prefill", "decode"], transports=transports) as cluster:
+        cluster.assert_hands_off(short(15), undisturbed(short(15)))
+        for worker in cluster.workers:
+            assert worker.output.count("from pool to pool, because the link has CUDA IPC") == 1
+            assert not any(slot_counts(worker))
 
 
 def test_a_sender_outlives_a_receiver_that_is_killed_in_mid_handoff(tiny, undisturbed):

@@ -1,7 +1,7 @@
 """Runs a real worker on the CPU's kernels, whose handoffs take its pools for a GPU's.
 
-UCX refuses such pools, so all its links are staged, through slots that are smaller than a page. The
-worker prints the number of slots in use whenever that changes.
+So a link is staged unless UCX_TLS has cuda_ipc. The slots are smaller than a page, and the worker
+prints how many are in use whenever that changes.
 """
 
 import os
@@ -29,12 +29,15 @@ def _pretend_to_have_a_gpu():
 
     from kvrelay.kernels.cuda import staging_sizes
     from kvrelay.kernels.cuda.device import Device
+    from kvrelay.kvtransfer.nixl.agent import Agent
     from kvrelay.kvtransfer.staging.buffer import StagingBuffer
     from kvrelay.services.worker import kv_transport, main
 
     def with_gpu_pools(open_side):
         def open_with_gpu_pools(name, executor, runner, *arguments, **options):
-            stand_in = SimpleNamespace(pools=[replace(pool, gpu=0) for pool in runner.pools])
+            stand_in = SimpleNamespace(
+                pools=[replace(pool, gpu=0, fd=None) for pool in runner.pools]
+            )
             return open_side(name, executor, stand_in, *arguments, **options)
 
         return open_with_gpu_pools
@@ -45,6 +48,7 @@ def _pretend_to_have_a_gpu():
         return device, StagingBuffer(device, pools, heads, shared=shared)
 
     staging_sizes.STAGING_SLOT_BYTES = SLOT_BYTES
+    Agent.memory_type = lambda self, regions: self.nixl.DRAM_SEG  # UCX then takes the pools.
     kv_transport._open_buffer = open_buffer
     main.open_inbound = with_gpu_pools(main.open_inbound)
     main.open_outbound = with_gpu_pools(main.open_outbound)
