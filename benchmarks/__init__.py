@@ -11,6 +11,7 @@ Speed and memory:
     steps       The time of a back end's steps, with no server around it.
     perplexity  A model's perplexity on a text, which shows what quantization costs.
     relay       The CPU time that the router and the gateway spend on a token and on a request.
+    pace        How busy the host keeps a back end that only waits, and its CPU time a token.
     handoff     The latency and the bandwidth of a KV handoff.
     preflight   The time and memory of `kvrelay plan`, and what the checks add to a start.
 

@@ -8,11 +8,10 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-import psutil
 import uvloop
 
 from benchmarks import command
-from benchmarks.servers import RunningServer, Server, find_service, kvrelay_server, running
+from benchmarks.servers import RunningServer, Server, cpu_s, find_service, kvrelay_server, running
 
 _TINY_SHAPE = {
     "num_hidden_layers": "1",
@@ -54,20 +53,15 @@ async def run_load(
         return events
 
     began_s = time.perf_counter()
-    router_before_s = _cpu_s(router)
-    gateway_before_s = _cpu_s(gateway)
+    router_before_s = cpu_s(router.pid)
+    gateway_before_s = cpu_s(gateway.pid)
     events_by_client = await asyncio.gather(*(run_client() for _ in range(clients)))
     return Cost(
         wall_s=time.perf_counter() - began_s,
-        router_cpu_s=_cpu_s(router) - router_before_s,
-        gateway_cpu_s=_cpu_s(gateway) - gateway_before_s,
+        router_cpu_s=cpu_s(router.pid) - router_before_s,
+        gateway_cpu_s=cpu_s(gateway.pid) - gateway_before_s,
         events=sum(events_by_client),
     )
-
-
-def _cpu_s(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
 
 
 async def measure(server: Server, streams: int, reply_tokens: int) -> None:
@@ -95,9 +89,9 @@ async def measure(server: Server, streams: int, reply_tokens: int) -> None:
 
 
 def _print_cost(cost: Cost, count: int, unit: str) -> None:
-    cpu_s = cost.router_cpu_s + cost.gateway_cpu_s
+    both_s = cost.router_cpu_s + cost.gateway_cpu_s
     print(
-        f"  {count / cpu_s:,.0f} {unit}s/s a core, for both parts together "
+        f"  {count / both_s:,.0f} {unit}s/s a core, for both parts together "
         f"({count / cost.wall_s:,.0f} by the clock)\n"
         f"  a {unit} costs the router {1e6 * cost.router_cpu_s / count:,.0f} µs "
         f"and the gateway {1e6 * cost.gateway_cpu_s / count:,.0f} µs"

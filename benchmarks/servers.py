@@ -1,6 +1,7 @@
 """Starts a server from its command, measures its memory, and stops them."""
 
 import asyncio
+import ctypes
 import os
 import random
 import signal
@@ -49,6 +50,7 @@ def kvrelay_server(name: str, model: Path, flags: Sequence[str]) -> Server:
 
 @dataclass(frozen=True)
 class RunningServer:
+    url: str
     target: Target
     process: psutil.Process
     start_s: float  # from the command to the first token
@@ -74,6 +76,19 @@ def find_service(supervisor: psutil.Process, service: str) -> psutil.Process:
     if len(matches) != 1:
         raise StartError(f"This benchmark needs one {service}, and there are {len(matches)}.")
     return matches[0]
+
+
+def cpu_s(pid: int) -> float:
+    """Returns the CPU time of a process. psutil's counts in ticks of 10 ms, and this does not."""
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise StartError(f"Process {pid} has ended.")
+    return time.clock_gettime(clock.value)
+
+
+def thread_cpu_s(pid: int, thread_id: int) -> float:
+    on_cpu_ns = Path(f"/proc/{pid}/task/{thread_id}/schedstat").read_text().split()[0]
+    return int(on_cpu_ns) / 1e9
 
 
 def _free_port() -> int:
@@ -107,7 +122,7 @@ async def running(
                 raise StartError(f"{server.name}: cannot run {command[0]}: {error}") from None
             try:
                 target = await _wait_for_first_token(client, port, process)
-                yield RunningServer(target, process, time.perf_counter() - began_s)
+                yield RunningServer(url, target, process, time.perf_counter() - began_s)
             except (StartError, httpx.HTTPError) as error:
                 tail_start = max(0, log.tell() - _LOG_TAIL_BYTES)
                 output = os.pread(log.fileno(), _LOG_TAIL_BYTES, tail_start).decode(
