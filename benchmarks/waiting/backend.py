@@ -73,11 +73,10 @@ class ScriptedSampler(DeviceSampler):
         masks: Mapping[int, npt.NDArray[np.uint8]],
     ) -> DeviceTokens:
         sampled = super().launch(logits, positions, rows, masks)
-        row_positions = positions.numpy()
         ids = sampled.ids()
-        ids[:] = self._script.tokens_at(rows.slots, row_positions)
+        ids[:] = self._script.tokens_at(rows.slots, positions.numpy())
         for row, mask in masks.items():
-            ids[row] = allowed_token(ids.item(row), mask, row_positions.item(row))
+            ids[row] = allowed_token(ids.item(row), mask)
         num_rejected = self._reject_drafts(ids, rows)
         _stream().count_tokens(len(ids) - num_rejected)
         return sampled

@@ -90,16 +90,17 @@ class Script:
         return tokens
 
 
-def allowed_token(wanted: int, mask: npt.NDArray[np.uint8], position: int) -> int:
-    """Returns `wanted` if the mask allows it, or else an allowed token, or -1 if there is none.
+def allowed_token(wanted: int, mask: npt.NDArray[np.uint8]) -> int:
+    """Returns `wanted` if the mask allows it, or else the first allowed token, or else -1.
 
-    The mask has a bit for each token, from the lowest bit of each byte on.
+    The mask has a bit for each token, from the lowest bit of each byte on. A vocabulary's first
+    tokens are single characters, so JSON gets its punctuation and no runs of whitespace.
     """
     if mask.item(wanted // 8) >> (wanted % 8) & 1:
         return wanted
-    (bytes_with_tokens,) = mask.astype(bool).nonzero()
-    if not len(bytes_with_tokens):
+    first_byte = int(mask.astype(bool).argmax())
+    bits = mask.item(first_byte)
+    if not bits:
         return -1
-    chosen_byte = int(bytes_with_tokens[position * _SEQUENCE_STRIDE % len(bytes_with_tokens)])
-    highest_bit = mask.item(chosen_byte).bit_length() - 1
-    return 8 * chosen_byte + highest_bit
+    lowest_bit = (bits & -bits).bit_length() - 1
+    return 8 * first_byte + lowest_bit

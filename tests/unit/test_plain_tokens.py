@@ -2,14 +2,17 @@
 
 import asyncio
 import random
+import socket
 
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.gateway.apis.openai.requests import ReplyOptions, StreamOptions
 from kvrelay.services.gateway.apis.openai.responses import ChatFormatter, CompletionFormatter
+from kvrelay.services.gateway.chunks import ChunkWriter
 from kvrelay.services.router.grpc.choice_writer import ChoiceWriter
 from kvrelay.services.router.routing.requests import ParentRequest
 from kvrelay.services.router.routing.worker_state import ModelSettings
@@ -133,6 +136,40 @@ def test_a_delta_gives_the_bytes_of_the_whole_output(formatter_class, include_us
 )
 def test_a_client_that_wants_more_than_text_gets_whole_outputs(changes):
     assert not ChatFormatter("r", reply_options(**changes), tokens_as_ids=False).takes_deltas
+
+
+def test_a_chunk_writer_waits_for_a_client_that_stops_reading_or_leaves():
+    class Connection(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.flow = FlowControl(transport)
+
+        def pause_writing(self):
+            self.flow.pause_writing()
+
+        def resume_writing(self):
+            self.flow.resume_writing()
+
+    async def scenario():
+        loop = asyncio.get_running_loop()
+        server_end, client_end = socket.socketpair()
+        client_end.setblocking(False)
+        transport, connection = await loop.create_connection(Connection, sock=server_end)
+        writer = ChunkWriter(transport, connection.flow)
+        with client_end:
+            for body in (b"sixteen bytes...", b"", b"a"):
+                writer.write(body)
+            assert client_end.recv(100) == b"10\r\nsixteen bytes...\r\n1\r\na\r\n"
+            assert not writer.would_wait()
+
+            writer.write(bytes(16 << 20))
+            assert writer.would_wait()
+            while writer.would_wait():
+                await loop.sock_recv(client_end, 1 << 16)
+                await asyncio.sleep(0)
+            transport.abort()
+            assert writer.would_wait()
+
+    asyncio.run(scenario())
 
 
 def test_the_token_histogram_reports_what_prometheus_would(monkeypatch):

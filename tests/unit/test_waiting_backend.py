@@ -44,7 +44,7 @@ def test_a_scripted_token_obeys_its_mask(density):
     is_allowed = np.random.default_rng(0).random(512) < density
     mask = np.packbits(is_allowed, bitorder="little")
     for wanted in range(len(is_allowed)):
-        token = allowed_token(wanted, mask, position=wanted)
+        token = allowed_token(wanted, mask)
         if not is_allowed.any():
             assert token == -1
         else:
