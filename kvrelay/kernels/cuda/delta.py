@@ -1,177 +1,88 @@
 """The Gated DeltaNet layer: a causal convolution, the delta rule, and a gated norm.
 
-The kernels read the layer's input x in place. X_STRIDE lies between its rows, and X_HEAD_STRIDE
-between a row's key heads. The first CHANNELS of a key head are convolved, and its output gates
-follow them. The conv state is a sequence's last CONV_SIZE - 1 inputs, oldest first.
+Replies run the rule a token at a time, and prompts run it in chunks. The kernels read the layer's
+input x in place. X_STRIDE lies between its rows, and X_HEAD_STRIDE between a row's key heads.
 """
 
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import padded
-from kvrelay.kernels.cuda.batch import DeviceBatch
-from kvrelay.kernels.cuda.delta_rule import delta_rule
-from kvrelay.kernels.cuda.rowwise import (
-    PROGRAM_ELEMENTS,
-    elementwise_grid,
-    program_elements,
-    sigmoid,
-    vectors_per_program,
-)
-from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, cdiv, next_power_of_2
+from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, padded
+from kvrelay.kernels.cuda.batch import DeviceBatch, Prefill
+from kvrelay.kernels.cuda.delta_chunks import pass_states, read_chunks, solve_chunks
+from kvrelay.kernels.cuda.delta_conv import QUERY_AND_KEY, convolve
+from kvrelay.kernels.cuda.delta_rule import run_recurrence
+from kvrelay.kernels.cuda.device import Device
+from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, TileConfig, cdiv, next_power_of_2
 from kvrelay.kernels.cuda.weights import DeviceWeights
 
-_LOG2_PREFILL_CHUNK = 4
-_VALUE_BLOCK = 32
-_CONV_STATE_CHANNEL_BLOCK = 256
+_HOPPER = 90
+_BLACKWELL = range(100, 120)  # From sm_120 on, GPUs have Ampere's kind of tensor core instruction.
 
 
-@triton.jit
-def _load_earlier_input(
-    x, conv_state, segment_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
-):
-    """Loads the input that lies `distance` tokens before the one at x.
+class _ConvTile(NamedTuple):
+    """How `convolve` divides its tokens."""
 
-    It is in x if it belongs to this segment, and else in the conv state. Before position 0 it is 0.
-    """
-    from_x = tl.load(x - distance * X_STRIDE, mask & (distance <= segment_offset), 0.0)
-    from_x = from_x.to(tl.float32)
-    state_pointers = conv_state + (CONV_SIZE - 1 + segment_offset - distance) * CHANNELS
-    in_state = mask & (distance > segment_offset) & (distance <= position)
-    return from_x + tl.load(state_pointers, in_state, 0.0)
+    span_tokens: int | None
+    runs: int
+    run_tokens: int
+    warps: int
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _convolve(
-    out,
-    conv_states,
-    x,
-    positions,
-    table_starts,
-    tables,
-    segment_offsets,
-    conv_weight,
-    rows,
-    KEY_HEADS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    CONV_SIZE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """Applies the causal convolution, and then SiLU.
-
-    Grid: (blocks of `out`,)
-    out: [rows, KEY_HEADS, CHANNELS]
-    conv_states: [page, KEY_HEADS, CONV_SIZE - 1, CHANNELS], strided
-    x: [rows, KEY_HEADS, CHANNELS], strided
-    conv_weight: [CONV_SIZE, KEY_HEADS, CHANNELS]
-    """
-    WIDTH: tl.constexpr = KEY_HEADS * CHANNELS
-    row, column, mask = program_elements(rows, WIDTH, BLOCK)
-    head = column // CHANNELS
-    channel = column % CHANNELS
-    position = tl.load(positions + row, mask, 0)
-    segment_offset = tl.load(segment_offsets + row, mask, 0)
-    source_page = tl.load(tables + tl.load(table_starts + row, mask, 0)).to(tl.int64)
-    x += row * X_STRIDE + head * X_HEAD_STRIDE + channel
-    conv_state = conv_states + (source_page * PAGE_STRIDE + head * HEAD_STRIDE + channel)
-    total = tl.full([BLOCK], 0.0, tl.float32)
-    for index in tl.static_range(CONV_SIZE):
-        distance = CONV_SIZE - 1 - index
-        value = _load_earlier_input(
-            x, conv_state, segment_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
-        )
-        total += value * tl.load(conv_weight + index * WIDTH + column)
-    tl.store(out + row * WIDTH + column, total * sigmoid(total), mask)
+# A kernel's warps decide the order of its sums, so none of these is tuned.
+_PROMPT_CONV_TILE = _ConvTile(span_tokens=PROMPT_CHUNK_TOKENS, runs=8, run_tokens=8, warps=4)
+# Every token of a reply takes the same instructions, wherever it lies in its segment.
+_REPLY_CONV_TILE = _ConvTile(span_tokens=None, runs=1, run_tokens=1, warps=1)
+_SOLVE_WARPS = 4
+_RECURRENCE_WARPS = 8
+# Two programs then share an SM, so that one moves its state while the other computes.
+_RECURRENCE_REGISTERS = 128
 
 
-@triton.jit
-def _update_conv_state(
-    conv_states,
-    x,
-    positions,
-    table_starts,
-    tables,
-    segments,
-    KEY_HEADS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    CONV_SIZE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
-):
-    """Writes the conv state that follows a segment's last token to the segment's target page.
+def _read_warps(arch: int, dtype: str) -> int:
+    """Returns the warps of `read_chunks`. It needs more if it keeps all operands in registers."""
+    multiplies_from_shared_memory = dtype != "float32" and (arch == _HOPPER or arch in _BLACKWELL)
+    return 4 if multiplies_from_shared_memory else 8
 
-    Grid: (segments, blocks of CHANNEL_BLOCK of all heads' channels)
-    conv_states: [page, KEY_HEADS, CONV_SIZE - 1, CHANNELS], strided
-    x: [row, KEY_HEADS, CHANNELS], strided
-    segments: [segment, first row | token count]
-    """
-    last_offset = tl.load(segments + 2 * tl.program_id(0) + 1) - 1
-    last_row = (tl.load(segments + 2 * tl.program_id(0)) + last_offset).to(tl.int64)
-    column = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
-    head = column // CHANNELS
-    channel = column % CHANNELS
-    distance = tl.arange(0, TOKEN_BLOCK)[:, None]
-    mask = (distance < CONV_SIZE - 1) & (head < KEY_HEADS)
-    table = tables + tl.load(table_starts + last_row)
-    position = tl.load(positions + last_row)
-    x += last_row * X_STRIDE + head * X_HEAD_STRIDE + channel
-    conv_states += head * HEAD_STRIDE + channel
-    source = conv_states + tl.load(table).to(tl.int64) * PAGE_STRIDE
-    target = conv_states + tl.load(table + 1).to(tl.int64) * PAGE_STRIDE
-    values = _load_earlier_input(
-        x, source, last_offset, distance, position, mask, X_STRIDE, CHANNELS, CONV_SIZE
+
+def state_tiles(arch: int, dtype: str) -> list[TileConfig]:
+    """Returns the candidates for `pass_states`. Their rows are value dimensions."""
+    if dtype == "float32":
+        return [TileConfig(rows=16, columns=PROMPT_CHUNK_TOKENS, warps=8, stages=1)]
+    if arch == _HOPPER:  # wgmma needs 64 rows.
+        tile = TileConfig(rows=64, columns=PROMPT_CHUNK_TOKENS, warps=4, stages=3)
+    else:
+        # With 32 rows, Blackwell uses Ampere's instructions. With its own, Triton 3.6 and 3.7
+        # compile a race into such a loop: https://github.com/triton-lang/triton/issues/10590
+        tile = TileConfig(rows=32, columns=PROMPT_CHUNK_TOKENS, warps=8, stages=3)
+    return [tile, replace(tile, stages=2), replace(tile, stages=4)]
+
+
+class _ChunkTable(NamedTuple):
+    """A step's prompt segments, cut into chunks."""
+
+    chunks: Tensor  # [chunk, first row | tokens from there to the segment's end]
+    first_chunks: Tensor  # [segment]: the index of its first chunk
+
+
+@functools.lru_cache(maxsize=1)  # All layers of a step share one upload.
+def _chunk_table(device: Device, prefills: tuple[Prefill, ...]) -> _ChunkTable:
+    chunks: list[tuple[int, int]] = []
+    first_chunks = []
+    for prefill in prefills:
+        first_chunks.append(len(chunks))
+        for offset in range(0, prefill.num_tokens, PROMPT_CHUNK_TOKENS):
+            chunks.append((prefill.first_row + offset, prefill.num_tokens - offset))
+    return _ChunkTable(
+        chunks=device.upload(np.array(chunks, np.int32)),
+        first_chunks=device.upload(np.array(first_chunks, np.int32)),
     )
-    # The target is usually the source's own page, so all loads must end before any store.
-    tl.debug_barrier()
-    tl.store(target + (CONV_SIZE - 2 - distance) * CHANNELS, values, mask)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _gated_norm(
-    out,
-    head_outputs,
-    gates,
-    norm_weight,
-    rows,
-    eps,
-    KEY_HEADS: tl.constexpr,
-    GROUP_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
-    VECTOR_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    """Norms each vector, which is one value head of one row, and multiplies it by silu(gate).
-
-    Grid: (blocks of VECTOR_BLOCK vectors,)
-    out, head_outputs: [rows, KEY_HEADS * GROUP_HEADS, DIM]
-    gates: [rows, KEY_HEADS, GROUP_HEADS, DIM], with the strides of x
-    norm_weight: [DIM]
-    """
-    VALUE_HEADS: tl.constexpr = KEY_HEADS * GROUP_HEADS
-    vector = tl.program_id(0).to(tl.int64) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
-    row = vector // VALUE_HEADS
-    head = vector % VALUE_HEADS
-    dim = tl.arange(0, DIM_BLOCK)[None, :]
-    mask = (row < rows) & (dim < DIM)
-    values = tl.load(head_outputs + vector * DIM + dim, mask, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
-    gates += row * X_STRIDE + head // GROUP_HEADS * X_HEAD_STRIDE + head % GROUP_HEADS * DIM
-    gate = tl.load(gates + dim, mask, 0.0).to(tl.float32)
-    values *= tl.load(norm_weight + dim, dim < DIM, 0.0) * gate * sigmoid(gate)
-    tl.store(out + vector * DIM + dim, values.to(out.dtype.element_ty), mask)
 
 
 class DeltaNet:
@@ -184,8 +95,17 @@ class DeltaNet:
         self._device = loader.device
         self._group_index = group_index
         self._value_heads = node.key_heads * node.value_heads_per_key
-        self._conv_channels = node.key_heads * node.channels
         self._x_head_stride = node.channels + node.value_heads_per_key * node.value_dim
+        self._key_block = next_power_of_2(node.key_dim, at_least=MIN_DOT_SIZE)
+        self._value_block = next_power_of_2(node.value_dim, at_least=MIN_DOT_SIZE)
+        self._head_shape = {
+            "KEY_HEADS": node.key_heads,
+            "GROUP_HEADS": node.value_heads_per_key,
+            "KEY_DIM": node.key_dim,
+            "VALUE_DIM": node.value_dim,
+        }
+        self._read_warps = _read_warps(self._device.arch, self._device.dtype_name)
+        self._state_tiles = state_tiles(self._device.arch, self._device.dtype_name)
 
         # A key head's state has the delta rule's matrices, and then the conv state.
         self._states = states
@@ -199,125 +119,164 @@ class DeltaNet:
         self._norm_weight = loader.norm_weight(node.norm, node.value_dim)
 
     def __call__(self, batch: DeviceBatch, x: Tensor) -> Tensor:
-        qkv = self._convolve(batch, x)
-        for segments in (batch.replies, batch.prefills):
-            if len(segments):
-                self._update_conv_state(batch, segments, x)
-        head_outputs = self._delta_rule(batch, x, qkv)
-        del qkv  # The norm's result can then take its memory.
-        return self._gated_norm(head_outputs, x)
-
-    def _convolve(self, batch: DeviceBatch, x: Tensor) -> Tensor:
-        node = self._node
-        rows, x_stride = x.shape
-        out = self._device.empty(rows, self._conv_channels, dtype=torch.float32)
-        self._device.launch(
-            _convolve,
-            elementwise_grid(out),
-            out=out,
-            conv_states=self._conv_states,
-            x=x,
-            positions=batch.positions,
-            table_starts=batch.table_starts[self._group_index],
-            tables=batch.tables,
-            segment_offsets=batch.segment_offsets,
-            conv_weight=self._conv_weight,
-            rows=rows,
-            KEY_HEADS=node.key_heads,
-            CHANNELS=node.channels,
-            CONV_SIZE=node.conv_kernel_size,
-            X_STRIDE=x_stride,
-            X_HEAD_STRIDE=self._x_head_stride,
-            PAGE_STRIDE=self._page_stride,
-            HEAD_STRIDE=self._head_stride,
-            BLOCK=PROGRAM_ELEMENTS,
-        )
-        return out
-
-    def _update_conv_state(self, batch: DeviceBatch, segments: Tensor, x: Tensor) -> None:
-        node = self._node
-        self._device.launch(
-            _update_conv_state,
-            (len(segments) // 2, cdiv(self._conv_channels, _CONV_STATE_CHANNEL_BLOCK)),
-            conv_states=self._conv_states,
-            x=x,
-            positions=batch.positions,
-            table_starts=batch.table_starts[self._group_index],
-            tables=batch.tables,
-            segments=segments,
-            KEY_HEADS=node.key_heads,
-            CHANNELS=node.channels,
-            CONV_SIZE=node.conv_kernel_size,
-            X_STRIDE=x.shape[1],
-            X_HEAD_STRIDE=self._x_head_stride,
-            PAGE_STRIDE=self._page_stride,
-            HEAD_STRIDE=self._head_stride,
-            TOKEN_BLOCK=next_power_of_2(node.conv_kernel_size - 1),
-            CHANNEL_BLOCK=_CONV_STATE_CHANNEL_BLOCK,
-        )
-
-    def _delta_rule(self, batch: DeviceBatch, x: Tensor, qkv: Tensor) -> Tensor:
-        node = self._node
-        rows, x_stride = x.shape
-        out = self._device.empty(rows, self._value_heads * node.value_dim, dtype=torch.float32)
-        beta_and_decay = x[:, node.key_heads * self._x_head_stride :]
-
-        def launch(segments: Tensor, *, log2_chunk: int, warps: int) -> None:
-            self._device.launch(
-                delta_rule,
-                (len(segments) // 2, self._value_heads, cdiv(node.value_dim, _VALUE_BLOCK)),
-                out=out,
-                states=self._states,
-                qkv=qkv,
-                beta_and_decay=beta_and_decay,
-                log_rates=self._log_rates,
-                decay_biases=self._decay_biases,
-                segments=segments,
-                positions=batch.positions,
-                table_starts=batch.table_starts[self._group_index],
-                tables=batch.tables,
-                KEY_HEADS=node.key_heads,
-                GROUP_HEADS=node.value_heads_per_key,
-                KEY_DIM=node.key_dim,
-                VALUE_DIM=node.value_dim,
-                X_STRIDE=x_stride,
-                PAGE_STRIDE=self._page_stride,
-                HEAD_STRIDE=self._head_stride,
-                STATE_STRIDE=padded(node.value_dim),
-                KEY_BLOCK=next_power_of_2(node.key_dim, at_least=MIN_DOT_SIZE),
-                VALUE_BLOCK=_VALUE_BLOCK,
-                LOG2_CHUNK=log2_chunk,
-                PRECISION=self._device.dot_precision,
-                num_warps=warps,
-                num_stages=2,
-            )
-
+        out = self._device.empty(len(x), self._value_heads * self._node.value_dim)
         if len(batch.replies):
-            launch(batch.replies, log2_chunk=0, warps=4)
-        if len(batch.prefills):
-            launch(batch.prefills, log2_chunk=_LOG2_PREFILL_CHUNK, warps=8)
+            self._run_replies(out, batch, x)
+        if batch.host_prefills:
+            self._run_prompts(out, batch, x)
         return out
 
-    def _gated_norm(self, head_outputs: Tensor, x: Tensor) -> Tensor:
+    def _run_replies(self, out: Tensor, batch: DeviceBatch, x: Tensor) -> None:
         node = self._node
-        rows, x_stride = x.shape
-        out = self._device.empty(*head_outputs.shape)
-        vector_block = vectors_per_program(node.value_dim)
+        qkv = self._device.empty(len(x), node.key_heads, node.channels, dtype=torch.float32)
+        self._convolve(qkv, batch, x, batch.replies, _REPLY_CONV_TILE)
         self._device.launch(
-            _gated_norm,
-            (cdiv(rows * self._value_heads, vector_block),),
+            run_recurrence,
+            (len(batch.replies) // 2, self._value_heads),
             out=out,
-            head_outputs=head_outputs,
-            gates=x[:, node.channels :],
+            states=self._states,
+            qkv=qkv,
+            gates=self._gates(x),
+            beta_and_decay=self._beta_and_decay(x),
+            log_rates=self._log_rates,
+            decay_biases=self._decay_biases,
             norm_weight=self._norm_weight,
-            rows=rows,
+            segments=batch.replies,
+            positions=batch.positions,
+            table_starts=batch.table_starts[self._group_index],
+            tables=batch.tables,
             eps=float(node.norm.eps),
-            KEY_HEADS=node.key_heads,
-            GROUP_HEADS=node.value_heads_per_key,
-            DIM=node.value_dim,
-            X_STRIDE=x_stride,
+            **self._head_shape,
+            X_STRIDE=x.stride(0),
             X_HEAD_STRIDE=self._x_head_stride,
-            VECTOR_BLOCK=vector_block,
-            DIM_BLOCK=next_power_of_2(node.value_dim),
+            PAGE_STRIDE=self._page_stride,
+            HEAD_STRIDE=self._head_stride,
+            STATE_STRIDE=padded(node.value_dim),
+            KEY_BLOCK=self._key_block,
+            VALUE_BLOCK=self._value_block,
+            num_warps=_RECURRENCE_WARPS,
+            maxnreg=_RECURRENCE_REGISTERS,
         )
-        return out
+
+    def _run_prompts(self, out: Tensor, batch: DeviceBatch, x: Tensor) -> None:
+        """delta_chunks.py describes the tensors, and delta_sizes.py adds up their memory."""
+        node = self._node
+        device = self._device
+        heads = self._value_heads
+        rows = len(x)
+        chunks, first_chunks = _chunk_table(device, batch.host_prefills)
+        chunk_count = len(chunks)
+        operand_dtype = torch.float32 if device.dtype == torch.float32 else torch.float16
+
+        qkv = device.empty(rows, node.key_heads, node.channels, dtype=operand_dtype)
+        self._convolve(qkv, batch, x, chunks, _PROMPT_CONV_TILE)
+
+        transforms = device.empty(
+            chunk_count, heads, PROMPT_CHUNK_TOKENS, PROMPT_CHUNK_TOKENS, dtype=operand_dtype
+        )
+        decays = device.empty(chunk_count, heads, 2, PROMPT_CHUNK_TOKENS, dtype=torch.float32)
+        log2_decays = device.empty(chunk_count, heads, PROMPT_CHUNK_TOKENS, dtype=torch.float32)
+        device.launch(
+            solve_chunks,
+            (chunk_count, heads),
+            transforms=transforms,
+            log2_decays=log2_decays,
+            decays=decays,
+            qkv=qkv,
+            beta_and_decay=self._beta_and_decay(x),
+            log_rates=self._log_rates,
+            decay_biases=self._decay_biases,
+            chunks=chunks,
+            **self._head_shape,
+            X_STRIDE=x.stride(0),
+            KEY_BLOCK=self._key_block,
+            num_warps=_SOLVE_WARPS,
+        )
+
+        chunk_states = device.empty(
+            chunk_count, heads, node.value_dim, node.key_dim, dtype=operand_dtype
+        )
+        updates = device.empty(rows, heads, node.value_dim, dtype=operand_dtype)
+        kind = f"delta rule, {heads} heads of {node.key_dim} x {node.value_dim}"
+        tile = device.tile(kind, self._state_tiles)
+        device.launch(
+            pass_states,
+            (len(first_chunks), heads, cdiv(node.value_dim, tile.rows)),
+            chunk_states=chunk_states,
+            updates=updates,
+            states=self._states,
+            transforms=transforms,
+            decays=decays,
+            qkv=qkv,
+            chunks=chunks,
+            first_chunks=first_chunks,
+            positions=batch.positions,
+            table_starts=batch.table_starts[self._group_index],
+            tables=batch.tables,
+            **self._head_shape,
+            PAGE_STRIDE=self._page_stride,
+            HEAD_STRIDE=self._head_stride,
+            STATE_STRIDE=padded(node.value_dim),
+            KEY_BLOCK=self._key_block,
+            VALUE_BLOCK=tile.rows,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+        )
+
+        device.launch(
+            read_chunks,
+            (chunk_count, heads),
+            out=out,
+            chunk_states=chunk_states,
+            updates=updates,
+            log2_decays=log2_decays,
+            qkv=qkv,
+            gates=self._gates(x),
+            norm_weight=self._norm_weight,
+            chunks=chunks,
+            eps=float(node.norm.eps),
+            **self._head_shape,
+            X_STRIDE=x.stride(0),
+            X_HEAD_STRIDE=self._x_head_stride,
+            KEY_BLOCK=self._key_block,
+            VALUE_BLOCK=self._value_block,
+            num_warps=self._read_warps,
+        )
+
+    def _convolve(
+        self, qkv: Tensor, batch: DeviceBatch, x: Tensor, spans: Tensor, tile: _ConvTile
+    ) -> None:
+        node = self._node
+        parts = QUERY_AND_KEY.value + node.value_heads_per_key
+        self._device.launch(
+            convolve,
+            (spans.numel() // 2, node.key_heads, parts),
+            qkv=qkv,
+            conv_states=self._conv_states,
+            x=x,
+            conv_weight=self._conv_weight,
+            spans=spans,
+            segment_offsets=batch.segment_offsets,
+            positions=batch.positions,
+            table_starts=batch.table_starts[self._group_index],
+            tables=batch.tables,
+            **self._head_shape,
+            CONV_SIZE=node.conv_kernel_size,
+            X_STRIDE=x.stride(0),
+            X_HEAD_STRIDE=self._x_head_stride,
+            PAGE_STRIDE=self._page_stride,
+            HEAD_STRIDE=self._head_stride,
+            SPAN_TOKENS=tile.span_tokens,
+            RUNS=tile.runs,
+            RUN_TOKENS=tile.run_tokens,
+            HISTORY_BLOCK=next_power_of_2(node.conv_kernel_size - 1),
+            DIM_BLOCK=max(self._key_block, self._value_block),
+            num_warps=tile.warps,
+        )
+
+    def _gates(self, x: Tensor) -> Tensor:
+        """Returns x from the first key head's output gates on. They follow its channels."""
+        return x[:, self._node.channels :]
+
+    def _beta_and_decay(self, x: Tensor) -> Tensor:
+        return x[:, self._node.key_heads * self._x_head_stride :]
