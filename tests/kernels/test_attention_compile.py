@@ -1,6 +1,6 @@
 """What the attention kernels' machine code shows about their speed, their bits and their memory.
 
-KVRELAY_COMPILE_ALL=1 adds every architecture, and more kinds of cache.
+KVRELAY_COMPILE_ALL=1 adds every architecture, and every kind of attention and of cache.
 """
 
 import os
@@ -25,10 +25,7 @@ pytestmark = pytest.mark.triton
 SOFTMAX_KERNELS = ("_attend_prefills", "_attend_expanded", "_attend_decodes")
 KERNELS = (*SOFTMAX_KERNELS, "_merge_splits", "_gather_latents", "_matmul_by_head")
 # Each is a shape, an architecture, a dtype, and the cache's dtype.
-BUILDS = [
-    ("llama-3.1-8b", 90, "bfloat16", None),
-    ("deepseek-v2-lite", 90, "bfloat16", None),
-]
+BUILDS = [("llama-3.1-8b", 90, "bfloat16", None)]
 if os.environ.get("KVRELAY_COMPILE_ALL"):
     BUILDS = [
         (name, arch, dtype, kv_dtype)

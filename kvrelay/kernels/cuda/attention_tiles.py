@@ -33,10 +33,9 @@ def prefill_tiles(arch: int, dtype: str, dim: int, *, is_fp8: bool, is_local: bo
         return _by_stages(rows=16, columns=32, warps=8, stages=(2, 1))
     if arch not in _LARGE_GPUS:
         if dim > 128:
-            warps = 8 if is_fp8 or is_local else 4
-            return _by_stages(rows=64, columns=32, warps=warps, stages=(3, 2))
+            return _by_stages(rows=64, columns=32, warps=8, stages=(3, 2))
         if is_fp8:  # With more rows, every warp would convert all of a block's keys for itself.
-            return _by_stages(rows=64, columns=64, warps=4, stages=(3, 5))
+            return _by_stages(rows=64, columns=64, warps=8, stages=(3, 5))
         return _by_stages(rows=128, columns=64, warps=8, stages=(3, 5))
     if dim > 128:
         keys = 64 if arch == _HOPPER and not is_local else 32
@@ -64,7 +63,7 @@ def expanded_tiles(arch: int, dtype: str, dim: int) -> Tiles:
     return tiles
 
 
-def decode_tiles(arch: int, dtype: str, dim: int) -> Tiles:
+def decode_tiles(arch: int, dtype: str, dim: int, *, is_fp8: bool) -> Tiles:
     """Returns tiles of query heads by keys. A latent counts as a head of its width."""
     if dtype == "float32":
         return _FLOAT32
@@ -73,8 +72,9 @@ def decode_tiles(arch: int, dtype: str, dim: int) -> Tiles:
     if dim <= 256:
         return _by_stages(rows=DECODE_HEAD_BLOCK, columns=32, warps=4, stages=(5, 3))
     if arch in _LARGE_GPUS:
-        return _by_stages(rows=DECODE_HEAD_BLOCK, columns=64, warps=8, stages=(5, 3))
-    return _by_stages(rows=DECODE_HEAD_BLOCK, columns=32, warps=8, stages=(3, 2))
+        keys = 32 if is_fp8 else 64  # Converting from FP8 takes registers.
+        return _by_stages(rows=DECODE_HEAD_BLOCK, columns=keys, warps=8, stages=(5, 3))
+    return _by_stages(rows=DECODE_HEAD_BLOCK, columns=32, warps=8, stages=(5, 3))
 
 
 def expansion_tiles(dtype: str) -> Tiles:

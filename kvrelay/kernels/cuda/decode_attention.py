@@ -269,7 +269,9 @@ class DecodeAttention:
         self._scale = base_2_scale(scale)
         self._max_splits = attention_sizes.max_splits(heads, kv.group.heads)
         self._slice_rows = attention_sizes.decode_slice_rows(heads, kv.group.heads, dim)
-        self._tiles = decode_tiles(device.arch, device.dtype_name, dim)
+        self._tiles = decode_tiles(
+            device.arch, device.dtype_name, dim, is_fp8=kv.scales is not None
+        )
         self._kind = f"decode attention, {heads} heads on {kv.description}"
 
     def slices(self, batch: DeviceBatch) -> Iterator[range]:

@@ -82,6 +82,18 @@ def _gather_latents(
     tl.store(latents + (tl.program_id(0) * KEY_BLOCK + key) * WIDTH + dim, values, dim < WIDTH)
 
 
+@triton.jit
+def _tile_vectors(tile, head, HEADS: tl.constexpr, QUERY_BLOCK: tl.constexpr):
+    """Returns the index of each of a tile's queries in [row, head], and whether the tile has it.
+
+    The loads are volatile so that a second call computes this again, which saves registers.
+    """
+    first_row = tl.load(tile, volatile=True)
+    row_count = tl.load(tile + 1, volatile=True)
+    query = tl.arange(0, QUERY_BLOCK)
+    return (first_row + query).to(tl.int64) * HEADS + head, query < row_count
+
+
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
 def _attend_expanded(
     out,
@@ -124,14 +136,12 @@ def _attend_expanded(
 
     head = tl.program_id(1)
     tile = tiles + 4 * tl.program_id(0)
-    first_row = tl.load(tile)
     row_count = tl.load(tile + 1)
     first_position = tl.load(tile + 2)
     origin = tl.load(tile + 3)
 
     query = tl.arange(0, QUERY_BLOCK)
-    row_mask = query < row_count
-    vector = (first_row + query).to(tl.int64) * HEADS + head
+    vector, row_mask = _tile_vectors(tile, head, HEADS, QUERY_BLOCK)
     nope_dim = tl.arange(0, NOPE_BLOCK)[None, :]
     rope_dim = tl.arange(0, ROPE_BLOCK)[None, :]
     value_dim = tl.arange(0, VALUE_BLOCK)[None, :]
@@ -141,11 +151,10 @@ def _attend_expanded(
     q_rope = tl.load(q_rope_pointers, row_mask[:, None] & (rope_dim < ROPE_DIM), 0.0)
 
     resumes = query < tl.where(origin < 0, row_count, 0)
-    value_offsets = vector[:, None] * VALUE_DIM + value_dim
-    value_mask = row_mask[:, None] & (value_dim < VALUE_DIM)
     max_score = tl.load(saved_softmax + 2 * vector, resumes, LOWEST_SCORE)
     weight_sum = tl.load(saved_softmax + 2 * vector + 1, resumes, 0.0)
-    value_sum = tl.load(saved_values + value_offsets, value_mask & resumes[:, None], 0.0)
+    saved_pointers = saved_values + vector[:, None] * VALUE_DIM + value_dim
+    value_sum = tl.load(saved_pointers, resumes[:, None] & (value_dim < VALUE_DIM), 0.0)
 
     # From here on, keys and queries are known by their indices in this pass.
     first_query = origin + first_position
@@ -165,7 +174,7 @@ def _attend_expanded(
             k_rope = tl.load(k_rope_pointers, rope_dim < ROPE_DIM, 0.0)
             scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision=PRECISION)
             if stretch == _DIAGONAL:
-                is_visible = key[None, :] <= first_query - block_start + query[:, None]
+                is_visible = block_start + key[None, :] <= first_query + query[:, None]
                 scores = tl.where(is_visible, scores, -float("inf"))
             weights, max_score, weight_sum, value_sum = softmax_step(
                 scores, scale, max_score, weight_sum, value_sum
@@ -173,6 +182,9 @@ def _attend_expanded(
             v = tl.load(block + NOPE_DIM + value_dim, value_dim < VALUE_DIM, 0.0)
             value_sum = tl.dot(weights.to(dtype), v, value_sum, input_precision=PRECISION)
 
+    vector, row_mask = _tile_vectors(tile, head, HEADS, QUERY_BLOCK)
+    value_offsets = vector[:, None] * VALUE_DIM + value_dim
+    value_mask = row_mask[:, None] & (value_dim < VALUE_DIM)
     if first_query + row_count <= pass_keys:
         tl.store(out + value_offsets, (value_sum / weight_sum[:, None]).to(dtype), value_mask)
     else:

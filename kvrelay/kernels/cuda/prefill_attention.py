@@ -130,17 +130,17 @@ def _attend_prefills(
     max_score = tl.full([QUERY_BLOCK], LOWEST_SCORE, tl.float32)
     weight_sum = tl.full([QUERY_BLOCK], 0.0, tl.float32)
     value_sum = tl.full([QUERY_BLOCK, DIM_BLOCK], 0.0, tl.float32)
-    key = tl.arange(0, KEY_BLOCK)  # within a block
     for stretch in tl.static_range(_WINDOW_EDGE if IS_LOCAL else _MIDDLE, _STRETCHES):
         for block_start in range(bounds[stretch], bounds[stretch + 1], KEY_BLOCK):
+            key = block_start + tl.arange(0, KEY_BLOCK)
             if stretch == _MIDDLE:
                 is_cached = None
                 kv_mask = dim < DIM
             else:
                 # Other slots may hold NaN, which even a weight of 0 would pass on.
-                is_cached = key < key_end - block_start
+                is_cached = key < key_end
                 if IS_LOCAL:
-                    is_cached &= key >= key_start - block_start
+                    is_cached &= key >= key_start
                 kv_mask = is_cached[:, None] & (dim < DIM)
             k_pointers = block_pointers(
                 cache, table, block_start, is_cached, dim, PAGE_STRIDE, SLOT_STRIDE, KEY_BLOCK
@@ -148,9 +148,9 @@ def _attend_prefills(
             k = load_kv(k_pointers, kv_mask, dtype, NATIVE_FP8)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             if stretch != _MIDDLE:
-                is_visible = key[None, :] <= position - block_start
+                is_visible = key[None, :] <= position
                 if IS_LOCAL:
-                    is_visible &= key[None, :] >= first_key(position, WINDOW, CHUNK) - block_start
+                    is_visible &= key[None, :] >= first_key(position, WINDOW, CHUNK)
                 scores = tl.where(is_visible, scores, -float("inf"))
             weights, max_score, weight_sum, value_sum = softmax_step(
                 scores, scale, max_score, weight_sum, value_sum
