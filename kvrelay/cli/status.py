@@ -104,7 +104,7 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     table.add_column("Worker", no_wrap=True)
     table.add_column("State")
-    for title in ("Run", "Wait", "Pages", "Used", "Cached", "Quar.", "KV moved"):
+    for title in ("Run", "Wait", "Pages", "Used", "Cached", "Quar.", "KV moved", "Exact"):
         table.add_column(title, justify="right")
     for worker in workers:
         state = Text(worker["state"], style=_STATE_STYLES.get(worker["state"], ""))
@@ -119,4 +119,5 @@ def _worker_figures(worker: dict[str, Any]) -> list[str]:
     counts = [worker["running"], worker["waiting"]]
     counts += [pages[state] for state in ("total", "used", "cached", "quarantined")]
     moved_bytes = worker["transfer"]["bytes_sent"] + worker["transfer"]["bytes_received"]
-    return [f"{count:,}" for count in counts] + [decimal(moved_bytes)]
+    exact = "yes" if worker.get("exact") else "no"  # An older gateway does not say.
+    return [*(f"{count:,}" for count in counts), decimal(moved_bytes), exact]

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.graph.weights import Codec, Encoding, InputScaling
 from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
 
 _HIDDEN = 72
@@ -35,6 +35,15 @@ def _quantized_matmul(
     node = ops.Linear(random_input("x", inputs), (_projection("w", 70, inputs),))
     reordered_names = frozenset(["w"] if reordered else [])
     return Probe(node, RandomWeights({"w": Encoding(codec, group)}, reordered_names))
+
+
+def _w8a8(node: ops.Node, scaling: InputScaling, group: int | None = None) -> Probe:
+    """Stores all the node's matrices in FP8, with a scale for each row unless a group is given."""
+    encodings = {
+        matrix.name: Encoding(Codec.FP8, group or matrix.shape[1], input_scaling=scaling)
+        for matrix in node.matrices
+    }
+    return Probe(node, RandomWeights(encodings))
 
 
 def _attention(
@@ -69,23 +78,30 @@ def _kv_scales(kv_heads: int) -> ops.KvScales:
     return ops.KvScales("kv", heads=range(kv_heads), all_heads=kv_heads)
 
 
-def _experts(routing: ops.Routing, *, count: int, local: range | None = None) -> ops.Experts:
+def _experts(
+    routing: ops.Routing,
+    *,
+    count: int,
+    local: range | None = None,
+    hidden: int = _HIDDEN,
+    inner: int = 24,
+) -> ops.Experts:
     local = local or range(count)
     experts = tuple(
         ops.Expert(
-            gate=ops.Weight(f"gate {index}", (24, _HIDDEN)),
-            up=ops.Weight(f"up {index}", (24, _HIDDEN)),
-            down=ops.Weight(f"down {index}", (_HIDDEN, 24)),
+            gate=ops.Weight(f"gate {index}", (inner, hidden)),
+            up=ops.Weight(f"up {index}", (inner, hidden)),
+            down=ops.Weight(f"down {index}", (hidden, inner)),
         )
         for index in local
     )
     return ops.Experts(
-        x=random_input("x", _HIDDEN),
+        x=random_input("x", hidden),
         logits=random_input("logits", count),
         routing=routing,
         experts=experts,
         first_expert=local.start,
-        residual=random_input("residual", _HIDDEN),
+        residual=random_input("residual", hidden),
     )
 
 
@@ -112,6 +128,12 @@ _FOUR_PROJECTIONS = tuple(_projection(name, 21, has_bias=name != "b") for name i
 _WIDE_LINEAR = ops.Linear(_X, _FOUR_PROJECTIONS, residual=random_input("residual", 4 * 21))
 _RESIDUAL_BLOCK = ops.Linear(ops.RmsNorm(_X, _norm("x")), (_projection("w", _HIDDEN),), residual=_X)
 _FLOAT32_LINEAR = ops.Linear(_X, (ops.Projection(ops.Weight("w", (21, _HIDDEN), float32=True)),))
+# Its rows are long enough for a matmul to split their sums.
+_LONG_X = random_input("x", 1152)
+_LONG_LINEAR = ops.Linear(_LONG_X, (_projection("w", 70, 1152, has_bias=True),))
+_LINEAR = ops.Linear(random_input("x", 256), (_projection("w", 70, 256),))
+_SWIGLU = ops.SwiGlu(_LINEAR.x, gate=_projection("gate", 96, 256), up=_projection("up", 96, 256))
+_WIDE_EXPERTS = _experts(ops.Routing(top_k=2, score="softmax"), count=3, hidden=256, inner=128)
 _GROUPED_ROUTING = ops.Routing(
     top_k=3,
     score="sigmoid",
@@ -158,6 +180,12 @@ CASES = {
     "int8 by row": _quantized_matmul(Codec.INT8, group=200),
     "fp8, groups of 128": _quantized_matmul(Codec.FP8, group=128),
     "fp8 by row": _quantized_matmul(Codec.FP8, group=200),
+    "dense matmul, long rows": Probe(_LONG_LINEAR),
+    "int4, long rows": Probe(_LONG_LINEAR, RandomWeights({"w": Encoding(Codec.INT4, group=128)})),
+    "w8a8, static": _w8a8(_LINEAR, InputScaling.STATIC),
+    "w8a8 by token": _w8a8(_LINEAR, InputScaling.PER_TOKEN),
+    "w8a8 by group": _w8a8(_LONG_LINEAR, InputScaling.PER_GROUP, group=128),
+    "w8a8, swiglu with two static scales": _w8a8(_SWIGLU, InputScaling.STATIC),
     "nf4": _quantized_matmul(Codec.NF4, group=64),
     "attention": Probe(_attention(heads=6, kv_heads=2, dim=24, rope_pairs=12)),
     "attention, wide heads": Probe(_attention(heads=2, kv_heads=1, dim=256, rope_pairs=32)),
@@ -206,6 +234,8 @@ CASES = {
         _experts(ops.Routing(top_k=2, score="softmax", normalize=True), count=3),
         _MIXED_EXPERT_STORAGE,
     ),
+    "experts, w8a8": _w8a8(_WIDE_EXPERTS, InputScaling.PER_GROUP, group=128),
+    "experts, w8a8, static": _w8a8(_WIDE_EXPERTS, InputScaling.STATIC),
     "delta net": Probe(_delta_net(key_heads=2, value_heads_per_key=2, key_dim=12, value_dim=20)),
     "delta net, wide heads": Probe(
         _delta_net(key_heads=1, value_heads_per_key=1, key_dim=128, value_dim=48)

@@ -15,7 +15,7 @@ class Part:
 
     function: str  # It is named and not imported, so that a missing package fails only its part.
     dtype: str = "bfloat16"  # The interpreter has no bfloat16, and takes float16 in its place.
-    arguments: Mapping[str, bool] = field(default_factory=dict)
+    arguments: Mapping[str, object] = field(default_factory=dict)
     needs_gpu: bool = False  # whether the interpreter leaves it out, unless it is asked for
     is_timed: bool = False  # A timed part runs alone, after the others.
 
@@ -32,9 +32,32 @@ class Part:
 
 _CHECK_KERNELS = "kvrelay.gpucheck.kernels:check_kernels"
 
+
+def _layers(*cases: str) -> Part:
+    """Each of these parts has as many tiles to compile as its time allows."""
+    return Part("kvrelay.gpucheck.layers:check_layers", arguments={"cases": cases})
+
+
 PARTS = {
     "kernels-bf16": Part(_CHECK_KERNELS, "bfloat16", needs_gpu=True),
     "kernels-fp16": Part(_CHECK_KERNELS, "float16"),
     "kernels-fp32": Part(_CHECK_KERNELS, "float32", needs_gpu=True),
     "shapes": Part("kvrelay.gpucheck.shapes:check_shapes"),
+    "exact-kv": _layers(
+        "attention",
+        "attention, window and norms",
+        "attention, wide heads",
+        "attention, fp8 KV",
+    ),
+    "exact-latent": _layers("latent attention", "latent attention, full width, fp8 KV"),
+    "exact-delta": _layers("delta net", "delta net, wide heads"),
+    "exact-matmul": _layers(
+        "dense matmul", "dense matmul, long rows", "float32 matmul", "rms norm", "nf4"
+    ),
+    "exact-quant": _layers("w8a8 by group", "w8a8 by token", "int4, long rows", "fp8 by row"),
+    "exact-experts": _layers("experts, softmax", "experts, w8a8"),
+    "exact-engine": Part("kvrelay.gpucheck.engine:check_exactness"),
+    "graphs": Part("kvrelay.gpucheck.engine:check_graphs"),
+    "sampler": Part("kvrelay.gpucheck.sampler:check_sampler"),
+    "speed": Part("kvrelay.gpucheck.speed:measure_speed", is_timed=True),
 }

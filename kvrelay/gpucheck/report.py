@@ -25,7 +25,7 @@ EXPLAINED_STATUS = 77  # A part has failed, and the end of its report says why.
 CHECKS_LIMIT_S = 230.0
 TOTAL_LIMIT_S = 450.0
 _INTERPRETER_SLOWDOWN = 4
-_MAX_PROCESSES = 8  # Each has a CUDA context, which takes GPU memory.
+_MAX_PROCESSES = 16  # Each has a CUDA context, which takes GPU memory.
 _CUDA_PROBE = Library("", "kvrelay.kernels.choice", "why_no_cuda", "Asking the NVIDIA driver")
 
 

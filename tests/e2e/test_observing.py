@@ -258,7 +258,7 @@ def test_status_and_probe_show_the_workers(cluster):
     shown = run_forked("status", "--url", f"{front.url}/v1")
     assert shown.returncode == 0 and "Redis: connected" in shown.stdout
     for worker in front.workers():
-        assert re.search(rf"{worker['id']} +ready +0 +0 +960 +0 +\d+ +0 ", shown.stdout)
+        assert re.search(rf"{worker['id']} +ready +0 +0 +960 +0 +\d+ +0 .* yes\n", shown.stdout)
     with Process(
         [*KVRELAY, "status", "--url", front.url, "--watch", "--json"], launch=forked
     ) as watching:

@@ -16,8 +16,11 @@ from support.interpreter import gpu_check, interpreted
 
 pytestmark = pytest.mark.triton
 
-# The handoff starts a cluster, so its test is in tests/e2e.
-OTHER_PARTS = [name for name, part in PARTS.items() if not part.needs_gpu and name != "handoff"]
+# The handoff and the sampler have tests of their own, and `shapes` is run through the command.
+RUN_ELSEWHERE = ("handoff", "sampler", "shapes")
+OTHER_PARTS = [
+    name for name, part in PARTS.items() if not (part.needs_gpu or name in RUN_ELSEWHERE)
+]
 # This takes the place of the module that opens a device, and so spares each part torch's import.
 SCRIPTED_PARTS = """
 import os, sys, time, types

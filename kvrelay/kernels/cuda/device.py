@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -13,13 +14,21 @@ from torch import Tensor
 
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array
-from kvrelay.kernels.cuda.tiles import TileConfig, tile_table
+from kvrelay.kernels.cuda.tiles import TileConfig
 from kvrelay.kernels.memory import allocate
 
 GIB = 1 << 30
 COMPILER_OPTIONS = {"enable_fp_fusion": True}  # Its default depends on Triton's version.
 _FIRST_ARCH_WITH_FP8 = 89
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+_CACHE_FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
+_HEAD_START_CYCLES = 2_000_000  # about a millisecond
+
+TilePicker = Callable[[str, Sequence[TileConfig]], TileConfig]
+
+
+class OutOfGpuMemoryError(StartError):
+    """What a start needs does not fit in the GPU's free memory."""
 
 
 @functools.cache
@@ -52,12 +61,14 @@ class Device:
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.torch_device = torch.device(torch_device)
+        self.name = "Triton's interpreter"
         self.index = index
         self.arch = arch
         self.sm_count = sm_count
-        self.tiles = tile_table(arch, dtype)
         self.has_fp8 = arch >= _FIRST_ARCH_WITH_FP8
         self.dot_precision = "ieee" if dtype == "float32" else "tf32"  # for float32 operands
+        self.tuned_tiles: dict[str, TileConfig] = {}  # by kind
+        self._tile_picker: TilePicker | None = None
 
     def enter(self) -> None:
         """Makes this the calling thread's device. Every thread that uses it calls this first."""
@@ -67,7 +78,24 @@ class Device:
 
         `kind` names the kernel and all that its best tile depends on. The first is the default.
         """
-        return candidates[0]
+        if self._tile_picker is not None:
+            return self._tile_picker(kind, candidates)
+        tuned = self.tuned_tiles.get(kind)
+        return tuned if tuned is not None and tuned in candidates else candidates[0]
+
+    @contextmanager
+    def picking_tiles(self, picker: TilePicker) -> Iterator[None]:
+        """Lets `picker` answer each call of `tile`, in place of the tuned tiles."""
+        self._tile_picker = picker
+        try:
+            yield
+        finally:
+            self._tile_picker = None
+
+    def start_timer(self) -> Callable[[], float]:
+        """Returns a call that waits, and gives the device's seconds for the launches since."""
+        started_s = time.perf_counter()
+        return lambda: time.perf_counter() - started_s
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         """Launches a Triton kernel. It takes the kernel's arguments only by name."""
@@ -127,7 +155,7 @@ class Device:
     def room_for(self, what: str, size_bytes: int, *, exact: bool = False) -> Iterator[None]:
         """Turns a lack of memory into an error for the user. An exact size is checked first."""
         free_bytes, total_bytes = self.free_and_total_bytes()
-        out_of_memory = StartError(
+        out_of_memory = OutOfGpuMemoryError(
             f"Out of GPU memory: {what} need about {size_bytes / GIB:.1f} GiB, and "
             f"{free_bytes / GIB:.1f} of the GPU's {total_bytes / GIB:.1f} GiB were free. Stop "
             "other users of the GPU, or lower --gpu-memory-utilization, --kv-cache-tokens or "
@@ -156,6 +184,7 @@ class CudaDevice(Device):
             sm_count=properties.multi_processor_count,
             index=index,
         )
+        self.name = properties.name
         self.enter()
         self._side_stream: Any = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -165,6 +194,22 @@ class CudaDevice(Device):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         _launch(kernel, grid, arguments)
+
+    def start_timer(self) -> Callable[[], float]:
+        # In a model's step, the layers between have pushed a layer's data out of the L2 cache.
+        self.zeros(_CACHE_FLUSH_BYTES, dtype=torch.uint8)
+        # The GPU spins while the host queues the launches, so that their cost is not timed.
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+        start: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        end: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        start.record()
+
+        def stop() -> float:
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000
+
+        return stop
 
     def pinned(self, host: Tensor) -> Tensor:
         return host.pin_memory()  # torch does not reuse it before the copies from it have ended.

@@ -1,6 +1,5 @@
 """Runs one node on the device and on the reference back end, with random weights and inputs."""
 
-import copy
 import functools
 import random
 import zlib
@@ -12,10 +11,10 @@ import numpy.typing as npt
 import torch
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import PAGE_TOKENS, CacheGroup, CacheLayout, KvGroup
+from kvrelay.graph.cache_specs import PAGE_TOKENS, CacheGroup, CacheLayout, KvGroup, StateGroup
 from kvrelay.graph.floats import Array, Floats
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.weights import DENSE, Codec, Encoding, Quantized
+from kvrelay.graph.weights import DENSE, Codec, Encoding, InputScaling, Quantized
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
 from kvrelay.kernels.cuda.device import Device
@@ -23,20 +22,37 @@ from kvrelay.kernels.reference.backend import ReferenceBackend
 
 # The largest error that a row may have, as a share of its L2 norm.
 _TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2, "fp8": 4e-2}
-_VOCABULARY = 199
+# The reference does not round a W8A8 matmul's inputs to FP8, which moves its result by about 3%.
+# Gate and up both add to the error of a SwiGLU, and an expert rounds that result once more.
+_W8A8_TOLERANCES = {ops.Linear: 0.06, ops.SwiGlu: 0.1, ops.Experts: 0.12}
+VOCABULARY = 199
 _SEQUENCES = 3
-# How many tokens each sequence gets in each step.
-_STEP_LENGTHS = ((137, 1, 15), (1, 2, 19), (1, 1, 1))
+_PROMPT = False
+_REPLY = True
+# What each sequence gets in each step: a number of tokens, and whether they are a reply's.
+_KV_STEPS = (
+    ((137, _PROMPT), (1, _PROMPT), (15, _PROMPT)),
+    ((1, _PROMPT), (2, _REPLY), (19, _PROMPT)),
+    ((1, _REPLY), (1, _REPLY), (3, _REPLY)),
+)
+# With a recurrent state, a prompt is cut only at multiples of PROMPT_CHUNK_TOKENS.
+_STATE_STEPS = (
+    ((64, _PROMPT), (1, _PROMPT), (64, _PROMPT)),
+    ((73, _PROMPT), (2, _REPLY), (1, _PROMPT)),
+    ((1, _REPLY), (1, _REPLY), (3, _REPLY)),
+)
+_MAX_STEP_TOKENS = 153
+_REPEATED_ROWS = 256
 _MAX_POSITIONS = 144
 _POOL_PAGES = 32
-_UNWRITTEN_BYTE = 0xFF  # It makes a NaN in every type.
+UNWRITTEN_BYTE = 0xFF  # It makes a NaN in every type.
 # Roughly how large random codes are before their scale is applied.
 _CODE_MAGNITUDES = {Codec.INT8: 100.0, Codec.INT4: 6.0, Codec.FP8: 0.6, Codec.NF4: 0.5}
 
 
 def random_input(name: str, width: int) -> ops.Node:
     """Returns a node of random rows: an embedding, which a probe feeds with random tokens."""
-    return ops.Embed(ops.Weight(f"input {name}", (_VOCABULARY, width)))
+    return ops.Embed(ops.Weight(f"input {name}", (VOCABULARY, width)))
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,36 @@ class RandomWeights:
 
 
 @dataclass(frozen=True)
+class RepeatedWeights(RandomWeights):
+    """Matrices whose first rows repeat, so that those of a real size take no time to draw.
+
+    Matrices with equally many inputs share their order and their input scale. So they fuse as a
+    checkpoint's do, which were calibrated on the same inputs.
+    """
+
+    def order(self, weight: ops.Weight) -> npt.NDArray[np.int32] | None:
+        if weight.name not in self.reordered:
+            return None
+        return _generator("order").permutation(weight.shape[1]).astype(np.int32)
+
+    def input_scale(self, weight: ops.Weight) -> float:
+        return super().input_scale(replace(weight, name="any"))
+
+    def row_chunks(self, weight: ops.Weight) -> Iterator[Array | Quantized]:
+        outputs, inputs = weight.shape
+        for first_row in range(0, outputs, _REPEATED_ROWS):
+            rows = min(_REPEATED_ROWS, outputs - first_row)
+            yield _random_weight(ops.Weight(weight.name, (rows, inputs)), self.encoding(weight))
+
+    def floats(self, weight: ops.Weight) -> Floats:
+        if len(weight.shape) != 2:
+            return super().floats(weight)
+        outputs, inputs = weight.shape
+        first_rows = ops.Weight(weight.name, (min(_REPEATED_ROWS, outputs), inputs))
+        return np.resize(super().floats(first_rows), weight.shape)
+
+
+@dataclass(frozen=True)
 class Probe:
     """A node to compare with the reference. Its inputs come from `random_input`."""
 
@@ -83,7 +129,21 @@ class Probe:
     source: RandomWeights = field(default_factory=RandomWeights)
     fp8_kv: bool = False
 
+    @property
+    def name(self) -> str:
+        """What a message calls the node, such as "Linear (4096 x 14336, INT4)"."""
+        facts = [" x ".join(map(str, matrix.shape)) for matrix in self.node.matrices[:1]]
+        facts += sorted({encoding.codec.name for encoding in self.source.encodings.values()})
+        if isinstance(self.node, ops.Attention) and (reach := self.node.window or self.node.chunk):
+            facts.append(f"over {reach} tokens")
+        op = type(self.node).__name__
+        return f"{op} ({', '.join(facts)})" if facts else op
+
     def tolerance(self, device: Device) -> float:
+        encodings = self.source.encodings.values()
+        is_w8a8 = any(encoding.input_scaling is not InputScaling.NONE for encoding in encodings)
+        if is_w8a8 and device.has_fp8:
+            return _W8A8_TOLERANCES[type(self.node)]
         return _TOLERANCES["fp8" if self.fp8_kv else device.dtype_name]
 
     def error(self, device: Device, seed: int = 0, offload_bytes: int = 0) -> float:
@@ -92,25 +152,21 @@ class Probe:
         The error is infinite if the two back ends do not write to the same pages.
         """
         program = self.program(device.dtype_name)
-        own_device = copy.copy(device)  # Its tiles are changed below.
         reference = ReferenceBackend(program)
-        backend = TritonBackend(program, own_device, _SEQUENCES, offload_bytes)
+        backend = TritonBackend(program, device, _SEQUENCES, offload_bytes)
         for pool, pages in zip(reference.pools, backend.pages, strict=True):
-            pool.memory.fill(_UNWRITTEN_BYTE)
-            pages.fill_(_UNWRITTEN_BYTE)
+            pool.memory.fill(UNWRITTEN_BYTE)
+            pages.fill_(UNWRITTEN_BYTE)
 
-        # The first step takes the tiles of a long prompt, however many experts share its rows.
-        own_device.tiles = replace(device.tiles, matmul_few_rows=device.tiles.matmul_many_rows)
         expected = []
         got = []
         for step in _random_steps(program.layout, random.Random(seed)):
             expected.append(reference.forward(step))
             got.append(backend.forward(step))
-            own_device.tiles = device.tiles
 
         if not _wrote_the_same_pages(reference, backend):
             return np.inf
-        return _worst_row_error(np.concatenate(got), np.concatenate(expected))
+        return worst_row_error(np.concatenate(got), np.concatenate(expected))
 
     def program(self, dtype: str) -> Program:
         graph = Graph(self.node)
@@ -120,7 +176,7 @@ class Probe:
             kv_dtype="fp8" if self.fp8_kv else dtype,
             pages=(_POOL_PAGES,) * len(layout.groups),
             max_positions=_MAX_POSITIONS,
-            max_tokens=max(sum(lengths) for lengths in _STEP_LENGTHS),
+            max_tokens=_MAX_STEP_TOKENS,
             threads=torch.get_num_threads(),
         )
         return Program(graph, layout, self.source, settings)
@@ -128,14 +184,14 @@ class Probe:
 
 def _wrote_the_same_pages(reference: ReferenceBackend, backend: TritonBackend) -> bool:
     for pool, pages in zip(reference.pools, backend.pages, strict=True):
-        expected = (pool.memory != _UNWRITTEN_BYTE).any(1)
-        written = (pages != _UNWRITTEN_BYTE).any(1).cpu().numpy()
+        expected = (pool.memory != UNWRITTEN_BYTE).any(1)
+        written = (pages != UNWRITTEN_BYTE).any(1).cpu().numpy()
         if not np.array_equal(written, expected):
             return False
     return True
 
 
-def _worst_row_error(got: Floats, expected: Floats) -> float:
+def worst_row_error(got: Floats, expected: Floats) -> float:
     norms = np.linalg.norm(expected, axis=1)
     # A row near zero is measured against the mean norm, or its rounding would look like an error.
     errors = np.linalg.norm(got - expected, axis=1) / np.maximum(norms, norms.mean())
@@ -146,14 +202,14 @@ def _random_steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[Dumm
     shuffled_pages = rng.sample(range(1, _POOL_PAGES + 1), _POOL_PAGES)
     pages_each = _MAX_POSITIONS // PAGE_TOKENS
     computed = [0] * _SEQUENCES
-    for step, lengths in enumerate(_STEP_LENGTHS):
+    has_state = any(isinstance(group, StateGroup) for group in layout.groups)
+    for step, shares in enumerate(_STATE_STEPS if has_state else _KV_STEPS):
         segments = []
-        for sequence, length in enumerate(lengths):
+        for sequence, (length, is_reply) in enumerate(shares):
             start = computed[sequence]
             pages = shuffled_pages[sequence * pages_each : (sequence + 1) * pages_each]
             tables = [_page_table(group, pages, start, step) for group in layout.groups]
-            tokens = rng.choices(range(_VOCABULARY), k=length)
-            is_reply = length == 1
+            tokens = rng.choices(range(VOCABULARY), k=length)
             segments.append(DummySegment(start, tokens, tables, length, is_reply))
             computed[sequence] += length
         yield segments
@@ -165,6 +221,11 @@ def _page_table(group: CacheGroup, pages: list[int], computed: int, step: int) -
         return [0] * released + pages[released:]
     # A state stays on its page in the first step, moves in the second, and stays in the third.
     return [pages[step // 2], pages[(step + 1) // 2]]
+
+
+def forget_random_weights() -> None:
+    """Frees the host memory of the weights that probes have drawn."""
+    _random_weight.cache_clear()
 
 
 def _generator(name: str) -> np.random.Generator:

@@ -1,12 +1,13 @@
-"""Compares the kernels that a model uses with the reference, before any request depends on them.
+"""Copies a model's nodes as probes, and compares those with the reference before a start.
 
-Each node is copied as a miniature, with random inputs and weights. It keeps all that decides which
-kernel is compiled, such as heads, routing and encodings, but its matrices and windows are small.
+A probe has random inputs and weights. It keeps all that decides which kernel is compiled, such as
+heads, routing and encodings. In a miniature, matrices and windows are small enough for the
+reference. At full size, a probe asks for the same tiles as its node.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvrelay.errors import StartError
@@ -14,13 +15,23 @@ from kvrelay.graph import ops
 from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
+from kvrelay.kernels.cuda.probe import Probe, RandomWeights, RepeatedWeights, random_input
 
-_MAX_MATRIX_SIDE = 256  # roughly: see `_shrunk`
+# A miniature's matrices are cut to about these sizes: see `_RandomParts.shrunk`.
+_MAX_MATRIX_SIDE = 1024  # It is long enough for a matmul to split its sums.
+_MAX_EXPERT_SIDE = 256
 # Experts share this many random matrices. It is no multiple of 3, so that neighbours differ.
 _DISTINCT_MATRICES = 23
 # Windows, chunks and temperature steps are cut to this, so that they end within a probe.
 _MAX_REACH = 70
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """Nodes of a model that run the same kernels at the same sizes."""
+
+    probe: Probe  # at full size
+    nodes: list[ops.Node]
 
 
 def check_kernels(program: Program, device: Device) -> None:
@@ -32,37 +43,42 @@ def check_kernels(program: Program, device: Device) -> None:
             # Rounding may have decided a near tie between two experts, so try other tokens.
             error = probe.error(device, seed=1)
         if error > tolerance:
-            raise StartError(
+            raise wrong_numbers(
                 f"The GPU kernels for {type(probe.node).__name__} in {device.dtype_name} are off "
-                f"by {error:.2g} against the reference, and {tolerance:g} is allowed. This worker "
-                "would give wrong answers, so it does not start. Please report that with the "
-                "output of `kvrelay doctor --gpu`. --device cpu does not use these kernels."
+                f"by {error:.2g} against the reference, and {tolerance:g} is allowed."
             )
+
+
+def wrong_numbers(finding: str) -> StartError:
+    return StartError(
+        f"{finding} This worker would give wrong answers, so it does not start. Please report "
+        "that with the output of `kvrelay doctor --gpu`. --device cpu does not use these kernels."
+    )
 
 
 def probes_for(program: Program) -> list[Probe]:
     """Returns a probe for each different miniature of the model's nodes."""
-    probes = {}
-    for node in program.graph.nodes:
-        build_miniature = MINIATURE_BUILDERS[type(node)]
-        if build_miniature is None:
-            continue
-        parts = _RandomParts(program)
-        miniature = build_miniature(node, parts)
-        fp8_kv = program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
-        probe = Probe(miniature, parts.source(), fp8_kv)
-        # Nodes are compared by identity, so it is their text that tells which ones are alike.
-        probes[repr(probe)] = probe
+    # Nodes are compared by identity, so it is their text that tells which ones are alike.
+    probes = {repr(probe): probe for _, probe in _copies(program, full_size=False)}
     return list(probes.values())
 
 
-def _shrunk(size: int) -> int:
-    """Shrinks a size, but keeps its remainder: Triton compiles multiples of 16 differently."""
-    return min(size, _MAX_MATRIX_SIDE + size % 32)
+def layer_kinds(program: Program) -> list[LayerKind]:
+    kinds: dict[str, LayerKind] = {}
+    for node, probe in _copies(program, full_size=True):
+        kinds.setdefault(repr(probe), LayerKind(probe, [])).nodes.append(node)
+    return list(kinds.values())
 
 
-def _shortened(reach: int | None) -> int | None:
-    return min(reach, _MAX_REACH) if reach else reach
+def _copies(program: Program, *, full_size: bool) -> Iterator[tuple[ops.Node, Probe]]:
+    for node in program.graph.nodes:
+        build_copy = MINIATURE_BUILDERS[type(node)]
+        if build_copy is None:
+            continue
+        parts = _RandomParts(program, node, full_size=full_size)
+        copy = build_copy(node, parts)
+        fp8_kv = program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
+        yield node, Probe(copy, parts.source(), fp8_kv)
 
 
 class _RandomParts:
@@ -71,32 +87,42 @@ class _RandomParts:
     Their names say nothing of the layer that they came from, so that equal layers share a probe.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, node: ops.Node, *, full_size: bool) -> None:
         self._program = program
+        self._full_size = full_size
+        self._max_side = _MAX_EXPERT_SIDE if isinstance(node, ops.Experts) else _MAX_MATRIX_SIDE
         self._numbers = itertools.cycle(range(_DISTINCT_MATRICES))
         self._encodings: dict[str, Encoding] = {}
         self._reordered: set[str] = set()
 
     def source(self) -> RandomWeights:
         """Returns the source of all the weights that have been made."""
-        return RandomWeights(self._encodings, frozenset(self._reordered))
+        source_type = RepeatedWeights if self._full_size else RandomWeights
+        return source_type(self._encodings, frozenset(self._reordered))
+
+    def shrunk(self, size: int) -> int:
+        """Shrinks a size, but keeps its remainder: Triton compiles multiples of 16 differently."""
+        return size if self._full_size else min(size, self._max_side + size % 32)
+
+    def shortened(self, reach: int) -> int:
+        return reach if self._full_size else min(reach, _MAX_REACH)
 
     def input(self, name: str, node: ops.Node) -> ops.Node:
         return random_input(name, self._program.graph.widths[node])
 
     def shrunk_input(self, name: str, node: ops.Node) -> ops.Node:
-        return random_input(name, _shrunk(self._program.graph.widths[node]))
+        return random_input(name, self.shrunk(self._program.graph.widths[node]))
 
     def weight(self, name: str, shape: tuple[int, ...]) -> ops.Weight:
         return ops.Weight(f"{next(self._numbers)} {name}", shape)
 
     def matrix(self, weight: ops.Weight) -> ops.Weight:
         """Returns a shrunk matrix that is stored in the same way as this one."""
-        outputs, inputs = map(_shrunk, weight.shape)
+        outputs, inputs = map(self.shrunk, weight.shape)
         encoding = self._program.source.encoding(weight)
         encoding = replace(encoding, group=min(encoding.group, inputs))
         is_reordered = self._program.source.order(weight) is not None
-        storage = f"{encoding.codec.name} {encoding.group} {is_reordered}"
+        storage = f"{encoding.codec.name} {encoding.group} {encoding.input_scaling} {is_reordered}"
         name = f"{next(self._numbers)} {outputs}x{inputs} {storage}"
         if encoding != DENSE:
             self._encodings[name] = encoding
@@ -179,12 +205,12 @@ def _experts(node: ops.Experts, parts: _RandomParts) -> ops.Node:
 def _attention(node: ops.Attention, parts: _RandomParts) -> ops.Node:
     temperature = node.temperature
     if temperature:
-        temperature = replace(temperature, step=min(temperature.step, _MAX_REACH))
+        temperature = replace(temperature, step=parts.shortened(temperature.step))
     return replace(
         node,
         x=parts.input("x", node.x),
-        window=_shortened(node.window),
-        chunk=_shortened(node.chunk),
+        window=parts.shortened(node.window) if node.window else None,
+        chunk=parts.shortened(node.chunk) if node.chunk else None,
         q_norm=parts.norm(node.q_norm) if node.q_norm else None,
         k_norm=parts.norm(node.k_norm) if node.k_norm else None,
         temperature=temperature,
