@@ -19,6 +19,7 @@ MAX_INSTRUCTIONS_PER_WEIGHT = 3.5
 ALL_SHAPES = SHAPES | {
     "router": Shape(384, 7168, float32=True),
     "narrow": Shape(1280, 8192),  # Even dense weights are summed in splits.
+    "one output": Shape(1, 2048),  # the gate of a shared expert
     "reordered experts": replace(SHAPES["experts"], reordered=True),
 }
 BUILDS = [("w8a8/128", "down", 90), ("dense", "router", 100)]
@@ -30,6 +31,7 @@ if os.environ.get("KVRELAY_COMPILE_ALL"):
             *itertools.product(ENCODINGS, ["narrow", "experts"]),
             *itertools.product(["dense", "w8a8/128", "fp8/128"], ["gate_up"]),
             ("dense", "router"),
+            ("dense", "one output"),
             ("int4/128", "reordered experts"),
         ]
     ]

@@ -177,8 +177,9 @@ def _combine(
         is_local = tl.load(topk_ids + pick, mask, -1) >= 0
         result = tl.load(pick_results + pick * WIDTH + column, is_local, 0.0).to(tl.float32)
         if topk_weights is not None:
-            result *= tl.load(topk_weights + pick, is_local, 0.0)
-        total += result
+            total = tl.fma(result, tl.load(topk_weights + pick, is_local, 0.0), total)
+        else:
+            total += result
     if residual is not None:
         total += tl.load(residual + row * WIDTH + column, mask, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), mask)

@@ -120,6 +120,7 @@ def matmul(
         "EXPERTS": experts,
         "EXPERT_BLOCK": next_power_of_2(experts),
         "PICKS_PER_X_ROW": out_rows // len(x),
+        "maxnreg": matmul_tiles.register_limit(device.arch),
     }
     device.launch(
         tiled_matmul,

@@ -324,7 +324,7 @@ def add_splits(
         return
 
     total = tl.full([OUTPUT_BLOCK, ROW_BLOCK], 0.0, tl.float32)
-    for split in range(splits):
+    for split in tl.range(splits, loop_unroll_factor=4):
         split_row = split * out_rows + row
         total += tl.load(split_sums + split_row * outputs + output, (output < outputs) & row_mask)
     _store_results(

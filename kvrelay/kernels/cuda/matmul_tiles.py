@@ -50,7 +50,7 @@ _LARGE_MEMORY: dict[Operands, _Table] = {
     ),
     Operands.FAST_CODES: (
         [(16, 128, 4, 4), (16, 64, 4, 5)],
-        [(64, 128, 4, 3), (32, 128, 4, 4)],
+        [(64, 128, 8, 4), (32, 128, 4, 4)],
         [(64, 128, 8, 4), (128, 128, 8, 3)],
         [(128, 128, 8, 3), (64, 128, 8, 4)],
     ),
@@ -82,7 +82,13 @@ _ANY_MEMORY: dict[Operands, _Table] = {
 }
 # The interpreter's time goes by the number of programs, and hardly by their size.
 _INTERPRETER: _Table = ([(16, 128, 4, 1)], *[[(64, 128, 4, 1)]] * 3)
+_MOST_REGISTERS = 255  # that a thread can have
 _MAX_SUMS_PER_THREAD = 128  # registers for running sums. More of them would spill.
+
+
+def register_limit(arch: int) -> int | None:
+    """Without a limit, ptxas spills a few registers on sm_100 so that more programs fit an SM."""
+    return _MOST_REGISTERS if arch == 100 else None
 
 
 def row_class(rows: int) -> int:
