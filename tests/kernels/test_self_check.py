@@ -117,7 +117,9 @@ def test_a_layer_with_a_cache_is_caught_in_the_case_that_it_depends_on(case, fau
 
 
 def kinds_of_model_and_of_start(folder, quantization):
-    """Skips every launch, and so can take the sizes of a real start."""
+    """Skips every launch, and so can take the sizes of a real start. Results are all zeros."""
+    import torch
+
     from kvrelay.kernels.cuda import opening
     from kvrelay.kernels.cuda.backend import TritonBackend
     from kvrelay.kernels.cuda.device import Device
@@ -133,9 +135,6 @@ def kinds_of_model_and_of_start(folder, quantization):
         def launch(self, kernel, grid, **arguments):
             pass
 
-        def empty(self, *shape, dtype=None):
-            return self.zeros(*shape, dtype=dtype or self.dtype)
-
     program = program_for(describe_model(folder), "float16", threads=1, quantization=quantization)
     kinds = set()
     backend = TritonBackend(program, Idle("float16"), max_sequences=256)
@@ -144,6 +143,7 @@ def kinds_of_model_and_of_start(folder, quantization):
     model_kinds, kinds = kinds, set()
     with (
         mock.patch.object(opening, "check_kernels"),
+        mock.patch.multiple(torch, empty=torch.zeros, empty_like=torch.zeros_like),
         mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder)),
     ):
         sizes = StepSizes(max_rows=program.settings.max_tokens, max_sequences=256)
