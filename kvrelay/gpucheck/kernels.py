@@ -3,6 +3,7 @@
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cases import CASES, ELEMENTWISE_CASES
 from kvrelay.gpucheck.fp8_codes import fp8_problems
+from kvrelay.graph import ops
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.probe import Probe
@@ -44,15 +45,26 @@ class Comparisons:
         )
 
 
-def check_kernels(device: Device, *, small: bool) -> str:
+def check_attention(device: Device, *, small: bool) -> str:
+    """Checks the layers that have a cache. Their cases are small on any device."""
     comparisons = Comparisons()
     for name, probe in CASES.items():
-        comparisons.run(name, probe, device)
+        if isinstance(probe.node, ops.Cached):
+            comparisons.run(name, probe, device)
+    comparisons.problems += fp8_problems(device)
+    return comparisons.summary()
+
+
+def check_matmuls(device: Device, *, small: bool) -> str:
+    """Checks matmuls, experts and all other layers that work on each row alone."""
+    comparisons = Comparisons()
+    for name, probe in CASES.items():
+        if not isinstance(probe.node, ops.Cached):
+            comparisons.run(name, probe, device)
     for name in _OFFLOADED_CASES:
         comparisons.run(f"{name}, offloaded", CASES[name], device, _ALL_WEIGHTS_BYTES)
     # The tolerance of 16 bits is too wide to tell the two forms of GELU apart.
     float32_device = open_device("float32", None if small else device.index)
     for name, probe in ELEMENTWISE_CASES.items():
         comparisons.run(f"{name}, in float32", probe, float32_device)
-    comparisons.problems += fp8_problems(device)
     return comparisons.summary()

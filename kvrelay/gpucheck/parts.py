@@ -30,19 +30,22 @@ class Part:
         yield from [found] if isinstance(found, str) else found
 
 
-_CHECK_KERNELS = "kvrelay.gpucheck.kernels:check_kernels"
+_CHECK_ATTENTION = "kvrelay.gpucheck.kernels:check_attention"
+_CHECK_MATMULS = "kvrelay.gpucheck.kernels:check_matmuls"
+_CHECK_SHAPES = "kvrelay.gpucheck.shapes:check_shapes"
 
 
 def _layers(*cases: str) -> Part:
-    """Each of these parts has as many tiles to compile as its time allows."""
     return Part("kvrelay.gpucheck.layers:check_layers", arguments={"cases": cases})
 
 
+# A part spends its time compiling, on one core, so long checks are cut into several parts. They
+# start in this order, with the dtypes that few models use at the end.
 PARTS = {
-    "kernels-bf16": Part(_CHECK_KERNELS, "bfloat16", needs_gpu=True),
-    "kernels-fp16": Part(_CHECK_KERNELS, "float16"),
-    "kernels-fp32": Part(_CHECK_KERNELS, "float32", needs_gpu=True),
-    "shapes": Part("kvrelay.gpucheck.shapes:check_shapes"),
+    "bf16-attention": Part(_CHECK_ATTENTION, "bfloat16", needs_gpu=True),
+    "bf16-matmul": Part(_CHECK_MATMULS, "bfloat16", needs_gpu=True),
+    "shapes-1": Part(_CHECK_SHAPES, arguments={"half": 0}),
+    "shapes-2": Part(_CHECK_SHAPES, arguments={"half": 1}, needs_gpu=True),
     "exact-kv": _layers(
         "attention",
         "attention, window and norms",
@@ -59,5 +62,9 @@ PARTS = {
     "exact-engine": Part("kvrelay.gpucheck.engine:check_exactness"),
     "graphs": Part("kvrelay.gpucheck.engine:check_graphs"),
     "sampler": Part("kvrelay.gpucheck.sampler:check_sampler"),
+    "fp16-attention": Part(_CHECK_ATTENTION, "float16"),
+    "fp16-matmul": Part(_CHECK_MATMULS, "float16"),
+    "fp32-attention": Part(_CHECK_ATTENTION, "float32", needs_gpu=True),
+    "fp32-matmul": Part(_CHECK_MATMULS, "float32", needs_gpu=True),
     "speed": Part("kvrelay.gpucheck.speed:measure_speed", is_timed=True),
 }

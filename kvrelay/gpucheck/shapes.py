@@ -31,11 +31,12 @@ def model_of_shape(name: str, **config_changes: Any) -> Model:
         return describe_model(save_shape(Path(folder), name, **config_changes))
 
 
-def check_shapes(device: Device, *, small: bool) -> str:
+def check_shapes(device: Device, *, small: bool, half: int) -> str:
+    """Checks every second shape, from the first (`half` is 0) or from the second (1)."""
     if small:
         changes_by_shape = {"qwen3-0.6b": TINY_CONFIG}
     else:
-        changes_by_shape = {name: {"num_hidden_layers": 4} for name in SHAPES}
+        changes_by_shape = {name: {"num_hidden_layers": 4} for name in list(SHAPES)[half::2]}
     dtype = device.dtype_name
     # Probes have sizes of their own, and take only the dtypes from these settings.
     settings = Settings(dtype, kv_dtype=dtype, pages=(), max_positions=0, max_tokens=0, threads=1)

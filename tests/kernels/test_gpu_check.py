@@ -16,8 +16,8 @@ from support.interpreter import gpu_check, interpreted
 
 pytestmark = pytest.mark.triton
 
-# The handoff and the sampler have tests of their own, and `shapes` is run through the command.
-RUN_ELSEWHERE = ("handoff", "sampler", "shapes")
+# The handoff and the sampler have their own tests, and `shapes-1` is run through the command.
+RUN_ELSEWHERE = ("handoff", "sampler", "shapes-1")
 OTHER_PARTS = [
     name for name, part in PARTS.items() if not (part.needs_gpu or name in RUN_ELSEWHERE)
 ]
@@ -77,11 +77,11 @@ def test_a_part_passes_under_the_interpreter(name):
 
 @pytest.mark.slow
 def test_doctor_reports_the_versions_and_a_part():
-    done = doctor("--gpu", "--gpu-interpreter", "--gpu-parts", "shapes", "--json")
+    done = doctor("--gpu", "--gpu-interpreter", "--gpu-parts", "shapes-1", "--json")
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     assert {"kvrelay", "Driver", "GPUs", "torch", "Triton", "Interpreter"} < checks.keys()
-    assert checks["shapes"]["status"] == "ok"
-    assert "agree with the reference" in checks["shapes"]["detail"]
+    assert checks["shapes-1"]["status"] == "ok"
+    assert "agree with the reference" in checks["shapes-1"]["detail"]
     assert "speed" not in checks
 
 
@@ -122,7 +122,7 @@ def test_without_a_gpu_both_commands_say_so_and_fail():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpu", "--gpu-parts", "sped"], "There is no part sped. There are: kernels-bf16"),
+        (["--gpu", "--gpu-parts", "sped"], "There is no part sped. There are: bf16-attention"),
         (["--gpu-interpreter"], "need --gpu"),
     ],
 )
