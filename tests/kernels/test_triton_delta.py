@@ -345,3 +345,13 @@ def test_the_kernels_fit_the_gpu_and_use_its_tensor_cores(arch):
     (recurrence,) = (cubin for cubin in cubins if cubin.name == "run_recurrence")
     assert recurrence.hot_loop.instructions_per(layer.key_dim * layer.value_dim) < 11
     assert 2 * recurrence.registers * recurrence.warps * WARP_LANES <= REGISTERS_OF_AN_SM
+
+
+@pytest.mark.slow
+def test_float32_fits_the_smallest_shared_memory():
+    """Of the kernels, `read_chunks` has the most operands."""
+    device = CompilingDevice("float32", arch=89, only={"read_chunks"})
+    backend = TritonBackend(qwen3_next(ranks=16).program("float32"), device, MAX_SEQUENCES)
+    backend.launch([prompt(0, PROMPT_CHUNK_TOKENS)])
+    (cubin,) = device.cubins()
+    assert cubin.shared_bytes <= SHARED_KIB[89] * 1024

@@ -39,19 +39,25 @@ class _ConvTile(NamedTuple):
 _PROMPT_CONV_TILE = _ConvTile(span_tokens=PROMPT_CHUNK_TOKENS, runs=8, run_tokens=8, warps=4)
 # Every token of a reply takes the same instructions, wherever it lies in its segment.
 _REPLY_CONV_TILE = _ConvTile(span_tokens=None, runs=1, run_tokens=1, warps=1)
-_SOLVE_WARPS = 4
 _RECURRENCE_WARPS = 8
 # Two programs then share an SM, so that one moves its state while the other computes.
 _RECURRENCE_REGISTERS = 128
 
 
-def _read_warps(arch: int, dtype: str) -> int:
-    """Returns the warps of `read_chunks`. It needs more if it keeps all operands in registers."""
-    multiplies_from_shared_memory = dtype != "float32" and (arch == _HOPPER or arch in _BLACKWELL)
-    return 4 if multiplies_from_shared_memory else 8
+class _ChunkWarps(NamedTuple):
+    solve: int
+    read: int
 
 
-def state_tiles(arch: int, dtype: str) -> list[TileConfig]:
+def _chunk_warps(arch: int, dtype: str) -> _ChunkWarps:
+    """A kernel needs more warps where its matmuls keep all their operands in registers."""
+    if dtype == "float32":
+        return _ChunkWarps(solve=16, read=16)
+    multiplies_from_shared_memory = arch == _HOPPER or arch in _BLACKWELL
+    return _ChunkWarps(solve=4, read=4 if multiplies_from_shared_memory else 8)
+
+
+def _state_tiles(arch: int, dtype: str) -> list[TileConfig]:
     """Returns the candidates for `pass_states`. Their rows are value dimensions."""
     if dtype == "float32":
         return [TileConfig(rows=16, columns=PROMPT_CHUNK_TOKENS, warps=8, stages=1)]
@@ -104,8 +110,8 @@ class DeltaNet:
             "KEY_DIM": node.key_dim,
             "VALUE_DIM": node.value_dim,
         }
-        self._read_warps = _read_warps(self._device.arch, self._device.dtype_name)
-        self._state_tiles = state_tiles(self._device.arch, self._device.dtype_name)
+        self._chunk_warps = _chunk_warps(self._device.arch, self._device.dtype_name)
+        self._state_tiles = _state_tiles(self._device.arch, self._device.dtype_name)
 
         # A key head's state has the delta rule's matrices, and then the conv state.
         self._states = states
@@ -190,7 +196,7 @@ class DeltaNet:
             **self._head_shape,
             X_STRIDE=x.stride(0),
             KEY_BLOCK=self._key_block,
-            num_warps=_SOLVE_WARPS,
+            num_warps=self._chunk_warps.solve,
         )
 
         chunk_states = device.empty(
@@ -240,7 +246,7 @@ class DeltaNet:
             X_HEAD_STRIDE=self._x_head_stride,
             KEY_BLOCK=self._key_block,
             VALUE_BLOCK=self._value_block,
-            num_warps=self._read_warps,
+            num_warps=self._chunk_warps.read,
         )
 
     def _convolve(

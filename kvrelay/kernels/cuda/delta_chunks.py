@@ -201,7 +201,8 @@ def pass_states(
     state = tl.where(has_history, tl.trans(state), 0.0)
 
     token = tl.arange(0, CHUNK)[None, :]
-    for index in tl.range(tl.cdiv(segment_tokens, CHUNK), num_stages=STAGES):
+    # Addresses that are hoisted out of the loop would make the kernel spill.
+    for index in tl.range(tl.cdiv(segment_tokens, CHUNK), num_stages=STAGES, disable_licm=True):
         row = (first_row + index * CHUNK).to(tl.int64)
         tokens = segment_tokens - index * CHUNK
         chunk_and_head = (first_chunk + index).to(tl.int64) * HEADS + head
@@ -268,19 +269,20 @@ def read_chunks(
 
     queries = qkv + (first_row * KEY_HEADS + key_head) * CHANNELS
     q = _load_block(queries, tokens, KEY_DIM, KEY_HEADS * CHANNELS, CHUNK, KEY_BLOCK)
-    k = _load_block(queries + KEY_DIM, tokens, KEY_DIM, KEY_HEADS * CHANNELS, CHUNK, KEY_BLOCK)
-    u = _load_block(updates + first_value, tokens, VALUE_DIM, HEADS * VALUE_DIM, CHUNK, VALUE_BLOCK)
     chunk_state = chunk_states + chunk_and_head * VALUE_DIM * KEY_DIM
     state = _load_block(chunk_state, VALUE_DIM, KEY_DIM, KEY_DIM, VALUE_BLOCK, KEY_BLOCK)
     log2_decay = tl.load(log2_decays + chunk_and_head * CHUNK + token)
-
-    is_visible = token[None, :] <= token[:, None]
-    scores = _dot(q, tl.trans(k)) * _decay_between(log2_decay, is_visible)
     outputs = _dot(q, tl.trans(state)) * tl.exp2(log2_decay)[:, None]
-    outputs = _dot(scores.to(u.dtype), u, outputs) * KEY_DIM**-0.5
 
+    # Loaded only here, K and U can take the state's shared memory.
+    k = _load_block(queries + KEY_DIM, tokens, KEY_DIM, KEY_HEADS * CHANNELS, CHUNK, KEY_BLOCK)
+    u = _load_block(updates + first_value, tokens, VALUE_DIM, HEADS * VALUE_DIM, CHUNK, VALUE_BLOCK)
     gates += first_row * X_STRIDE + key_head * X_HEAD_STRIDE + head % GROUP_HEADS * VALUE_DIM
     gate = _load_block(gates, tokens, VALUE_DIM, X_STRIDE, CHUNK, VALUE_BLOCK)
+    is_visible = token[None, :] <= token[:, None]
+    scores = _dot(q, tl.trans(k)) * _decay_between(log2_decay, is_visible)
+    outputs = _dot(scores.to(u.dtype), u, outputs) * KEY_DIM**-0.5
+
     weight = tl.load(norm_weight + value_dim, value_dim < VALUE_DIM, 0.0)
     result = gated_norm(outputs, gate, weight, eps, VALUE_DIM)
     _store_block(out + first_value, result, tokens, VALUE_DIM, HEADS * VALUE_DIM)
