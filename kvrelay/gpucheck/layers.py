@@ -4,11 +4,7 @@ The reference is too slow for large steps, and the probes meet it only with thei
 The equal bits here carry that comparison over to all other steps and tiles.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cases import CASES
@@ -24,11 +20,8 @@ _MAX_LISTED_PROBLEMS = 12
 
 def check_layers(device: Device, *, small: bool, cases: Sequence[str]) -> str:
     """The interpreter takes only the first of the cases."""
-    with _sums_in_float64() if small else nullcontext():
-        return _check(device, cases[:1] if small else cases, SMALL if small else FULL)
-
-
-def _check(device: Device, names: Sequence[str], sizes: StepSizes) -> str:
+    names = cases[:1] if small else cases
+    sizes = SMALL if small else FULL
     problems = []
     tile_count = 0
     for name in names:
@@ -43,20 +36,3 @@ def _check(device: Device, names: Sequence[str], sizes: StepSizes) -> str:
         heading = f"{len(problems)} problem(s), beginning with:"
         raise StartError("\n".join([heading, *problems[:_MAX_LISTED_PROBLEMS]]))
     return f"{len(names)} layer(s) keep their bits in every schedule, and with {tile_count} tiles"
-
-
-@contextmanager
-def _sums_in_float64() -> Iterator[None]:
-    """Hides the order of the interpreter's tl.dot, which in NumPy depends on a row's place."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def wide_dot(builder: Any, left: Any, right: Any, sums: Any, *options: Any) -> Any:
-        total = left.data.astype(np.float64) @ right.data.astype(np.float64) + sums.data
-        return TensorHandle(total.astype(sums.data.dtype), sums.dtype.scalar)
-
-    own_dot = InterpreterBuilder.create_dot
-    InterpreterBuilder.create_dot = wide_dot
-    try:
-        yield
-    finally:
-        InterpreterBuilder.create_dot = own_dot

@@ -99,6 +99,9 @@ def check_interpreter_dtype(dtype: str) -> None:
 def use_interpreter() -> None:
     """Makes Triton interpret its kernels. It must be called before Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    from kvrelay.kernels.cuda.interpreter import sum_dots_in_order
+
+    sum_dots_in_order()
 
 
 def _choose_cpu_kernels(wanted: str) -> str:

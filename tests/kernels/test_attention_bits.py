@@ -96,24 +96,6 @@ class Stream:
         return DummySegment(start, self._tokens[start : self._computed], [table], count, is_reply)
 
 
-def dot_in_order(builder, a, b, total, *_):
-    """Adds the products one by one. The order in NumPy's BLAS may depend on the tile's shape."""
-    products = a.data.astype(np.float32).T[:, :, None] * b.data.astype(np.float32)[:, None, :]
-    return replace(total, data=functools.reduce(np.add, products, total.data))
-
-
-def with_ordered_dots(function):
-    @functools.wraps(function)
-    def patched(*arguments, **keywords):
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        with mock.patch.object(InterpreterBuilder, "create_dot", dot_in_order):
-            return function(*arguments, **keywords)
-
-    return patched
-
-
-@with_ordered_dots
 def run_alone(backend, program, chunks=(PROMPT,), replies=(1,) * REPLY):
     stream = Stream(program)
     steps = [stream.take(count, is_reply=False) for count in chunks]
@@ -147,7 +129,6 @@ def check_chunks_and_drafts(case):
     assert_same_bits(got, plain_run(case))
 
 
-@with_ordered_dots
 def check_a_batch(case):
     program = program_of(case)
     backend = backend_of(program, sm_count=7)

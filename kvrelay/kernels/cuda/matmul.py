@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from kvrelay.graph.weights import Codec, Encoding, InputScaling
 from kvrelay.kernels.cuda import matmul_tiles, sizes
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.fp8_inputs import quantize_inputs
-from kvrelay.kernels.cuda.matmul_kernels import INTERPRETED, add_splits, tiled_matmul
+from kvrelay.kernels.cuda.matmul_kernels import add_splits, tiled_matmul
 from kvrelay.kernels.cuda.matmul_tiles import Operands
 from kvrelay.kernels.cuda.stacked import StackedWeights, fp8_input_block
 from kvrelay.kernels.cuda.tiles import TileConfig, cdiv, next_power_of_2
 
+_IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 _DENSE_BLOCK_BYTES = 128  # of one output's weights: a cache line
 _MAX_BAND_BLOCKS = 8
 _ADD_SPLITS_TILE = TileConfig(rows=8, columns=128, warps=4, stages=1)
@@ -139,7 +141,7 @@ def matmul(
         band_blocks=band_blocks,
         split_blocks=arithmetic.split_blocks,
         SPAN=weights.span,
-        PTX=not INTERPRETED.value,
+        PTX=not _IS_INTERPRETED,
         SPLITS_IN_TURN=splits_in_turn,
         LOAD_STAGES=tile.stages if constants["SCALED"] == "blocks" else None,
         ADD=accumulate and split_sums is None,
@@ -195,7 +197,7 @@ def _tile(
         f"class {rows_class} of rows, {sum_sets} sums"
     )
     tiles = matmul_tiles.candidates(
-        arithmetic.operands, device.arch, rows_class, sum_sets, interpreted=INTERPRETED.value
+        arithmetic.operands, device.arch, rows_class, sum_sets, interpreted=_IS_INTERPRETED
     )
     return device.tile(kind, tiles)
 

@@ -14,27 +14,6 @@ import triton
 import triton.language as tl
 
 from kvrelay.kernels.cuda import dequantize
-from kvrelay.kernels.cuda.fp8 import from_fp8
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _as_float64(values):
-    if values.dtype == tl.float8e4nv:
-        values = from_fp8(values.to(tl.uint8, bitcast=True), NATIVE_FP8=False)
-    return values.to(tl.float64)
-
-
-@triton.jit
-def dot(left, right, sums, PRECISION: tl.constexpr):
-    """Returns left @ right + sums. The interpreter sums in float64, to hide NumPy's order."""
-    if INTERPRETED:
-        wide = tl.dot(_as_float64(left), _as_float64(right), out_dtype=tl.float64)
-        sums = (wide + sums.to(tl.float64)).to(tl.float32)
-    else:
-        sums = tl.dot(left, right, sums, input_precision=PRECISION)
-    return sums
 
 
 @triton.jit
@@ -157,8 +136,7 @@ def tiled_matmul(
     x: [out_rows / PICKS_PER_X_ROW, inputs]
     x_scales: [group, row of x] or None
     codes, scales, zeros, orders, levels, SPAN: as in `StackedWeights`. Each output has
-        `code_stride`
-        elements of `codes`, and each matrix `matrix_scales` of `scales`.
+        `code_stride` elements of `codes`, and each matrix `matrix_scales` of `scales`.
     bias: [outputs] or None
     pick_counts: [EXPERTS]. This and the next two are None unless the matrices are experts.
     expert_picks: [EXPERTS, rows]
@@ -253,9 +231,10 @@ def tiled_matmul(
                 factor *= tl.load(scales + group * outputs + read_output)
             if X_SCALED == "blocks":
                 factor *= tl.load(x_scales + group * x_scale_stride + x_row, row_mask, 0.0)
-            sums = tl.fma(dot(weights, activations, no_sums, PRECISION), factor, sums)
+            block_sums = tl.dot(weights, activations, no_sums, input_precision=PRECISION)
+            sums = tl.fma(block_sums, factor, sums)
         else:
-            sums = dot(weights, activations, sums, PRECISION)
+            sums = tl.dot(weights, activations, sums, input_precision=PRECISION)
 
         if SPLITS_IN_TURN and block + 1 == split_end:
             total += sums
