@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.runner.device import device_runner, warm_up_sampling
+from kvrelay.engine.runner.device import device_runner
 from kvrelay.engine.stepping import generate, new_scheduler
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cases import every_kind_of_layer
@@ -44,7 +44,6 @@ def check_graphs(device: Device, *, small: bool) -> str:
     captured = device_runner(backend)
     if not small:
         backend.warm_up()
-        warm_up_sampling(captured, backend)
     backend.capture_cuda_graphs()
     for pages in backend.pages:
         pages.fill_(_UNWRITTEN_BYTE)

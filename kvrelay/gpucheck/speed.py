@@ -10,7 +10,7 @@ from typing import Any
 
 from kvrelay.engine.batch import ScheduledBatch
 from kvrelay.engine.request import Request, Sampling
-from kvrelay.engine.runner.device import device_runner, warm_up_sampling
+from kvrelay.engine.runner.device import device_runner
 from kvrelay.engine.stepping import new_scheduler, steps
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cublas import DenseMatmuls
@@ -107,8 +107,6 @@ class _Engine:
         self.program = Program(model.graph, model.layout, open_weights(model, dummy=True), settings)
         self.backend = open_triton(self.program, GpuSettings(gpu, workload.streams))
         self._runner = device_runner(self.backend)
-        if gpu is not None:
-            warm_up_sampling(self._runner, self.backend)
         self._workload = workload
         self._vocabulary = model.config.vocab_size
         self._rng = random.Random(0)

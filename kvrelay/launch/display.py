@@ -18,7 +18,7 @@ class Display:
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-        columns = ("{task.description}", BarColumn(), TaskProgressColumn())
+        columns = ("{task.description}", BarColumn(), TaskProgressColumn(), "{task.fields[stage]}")
         self._progress = Progress(*columns, console=self._console, transient=True)
         self._bars: dict[Child, TaskID] = {}
         self._start_warnings: set[str] = set()
@@ -28,7 +28,7 @@ class Display:
             self._console.print(line, emoji=False)
 
     def start_progress(self, workers: Sequence[Child]) -> None:
-        self._bars = {worker: self._progress.add_task(worker.name) for worker in workers}
+        self._bars = {worker: self._progress.add_task(worker.name, stage="") for worker in workers}
         if self._console.is_terminal:
             self._progress.start()
 
@@ -37,18 +37,22 @@ class Display:
             self._progress.stop()
 
     def on_event(self, child: Child, kind: str, text: str) -> None:
-        if kind == "progress":
-            self._show_progress(child, percent=int(text))
+        if kind in ("tuned", "loaded"):
+            self._show_progress(child, kind, percent=int(text))
         elif kind == "warning":
             self._show_warning(child, text)
 
-    def _show_progress(self, worker: Child, percent: int) -> None:
+    def _show_progress(self, worker: Child, stage: str, percent: int) -> None:
+        """A worker has one bar, which starts again with each stage."""
         bar = self._bars[worker]
-        percent_before = int(self._progress.tasks[bar].completed)
+        task = self._progress.tasks[bar]
+        if task.fields["stage"] != stage:
+            self._progress.reset(bar, stage=stage)
+        percent_before = int(task.completed)
         self._progress.update(bar, completed=percent)
         passed_a_step = percent // _LOGGED_PERCENT_STEP > percent_before // _LOGGED_PERCENT_STEP
         if passed_a_step and not self._console.is_terminal:
-            self.say(f"  {worker.name}: {percent}% loaded")
+            self.say(f"  {worker.name}: {percent}% {stage}")
 
     def _show_warning(self, child: Child, text: str) -> None:
         is_first_start = not child.address

@@ -10,6 +10,7 @@ from kvrelay.engine.sampling.device import DeviceSampler, LogitRows
 from kvrelay.engine.sampling.masks import BitMask, Masks
 from kvrelay.engine.spec_decode.proposer import Proposer
 from kvrelay.kernels.cuda.backend import TritonBackend
+from kvrelay.kernels.cuda.device import CudaDevice
 from kvrelay.kernels.step_arrays import StepArrays
 
 _PROMPT_ROW_DEPTH = -1
@@ -131,11 +132,7 @@ def device_runner(
     backend: TritonBackend, masks: Masks | None = None, proposer: Proposer | None = None
 ) -> Runner:
     with backend.device.room_for("a step and its sampling", backend.working_bytes()):
-        return Runner(DeviceDriver(backend, masks), proposer)
-
-
-def warm_up_sampling(runner: Runner, backend: TritonBackend) -> None:
-    """Compiles the sampler's kernels, so that no request has to wait for the compiler."""
-    assert isinstance(runner.driver, DeviceDriver)
-    with backend.device.room_for("a step and its sampling", backend.working_bytes()):
-        runner.driver.sampler.warm_up()
+        driver = DeviceDriver(backend, masks)
+        if isinstance(backend.device, CudaDevice):
+            driver.sampler.warm_up()  # No request is to wait for the compiler.
+    return Runner(driver, proposer)

@@ -9,6 +9,7 @@ import select
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -49,19 +50,27 @@ class Reporter(logging.Handler):
         # The variable is removed, or this process's children would take the pipe for their own.
         report_fd = os.environ.pop(REPORT_FD_VARIABLE, None)
         self._supervisor_fd = None if report_fd is None else int(report_fd)
-        self._percent_loaded = 0
+        self._percent_done: Counter[str] = Counter()  # by the kind of event
         self._terminated: asyncio.Event | None = None
         self.on_failure: Callable[[str], None] = lambda cause: None  # runs just before the exit
 
     def progress(self, fraction: float) -> None:
         """Reports what fraction of the weights has been loaded."""
+        self._report_progress("loaded", "Loading weights", fraction)
+
+    def tuning_progress(self, fraction: float) -> None:
+        """Reports what fraction of a GPU's kernels has been tuned."""
+        self._report_progress("tuned", "Tuning kernels", fraction)
+
+    def _report_progress(self, kind: str, activity: str, fraction: float) -> None:
         percent = int(fraction * 100)
-        if percent <= self._percent_loaded:
+        percent_before = self._percent_done[kind]
+        if percent <= percent_before:
             return
-        self._percent_loaded = percent
-        self._send("progress", str(percent))
-        if percent % _LOG_EVERY_PERCENT == 0:
-            logger.info("Loading weights: %d%%", percent)
+        self._percent_done[kind] = percent
+        self._send(kind, str(percent))
+        if percent // _LOG_EVERY_PERCENT > percent_before // _LOG_EVERY_PERCENT:
+            logger.info("%s: %d%%", activity, percent)
 
     def ready(self, address: str) -> None:
         """Reports that the service takes requests, and starts its heartbeat."""

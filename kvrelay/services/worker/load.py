@@ -99,7 +99,15 @@ def load_engine(
     program = Program(model.graph, model.layout, weights, settings, executor.collectives)
     masks = Masks(tokenizer_json, model.config.vocab_size, model_info.eos_token_ids)
     proposer = _proposer(options, model) if role == "decode" else None
-    own_runner = open_runner(kernels, program, options, masks, proposer=proposer, gpu=executor.gpu)
+    own_runner = open_runner(
+        kernels,
+        program,
+        options,
+        masks,
+        proposer=proposer,
+        gpu=executor.gpu,
+        on_tuning_progress=reporter.tuning_progress,
+    )
     runner = Runners(executor, own_runner)
 
     # The weights are hashed only now, when loading has brought them into the page cache.
