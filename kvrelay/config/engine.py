@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, field_validator
 
 from kvrelay.config.options import MAX_FLOAT, MAX_INT, Options, flag, read_json
-from kvrelay.config.speculation import SpeculativeConfig
+from kvrelay.config.speculation import SpeculativeConfig, read_ngram_config
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 
 _GPU_STEP_TOKENS = 2048
@@ -120,6 +120,12 @@ class EngineOptions(Options):
         if self.max_num_batched_tokens:
             return self.max_num_batched_tokens
         return _GPU_STEP_TOKENS if self.on_gpu else _CPU_STEP_TOKENS
+
+    @property
+    def max_draft_tokens(self) -> int:
+        if self.speculative_config is None:
+            return 0
+        return read_ngram_config(self.speculative_config).num_speculative_tokens
 
     @property
     def storage_dtype(self) -> str:

@@ -1,21 +1,14 @@
-"""What the attention kernels' machine code shows about their speed, their bits and their memory.
+"""What the attention kernels' machine code shows about their speed and their bits.
 
 KVRELAY_COMPILE_ALL=1 adds every architecture, and every kind of attention and of cache.
 """
 
 import os
 import re
-import weakref
 from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 
-from kvrelay.graph import ops
-from kvrelay.kernels.cuda import attention_sizes
-from kvrelay.kernels.cuda.backend import TritonBackend
-from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.probe import Probe, random_input
 from kvrelay.models.registry import describe_model
 from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, compile_model
 from support.shapes import save_shape
@@ -84,60 +77,3 @@ def test_every_tile_fits_and_rounds_alike(tmp_path, name, arch, dtype, kv_dtype)
         loops = [loop for cubin in candidates for loop in cubin.hot_loops]
         assert len({loop.tensor_core_opcodes for loop in loops}) == 1
         assert len({tuple(loop.mix[name] for name in ROUNDING_OPCODES) for loop in loops}) == 1
-
-
-class MeteredDevice(Device):
-    """Launches nothing, and notes the most bytes that its tensors have held at once."""
-
-    def __init__(self):
-        super().__init__("bfloat16", torch_device="meta", sm_count=132)
-        self.live_bytes = 0
-        self.peak_bytes = 0
-
-    def launch(self, kernel, grid, **arguments):
-        pass
-
-    def empty(self, *shape, dtype=None):
-        tensor = super().empty(*shape, dtype=dtype)
-        self.live_bytes += tensor.nbytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        weakref.finalize(tensor.untyped_storage(), self._free, tensor.nbytes)
-        return tensor
-
-    def _free(self, size):
-        self.live_bytes -= size
-
-
-def one_layer_of(folder, name):
-    """Returns a back end for one attention layer of a model, and that layer's node."""
-    model = describe_model(save_shape(folder, name, num_hidden_layers=1))
-    [node] = [node for node in model.graph.nodes if isinstance(node, ops.Cached)]
-    inputs = {
-        field: random_input(field, model.graph.widths[getattr(node, field)])
-        for field in ("x", "latent")
-        if hasattr(node, field)
-    }
-    node = replace(node, **inputs)
-    program = Probe(node).program("bfloat16")
-    settings = replace(program.settings, max_tokens=4096, max_positions=1 << 15)
-    return TritonBackend(replace(program, settings=settings), MeteredDevice(), 256), node
-
-
-@pytest.mark.parametrize("name", ["llama-3.1-8b", "kimi-k2-thinking-int4"])
-@pytest.mark.parametrize("is_reply", [False, True])
-def test_thousands_of_rows_after_a_long_context_take_the_planned_scratch(tmp_path, name, is_reply):
-    backend, node = one_layer_of(tmp_path, name)
-    rows = 4096
-    segment = backend.dummy_segment(1 << 15)
-    segment = replace(segment, start=(1 << 15) - rows, tokens=[0] * rows, is_reply=is_reply)
-    device = backend.device
-    resident_bytes = device.peak_bytes = device.live_bytes
-
-    result = backend.run(backend.inputs.write([segment]))
-
-    input_bytes = sum(rows * source.table.shape[1] * 2 for source in node.inputs)
-    scratch_bytes = device.peak_bytes - resident_bytes - input_bytes - result.nbytes
-    planned_bytes = attention_sizes.scratch_bytes(node, 2, rows=rows, has_prompts=not is_reply)
-    assert 0 < scratch_bytes <= planned_bytes < 1 << 30
-    if is_reply:
-        assert scratch_bytes == planned_bytes

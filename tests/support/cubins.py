@@ -119,14 +119,16 @@ class HollowWeights:
         return np.zeros(weight.shape, np.float32)
 
 
-def hollow_backend(model, device, kv_dtype=None, quantization=None, offload_bytes=0):
+def hollow_backend(
+    model, device, kv_dtype=None, quantization=None, offload_bytes=0, max_tokens=_MAX_TOKENS
+):
     """Returns a back end for a device of meta tensors. Its collectives only get shapes right."""
     settings = Settings(
         dtype=device.dtype_name,
         kv_dtype=kv_dtype or device.dtype_name,
         pages=(8,) * len(model.layout.groups),
-        max_positions=_MAX_TOKENS,
-        max_tokens=_MAX_TOKENS,
+        max_positions=max_tokens,
+        max_tokens=max_tokens,
         threads=1,
     )
     source = HollowWeights(open_weights(model, quantization, dummy=True))

@@ -1,4 +1,4 @@
-"""Runs a graph with Triton kernels and cuBLAS. Nothing in a step waits for the device."""
+"""Runs a graph with Triton kernels. Nothing in a step waits for the device."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,7 +22,6 @@ from kvrelay.kernels.cuda.batch import (
 )
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.layers import LAYER_BUILDERS, Layer, LayerContext, Results
-from kvrelay.kernels.cuda.piece_sizes import piece_sizes_for
 from kvrelay.kernels.cuda.pieces import PiecewiseGraphs
 from kvrelay.kernels.cuda.tiles import cdiv
 from kvrelay.kernels.cuda.weights import DeviceWeights
@@ -108,7 +107,7 @@ class TritonBackend:
         """Captures whole steps of reply tokens, and the pieces of steps that have a prompt."""
         with self.device.room_for("activations and CUDA graphs", self.working_bytes()):
             # The largest go first, so that the others fit in the memory that they have freed.
-            piece_sizes = piece_sizes_for(self._program.settings.max_tokens)
+            piece_sizes = sizes.piece_sizes(self._program.settings.max_tokens)
             self._pieces = PiecewiseGraphs(
                 self._program.graph,
                 self.device,

@@ -7,20 +7,23 @@ from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_PROMPT_LOGPROB_ROWS, PAGE_TOKENS
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.kernels.cuda.attention_sizes import scratch_bytes
+from kvrelay.kernels.cuda.delta_sizes import delta_net_scratch_bytes
+from kvrelay.kernels.cuda.sampling.sizes import sampler_bytes
+from kvrelay.kernels.cuda.staging_sizes import STAGING_SLOT_BYTES
 from kvrelay.kernels.cuda.tiles import cdiv
 
 CODE_BLOCK = 128  # A row of codes is padded to whole blocks of this many inputs.
 WORD_INPUTS = 32  # The 4-bit codes of one word lie within this many inputs.
 MAX_ROWS_FOR_PARALLEL_SPLITS = 128  # Up to here, each split of a matmul has its own programs.
-MAX_KV_SPLITS = 32  # of one sequence's keys, in decode attention
-SAMPLER_BATCH_ROWS = 64  # The sampler takes this many rows at once, which bounds its memory.
 _MAX_CAPTURE_SIZE = 256  # A larger decode step is long enough to hide its launches.
+# A larger step with a prompt keeps the GPU busy for longer than the host takes to launch it.
+_PIECE_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
-# The next four are allowances, not measurements.
+# The next three are allowances, not measurements.
 CONTEXT_BYTES = 1 << 30  # the CUDA context, the matmuls' split sums, kernel code and UCX's buffers
 _NCCL_BYTES = 1 << 30
 _CUDA_GRAPH_BYTES_PER_NODE_AND_ROW = 1024
-_SAMPLER_BYTES_PER_LOGIT = 64  # float64 scores, weights and sums, and a sort with its indices
 
 _FLOAT32_BYTES = 4
 _INT32_BYTES = 4
@@ -94,6 +97,12 @@ def capture_sizes(max_sequences: int) -> list[int]:
     return [*(size for size in candidates if size < largest), largest]
 
 
+def piece_sizes(max_tokens: int) -> list[int]:
+    """Returns the numbers of rows for which a step's pieces are captured, smallest first."""
+    largest = min(max_tokens, _PIECE_SIZES[-1])
+    return [*(size for size in _PIECE_SIZES if size < largest), largest]
+
+
 def working_bytes(
     graph: Graph,
     dtype: str,
@@ -101,23 +110,26 @@ def working_bytes(
     max_tokens: int,
     max_sequences: int,
     max_positions: int,
+    max_draft_tokens: int = 0,
     graphs: bool = True,
     offloads: bool = False,
 ) -> int:
     """Estimates, on the high side, all that a worker needs besides its weights and pools."""
     item_bytes = ITEM_BYTES[dtype]
     sequences = min(max_sequences, max_tokens)
-    sampled_rows = min(max_tokens, sequences + MAX_PROMPT_LOGPROB_ROWS)
+    reply_rows = sequences * (1 + max_draft_tokens)
+    sampled_rows = min(max_tokens, reply_rows + MAX_PROMPT_LOGPROB_ROWS)
     vocabulary = graph.widths[graph.logits]
 
-    total = CONTEXT_BYTES
-    step_bytes = _peak_step_bytes(
-        graph, item_bytes, rows=max_tokens, sampled_rows=sampled_rows, decodes=sequences
+    total = CONTEXT_BYTES + STAGING_SLOT_BYTES  # A staged handoff packs one slot on the GPU.
+    peak_bytes = step_bytes(
+        graph, item_bytes, rows=max_tokens, sampled_rows=sampled_rows, prompts=sequences
     )
-    total += step_bytes * 3 // 2  # The extra half is for what the allocator holds and cannot reuse.
-    total += min(sampled_rows, SAMPLER_BATCH_ROWS) * vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    total += peak_bytes * 3 // 2  # The extra half is for what the allocator holds and cannot reuse.
+    total += sampler_bytes(vocabulary, slots=sequences, rows=sampled_rows)
     if graphs:
         total += _cuda_graph_bytes(graph, item_bytes, sequences, vocabulary)
+        total += _piece_bytes(graph, item_bytes, max_tokens)
     if offloads:
         # A matmul's matrices are copied to the GPU. Eager steps and CUDA graphs do not share that.
         copies = 2 if graphs else 1
@@ -147,17 +159,24 @@ def _cuda_graph_bytes(graph: Graph, item_bytes: int, sequences: int, vocabulary:
     """Estimates the activations that all CUDA graphs share, plus what each keeps for itself."""
     sizes = capture_sizes(sequences)
     largest = sizes[-1]
-    shared_bytes = _peak_step_bytes(
-        graph, item_bytes, rows=largest, sampled_rows=largest, decodes=largest
-    )
+    shared_bytes = step_bytes(graph, item_bytes, rows=largest, sampled_rows=largest, prompts=0)
     row_bytes = vocabulary * item_bytes + _CUDA_GRAPH_BYTES_PER_NODE_AND_ROW * len(graph.nodes)
     return shared_bytes + sum(sizes) * row_bytes
 
 
-def _peak_step_bytes(
-    graph: Graph, item_bytes: int, *, rows: int, sampled_rows: int, decodes: int
+def _piece_bytes(graph: Graph, item_bytes: int, max_tokens: int) -> int:
+    """Estimates the activations that piecewise graphs share, and as much again between pieces."""
+    largest = piece_sizes(max_tokens)[-1]
+    return 2 * step_bytes(graph, item_bytes, rows=largest, sampled_rows=0, prompts=None)
+
+
+def step_bytes(
+    graph: Graph, item_bytes: int, *, rows: int, sampled_rows: int, prompts: int | None
 ) -> int:
-    """Returns the peak of the results that are alive plus the running node's temporaries."""
+    """Returns the peak of the results that are alive plus the running node's temporaries.
+
+    The step has up to `prompts` prompts. None leaves out the layers that have a cache.
+    """
     result_bytes: dict[ops.Node, int] = {}
     alive_bytes = 0
     peak_bytes = 0
@@ -167,7 +186,8 @@ def _peak_step_bytes(
         alive_bytes += result_bytes[node]
         temporary_bytes = node_rows * _temporary_bytes_per_row(graph, node, item_bytes)
         temporary_bytes += node_rows * _copied_input_bytes_per_row(node, item_bytes)
-        temporary_bytes += decodes * _split_bytes_per_decode(node)
+        if prompts is not None:
+            temporary_bytes += _cached_layer_bytes(node, item_bytes, rows=rows, prompts=prompts)
         peak_bytes = max(peak_bytes, alive_bytes + temporary_bytes)
         alive_bytes -= sum(result_bytes[spent] for spent in graph.spent_after(node))
     return peak_bytes
@@ -181,12 +201,8 @@ def _temporary_bytes_per_row(graph: Graph, node: ops.Node, item_bytes: int) -> i
             return (graph.widths[node.x] + width) * _FLOAT32_BYTES
         case ops.SwiGlu() | ops.AllGather():  # gate and up, or the ranks' parts and their copy
             return 2 * width * item_bytes
-        case ops.Attention() | ops.Gate():  # the queries, or the sigmoid
+        case ops.Gate():  # the sigmoid
             return width * item_bytes
-        case ops.LatentAttention():  # the queries and the results, as latents
-            return node.heads * (2 * node.latent_dim + node.rotary_dim) * item_bytes
-        case ops.DeltaNet():  # the results of the convolution and of the delta rule
-            return (node.key_heads * node.channels + width) * _FLOAT32_BYTES
         case ops.Experts():  # each pick's gate, up, SwiGLU and result, and each expert's picks
             intermediate = node.experts[0].gate.shape[0]
             pick_bytes = (3 * intermediate + width) * item_bytes
@@ -204,11 +220,11 @@ def _copied_input_bytes_per_row(node: ops.Node, item_bytes: int) -> int:
     return 0
 
 
-def _split_bytes_per_decode(node: ops.Node) -> int:
-    """Returns the size of the partial results that decode attention keeps until it merges them."""
+def _cached_layer_bytes(node: ops.Node, item_bytes: int, *, rows: int, prompts: int) -> int:
+    """Returns what attention or a recurrent layer allocates besides its result."""
     match node:
-        case ops.Attention():
-            return MAX_KV_SPLITS * node.heads * node.head_dim * _FLOAT32_BYTES
-        case ops.LatentAttention():
-            return MAX_KV_SPLITS * node.heads * node.latent_dim * _FLOAT32_BYTES
+        case ops.Attention() | ops.LatentAttention():
+            return scratch_bytes(node, item_bytes, rows=rows, has_prompts=prompts > 0)
+        case ops.DeltaNet():
+            return delta_net_scratch_bytes(node, item_bytes, rows=rows, prompts=prompts)
     return 0

@@ -27,7 +27,7 @@ from kvrelay.models.shard import Shard
 PROCESS_BYTES: dict[BackendName, int] = {
     "native": 256 << 20,
     "reference": 512 << 20,
-    "cuda": 2 << 30,
+    "cuda": 2 << 30,  # This has room for the pinned buffers through which weights are loaded.
 }
 _FLOAT_BYTES = ITEM_BYTES["float32"]
 _LONG_CONTEXT = 1 << 20  # positions
@@ -50,7 +50,13 @@ class Footprint:
     def working_bytes(self, options: EngineOptions, tokens: int, positions: int) -> int:
         """Returns an estimate of all but the weights and pools, for steps of this many tokens."""
         # A search asks about many context lengths. The size is linear in them, so two suffice.
-        key = (tokens, options.max_num_seqs, options.enforce_eager, options.cpu_offload_gb > 0)
+        key = (
+            tokens,
+            options.max_num_seqs,
+            options.speculative_config,
+            options.enforce_eager,
+            options.cpu_offload_gb > 0,
+        )
         if key not in self._working_bytes:
             self._working_bytes[key] = (
                 self._estimate(options, tokens, positions=0),
@@ -67,6 +73,7 @@ class Footprint:
                 max_tokens=tokens,
                 max_sequences=options.max_num_seqs,
                 max_positions=positions,
+                max_draft_tokens=options.max_draft_tokens,
                 graphs=not options.enforce_eager,
                 offloads=options.cpu_offload_gb > 0,
             )
