@@ -16,7 +16,10 @@ Speed and memory:
     preflight   The time and memory of `kvrelay plan`, and what the checks add to a start.
 
 The GPU's kernels, with no GPU:
-    instructions  The instructions in the hot loops of attention.
+    instructions         The instructions in the hot loops of attention.
+    matmul_instructions  The same for the quantized matmuls.
+    sampler              The memory that the sampler's kernels read and write.
+    loading              The host's time to load a rank, against a plain read of its bytes.
 
 Routing and faults:
     placement   The time of a routing decision among 1,000 simulated workers.

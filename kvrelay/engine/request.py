@@ -34,7 +34,7 @@ class Constraint:
     """Rules out tokens. Each request has its own, under which its grammar's matcher is kept."""
 
     grammar: str = ""  # This is in llguidance's format.
-    # This has a bit for each token, from the highest bit of each byte. If empty, it allows all.
+    # This has a bit for each token, from the lowest bit of each byte. If empty, it allows all.
     allowed_bits: bytes = b""
     bad_words: bytes = b""  # sampling/bad_words.py packs these.
 

@@ -1,5 +1,7 @@
 """The kernels' conversions to and from FP8 against torch's, on the values that are hardest."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import torch
 import triton
 import triton.language as tl

@@ -15,7 +15,7 @@ FLAGS = [
     *("--disaggregate", "always"),
     *("--prefill-workers", 1),  # Without this, a single GPU would get one colocated worker.
     *("--kv-cache-tokens", 512),
-    *("--max-num-batched-tokens", 32),
+    *("--max-num-batched-tokens", 64),
     *("--max-num-seqs", 4),
     *("--hang-timeout", 60),
 ]
@@ -38,8 +38,8 @@ def check_handoff(device, *, small, force_staging):
     device_flags = ["--kernels", "triton-interpreter"] if small else ["--device", "cuda"]
     # Without its CUDA transports, UCX refuses GPU memory.
     environment = {"UCX_TLS": "tcp"} if force_staging else {}
-    two_chunks = random_ids(37, seed=0)
-    first_page_cached = [*two_chunks[:16], 5, 6]
+    two_chunks = random_ids(69, seed=0)
+    first_chunk_cached = [*two_chunks[:64], 5, 6]
     with tempfile.TemporaryDirectory() as temporary:
         folder = save_model(Path(temporary), "qwen3-next", **LAYERS)
         oracle = load_oracle(folder)
@@ -47,7 +47,7 @@ def check_handoff(device, *, small, force_staging):
             environment |= quick_interpreter_environment(folder)
         with Served(folder, *device_flags, *FLAGS, env=environment) as cluster:
             assert_reply_is_the_oracles(cluster, oracle, two_chunks)
-            assert_reply_is_the_oracles(cluster, oracle, first_page_cached)
+            assert_reply_is_the_oracles(cluster, oracle, first_chunk_cached)
             decode = cluster.worker("decode")
             assert decode["prompt_tokens_computed"] == 0
             cluster.settle()

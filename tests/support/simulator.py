@@ -173,10 +173,6 @@ class Decode(Engine):
         if link := self.links.get(writer):
             link.to_sender.append(message)
 
-    def landed(self, pages):
-        if not all((ref.group, ref.page) in self.memory for ref in pages):
-            raise ForeignReadError("a page was committed before it was written")
-
     def deliver(self, output):
         if output.finish:
             self.open.remove(output.request_id)

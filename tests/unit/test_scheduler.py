@@ -171,7 +171,6 @@ def test_one_scheduler_sends_receives_and_serves_its_own_requests_in_the_same_st
     )
     receiver_io = SimpleNamespace(
         send=lambda _, message: to_sender.append(message),
-        landed=lambda pages: None,
         deliver=delivered.append,
     )
     sender = Sender(scheduler, sender_io)

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
@@ -71,7 +70,6 @@ class Runner:
         self._step_thread = ThreadPoolExecutor(1, "step", initializer=driver.enter_thread)
         self._collect_thread = ThreadPoolExecutor(1, "collect", initializer=driver.enter_thread)
         self._step_thread_clock = self._step_thread.submit(_own_cpu_clock).result()
-        self._between_steps: deque[Future[object]] = deque()
         self._last_step: Future[StepResults] | None = None
 
     def submit(self, batch: ScheduledBatch) -> Future[StepResults]:
@@ -93,10 +91,6 @@ class Runner:
         """Is called when no sequence has a batch slot, so that none outlives its request."""
         self._step_thread.submit(self._sequences.clear)
 
-    def between_steps(self, launch: Callable[[], object]) -> None:
-        """Calls `launch` after the steps submitted so far are launched, and before any other."""
-        self._between_steps.append(self._step_thread.submit(launch))
-
     def progress(self) -> int:
         """Returns a count that grows while a step is being worked on, however long that step is."""
         count = self.driver.progress()
@@ -104,16 +98,10 @@ class Runner:
 
     def _start(self, launch: Callable[[], Callable[[], _Result]]) -> Future[_Result]:
         """Runs `launch` on the step thread, and then the function that it returns."""
-
-        def launch_in_turn() -> Callable[[], _Result]:
-            while self._between_steps and self._between_steps[0].done():
-                self._between_steps.popleft().result()  # No step may follow a launch that failed.
-            return launch()
-
         if self.max_steps_in_flight == 1:
-            return self._step_thread.submit(lambda: launch_in_turn()())
+            return self._step_thread.submit(lambda: launch()())
         # A second thread waits for this step, so that the first can launch the next one.
-        launching = self._step_thread.submit(launch_in_turn)
+        launching = self._step_thread.submit(launch)
         return self._collect_thread.submit(lambda: launching.result()())
 
     def _results(self, step: Step, sampled: SampledRows) -> StepResults:

@@ -26,7 +26,6 @@ from kvrelay.engine.sampling.sampler import Mask
 # It has a bit for each token, from the lowest bit of each byte, in whole 32-bit words.
 BitMask = npt.NDArray[np.uint8]
 
-_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _CACHED_GRAMMARS = 128
 _STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thread only 2 MiB.
 # Every stream waits for a mask. So a request's masks get an allowance of CPU time for each token,
@@ -109,7 +108,7 @@ class Masks:
         if constraint.grammar:
             mask = self._mask_of(self._grammar_bits(constraint, metadata))
         elif constraint.allowed_bits:
-            mask = self._mask_of(constraint.allowed_bits.translate(_REVERSED_BITS))
+            mask = self._mask_of(constraint.allowed_bits)
         if constraint.bad_words:
             banned = bad_words.banned_tokens(
                 constraint.bad_words, metadata.history, metadata.num_output_tokens

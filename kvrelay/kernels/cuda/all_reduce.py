@@ -4,6 +4,8 @@ NCCL's all-reduce picks its order by the size of the message and by an element's
 token's bits would depend on its batch. Here NCCL only moves the parts.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -5,6 +5,8 @@ The decay and beta, the write strength, come from the token's input. Each key he
 of GROUP_HEADS value heads.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

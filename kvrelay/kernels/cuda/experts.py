@@ -4,6 +4,8 @@ A pick is one row's choice of one expert: pick p is choice p % top_k of row p //
 experts are those that this rank holds.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

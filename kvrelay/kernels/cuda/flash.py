@@ -5,6 +5,8 @@ multiples of their size, counted from position 0. A block with no key that a que
 none of its bits, so it does not matter which other queries share its tile.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import math
 from dataclasses import dataclass
 

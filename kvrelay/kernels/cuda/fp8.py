@@ -1,5 +1,7 @@
 """Converts E4M3 numbers, which are held as bytes because Triton has no such type before sm_89."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

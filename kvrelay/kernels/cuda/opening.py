@@ -38,7 +38,7 @@ class GpuSettings:
 
     gpu: int | None  # None stands for Triton's interpreter, on the CPU.
     max_sequences: int
-    graphs: bool = True  # whether decode steps are replayed as CUDA graphs
+    graphs: bool = True  # whether steps are replayed as CUDA graphs
     offload_bytes: int = 0
     on_tuning_progress: Callable[[float], None] = lambda fraction: None
 

@@ -4,6 +4,8 @@
 with its partner, which is dimension i + ROPE_PAIRS.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """The kernels that take each row by itself: embedding, RMSNorm and the elementwise ops."""
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import torch
 import triton
 import triton.language as tl

@@ -239,7 +239,7 @@ class Constraint(_message.Message):
     grammar: _builtins.str
     """for llguidance"""
     allowed_bits: _builtins.bytes
-    """a bit for each token, highest bit of a byte first; empty allows all"""
+    """a bit for each token, lowest bit of a byte first; empty allows all"""
     bad_words: _builtins.bytes
     """as engine/sampling/bad_words.py packs them"""
     grammar_tier: _builtins.int

@@ -103,7 +103,7 @@ def _allowed_bits(token_ids: Sequence[int], model: ServedModel) -> bytes:
     check_token_ids("allowed_token_ids", token_ids, model.info.vocab_size)
     allowed = np.zeros(max(token_ids, default=-1) + 1, np.bool_)
     allowed[list(token_ids)] = True
-    return np.packbits(allowed).tobytes()
+    return np.packbits(allowed, bitorder="little").tobytes()
 
 
 def _tokenize_bad_words(words: Sequence[str], model: ServedModel) -> Iterator[list[int]]:
