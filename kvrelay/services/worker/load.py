@@ -278,7 +278,11 @@ def _arithmetic(kernels: str, executor: Executor) -> str:
     """Names everything that decides a token's bits, besides the model itself."""
     facts = [kernels]
     if kernels == TRITON:
+        import triton
+
         facts.append(visible_gpus()[executor.gpu].name)
+        # The compiler decides in which order a kernel's threads add their parts.
+        facts.append(f"Triton {triton.__version__}")
     if executor.shard.size > 1:
         facts.append(f"{executor.shard.size} ranks")
         if executor.shard.expert_parallel:
