@@ -119,5 +119,5 @@ def _worker_figures(worker: dict[str, Any]) -> list[str]:
     counts = [worker["running"], worker["waiting"]]
     counts += [pages[state] for state in ("total", "used", "cached", "quarantined")]
     moved_bytes = worker["transfer"]["bytes_sent"] + worker["transfer"]["bytes_received"]
-    exact = "yes" if worker.get("exact") else "no"  # An older gateway does not say.
+    exact = "yes" if worker["exact"] else "no"
     return [*(f"{count:,}" for count in counts), decimal(moved_bytes), exact]

@@ -84,9 +84,10 @@ def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
 
     prefill_kernels = ("_attend_prefills", "_attend_expanded")
     prefill_attention = [cubin for cubin in cubins if cubin.name in prefill_kernels]
-    matmuls = [cubin for cubin in cubins if cubin.name == "_matmul"]
+    matmuls = [cubin for cubin in cubins if cubin.name == "tiled_matmul"]
     is_hopper = arch == 90
     assert prefill_attention
+    assert matmuls
     assert all(cubin.uses_wgmma == is_hopper for cubin in prefill_attention + matmuls)
 
 
