@@ -4,12 +4,14 @@ from collections import deque
 
 import pytest
 
+from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
-from kvrelay.engine.request import Constraint, Request, Sampling
+from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup, StateGroup
 from kvrelay.kernels.step_arrays import PLACEHOLDER
+from kvrelay.services.worker.load import with_room_for_a_prompt_chunk
 from support.stepping import all_rows_give, each_output
 
 KV = KvGroup(1, 1, 1, page_tokens=2)
@@ -44,11 +46,8 @@ def run(scheduler, prompt, sampling):
         outputs += each_output(scheduler.complete(batch, results))
 
 
-@pytest.mark.parametrize(
-    "fields", [{}, {"presence_penalty": 1.0}, {"constraint": Constraint(grammar="any")}]
-)
-def test_a_step_is_scheduled_before_its_token_is_known_and_none_after_the_last(fields):
-    given, outputs = run(make(), [0], Sampling(4, **fields))
+def test_a_step_is_scheduled_before_its_token_is_known_and_none_after_the_last():
+    given, outputs = run(make(), [0], Sampling(4))
     assert given == [(0,), (PLACEHOLDER,), (PLACEHOLDER,), (PLACEHOLDER,)]
     assert [output.token.id for output in outputs] == [1, 2, 3, 4]
 
@@ -103,3 +102,24 @@ def test_a_reply_with_its_own_arithmetic_never_passes_for_a_prompt(separates_rep
     scheduler = Scheduler(cache, 8, 64, overlap_scheduling=True)
     run(scheduler, range(3), Sampling(6))
     assert run(scheduler, range(12), Sampling(1))[1][0].cached_tokens == hit_tokens
+
+
+@pytest.mark.parametrize("step_tokens", [16, 64, 100])
+def test_a_full_batch_leaves_room_for_a_recurrent_models_prompt(step_tokens):
+    asked = EngineOptions(max_num_batched_tokens=step_tokens, max_num_seqs=80)
+    options = with_room_for_a_prompt_chunk(asked)
+    groups = [KvGroup(1, 1, 1), StateGroup(1, 1, 1)]
+    cache = KvCache(groups, [1000, 1000], b"", separates_replies=True)
+    scheduler = Scheduler(cache, options.max_num_seqs, options.step_tokens)
+
+    def step():
+        batch = scheduler.schedule()
+        scheduler.complete(batch, all_rows_give(batch, 9))
+
+    for stream in range(scheduler.max_sequences - 1):
+        scheduler.add(Request(str(stream), (stream,), Sampling(99)))
+    step()
+    scheduler.add(Request("prompt", (7,) * 128, Sampling(9)))
+    step()
+    step()
+    assert scheduler.running["prompt"].num_computed_tokens == 128

@@ -93,9 +93,9 @@ def load_engine(
     identity = _identity(model, options, kernels, weights, tokenizer_json)
     _check_ranks_agree(identity, options, kernels, executor)
 
+    if kernels in (TRITON, INTERPRETER) and _has_recurrent_state(model):
+        options = with_room_for_a_prompt_chunk(options)
     settings = _plan_memory(model, options, weights, executor, num_hosts, shared_pools)
-    if kernels in (TRITON, INTERPRETER):
-        _check_step_fits_a_chunk(model, settings)
     program = Program(model.graph, model.layout, weights, settings, executor.collectives)
     masks = Masks(tokenizer_json, model.config.vocab_size, model_info.eos_token_ids)
     proposer = _proposer(options, model) if role == "decode" else None
@@ -254,13 +254,20 @@ def _has_recurrent_state(model: Model) -> bool:
     return any(isinstance(group, StateGroup) for group in model.layout.groups)
 
 
-def _check_step_fits_a_chunk(model: Model, settings: Settings) -> None:
-    longest_chunk = min(PROMPT_CHUNK_TOKENS, settings.max_positions)
-    if _has_recurrent_state(model) and settings.max_tokens < longest_chunk:
-        raise StartError(
-            f"On a GPU this model takes prompts in chunks of {PROMPT_CHUNK_TOKENS} tokens, and a "
-            f"step has room for {settings.max_tokens}. Raise --max-num-batched-tokens."
-        )
+def with_room_for_a_prompt_chunk(options: EngineOptions) -> EngineOptions:
+    """A prompt that can be cut only into whole chunks would wait for as long as others decode."""
+    sequences = min(options.max_num_seqs, options.step_tokens)
+    needed_tokens = sequences - 1 + PROMPT_CHUNK_TOKENS
+    if options.step_tokens >= needed_tokens:
+        return options
+    logger.warning(
+        "--max-num-batched-tokens is raised to %d. On a GPU this model takes prompts in chunks of "
+        "%d tokens, and one must fit beside the tokens of %d other sequences.",
+        needed_tokens,
+        PROMPT_CHUNK_TOKENS,
+        sequences - 1,
+    )
+    return options.with_changes(max_num_batched_tokens=needed_tokens, max_num_seqs=sequences)
 
 
 def _proposer(options: EngineOptions, model: Model) -> Proposer | None:
