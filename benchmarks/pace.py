@@ -70,9 +70,8 @@ _ROUND_TIMEOUT_S = 600.0
 @dataclass(frozen=True)
 class Case:
     streams: int
-    context: (
-        int  # This is a stream's length in the middle of the measurement, if all start at once.
-    )
+    # This is a stream's length in the middle of the measurement, if all start at once.
+    context: int
     fields: dict[str, Any] = field(default_factory=dict)  # of each request
     flags: tuple[str, ...] = ()  # of the server
 

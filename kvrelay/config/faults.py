@@ -45,7 +45,7 @@ class FenceOptions(Options):
     fence: bool = flag(True, "cut off a stalled writer where that is sound, and reuse its pages")
     max_quarantine: float = flag(
         0.5,
-        "the share of a pool in quarantine past which the worker drains and exits",
+        "the quarantined share of a pool or staging buffer past which the worker drains and exits",
         ge=0,
         le=1,
         metavar="SHARE",

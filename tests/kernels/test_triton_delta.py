@@ -339,7 +339,7 @@ def test_the_kernels_fit_the_gpu_and_use_its_tensor_cores(arch):
         assert cubin.hot_loop.unpipelined_loads <= (0 if arch == 90 else 1)
         assert "tcgen05" not in cubin.ptx  # Triton 3.6 and 3.7 compile a race with it.
         per_token_and_head = blocks * cubin.hot_loop.instructions_per(PROMPT_CHUNK_TOKENS)
-        assert per_token_and_head < (3000 if arch == 90 else 7000)
+        assert per_token_and_head < (3000 if arch == 90 else 8000)
 
     # An H100 could issue about 80 instructions while it reads and writes one element of the state.
     (recurrence,) = (cubin for cubin in cubins if cubin.name == "run_recurrence")

@@ -27,6 +27,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 _MAX_TOKENS = 8192
 _H100_SM_COUNT = 132
+_HOLLOW_RANKS = 4
 _DRAFTED_ROWS = 4
 _RECOMPUTED_ROWS = 2000
 
@@ -133,7 +134,9 @@ def hollow_backend(
     )
     source = HollowWeights(open_weights(model, quantization, dummy=True))
     ranks = SimpleNamespace(
-        all_reduce=lambda rows: None,
+        size=_HOLLOW_RANKS,
+        stack=lambda values: values.new_empty(_HOLLOW_RANKS, *values.shape),
+        all_to_all=torch.empty_like,
         all_gather=lambda rows, widths: rows.new_empty(len(rows), sum(widths)),
     )
     program = Program(model.graph, model.layout, source, settings, ranks)

@@ -5,22 +5,26 @@ import random
 import pytest
 
 from kvrelay.config.speculation import read_ngram_config
-from kvrelay.engine.request import Token
+from kvrelay.engine.batch import NO_TOKEN
 from kvrelay.engine.spec_decode.ngram import NgramConfig, NgramProposer
 from kvrelay.engine.spec_decode.proposer import Speculation, verify
+
+
+class History:
+    def __init__(self):
+        self.tokens = []
 
 
 def drafts_along(tokens, streams=1):
     """Returns the draft tokens that would be scheduled after each token but the last."""
     proposer = NgramProposer(NgramConfig(5, 4, 2))
-    known_tokens = []
-    speculation = Speculation(known_tokens)
+    history = History()
+    speculation = Speculation(history.tokens)
     drafts = []
     for token in tokens[:-1]:
-        proposal = proposer.propose(speculation, [token])
-        known_tokens.append(token)
-        speculation.replace_proposal(proposal)
-        drafts.append(speculation.worth_verifying(batch_size=streams))
+        history.tokens.append(token)
+        speculation.replace_proposal(proposer.propose(history, proposer.max_draft_tokens))
+        drafts.append(speculation.worth_verifying(batch_size=streams, follows_step=False))
     return drafts
 
 
@@ -30,15 +34,14 @@ def drafts_along(tokens, streams=1):
         ([1, 2, 3], [], 3),
         ([1, 9, 3], [], 2),
         ([9, 2, 3], [], 1),
-        ([1, None, 3], [], 2),
+        ([1, NO_TOKEN, 3], [], 2),
         ([1, 2, 3], [1], 1),
     ],
 )
 def test_verifying_reads_no_row_after_a_rejection_or_a_stop(sampled, stop_token_ids, kept):
-    tokens = [token_id and Token(token_id) for token_id in sampled]
-    unread = iter(tokens)
-    assert verify([1, 2], unread, frozenset(stop_token_ids)) == tokens[:kept]
-    assert list(unread) == tokens[kept:]
+    unread = iter(sampled)
+    assert verify([1, 2], unread, frozenset(stop_token_ids)) == sampled[:kept]
+    assert list(unread) == sampled[kept:]
 
 
 def test_a_copy_is_drafted_and_noise_soon_is_not():

@@ -42,9 +42,8 @@ def test_which_hosts_are_served():
             for host in ("a.test:8000", "x.b.test", "localhost"):
                 assert is_served(listen_host, given, host=host)
             assert not is_served(listen_host, given, host="xb.test")
-        assert is_served(
-            "0.0.0.0", given, host="10.1.2.3:8000"
-        )  # A kubelet's probe names the pod's address.
+        # A kubelet's probe names the pod's address.
+        assert is_served("0.0.0.0", given, host="10.1.2.3:8000")
     with pytest.raises(SystemExit):
         flags.parse([*GATEWAY, "--allowed-hosts", "https://a.test"])
 

@@ -245,7 +245,10 @@ class StateTableManager(TableManager):
         return self.pool.allocate() if self.pool.available else None
 
     def _drop_previous_snapshot(self, sequence: Sequence, end: int, hashes: BlockHashes) -> None:
-        """A reply keeps only its latest snapshot, which the chat's next turn starts from."""
+        """A reply keeps only its latest snapshot. A resumed reply starts from that.
+
+        So does a chat's next turn, unless replies are hashed apart from prompts.
+        """
         previous = end - self._page_tokens
         is_in_reply = previous > len(sequence.request.prompt)
         if is_in_reply and not self._keeps_snapshot_at(sequence, previous):

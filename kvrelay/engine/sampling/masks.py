@@ -116,7 +116,8 @@ class Masks:
             if len(banned):
                 mask = np.full(self._mask_bytes, 0xFF, np.uint8) if mask is None else mask
                 byte, bit = np.divmod(banned, 8)
-                np.bitwise_and.at(mask, byte, ~(1 << bit).astype(np.uint8))
+                banned_bits = (1 << bit).astype(np.uint8)
+                np.bitwise_and.at(mask, byte, ~banned_bits)
         return mask
 
     def _mask_of(self, bits: bytes) -> BitMask:

@@ -43,9 +43,8 @@ class _Stream:
     def __init__(
         self, stream_id: int, credits: Outbox[feed_pb2.Credit], write_delta: WriteDelta | None
     ) -> None:
-        self.entries = asyncio.Queue[
-            feed_pb2.Entry | None
-        ]()  # None means that the feed has broken.
+        # None means that the feed has broken.
+        self.entries = asyncio.Queue[feed_pb2.Entry | None]()
         self._id = stream_id
         self._credits = credits
         self._write_delta = write_delta

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-ToolSchemas = Mapping[
-    str, Any
-]  # the JSON schema of each offered tool's parameters, by the tool's name
+# This has the JSON schema of each offered tool's parameters, by the tool's name.
+ToolSchemas = Mapping[str, Any]
 
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 _OPTIONAL_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")

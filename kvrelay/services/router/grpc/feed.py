@@ -22,9 +22,8 @@ MAX_DELTA_CHARS = _MAX_ENTRY_BYTES // 4  # A character takes at most four bytes.
 _MAX_BATCH_ENTRIES = 1024  # Deltas count too.
 _MAX_STREAM_ID_DIGITS = 18  # Any such number fits in 64 bits.
 
-_Delta = tuple[
-    int, int, str, str
-]  # These are the stream's id, the index, the text and the reasoning.
+# A delta is a stream's id, the index of its choice, its text and its reasoning.
+_Delta = tuple[int, int, str, str]
 
 
 class _Batch:

@@ -160,7 +160,8 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         if attempt.new_tokens == 1:
             self._note_first_token(request, attempt)
         if attempt.new_tokens == 1 or finish:
-            # The decode worker has now cached the prompt, or the whole turn.
+            # The decode worker has now cached the prompt, or the whole turn. A GPU will not
+            # reuse the reply's pages, but it is still the best worker for the next turn.
             block_hashes = request.block_hashes(len(request.tokens) - 1)
             self.placer.recent.add(attempt.decode, block_hashes, self.now_s)
 
