@@ -184,6 +184,9 @@ CASES = {
     "int4, long rows": Probe(_LONG_LINEAR, RandomWeights({"w": Encoding(Codec.INT4, group=128)})),
     "w8a8, static": _w8a8(_LINEAR, InputScaling.STATIC),
     "w8a8 by token": _w8a8(_LINEAR, InputScaling.PER_TOKEN),
+    "w8a8, one output": _w8a8(
+        ops.Linear(random_input("x", 256), (_projection("w", 1, 256),)), InputScaling.PER_TOKEN
+    ),
     "w8a8 by group": _w8a8(_LONG_LINEAR, InputScaling.PER_GROUP, group=128),
     "w8a8, swiglu with two static scales": _w8a8(_SWIGLU, InputScaling.STATIC),
     "nf4": _quantized_matmul(Codec.NF4, group=64),

@@ -18,10 +18,9 @@ from kvrelay.graph.graph import Graph
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import CudaDevice, Device
-from kvrelay.kernels.cuda.probe import RandomWeights, random_input
+from kvrelay.kernels.cuda.probe import UNWRITTEN_BYTE, RandomWeights, random_input
 
 _SLOTS = 6
-_UNWRITTEN_BYTE = 0xFF
 _PLAIN = Sampling(2, logprobs=2)
 # They leave one by one, so steps of 5, 4, 3, 2 and 1 tokens use graphs of 6, 4, 4, 2 and 1.
 _REQUESTS = (
@@ -46,7 +45,7 @@ def check_graphs(device: Device, *, small: bool) -> str:
         backend.warm_up()
     backend.capture_cuda_graphs()
     for pages in backend.pages:
-        pages.fill_(_UNWRITTEN_BYTE)
+        pages.fill_(UNWRITTEN_BYTE)
     scheduler = new_scheduler(captured, program, max_sequences=_SLOTS)
     with _waiting_forbidden(device):
         got, batches = generate(captured, scheduler, _REQUESTS)
@@ -56,7 +55,7 @@ def check_graphs(device: Device, *, small: bool) -> str:
     writes = [write for batch in batches for write in batch.arrays().table_write_records()]
     for group, pages in enumerate(backend.pages):
         given = {write.page for write in writes if write.group == group}
-        written = set((pages != _UNWRITTEN_BYTE).any(1).nonzero().flatten().tolist())
+        written = set((pages != UNWRITTEN_BYTE).any(1).nonzero().flatten().tolist())
         if written != given | {0}:
             raise StartError("A step's padding must write to the null page, and only there.")
     return f"{len(batches)} overlapped steps in graphs gave the bits of serial, eager ones"

@@ -1,9 +1,14 @@
 """Every kernel against the reference."""
 
+import functools
+
+import torch
+
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cases import CASES, ELEMENTWISE_CASES
 from kvrelay.gpucheck.fp8_codes import fp8_problems
 from kvrelay.graph import ops
+from kvrelay.kernels.cuda.all_reduce import sum_parts
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.probe import Probe
@@ -11,6 +16,8 @@ from kvrelay.preflight.environment.fatal_log import root_cause
 
 _OFFLOADED_CASES = ("dense matmul", "mixed matmul", "experts, stored differently")
 _ALL_WEIGHTS_BYTES = 1 << 30
+_RANKS = 8
+_PART_SIZE = 3000
 _MAX_LISTED_PROBLEMS = 12
 
 
@@ -67,4 +74,12 @@ def check_matmuls(device: Device, *, small: bool) -> str:
     float32_device = open_device("float32", None if small else device.index)
     for name, probe in ELEMENTWISE_CASES.items():
         comparisons.run(f"{name}, in float32", probe, float32_device)
+    if not _sums_ranks_in_order(device):
+        comparisons.problems.append("the sum of the ranks' parts: it has other bits than torch's")
     return comparisons.summary()
+
+
+def _sums_ranks_in_order(device: Device) -> bool:
+    parts = torch.randn(_RANKS, _PART_SIZE, generator=torch.manual_seed(0)).to(device.dtype)
+    expected = functools.reduce(torch.add, parts.float()).to(device.dtype)
+    return torch.equal(sum_parts(device, parts.to(device.torch_device)).cpu(), expected)

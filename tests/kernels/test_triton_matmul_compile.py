@@ -5,6 +5,7 @@ KVRELAY_COMPILE_ALL=1 compiles every tile of every encoding for every architectu
 
 import itertools
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,8 @@ def test_all_tiles_fit_and_use_one_tensor_core_instruction(weights, shape, arch)
     matmuls = [cubin for cubin in cubins if cubin.name == "tiled_matmul"]
     (instructions,) = set(map(tensor_core_instructions, matmuls))
     assert instructions
+    # This decides which inputs share an instruction, and so the order of the sum.
+    assert len({frozenset(re.findall(r"kWidth = \d+", cubin.ttgir)) for cubin in matmuls}) == 1
     if arch == 90:
         multiplies_in_fp8 = weights.startswith("w8a8")
         assert {name for name, *_ in instructions} == {"QGMMA" if multiplies_in_fp8 else "HGMMA"}

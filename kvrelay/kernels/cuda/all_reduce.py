@@ -21,7 +21,7 @@ _BLOCK = 1024
 _ONE_EXCHANGE_BYTES = 1 << 20
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit
 def _sum_parts(out, parts, size, RANKS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds the parts up in float32, from the first to the last.
 
@@ -41,16 +41,17 @@ def _sum_parts(out, parts, size, RANKS: tl.constexpr, BLOCK: tl.constexpr):
 def all_reduce(device: Device, ranks: Ranks, rows: Tensor) -> Tensor:
     """Returns the sum of every rank's rows, with the same bits on every rank."""
     if rows.nbytes * ranks.size <= _ONE_EXCHANGE_BYTES:
-        return _sum(device, ranks.stack(rows.flatten())).view_as(rows)
+        return sum_parts(device, ranks.stack(rows.flatten())).view_as(rows)
     # Each rank sums one share of the elements, and then gets the other ranks' sums.
     elements = rows.flatten()
     if padding := -len(elements) % ranks.size:
         elements = functional.pad(elements, (0, padding))
-    own_share = _sum(device, ranks.all_to_all(elements.view(ranks.size, -1)))
+    own_share = sum_parts(device, ranks.all_to_all(elements.view(ranks.size, -1)))
     return ranks.stack(own_share).flatten()[: rows.numel()].view_as(rows)  # type: ignore[no-any-return]
 
 
-def _sum(device: Device, parts: Tensor) -> Tensor:
+def sum_parts(device: Device, parts: Tensor) -> Tensor:
+    """Adds the rows of `parts` in their order."""
     num_ranks, size = parts.shape
     out = device.empty(size, dtype=parts.dtype)
     device.launch(

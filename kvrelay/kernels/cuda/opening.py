@@ -25,7 +25,7 @@ from kvrelay.kernels.cuda.tile_cache import TileCache, cache_folder, describe_se
 from kvrelay.kernels.cuda.tuning import tune_tiles
 
 _PROBE_BYTES = 256 << 20  # an allowance, which only the out-of-memory message uses
-# Larger steps take the same kernels and tiles as these.
+# Larger steps take the same kernels as these, though experts may take a larger tile.
 _MAX_TRIED_ROWS = 8192
 _MAX_TRIED_SEQUENCES = 256
 

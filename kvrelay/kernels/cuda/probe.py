@@ -25,6 +25,9 @@ _TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2, "fp8": 4e-2}
 # The reference does not round a W8A8 matmul's inputs to FP8, which moves its result by about 3%.
 # Gate and up both add to the error of a SwiGLU, and an expert rounds that result once more.
 _W8A8_TOLERANCES = {ops.Linear: 0.06, ops.SwiGlu: 0.1, ops.Experts: 0.12}
+# In a row of few outputs, such as a shared expert's gate, that error is not averaged out.
+_NARROW_OUTPUTS = 16
+_NARROW_ROW_FACTOR = 3
 VOCABULARY = 199
 _SEQUENCES = 3
 _PROMPT = False
@@ -143,7 +146,9 @@ class Probe:
         encodings = self.source.encodings.values()
         is_w8a8 = any(encoding.input_scaling is not InputScaling.NONE for encoding in encodings)
         if is_w8a8 and device.has_fp8:
-            return _W8A8_TOLERANCES[type(self.node)]
+            tolerance = _W8A8_TOLERANCES[type(self.node)]
+            is_narrow = Graph(self.node).widths[self.node] < _NARROW_OUTPUTS
+            return tolerance * _NARROW_ROW_FACTOR if is_narrow else tolerance
         return _TOLERANCES["fp8" if self.fp8_kv else device.dtype_name]
 
     def error(self, device: Device, seed: int = 0, offload_bytes: int = 0) -> float:

@@ -259,6 +259,7 @@ MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node
     # These launch none of our kernels.
     ops.SampledRows: None,
     ops.Gate: None,
-    ops.AllReduce: None,
     ops.AllGather: None,
+    # A probe has no other ranks. `kvrelay doctor --gpu` checks the kernel that sums their parts.
+    ops.AllReduce: None,
 }

@@ -135,7 +135,11 @@ def allocate_stack(
 
 
 def _span(device: Device, codec: Codec) -> int:
-    """Returns the span that Triton's layout has. Any other is as right, but slower."""
+    """Returns the span that Triton's layout has. Any other is as right, but may be slower.
+
+    With mma.sync, Triton 3.9 takes 2 for INT4 in groups of 64 or more, and 3.6 takes 4. Under 3.9,
+    4 costs a decode step 14% more instructions, and saves a prompt about 20%.
+    """
     uses_mma_sync = device.arch not in ARCHS_WITH_WIDE_MMA
     return 4 if uses_mma_sync and codec is not Codec.FP8 else 2
 

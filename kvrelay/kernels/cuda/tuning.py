@@ -31,8 +31,7 @@ def tune_tiles(
     The kinds that take the most time go first. Those that the time limit leaves out keep their
     defaults, and stay out of the cache, so that a later start tunes them.
     """
-    time_limit = _TimeLimit(clock)
-    kinds = find_kinds(layers)
+    kinds = find_kinds(layers)  # This compiles the default tiles, which any start needs.
     cached = cache.read()
     untuned = []
     for kind in kinds:
@@ -44,6 +43,7 @@ def tune_tiles(
         return
 
     logger.info("Tuning %d kinds of tile for this GPU, within %g s", len(untuned), TIME_LIMIT_S)
+    time_limit = _TimeLimit(clock)
     weights, shares = _weigh_steps(kinds)
     untuned.sort(key=lambda kind: sum(shares[step] for step in kind.steps), reverse=True)
     tuned_count = 0
