@@ -40,10 +40,11 @@ class ScheduledSequence:
     draft_tokens: abc.Sequence[int] = ()  # They are the last of the step's tokens.
     written_states: abc.Sequence[int] = ()  # The step writes this page of each state group.
     first_row: int = 0  # This is where its rows begin among the step's logits.
+    is_decode: bool = False  # This is set by `add_decode`.
 
     @property
     def request_id(self) -> str:
-        return self.sequence.request.id
+        return self.sequence.request_id
 
 
 class ScheduledBatch:
@@ -94,15 +95,32 @@ class ScheduledBatch:
         self._tokens.extend(sequence.tokens[start : scheduled.end] or (PLACEHOLDER,))
         self._tokens.extend(scheduled.draft_tokens)
         self.num_prompt_logprob_rows += num_prompt_rows
-
-        if sequence.table_writes:
-            for (group, table_index), page in sequence.table_writes.items():
-                self._table_writes += pack_table_write(sequence.slot, group, table_index, page)
-            sequence.table_writes.clear()
-
+        self._take_table_writes(sequence)
         scheduled.first_row = self.num_rows
         self.num_rows += num_prompt_rows + num_sampled_rows
         self._scheduled.append(scheduled)
+
+    def add_decode(self, sequence: Sequence, written_states: abc.Sequence[int]) -> None:
+        """Does what `add` does, in less time, for the one token that `begin_decode` has taken."""
+        slot = sequence.slot
+        end = sequence.num_scheduled_tokens
+        start = end - 1
+        self._segments += pack_segment(slot, start, 1, 0, 1, True)
+        tokens = sequence.tokens
+        self._tokens.append(tokens[start] if start < len(tokens) else PLACEHOLDER)
+        if sequence.table_writes:
+            self._take_table_writes(sequence)
+        scheduled = ScheduledSequence(sequence, slot, start, end, True)
+        scheduled.written_states = written_states
+        scheduled.first_row = self.num_rows
+        scheduled.is_decode = True
+        self.num_rows += 1
+        self._scheduled.append(scheduled)
+
+    def _take_table_writes(self, sequence: Sequence) -> None:
+        for (group, table_index), page in sequence.table_writes.items():
+            self._table_writes += pack_table_write(sequence.slot, group, table_index, page)
+        sequence.table_writes.clear()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ slot, to pages and to a row in each step. The rest are its further choices, and 
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 
 from kvrelay.engine.sequence import Sequence
 
@@ -18,18 +19,19 @@ GPU_SHARE = 64
 # comes at once, and would otherwise wait behind a step of every choice.
 _LINGERING_STEPS = 8
 
+_parent_id = attrgetter("parent_id")
+
 
 def count_choices(sequences: Iterable[Sequence]) -> Counter[str]:
     """Counts the sequences of each request that has several choices."""
-    parent_ids = (sequence.request.parent_id for sequence in sequences)
-    return Counter(filter(None, parent_ids))
+    return Counter(filter(None, map(_parent_id, sequences)))
 
 
 def choice_to_preempt(running: Collection[Sequence]) -> Sequence | None:
     """Returns the youngest choice of the request that runs the most, if any runs more than one."""
     for parent_id, count in count_choices(running).most_common(1):
         if count > 1:
-            return [sequence for sequence in running if sequence.request.parent_id == parent_id][-1]
+            return [sequence for sequence in running if sequence.parent_id == parent_id][-1]
     return None
 
 
@@ -50,12 +52,12 @@ class StepShares:
         is_lingering = self._lingering_steps > 0
         if is_lingering:
             self._lingering_steps -= 1
-        if not any(sequence.request.parent_id for sequence in ready):
+        if not any(map(_parent_id, ready)):
             return ready
 
         by_request: dict[str, list[Sequence]] = defaultdict(list)
         for sequence in ready:
-            by_request[sequence.request.parent_id or sequence.request.id].append(sequence)
+            by_request[sequence.parent_id or sequence.request_id].append(sequence)
         sizes = [len(choices) for choices in by_request.values()]
         share = max(min(sizes), len(sizes), self._least_share)
         if is_lingering and share > self._last_share:

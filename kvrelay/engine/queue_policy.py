@@ -1,6 +1,7 @@
 """The order in which a scheduler serves its sequences."""
 
 from collections.abc import Collection
+from operator import attrgetter
 
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.sequence import Sequence
@@ -35,7 +36,14 @@ class QueuePolicy:
 
     def order(self, ready: list[Sequence]) -> list[Sequence]:
         """Puts decodes before prefills, so that a long prompt cannot take a stream's turn."""
-        return sorted(ready, key=lambda sequence: (sequence.is_prefilling, sequence.priority))
+        decodes = []
+        prefills = []
+        for sequence in sorted(ready, key=attrgetter("priority")):
+            if sequence.is_prefilling:
+                prefills.append(sequence)
+            else:
+                decodes.append(sequence)
+        return decodes + prefills
 
 
 class ShortestPromptFirst(QueuePolicy):

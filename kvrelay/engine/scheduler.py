@@ -125,7 +125,7 @@ class Scheduler:
     def adopt(self, sequence: Sequence, token: Token, cached_tokens: int) -> Output:
         """Goes on with a sequence whose prompt and first token were computed elsewhere."""
         sequence.num_cached_tokens = cached_tokens
-        self.running[sequence.request.id] = sequence
+        self.running[sequence.request_id] = sequence
         self.cache.advance(sequence, len(sequence.tokens))
         return self._append(sequence, token)
 
@@ -158,7 +158,7 @@ class Scheduler:
 
     def make_way_for(self, newcomer: Sequence) -> bool:
         """Preempts another request's further choice. Returns whether that has happened already."""
-        if newcomer.request.parent_id in self._served_parents():
+        if newcomer.parent_id in self._served_parents():
             return False
         return self._preempt_further_choice()
 
@@ -169,7 +169,7 @@ class Scheduler:
         startable = (each for each in self.waiting.values() if not self.cache.is_shut_out(each))
         heads: list[Sequence] = []
         for queue in (startable, *awaiting_pages):
-            eligible = (each for each in queue if each.request.parent_id not in skipped_parents)
+            eligible = (each for each in queue if each.parent_id not in skipped_parents)
             heads += itertools.islice(eligible, 1)
         return min(heads, key=lambda head: head.arrival, default=None)
 
@@ -195,9 +195,12 @@ class Scheduler:
         step = _Step(batch, tokens_left=self.max_step_tokens)
         self._finish_pending_preemption()
 
-        ready = [sequence for sequence in self.running.values() if self._is_ready(sequence)]
-        ready = self._shares.select(ready)
-        for sequence in self.queue_policy.order(ready):
+        for sequence in self.queue_policy.order(self._shares.select(self._ready())):
+            if step.tokens_left and sequence.wants_only_next_token:
+                # This is nearly every row of a busy worker, so it skips the checks below.
+                batch.add_decode(sequence, self.cache.begin_decode(sequence, batch.number))
+                step.tokens_left -= 1
+                continue
             can_be_overtaken = sequence.priority > 0 and sequence.is_prefilling
             if can_be_overtaken:
                 self._start_waiting(step, more_urgent_than=sequence.priority)
@@ -213,19 +216,22 @@ class Scheduler:
             self._vacated_slots = []
         return batch
 
-    def _is_ready(self, sequence: Sequence) -> bool:
-        if sequence is self._pending_preemption:
-            return False
-        return sequence.num_unscheduled_tokens > 0 or self._can_take_placeholder(sequence)
+    def _ready(self) -> list[Sequence]:
+        """Returns the running sequences that have a token to compute.
 
-    def _can_take_placeholder(self, sequence: Sequence) -> bool:
-        """Says whether a step can be scheduled for the token that the one in flight is sampling.
-
-        If that token ends the request after all, the further step's result is dropped.
+        That may be a placeholder for the token that the step in flight is sampling. If that token
+        ends the request after all, the further step's result is dropped.
         """
-        if not self.overlap_scheduling or self._steps_in_flight != 1:
-            return False
-        return sequence.num_scheduled_tokens + 1 < sequence.request.max_length
+        has_placeholders = self.overlap_scheduling and self._steps_in_flight == 1
+        ready = [
+            each
+            for each in self.running.values()
+            if each.num_scheduled_tokens < len(each.tokens)
+            or (has_placeholders and each.num_scheduled_tokens + 1 < each.max_length)
+        ]
+        if self._pending_preemption in ready:
+            ready.remove(self._pending_preemption)
+        return ready
 
     def _budget(self, sequence: Sequence, step: _Step) -> int:
         """Returns how many tokens the sequence may have in this step, which may be none."""
@@ -241,7 +247,7 @@ class Scheduler:
         """Starts waiting sequences in their order, for as long as the step has room."""
         while step.tokens_left > 0 and self.waiting:
             first = self.next_in_line()
-            if first is None or first.request.id not in self.waiting:
+            if first is None or first.request_id not in self.waiting:
                 return  # If a connector's sequence is first, nothing may overtake it.
             if not self._budget(first, step) or first.priority >= more_urgent_than:
                 return
@@ -253,8 +259,8 @@ class Scheduler:
     def _start(self, sequence: Sequence, step: _Step) -> None:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        del self.waiting[sequence.request.id]
-        self.running[sequence.request.id] = sequence
+        del self.waiting[sequence.request_id]
+        self.running[sequence.request_id] = sequence
         self._schedule_tokens(sequence, step, self._budget(sequence, step))
 
     def _schedule_tokens(self, sequence: Sequence, step: _Step, budget: int) -> None:
@@ -297,7 +303,7 @@ class Scheduler:
         has_placeholder = sequence.num_unscheduled_tokens <= 0
         draft_tokens = speculation.worth_verifying(len(self.running), follows_step=has_placeholder)
         length = sequence.length_with_placeholder
-        tokens_still_wanted = sequence.request.max_length - length - 1
+        tokens_still_wanted = sequence.max_length - length - 1
         unneeded_budget = budget - len(self.running)
         most = min(
             self.max_draft_tokens, tokens_still_wanted, unneeded_budget, self.cache.page_tokens
@@ -351,16 +357,16 @@ class Scheduler:
         if victim is None or victim.is_in_flight:
             return
         self._pending_preemption = None
-        if victim.request.id in self.running:
+        if victim.request_id in self.running:
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Frees a sequence's pages, and puts it at the head of the waiting ones."""
-        del self.running[sequence.request.id]
+        del self.running[sequence.request_id]
         if sequence is self._pending_preemption:
             self._pending_preemption = None
         self._free(sequence)
-        self.waiting = {sequence.request.id: sequence} | self.waiting
+        self.waiting = {sequence.request_id: sequence} | self.waiting
         self.preemptions += 1
 
     # A step completes.
@@ -377,7 +383,11 @@ class Scheduler:
             sequence = scheduled.sequence
             if sequence.slot == NO_SLOT:
                 continue  # It has been cancelled or has finished in the meantime.
-            if scheduled.draft_tokens:
+            if scheduled.is_decode:
+                computed = sequence.num_computed_tokens + 1
+                self.cache.advance(sequence, computed, scheduled.written_states)
+                self._take_row(sequence, results, scheduled.first_row, outputs)
+            elif scheduled.draft_tokens:
                 self._complete_drafts(scheduled, results, outputs)
             else:
                 self._complete_tokens(scheduled, results, outputs)
@@ -419,8 +429,7 @@ class Scheduler:
         num_drafts = len(scheduled.draft_tokens)
         first_row = scheduled.first_row
         sampled = results.token_ids[first_row : first_row + 1 + num_drafts]
-        stop_token_ids = sequence.request.sampling.stop_token_ids
-        num_accepted = len(verify(scheduled.draft_tokens, sampled, stop_token_ids)) - 1
+        num_accepted = len(verify(scheduled.draft_tokens, sampled, sequence.stop_token_ids)) - 1
         self.drafted_tokens += num_drafts
         self.accepted_tokens += num_accepted
         sequence.num_scheduled_tokens -= num_drafts - num_accepted
@@ -432,16 +441,15 @@ class Scheduler:
         self, sequence: Sequence, results: StepResults, row: int, outputs: StepOutputs
     ) -> None:
         """Appends a sampled row's token to its sequence, and to the outputs."""
-        request = sequence.request
         token_id = results.token_ids[row]
         is_plain = (
             sequence.has_output
-            and request.sampling.logprobs is None
-            and _finish_reason(request, token_id, len(sequence.tokens) + 1) is None
+            and not sequence.wants_logprobs
+            and _finish_reason(sequence, token_id, len(sequence.tokens) + 1) is None
         )
         if is_plain:
             sequence.tokens.append(token_id)
-            outputs.request_ids.append(request.id)
+            outputs.request_ids.append(sequence.request_id)
             outputs.token_ids.append(token_id)
             return
         token = results.token(row)
@@ -450,23 +458,22 @@ class Scheduler:
         outputs.detailed.append(self._append(sequence, token))
 
     def _append(self, sequence: Sequence, token: Token | None) -> Output:
-        request = sequence.request
         sequence.has_output = True
         if token:
             sequence.tokens.append(token.id)
-        finish = _finish_reason(request, token.id if token else NO_TOKEN, len(sequence.tokens))
+        finish = _finish_reason(sequence, token.id if token else NO_TOKEN, len(sequence.tokens))
         if finish:
-            self.cancel(request.id)
-        return Output(request.id, token, finish, sequence.num_cached_tokens or 0)
+            self.cancel(sequence.request_id)
+        return Output(sequence.request_id, token, finish, sequence.num_cached_tokens or 0)
 
 
-def _finish_reason(request: Request, token_id: int, length: int) -> Finish | None:
+def _finish_reason(sequence: Sequence, token_id: int, length: int) -> Finish | None:
     """Says why a request ends with this token, which brings its sequence to `length`."""
     if token_id == NO_TOKEN:
         return Finish.NOT_FINITE
-    if token_id in request.sampling.stop_token_ids:
+    if token_id in sequence.stop_token_ids:
         return Finish.STOP
-    if length >= request.max_length:
+    if length >= sequence.max_length:
         return Finish.LENGTH
     return None
 

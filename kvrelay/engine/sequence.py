@@ -36,6 +36,21 @@ class Sequence:
     prompt_logprobs: list[Token] = field(default_factory=list)
     speculation: Speculation | None = None
 
+    # Every step reads these of its request. Here they cost it no further cache misses.
+    request_id: str = field(init=False)
+    parent_id: str = field(init=False)
+    max_length: int = field(init=False)
+    stop_token_ids: frozenset[int] = field(init=False)
+    wants_logprobs: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self.request_id = request.id
+        self.parent_id = request.parent_id
+        self.max_length = request.max_length
+        self.stop_token_ids = request.sampling.stop_token_ids
+        self.wants_logprobs = request.sampling.logprobs is not None
+
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
@@ -47,7 +62,17 @@ class Sequence:
 
     @property
     def is_prefilling(self) -> bool:
-        return self.num_unscheduled_tokens > 1
+        return len(self.tokens) - self.num_scheduled_tokens > 1
+
+    @property
+    def wants_only_next_token(self) -> bool:
+        """Says whether its next step takes one token of the reply, and no slot, page or draft."""
+        return (
+            self.has_output
+            and len(self.tokens) - 1 <= self.num_scheduled_tokens < self.num_covered_tokens
+            and self.slot != NO_SLOT
+            and self.speculation is None
+        )
 
     @property
     def is_in_flight(self) -> bool:

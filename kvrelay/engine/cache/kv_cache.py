@@ -158,6 +158,16 @@ class KvCache:
         sequence.num_scheduled_tokens = end
         return end, written_states
 
+    def begin_decode(self, sequence: Sequence, step_number: int) -> abc.Sequence[int]:
+        """Does what `begin_step` does, in less time, for a reply's next token."""
+        end = sequence.num_scheduled_tokens + 1
+        if self._state_managers:
+            _, written_states = self.begin_step(sequence, step_number, end)
+            return written_states
+        sequence.last_step = step_number
+        sequence.num_scheduled_tokens = end
+        return ()
+
     def step_ended(self, step_number: int) -> None:
         """Releases the pages that only this step could still touch."""
         self._pins.step_ended(step_number)

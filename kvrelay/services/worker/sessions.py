@@ -92,13 +92,15 @@ class OpenRequests:
     def deliver_step(self, outputs: StepOutputs) -> None:
         """Sends each of a step's outputs to the router of its request."""
         sessions = list(map(self._session_of.get, outputs.request_ids))
-        for session in set(sessions):
-            if session is not None:
+        distinct_sessions = set(sessions)
+        for session in filter(None, distinct_sessions):
+            request_ids = outputs.request_ids
+            token_ids = outputs.token_ids
+            if len(distinct_sessions) > 1:
                 is_its_own = [each is session for each in sessions]
-                session.add_tokens(
-                    request_ids=list(compress(outputs.request_ids, is_its_own)),
-                    token_ids=list(compress(outputs.token_ids, is_its_own)),
-                )
+                request_ids = list(compress(request_ids, is_its_own))
+                token_ids = list(compress(token_ids, is_its_own))
+            session.add_tokens(request_ids, token_ids)
         for output in outputs.detailed:
             self.deliver(output)
 
