@@ -11,9 +11,11 @@ import shlex
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -202,27 +204,40 @@ def _figures(spent: dict[str, float]) -> Figures:
     }
 
 
-async def measure_server(
-    server: Server, cases: Sequence[str], passage: list[int], args: argparse.Namespace
-) -> dict[str, Figures]:
-    """Starts the server, and returns each case's median figures."""
-    medians = {}
+@asynccontextmanager
+async def _bench_of(server: Server, passage: list[int], tokens: int) -> AsyncIterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="kvrelay-pace-") as folder:
         Script.save(Path(folder), passage)
         stream = SimulatedStream(Path(folder))
         async with running(server, env={FOLDER_VARIABLE: folder}) as started:
             if not stream.read().tokens:
                 raise StartError(f"Its back end does not use the stream in ${FOLDER_VARIABLE}.")
-            bench = Bench(started, stream, passage, args.tokens)
-            for name in cases:
-                rounds = [await bench.measure(CASES[name]) for _ in range(args.rounds)]
-                medians[name] = {
-                    column: statistics.median(figures[column] for figures in rounds)
-                    for column in rounds[0]
-                }
-                shown = {column: round(value, 2) for column, value in medians[name].items()}
-                command.say(f"{server.name}, {name}: {json.dumps(shown, ensure_ascii=False)}")
-    return medians
+            yield Bench(started, stream, passage, tokens)
+
+
+async def measure_servers(
+    servers: Sequence[Server], cases: Sequence[str], passage: list[int], args: argparse.Namespace
+) -> dict[str, dict[str, Figures]]:
+    """Returns the median figures, by case and then by server.
+
+    Cases and servers take turns within each round, because a shared machine's speed drifts.
+    """
+    rounds: dict[tuple[str, str], list[Figures]] = defaultdict(list)
+    async with AsyncExitStack() as stack:
+        benches = {
+            server.name: await stack.enter_async_context(_bench_of(server, passage, args.tokens))
+            for server in servers
+        }
+        for _, case, server in product(range(args.rounds), cases, benches):
+            figures = await benches[server].measure(CASES[case])
+            rounds[case, server].append(figures)
+            shown = {column: round(value, 2) for column, value in figures.items()}
+            command.say(f"{server}, {case}: {json.dumps(shown, ensure_ascii=False)}")
+    return {case: {server: _medians(rounds[case, server]) for server in benches} for case in cases}
+
+
+def _medians(rounds: Sequence[Figures]) -> Figures:
+    return {column: statistics.median(each[column] for each in rounds) for column in rounds[0]}
 
 
 def table(results: dict[str, dict[str, Figures]]) -> str:
@@ -291,12 +306,11 @@ def main() -> None:
         for case_flags in dict.fromkeys(CASES[name].flags for name in results):
             cases = [name for name in results if CASES[name].flags == case_flags]
             flags = [*_SERVER_FLAGS, *case_flags, *command.engine_flags(args)]
-            for name, words in commands.items():
-                start = [word.replace("{model}", str(model)) for word in words]
-                server = Server(name, (*start, *flags))
-                medians = uvloop.run(measure_server(server, cases, passage, args))
-                for case, figures in medians.items():
-                    results[case][name] = figures
+            servers = [
+                Server(name, (*(word.replace("{model}", str(model)) for word in words), *flags))
+                for name, words in commands.items()
+            ]
+            results |= uvloop.run(measure_servers(servers, cases, passage, args))
     print(table(results))
     print(
         "Times are CPU time a token. `loop` is the worker's event loop, which `worker` includes. "
