@@ -87,7 +87,7 @@ class ScheduledBatch:
         start = scheduled.start
         num_prompt_rows = len(scheduled.logprob_targets)
         num_sampled_rows = 1 + len(scheduled.draft_tokens) if scheduled.samples else 0
-        is_reply = start >= len(sequence.request.prompt)
+        is_reply = start >= sequence.prompt_length
         num_tokens = scheduled.end - start
         self._segments += pack_segment(
             sequence.slot, start, num_tokens, num_prompt_rows, num_sampled_rows, is_reply

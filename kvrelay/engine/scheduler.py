@@ -236,7 +236,7 @@ class Scheduler:
     def _budget(self, sequence: Sequence, step: _Step) -> int:
         """Returns how many tokens the sequence may have in this step, which may be none."""
         budget = step.tokens_left
-        is_in_reply = sequence.num_scheduled_tokens >= len(sequence.request.prompt)
+        is_in_reply = sequence.num_scheduled_tokens >= sequence.prompt_length
         if is_in_reply:
             return budget
         if sequence.needs_prompt_logprobs:
@@ -297,7 +297,7 @@ class Scheduler:
         self, sequence: Sequence, speculation: Speculation, budget: int
     ) -> abc.Sequence[int]:
         """Gives draft tokens only the budget and the pages that no other sequence needs."""
-        is_in_reply = sequence.num_scheduled_tokens >= len(sequence.request.prompt)
+        is_in_reply = sequence.num_scheduled_tokens >= sequence.prompt_length
         if sequence.is_prefilling or not is_in_reply:
             return ()
         has_placeholder = sequence.num_unscheduled_tokens <= 0
@@ -365,6 +365,7 @@ class Scheduler:
         del self.running[sequence.request_id]
         if sequence is self._pending_preemption:
             self._pending_preemption = None
+        self.cache.keep_reply(sequence)
         self._free(sequence)
         self.waiting = {sequence.request_id: sequence} | self.waiting
         self.preemptions += 1
@@ -406,7 +407,7 @@ class Scheduler:
         sequence = scheduled.sequence
         start = sequence.num_computed_tokens
         end = start + scheduled.end - scheduled.start
-        prompt_length = len(sequence.request.prompt)
+        prompt_length = sequence.prompt_length
         if start < prompt_length:
             self.prompt_tokens_computed += min(end, prompt_length) - start
         self.cache.advance(sequence, end, scheduled.written_states)

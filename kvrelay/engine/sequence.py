@@ -39,6 +39,7 @@ class Sequence:
     # Every step reads these of its request. Here they cost it no further cache misses.
     request_id: str = field(init=False)
     parent_id: str = field(init=False)
+    prompt_length: int = field(init=False)
     max_length: int = field(init=False)
     stop_token_ids: frozenset[int] = field(init=False)
     wants_logprobs: bool = field(init=False)
@@ -47,13 +48,14 @@ class Sequence:
         request = self.request
         self.request_id = request.id
         self.parent_id = request.parent_id
+        self.prompt_length = len(request.prompt)
         self.max_length = request.max_length
         self.stop_token_ids = request.sampling.stop_token_ids
         self.wants_logprobs = request.sampling.logprobs is not None
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def num_unscheduled_tokens(self) -> int:

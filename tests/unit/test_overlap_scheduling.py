@@ -104,6 +104,23 @@ def test_a_reply_with_its_own_arithmetic_never_passes_for_a_prompt(separates_rep
     assert run(scheduler, range(12), Sampling(1))[1][0].cached_tokens == hit_tokens
 
 
+def test_such_a_reply_is_cached_only_if_it_is_preempted():
+    scheduler = Scheduler(KvCache([KV], [20], b"", separates_replies=True), 2, 64)
+    run(scheduler, range(3), Sampling(9))
+    assert scheduler.cache.counts().cached == 1
+
+    for choice in ("first", "further"):
+        scheduler.add(Request(choice, (5, 5, 5), Sampling(20), parent_id="parent"))
+    for _ in range(6):
+        batch = scheduler.schedule()
+        scheduler.complete(batch, all_rows_give(batch, 9))
+    scheduler.add(Request("newcomer", (6,), Sampling(1)))
+    while not scheduler.preemptions:
+        batch = scheduler.schedule()
+        scheduler.complete(batch, all_rows_give(batch, 9))
+    assert scheduler.cache.hit_tokens(scheduler.waiting["further"]) == 8
+
+
 @pytest.mark.parametrize("step_tokens", [16, 64, 100])
 def test_a_full_batch_leaves_room_for_a_recurrent_models_prompt(step_tokens):
     asked = EngineOptions(max_num_batched_tokens=step_tokens, max_num_seqs=80)

@@ -61,6 +61,9 @@ class KvCache:
 
         has_state = not all(isinstance(group, KvGroup) for group in groups)
         self.prompt_chunk_tokens = prompt_chunk_tokens if separates_replies and has_state else 1
+        # Only its own sequence can use such a reply's page, after a preemption. Published sooner,
+        # it would push out prompts. A recurrent state's snapshots cannot be published later.
+        self._withholds_replies = separates_replies and not has_state
         self._managers = [self._manager(index, group) for index, group in enumerate(groups)]
         self._kv_managers = [each for each in self._managers if isinstance(each, KvTableManager)]
         self._window_managers = [each for each in self._kv_managers if each.forgets_tokens]
@@ -133,7 +136,7 @@ class KvCache:
 
     def fewest_step_tokens(self, sequence: Sequence) -> int:
         """Returns the budget that a step must have, for this sequence to get anywhere in it."""
-        prompt_tokens_left = len(sequence.request.prompt) - sequence.num_scheduled_tokens
+        prompt_tokens_left = sequence.prompt_length - sequence.num_scheduled_tokens
         return max(1, min(self.prompt_chunk_tokens, prompt_tokens_left))
 
     def begin_step(
@@ -145,7 +148,7 @@ class KvCache:
         """
         sequence.last_step = step_number
         end = furthest_end
-        prompt_length = len(sequence.request.prompt)
+        prompt_length = sequence.prompt_length
         if self._separates_replies and sequence.num_scheduled_tokens < prompt_length:
             end = min(end, prompt_length)
         written_states: abc.Sequence[int] = ()
@@ -191,17 +194,27 @@ class KvCache:
 
         `written_states` is from `begin_step`, unless the tokens were computed on another worker.
         """
-        full_pages = computed // self.page_tokens
-        if full_pages > sequence.num_published_pages:
-            hashes = self._block_hashes(sequence)
-            for manager in self._kv_managers:
-                manager.publish(sequence, computed, hashes)
-            for state_manager, written in zip(self._state_managers, written_states, strict=False):
-                state_manager.end_step(sequence, written, computed, hashes)
-            sequence.num_published_pages = full_pages
+        worth_publishing = computed
+        if self._withholds_replies and computed > sequence.prompt_length:
+            worth_publishing = sequence.prompt_length
+        if worth_publishing // self.page_tokens > sequence.num_published_pages:
+            self._publish(sequence, worth_publishing, written_states)
         for manager in self._window_managers:
             manager.release_out_of_reach(sequence, computed)
         sequence.num_computed_tokens = computed
+
+    def keep_reply(self, sequence: Sequence) -> None:
+        """Publishes what `advance` has withheld, because this sequence is going to resume."""
+        if sequence.num_computed_tokens // self.page_tokens > sequence.num_published_pages:
+            self._publish(sequence, sequence.num_computed_tokens, written_states=())
+
+    def _publish(self, sequence: Sequence, end: int, written_states: abc.Sequence[int]) -> None:
+        hashes = self._block_hashes(sequence)
+        for manager in self._kv_managers:
+            manager.publish(sequence, end, hashes)
+        for state_manager, written in zip(self._state_managers, written_states, strict=False):
+            state_manager.end_step(sequence, written, end, hashes)
+        sequence.num_published_pages = end // self.page_tokens
 
     def free(self, sequence: Sequence) -> None:
         """Gives up a sequence's pages. If it runs again, it starts from the prefix cache."""

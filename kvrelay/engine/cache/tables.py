@@ -193,7 +193,7 @@ class StateTableManager(TableManager):
             next_periodic = (start // self._snapshot_interval + 1) * self._snapshot_interval
             branch_points = [point for point in self._branch_points(sequence) if point > start]
             end = min(end, next_periodic, *branch_points)
-        cuts_prompt = end < len(sequence.request.prompt)
+        cuts_prompt = end < sequence.prompt_length
         return end - end % self._prompt_chunk_tokens if cuts_prompt else end
 
     def begin_step(self, sequence: Sequence, end: int, hashes: BlockHashes) -> int:
@@ -219,7 +219,7 @@ class StateTableManager(TableManager):
 
     def _branch_points(self, sequence: Sequence) -> tuple[int, int]:
         """Returns where the same prompt would start again, and where another parted from it."""
-        last_position = len(sequence.request.prompt) - 1
+        last_position = sequence.prompt_length - 1
         shared = sequence.num_shared_tokens
         alignment = self._snapshot_alignment
         return last_position - last_position % alignment, shared - shared % alignment
@@ -232,7 +232,7 @@ class StateTableManager(TableManager):
         ends_with_page = end % self._page_tokens == 0
         if not self._takes_snapshots or not ends_with_page:
             return None
-        is_in_prompt = end <= len(sequence.request.prompt)
+        is_in_prompt = end <= sequence.prompt_length
         if is_in_prompt and not self._keeps_snapshot_at(sequence, end):
             return None
         # A step with a placeholder has no block hash yet, and is dropped if the request stops
@@ -250,7 +250,7 @@ class StateTableManager(TableManager):
         So does a chat's next turn, unless replies are hashed apart from prompts.
         """
         previous = end - self._page_tokens
-        is_in_reply = previous > len(sequence.request.prompt)
+        is_in_reply = previous > sequence.prompt_length
         if is_in_reply and not self._keeps_snapshot_at(sequence, previous):
             self.pool.unpublish(self._hash_at(previous, hashes))
 
