@@ -57,6 +57,10 @@ class Cubin:
         return sass.hot_loops(listing, self.warps)
 
     @property
+    def spills_in_a_hot_loop(self):
+        return self.spilled_bytes > 0 and any(loop.spills for loop in self.hot_loops)
+
+    @property
     def hot_loop(self):
         """The shortest hot loop. A kernel's other ones handle edges, such as masked blocks."""
         return min(self.hot_loops, key=len)
