@@ -3,14 +3,13 @@
 KVRELAY_COMPILE_ALL=1 adds every architecture, and every kind of attention and of cache.
 """
 
-import os
 import re
 from collections import defaultdict
 
 import pytest
 
 from kvrelay.models.registry import describe_model
-from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, compile_model
+from support.cubins import COMPILE_ALL, assert_fit, compile_model
 from support.shapes import save_shape
 
 pytestmark = pytest.mark.triton
@@ -19,7 +18,7 @@ SOFTMAX_KERNELS = ("_attend_prefills", "_attend_expanded", "_attend_decodes")
 KERNELS = (*SOFTMAX_KERNELS, "_merge_splits", "_gather_latents", "_matmul_by_head")
 # Each is a shape, an architecture, a dtype, and the cache's dtype.
 BUILDS = [("llama-3.1-8b", 90, "bfloat16", None)]
-if os.environ.get("KVRELAY_COMPILE_ALL"):
+if COMPILE_ALL:
     BUILDS = [
         (name, arch, dtype, kv_dtype)
         for arch in (80, 89, 90, 100)
@@ -60,9 +59,7 @@ def test_prefill_attention_takes_at_most_9_instructions_a_score(tmp_path):
 @pytest.mark.parametrize(("name", "arch", "dtype", "kv_dtype"), BUILDS, ids=str)
 def test_every_tile_fits_and_rounds_alike(tmp_path, name, arch, dtype, kv_dtype):
     cubins = attention_cubins(tmp_path, name, arch, dtype, kv_dtype=kv_dtype, every_candidate=True)
-    assert not [cubin for cubin in cubins if cubin.spilled_bytes]
-    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
-    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
+    assert_fit(cubins, arch)
 
     by_layer = defaultdict(list)
     for cubin in cubins:

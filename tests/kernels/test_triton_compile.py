@@ -4,8 +4,6 @@ KVRELAY_COMPILE_ALL=1 compiles every shape for every architecture, with every ti
 could choose. That takes many minutes.
 """
 
-import os
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -25,9 +23,9 @@ from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
 from support.cubins import (
-    SHARED_KIB,
-    TENSOR_MEMORY_COLUMNS,
+    COMPILE_ALL,
     CompilingDevice,
+    assert_fit,
     compile_model,
     compile_probe,
     hollow_backend,
@@ -36,7 +34,6 @@ from support.shapes import SHAPES, save_shape
 
 pytestmark = pytest.mark.triton
 
-COMPILE_ALL = bool(os.environ.get("KVRELAY_COMPILE_ALL"))
 FP8_KV = {"kv_dtype": "fp8"}
 # Each is a shape, an architecture, a dtype, a number of ranks, and options.
 BUILDS = [
@@ -62,14 +59,6 @@ if COMPILE_ALL:
 def four_layers_of(folder, name, ranks=1):
     """Returns rank 0's part of a model. Four layers have every kind that these models have."""
     return describe_model(save_shape(folder, name, num_hidden_layers=4)).on_rank(Shard(0, ranks))
-
-
-def assert_fit(cubins, arch):
-    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
-    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
-    assert not [cubin for cubin in cubins if cubin.spills_in_a_hot_loop]
-    if not COMPILE_ALL:  # On sm_80 and sm_89, two tiles spill outside their loop.
-        assert not [cubin for cubin in cubins if cubin.spilled_bytes]
 
 
 def test_every_declared_op_has_a_layer_and_a_place_in_the_self_check():

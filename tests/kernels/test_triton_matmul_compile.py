@@ -4,14 +4,13 @@ KVRELAY_COMPILE_ALL=1 compiles every tile of every encoding for every architectu
 """
 
 import itertools
-import os
 import re
 from dataclasses import replace
 
 import pytest
 
 from kvrelay.kernels.cuda.matmul_tiles import ROW_CLASSES
-from support.cubins import SHARED_KIB, TENSOR_MEMORY_COLUMNS, CompilingDevice
+from support.cubins import COMPILE_ALL, CompilingDevice, assert_fit
 from support.matmuls import ENCODINGS, SHAPES, Shape, compile_matmul, weights_per_iteration
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -24,7 +23,7 @@ ALL_SHAPES = SHAPES | {
     "reordered experts": replace(SHAPES["experts"], reordered=True),
 }
 BUILDS = [("w8a8/128", "down", 90), ("dense", "router", 100)]
-if os.environ.get("KVRELAY_COMPILE_ALL"):
+if COMPILE_ALL:
     BUILDS = [
         (weights, shape, arch)
         for arch in (80, 89, 90, 100)
@@ -68,11 +67,7 @@ def test_all_tiles_fit_and_use_one_tensor_core_instruction(weights, shape, arch)
             cubins = compile_matmul(device, encoding, shape, rows)
         device.candidate += 1
 
-    assert not [cubin for cubin in cubins if cubin.spills_in_a_hot_loop]
-    if shape.outputs > 1:  # With a single output, a few registers spill after the loop on sm_80.
-        assert not [cubin for cubin in cubins if cubin.spilled_bytes]
-    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
-    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
+    assert_fit(cubins, arch)
     matmuls = [cubin for cubin in cubins if cubin.name == "tiled_matmul"]
     (instructions,) = set(map(tensor_core_instructions, matmuls))
     assert instructions

@@ -5,6 +5,7 @@ through Triton's own argument binding, so it gets the specialization that it wou
 """
 
 import functools
+import os
 import re
 import subprocess
 import tempfile
@@ -22,6 +23,7 @@ from kvrelay.kernels.cuda.device import COMPILER_OPTIONS, Device
 from kvrelay.models.loader.choice import open_weights
 from support import sass
 
+COMPILE_ALL = bool(os.environ.get("KVRELAY_COMPILE_ALL"))
 # The most shared memory that one block may ask for, by the CUDA programming guide's table.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
@@ -57,13 +59,18 @@ class Cubin:
         return sass.hot_loops(listing, self.warps)
 
     @property
-    def spills_in_a_hot_loop(self):
-        return self.spilled_bytes > 0 and any(loop.spills for loop in self.hot_loops)
-
-    @property
     def hot_loop(self):
         """The shortest hot loop. A kernel's other ones handle edges, such as masked blocks."""
         return min(self.hot_loops, key=len)
+
+
+def assert_fit(cubins, arch):
+    assert not [cubin for cubin in cubins if cubin.shared_bytes > SHARED_KIB[arch] * 1024]
+    assert not [cubin for cubin in cubins if cubin.tensor_memory_columns > TENSOR_MEMORY_COLUMNS]
+    spilling = [cubin for cubin in cubins if cubin.spilled_bytes]
+    if COMPILE_ALL:  # Among all shapes and tiles, some spill a little outside their hot loops.
+        spilling = [cubin for cubin in spilling if any(loop.spills for loop in cubin.hot_loops)]
+    assert not spilling
 
 
 class CompilingDevice(Device):

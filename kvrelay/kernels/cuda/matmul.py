@@ -190,6 +190,9 @@ def _tile(
         sum_sets += 1
     if splits_in_turn:
         sum_sets += 1
+    # Gathering each row's scale for each block takes about as many registers again.
+    if len(weights.codes) > 1 and arithmetic.constants["X_SCALED"] == "blocks":
+        sum_sets = max(sum_sets, 3)
     encoding = weights.encoding
     kind = (
         f"matmul {len(weights.codes)}x{weights.outputs}x{weights.inputs} "
