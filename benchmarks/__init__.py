@@ -18,7 +18,7 @@ Speed and memory:
 The GPU's kernels, with no GPU:
     instructions         The instructions in the hot loops of attention.
     matmul_instructions  The same for the quantized matmuls.
-    sampler              The memory that the sampler's kernels read and write.
+    sampler              The tiles that the sampler reads, and its time on the host.
     loading              The host's time to load a rank, against a plain read of its bytes.
 
 Routing and faults:

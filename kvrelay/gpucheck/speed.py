@@ -220,6 +220,7 @@ def measure_speed(device: Device, *, small: bool) -> Generator[str, None, Timing
         f"{share(flop / roofline.flop_per_s, prompt_s, _PROMPT_SHARE)}"
     )
 
+    library = "torch" if small else "cuBLAS"
     matmuls = DenseMatmuls(engine.program, backend.device, workload.repeats)
     for name, step_s, rows, sampled_rows in [
         ("one stream", one.step_s, 1, 1),
@@ -229,7 +230,7 @@ def measure_speed(device: Device, *, small: bool) -> Generator[str, None, Timing
         ours_s, cublas_s = matmuls.seconds(rows=rows, sampled_rows=sampled_rows)
         cost = (ours_s - cublas_s) / step_s
         yield (
-            f"Cost of exact matmuls, {name}: {ours_s * 1e3:.2f} ms against cuBLAS's "
+            f"Cost of exact matmuls, {name}: {ours_s * 1e3:.2f} ms against {library}'s "
             f"{cublas_s * 1e3:.2f}, or {cost:.1%} of the step"
             f"{target(f'{_MAX_COST_OF_EXACTNESS:.0%}', is_met=cost <= _MAX_COST_OF_EXACTNESS)}"
         )
