@@ -40,7 +40,7 @@ class ScheduledSequence:
     draft_tokens: abc.Sequence[int] = ()  # They are the last of the step's tokens.
     written_states: abc.Sequence[int] = ()  # The step writes this page of each state group.
     first_row: int = 0  # This is where its rows begin among the step's logits.
-    is_decode: bool = False  # This is set by `add_decode`.
+    is_decode: bool = False  # It is one token of a reply, with no draft tokens.
 
     @property
     def request_id(self) -> str:
@@ -105,12 +105,13 @@ class ScheduledBatch:
         slot = sequence.slot
         end = sequence.num_scheduled_tokens
         start = end - 1
+        # The segment has one token, no prompt row and one sampled row, and belongs to a reply.
         self._segments += pack_segment(slot, start, 1, 0, 1, True)
         tokens = sequence.tokens
         self._tokens.append(tokens[start] if start < len(tokens) else PLACEHOLDER)
         if sequence.table_writes:
             self._take_table_writes(sequence)
-        scheduled = ScheduledSequence(sequence, slot, start, end, True)
+        scheduled = ScheduledSequence(sequence, slot, start, end, samples=True)
         scheduled.written_states = written_states
         scheduled.first_row = self.num_rows
         scheduled.is_decode = True

@@ -36,7 +36,8 @@ class Sequence:
     prompt_logprobs: list[Token] = field(default_factory=list)
     speculation: Speculation | None = None
 
-    # Every step reads these of its request. Here they cost it no further cache misses.
+    # These are copied from the request. Every step reads them, and reaching through the request
+    # for each would miss the CPU's cache.
     request_id: str = field(init=False)
     parent_id: str = field(init=False)
     prompt_length: int = field(init=False)

@@ -80,6 +80,7 @@ def check_matmuls(device: Device, *, small: bool) -> str:
 
 
 def _sums_ranks_in_order(device: Device) -> bool:
-    parts = torch.randn(_RANKS, _PART_SIZE, generator=torch.manual_seed(0)).to(device.dtype)
+    generator = torch.Generator().manual_seed(0)
+    parts = torch.randn(_RANKS, _PART_SIZE, generator=generator).to(device.dtype)
     expected = functools.reduce(torch.add, parts.float()).to(device.dtype)
     return torch.equal(sum_parts(device, parts.to(device.torch_device)).cpu(), expected)

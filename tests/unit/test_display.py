@@ -16,7 +16,7 @@ def test_tuning_and_loading_each_show_their_progress(monkeypatch, capsys):
     reading, writing = os.pipe()
     monkeypatch.setenv(REPORT_FD_VARIABLE, str(writing))
     reporter = Reporter()
-    for report in (reporter.tuning_progress, reporter.progress):
+    for report in (reporter.tuning_progress, reporter.loading_progress):
         for fraction in (0.0, 0.3, 0.6, 0.6, 1.0):
             report(fraction)
     os.close(writing)

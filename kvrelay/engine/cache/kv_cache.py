@@ -61,8 +61,9 @@ class KvCache:
 
         has_state = not all(isinstance(group, KvGroup) for group in groups)
         self.prompt_chunk_tokens = prompt_chunk_tokens if separates_replies and has_state else 1
-        # Only its own sequence can use such a reply's page, after a preemption. Published sooner,
-        # it would push out prompts. A recurrent state's snapshots cannot be published later.
+        # A reply's page that is hashed apart can serve only its own sequence, after a preemption.
+        # So it is published only then, and pushes no prompt out of the cache. A model with a
+        # recurrent state is the exception, because its snapshots cannot be published afterwards.
         self._withholds_replies = separates_replies and not has_state
         self._managers = [self._manager(index, group) for index, group in enumerate(groups)]
         self._kv_managers = [each for each in self._managers if isinstance(each, KvTableManager)]

@@ -134,5 +134,6 @@ def device_runner(
     with backend.device.room_for("a step and its sampling", backend.working_bytes()):
         driver = DeviceDriver(backend, masks)
         if isinstance(backend.device, CudaDevice):
-            driver.sampler.warm_up()  # No request is to wait for the compiler.
+            # This compiles the sampler's kernels, so that no request waits for the compiler.
+            driver.sampler.warm_up()
     return Runner(driver, proposer)

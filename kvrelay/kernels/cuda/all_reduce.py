@@ -22,7 +22,7 @@ _ONE_EXCHANGE_BYTES = 1 << 20
 
 
 @triton.jit
-def _sum_parts(out, parts, size, RANKS: tl.constexpr, BLOCK: tl.constexpr):
+def _add_in_order(out, parts, size, RANKS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds the parts up in float32, from the first to the last.
 
     Grid: (blocks of `out`,)
@@ -55,7 +55,7 @@ def sum_parts(device: Device, parts: Tensor) -> Tensor:
     num_ranks, size = parts.shape
     out = device.empty(size, dtype=parts.dtype)
     device.launch(
-        _sum_parts,
+        _add_in_order,
         (cdiv(size, _BLOCK),),
         out=out,
         parts=parts,

@@ -190,7 +190,8 @@ def _tile(
         sum_sets += 1
     if splits_in_turn:
         sum_sets += 1
-    # Gathering each row's scale for each block takes about as many registers again.
+    # Experts gather each row's scale for every block. That takes registers, so their tiles are
+    # limited as if they kept a third set of sums.
     if len(weights.codes) > 1 and arithmetic.constants["X_SCALED"] == "blocks":
         sum_sets = max(sum_sets, 3)
     encoding = weights.encoding

@@ -25,7 +25,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2, "fp8": 4e-2}
 # The reference does not round a W8A8 matmul's inputs to FP8, which moves its result by about 3%.
 # Gate and up both add to the error of a SwiGLU, and an expert rounds that result once more.
 _W8A8_TOLERANCES = {ops.Linear: 0.06, ops.SwiGlu: 0.1, ops.Experts: 0.12}
-# In a row of few outputs, such as a shared expert's gate, that error is not averaged out.
+# In a row of few outputs, such as a shared expert's gate, FP8's rounding does not average out.
 _NARROW_OUTPUTS = 16
 _NARROW_ROW_FACTOR = 3
 VOCABULARY = 199

@@ -54,7 +54,7 @@ class Reporter(logging.Handler):
         self._terminated: asyncio.Event | None = None
         self.on_failure: Callable[[str], None] = lambda cause: None  # runs just before the exit
 
-    def progress(self, fraction: float) -> None:
+    def loading_progress(self, fraction: float) -> None:
         """Reports what fraction of the weights has been loaded."""
         self._report_progress("loaded", "Loading weights", fraction)
 

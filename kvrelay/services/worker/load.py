@@ -88,7 +88,7 @@ def load_engine(
 
     num_hosts = len(set(executor.gather(socket.gethostname())))
     weights = _open_weights(source, model, options, num_hosts)
-    weights.progress = reporter.progress
+    weights.progress = reporter.loading_progress
     options = options.for_checkpoint(weights.dtype)
     identity = _identity(model, options, kernels, weights, tokenizer_json)
     _check_ranks_agree(identity, options, kernels, executor)
@@ -255,7 +255,10 @@ def _has_recurrent_state(model: Model) -> bool:
 
 
 def with_room_for_a_prompt_chunk(options: EngineOptions) -> EngineOptions:
-    """A prompt that can be cut only into whole chunks would wait for as long as others decode."""
+    """Raises a step's token budget until one chunk of a prompt fits beside a full batch.
+
+    Otherwise a prompt that is cut only into whole chunks would wait for as long as others decode.
+    """
     sequences = min(options.max_num_seqs, options.step_tokens)
     needed_tokens = sequences - 1 + PROMPT_CHUNK_TOKENS
     if options.step_tokens >= needed_tokens:
