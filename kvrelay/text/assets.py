@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tokenizers import Tokenizer
 from kvrelay.config.api import SAMPLING_RANGES, TextOptions
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
-from kvrelay.text import reasoning
+from kvrelay.text import parser_names, reasoning
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.tokenizer_settings import Settings, pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
@@ -52,6 +51,8 @@ def read_assets(
 ) -> TextAssets:
     """Reads and checks the model's files, and applies the flags that override them."""
     options = options or TextOptions()
+    if causes := parser_names.unknown_parser_causes(options):
+        raise StartError("\n".join(causes))
     settings = read_settings(folder)
     named_tokens = _named_tokens(folder, settings, tokenizer_json)
     tokenizer = Tokenizer.from_str(tokenizer_json)
@@ -73,17 +74,11 @@ def read_assets(
         eos_token_ids=_eos_token_ids(folder, config, tokenizer_eos_id, vocab_size),
         sampling_defaults=_sampling_defaults(folder, options),
         model_type=model_type,
-        tool_call_parser=_choose_parser(
-            "--tool-call-parser",
-            options.tool_call_parser,
-            known=registry.FORMATS,
-            automatic=registry.pick_format(model_type, template),
+        tool_call_parser=parser_names.resolve(
+            options.tool_call_parser, automatic=registry.pick_format(model_type, template)
         ),
-        reasoning_parser=_choose_parser(
-            "--reasoning-parser",
-            options.reasoning_parser,
-            known=reasoning.FORMATS,
-            automatic=reasoning.pick_format(model_type, template),
+        reasoning_parser=parser_names.resolve(
+            options.reasoning_parser, automatic=reasoning.pick_format(model_type, template)
         ),
     )
 
@@ -130,17 +125,6 @@ def _eos_token_ids(
                 f"{folder}: eos_token_id is {entry!r} in {source}, and must be token ids."
             ) from None
     return sorted({each for each in token_ids if each is not None and 0 <= each < vocab_size})
-
-
-def _choose_parser(flag: str, value: str, *, known: Collection[str], automatic: str) -> str:
-    """Returns the name of the parser that a flag's value stands for, or "" for no parser."""
-    if value == "auto":
-        return automatic
-    if value in ("none", ""):
-        return ""
-    if value not in known:
-        raise StartError(f"{flag} {value} is not one of auto, none, {', '.join(known)}.")
-    return value
 
 
 def _read_templates(folder: Path, settings: Settings, flag_value: str | None) -> tuple[str, str]:

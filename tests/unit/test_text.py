@@ -240,7 +240,7 @@ def test_an_eos_token_id_is_never_dropped_for_how_it_is_written(llama_copy):
     [
         ({"chat_template": "missing.jinja"}, "neither a file nor"),
         ({"chat_template": "{% if %}"}, "not valid Jinja"),
-        ({"tool_call_parser": "mistral"}, "not one of auto, none, hermes"),
+        ({"tool_call_parser": "granite"}, "granite is not one of auto, none, .*hermes"),
         ({"override_generation_config": '{"top_p": 7}'}, "top_p is 7"),
         ({"override_generation_config": '{"beams": 7}'}, "has beams"),
     ],
