@@ -1,20 +1,19 @@
 """How a worker loads and runs its model."""
 
 import json
-import re
-from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator, field_validator, model_validator
 
 from kvrelay.config.options import MAX_FLOAT, MAX_INT, Options, flag, read_json
+from kvrelay.config.sizes import read_size
 from kvrelay.config.speculation import SpeculativeConfig, read_ngram_config
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 
 _GPU_STEP_TOKENS = 2048
 _CPU_STEP_TOKENS = 256
 _DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
-_TOKEN_COUNT_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_MAX_BYTES = 2**50
 # The tokenizer and the stop tokens are read from the model's files, where no override reaches.
 _FIXED_CONFIG_KEYS = {"model_type", "eos_token_id"}
 
@@ -54,6 +53,12 @@ class EngineOptions(Options):
     kv_cache_tokens: int | None = flag(
         None, "size of each pool (default: by memory)", ge=1, le=MAX_INT
     )
+    kv_cache_memory_bytes: int | None = flag(
+        None,
+        "size of each rank's pools in bytes, such as 20G; it overrides --gpu-memory-utilization",
+        ge=1,
+        le=_MAX_BYTES,
+    )
     max_model_len: int | None = flag(
         None, "most tokens in a prompt and its reply", ge=2, le=MAX_INT
     )
@@ -86,20 +91,29 @@ class EngineOptions(Options):
         None, "changes to the model's config.json", metavar="JSON"
     )
 
-    @field_validator("kv_cache_tokens", "max_model_len", "max_num_batched_tokens", mode="before")
+    @field_validator(
+        "kv_cache_tokens",
+        "kv_cache_memory_bytes",
+        "max_model_len",
+        "max_num_batched_tokens",
+        mode="before",
+    )
     @classmethod
     def _expand_unit(cls, value: object) -> object:
-        """Reads a count of tokens as vLLM does: 32k is 32,000, and 32K is 32,768."""
-        short = re.fullmatch(r"(?P<number>\d+(\.\d+)?)(?P<unit>[kKmM])", str(value), re.ASCII)
-        if not short:
-            return value
-        return int(Decimal(short["number"]) * _TOKEN_COUNT_UNITS[short["unit"]])
+        size = read_size(str(value))
+        return value if size is None else size
 
     @field_validator("max_model_len", mode="before")
     @classmethod
     def _accept_auto_length(cls, value: object) -> object:
         """Takes vLLM's two ways to ask for the longest context that fits, which is the default."""
         return None if value in ("-1", "auto") else value
+
+    @model_validator(mode="after")
+    def _check_one_pool_size(self) -> Self:
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise ValueError("give either --kv-cache-tokens or --kv-cache-memory-bytes")
+        return self
 
     def for_checkpoint(self, saved_dtype: str | None) -> Self:
         """Settles `--dtype auto`. As in vLLM, a float32 checkpoint runs in bfloat16."""

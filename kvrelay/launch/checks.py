@@ -11,7 +11,7 @@ from kvrelay.directory import schema
 from kvrelay.errors import StartError
 from kvrelay.kernels import choice
 from kvrelay.launch.display import Display
-from kvrelay.launch.planning import notes, read_plan_inputs
+from kvrelay.launch.planning import context_limit, notes, read_plan_inputs
 from kvrelay.models.files import (
     REVISION_OF_A_FOLDER,
     commit_of,
@@ -52,7 +52,11 @@ class CheckedModel:
         commit that was checked, since a branch may move before the worker starts.
         """
         size = self.plan.sizes[role]
-        return self.plan.inputs.engine.with_changes(
+        engine = self.plan.inputs.engine
+        if engine.kv_cache_memory_bytes:
+            # --gpu-memory-utilization does not bound that size, so it must not bound the tokens.
+            engine = engine.with_changes(kv_cache_memory_bytes=None, gpu_memory_utilization=1.0)
+        return engine.with_changes(
             kv_cache_tokens=size.kv_cache_tokens,
             max_model_len=size.context_tokens,
             revision=self.commit,
@@ -65,8 +69,7 @@ class CheckedModel:
         pool = f"{size.kv_cache_tokens:,} tokens a worker ({gib(size.cache_bytes * size.ranks)})"
         context = f"context {size.context_tokens:,}"
         if size.context_tokens < self.plan.max_model_len:
-            limit = "memory" if self.plan.is_cut_short else "--kv-cache-tokens"
-            context += f", limited by {limit}"
+            context += f", limited by {context_limit(self.plan)}"
 
         facts = {"Commit": self.commit} if self.commit else {}
         facts["Kernels"] = f"{self.kernels}, {self.plan.inputs.engine.storage_dtype}"

@@ -41,15 +41,34 @@ def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     if not plan.fits:
         return lines
     lines += _colocation_notes(planner, plan)
-    if plan.is_cut_short:
-        lines.append(
-            f"Memory limits the context to {plan.context_tokens:,} of the model's "
-            f"{plan.max_model_len:,} tokens."
-        )
+    lines += _pool_notes(plan)
     if plan.workers_per_gpu > 1:
         lines.append(
             f"{plan.workers_per_gpu} workers share a GPU: they split its memory, and take turns."
         )
+    return lines
+
+
+def context_limit(plan: MemoryPlan) -> str:
+    """Names what decides the size of the pools, for a context that they cut short."""
+    engine = plan.inputs.engine
+    if engine.kv_cache_tokens:
+        return "--kv-cache-tokens"
+    return "--kv-cache-memory-bytes" if engine.kv_cache_memory_bytes else "memory"
+
+
+def _pool_notes(plan: MemoryPlan) -> list[str]:
+    engine = plan.inputs.engine
+    lines = []
+    if plan.context_tokens < plan.max_model_len and not engine.kv_cache_tokens:
+        lines.append(
+            f"{context_limit(plan).capitalize()} limits the context to {plan.context_tokens:,} of "
+            f"the model's {plan.max_model_len:,} tokens."
+        )
+    default_utilization = EngineOptions.model_fields["gpu_memory_utilization"].default
+    sets_utilization = engine.gpu_memory_utilization != default_utilization
+    if engine.kv_cache_memory_bytes and sets_utilization and plan.inputs.hardware.gpus:
+        lines.append("--gpu-memory-utilization has no effect beside --kv-cache-memory-bytes.")
     return lines
 
 

@@ -98,6 +98,13 @@ def test_lengths_are_spelled_as_in_vllm(text, tokens):
 
 
 @pytest.mark.parametrize(
+    ("text", "size"), [("10000000000", 10**10), ("20G", 20 << 30), ("1.5g", 1_500_000_000)]
+)
+def test_the_size_of_the_pools_is_spelled_as_in_vllm(text, size):
+    assert parsed("m", "--kv-cache-memory-bytes", text).kv_cache_memory_bytes == size
+
+
+@pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["--tensor-paralel-size", 2], "Did you mean --tensor-parallel-size?"),
@@ -109,6 +116,8 @@ def test_lengths_are_spelled_as_in_vllm(text, tokens):
         (["--gpu-memory-utilization", 90], "not a number from 0.01 to 1"),
         (["--gpu-memory-utilization", "nan"], "'nan' is not a number from 0.01 to 1"),
         (["--max-model-len", "0.001k"], "'0.001k' is not a whole number in 2..2147483647"),
+        (["--kv-cache-memory-bytes", "2GB"], "'2GB' is not a whole number"),
+        (["--kv-cache-memory-bytes", "2G", "--kv-cache-tokens", 64], "give either"),
         (["--hf-overrides", "[]"], "argument --hf-overrides: '[]' is not JSON like"),
         (["--dtype", "int4"], "invalid choice: 'int4'"),
         (["--model", "other"], "name one model"),
