@@ -115,7 +115,7 @@ class CacheLayout:
         """Returns the layout in which nodes with equal cache specs form one group."""
         nodes_by_spec: dict[CacheGroup, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            if node.cache_spec is not None:
+            if node.cache_spec is not None and node.cache_owner is node:
                 nodes_by_spec[node.cache_spec].append(node)
 
         groups = []
@@ -126,4 +126,7 @@ class CacheLayout:
             groups.append(replace(spec, layers=len(nodes)))
             for layer, node in enumerate(nodes):
                 places[node] = (group_index, layer)
+        for node in graph.nodes:
+            if node.cache_owner is not node:
+                places[node] = places[node.cache_owner]
         return cls(tuple(groups), places)

@@ -93,10 +93,37 @@ class Rope:
 
 @dataclass(frozen=True)
 class Temperature:
-    """Multiplies a query by 1 + gain * log(1 + floor((position + 1) / step)), as in Llama 4."""
+    """Multiplies a query by 1 + gain * log(1 + floor((position + shift) / step))."""
 
     step: int
     gain: float
+    shift: int = 1  # Llama 4 counts positions from 1, and Ministral 3 from 0.
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias"""
+
+    weight: Weight
+    bias: Weight
+    eps: float
+
+
+@dataclass(frozen=True)
+class Glu:
+    """How a gated linear unit combines the results of its gate and up projections.
+
+    "silu" and "gelu_tanh" give that function of the gate, times up. "clamped" is gpt-oss's. It caps
+    the gate at `limit`, clamps up to ±`limit`, and gives gate * sigmoid(alpha * gate) * (up + 1).
+    """
+
+    kind: Literal["silu", "gelu_tanh", "clamped"] = "silu"
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+SWIGLU = Glu("silu")
+GEGLU = Glu("gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -125,15 +152,23 @@ class Routing:
     normalize: bool = False  # the weights of the picked experts sum to 1, before `scale`
     scale: float = 1.0
     weigh_input: bool = False  # the weight multiplies an expert's input, and not its output
+    expert_scales: Weight | None = None  # [expert]; a last factor on each picked expert's weight
 
 
 @dataclass(frozen=True)
 class Expert:
-    """down(silu(gate(x)) * up(x))"""
+    """down(glu(gate(x), up(x))). All the experts of a layer have the same biases, or none."""
 
     gate: Weight
     up: Weight
     down: Weight
+    gate_bias: Weight | None = None
+    up_bias: Weight | None = None  # present if `gate_bias` is
+    down_bias: Weight | None = None  # If ranks share an expert, only one of them has this.
+
+    @property
+    def biases(self) -> tuple[Weight, ...]:
+        return _present(self.gate_bias, self.up_bias, self.down_bias)
 
     @property
     def matrices(self) -> tuple[Weight, Weight, Weight]:
@@ -182,6 +217,11 @@ class Op(ABC):
     def cache_spec(self) -> CacheGroup | None:
         """What this op keeps between steps, as a cache group of one layer."""
         return None
+
+    @property
+    def cache_owner(self) -> Node:
+        """The op that writes the cache which this one reads."""
+        return self
 
 
 Node: TypeAlias = Op  # an op, seen as a place in a graph or as the result that it gives
@@ -290,6 +330,20 @@ class SampledRows(Transform):
     selects_sampled_rows: ClassVar[bool] = True
 
 
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """Runs of columns from other nodes, side by side."""
+
+    parts: tuple[tuple[Node, range], ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(node for node, _ in self.parts)
+
+    def output_width(self, widths: Widths) -> int:
+        return sum(len(columns) for _, columns in self.parts)
+
+
 # Elementwise ops and norms.
 
 
@@ -305,9 +359,21 @@ class Multiply(Binary):
 
 @dataclass(frozen=True, eq=False)
 class Scale(Transform):
-    """x * factor"""
+    """x * factor, and times `weight` if there is one."""
 
     factor: float
+    weight: Weight | None = None  # [1]
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.weight)
+
+
+@dataclass(frozen=True, eq=False)
+class SoftCap(Transform):
+    """cap * tanh(x / cap), which Gemma applies to its logits."""
+
+    cap: float
 
 
 ActivationKind: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid"]
@@ -348,6 +414,42 @@ class RmsNorm(Transform):
         return _present(self.norm.weight)
 
 
+@dataclass(frozen=True, eq=False)
+class SumSquares(Transform):
+    """A float32 column for each section of x, with the sum of that section's squares."""
+
+    sections: tuple[int, ...]  # their widths, from x's first column on
+
+    def output_width(self, widths: Widths) -> int:
+        return len(self.sections)
+
+
+@dataclass(frozen=True, eq=False)
+class SectionNorm(Transform):
+    """RMS norms of vectors that are sharded across ranks, as MiniMax-M2's queries and keys are.
+
+    Each norm takes the next section of x, which is as wide as its weight. Columns after the last
+    section pass through. `sums` is the `SumSquares` of x, added up over `ranks` ranks. So the mean
+    square of a section is its sum divided by `ranks` times its width.
+    """
+
+    sums: Node
+    norms: tuple[Norm, ...]
+    ranks: int = 1
+
+    @property
+    def sections(self) -> tuple[int, ...]:
+        return tuple(weight.shape[0] for weight in self.weights)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x, self.sums)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(*(norm.weight for norm in self.norms))
+
+
 # Matmuls.
 
 
@@ -381,10 +483,11 @@ class Linear(Transform):
 
 @dataclass(frozen=True, eq=False)
 class SwiGlu(Transform):
-    """silu(gate(x)) * up(x)"""
+    """silu(gate(x)) * up(x), or another `glu` of the two."""
 
     gate: Projection
     up: Projection
+    glu: Glu = SWIGLU
 
     def output_width(self, widths: Widths) -> int:
         return self.gate.weight.shape[0]
@@ -411,6 +514,7 @@ class Experts(Transform):
     experts: tuple[Expert, ...]
     first_expert: int = 0
     residual: Node | None = None
+    glu: Glu = SWIGLU
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -418,7 +522,8 @@ class Experts(Transform):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (*_present(self.routing.bias), *self.matrices)
+        biases = (bias for expert in self.experts for bias in expert.biases)
+        return (*_present(self.routing.bias, self.routing.expert_scales), *self.matrices, *biases)
 
     @property
     def matrices(self) -> tuple[Weight, ...]:
@@ -430,7 +535,11 @@ class Experts(Transform):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Cached):
-    """Norms and rotates x = [queries | keys | values], caches the keys and values, and attends."""
+    """Norms and rotates x = [queries | keys | values], caches the keys and values, and attends.
+
+    With `kv_from`, x has only the queries. The op then caches nothing, and attends to what that
+    earlier op has cached, this step's tokens included. The two have equal cache specs and scales.
+    """
 
     heads: int
     kv_heads: int
@@ -443,6 +552,10 @@ class Attention(Cached):
     temperature: Temperature | None = None
     kv_scales: KvScales | None = None
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    v_norm: Norm | None = None
+    # [head]. A sink joins the softmax as one more score, which is not scaled and has no value.
+    sinks: Weight | None = None
+    kv_from: Attention | None = None
 
     @property
     def score_scale(self) -> float:
@@ -454,8 +567,12 @@ class Attention(Cached):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        norms = _present(self.q_norm, self.k_norm)
-        return _present(*(norm.weight for norm in norms))
+        norms = _present(self.q_norm, self.k_norm, self.v_norm)
+        return _present(*(norm.weight for norm in norms), self.sinks)
+
+    @property
+    def cache_owner(self) -> Node:
+        return self.kv_from or self
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -470,6 +587,47 @@ class Attention(Cached):
             window=self.window,
             chunk=self.chunk,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer(Cached):
+    """Picks the earlier tokens that each token attends to, in DeepSeek's sparse attention.
+
+    x has a query of `head_dim` for each head. `key` has the one key that all heads share, which is
+    normed, rotated and cached. The queries are only rotated. A token scores each position up to
+    its own by the sum over heads of head_weight * relu(query @ key), and picks the `top_k` best.
+    Among equals, the lower position wins. An FP8 cache holds these keys with a scale of 1.
+
+    Only `LatentAttention` reads the result, so its form is up to the back end. It has room for
+    `top_k` positions of 32 bits.
+    """
+
+    key: Node
+    head_weights: Node  # [heads]
+    heads: int
+    head_dim: int
+    rope: Rope
+    key_norm: LayerNorm
+    top_k: int
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.x, self.key, self.head_weights)
+
+    def output_width(self, widths: Widths) -> int:
+        return self.top_k
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.key_norm.weight, self.key_norm.bias)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    @property
+    def cache_spec(self) -> KvGroup:
+        return KvGroup(layers=1, heads=1, head_dim=self.head_dim, planes=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -491,6 +649,7 @@ class LatentAttention(Cached):
     kv_b_proj: Weight  # [heads * (qk_nope_head_dim + value_dim), latent_dim]
     scale: float  # of the scores
     kv_scales: KvScales | None = None
+    selection: Indexer | None = None  # If set, a token sees only the positions picked for it.
 
     @property
     def rotary_dim(self) -> int:
@@ -498,7 +657,7 @@ class LatentAttention(Cached):
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return (self.x, self.latent)
+        return _present(self.x, self.latent, self.selection)
 
     def output_width(self, widths: Widths) -> int:
         return self.heads * self.value_dim
@@ -520,9 +679,9 @@ class LatentAttention(Cached):
 class DeltaNet(Cached):
     """Linear attention by the gated delta rule. Each key head serves n value heads.
 
-    x is [q | k | n values | n output gates] for each key head, and after all of those
-    [n betas | n decay inputs] for each key head. q, k and the values pass through a causal
-    convolution and SiLU first. At each token, a value head's state is multiplied by
+    x has [q | k | n values] for each key head, which pass through a causal convolution and SiLU.
+    After those it has the output gates of all value heads, then their betas, and then their decay
+    inputs. At each token, a value head's state is multiplied by
     exp(-exp(log_rate) * softplus(decay input + decay_bias)).
     """
 

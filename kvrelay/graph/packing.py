@@ -68,6 +68,7 @@ class PackedMatrix(NamedTuple):
     scales: FileTable | None = None
     zeros: FileTable | int = 0  # A number is the zero point of every group.
     group: int = 0  # how many inputs share a stored scale
+    tensor_scale: float = 1.0  # as in `Quantized`
 
 
 @runtime_checkable

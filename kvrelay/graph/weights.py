@@ -27,6 +27,9 @@ NF4_LEVELS = np.array(
     ],
     np.float32,
 )
+# The values of E2M1, the 4-bit float of NVFP4 and MXFP4. The highest bit of a code is its sign.
+_FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+FP4_LEVELS = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])
 
 
 class Codec(IntEnum):
@@ -37,13 +40,21 @@ class Codec(IntEnum):
     INT4 = 2  # code - zero point, both unsigned
     FP8 = 3  # FP8_LEVELS[code]
     NF4 = 4  # NF4_LEVELS[code]
+    # A back end can keep each scale of these two in one byte.
+    NVFP4 = 5  # FP4_LEVELS[code]. Each scale is an FP8 value, and there is a `tensor_scale` too.
+    MXFP4 = 6  # FP4_LEVELS[code]. Each scale is a power of two (E8M0).
 
     @property
     def bits(self) -> int:
-        return 4 if self in (Codec.INT4, Codec.NF4) else 8
+        return 4 if self in (Codec.INT4, Codec.NF4, Codec.NVFP4, Codec.MXFP4) else 8
 
 
-_LEVELS = {Codec.FP8: FP8_LEVELS, Codec.NF4: NF4_LEVELS}
+_LEVELS = {
+    Codec.FP8: FP8_LEVELS,
+    Codec.NF4: NF4_LEVELS,
+    Codec.NVFP4: FP4_LEVELS,
+    Codec.MXFP4: FP4_LEVELS,
+}
 _INTEGER_LEVELS = np.arange(256, dtype=np.float32)
 
 
@@ -83,7 +94,8 @@ class Quantized:
     encoding: Encoding
     codes: npt.NDArray[np.uint8]  # [row, input], with a byte for each code of any size
     scales: Floats  # [row, group]
-    zeros: npt.NDArray[np.uint8]  # [row, group]; the zero points, which are 0 for FP8 and NF4
+    zeros: npt.NDArray[np.uint8]  # [row, group]; the zero points, which only integers have
+    tensor_scale: float = 1.0  # NVFP4's second factor, which all the rows of a matrix share
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -95,7 +107,8 @@ class Quantized:
         group_size = self.encoding.group
         values: Floats = levels.take(self.codes)
         values -= self.zeros.repeat(group_size, axis=1)[:, :num_inputs]
-        values *= self.scales.repeat(group_size, axis=1)[:, :num_inputs]
+        scales = self.scales * np.float32(self.tensor_scale)
+        values *= scales.repeat(group_size, axis=1)[:, :num_inputs]
         return values
 
 

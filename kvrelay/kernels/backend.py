@@ -10,7 +10,7 @@ import numpy as np
 from kvrelay.graph.cache_specs import CacheLayout, page_bytes
 from kvrelay.graph.floats import Floats
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.ops import Attention, LatentAttention, Rope
+from kvrelay.graph.ops import Attention, Indexer, LatentAttention, Rope
 from kvrelay.graph.weights import WeightSource
 from kvrelay.kernels.memory import Pool, host_pool
 
@@ -62,14 +62,14 @@ class Program:
     settings: Settings
     ranks: Ranks | None = None  # set if the graph has collective ops
 
-    def kv_scales(self, node: Attention | LatentAttention) -> Floats | None:
+    def kv_scales(self, node: Attention | LatentAttention | Indexer) -> Floats | None:
         """Returns what keys and values are divided by as they enter an FP8 cache.
 
         The shape is [KV head, key | value]. Any other cache has no scales, and gives None.
         """
         if self.settings.kv_dtype != "fp8":
             return None
-        if node.kv_scales is None:
+        if isinstance(node, Indexer) or node.kv_scales is None:
             return np.ones((node.cache_spec.heads, 2), np.float32)
         scales = self.source.kv_scales(node.kv_scales)
         if isinstance(node, LatentAttention):

@@ -32,5 +32,7 @@ class Family:
     skipped_tensors: tuple[str, ...] = ()
     # Whether a tensor that holds all of a layer's experts is stored as [expert, input, output].
     experts_are_transposed: bool = False
+    # Whether the outputs of such a gate_up_proj alternate between gate and up.
+    experts_are_interleaved: bool = False
     # Projections that --quantization leaves as they are.
     unquantized_modules: tuple[str, ...] = ()

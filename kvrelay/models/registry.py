@@ -67,8 +67,13 @@ class Model:
         return replace(self, shard=shard)
 
 
-def describe_model(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model:
-    """Reads config.json, and no weights. `overrides` are those of --hf-overrides."""
+def describe_model(
+    folder: Path, overrides: Mapping[str, Any] | None = None, max_model_len: int | None = None
+) -> Model:
+    """Reads config.json, and no weights.
+
+    `overrides` are those of --hf-overrides. `max_model_len` is that flag's value, if it is a number.
+    """
     path = folder / "config.json"
     hf_config = _with_overrides(read_json(path), overrides or {})
     family = _find_family(hf_config, path)

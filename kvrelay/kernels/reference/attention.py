@@ -1,4 +1,4 @@
-"""Attention and latent attention over paged KV, one sequence at a time."""
+"""Attention, latent attention and its indexer over paged KV, one sequence at a time."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,14 @@ from kvrelay.kernels.backend import Segment
 from kvrelay.kernels.reference.step import Caches, Step
 from kvrelay.kernels.reference.weights import Weights
 
+_KvNode = ops.Attention | ops.LatentAttention | ops.Indexer
+_NO_POSITION = -1  # fills up the picks of a token that has fewer than top_k positions to pick from
+
 
 class SequenceKv:
     """One sequence's view of one layer's cache, during one step."""
 
-    def __init__(
-        self, node: ops.Attention | ops.LatentAttention, segment: Segment, caches: Caches
-    ) -> None:
+    def __init__(self, node: _KvNode, segment: Segment, caches: Caches) -> None:
         spec = node.cache_spec
         self._page_tokens = spec.page_tokens
         self._page_table = torch.tensor(caches.page_table(node, segment))
@@ -36,7 +37,7 @@ class SequenceKv:
         )
         is_in_reach = self._key_positions >= first_keys[:, None]
         is_causal = self._key_positions <= self.positions[:, None]
-        self._mask = is_in_reach & is_causal
+        self.mask = is_in_reach & is_causal  # [new token, key]
 
     def extend(self, rows: Tensor) -> Tensor:
         """Stores the new tokens' [token, plane, head, dim], and returns all that they attend to.
@@ -46,14 +47,31 @@ class SequenceKv:
         if self._fp8_scales is not None:
             rows = (rows / self._fp8_scales).clamp(-FP8_MAX, FP8_MAX)
         self._pages[self._slots(self.positions)] = rows.to(self._pages.dtype)
+        return self.read()
+
+    def read(self) -> Tensor:
+        """Returns all that the new tokens attend to, as [token, plane, head, dim]."""
         cached = self._pages[self._slots(self._key_positions)].float()
         return cached if self._fp8_scales is None else cached * self._fp8_scales
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def restrict(self, picks: Tensor) -> None:
+        """Lets each new token see only the positions in its row of `picks`."""
+        for mask, positions in zip(self.mask, picks, strict=True):
+            mask &= torch.isin(self._key_positions, positions)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, sinks: Tensor | None = None
+    ) -> Tensor:
         """Returns [token, head * dim]. q, k and v are [token, head, dim]."""
+        mask = self.mask
+        if sinks is not None:
+            # A sink is a key and a value of zeros, whose score comes from the mask.
+            k, v = (torch.cat([part, torch.zeros_like(part[:1])]) for part in (k, v))
+            key_biases = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([key_biases, sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
         q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))  # [1, head, token, dim]
         heads = functional.scaled_dot_product_attention(
-            q, k, v, attn_mask=self._mask, scale=scale, enable_gqa=True
+            q, k, v, attn_mask=mask, scale=scale, enable_gqa=True
         )
         return heads[0].transpose(0, 1).flatten(1)
 
@@ -74,22 +92,64 @@ def latent_attention(node: ops.LatentAttention, step: Step) -> Tensor:
     results = []
     for segment, rows in step.segments():
         kv = SequenceKv(node, segment, step.caches)
+        if node.selection:
+            kv.restrict(step.values[node.selection][rows])
         queries = step.values[node.x][rows]
         latents = step.values[node.latent][rows]
         results.append(_attend_to_latents(node, queries, latents, kv, step.weights))
     return torch.cat(results)
 
 
+def indexer(node: ops.Indexer, step: Step) -> Tensor:
+    """Returns the positions that each token picks, the best first."""
+    results = []
+    for segment, rows in step.segments():
+        kv = SequenceKv(node, segment, step.caches)
+        queries, keys, head_weights = (step.values[source][rows] for source in node.inputs)
+        scores = _index_scores(node, queries, keys, head_weights, kv, step.weights)
+        scores = scores.masked_fill(~kv.mask, -torch.inf)
+        picks = scores.argsort(dim=-1, descending=True, stable=True)[:, : node.top_k]
+        picks[picks > kv.positions[:, None]] = _NO_POSITION
+        results.append(functional.pad(picks, (0, node.top_k - picks.shape[1]), value=_NO_POSITION))
+    return torch.cat(results)
+
+
+def _index_scores(
+    node: ops.Indexer,
+    queries: Tensor,
+    new_keys: Tensor,
+    head_weights: Tensor,
+    kv: SequenceKv,
+    weights: Weights,
+) -> Tensor:
+    """Caches the new keys, and returns [new token, position]."""
+    norm = node.key_norm
+    new_keys = functional.layer_norm(
+        new_keys, [node.head_dim], weights[norm.weight], weights[norm.bias], norm.eps
+    )
+    new_keys = weights.rotate(new_keys[:, None], node.rope, kv.positions)
+    keys = kv.extend(new_keys[:, None])[:, 0, 0]
+    q = weights.rotate(queries.view(len(queries), node.heads, -1), node.rope, kv.positions)
+    scores = torch.zeros(len(q), len(keys))
+    for head in range(node.heads):
+        scores += head_weights[:, head, None] * (q[:, head] @ keys.T).relu()
+    return scores
+
+
 def _attend(node: ops.Attention, qkv: Tensor, kv: SequenceKv, weights: Weights) -> Tensor:
-    heads = qkv.view(len(qkv), -1, node.head_dim)
-    q, k, v = heads.split_with_sizes([node.heads, node.kv_heads, node.kv_heads], dim=1)
+    q, keys_and_values = qkv.view(len(qkv), -1, node.head_dim).tensor_split([node.heads], dim=1)
     q = weights.rotate(weights.norm(q, node.q_norm), node.rope, kv.positions)
-    k = weights.rotate(weights.norm(k, node.k_norm), node.rope, kv.positions)
     if node.temperature:
-        steps = (kv.positions + 1) // node.temperature.step
+        steps = (kv.positions + node.temperature.shift) // node.temperature.step
         q = q * (1 + node.temperature.gain * steps.log1p())[:, None, None]
-    k, v = kv.extend(torch.stack([k, v], dim=1)).unbind(1)
-    return kv.attend(q, k, v, node.scale)
+    if node.kv_from:
+        k, v = kv.read().unbind(1)
+    else:
+        k, v = keys_and_values.chunk(2, dim=1)
+        k = weights.rotate(weights.norm(k, node.k_norm), node.rope, kv.positions)
+        v = weights.norm(v, node.v_norm)
+        k, v = kv.extend(torch.stack([k, v], dim=1)).unbind(1)
+    return kv.attend(q, k, v, node.scale, weights[node.sinks] if node.sinks else None)
 
 
 def _attend_to_latents(

@@ -27,11 +27,11 @@ def _advance(node: ops.DeltaNet, x: Tensor, page: Tensor, weights: Weights) -> T
     heads = node.key_heads
     state, conv_state = _split_page(node, page)
 
-    qkv_and_gates, betas_and_decays = x.tensor_split([-2 * heads * node.value_heads_per_key], dim=1)
-    qkv, gates = qkv_and_gates.reshape(tokens, heads, -1).tensor_split([node.channels], dim=-1)
-    beta_input, decay_input = betas_and_decays.reshape(
-        tokens, heads, 2, node.value_heads_per_key
-    ).unbind(2)
+    value_heads = heads * node.value_heads_per_key
+    widths = [heads * node.channels, value_heads * node.value_dim, value_heads, value_heads]
+    qkv, gates, beta_input, decay_input = (
+        part.reshape(tokens, heads, -1) for part in x.split_with_sizes(widths, dim=1)
+    )
     time_step = functional.softplus(
         decay_input + weights[node.decay_bias].view(heads, node.value_heads_per_key)
     )

@@ -1,4 +1,4 @@
-"""A mixture of experts, one expert at a time."""
+"""Gated linear units, and a mixture of them that runs one expert at a time."""
 
 import torch
 from torch import Tensor
@@ -23,16 +23,25 @@ def experts(node: ops.Experts, step: Step) -> Tensor:
         rows, picks = torch.where(topk_ids == expert_id)
         weight = topk_weights[rows, picks, None]
         if node.routing.weigh_input:
-            result[rows] += _mlp(expert, x[rows] * weight, step.weights)
+            result[rows] += _mlp(expert, node.glu, x[rows] * weight, step.weights)
         else:
-            result[rows] += _mlp(expert, x[rows], step.weights) * weight
+            result[rows] += _mlp(expert, node.glu, x[rows], step.weights) * weight
     return result if node.residual is None else result + step.values[node.residual]
 
 
-def _mlp(expert: ops.Expert, x: Tensor, weights: Weights) -> Tensor:
-    gate = weights.project(x, expert.gate)
-    up = weights.project(x, expert.up)
-    return weights.project(functional.silu(gate) * up, expert.down)
+def apply_glu(glu: ops.Glu, gate: Tensor, up: Tensor) -> Tensor:
+    if glu.kind == "silu":
+        return functional.silu(gate) * up
+    if glu.kind == "gelu_tanh":
+        return functional.gelu(gate, approximate="tanh") * up
+    gate = gate.clamp(max=glu.limit)
+    return gate * (glu.alpha * gate).sigmoid() * (up.clamp(-glu.limit, glu.limit) + 1)
+
+
+def _mlp(expert: ops.Expert, glu: ops.Glu, x: Tensor, weights: Weights) -> Tensor:
+    gate = weights.project(x, expert.gate, expert.gate_bias)
+    up = weights.project(x, expert.up, expert.up_bias)
+    return weights.project(apply_glu(glu, gate, up), expert.down, expert.down_bias)
 
 
 def _route(routing: ops.Routing, logits: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
@@ -52,6 +61,8 @@ def _route(routing: ops.Routing, logits: Tensor, weights: Weights) -> tuple[Tens
     topk_weights = scores.gather(1, topk_ids)
     if routing.normalize:
         topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + _NORMALIZE_EPS)
+    if routing.expert_scales:
+        topk_weights = topk_weights * weights[routing.expert_scales][topk_ids]
     return topk_ids, topk_weights * routing.scale
 
 

@@ -4,6 +4,7 @@ Results may share memory, so no handler writes to its inputs.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.graph import ops
-from kvrelay.kernels.reference.attention import attention, latent_attention
+from kvrelay.kernels.reference.attention import attention, indexer, latent_attention
 from kvrelay.kernels.reference.delta import delta_net
-from kvrelay.kernels.reference.experts import experts
+from kvrelay.kernels.reference.experts import apply_glu, experts
 from kvrelay.kernels.reference.step import Step
 
 _ACTIVATIONS: dict[ops.ActivationKind, Callable[[Tensor], Tensor]] = {
@@ -50,6 +51,11 @@ def _sampled_rows(node: ops.SampledRows, step: Step) -> Tensor:
     )
 
 
+def _concat(node: ops.Concat, step: Step) -> Tensor:
+    parts = [step.values[source][:, run.start : run.stop] for source, run in node.parts]
+    return torch.cat(parts, dim=1)
+
+
 def _add(node: ops.Add, step: Step) -> Tensor:
     return step.values[node.x] + step.values[node.y]
 
@@ -59,7 +65,12 @@ def _multiply(node: ops.Multiply, step: Step) -> Tensor:
 
 
 def _scale(node: ops.Scale, step: Step) -> Tensor:
-    return step.values[node.x] * node.factor
+    scaled = step.values[node.x] * node.factor
+    return scaled if node.weight is None else scaled * step.weights[node.weight]
+
+
+def _soft_cap(node: ops.SoftCap, step: Step) -> Tensor:
+    return (step.values[node.x] / node.cap).tanh() * node.cap
 
 
 def _activation(node: ops.Activation, step: Step) -> Tensor:
@@ -80,6 +91,25 @@ def _rms_norm(node: ops.RmsNorm, step: Step) -> Tensor:
     return step.weights.norm(step.values[node.x], node.norm)
 
 
+def _sum_squares(node: ops.SumSquares, step: Step) -> Tensor:
+    *sections, _ = _cut_sections(step.values[node.x], node.sections)
+    return torch.stack([section.square().sum(-1) for section in sections], dim=1)
+
+
+def _section_norm(node: ops.SectionNorm, step: Step) -> Tensor:
+    *sections, rest = _cut_sections(step.values[node.x], node.sections)
+    normed = []
+    for index, (section, norm) in enumerate(zip(sections, node.norms, strict=True)):
+        mean_square = step.values[node.sums][:, index, None] / (node.ranks * section.shape[1])
+        normed.append(step.weights.norm(section, norm, mean_square))
+    return torch.cat([*normed, rest], dim=1)
+
+
+def _cut_sections(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """Returns the sections, and after them the columns that are left."""
+    return x.tensor_split(list(itertools.accumulate(widths)), dim=1)
+
+
 def _linear(node: ops.Linear, step: Step) -> Tensor:
     x = step.values[node.x]
     parts = [step.weights.project(x, part.weight, part.bias) for part in node.projections]
@@ -91,7 +121,7 @@ def _swiglu(node: ops.SwiGlu, step: Step) -> Tensor:
     x = step.values[node.x]
     gate = step.weights.project(x, node.gate.weight, node.gate.bias)
     up = step.weights.project(x, node.up.weight, node.up.bias)
-    return functional.silu(gate) * up
+    return apply_glu(node.glu, gate, up)
 
 
 def _all_reduce(node: ops.AllReduce, step: Step) -> Tensor:
@@ -111,16 +141,21 @@ HANDLERS: dict[type[ops.Op], Callable[[Any, Step], Tensor]] = {
     ops.Input: _input,
     ops.Output: _output,
     ops.SampledRows: _sampled_rows,
+    ops.Concat: _concat,
     ops.Add: _add,
     ops.Multiply: _multiply,
     ops.Scale: _scale,
+    ops.SoftCap: _soft_cap,
     ops.Activation: _activation,
     ops.Gate: _gate,
     ops.RmsNorm: _rms_norm,
+    ops.SumSquares: _sum_squares,
+    ops.SectionNorm: _section_norm,
     ops.Linear: _linear,
     ops.SwiGlu: _swiglu,
     ops.Experts: experts,
     ops.Attention: attention,
+    ops.Indexer: indexer,
     ops.LatentAttention: latent_attention,
     ops.DeltaNet: delta_net,
     ops.AllReduce: _all_reduce,

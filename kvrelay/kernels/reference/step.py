@@ -26,7 +26,7 @@ class Caches:
         self.kv_scales: dict[ops.Node, Floats | None] = {
             node: program.kv_scales(node)
             for node in self._places
-            if isinstance(node, ops.Attention | ops.LatentAttention)
+            if isinstance(node, ops.Attention | ops.LatentAttention | ops.Indexer)
         }
 
     def pages(self, node: ops.Cached) -> Tensor:

@@ -9,10 +9,12 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.AllGather,
         ops.AllReduce,
         ops.Attention,
+        ops.Concat,
         ops.DeltaNet,
         ops.Embed,
         ops.Experts,
         ops.Gate,
+        ops.Indexer,
         ops.Input,
         ops.LatentAttention,
         ops.Linear,
@@ -21,6 +23,9 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.RmsNorm,
         ops.SampledRows,
         ops.Scale,
+        ops.SectionNorm,
+        ops.SoftCap,
+        ops.SumSquares,
         ops.SwiGlu,
     }
 )

@@ -31,10 +31,13 @@ class Weights:
         result = functional.linear(x.to(matrix.dtype), matrix).float()
         return result if bias is None else result + self[bias]
 
-    def norm(self, x: Tensor, norm: ops.Norm | None) -> Tensor:
+    def norm(self, x: Tensor, norm: ops.Norm | None, mean_square: Tensor | None = None) -> Tensor:
+        """Applies an RMS norm. `mean_square` is given if x is only a shard of what is normed."""
         if norm is None:
             return x
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+        if mean_square is None:
+            mean_square = x.square().mean(-1, keepdim=True)
+        x = x * torch.rsqrt(mean_square + norm.eps)
         return x if norm.weight is None else x * (self[norm.weight] + norm.offset)
 
     def rotate(self, x: Tensor, rope: ops.Rope | None, positions: Tensor) -> Tensor:
