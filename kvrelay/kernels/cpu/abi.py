@@ -34,6 +34,16 @@ class Kind(IntEnum):
     GELU_TANH = 14
     TANH = 15
     SIGMOID = 16
+    SOFT_CAP = 17
+    CONCAT = 18
+    SUM_SQUARES = 19
+    SECTION_NORM = 20
+
+
+class GluKind(IntEnum):
+    SILU = 0
+    GELU_TANH = 1
+    CLAMPED = 2
 
 
 class Rows(Structure):
@@ -78,13 +88,45 @@ class Norm(Structure):
 
 
 class ScaleParams(Structure):
-    _fields_ = (("factor", c_double),)
+    _fields_ = (
+        ("factor", c_double),
+        ("weight", c_void_p),
+    )
+
+
+class SoftCapParams(Structure):
+    _fields_ = (("cap", c_double),)
+
+
+class Section(Structure):
+    _fields_ = (
+        ("norm", Norm),
+        ("width", c_int64),
+        ("whole_width", c_int64),
+    )
+
+
+class Glu(Structure):
+    _fields_ = (
+        ("kind", c_int64),
+        ("alpha", c_double),
+        ("limit", c_double),
+    )
+
+
+class SwiGluParams(Structure):
+    _fields_ = (
+        ("gate", Matrix),
+        ("up", Matrix),
+        ("glu", Glu),
+    )
 
 
 class ExpertsParams(Structure):
     _fields_ = (
         ("matrices", c_void_p),
         ("bias", c_void_p),
+        ("glu", Glu),
         ("first_expert", c_int64),
         ("local_experts", c_int64),
         ("top_k", c_int64),
@@ -95,6 +137,7 @@ class ExpertsParams(Structure):
         ("normalize", c_int64),
         ("weigh_input", c_int64),
         ("scale", c_double),
+        ("expert_scales", c_void_p),
     )
 
 
@@ -112,6 +155,8 @@ class AttentionParams(Structure):
         ("cache", Cache),
         ("q_norm", Norm),
         ("k_norm", Norm),
+        ("v_norm", Norm),
+        ("sinks", c_void_p),
         ("rope_table", c_void_p),
         ("rope_frequencies", c_int64),
         ("heads", c_int64),
@@ -122,7 +167,9 @@ class AttentionParams(Structure):
         ("chunk", c_int64),
         ("fp8_scales", c_void_p),
         ("only_sampled_rows", c_int64),
+        ("only_queries", c_int64),
         ("temperature_step", c_int64),
+        ("temperature_shift", c_int64),
         ("temperature_gain", c_double),
         ("scale", c_double),
     )

@@ -21,6 +21,11 @@ _ACTIVATIONS: dict[ops.ActivationKind, Kind] = {
     "tanh": Kind.TANH,
     "sigmoid": Kind.SIGMOID,
 }
+_GLU_KINDS = {
+    "silu": abi.GluKind.SILU,
+    "gelu_tanh": abi.GluKind.GELU_TANH,
+    "clamped": abi.GluKind.CLAMPED,
+}
 
 
 def _embed(node: ops.Embed, recorder: Recorder) -> Buffer:
@@ -46,6 +51,11 @@ def _sampled_rows(node: ops.SampledRows, recorder: Recorder) -> Buffer:
     return recorder.emit(node, Kind.SAMPLED_ROWS, [node.x])
 
 
+def _concat(node: ops.Concat, recorder: Recorder) -> Buffer:
+    runs = [recorder.buffers[source].columns(run) for source, run in node.parts]
+    return recorder.emit(node, Kind.CONCAT, inputs=[], params=runs)
+
+
 def _add(node: ops.Add, recorder: Recorder) -> Buffer:
     return recorder.emit(node, Kind.ADD, [node.x, node.y])
 
@@ -55,7 +65,12 @@ def _multiply(node: ops.Multiply, recorder: Recorder) -> Buffer:
 
 
 def _scale(node: ops.Scale, recorder: Recorder) -> Buffer:
-    return recorder.emit(node, Kind.SCALE, [node.x], [abi.ScaleParams(factor=node.factor)])
+    params = abi.ScaleParams(factor=node.factor, weight=recorder.weights.vector(node.weight))
+    return recorder.emit(node, Kind.SCALE, [node.x], [params])
+
+
+def _soft_cap(node: ops.SoftCap, recorder: Recorder) -> Buffer:
+    return recorder.emit(node, Kind.SOFT_CAP, [node.x], [abi.SoftCapParams(cap=node.cap)])
 
 
 def _activation(node: ops.Activation, recorder: Recorder) -> Buffer:
@@ -71,6 +86,21 @@ def _rms_norm(node: ops.RmsNorm, recorder: Recorder) -> Buffer:
     return recorder.emit(node, Kind.RMS_NORM, [node.x], [norm])
 
 
+def _sum_squares(node: ops.SumSquares, recorder: Recorder) -> Buffer:
+    sections = [abi.Section(width=width) for width in node.sections]
+    return recorder.emit(node, Kind.SUM_SQUARES, [node.x], sections)
+
+
+def _section_norm(node: ops.SectionNorm, recorder: Recorder) -> Buffer:
+    sections = [
+        abi.Section(
+            norm=recorder.weights.norm(norm, width), width=width, whole_width=node.ranks * width
+        )
+        for norm, width in zip(node.norms, node.sections, strict=True)
+    ]
+    return recorder.emit(node, Kind.SECTION_NORM, [node.x, node.sums], sections)
+
+
 def _linear(node: ops.Linear, recorder: Recorder) -> Buffer:
     matrices = [recorder.weights.matrix(part.weight, part.bias) for part in node.projections]
     _place_side_by_side(matrices)
@@ -78,16 +108,25 @@ def _linear(node: ops.Linear, recorder: Recorder) -> Buffer:
 
 
 def _swiglu(node: ops.SwiGlu, recorder: Recorder) -> Buffer:
-    gate = recorder.weights.matrix(node.gate.weight, node.gate.bias)
-    up = recorder.weights.matrix(node.up.weight, node.up.bias)
-    return recorder.emit(node, Kind.SWIGLU, [node.x], [gate, up])
+    params = abi.SwiGluParams(
+        gate=recorder.weights.matrix(node.gate.weight, node.gate.bias),
+        up=recorder.weights.matrix(node.up.weight, node.up.bias),
+        glu=_glu_params(node.glu),
+    )
+    return recorder.emit(node, Kind.SWIGLU, [node.x], [params])
 
 
 def _experts(node: ops.Experts, recorder: Recorder) -> Buffer:
     routing = node.routing
+    matrices = []
+    for expert in node.experts:
+        matrices.append(recorder.weights.matrix(expert.gate, expert.gate_bias))
+        matrices.append(recorder.weights.matrix(expert.up, expert.up_bias))
+        matrices.append(recorder.weights.matrix(expert.down, expert.down_bias))
     params = abi.ExpertsParams(
-        matrices=recorder.keep([recorder.weights.matrix(weight) for weight in node.matrices]),
+        matrices=recorder.keep(matrices),
         bias=recorder.weights.vector(routing.bias),
+        glu=_glu_params(node.glu),
         first_expert=node.first_expert,
         local_experts=len(node.experts),
         top_k=routing.top_k,
@@ -98,6 +137,7 @@ def _experts(node: ops.Experts, recorder: Recorder) -> Buffer:
         normalize=routing.normalize,
         weigh_input=routing.weigh_input,
         scale=routing.scale,
+        expert_scales=recorder.weights.vector(routing.expert_scales),
     )
     return recorder.emit(node, Kind.EXPERTS, [node.x, node.residual, node.logits], [params])
 
@@ -106,11 +146,15 @@ def _attention(node: ops.Attention, recorder: Recorder) -> Buffer:
     params = _attention_params(node, recorder)
     params.q_norm = recorder.weights.norm(node.q_norm, node.head_dim)
     params.k_norm = recorder.weights.norm(node.k_norm, node.head_dim)
+    params.v_norm = recorder.weights.norm(node.v_norm, node.head_dim)
+    params.sinks = recorder.weights.vector(node.sinks)
+    params.only_queries = node.kv_from is not None
     params.window = node.window or 0
     params.chunk = node.chunk or 0
     params.scale = node.score_scale
     if node.temperature:
         params.temperature_step = node.temperature.step
+        params.temperature_shift = node.temperature.shift
         params.temperature_gain = node.temperature.gain
 
     # In a model's last layer, most tokens need their KV cached but no result.
@@ -178,6 +222,10 @@ def _all_gather(node: ops.AllGather, recorder: Recorder) -> Buffer:
     return recorder.acquire(sum(node.widths))
 
 
+def _glu_params(glu: ops.Glu) -> abi.Glu:
+    return abi.Glu(kind=_GLU_KINDS[glu.kind], alpha=glu.alpha, limit=glu.limit)
+
+
 def _attention_params(
     node: ops.Attention | ops.LatentAttention, recorder: Recorder
 ) -> abi.AttentionParams:
@@ -221,12 +269,16 @@ HANDLERS: dict[type[ops.Op], Handler] = {
     ops.Input: _input,
     ops.Output: _output,
     ops.SampledRows: _sampled_rows,
+    ops.Concat: _concat,
     ops.Add: _add,
     ops.Multiply: _multiply,
     ops.Scale: _scale,
+    ops.SoftCap: _soft_cap,
     ops.Activation: _activation,
     ops.Gate: _gate,
     ops.RmsNorm: _rms_norm,
+    ops.SumSquares: _sum_squares,
+    ops.SectionNorm: _section_norm,
     ops.Linear: _linear,
     ops.SwiGlu: _swiglu,
     ops.Experts: _experts,

@@ -29,7 +29,12 @@ class Buffer:
     width: int
 
     def rows(self) -> abi.Rows:
-        return abi.Rows(data=self.memory.ctypes.data, width=self.width, stride=self.memory.shape[1])
+        return self.columns(range(self.width))
+
+    def columns(self, run: range) -> abi.Rows:
+        """Returns every row's part in a run of columns."""
+        address = self.memory.ctypes.data + run.start * self.memory.itemsize
+        return abi.Rows(data=address, width=len(run), stride=self.memory.shape[1])
 
 
 @dataclass(frozen=True)

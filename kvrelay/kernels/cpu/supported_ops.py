@@ -9,6 +9,7 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.AllGather,
         ops.AllReduce,
         ops.Attention,
+        ops.Concat,
         ops.DeltaNet,
         ops.Embed,
         ops.Experts,
@@ -21,6 +22,9 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.RmsNorm,
         ops.SampledRows,
         ops.Scale,
+        ops.SectionNorm,
+        ops.SoftCap,
+        ops.SumSquares,
         ops.SwiGlu,
     }
 )

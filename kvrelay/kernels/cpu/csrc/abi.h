@@ -11,12 +11,14 @@ constexpr int kMaxOpInputs = 3;
 
 enum Codec : int64_t { kDense, kInt8, kInt4, kFp8, kNf4 };
 
+enum GluKind : int64_t { kSiluGlu, kGeluTanhGlu, kClampedGlu };
+
 enum Kind : int64_t {
   //                Op::in                     Op::params
   kEmbed,        // none                       a Matrix, whose in_offset is its first token
   kRmsNorm,      // x                          a Norm
   kLinear,       // x, residual                any number of Matrix
-  kSwiGlu,       // x                          two Matrix: gate and up
+  kSwiGlu,       // x                          a SwiGluParams
   kGate,         // x, gate
   kExperts,      // x, residual, logits        an ExpertsParams
   kAttention,    // [queries | keys | values]  an AttentionParams
@@ -31,6 +33,10 @@ enum Kind : int64_t {
   kGeluTanh,     // x
   kTanh,         // x
   kSigmoid,      // x
+  kSoftCap,      // x                          a SoftCapParams
+  kConcat,       // none                       a Rows for each run of columns
+  kSumSquares,   // x                          any number of Section, which need no norm
+  kSectionNorm,  // x, sums                    any number of Section
   kNumKinds,
 };
 
@@ -81,12 +87,38 @@ struct Norm {
 
 struct ScaleParams {
   double factor;
+  const float* weight;  // one more factor, or null
+};
+
+struct SoftCapParams {
+  double cap;
+};
+
+// The next columns of a row. They are this rank's shard of a vector that is normed as a whole.
+struct Section {
+  Norm norm;
+  int64_t width;
+  int64_t whole_width;  // of the vector, over all ranks
+};
+
+// The fields are those of ops.Glu.
+struct Glu {
+  int64_t kind;
+  double alpha;
+  double limit;
+};
+
+struct SwiGluParams {
+  Matrix gate;
+  Matrix up;
+  Glu glu;
 };
 
 // The fields from top_k on are those of ops.Routing.
 struct ExpertsParams {
   const Matrix* matrices;  // gate, up and down for each local expert
   const float* bias;       // on the scores by which experts are picked, or null
+  Glu glu;
   int64_t first_expert;
   int64_t local_experts;  // how many this rank holds
   int64_t top_k;
@@ -97,6 +129,7 @@ struct ExpertsParams {
   int64_t normalize;
   int64_t weigh_input;
   double scale;
+  const float* expert_scales;  // one for every expert of the layer, or null
 };
 
 // Where one layer lies in the pages of its cache group.
@@ -117,6 +150,8 @@ struct AttentionParams {
   Cache cache;
   Norm q_norm;
   Norm k_norm;
+  Norm v_norm;
+  const float* sinks;        // one for each head, or null
   const float* rope_table;   // [position][cos | sin][frequency]
   int64_t rope_frequencies;  // 0 if there is no rotary embedding
   int64_t heads;
@@ -127,7 +162,9 @@ struct AttentionParams {
   int64_t chunk;              // 0 if there is none
   const KvScale* fp8_scales;  // one for each KV head, or null if the cache is not FP8
   int64_t only_sampled_rows;  // whether the other rows of the result go unread
+  int64_t only_queries;       // whether an earlier op has cached this step's keys and values
   int64_t temperature_step;   // 0 if there is no temperature
+  int64_t temperature_shift;
   double temperature_gain;
   double scale;  // of the scores
 };

@@ -52,7 +52,9 @@ class Attention {
 
   void run(ThreadPool& threads) const {
     const Step& step = kv_.step;
-    threads.run(step.num_page_spans, [&](int64_t i) { kv_.write(step.page_spans[i]); });
+    if (!params_.only_queries) {
+      threads.run(step.num_page_spans, [&](int64_t i) { kv_.write(step.page_spans[i]); });
+    }
     const std::vector<Task> tasks = make_tasks(threads.size());
     const int64_t num_tasks = tasks.size();
     threads.run(num_tasks,
@@ -174,6 +176,11 @@ class Attention {
         store(row + dim, Vec{});
       }
       softmax[query] = {Vec{}, kBelowAnyScore, position};
+      if (params_.sinks) {
+        // The sink is the softmax's first score. So it is the largest so far, and its term is 1.
+        softmax[query].max_score = std::max(kLog2E * params_.sinks[head], kBelowAnyScore);
+        softmax[query].total[0] = 1;
+      }
     }
   }
 

@@ -34,9 +34,16 @@ class DeltaNet {
     float decay;  // the factor on the state before that
   };
 
-  // Returns a key head's [q | k | values | output gates] in one row of the input.
-  const float* head_input(int64_t row, int64_t key_head) const {
-    return op_.in[0][row] + key_head * (channels_ + value_floats_);
+  // These return where the parts of one row of the input start.
+  const float* qkv_input(int64_t row, int64_t key_head) const {
+    return op_.in[0][row] + key_head * channels_;
+  }
+  const float* output_gates(int64_t row) const { return qkv_input(row, params_.key_heads); }
+  const float* beta_inputs(int64_t row) const {
+    return output_gates(row) + params_.key_heads * value_floats_;
+  }
+  const float* decay_inputs(int64_t row) const {
+    return beta_inputs(row) + params_.key_heads * params_.value_heads_per_key;
   }
 
   // Runs one sequence's new tokens through one key head, and the value heads that it serves.
@@ -89,7 +96,7 @@ class DeltaNet {
     const int64_t kept_tokens = params_.conv_kernel_size - 1;
     const auto input_at = [&](int64_t token) {  // A negative token is one of an earlier step.
       return token < 0 ? conv_state + (kept_tokens + token) * channels_
-                       : head_input(span.first_row + token, key_head);
+                       : qkv_input(span.first_row + token, key_head);
     };
     for (int64_t token = 0; token < span.num_tokens; ++token) {
       float* row = qkv + token * qkv_stride_;
@@ -123,15 +130,12 @@ class DeltaNet {
 
   // `head` counts the value heads of this key head, here and in write_results.
   void compute_gates(const Span& span, int64_t key_head, int64_t head, Gates* gates) const {
-    const int64_t heads_per_key = params_.value_heads_per_key;
-    const int64_t value_head = key_head * heads_per_key + head;
+    const int64_t value_head = key_head * params_.value_heads_per_key + head;
     for (int64_t token = 0; token < span.num_tokens; ++token) {
-      const float* after_all_heads = head_input(span.first_row + token, params_.key_heads);
-      const float* beta_inputs = after_all_heads + 2 * key_head * heads_per_key;
-      const float* decay_inputs = beta_inputs + heads_per_key;
-      const float x = decay_inputs[head] + params_.decay_bias[value_head];
+      const int64_t row = span.first_row + token;
+      const float x = decay_inputs(row)[value_head] + params_.decay_bias[value_head];
       const float softplus = x > kSoftplusThreshold ? x : std::log1p(std::exp(x));
-      gates[token].beta = sigmoid(splat(beta_inputs[head]))[0];
+      gates[token].beta = sigmoid(splat(beta_inputs(row)[value_head]))[0];
       gates[token].decay = std::exp(-params_.decay_rate[value_head] * softplus);
     }
   }
@@ -181,8 +185,7 @@ class DeltaNet {
     for (int64_t token = 0; token < span.num_tokens; ++token) {
       float* output = outputs + token * padded_value_dim_;
       float* out = op_.out[span.first_row + token] + value_head * value_dim;
-      const float* output_gate =
-          head_input(span.first_row + token, key_head) + channels_ + head * value_dim;
+      const float* output_gate = output_gates(span.first_row + token) + value_head * value_dim;
       rms_norm(output, params_.norm, value_dim, output);
       for (int64_t dim = 0; dim < value_dim; dim += kLanes) {
         store_first(out + dim, load(output + dim) * silu(load(output_gate + dim)), value_dim - dim);

@@ -42,6 +42,24 @@ INLINE Vec gelu_tanh(Vec x) {
   return times_sigmoid(x, u + u);
 }
 
+// Calls visit(function), where function(gate, up) gives the gated linear unit's result. So a loop
+// in `visit` is compiled once for each kind, and does not ask for the kind again.
+template <class Visit>
+INLINE void with_glu_function(const Glu& glu, const Visit& visit) {
+  switch (glu.kind) {
+    case kSiluGlu:
+      return visit([](Vec gate, Vec up) INLINED { return silu(gate) * up; });
+    case kGeluTanhGlu:
+      return visit([](Vec gate, Vec up) INLINED { return gelu_tanh(gate) * up; });
+    case kClampedGlu:
+      return visit([alpha = splat(glu.alpha), limit = splat(glu.limit)](Vec gate, Vec up) INLINED {
+        gate = minimum(limit, gate);
+        up = maximum(-limit, minimum(limit, up));
+        return times_sigmoid(gate, alpha * gate) * (up + 1.0f);
+      });
+  }
+}
+
 // Computes out = function(in[0]).
 template <class Function>
 void map_input(ThreadPool& threads, const Op& op, int64_t rows, const Function& function) {
@@ -66,8 +84,14 @@ void map_two_inputs(ThreadPool& threads, const Op& op, int64_t rows, const Funct
 }
 
 inline void scale_rows(ThreadPool& threads, const Op& op, int64_t rows) {
-  const float factor = op.params_as<ScaleParams>().factor;
+  const auto& params = op.params_as<ScaleParams>();
+  const float factor = params.weight ? params.factor * *params.weight : params.factor;
   map_input(threads, op, rows, [factor](Vec x) { return x * factor; });
+}
+
+inline void soft_cap(ThreadPool& threads, const Op& op, int64_t rows) {
+  const float cap = op.params_as<SoftCapParams>().cap;
+  map_input(threads, op, rows, [cap](Vec x) { return tanh_of(x / cap) * cap; });
 }
 
 // Computes out = in[0] * sigmoid(in[1]). A gate of one column applies to the whole row.

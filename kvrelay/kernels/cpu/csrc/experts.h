@@ -37,6 +37,9 @@ class Router {
     }
     const float factor = float(params_.scale) / (params_.normalize ? total + kNormalizeEps : 1.0f);
     for (int64_t k = 0; k < params_.top_k; ++k) topk_weights[k] *= factor;
+    if (const float* scales = params_.expert_scales) {
+      for (int64_t k = 0; k < params_.top_k; ++k) topk_weights[k] *= scales[topk_ids[k]];
+    }
   }
 
  private:
@@ -164,6 +167,7 @@ class Experts {
         const Rows results{results_[slot], results_.width, results_.stride};
         Matmul gate_up{matrices + kGateMatrix, op_.in[0], hidden};
         gate_up.up = matrices + kUpMatrix;
+        gate_up.glu = &params_.glu;
         gate_up.input_rows = row_of_slot_ + slot;
         if (params_.weigh_input) gate_up.input_factors = weight_of_slot_ + slot;
         gate_ups.push_back(gate_up);
@@ -207,6 +211,6 @@ class Experts {
   int32_t* row_of_slot_;
   float* weight_of_pick_;
   float* weight_of_slot_;
-  Rows hidden_;   // silu(gate(x)) * up(x), for each slot
+  Rows hidden_;   // glu(gate(x), up(x)), for each slot
   Rows results_;  // down(hidden), for each slot
 };

@@ -56,7 +56,7 @@ class KvTiles {
     }
     rotate_and_pad(position, out);
     if (!params.temperature_step) return params.scale;
-    const double whole_steps = (position + 1) / params.temperature_step;
+    const double whole_steps = (position + params.temperature_shift) / params.temperature_step;
     return params.scale * (1 + params.temperature_gain * std::log1p(whole_steps));
   }
 
@@ -107,7 +107,8 @@ class KvTiles {
   template <class Item, class Narrow>
   void write_as(const Span& span, const Narrow& narrow) const {
     thread_local Scratch key_memory;
-    float* key = key_memory.get<float>(padded_dim);
+    float* key = key_memory.get<float>(2 * padded_dim);
+    float* normed_value = key + padded_dim;
     const int64_t head_dim = params.head_dim;
     const bool is_latent = params.latent_dim != 0;
     for (int64_t head = 0; head < params.kv_heads; ++head) {
@@ -136,6 +137,10 @@ class KvTiles {
         Item* words = v_tile + slot / kPerWord * kPerWord * padded_dim;
         if (starts_word) std::fill_n(words, padded_dim * kPerWord, Item{});
         const float* value = raw_key + params.kv_heads * head_dim;
+        if (params.v_norm.weight) {
+          rms_norm(value, params.v_norm, head_dim, normed_value);
+          value = normed_value;
+        }
         for (int64_t dim = 0; dim < head_dim; ++dim) {
           words[dim * kPerWord + slot % kPerWord] = narrow(value[dim], scale.value);
         }

@@ -46,6 +46,14 @@ void execute(ThreadPool& threads, const Op& op, const Op* ops_end, const Step& s
       return map_input(threads, op, rows, [](Vec x) { return tanh_of(x); });
     case kSigmoid:
       return map_input(threads, op, rows, [](Vec x) { return sigmoid(x); });
+    case kSoftCap:
+      return soft_cap(threads, op, rows);
+    case kConcat:
+      return concat(threads, op, rows);
+    case kSumSquares:
+      return sum_squares_of_sections(threads, op, rows);
+    case kSectionNorm:
+      return norm_sections(threads, op, rows);
   }
 }
 

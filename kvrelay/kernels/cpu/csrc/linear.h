@@ -1,11 +1,11 @@
 // Matmuls with packed matrices. This file divides them among the threads, converts their inputs,
-// and applies the bias, SwiGLU and the residual to their results. panels.h does the multiplying.
+// and applies the bias, the GLU and the residual to their results. panels.h does the multiplying.
 #pragma once
 #include <tuple>
 #include <vector>
 
+#include "elementwise.h"
 #include "panels.h"
-#include "rowwise.h"
 
 // out = matrix x in + bias + residual
 struct Matmul {
@@ -14,7 +14,8 @@ struct Matmul {
   Rows out;
   int64_t rows = 0;
   Rows residual = {};
-  const Matrix* up = nullptr;            // If set, out = silu(matrix x in) * (up x in).
+  const Matrix* up = nullptr;            // If set, out = glu(matrix x in, up x in).
+  const Glu* glu = nullptr;              // set if `up` is
   const int32_t* input_rows = nullptr;   // if set, the row of `in` for each row of `out`
   const float* input_factors = nullptr;  // if set, a factor on the input for each row of `out`
 };
@@ -144,16 +145,19 @@ class Matmuls {
                               part_of_task(matmul.residual)};
     multiply_panel<Format>(matrix, task.panel, operands_for(matrix, caches[0]), sums,
                            up ? Upcoming{panel_at<Format>(*up, task.panel)} : after_task);
-    if (up) {
-      const bool shares_operands =
-          up->input_order == matrix.input_order && up->group_size == matrix.group_size;
-      multiply_panel<Format>(*up, task.panel, operands_for(*up, caches[shares_operands ? 0 : 1]),
-                             up_sums, after_task);
-    }
-    for (int64_t i = 0; i < task.rows; ++i) {
-      write_row(matmul, task.panel * kPanelOutputs, task.first_row + i, sums + i * kPanelOutputs,
-                up_sums + i * kPanelOutputs);
-    }
+    const auto write_rows = [&](const auto& glu) INLINED {
+      for (int64_t i = 0; i < task.rows; ++i) {
+        write_row(matmul, task.panel * kPanelOutputs, task.first_row + i, sums + i * kPanelOutputs,
+                  up_sums + i * kPanelOutputs, glu);
+      }
+    };
+    if (!up) return write_rows(nullptr);
+
+    const bool shares_operands =
+        up->input_order == matrix.input_order && up->group_size == matrix.group_size;
+    multiply_panel<Format>(*up, task.panel, operands_for(*up, caches[shares_operands ? 0 : 1]),
+                           up_sums, after_task);
+    with_glu_function(*matmul.glu, write_rows);
   }
 
   // Copies the task's input rows as the matrix needs them: in its order of columns, in the
@@ -186,9 +190,10 @@ class Matmuls {
     return {operands, stride, task.rows};
   }
 
-  // Writes one row of one panel's results, from its sums.
+  // Writes one row of one panel's results, from its sums. `glu` is nullptr if there is no `up`.
+  template <class GluFunction>
   static INLINE void write_row(const Matmul& matmul, int64_t first_output, int64_t row,
-                               const float* sums, const float* up_sums) {
+                               const float* sums, const float* up_sums, const GluFunction& glu) {
     const Matrix& matrix = *matmul.matrix;
     const int64_t first_column = matrix.out_offset + first_output;
     const int64_t count = std::min(kPanelOutputs, matrix.outputs - first_output);
@@ -197,7 +202,9 @@ class Matmuls {
         return factor.bias ? load(from + i) + load(factor.bias + first_output + i) : load(from + i);
       };
       Vec result = with_bias(matrix, sums);
-      if (matmul.up) result = silu(result) * with_bias(*matmul.up, up_sums);
+      if constexpr (!std::is_null_pointer_v<GluFunction>) {
+        result = glu(result, with_bias(*matmul.up, up_sums));
+      }
       if (matmul.residual.data) result += load(matmul.residual[row] + first_column + i);
       store_first(matmul.out[row] + first_column + i, result, count - i);
     }
@@ -206,12 +213,14 @@ class Matmuls {
 
 // Appends the op's matmuls, if it is a kLinear or a kSwiGlu.
 inline void append_matmuls(const Op& op, int64_t rows, std::vector<Matmul>& matmuls) {
-  const auto* matrices = static_cast<const Matrix*>(op.params);
   if (op.kind == kSwiGlu) {
-    Matmul gate_up{matrices, op.in[0], op.out, rows};
-    gate_up.up = matrices + 1;
+    const auto& params = op.params_as<SwiGluParams>();
+    Matmul gate_up{&params.gate, op.in[0], op.out, rows};
+    gate_up.up = &params.up;
+    gate_up.glu = &params.glu;
     matmuls.push_back(gate_up);
   } else if (op.kind == kLinear) {
+    const auto* matrices = static_cast<const Matrix*>(op.params);
     for (int64_t i = 0; i < op.num_params; ++i) {
       matmuls.push_back(Matmul{matrices + i, op.in[0], op.out, rows, /*residual=*/op.in[1]});
     }

@@ -1,4 +1,4 @@
-// Ops that work on one row at a time: the embedding, RMS norm and the choice of sampled rows.
+// Ops that work on one row at a time: the embedding, RMS norms, and copies of rows and columns.
 #pragma once
 #include <cmath>
 
@@ -25,22 +25,63 @@ INLINE float sum_of_squares(const float* in, int64_t width) {
   return lane_sum(squares);
 }
 
-// Copies the row unchanged if there is no norm.
-INLINE void rms_norm(const float* in, const Norm& norm, int64_t width, float* out) {
-  if (!norm.weight) {
-    std::copy_n(in, width, out);
-    return;
-  }
-  const float scale = 1.0f / std::sqrt(sum_of_squares(in, width) / width + float(norm.eps));
+// Applies a norm that has a weight, given the mean square of the vector that `in` belongs to.
+INLINE void apply_norm(const float* in, const Norm& norm, float mean_square, int64_t width,
+                       float* out) {
+  const float scale = 1.0f / std::sqrt(mean_square + float(norm.eps));
   for_elements(width, [&, weight = norm.weight](auto unit, int64_t i) INLINED {
     using Unit = decltype(unit);
     store(out + i, load<Unit>(in + i) * scale * load<Unit>(weight + i));
   });
 }
 
+// Copies the row unchanged if there is no norm.
+INLINE void rms_norm(const float* in, const Norm& norm, int64_t width, float* out) {
+  if (!norm.weight) {
+    std::copy_n(in, width, out);
+    return;
+  }
+  apply_norm(in, norm, sum_of_squares(in, width) / width, width, out);
+}
+
 inline void rms_norm_rows(ThreadPool& threads, const Op& op, int64_t rows) {
   for_rows(threads, rows, [&](int64_t row) {
     rms_norm(op.in[0][row], op.params_as<Norm>(), op.out.width, op.out[row]);
+  });
+}
+
+inline void sum_squares_of_sections(ThreadPool& threads, const Op& op, int64_t rows) {
+  const auto* sections = static_cast<const Section*>(op.params);
+  for_rows(threads, rows, [&](int64_t row) {
+    const float* in = op.in[0][row];
+    for (int64_t i = 0; i < op.num_params; ++i) {
+      op.out[row][i] = sum_of_squares(in, sections[i].width);
+      in += sections[i].width;
+    }
+  });
+}
+
+inline void norm_sections(ThreadPool& threads, const Op& op, int64_t rows) {
+  const auto* sections = static_cast<const Section*>(op.params);
+  for_rows(threads, rows, [&](int64_t row) {
+    const float* in = op.in[0][row];
+    float* out = op.out[row];
+    int64_t column = 0;
+    for (int64_t i = 0; i < op.num_params; ++i) {
+      const Section& section = sections[i];
+      const float mean_square = op.in[1][row][i] / section.whole_width;
+      apply_norm(in + column, section.norm, mean_square, section.width, out + column);
+      column += section.width;
+    }
+    std::copy(in + column, in + op.out.width, out + column);
+  });
+}
+
+inline void concat(ThreadPool& threads, const Op& op, int64_t rows) {
+  const auto* runs = static_cast<const Rows*>(op.params);
+  for_rows(threads, rows, [&](int64_t row) {
+    float* out = op.out[row];
+    for (int64_t i = 0; i < op.num_params; ++i) out = std::copy_n(runs[i][row], runs[i].width, out);
   });
 }
 

@@ -159,8 +159,9 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Returns b in a lane where either is NaN.
+// These return b in a lane where either is NaN.
 INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec minimum(Vec a, Vec b) { return a < b ? a : b; }
 
 INLINE float lane_sum(Vec values) {
 #if defined(__AVX512F__)
