@@ -14,9 +14,11 @@ from kvrelay.kernels.cuda import dequantize
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.experts import Experts
 from kvrelay.kernels.cuda.linear import Linear
-from kvrelay.kernels.cuda.probe import RandomWeights, random_input
-from kvrelay.kernels.cuda.rowwise import rms_norm
+from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
+from kvrelay.kernels.cuda.rowwise import rms_norm, soft_cap, swiglu
+from kvrelay.kernels.cuda.sections import SectionNorm, concat, sum_squares
 from kvrelay.kernels.cuda.stacked import allocate_stack, write_dense, write_quantized
+from kvrelay.kernels.reference.experts import apply_glu
 from support import ptx
 from support.interpreter import interpreted
 from support.matmuls import BY_ROW
@@ -225,6 +227,106 @@ def check_norm():
 
 def test_a_norm_has_the_same_bits_in_any_batch():
     interpreted(check_norm)
+
+
+def check_section_norm():
+    device = Device("float16")
+    norms = (
+        ops.Norm(ops.Weight("q norm_weight", (70,)), eps=1e-6),
+        ops.Norm(ops.Weight("k norm_weight", (20,)), eps=4000.0, offset=1.0),
+    )
+    unused = random_input("x", 100)
+    loader = Loader(device, DENSE)
+    layer = SectionNorm(ops.SectionNorm(unused, unused, norms, ranks=2), loader)
+    # The sums of these squares are beyond float16's range.
+    own, other_rank = (100 * random_rows(ROWS, 100, device.dtype, seed) for seed in (0, 1))
+
+    def normed(x, other_x):
+        return layer(x, sum_squares(device, x, (70, 20)) + sum_squares(device, other_x, (70, 20)))
+
+    got = assert_rows_are_independent(normed, own, other_rank)
+    for norm, columns in zip(norms, (slice(0, 70), slice(70, 90)), strict=True):
+        whole = torch.cat([own[:, columns], other_rank[:, columns]], 1).double()
+        expected = torch.rms_norm(whole, whole.shape[1:], eps=norm.eps).chunk(2, 1)[0]
+        expected *= torch.from_numpy(loader.source.floats(norm.weight)) + norm.offset
+        assert_close(got[:, columns], expected, 1e-3)
+    assert torch.equal(got[:, 90:], own[:, 90:])
+
+
+def test_sections_are_normed_over_all_ranks_and_have_the_same_bits_in_any_batch():
+    interpreted(check_section_norm)
+
+
+def check_soft_cap():
+    sizes = torch.cat([torch.logspace(-20, 6, 2000), torch.tensor([0, torch.inf])])
+    logits = torch.stack([sizes, -sizes])
+    got = soft_cap(Device("float16"), logits, 30.0)
+    expected = (logits.double() / 30).tanh() * 30
+    torch.testing.assert_close(got, expected.float(), rtol=5e-7, atol=0)
+
+
+def test_a_soft_cap_keeps_the_precision_of_float32_logits():
+    interpreted(check_soft_cap)
+
+
+def test_concat_gives_the_models_dtype_unless_all_its_parts_are_float32():
+    device = Device("float16")
+    wide = torch.arange(12.0).view(2, 6)
+    mixed = concat(device, [(wide, range(4, 6)), (-wide.half(), range(1, 2))])
+    assert mixed.dtype is torch.float16
+    assert mixed.tolist() == [[4, 5, -1], [10, 11, -7]]
+    assert concat(device, [(wide, range(2))]).dtype is torch.float32
+
+
+CLAMPED = ops.Glu("clamped", alpha=1.702, limit=0.8)
+
+
+def check_glu(glu):
+    x = 3 * random_rows(5, 50, torch.float32)
+    x[0, 0] = x[1, 25] = torch.nan  # Clamping must not hide these.
+    expected = apply_glu(glu, *x.chunk(2, 1))
+    torch.testing.assert_close(swiglu(Device("float32"), x, glu), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("glu", [ops.GEGLU, CLAMPED], ids=lambda glu: glu.kind)
+def test_a_gated_linear_unit_agrees_with_the_reference(glu):
+    interpreted(check_glu, glu)
+
+
+def check_probe(probe, dtype):
+    device = Device(dtype)
+    assert probe.error(device) <= probe.tolerance(device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("glu", "weigh_input", "has_down_bias"),
+    [(CLAMPED, False, True), (ops.GEGLU, True, False)],
+    ids=["clamped", "weighed inputs, and another rank has the down bias"],
+)
+def test_experts_with_biases_and_scales_agree_with_the_reference(glu, weigh_input, has_down_bias):
+    x = random_input("x", 40)
+    experts = tuple(
+        ops.Expert(
+            gate=ops.Weight(f"gate {index}", (24, 40)),
+            up=ops.Weight(f"up {index}", (24, 40)),
+            down=ops.Weight(f"down {index}", (40, 24)),
+            gate_bias=ops.Weight(f"gate {index} bias", (24,)),
+            up_bias=ops.Weight(f"up {index} bias", (24,)),
+            down_bias=ops.Weight(f"down {index} bias", (40,)) if has_down_bias else None,
+        )
+        for index in (1, 2)
+    )
+    routing = ops.Routing(
+        top_k=2,
+        score="softmax",
+        normalize=True,
+        weigh_input=weigh_input,
+        expert_scales=ops.Weight("scales", (4,)),
+    )
+    router = ops.Projection(ops.Weight("router", (4, 40)), ops.Weight("router bias", (4,)))
+    node = ops.Experts(x, ops.Linear(x, (router,)), routing, experts, first_expert=1, glu=glu)
+    interpreted(check_probe, Probe(node), "float32")
 
 
 class PtxDevice(Device):

@@ -77,6 +77,7 @@ def _route(
     expert_picks,
     logits,
     bias,
+    expert_scales,
     rows,
     first_local,
     local_experts,
@@ -100,7 +101,7 @@ def _route(
     pick_counts: [local_experts], which must start as zeros
     expert_picks: [local_experts, rows]
     logits: [rows, EXPERTS]
-    bias: [EXPERTS] or None
+    bias, expert_scales: [EXPERTS] or None
     """
     row = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]
     expert = tl.arange(0, EXPERT_BLOCK)[None, :]
@@ -140,6 +141,8 @@ def _route(
         unpicked &= expert != best_expert
     if NORMALIZE:
         weights /= tl.sum(weights, 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids)
 
     pick = row * TOP_K + choice
     pick_mask = (row < rows) & (choice < TOP_K)
@@ -157,6 +160,7 @@ def _combine(
     pick_results,
     topk_ids,
     topk_weights,
+    biases,
     residual,
     rows,
     TOP_K: tl.constexpr,
@@ -170,14 +174,18 @@ def _combine(
     pick_results: [rows, TOP_K, WIDTH]
     topk_ids: [rows, TOP_K]
     topk_weights: [rows, TOP_K], or None if they have been applied already
+    biases: [local expert, WIDTH] or None. They are added to the results before those are weighed.
     residual: [rows, WIDTH] or None
     """
     row, column, mask = program_elements(rows, WIDTH, BLOCK)
     total = tl.full([BLOCK], 0.0, tl.float32)
     for k in tl.static_range(TOP_K):
         pick = row * TOP_K + k
-        is_local = tl.load(topk_ids + pick, mask, -1) >= 0
+        expert = tl.load(topk_ids + pick, mask, -1)
+        is_local = expert >= 0
         result = tl.load(pick_results + pick * WIDTH + column, is_local, 0.0).to(tl.float32)
+        if biases is not None:
+            result += tl.load(biases + expert * WIDTH + column, is_local, 0.0)
         if topk_weights is not None:
             total = tl.fma(result, tl.load(topk_weights + pick, is_local, 0.0), total)
         else:
@@ -242,13 +250,29 @@ class _GroupedMatmul:
         return out
 
 
+def _stacked_biases(
+    by_expert: Sequence[Sequence[ops.Weight | None]], loader: DeviceWeights
+) -> Tensor | None:
+    """Returns [expert, column] with each expert's biases side by side, or None if it has none."""
+    biases = [loader.source.floats(bias) for biases in by_expert for bias in biases if bias]
+    if not biases:
+        return None
+    return loader.device.constant(np.stack(biases).reshape(len(by_expert), -1), torch.float32)
+
+
 class Experts:
     def __init__(self, node: ops.Experts, loader: DeviceWeights) -> None:
         self._node = node
         self._device = loader.device
-        self._bias = loader.floats(node.routing.bias) if node.routing.bias else None
+        routing = node.routing
+        self._bias = loader.floats(routing.bias) if routing.bias else None
+        self._scales = loader.floats(routing.expert_scales) if routing.expert_scales else None
         self._gate_up = _GroupedMatmul([(each.gate, each.up) for each in node.experts], loader)
         self._down = _GroupedMatmul([(each.down,) for each in node.experts], loader)
+        self._gate_up_biases = _stacked_biases(
+            [(each.gate_bias, each.up_bias) for each in node.experts], loader
+        )
+        self._down_biases = _stacked_biases([(each.down_bias,) for each in node.experts], loader)
 
     def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None) -> Tensor:
         routing = self._node.routing
@@ -258,7 +282,14 @@ class Experts:
         # The gate and up matmuls are linear, so weighing their results is weighing their input.
         input_weights = topk_weights if routing.weigh_input else None
         output_weights = None if routing.weigh_input else topk_weights
-        hidden = swiglu(self._device, self._gate_up(x, by_expert, input_weights), input_weights)
+        hidden = swiglu(
+            self._device,
+            self._gate_up(x, by_expert, input_weights),
+            self._node.glu,
+            row_scales=input_weights,
+            biases=self._gate_up_biases,
+            row_experts=by_expert.experts,
+        )
         pick_results = self._down(hidden, by_expert)
 
         out = torch.empty_like(x)
@@ -269,6 +300,7 @@ class Experts:
             pick_results=pick_results,
             topk_ids=by_expert.experts,
             topk_weights=output_weights,
+            biases=self._down_biases,
             residual=residual,
             rows=rows,
             TOP_K=routing.top_k,
@@ -302,6 +334,7 @@ class Experts:
             expert_picks=by_expert.picks,
             logits=logits,
             bias=self._bias,
+            expert_scales=self._scales,
             rows=rows,
             first_local=self._node.first_expert,
             local_experts=local_experts,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.graph.ops import ActivationKind
+from kvrelay.graph.ops import SWIGLU, ActivationKind, Glu
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 
@@ -25,6 +25,11 @@ def vectors_per_program(width: int) -> int:
     return max(1, PROGRAM_ELEMENTS // next_power_of_2(width))
 
 
+def norm_warps(width: int) -> int:
+    """Returns how many warps share the vectors of one program of a norm."""
+    return 4 if width <= _WIDEST_NORM_FOR_4_WARPS else 8
+
+
 @triton.jit
 def program_elements(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Returns the rows, columns and mask of this program's BLOCK elements of [rows, WIDTH]."""
@@ -38,6 +43,13 @@ def sigmoid(x):
     """Computes the sigmoid in a form whose exponential cannot overflow."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x < 0, small, 1.0) / (1.0 + small)
+
+
+@triton.jit
+def _gelu_tanh(z):
+    """Computes GELU's tanh approximation, with (1 + tanh(y)) / 2 written as sigmoid(2 * y)."""
+    SQRT_2_OVER_PI: tl.constexpr = 0.7978845608028654
+    return z * sigmoid(2.0 * (z + 0.044715 * z * z * z) * SQRT_2_OVER_PI)
 
 
 @triton.jit(do_not_specialize=["rows", "first_token", "table_rows"])
@@ -125,19 +137,33 @@ def rms_norm(device: Device, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         WIDTH=width,
         ROW_BLOCK=row_block,
         BLOCK=next_power_of_2(width),
-        num_warps=4 if width <= _WIDEST_NORM_FOR_4_WARPS else 8,
+        num_warps=norm_warps(width),
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _swiglu(out, x, row_scales, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Computes silu(gate) * up.
+def _swiglu(
+    out,
+    x,
+    row_scales,
+    biases,
+    row_experts,
+    rows,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Computes silu(gate) * up, or another `ops.Glu` of the two.
 
     Grid: (blocks of `out`,)
     out: [rows, WIDTH]
     x: [rows, gate | up, WIDTH]
     row_scales: [rows] or None. They multiply both gate and up first.
+    biases: [expert, gate | up, WIDTH] or None. They are added after `row_scales`.
+    row_experts: [rows]: whose biases each row gets, or -1. It is None if `biases` is.
     """
     row, column, mask = program_elements(rows, WIDTH, BLOCK)
     gate = tl.load(x + row * (2 * WIDTH) + column, mask, 0.0).to(tl.float32)
@@ -146,11 +172,32 @@ def _swiglu(out, x, row_scales, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
         row_scale = tl.load(row_scales + row, mask, 0.0)
         gate *= row_scale
         up *= row_scale
-    values = gate * sigmoid(gate) * up
+    if biases is not None:
+        expert = tl.load(row_experts + row, mask, -1)
+        gate += tl.load(biases + expert * (2 * WIDTH) + column, expert >= 0, 0.0)
+        up += tl.load(biases + expert * (2 * WIDTH) + WIDTH + column, expert >= 0, 0.0)
+
+    if KIND == "silu":
+        values = gate * sigmoid(gate) * up
+    elif KIND == "gelu_tanh":
+        values = _gelu_tanh(gate) * up
+    else:
+        tl.static_assert(KIND == "clamped", "there is no kernel for this gated linear unit")
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        values = gate * sigmoid(ALPHA * gate) * (up + 1.0)
     tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask)
 
 
-def swiglu(device: Device, x: Tensor, row_scales: Tensor | None = None) -> Tensor:
+def swiglu(
+    device: Device,
+    x: Tensor,
+    glu: Glu = SWIGLU,
+    *,
+    row_scales: Tensor | None = None,
+    biases: Tensor | None = None,
+    row_experts: Tensor | None = None,
+) -> Tensor:
     rows = len(x)
     width = x.shape[1] // 2
     out = device.empty(rows, width)
@@ -160,7 +207,12 @@ def swiglu(device: Device, x: Tensor, row_scales: Tensor | None = None) -> Tenso
         out=out,
         x=x,
         row_scales=row_scales,
+        biases=biases,
+        row_experts=None if biases is None else row_experts,
         rows=rows,
+        KIND=glu.kind,
+        ALPHA=float(glu.alpha),
+        LIMIT=float(glu.limit),
         WIDTH=width,
         BLOCK=PROGRAM_ELEMENTS,
     )
@@ -238,6 +290,44 @@ def scale(device: Device, x: Tensor, factor: float) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["rows"])
+def _soft_cap(out, x, rows, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes cap * tanh(x / cap), to nearly the full precision of float32.
+
+    Near zero, the exponential form of tanh subtracts nearly equal numbers. Its series serves there.
+
+    Grid: (blocks of `out`,)
+    out, x: [rows, WIDTH]
+    """
+    SERIES_REACH: tl.constexpr = 0.25  # Up to here, the terms that are left out are below 1e-8.
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    index = row * WIDTH + column
+    values = tl.load(x + index, mask, 0.0).to(tl.float32)
+    z = tl.abs(values) / cap
+    z2 = z * z
+    near_zero = values * (1.0 - z2 * (1 / 3 - z2 * (2 / 15 - z2 * (17 / 315 - z2 * (62 / 2835)))))
+    small = tl.exp(-2.0 * z)
+    far_from_zero = tl.where(values < 0, -cap, cap) * ((1.0 - small) / (1.0 + small))
+    values = tl.where(z < SERIES_REACH, near_zero, far_from_zero)
+    tl.store(out + index, values.to(out.dtype.element_ty), mask)
+
+
+def soft_cap(device: Device, x: Tensor, cap: float) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    device.launch(
+        _soft_cap,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        rows=rows,
+        cap=float(cap),
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _activation(out, x, rows, KIND: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Applies one of `ops.ACTIVATION_KINDS` to each element.
 
@@ -247,7 +337,6 @@ def _activation(out, x, rows, KIND: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl
     out, x: [rows, WIDTH]
     """
     SQRT_HALF: tl.constexpr = 0.7071067811865476
-    SQRT_2_OVER_PI: tl.constexpr = 0.7978845608028654
     row, column, mask = program_elements(rows, WIDTH, BLOCK)
     index = row * WIDTH + column
     z = tl.load(x + index, mask, 0.0).to(tl.float32)
@@ -256,7 +345,7 @@ def _activation(out, x, rows, KIND: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl
     elif KIND == "gelu":
         values = 0.5 * z * (1.0 + tl.erf(z * SQRT_HALF))
     elif KIND == "gelu_tanh":
-        values = z * sigmoid(2.0 * (z + 0.044715 * z * z * z) * SQRT_2_OVER_PI)
+        values = _gelu_tanh(z)
     elif KIND == "tanh":
         values = 2.0 * sigmoid(2.0 * z) - 1.0
     else:
