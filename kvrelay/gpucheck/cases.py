@@ -6,7 +6,7 @@ from typing import Any
 from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding, InputScaling
-from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
+from kvrelay.kernels.cuda.probe import Probe, RandomWeights, after_its_cache_owner, random_input
 
 _HIDDEN = 72
 _X = random_input("x", _HIDDEN)
@@ -220,6 +220,25 @@ CASES = {
     "attention, its own score scale": Probe(
         _attention(heads=1, kv_heads=1, dim=16, rope_pairs=0, scale=0.6)
     ),
+    "attention, sinks": Probe(
+        _attention(
+            heads=6, kv_heads=2, dim=16, rope_pairs=8, window=100, sinks=ops.Weight("sinks", (6,))
+        )
+    ),
+    "attention, widest heads, normed values": Probe(
+        _attention(heads=2, kv_heads=1, dim=512, rope_pairs=256, v_norm=_norm("v", 512, eps=0.3))
+    ),
+    "attention, another layer's fp8 KV": Probe(
+        after_its_cache_owner(
+            replace(
+                _attention(heads=2, kv_heads=1, dim=16, rope_pairs=4, kv_scales=_kv_scales(1)),
+                x=random_input("queries", 2 * 16),
+                q_norm=_norm("q", 16),
+                temperature=ops.Temperature(step=3, gain=0.3, shift=0),
+            )
+        ),
+        fp8_kv=True,
+    ),
     "attention, fp8 KV": Probe(
         _attention(heads=2, kv_heads=2, dim=128, rope_pairs=64, kv_scales=_kv_scales(2)),
         fp8_kv=True,
@@ -239,7 +258,7 @@ CASES = {
     ),
     "experts, w8a8": _w8a8(_WIDE_EXPERTS, InputScaling.PER_GROUP, group=128),
     "experts, w8a8, static": _w8a8(_WIDE_EXPERTS, InputScaling.STATIC),
-    "delta net": Probe(_delta_net(key_heads=2, value_heads_per_key=2, key_dim=12, value_dim=20)),
+    "delta net": Probe(_delta_net(key_heads=2, value_heads_per_key=3, key_dim=12, value_dim=20)),
     "delta net, wide heads": Probe(
         _delta_net(key_heads=1, value_heads_per_key=1, key_dim=128, value_dim=48)
     ),

@@ -77,14 +77,15 @@ class Layer:
 
     def inputs(self):
         rng = np.random.default_rng(0)
-        head_width = 2 * self.key_dim + 2 * self.group_heads * self.value_dim
+        value_heads = self.key_heads * self.group_heads
+        head_width = 2 * self.key_dim + self.group_heads * self.value_dim
         by_head = rng.standard_normal((MAX_TOKENS, self.key_heads, head_width))
         queries_and_keys = by_head[:, :, : 2 * self.key_dim]
         queries_and_keys[:] = queries_and_keys[np.arange(MAX_TOKENS) % self.distinct_keys]
-        beta_and_decay = rng.standard_normal((MAX_TOKENS, self.key_heads, 2, self.group_heads))
-        beta_and_decay[:, :, 0] += self.beta_bias
-        beta_and_decay[:, :, 1] *= self.decay_spread
-        table = np.hstack([part.reshape(MAX_TOKENS, -1) for part in (by_head, beta_and_decay)])
+        gates = rng.standard_normal((MAX_TOKENS, value_heads * self.value_dim))
+        betas = rng.standard_normal((MAX_TOKENS, value_heads)) + self.beta_bias
+        decays = rng.standard_normal((MAX_TOKENS, value_heads)) * self.decay_spread
+        table = np.hstack([by_head.reshape(MAX_TOKENS, -1), gates, betas, decays])
         table[NAN_TOKEN] = np.nan
         return table.astype(np.float16)  # Both back ends then get the same values.
 

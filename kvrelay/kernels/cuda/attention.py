@@ -8,7 +8,7 @@ from kvrelay.graph.weights import norm_weight
 from kvrelay.kernels.cuda.attention_tiles import absorption_tiles
 from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.decode_attention import DecodeAttention
-from kvrelay.kernels.cuda.flash import PagedKv
+from kvrelay.kernels.cuda.flash import PagedKv, base_2_scale
 from kvrelay.kernels.cuda.head_matmul import HeadMatmul
 from kvrelay.kernels.cuda.latent_prefill import LatentPrefill
 from kvrelay.kernels.cuda.prefill_attention import PrefillAttention
@@ -29,12 +29,16 @@ class Attention:
         self._cos_sin = loader.rope_table(node.rope) if node.rope else None
         self._q_norm = node.q_norm or _UNUSED_NORM
         self._k_norm = node.k_norm or _UNUSED_NORM
-        q_weight = norm_weight(loader.source, self._q_norm, node.head_dim)
-        k_weight = norm_weight(loader.source, self._k_norm, node.head_dim)
-        self._norm_weights = self._device.constant(np.stack([q_weight, k_weight]))
-        self._prefill = PrefillAttention(self._device, kv, heads=node.heads, scale=node.score_scale)
+        norms = (self._q_norm, self._k_norm, node.v_norm or _UNUSED_NORM)
+        norm_weights = [norm_weight(loader.source, norm, node.head_dim) for norm in norms]
+        self._norm_weights = self._device.constant(np.stack(norm_weights))
+        sinks = loader.floats(node.sinks) * base_2_scale(1.0) if node.sinks else None
+        scale = node.score_scale
+        self._prefill = PrefillAttention(
+            self._device, kv, heads=node.heads, scale=scale, sinks=sinks
+        )
         self._decode = DecodeAttention(
-            self._device, kv, heads=node.heads, dim=node.head_dim, scale=node.score_scale
+            self._device, kv, heads=node.heads, dim=node.head_dim, scale=scale, sinks=sinks
         )
 
     def __call__(self, batch: DeviceBatch, qkv: Tensor) -> Tensor:
@@ -47,12 +51,13 @@ class Attention:
         return out.flatten(1)
 
     def _rope_and_cache(self, batch: DeviceBatch, qkv: Tensor) -> Tensor:
-        """Caches the keys and values, and returns the queries as [row, head, dim]."""
+        """Caches any keys and values, and returns the queries as [row, head, dim]."""
         node = self._node
         kv = self._kv
         rows = len(qkv)
         queries = self._device.empty(rows, node.heads, node.head_dim)
-        vectors = rows * (node.heads + 2 * node.kv_heads)
+        new_kv_heads = 0 if node.kv_from else node.kv_heads
+        vectors = rows * (node.heads + 2 * new_kv_heads)
         vector_block = vectors_per_program(node.head_dim)
         page_stride, head_stride, _, slot_stride, _ = kv.cache.stride()
         self._device.launch(
@@ -70,14 +75,16 @@ class Attention:
             rows=rows,
             q_eps=float(self._q_norm.eps),
             k_eps=float(self._k_norm.eps),
+            v_eps=float(node.v_norm.eps) if node.v_norm else None,
             temperature_gain=float(node.temperature.gain) if node.temperature else 0.0,
             HEADS=node.heads,
-            KV_HEADS=node.kv_heads,
+            KV_HEADS=new_kv_heads,
             DIM=node.head_dim,
             ROPE_PAIRS=len(node.rope.frequencies) if node.rope else 0,
             Q_NORM=int(node.q_norm is not None),
             K_NORM=int(node.k_norm is not None),
             TEMPERATURE_STEP=node.temperature.step if node.temperature else 0,
+            TEMPERATURE_SHIFT=node.temperature.shift if node.temperature else 0,
             PAGE_STRIDE=page_stride,
             HEAD_STRIDE=head_stride,
             SLOT_STRIDE=slot_stride,

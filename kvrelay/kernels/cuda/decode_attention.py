@@ -208,6 +208,7 @@ def _merge_splits(
     out,
     split_results,
     log_sums,
+    sinks,
     decodes,
     positions,
     first_decode,
@@ -226,6 +227,7 @@ def _merge_splits(
 
     Grid: (decode_count, blocks of HEAD_BLOCK heads, blocks of DIM_BLOCK dimensions)
     out: [row, HEADS, DIM], or for latent attention [decode_count, HEADS, DIM]
+    sinks: [HEADS], as scores for base 2, or None. They join here, so that each counts once.
     The other tensors are those of `_attend_decodes`.
     """
     decode = tl.program_id(0)
@@ -241,6 +243,8 @@ def _merge_splits(
     every_log_sum = tl.load(log_sums + first_partial + every_split, is_written, LOWEST_SCORE)
     largest = tl.max(every_log_sum, 1, keep_dims=True)
     weight_sum = tl.sum(tl.exp2(every_log_sum - largest), 1, keep_dims=True)
+    if sinks is not None:  # An overflow makes the result 0, which is right.
+        weight_sum += tl.exp2(tl.load(sinks + head, head < HEADS, 0.0) - largest)
 
     sums = tl.full([HEAD_BLOCK, SPLIT_BLOCK, DIM_BLOCK], 0.0, tl.float32)
     for first_split in range(0, split_count, SPLIT_BLOCK):
@@ -259,9 +263,19 @@ def _merge_splits(
 class DecodeAttention:
     """Launches one layer's attention for reply rows. `dim` is the width of a value."""
 
-    def __init__(self, device: Device, kv: PagedKv, *, heads: int, dim: int, scale: float) -> None:
+    def __init__(
+        self,
+        device: Device,
+        kv: PagedKv,
+        *,
+        heads: int,
+        dim: int,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> None:
         self._device = device
         self._kv = kv
+        self._sinks = sinks
         self._heads = heads
         self._dim = dim
         self._dim_block = next_power_of_2(dim, at_least=MIN_DOT_SIZE)
@@ -348,6 +362,7 @@ class DecodeAttention:
             _merge_splits,
             (len(decodes), cdiv(self._heads, head_block), cdiv(self._dim, dim_block)),
             out=out,
+            sinks=self._sinks,
             HEADS=self._heads,
             IS_LATENT=self._rope_dim > 0,
             HEAD_BLOCK=head_block,

@@ -1,7 +1,7 @@
 """The Gated DeltaNet layer: a causal convolution, the delta rule, and a gated norm.
 
 Replies run the rule a token at a time, and prompts run it in chunks. The kernels read the layer's
-input x in place. X_STRIDE lies between its rows, and X_HEAD_STRIDE between a row's key heads.
+input x in place, and X_STRIDE lies between its rows.
 """
 
 import functools
@@ -101,7 +101,6 @@ class DeltaNet:
         self._device = loader.device
         self._group_index = group_index
         self._value_heads = node.key_heads * node.value_heads_per_key
-        self._x_head_stride = node.channels + node.value_heads_per_key * node.value_dim
         self._key_block = next_power_of_2(node.key_dim, at_least=MIN_DOT_SIZE)
         self._value_block = next_power_of_2(node.value_dim, at_least=MIN_DOT_SIZE)
         self._head_shape = {
@@ -154,7 +153,6 @@ class DeltaNet:
             eps=float(node.norm.eps),
             **self._head_shape,
             X_STRIDE=x.stride(0),
-            X_HEAD_STRIDE=self._x_head_stride,
             PAGE_STRIDE=self._page_stride,
             HEAD_STRIDE=self._head_stride,
             STATE_STRIDE=padded(node.value_dim),
@@ -243,7 +241,6 @@ class DeltaNet:
             eps=float(node.norm.eps),
             **self._head_shape,
             X_STRIDE=x.stride(0),
-            X_HEAD_STRIDE=self._x_head_stride,
             KEY_BLOCK=self._key_block,
             VALUE_BLOCK=self._value_block,
             num_warps=self._chunk_warps.read,
@@ -269,7 +266,6 @@ class DeltaNet:
             **self._head_shape,
             CONV_SIZE=node.conv_kernel_size,
             X_STRIDE=x.stride(0),
-            X_HEAD_STRIDE=self._x_head_stride,
             PAGE_STRIDE=self._page_stride,
             HEAD_STRIDE=self._head_stride,
             SPAN_TOKENS=tile.span_tokens,
@@ -281,8 +277,8 @@ class DeltaNet:
         )
 
     def _gates(self, x: Tensor) -> Tensor:
-        """Returns x from the first key head's output gates on. They follow its channels."""
-        return x[:, self._node.channels :]
+        """Returns x from the output gates on. They follow the channels of all key heads."""
+        return x[:, self._node.key_heads * self._node.channels :]
 
     def _beta_and_decay(self, x: Tensor) -> Tensor:
-        return x[:, self._node.key_heads * self._x_head_stride :]
+        return x[:, -2 * self._value_heads :]

@@ -111,7 +111,7 @@ def solve_chunks(
     """Writes T and the decays for one chunk of one value head.
 
     Grid: (chunks, value heads)
-    beta_and_decay: [row, KEY_HEADS, beta | decay, GROUP_HEADS], with X_STRIDE between rows
+    beta_and_decay: [row, beta | decay, value head], with X_STRIDE between rows
     log_rates, decay_biases: [value head]
     """
     HEADS: tl.constexpr = KEY_HEADS * GROUP_HEADS
@@ -128,7 +128,7 @@ def solve_chunks(
     k = _load_block(keys, tokens, KEY_DIM, KEY_HEADS * CHANNELS, CHUNK, KEY_BLOCK)
     row_inputs = beta_and_decay + first_row * X_STRIDE + token * X_STRIDE
     beta, token_log2_decay = load_beta_and_decay(
-        row_inputs, log_rates, decay_biases, head, token < tokens, GROUP_HEADS
+        row_inputs, log_rates, decay_biases, head, token < tokens, HEADS
     )
     log2_decay = tl.cumsum(tl.maximum(token_log2_decay, _MIN_LOG2_DECAY), 0)
     chunk_log2_decay = tl.min(log2_decay, 0)
@@ -243,7 +243,6 @@ def read_chunks(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ):
@@ -251,7 +250,7 @@ def read_chunks(
 
     Grid: (chunks, value heads)
     out: [row, value head, VALUE_DIM]
-    gates: [row, KEY_HEADS, GROUP_HEADS, VALUE_DIM], with the strides of x
+    gates: [row, value head, VALUE_DIM], with X_STRIDE between rows
     norm_weight: [VALUE_DIM]
     """
     HEADS: tl.constexpr = KEY_HEADS * GROUP_HEADS
@@ -277,7 +276,7 @@ def read_chunks(
     # Loaded only here, K and U can take the state's shared memory.
     k = _load_block(queries + KEY_DIM, tokens, KEY_DIM, KEY_HEADS * CHANNELS, CHUNK, KEY_BLOCK)
     u = _load_block(updates + first_value, tokens, VALUE_DIM, HEADS * VALUE_DIM, CHUNK, VALUE_BLOCK)
-    gates += first_row * X_STRIDE + key_head * X_HEAD_STRIDE + head % GROUP_HEADS * VALUE_DIM
+    gates += first_row * X_STRIDE + head * VALUE_DIM
     gate = _load_block(gates, tokens, VALUE_DIM, X_STRIDE, CHUNK, VALUE_BLOCK)
     is_visible = token[None, :] <= token[:, None]
     scores = _dot(q, tl.trans(k)) * _decay_between(log2_decay, is_visible)

@@ -51,7 +51,6 @@ def convolve(
     VALUE_DIM: tl.constexpr,
     CONV_SIZE: tl.constexpr,
     X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SPAN_TOKENS: tl.constexpr,
@@ -70,7 +69,7 @@ def convolve(
     Grid: (spans, KEY_HEADS, parts)
     qkv: [row, KEY_HEADS, q | k | GROUP_HEADS values]
     conv_states: [page, KEY_HEADS, CONV_SIZE - 1, channel], strided
-    x: [row, KEY_HEADS, channel], strided
+    x: [row, KEY_HEADS, channel], with X_STRIDE between rows
     conv_weight: [CONV_SIZE, KEY_HEADS, channel]
     spans: [span, first row | tokens from there to the segment's end]
     """
@@ -95,7 +94,7 @@ def convolve(
     dim_mask = dim < tl.where(is_value, VALUE_DIM, KEY_DIM)
     earlier_values = tl.maximum(part - QUERY_AND_KEY, 0)
     channel = (part - earlier_values) * KEY_DIM + earlier_values * VALUE_DIM + dim
-    x += segment_row * X_STRIDE + key_head * X_HEAD_STRIDE + channel
+    x += segment_row * X_STRIDE + key_head * CHANNELS + channel
     qkv += (segment_row * KEY_HEADS + key_head) * CHANNELS + channel
     conv_states += key_head * HEAD_STRIDE + channel
     source = conv_states + source_page * PAGE_STRIDE

@@ -33,14 +33,14 @@ def load_pages(tables, table_starts, row):
 
 
 @triton.jit
-def load_beta_and_decay(row_inputs, log_rates, decay_biases, head, mask, GROUP_HEADS):
+def load_beta_and_decay(row_inputs, log_rates, decay_biases, head, mask, HEADS):
     """Returns a value head's beta and the log2 of its decay. Both are 0 for a masked token.
 
-    `row_inputs` points to each token's [key head, beta | decay, GROUP_HEADS].
+    `row_inputs` points to each token's [beta | decay, HEADS].
     """
-    inputs = row_inputs + head // GROUP_HEADS * (2 * GROUP_HEADS) + head % GROUP_HEADS
+    inputs = row_inputs + head
     beta = _sigmoid(tl.load(inputs, mask, 0.0).to(tl.float32))
-    step = tl.load(inputs + GROUP_HEADS, mask, 0.0).to(tl.float32) + tl.load(decay_biases + head)
+    step = tl.load(inputs + HEADS, mask, 0.0).to(tl.float32) + tl.load(decay_biases + head)
     softplus = tl.maximum(step, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(step)))
     log2_decay = -LOG2_E * tl.exp(tl.load(log_rates + head)) * softplus
     return tl.where(mask, beta, 0.0), tl.where(mask, log2_decay, 0.0)
@@ -73,7 +73,6 @@ def run_recurrence(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     X_STRIDE: tl.constexpr,
-    X_HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     STATE_STRIDE: tl.constexpr,
@@ -89,12 +88,13 @@ def run_recurrence(
     out: [row, value head, VALUE_DIM]
     states: [page, KEY_HEADS, GROUP_HEADS, KEY_DIM, STATE_STRIDE], strided
     qkv: [row, KEY_HEADS, q | k | GROUP_HEADS values]
-    gates: [row, KEY_HEADS, GROUP_HEADS, VALUE_DIM], with the strides of x
-    beta_and_decay: [row, KEY_HEADS, beta | decay, GROUP_HEADS], with X_STRIDE between rows
+    gates: [row, value head, VALUE_DIM], with X_STRIDE between rows
+    beta_and_decay: [row, beta | decay, value head], with X_STRIDE between rows
     log_rates, decay_biases: [value head]
     norm_weight: [VALUE_DIM]
     segments: [segment, first row | token count]
     """
+    HEADS: tl.constexpr = KEY_HEADS * GROUP_HEADS
     CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP_HEADS * VALUE_DIM
 
     first_row = tl.load(segments + 2 * tl.program_id(0))
@@ -126,10 +126,10 @@ def run_recurrence(
         head_qkv = qkv + (row * KEY_HEADS + key_head) * CHANNELS
         k = tl.load(head_qkv + KEY_DIM + key_dim, key_mask, 0.0)
         v = tl.load(head_qkv + 2 * KEY_DIM + group_value_dim, value_mask, 0.0)
-        head_gates = gates + row * X_STRIDE + key_head * X_HEAD_STRIDE
-        gate = tl.load(head_gates + group_value_dim, value_mask, 0.0)
+        head_gates = gates + row * X_STRIDE + head * VALUE_DIM
+        gate = tl.load(head_gates + value_dim, value_mask, 0.0)
         beta, log2_decay = load_beta_and_decay(
-            beta_and_decay + row * X_STRIDE, log_rates, decay_biases, head, True, GROUP_HEADS
+            beta_and_decay + row * X_STRIDE, log_rates, decay_biases, head, True, HEADS
         )
 
         state *= tl.exp2(log2_decay)
@@ -139,7 +139,7 @@ def run_recurrence(
         outputs = tl.sum(state * q, 0)[None, :] * KEY_DIM**-0.5
 
         result = gated_norm(outputs, gate, weight, eps, VALUE_DIM)
-        head_out = out + (row * KEY_HEADS * GROUP_HEADS + head) * VALUE_DIM
+        head_out = out + (row * HEADS + head) * VALUE_DIM
         tl.store(head_out + value_dim, result.to(out.dtype.element_ty), value_mask)
     state = tl.reshape(state, [KEY_BLOCK * VALUE_BLOCK])
     tl.store(states + target_page * PAGE_STRIDE + state_offsets, state, state_mask)

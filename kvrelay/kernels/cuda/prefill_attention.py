@@ -67,6 +67,7 @@ def _attend_prefills(
     queries,
     cache,
     kv_scales,
+    sinks,
     spans,
     positions,
     table_starts,
@@ -94,6 +95,7 @@ def _attend_prefills(
     out, queries: [row, KV_HEADS * GROUP_HEADS, DIM]
     cache: [page, KV_HEADS, key | value, slot, DIM], strided
     kv_scales: [KV_HEADS, key | value] for an FP8 cache, and else None
+    sinks: [head], as scores for base 2, or None
     spans: [span, first row | token count]
     """
     IS_LOCAL: tl.constexpr = WINDOW > 0 or CHUNK > 0
@@ -158,6 +160,10 @@ def _attend_prefills(
             v = load_kv(k_pointers + PAGE_SLOTS * SLOT_STRIDE, kv_mask, dtype, NATIVE_FP8)
             value_sum = tl.dot(weights.to(dtype), v, value_sum, input_precision=PRECISION)
 
+    if sinks is not None:
+        query = first_query + tl.arange(0, QUERY_BLOCK)
+        sink = tl.load(sinks + kv_head * GROUP_HEADS + query % GROUP_HEADS)
+        weight_sum += tl.exp2(sink - max_score)  # An overflow makes the result 0, which is right.
     if kv_scales is not None:
         weight_sum /= tl.load(kv_scales + 2 * kv_head + 1)
     result = (value_sum / weight_sum[:, None]).to(dtype)
@@ -168,9 +174,12 @@ def _attend_prefills(
 class PrefillAttention:
     """Launches one layer's attention for the prompt rows of a step."""
 
-    def __init__(self, device: Device, kv: PagedKv, *, heads: int, scale: float) -> None:
+    def __init__(
+        self, device: Device, kv: PagedKv, *, heads: int, scale: float, sinks: Tensor | None
+    ) -> None:
         self._device = device
         self._kv = kv
+        self._sinks = sinks
         self._group_heads = heads // kv.group.heads
         self._scale = base_2_scale(scale)
         dim = kv.group.head_dim
@@ -200,6 +209,7 @@ class PrefillAttention:
             queries=queries,
             cache=kv.cache,
             kv_scales=kv.scales,
+            sinks=self._sinks,
             spans=batch.prefill_spans,
             positions=batch.positions,
             table_starts=batch.table_starts[kv.group_index],

@@ -58,12 +58,20 @@ def random_input(name: str, width: int) -> ops.Node:
     return ops.Embed(ops.Weight(f"input {name}", (VOCABULARY, width)))
 
 
+def after_its_cache_owner(node: ops.Attention) -> ops.Attention:
+    """Gives attention whose x has only queries an earlier layer like it, whose KV it reads."""
+    qkv = random_input("qkv", (node.heads + 2 * node.kv_heads) * node.head_dim)
+    owner = replace(node, x=qkv, kv_from=None)
+    # The owner runs first only if the queries depend on it, as they do in a model.
+    return replace(node, x=ops.Add(node.x, owner), kv_from=owner)
+
+
 @dataclass(frozen=True)
 class RandomWeights:
     """A WeightSource of random weights, each seeded by its name.
 
-    Names that start with "input", or end with "norm_weight" or "log_rate", get values that suit
-    that use.
+    Names that start with "input", or end with "norm_weight", "log_rate" or "sinks", get values
+    that suit that use.
     """
 
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # The others are dense.
@@ -250,6 +258,8 @@ def _random_dense(weight: ops.Weight) -> Floats:
         return values
     if weight.name.endswith("log_rate"):
         return values - 3  # The decay is then slow enough that the state matters.
+    if weight.name.endswith("sinks"):
+        return values + 4  # A sink then weighs about as much as all of a probe's keys.
     if weight.name.endswith("norm_weight"):
         return (1 + values / 4).astype(np.float32)
     is_bias = len(weight.shape) == 1

@@ -42,6 +42,7 @@ def rope_and_cache_kv(
     rows,
     q_eps,
     k_eps,
+    v_eps,
     temperature_gain,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -50,6 +51,7 @@ def rope_and_cache_kv(
     Q_NORM: tl.constexpr,
     K_NORM: tl.constexpr,
     TEMPERATURE_STEP: tl.constexpr,
+    TEMPERATURE_SHIFT: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -59,14 +61,15 @@ def rope_and_cache_kv(
     """Writes the finished queries to `queries`, and the keys and values to `cache`.
 
     A vector is one head of one row of `qkv`: a query, a key or a value. A ROPE_PAIRS or a
-    TEMPERATURE_STEP of 0 turns that feature off.
+    TEMPERATURE_STEP of 0 turns that feature off, and a `v_eps` of None the values' norm. With a
+    KV_HEADS of 0, there are only queries.
 
     Grid: (blocks of VECTOR_BLOCK vectors,)
     queries: [rows, HEADS, DIM]
     cache: [page, KV_HEADS, key | value, slot, DIM], strided
     kv_scales: [KV_HEADS, key | value] for an FP8 cache, and else None
     qkv: [rows, HEADS queries | KV_HEADS keys | KV_HEADS values, DIM]
-    norm_weights: [query | key, DIM]
+    norm_weights: [query | key | value, DIM]
     """
     ROW_VECTORS: tl.constexpr = HEADS + 2 * KV_HEADS
     vector = tl.program_id(0) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
@@ -81,12 +84,17 @@ def rope_and_cache_kv(
     source = qkv + vector.to(tl.int64) * DIM
     values = tl.load(source + dim, mask, 0.0).to(tl.float32)
 
-    if Q_NORM or K_NORM:
-        is_normed = tl.where(is_query, Q_NORM, tl.where(is_value, 0, K_NORM)) != 0
+    V_NORM: tl.constexpr = 0 if v_eps is None else 1
+    if Q_NORM or K_NORM or V_NORM:
+        is_normed = tl.where(is_query, Q_NORM, tl.where(is_value, V_NORM, K_NORM)) != 0
         mean_square = tl.sum(values * values, 1)[:, None] / DIM
         eps = tl.where(is_query, q_eps, k_eps)
+        if V_NORM:
+            eps = tl.where(is_value, v_eps, eps)
         inverse_rms = tl.where(is_normed, tl.rsqrt(mean_square + eps), 1.0)
         norm_weight = norm_weights + tl.where(is_query, 0, DIM)
+        if V_NORM:
+            norm_weight += tl.where(is_value, DIM, 0)
         values *= inverse_rms * tl.load(norm_weight + dim, mask & is_normed, 1.0)
     if ROPE_PAIRS > 0:
         is_rotated = mask & (head < HEADS + KV_HEADS) & (dim < 2 * ROPE_PAIRS)
@@ -97,19 +105,21 @@ def rope_and_cache_kv(
             partners *= inverse_rms * partner_weight
         values = _rotate(values, partners, cos_sin, position, dim, is_rotated, ROPE_PAIRS)
     if TEMPERATURE_STEP > 0:
-        steps = ((position + 1) // TEMPERATURE_STEP).to(tl.float32)
+        steps = ((position + TEMPERATURE_SHIFT) // TEMPERATURE_STEP).to(tl.float32)
         values *= tl.where(is_query, 1.0 + temperature_gain * tl.log(1.0 + steps), 1.0)
 
     query = queries + (row.to(tl.int64) * HEADS + head) * DIM
     tl.store(query + dim, values.to(queries.dtype.element_ty), mask & is_query)
 
-    table = tables + tl.load(table_starts + row, row_mask, 0)
-    slot = slot_offsets(table, position, row_mask, PAGE_STRIDE, SLOT_STRIDE)
-    kv_head = (head - HEADS) % KV_HEADS
-    slot += kv_head * HEAD_STRIDE + tl.where(is_value, PAGE_SLOTS * SLOT_STRIDE, 0)
-    if kv_scales is not None:
-        values /= tl.load(kv_scales + 2 * kv_head + tl.where(is_value, 1, 0), head >= HEADS, 1.0)
-    store_kv(cache + slot + dim, values, mask & (head >= HEADS))
+    if KV_HEADS > 0:
+        table = tables + tl.load(table_starts + row, row_mask, 0)
+        slot = slot_offsets(table, position, row_mask, PAGE_STRIDE, SLOT_STRIDE)
+        kv_head = (head - HEADS) % KV_HEADS
+        slot += kv_head * HEAD_STRIDE + tl.where(is_value, PAGE_SLOTS * SLOT_STRIDE, 0)
+        if kv_scales is not None:
+            kv_scale = kv_scales + 2 * kv_head + tl.where(is_value, 1, 0)
+            values /= tl.load(kv_scale, head >= HEADS, 1.0)
+        store_kv(cache + slot + dim, values, mask & (head >= HEADS))
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -15,7 +15,13 @@ from kvrelay.graph import ops
 from kvrelay.graph.weights import DENSE, Encoding
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.probe import Probe, RandomWeights, RepeatedWeights, random_input
+from kvrelay.kernels.cuda.probe import (
+    Probe,
+    RandomWeights,
+    RepeatedWeights,
+    after_its_cache_owner,
+    random_input,
+)
 
 # A miniature's matrices are cut to about these sizes: see `_RandomParts.shrunk`.
 _MAX_MATRIX_SIDE = 1024  # It is long enough for a matmul to split its sums.
@@ -206,18 +212,21 @@ def _attention(node: ops.Attention, parts: _RandomParts) -> ops.Node:
     temperature = node.temperature
     if temperature:
         temperature = replace(temperature, step=parts.shortened(temperature.step))
-    return replace(
+    copy = replace(
         node,
         x=parts.input("x", node.x),
         window=parts.shortened(node.window) if node.window else None,
         chunk=parts.shortened(node.chunk) if node.chunk else None,
         q_norm=parts.norm(node.q_norm) if node.q_norm else None,
         k_norm=parts.norm(node.k_norm) if node.k_norm else None,
+        v_norm=parts.norm(node.v_norm) if node.v_norm else None,
+        sinks=parts.weight("sinks", node.sinks.shape) if node.sinks else None,
         temperature=temperature,
         # A larger scale makes the softmax of random scores so sharp that rounding would fail it.
         scale=min(node.score_scale, node.head_dim**-0.5),
         kv_scales=parts.kv_scales(node.kv_scales),
     )
+    return after_its_cache_owner(copy) if node.kv_from else copy
 
 
 def _latent_attention(node: ops.LatentAttention, parts: _RandomParts) -> ops.Node:
