@@ -47,18 +47,29 @@ class TextAssets:
 
 
 def read_assets(
-    folder: Path, tokenizer_json: str, vocab_size: int, options: TextOptions | None = None
+    folder: Path,
+    tokenizer_json: str,
+    vocab_size: int,
+    options: TextOptions | None = None,
+    *,
+    tokenizer_folder: Path | None = None,
 ) -> TextAssets:
-    """Reads and checks the model's files, and applies the flags that override them."""
+    """Reads and checks the model's files, and applies the flags that override them.
+
+    The tokenizer's settings and the chat templates come from `tokenizer_folder`, if it is given.
+    """
+    tokenizer_folder = tokenizer_folder or folder
     options = options or TextOptions()
     if causes := parser_names.unknown_parser_causes(options):
         raise StartError("\n".join(causes))
-    settings = read_settings(folder)
-    named_tokens = _named_tokens(folder, settings, tokenizer_json)
+    settings = read_settings(tokenizer_folder)
+    named_tokens = _named_tokens(tokenizer_folder, settings, tokenizer_json)
     tokenizer = Tokenizer.from_str(tokenizer_json)
-    _check_embedding_fits(tokenizer, vocab_size, named_tokens, folder)
+    _check_embedding_fits(tokenizer, vocab_size, named_tokens, tokenizer_folder)
 
-    chat_template, tool_chat_template = _read_templates(folder, settings, options.chat_template)
+    chat_template, tool_chat_template = _read_templates(
+        tokenizer_folder, settings, options.chat_template
+    )
     # Compiling them here makes a broken template stop the start, and not the first chat.
     ChatTemplate(chat_template, named_tokens)
     ChatTemplate(tool_chat_template, named_tokens)

@@ -1,6 +1,7 @@
 """What a worker tells routers about its model's text, so that they need no files."""
 
 import hashlib
+from pathlib import Path
 
 from kvrelay.config.api import TextOptions
 from kvrelay.models.registry import Model
@@ -14,9 +15,15 @@ def named(options: TextOptions, source: str) -> TextOptions:
 
 
 def describe_text(
-    model: Model, tokenizer_json: str, options: TextOptions
+    model: Model, tokenizer_json: str, options: TextOptions, tokenizer_folder: Path | None = None
 ) -> tuple[inference_pb2.ModelInfo, generation_pb2.TextFiles]:
-    assets = read_assets(model.folder, tokenizer_json, model.config.vocab_size, options)
+    assets = read_assets(
+        model.folder,
+        tokenizer_json,
+        model.config.vocab_size,
+        options,
+        tokenizer_folder=tokenizer_folder,
+    )
     name, *aliases = dict.fromkeys(options.served_model_name or [""])
     info = inference_pb2.ModelInfo(
         name=name,
