@@ -1,4 +1,4 @@
-"""bfloat16 and FP8 (E4M3), which NumPy lacks. ml_dtypes has them, but is slow to import."""
+"""bfloat16, FP8 (E4M3) and E8M0, which NumPy lacks. ml_dtypes has them, but is slow to import."""
 
 from typing import Any
 
@@ -32,6 +32,8 @@ def _fp8_levels() -> Floats:
 
 
 FP8_LEVELS = _fp8_levels()  # the value of each of the 256 codes
+# E8M0, the type of MXFP4's scales, is only a float32's exponent. Its last code is NaN.
+E8M0_LEVELS = np.append(2.0 ** (np.arange(255) - _FLOAT32_EXPONENT_BIAS), np.nan).astype(np.float32)
 
 
 def widen(values: Array) -> Floats:

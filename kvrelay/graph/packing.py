@@ -24,12 +24,17 @@ class Packing(NamedTuple):
     """
 
     transposed: bool = False  # whether the tensor is [column, row]
-    # Several rows, or several columns, may share a 32-bit word. The first has its lowest bits.
+    # Several rows, or several columns, may share a word. The first has its lowest bits.
     words_span: Literal["rows", "columns"] | None = None
     bits: int = 8  # of an integer
     row_places: tuple[int, ...] | None = None  # where each of a word's rows lies, if not in order
     shared_rows: int = 1  # how many neighbouring rows are stored as one, as a block's scale is
     addend: int = 0  # This is added to each integer, and the sum is cut to `bits`.
+    word_bits: int = WORD_BITS  # FP4 codes are stored two in a byte.
+    # The table may be a part of a larger one, as an expert's up_proj is of its gate_up_proj. Its
+    # row r is then the larger one's row first_row + r * row_step.
+    first_row: int = 0
+    row_step: int = 1
 
     @property
     def mask(self) -> int:
@@ -37,14 +42,15 @@ class Packing(NamedTuple):
 
     @property
     def rows_per_item(self) -> int:
-        return WORD_BITS // self.bits if self.words_span == "rows" else 1
+        return self.word_bits // self.bits if self.words_span == "rows" else 1
 
     @property
     def columns_per_item(self) -> int:
-        return WORD_BITS // self.bits if self.words_span == "columns" else 1
+        return self.word_bits // self.bits if self.words_span == "columns" else 1
 
     def row_positions(self, rows: Array) -> Array:
         """Returns where these rows are, once each word has been split from its lowest bits up."""
+        rows = self.first_row + rows * self.row_step
         if self.row_places is None:
             return rows if self.shared_rows == 1 else rows // self.shared_rows
         places = rows % self.rows_per_item
@@ -57,8 +63,20 @@ class FileTable(NamedTuple):
     path: Path
     start: int  # in the file, in bytes
     line_stride: int  # in bytes
-    dtype: str  # as torch names it. Integers are "uint8", or "int32" if they share words.
+    # As torch names it. Codes are "uint8", or "int32" if they share such words. Scales have a float
+    # type, which may be "float8_e4m3fn" or "float8_e8m0fnu".
+    dtype: str
     packing: Packing
+
+    def of_rows(self, rows: range) -> "FileTable":
+        """Returns the table that has only these of this whole table's rows."""
+        packing = self.packing
+        is_a_line_a_row = packing.rows_per_item == packing.shared_rows == 1
+        if packing.transposed or not is_a_line_a_row:
+            return self._replace(packing=packing._replace(first_row=rows.start, row_step=rows.step))
+        # This way, a reader skips the lines in between.
+        start = self.start + rows.start * self.line_stride
+        return self._replace(start=start, line_stride=self.line_stride * rows.step)
 
 
 class PackedMatrix(NamedTuple):
@@ -69,6 +87,14 @@ class PackedMatrix(NamedTuple):
     zeros: FileTable | int = 0  # A number is the zero point of every group.
     group: int = 0  # how many inputs share a stored scale
     tensor_scale: float = 1.0  # as in `Quantized`
+
+    def of_rows(self, rows: range) -> "PackedMatrix":
+        """Returns the matrix that has only these of this whole matrix's rows."""
+        return self._replace(
+            codes=self.codes.of_rows(rows),
+            scales=self.scales.of_rows(rows) if self.scales else None,
+            zeros=self.zeros if isinstance(self.zeros, int) else self.zeros.of_rows(rows),
+        )
 
 
 @runtime_checkable

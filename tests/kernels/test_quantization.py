@@ -164,7 +164,7 @@ def test_fp8_kv_is_rounded_as_torch_rounds_and_takes_half_the_bytes(tiny, varian
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "mxfp4"}, "'mxfp4'"),
+        ({"quant_method": "quark"}, "'quark'"),
         ({"quant_method": "awq", "version": "gemv"}, "version is 'gemv'"),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),

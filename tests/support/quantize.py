@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors import compressors
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.lifecycle.forward import dequantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
 from support.shapes import FP8_BY_ROW, INT4_BY_32, compressed
@@ -27,6 +29,9 @@ with pytest.MonkeyPatch.context() as _patch:
 # number of the CPU kernels' panels, so that the ragged edges are tested.
 GROUPED_SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
 GROUP = 32
+_FP4 = {"num_bits": 4, "type": "float", "symmetric": True}
+NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+MXFP4 = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
 def _compressed(weight, fields, compressor):
@@ -60,6 +65,30 @@ def _block_fp8(weight):
     fields = FP8_BY_ROW | {"strategy": "block", "block_structure": [48, 64]}
     packed, values = _compressed(weight, fields, compressors.FloatQuantizationCompressor)
     return {"weight": packed["weight"], "weight_scale_inv": packed["weight_scale"]}, values
+
+
+def _compressed_fp4(weight, fields, compressor):
+    args = QuantizationArgs(**fields)
+    groups = weight.unflatten(1, (-1, args.group_size))
+    state = {"weight": weight}
+    global_scale = None
+    if args.strategy == "tensor_group":
+        global_scale = state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    scale, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), args, global_scale)
+    scheme = QuantizationScheme(targets=["Linear"], weights=args)
+    packed = compressor.compress(state | {"weight_scale": scale}, scheme)
+    # These are the steps of `decompress`, which would round the values to bfloat16.
+    levels = unpack_fp4_from_uint8(packed["weight_packed"], *weight.shape, dtype=torch.float32)
+    scale = compressor.decompress(packed, scheme)["weight_scale"].float()
+    return packed, dequantize(levels, scale, args=args, global_scale=global_scale)
+
+
+def nvfp4(weight):
+    return _compressed_fp4(weight, NVFP4, compressors.NVFP4PackedCompressor)
+
+
+def mxfp4(weight):
+    return _compressed_fp4(weight, MXFP4, compressors.MXFP4PackedCompressor)
 
 
 def _bnb_8bit(weight):
@@ -147,6 +176,13 @@ FORMATS = {
 }
 
 
+# These become a part of FORMATS when both tuned back ends have kernels for them.
+FP4_FORMATS = {
+    "nvfp4": (compressed(NVFP4, "lm_head") | {"format": "nvfp4-pack-quantized"}, nvfp4),
+    "mxfp4": (compressed(MXFP4, "lm_head") | {"format": "mxfp4-pack-quantized"}, mxfp4),
+}
+
+
 def load_tensors(folder):
     tensors = {}
     for path in folder.glob("*.safetensors"):
@@ -168,7 +204,7 @@ def quantize(plain, folder, name, keep=lambda module: False):
     Matrices without whole groups stay plain, as do those that `keep` picks. The config does not
     say so, like many published ones.
     """
-    config, pack = FORMATS[name]
+    config, pack = (FORMATS | FP4_FORMATS)[name]
     torch.manual_seed(0)
     tensors = {}
     values = load_tensors(plain)

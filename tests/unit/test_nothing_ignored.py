@@ -210,7 +210,7 @@ _GPTQ = FORMATS["gptq"][0]
         (FORMATS["awq"][0] | {"format": "gemv"}, "format is 'gemv'"),
         (FORMATS["awq"][0] | {"backend": "llm-awq"}, "backend is 'llm-awq'"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "quant_algo is 'MXFP8'"),
         (compressed(INT4_BY_32 | {"sub_block_structure": [1, 8]}), "sub_block_structure is"),
         (
             compressed(FP8_BY_ROW) | {"sparsity_config": {"format": "sparse-24-bitmask"}},

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from kvrelay.errors import CheckpointError
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, Floats, widen
+from kvrelay.graph.graph import Graph
 from kvrelay.graph.packing import PackedMatrix, Packing
 from kvrelay.graph.weights import DENSE, InputScaling
-from kvrelay.models.loader.formats import ExpectedTensor, MatrixFormat, candidate_formats
+from kvrelay.models.loader.formats import candidate_formats
+from kvrelay.models.loader.fused_experts import Part, part_of_gate_up, with_experts_unfused
 from kvrelay.models.loader.input_scales import find_input_scale, read_input_scale
 from kvrelay.models.loader.kv_scales import read_kv_scales
+from kvrelay.models.loader.matrix_format import ExpectedTensor, MatrixFormat
 from kvrelay.models.loader.mismatches import (
     MISSING,
     NOT_ZERO,
@@ -21,8 +24,8 @@ from kvrelay.models.loader.mismatches import (
     diagnose,
     summarize,
 )
-from kvrelay.models.loader.names import may_go_unused, with_experts_unfused, with_graph_names
-from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedOnLoad, ReadRows
+from kvrelay.models.loader.names import may_go_unused, with_graph_names
+from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedOnLoad, ReadRows, SomeRows
 from kvrelay.models.loader.scheme import Scheme
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.loader.tensors import (
@@ -65,11 +68,14 @@ class Checkpoint(WeightLoader):
         super().__init__(model)
         self._load_scheme = load_scheme
         self._saved_tensors = with_graph_names(read_tensors(model.folder), model.family)
-        self._tensors = with_experts_unfused(self._saved_tensors, model.family)
-        self._quantized: dict[str, QuantizedMatrix] = {}  # by the name of the graph's weight
+        graph = model.on_rank(UNSHARDED).graph
+        shapes = {weight.name: weight.shape for weight in graph.tensors}
+        self._tensors = with_experts_unfused(self._saved_tensors, shapes, model.family)
+        self._parts: dict[str, Part] = {}  # by the name of the graph's weight
+        self._quantized: dict[str, QuantizedMatrix] = {}  # by the name of the stored weight
         self._used_names: set[str] = set()
 
-        if mismatches := self._match_with_graph():
+        if mismatches := self._match_with_graph(graph):
             raise CheckpointError(
                 f"The weights in {model.folder} do not match its config.json:",
                 summarize(mismatches),
@@ -90,24 +96,35 @@ class Checkpoint(WeightLoader):
         return read_kv_scales(self._tensors, where)
 
     def input_scale(self, weight: ops.Weight) -> float:
-        return read_input_scale(self._tensors, weight)
+        part = self._parts.get(weight.name)
+        return read_input_scale(self._tensors, part.whole if part else weight)
 
     def stored(self, weight: ops.Weight) -> QuantizedMatrix | ReadRows:
+        part = self._parts.get(weight.name)
+        name = part.whole.name if part else weight.name
+
         def read_plain(rows: Array, columns: slice) -> Array:
-            values = self._tensors[weight.name].open()
+            values = self._tensors[name].open()
+            if part:
+                values = values[part.rows.start : part.rows.stop : part.rows.step]
             return values[rows, columns] if values.ndim > 1 else values[rows]
 
         rule = self._load_scheme.rule_for(weight.name) if self._load_scheme else None
         if rule:
             return QuantizedOnLoad(read_plain, rule.encoding(weight.stored_shape[1]))
-        return self._quantized.get(weight.name, read_plain)
+        if quantized := self._quantized.get(name):
+            return SomeRows(quantized, part.rows) if part else quantized
+        return read_plain
 
     def packed(self, weight: ops.Weight) -> PackedMatrix | None:
         stored = self.stored(weight)
-        if not isinstance(stored, QuantizedMatrix):
-            return PackedMatrix(self._tensors[weight.name].as_table(Packing()))
-        is_dequantized = self.encoding(weight) == DENSE
-        return None if is_dequantized else stored.packed()
+        if isinstance(stored, QuantizedMatrix):
+            is_dequantized = self.encoding(weight) == DENSE
+            return None if is_dequantized else stored.packed()
+        if part := self._parts.get(weight.name):
+            table = self._tensors[part.whole.name].as_table(Packing())
+            return PackedMatrix(table.of_rows(part.rows))
+        return PackedMatrix(self._tensors[weight.name].as_table(Packing()))
 
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
         # Fused experts count as used, although the graph names only the views of them.
@@ -115,14 +132,19 @@ class Checkpoint(WeightLoader):
         used = {name: tensor for name, tensor in self._saved_tensors.items() if name not in unused}
         return digest_share(used, part, parts)
 
-    def _match_with_graph(self) -> list[Mismatch]:
+    def _match_with_graph(self, graph: Graph) -> list[Mismatch]:
         """Finds the tensors of each of the whole model's weights, and returns what does not fit."""
-        graph = self._model.on_rank(UNSHARDED).graph
-        scheme = self._model.scheme
+        scheme = self._scheme
         embeddings = {node.table.name for node in graph.nodes if isinstance(node, ops.Embed)}
-        graph_names = {weight.name for weight in graph.weights}
-        mismatches: list[Mismatch] = []
+        stored_weights: dict[str, ops.Weight] = {}
         for weight in graph.tensors:
+            if part := part_of_gate_up(weight, self._tensors, self._model.family):
+                self._parts[weight.name] = part
+            stored_weight = part.whole if part else weight
+            stored_weights[stored_weight.name] = stored_weight
+        graph_names = set(stored_weights)
+        mismatches: list[Mismatch] = []
+        for weight in stored_weights.values():
             formats = []
             if scheme and len(weight.shape) == 2 and weight.name not in embeddings:
                 formats = candidate_formats(self._tensors, weight, scheme)
@@ -177,7 +199,7 @@ class Checkpoint(WeightLoader):
                 if expected.required:
                     yield Mismatch(name, MISSING)
             elif tensor.dtype not in expected.dtypes:
-                wanted = "a float" if expected.dtypes == FLOAT_DTYPES else expected.dtypes[0]
+                wanted = "a float" if expected.dtypes[0] in FLOAT_DTYPES else expected.dtypes[0]
                 hint = "" if self._model.scheme else ", and config.json names no quantization"
                 yield Mismatch(name, f"is stored as {tensor.dtype}, not as {wanted}{hint}")
             elif expected.shape is not None and not _has_shape(tensor, expected.shape):
@@ -186,5 +208,9 @@ class Checkpoint(WeightLoader):
 
 def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """Compares shapes. A scale for each row or for a whole tensor may leave out trailing 1s."""
-    padding = (1,) * (len(shape) - len(tensor.shape))
-    return tensor.shape + padding == shape
+    stored_shape = tensor.shape
+    is_modelopt_block_scale = len(shape) == 2 and stored_shape[1::2] == (1, 1)
+    if is_modelopt_block_scale:
+        stored_shape = stored_shape[::2]
+    padding = (1,) * (len(shape) - len(stored_shape))
+    return stored_shape + padding == shape

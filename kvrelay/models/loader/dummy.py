@@ -1,6 +1,7 @@
 """Random weights, for benchmarks and for planning, quantized as the config says real ones are."""
 
 import math
+import re
 import zlib
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,8 @@ from kvrelay.models.registry import Model
 _NOISE_LENGTH = 1 << 20
 _ROW_STRIDE = 104_729  # It is a prime, so that the windows of a matrix's rows seldom coincide.
 _INPUT_SCALE = 1 / 32  # With it, FP8 holds inputs of up to 14 times the unit size.
+# Vectors that multiply activations lie around 1. Biases, sinks and the rest lie around 0.
+_FACTOR = re.compile(r"(norm\w*\.weight|scale|scalar)$")
 
 
 class _Noise(NamedTuple):
@@ -39,6 +42,8 @@ _CODE_DISTRIBUTIONS = {
     Codec.INT4: _CodeDistribution(mask=0x0F, zero_point=8, deviation=4.6),
     Codec.FP8: _CodeDistribution(mask=0xBF, zero_point=0, deviation=0.6),  # This mask avoids NaN.
     Codec.NF4: _CodeDistribution(mask=0x0F, zero_point=0, deviation=0.5),
+    Codec.NVFP4: _CodeDistribution(mask=0x0F, zero_point=0, deviation=2.9),
+    Codec.MXFP4: _CodeDistribution(mask=0x0F, zero_point=0, deviation=2.9),
 }
 
 
@@ -47,7 +52,7 @@ class DummyWeights(WeightLoader):
 
     def __init__(self, model: Model, load_scheme: Scheme | None = None) -> None:
         super().__init__(model)
-        self._scheme = load_scheme or model.scheme
+        self._scheme = load_scheme or self._scheme
 
     def stored(self, weight: Weight) -> QuantizedMatrix | ReadRows:
         inputs = weight.stored_shape[-1]
@@ -55,7 +60,7 @@ class DummyWeights(WeightLoader):
         def read_plain(rows: Array, columns: slice) -> Array:
             values = _random_rows(_noise().normal, weight, rows)
             if values.ndim == 1:
-                mean = 1 if "norm" in weight.name else 0
+                mean = 1 if _FACTOR.search(weight.name) else 0
                 return values / 10 + mean
             return values[:, columns] / math.sqrt(inputs)
 
@@ -76,11 +81,23 @@ class _RandomCodes(QuantizedMatrix):
     encoding: Encoding
     reordered: bool
 
+    @property
+    def tensor_scale(self) -> float:  # type: ignore[override]
+        # This leaves NVFP4's groups a scale of 1, which FP8 holds exactly.
+        return self._scale if self.encoding.codec is Codec.NVFP4 else 1.0
+
+    @property
+    def _scale(self) -> float:
+        inputs = self.weight.stored_shape[1]
+        scale = 1 / math.sqrt(inputs) / _CODE_DISTRIBUTIONS[self.encoding.codec].deviation
+        if self.encoding.codec is Codec.MXFP4:
+            return math.ldexp(1, round(math.log2(scale)))
+        return float(np.float32(scale))
+
     def read(self, rows: Array, columns: slice) -> QuantizedRows:
         distribution = _CODE_DISTRIBUTIONS[self.encoding.codec]
-        inputs = self.weight.stored_shape[1]
-        scale = inputs**-0.5 / distribution.deviation
-        scales = np.full((len(rows), self.encoding.groups(inputs)), scale)
+        groups = self.encoding.groups(self.weight.stored_shape[1])
+        scales = np.full((len(rows), groups), self._scale / self.tensor_scale)
         codes = _random_rows(_noise().codes, self.weight, rows)[:, columns] & distribution.mask
         return QuantizedRows(codes, scales, distribution.zero_point)
 

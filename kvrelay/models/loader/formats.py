@@ -2,132 +2,38 @@
 
 import json
 import math
-from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from kvrelay.errors import StartError
 from kvrelay.graph.floats import Array, widen
 from kvrelay.graph.ops import Weight
-from kvrelay.graph.packing import WORD_BITS, FileTable, PackedMatrix, Packing
+from kvrelay.graph.packing import Packing
 from kvrelay.graph.weights import Codec, Encoding
-from kvrelay.models.loader.quantized import (
-    INT8_MAX,
-    INT8_ZERO_POINT,
-    QuantizedMatrix,
-    QuantizedRows,
+from kvrelay.models.loader.fp4 import Mxfp4, Nvfp4
+from kvrelay.models.loader.matrix_format import (
+    ExpectedTensor,
+    MatrixFormat,
+    Table,
+    Tables,
+    TabularFormat,
+    ceil_div,
 )
-from kvrelay.models.loader.scheme import NF4_BLOCK_SIZE, Rule, Scheme
+from kvrelay.models.loader.quantized import INT8_MAX, INT8_ZERO_POINT, QuantizedRows
+from kvrelay.models.loader.scheme import NF4_BLOCK_SIZE, Scheme
 from kvrelay.models.loader.tensors import FLOAT_DTYPES, Tensor
 
 _INDEX_DTYPES = ("I32", "I64")
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
+_FP4_FORMATS: dict[Codec, type[MatrixFormat]] = {Codec.NVFP4: Nvfp4, Codec.MXFP4: Mxfp4}
 _NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
 _NF4_DEFAULT_STATE = {"blocksize": NF4_BLOCK_SIZE, "nested_blocksize": 256, "nested_offset": 0.0}
 
 
-class ExpectedTensor(NamedTuple):
-    shape: tuple[int, ...] | None  # None allows any.
-    dtypes: tuple[str, ...]
-    required: bool = True
-    must_be_zero: bool = False  # The format does not read it, so any other value would be lost.
-
-
-@dataclass(frozen=True)
-class MatrixFormat(QuantizedMatrix):
-    """One module's matrix, of `outputs` by `inputs` values, read in one format.
-
-    A suffix is what follows the module's name in the name of one of its tensors.
-    """
-
-    tensors: Mapping[str, Tensor]  # the whole checkpoint's
-    module: str
-    outputs: int
-    inputs: int
-    scheme: Scheme
-    rule: Rule
-
-    @abstractmethod
-    def expected(self) -> dict[str, ExpectedTensor]:
-        """Returns the tensors that this format has, by their suffixes."""
-
-    def expected_by_name(self) -> dict[str, ExpectedTensor]:
-        return {f"{self.module}.{suffix}": tensor for suffix, tensor in self.expected().items()}
-
-    @property
-    def encoding(self) -> Encoding:  # type: ignore[override]
-        return self.rule.encoding(self.inputs)
-
-    @property
-    def reordered(self) -> bool:  # type: ignore[override]
-        return self.scheme.reordered
-
-    @property
-    def _groups(self) -> int:
-        return self.encoding.groups(self.inputs)
-
-    @property
-    def _codes_per_word(self) -> int:
-        return WORD_BITS // self.rule.codec.bits
-
-    def _words_for(self, codes: int) -> int:
-        return _ceil_div(codes, self._codes_per_word)
-
-    def _has(self, suffix: str) -> bool:
-        return f"{self.module}.{suffix}" in self.tensors
-
-    def _open(self, suffix: str) -> Array:
-        return self.tensors[f"{self.module}.{suffix}"].open()
-
-
-class _Table(NamedTuple):
-    suffix: str
-    packing: Packing
-
-
-class _Tables(NamedTuple):
-    codes: _Table
-    scales: _Table
-    zeros: _Table | int  # A number is the zero point of every group.
-
-
-class _TabularFormat(MatrixFormat):
-    """A format that only says how its tables are packed. The host or a device can unpack them."""
-
-    @abstractmethod
-    def _tables(self) -> _Tables: ...
-
-    def read(self, rows: Array, columns: slice) -> QuantizedRows:
-        codes, scales, zeros = self._tables()
-        inputs = range(self.inputs)[columns]
-        groups = range(self._groups)
-        return QuantizedRows(
-            codes=self._unpack(codes, rows, inputs),
-            scales=self._unpack(scales, rows, groups),
-            zero_points=zeros if isinstance(zeros, int) else self._unpack(zeros, rows, groups),
-        )
-
-    def packed(self) -> PackedMatrix:
-        codes, scales, zeros = self._tables()
-        return PackedMatrix(
-            codes=self._locate(codes),
-            scales=self._locate(scales),
-            zeros=zeros if isinstance(zeros, int) else self._locate(zeros),
-            group=self.encoding.group,
-        )
-
-    def _unpack(self, table: _Table, rows: Array, columns: range) -> Array:
-        return _unpack(self._open(table.suffix), table.packing, rows, columns)
-
-    def _locate(self, table: _Table) -> FileTable:
-        return self.tensors[f"{self.module}.{table.suffix}"].as_table(table.packing)
-
-
-class _OneBytePerWeight(_TabularFormat):
+class _OneBytePerWeight(TabularFormat):
     """FP8 or signed bytes, with scales by tensor, row, group or block."""
 
     @property
@@ -140,29 +46,30 @@ class _OneBytePerWeight(_TabularFormat):
 
     @property
     def _scale_shape(self) -> tuple[int, int]:
-        return _ceil_div(self.outputs, self._rows_per_scale), self._groups
+        return ceil_div(self.outputs, self._rows_per_scale), self._groups
 
     def expected(self) -> dict[str, ExpectedTensor]:
         is_fp8 = self.rule.codec is Codec.FP8
         symmetric = is_fp8 or self.rule.symmetric
+        scale_dtypes = (*FLOAT_DTYPES, "F8_E8M0") if is_fp8 else FLOAT_DTYPES
         return {
             "weight": ExpectedTensor((self.outputs, self.inputs), ("F8_E4M3" if is_fp8 else "I8",)),
-            self._scale_suffix: ExpectedTensor(self._scale_shape, FLOAT_DTYPES),
+            self._scale_suffix: ExpectedTensor(self._scale_shape, scale_dtypes),
             "weight_zero_point": ExpectedTensor(
                 self._scale_shape, ("F8_E4M3", "I8"), required=not symmetric, must_be_zero=symmetric
             ),
         }
 
-    def _tables(self) -> _Tables:
+    def _tables(self) -> Tables:
         by_block = Packing(shared_rows=self._rows_per_scale)
-        scales = _Table(self._scale_suffix, by_block)
+        scales = Table(self._scale_suffix, by_block)
         if self.rule.codec is Codec.FP8:
-            return _Tables(_Table("weight", Packing()), scales, zeros=0)
-        codes = _Table("weight", Packing(addend=INT8_ZERO_POINT))
+            return Tables(Table("weight", Packing()), scales, zeros=0)
+        codes = Table("weight", Packing(addend=INT8_ZERO_POINT))
         if self.rule.symmetric:
-            return _Tables(codes, scales, zeros=INT8_ZERO_POINT)
-        zeros = _Table("weight_zero_point", by_block._replace(addend=INT8_ZERO_POINT))
-        return _Tables(codes, scales, zeros)
+            return Tables(codes, scales, zeros=INT8_ZERO_POINT)
+        zeros = Table("weight_zero_point", by_block._replace(addend=INT8_ZERO_POINT))
+        return Tables(codes, scales, zeros)
 
 
 class _PackQuantized(_OneBytePerWeight):
@@ -181,14 +88,14 @@ class _PackQuantized(_OneBytePerWeight):
             "weight_shape": ExpectedTensor((2,), _INDEX_DTYPES, required=False),
         }
 
-    def _tables(self) -> _Tables:
+    def _tables(self) -> Tables:
         bits = self.rule.codec.bits
-        codes = _Table("weight_packed", Packing(words_span="columns", bits=bits))
-        scales = _Table("weight_scale", Packing(shared_rows=self._rows_per_scale))
+        codes = Table("weight_packed", Packing(words_span="columns", bits=bits))
+        scales = Table("weight_scale", Packing(shared_rows=self._rows_per_scale))
         if not self._has("weight_zero_point"):
-            return _Tables(codes, scales, zeros=1 << (bits - 1))
-        zeros = _Table("weight_zero_point", Packing(words_span="rows", bits=bits))
-        return _Tables(codes, scales, zeros)
+            return Tables(codes, scales, zeros=1 << (bits - 1))
+        zeros = Table("weight_zero_point", Packing(words_span="rows", bits=bits))
+        return Tables(codes, scales, zeros)
 
     def group_index(self) -> Array | None:
         if not self._has("weight_g_idx"):
@@ -198,7 +105,7 @@ class _PackQuantized(_OneBytePerWeight):
         return None if was_never_filled_in else group_index
 
 
-class _Awq(_TabularFormat):
+class _Awq(TabularFormat):
     """[input, output], with eight outputs shuffled into each word."""
 
     def expected(self) -> dict[str, ExpectedTensor]:
@@ -209,16 +116,16 @@ class _Awq(_TabularFormat):
             "scales": ExpectedTensor((self._groups, self.outputs), FLOAT_DTYPES),
         }
 
-    def _tables(self) -> _Tables:
+    def _tables(self) -> Tables:
         shuffled = Packing(transposed=True, words_span="rows", bits=4, row_places=_AWQ_NIBBLES)
-        return _Tables(
-            codes=_Table("qweight", shuffled),
-            scales=_Table("scales", Packing(transposed=True)),
-            zeros=_Table("qzeros", shuffled),
+        return Tables(
+            codes=Table("qweight", shuffled),
+            scales=Table("scales", Packing(transposed=True)),
+            zeros=Table("qzeros", shuffled),
         )
 
 
-class _Gptq(_TabularFormat):
+class _Gptq(TabularFormat):
     """[input, output], with neighbouring inputs in each word."""
 
     def expected(self) -> dict[str, ExpectedTensor]:
@@ -233,13 +140,13 @@ class _Gptq(_TabularFormat):
             ),
         }
 
-    def _tables(self) -> _Tables:
+    def _tables(self) -> Tables:
         bits = self.rule.codec.bits
         addend = self.scheme.zero_offset
-        return _Tables(
-            codes=_Table("qweight", Packing(transposed=True, words_span="columns", bits=bits)),
-            scales=_Table("scales", Packing(transposed=True)),
-            zeros=_Table(
+        return Tables(
+            codes=Table("qweight", Packing(transposed=True, words_span="columns", bits=bits)),
+            scales=Table("scales", Packing(transposed=True)),
+            zeros=Table(
                 "qzeros", Packing(transposed=True, words_span="rows", bits=bits, addend=addend)
             ),
         )
@@ -294,13 +201,13 @@ class _BitsAndBytesNf4(MatrixFormat):
 
     def expected(self) -> dict[str, ExpectedTensor]:
         codes = self.outputs * self.inputs
-        blocks = _ceil_div(codes, self._block_size)
-        nested_blocks = _ceil_div(blocks, self._nested_block_size)
+        blocks = ceil_div(codes, self._block_size)
+        nested_blocks = ceil_div(blocks, self._nested_block_size)
         is_nested = self._has("weight.nested_absmax")
         # With bnb_4bit_quant_storage, the same bytes are labelled as floats.
         stored = self.tensors.get(f"{self.module}.weight")
         item_bytes = stored.item_bytes if stored and stored.dtype in FLOAT_DTYPES else 1
-        items = _ceil_div(codes, 2) // item_bytes
+        items = ceil_div(codes, 2) // item_bytes
         return {
             "weight": ExpectedTensor((items, 1), ("U8", *FLOAT_DTYPES)),
             "weight.absmax": ExpectedTensor((blocks,), ("U8",) if is_nested else FLOAT_DTYPES),
@@ -349,7 +256,7 @@ def candidate_formats(
         rules.append(replace(scheme.rules[0], outputs=1))
     outputs, inputs = weight.shape
     return [
-        format_class(tensors, module, outputs, inputs, scheme, rule)
+        _FP4_FORMATS.get(rule.codec, format_class)(tensors, module, outputs, inputs, scheme, rule)
         for rule in dict.fromkeys(rules)
     ]
 
@@ -357,7 +264,10 @@ def candidate_formats(
 def _format_class(
     tensors: Mapping[str, Tensor], module: str, scheme: Scheme
 ) -> type[MatrixFormat] | None:
-    """Tells the format from the module's tensors, even if some of them are missing."""
+    """Tells the format from the module's tensors, even if some of them are missing.
+
+    FP4's tensors have the names of other formats', so it is a rule's codec that picks FP4.
+    """
 
     def has(suffix: str) -> bool:
         return f"{module}.{suffix}" in tensors
@@ -377,42 +287,6 @@ def _format_class(
     return None
 
 
-def _unpack(stored: Array, packing: Packing, rows: Array, columns: range) -> Array:
-    """Returns some of a table as [row, column], with an integer in each byte."""
-    if stored.ndim < 2:  # A scale for each row or for a whole tensor may leave out trailing 1s.
-        stored = stored.reshape(-1, 1)
-    if packing.transposed:
-        stored = stored.T
-    row_items = packing.row_positions(rows)
-    if packing.words_span == "rows":
-        row_items, places = np.divmod(row_items, packing.rows_per_item)
-    first_item, skipped_columns = divmod(columns.start, packing.columns_per_item)
-    end_item = _ceil_div(columns.stop, packing.columns_per_item)
-    values: Array = stored[row_items, first_item:end_item]  # a copy, so it may be changed
-
-    if packing.words_span == "rows":
-        words = values.view(np.uint32)
-        words >>= (places * packing.bits).astype(np.uint32)[:, None]
-        values = words.astype(np.uint8)
-        values &= packing.mask
-    elif packing.words_span == "columns":
-        values = np.ascontiguousarray(values).view(np.uint8)
-        if packing.bits == 4:
-            values = np.stack([values & packing.mask, values >> 4], axis=-1).reshape(len(rows), -1)
-        values = values[:, skipped_columns : skipped_columns + len(columns)]
-
-    if packing.addend:
-        values = values.view(np.uint8)
-        values += np.uint8(packing.addend)
-        if packing.bits == 4:
-            values &= packing.mask
-    return values
-
-
 def _to_unsigned(signed_bytes: Array) -> Array:
     """Adds 128 to each, by flipping its sign bit."""
     return signed_bytes.view(np.uint8) ^ INT8_ZERO_POINT
-
-
-def _ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

@@ -1,25 +1,25 @@
 """Gives a checkpoint's tensors the names that the graph uses, and says which may go unused."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.family import Family
-from kvrelay.models.loader.tensors import FLOAT_DTYPES, Tensor, add_tensor
+from kvrelay.models.loader.tensors import Tensor, add_tensor
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_FUSED_EXPERTS = re.compile(r"(?P<module>.*\.experts)\.(?P<parts>gate_up|down)_proj(?:\.weight)?")
 # Tensors that any family's checkpoint may have. A family lists its own in `skipped_tensors`.
 _SKIPPED = re.compile(
     r"""
-    # Encoders for inputs that are refused.
-    (model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector|mm_projector)\..*
+    # Encoders for inputs that are refused, and what projects their results into the text model.
+    (model\.)?(vision_model|vision_tower|vision_encoder|visual|audio_tower)\..*
+    | (model\.)?(multi_modal_projector|mm_projector|embed_vision|embed_audio)\..*
     # Heads beside the one that gives the logits: for speculation, and from reward training.
     | (model\.)?(mtp|mtp_layers|medusa_head|v_head|value_head)\..*
     # Tables that the config implies. transformers does not load them either.
     | .*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)
     # Scales for activations. Only a GPU that multiplies in FP8 reads those of the inputs.
-    | .*\.((input|output)_(scale|zero_point)|activation_scale)
+    | .*\.((input|output)_(scale|zero_point)|activation_scale|input_global_scale)
     | .*\.self_attn\.(\w+\.)?(q_scale|q_zero_point|prob_scale)
     # Scales for an FP8 KV cache, which are read only when there is one.
     | .*\.self_attn\.((attn|k_proj)\.)?(k_scale|kv_scale|k_zero_point)
@@ -34,6 +34,11 @@ def text_model_name(name: str) -> str:
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
 
+def multimodal_names(name: str) -> tuple[str, str]:
+    """Returns the names that multimodal checkpoints give to a module of their text model."""
+    return f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+
+
 def with_graph_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
     renamed: dict[str, Tensor] = {}
     for stored_name, tensor in tensors.items():
@@ -42,16 +47,6 @@ def with_graph_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str,
             name = name.replace(stored_part, graph_part)
         add_tensor(renamed, name, tensor)
     return renamed
-
-
-def with_experts_unfused(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    """Replaces each tensor that holds all of a layer's experts with a view of each matrix."""
-    unfused: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        matrices = list(_expert_matrices(name, tensor, family.experts_are_transposed))
-        for matrix_name, matrix in matrices or [(name, tensor)]:
-            add_tensor(unfused, matrix_name, matrix)
-    return unfused
 
 
 def may_go_unused(name: str, config: ModelConfig, family: Family) -> bool:
@@ -67,26 +62,3 @@ def may_go_unused(name: str, config: ModelConfig, family: Family) -> bool:
     if any(re.fullmatch(pattern, name) for pattern in family.skipped_tensors):
         return True
     return bool(_SKIPPED.fullmatch(name))
-
-
-def _expert_matrices(name: str, fused: Tensor, transposed: bool) -> Iterator[tuple[str, Tensor]]:
-    """Yields each expert's matrices as [output, input], or nothing if the tensor is not fused."""
-    match = _FUSED_EXPERTS.fullmatch(name)
-    if not match or len(fused.shape) != 3 or fused.dtype not in FLOAT_DTYPES:
-        return
-    item_bytes = fused.item_bytes
-    if transposed:
-        experts, inputs, outputs = fused.shape
-        strides = (item_bytes, outputs * item_bytes)
-    else:
-        experts, outputs, inputs = fused.shape
-        strides = (inputs * item_bytes, item_bytes)
-    parts = match["parts"].split("_")  # gate_up_proj has the gate's outputs first.
-    part_outputs = outputs // len(parts)
-    expert_bytes = outputs * inputs * item_bytes
-    part_stride = part_outputs * strides[0]
-    for expert in range(experts):
-        for index, part in enumerate(parts):
-            offset = fused.offset + expert * expert_bytes + index * part_stride
-            view = Tensor(fused.path, offset, (part_outputs, inputs), fused.dtype, strides)
-            yield f"{match['module']}.{expert}.{part}_proj.weight", view

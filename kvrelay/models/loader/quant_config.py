@@ -1,26 +1,34 @@
 """Reads each method's quantization config into a `Scheme`, and refuses what is not implemented."""
 
-import fnmatch
 import re
-from abc import abstractmethod
-from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
+from pydantic import AliasChoices, Field, PositiveInt, ValidationError
 
 from kvrelay.errors import StartError
 from kvrelay.graph.weights import Codec, InputScaling
 from kvrelay.models.files import QUANTIZATION_FILES
-from kvrelay.models.loader.scheme import ALL_LINEAR, NF4_BLOCK_SIZE, REGEX_PREFIX, Rule, Scheme
-from kvrelay.models.reading import read_json
-from kvrelay.models.unknown_keys import describe_key, keys_read_by, unknown_keys
-
-_SUPPORTED = (
-    "Supported: compressed-tensors (int4, int8, FP8), fp8, awq (4-bit GEMM), gptq (4- and 8-bit), "
-    "bitsandbytes (8-bit, NF4), modelopt (FP8)."
+from kvrelay.models.loader.compressed_tensors_config import CompressedTensorsConfig
+from kvrelay.models.loader.config_sections import (
+    INTEGER_CODECS,
+    SUPPORTED,
+    MethodConfig,
+    Section,
+    group_inputs,
 )
-_INTEGER_CODECS = {4: Codec.INT4, 8: Codec.INT8}
+from kvrelay.models.loader.modelopt_config import ModelOptConfig
+from kvrelay.models.loader.scheme import (
+    ALL_LINEAR,
+    FP4_GROUP_SIZES,
+    LM_HEAD,
+    NF4_BLOCK_SIZE,
+    REGEX_PREFIX,
+    Rule,
+    Scheme,
+)
+from kvrelay.models.reading import read_json
+
 _MAX_QUOTED_CHARACTERS = 80
 
 
@@ -28,16 +36,15 @@ def read_scheme(raw: object, section: tuple[str, ...] = ("quantization_config",)
     """Reads a quantization config. `section` is where it lies in its file, for error messages."""
     if not raw:
         return None
-    given = raw if isinstance(raw, dict) else {}
-    fields = {key: value for key, value in given.items() if value is not None}
-    method = str(fields.get("quant_method")).lower().replace("_", "-")
+    fields = _given_fields(raw if isinstance(raw, dict) else {})
+    method = _method(fields)
     if method not in _METHODS:
-        raise StartError(f"it is quantized with the method {method!r}. {_SUPPORTED}")
+        raise StartError(f"it is quantized with the method {method!r}. {SUPPORTED}")
     try:
         scheme = _METHODS[method].model_validate(fields).scheme()
         scheme.check_patterns()
     except ValidationError as error:
-        raise StartError(f"{_describe_error(error, section)} {_SUPPORTED}") from None
+        raise StartError(f"{_describe_error(error, section)} {SUPPORTED}") from None
     except re.error as error:
         raise StartError(f"quantization_config has the bad pattern {error.pattern!r}.") from None
     return scheme
@@ -49,13 +56,25 @@ def read_scheme_file(folder: Path) -> Scheme | None:
         content = read_json(folder / name, required=False)
         if not content:
             continue
-        nested = content.get("quantization")  # ModelOpt puts its fields there.
-        fields = nested if isinstance(nested, dict) else content
         try:
-            return read_scheme({"quant_method": method} | fields, section=())
+            return read_scheme({"quant_method": method} | content, section=())
         except StartError as error:
             raise StartError(f"{folder / name} cannot be served: {error}") from None
     return None
+
+
+def _given_fields(section: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields that are not null. ModelOpt may keep them under `quantization`."""
+    if isinstance(nested := section.get("quantization"), dict):
+        section = section | {"quantization": None} | nested
+    return {key: value for key, value in section.items() if value is not None}
+
+
+def _method(fields: dict[str, Any]) -> str:
+    if "quant_method" not in fields and "quant_algo" in fields:
+        return "modelopt"  # Its early versions do not give a method.
+    method = str(fields.get("quant_method")).lower().replace("_", "-")
+    return "modelopt" if method.startswith("modelopt") else method
 
 
 def _describe_error(error: ValidationError, section: tuple[str, ...]) -> str:
@@ -73,159 +92,10 @@ def _describe_error(error: ValidationError, section: tuple[str, ...]) -> str:
     return f"{key} is {repr(problem['input'])[:_MAX_QUOTED_CHARACTERS]}."
 
 
-def _group_inputs(group_size: int | None) -> int:
-    """Converts a group size to `Rule.inputs`. Configs write -1 for a whole row."""
-    return max(0, group_size or 0)
-
-
-class _Section(BaseModel, extra="allow"):
-    """A part of a quantization config. A key that is neither read nor harmless is refused."""
-
-    # Keys that say how the weights were calibrated, what the tensors say too, or how another
-    # library would run them.
-    HARMLESS: ClassVar[str] = ""
-
-    @model_validator(mode="after")
-    def _refuse_unknown_keys(self) -> Self:
-        extra = self.model_extra or {}
-        known = {"quant_method", *keys_read_by(type(self)), *self.HARMLESS.split()}
-        if unknown := unknown_keys(extra, known):
-            raise ValueError("; ".join(describe_key(key, extra[key]) for key in unknown))
-        return self
-
-
-class _MethodConfig(_Section):
-    """The whole quantization config of one `quant_method`."""
-
-    @abstractmethod
-    def scheme(self) -> Scheme: ...
-
-
-class _WeightArgs(_Section):
-    """How one of compressed-tensors' config groups quantizes its weights."""
-
-    HARMLESS = "dynamic observer observer_kwargs scale_dtype zp_dtype"
-
-    num_bits: Literal[4, 8] = 8
-    type: Literal["int", "float"] = "int"
-    symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
-    group_size: int | None = None
-    block_structure: tuple[PositiveInt, PositiveInt] | None = None
-    actorder: str | bool | None = None
-
-    @property
-    def is_reordered(self) -> bool:
-        return self.actorder in (True, "group", "dynamic")
-
-    def rule(self, targets: tuple[str, ...]) -> Rule:
-        if self.type == "float" and self.num_bits != 8:
-            raise StartError(f"its weights are 4-bit floats. {_SUPPORTED}")
-        codec = Codec.FP8 if self.type == "float" else _INTEGER_CODECS[self.num_bits]
-        outputs, inputs = self.block_structure or (1, _group_inputs(self.group_size))
-        names_no_strategy = self.strategy is None and self.group_size is None
-        if self.strategy == "tensor" or names_no_strategy:
-            outputs = inputs = 0
-        return Rule(codec, inputs, outputs, symmetric=self.symmetric, targets=targets)
-
-
-class _InputArgs(BaseModel):
-    """How one of compressed-tensors' config groups quantizes its matrices' inputs."""
-
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str | None = None
-    group_size: int | None = None
-    dynamic: bool | str = False
-
-    def scaling(self, weights: Rule) -> InputScaling:
-        """Returns NONE for what is not implemented, so that such inputs are not rounded at all."""
-        is_fp8 = self.type == "float" and self.num_bits == 8 and self.symmetric
-        if not is_fp8 or weights.codec is not Codec.FP8:
-            return InputScaling.NONE
-        strategy = self.strategy or ("tensor" if self.group_size is None else "group")
-        if not self.dynamic:
-            return InputScaling.STATIC if strategy == "tensor" else InputScaling.NONE
-        # A dynamic scale for the whole tensor would make a token's result depend on its batch.
-        if strategy in ("tensor", "token"):
-            return InputScaling.PER_TOKEN
-        has_the_weights_groups = strategy == "group" and self.group_size == weights.inputs
-        return InputScaling.PER_GROUP if has_the_weights_groups else InputScaling.NONE
-
-
-class _KvCacheArgs(BaseModel):
-    num_bits: int = 8
-    type: str = "int"
-
-    @property
-    def format(self) -> str:
-        prefix = "fp" if self.type == "float" else self.type
-        return f"{prefix}{self.num_bits}"
-
-
-_CompressionFormat = Literal[
-    "pack-quantized",
-    "float-quantized",
-    "int-quantized",
-    "naive-quantized",
-    "mixed-precision",
-    "dense",
-]
-
-
-class _SparsityConfig(BaseModel):
-    """Allows only the dense format, in which pruned weights are stored as zeros."""
-
-    format: Literal["dense"] = "dense"
-
-
-class _ConfigGroup(_Section):
-    HARMLESS = "output_activations"
-
-    format: _CompressionFormat | None = None
-    targets: tuple[str, ...] = (ALL_LINEAR,)
-    weights: _WeightArgs | None = None
-    input_activations: _InputArgs | None = None
-
-
-class _CompressedTensorsConfig(_MethodConfig):
-    HARMLESS = """
-        version quantization_status global_compression_ratio run_compressed dequantize
-        use_optimized_inference
-    """
-
-    format: _CompressionFormat = "pack-quantized"
-    kv_cache_scheme: _KvCacheArgs | None = None
-    sparsity_config: _SparsityConfig | None = None
-    config_groups: dict[str, _ConfigGroup] = {}
-    ignore: tuple[str, ...] = ()
-    # Rotations are not implemented, so this type allows only an empty set of them.
-    transform_config: dict[Literal["config_groups"], dict[None, None]] = {}
-
-    def scheme(self) -> Scheme:
-        rules = []
-        reordered = False
-        for group in self.config_groups.values():
-            if group.weights:
-                rule = group.weights.rule(group.targets)
-                if group.input_activations:
-                    rule = replace(rule, input_scaling=group.input_activations.scaling(rule))
-                rules.append(rule)
-                reordered = reordered or group.weights.is_reordered
-        return Scheme(
-            "compressed-tensors",
-            tuple(rules),
-            ignore=self.ignore,
-            reordered=reordered,
-            kv_format=self.kv_cache_scheme.format if self.kv_cache_scheme else None,
-        )
-
-
-class _Fp8Config(_MethodConfig):
+class _Fp8Config(MethodConfig):
     HARMLESS = "kv_cache_scheme scale_fmt dequantize modules_to_convert"
 
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     activation_scheme: str = "dynamic"
     expert_dtype: Literal["fp8"] = "fp8"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
@@ -247,32 +117,16 @@ class _Fp8Config(_MethodConfig):
                 return InputScaling.NONE
 
 
-class _ModelOptConfig(_MethodConfig):
-    HARMLESS = "producer config_groups group_size"
+class _Mxfp4Config(MethodConfig):
+    """gpt-oss's method, which quantizes only the routed experts."""
 
-    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN"] | None = None
-    kv_cache_quant_algo: str | None = None
-    kv_cache_scheme: _KvCacheArgs | str | None = None
-    exclude_modules: tuple[str, ...] = ()  # shell patterns
-    ignore: tuple[str, ...] = ()
+    HARMLESS = "dequantize"
+
+    modules_to_not_convert: tuple[str, ...] = ()
 
     def scheme(self) -> Scheme:
-        if self.quant_algo == "FP8":
-            rule = Rule(Codec.FP8, outputs=0, input_scaling=InputScaling.STATIC)
-        else:
-            rule = Rule(Codec.FP8, outputs=1, input_scaling=InputScaling.PER_TOKEN)
-        ignore = tuple(
-            REGEX_PREFIX + fnmatch.translate(entry) if "*" in entry else entry
-            for entry in self.exclude_modules + self.ignore
-        )
-        rules = (rule,) if self.quant_algo else ()  # Without one, only the KV cache is quantized.
-        return Scheme("modelopt", rules, ignore=ignore, kv_format=self._kv_format())
-
-    def _kv_format(self) -> str | None:
-        kv_cache = self.kv_cache_quant_algo or self.kv_cache_scheme
-        if isinstance(kv_cache, _KvCacheArgs):
-            return kv_cache.format
-        return None if kv_cache is None else kv_cache.lower()
+        rule = Rule(Codec.MXFP4, FP4_GROUP_SIZES[Codec.MXFP4], targets=("experts",))
+        return Scheme("mxfp4", (rule,), ignore=self.modules_to_not_convert)
 
 
 # What AutoAWQ, AutoGPTQ, GPTQModel, AutoRound and transformers record of a calibration.
@@ -288,7 +142,7 @@ _CALIBRATION = """
 """
 
 
-class _AwqConfig(_MethodConfig):
+class _AwqConfig(MethodConfig):
     HARMLESS = _CALIBRATION + "desc_act"
 
     bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
@@ -302,12 +156,12 @@ class _AwqConfig(_MethodConfig):
 
     def scheme(self) -> Scheme:
         if self.backend == "llm-awq":
-            raise StartError(f"backend is 'llm-awq', which has a layout of its own. {_SUPPORTED}")
-        rule = Rule(Codec.INT4, _group_inputs(self.group_size), symmetric=False)
+            raise StartError(f"backend is 'llm-awq', which has a layout of its own. {SUPPORTED}")
+        rule = Rule(Codec.INT4, group_inputs(self.group_size), symmetric=False)
         return Scheme("awq", (rule,), ignore=self.modules_to_not_convert)
 
 
-class _GptqOverride(_Section):
+class _GptqOverride(Section):
     """How some modules differ from the rest of a GPTQ checkpoint."""
 
     HARMLESS = _CALIBRATION
@@ -317,20 +171,23 @@ class _GptqOverride(_Section):
     desc_act: bool = False
 
 
-class _GptqConfig(_MethodConfig):
+class _GptqConfig(MethodConfig):
     HARMLESS = _CALIBRATION + "backend"
 
     bits: Literal[4, 8]
     group_size: int = 128
     desc_act: bool = False
+    lm_head: bool = False
     checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     # The keys are regular expressions for modules. One that begins with "-:" leaves them plain.
-    dynamic: dict[str, _GptqOverride] = {}
+    dynamic: dict[str, _GptqOverride] = Field(default_factory=dict)
 
     def scheme(self) -> Scheme:
         rules = [self._rule(_GptqOverride(), ALL_LINEAR)]
+        if self.lm_head:
+            rules.append(self._rule(_GptqOverride(), LM_HEAD))
         ignore = []
         for pattern, override in self.dynamic.items():
             if pattern.startswith("-:"):
@@ -345,12 +202,12 @@ class _GptqConfig(_MethodConfig):
         )
 
     def _rule(self, override: _GptqOverride, target: str) -> Rule:
-        codec = _INTEGER_CODECS[override.bits or self.bits]
-        inputs = _group_inputs(override.group_size or self.group_size)
+        codec = INTEGER_CODECS[override.bits or self.bits]
+        inputs = group_inputs(override.group_size or self.group_size)
         return Rule(codec, inputs, symmetric=False, targets=(target,))
 
 
-class _BitsAndBytesConfig(_MethodConfig):
+class _BitsAndBytesConfig(MethodConfig):
     HARMLESS = """
         load_in_4bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
         bnb_4bit_use_double_quant llm_int8_threshold llm_int8_has_fp16_weight
@@ -363,15 +220,16 @@ class _BitsAndBytesConfig(_MethodConfig):
 
     def scheme(self) -> Scheme:
         if not self.load_in_8bit and self.bnb_4bit_quant_type != "nf4":
-            raise StartError(f"bnb_4bit_quant_type is {self.bnb_4bit_quant_type!r}. {_SUPPORTED}")
+            raise StartError(f"bnb_4bit_quant_type is {self.bnb_4bit_quant_type!r}. {SUPPORTED}")
         rule = Rule(Codec.INT8) if self.load_in_8bit else Rule(Codec.NF4, inputs=NF4_BLOCK_SIZE)
         return Scheme("bitsandbytes", (rule,), ignore=self.llm_int8_skip_modules)
 
 
-_METHODS: dict[str, type[_MethodConfig]] = {
-    "compressed-tensors": _CompressedTensorsConfig,
+_METHODS: dict[str, type[MethodConfig]] = {
+    "compressed-tensors": CompressedTensorsConfig,
     "fp8": _Fp8Config,
-    "modelopt": _ModelOptConfig,
+    "modelopt": ModelOptConfig,
+    "mxfp4": _Mxfp4Config,
     "awq": _AwqConfig,
     "gptq": _GptqConfig,
     "bitsandbytes": _BitsAndBytesConfig,

@@ -30,6 +30,7 @@ class QuantizedMatrix(ABC):
 
     encoding: Encoding
     reordered = False  # Whether the config allows groups whose inputs are not neighbours.
+    tensor_scale = 1.0  # a factor on all the scales, which only NVFP4 has
 
     @abstractmethod
     def read(self, rows: Array, columns: slice) -> QuantizedRows: ...
@@ -41,6 +42,30 @@ class QuantizedMatrix(ABC):
     def packed(self) -> PackedMatrix | None:
         """Returns where its codes, scales and zero points lie, if files hold them as tables."""
         return None
+
+
+class SomeRows(QuantizedMatrix):
+    """Evenly spaced rows of another matrix, as an expert's up_proj is of its gate_up_proj."""
+
+    def __init__(self, whole: QuantizedMatrix, rows: range) -> None:
+        self._whole = whole
+        self._rows = rows
+        self.encoding = whole.encoding
+        self.reordered = whole.reordered
+
+    @property
+    def tensor_scale(self) -> float:  # type: ignore[override]
+        return self._whole.tensor_scale
+
+    def read(self, rows: Array, columns: slice) -> QuantizedRows:
+        return self._whole.read(self._rows.start + rows * self._rows.step, columns)
+
+    def group_index(self) -> Array | None:
+        return self._whole.group_index()
+
+    def packed(self) -> PackedMatrix | None:
+        packed = self._whole.packed()
+        return packed.of_rows(self._rows) if packed else None
 
 
 @dataclass(frozen=True)

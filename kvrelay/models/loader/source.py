@@ -28,6 +28,7 @@ class WeightLoader(ABC):
         self.progress: Callable[[float], None] = lambda _: None
         self.remarks = list(model.remarks)  # for the user, on what is odd and still loads
         self._model = model
+        self._scheme = model.scheme and model.scheme.for_family(model.family)
         self._parameters_read = 0
         self._encodings: dict[Weight, Encoding] = {}
         self._in_natural_order: set[str] = set()  # the matrices that are known to be, by name
@@ -163,6 +164,7 @@ class WeightLoader(ABC):
             codes,
             scales[:, stored_groups],
             zero_points[:, stored_groups],
+            stored.tensor_scale,
         )
         return row_chunk.values() if encoding == DENSE else row_chunk
 

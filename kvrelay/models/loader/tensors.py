@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _NUMPY_DTYPES: dict[str, Any] = {
     "F32": np.float32,
     "F64": np.float64,
     "F8_E4M3": np.uint8,
+    "F8_E8M0": np.uint8,
     "U8": np.uint8,
     "I8": np.int8,
     "I32": np.int32,
@@ -39,6 +40,8 @@ _TABLE_DTYPES = {
     "F32": "float32",
     "F64": "float64",
     "F8_E4M3": "uint8",
+    "F8_E8M0": "uint8",
+    "U8": "uint8",
     "I8": "uint8",
     "I32": "int32",
 }
@@ -64,7 +67,11 @@ class Tensor(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
-    strides: tuple[int, ...] | None = None  # in bytes, for a view of a larger tensor
+    transposed: bool = False  # whether the file has the dimensions of `shape` in reverse order
+
+    @property
+    def has_known_dtype(self) -> bool:
+        return self.dtype in _NUMPY_DTYPES
 
     @property
     def item_bytes(self) -> int:
@@ -80,21 +87,20 @@ class Tensor(NamedTuple):
             with self.path.open("rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
             dtype = _NUMPY_DTYPES[self.dtype]
-            return np.ndarray(self.shape, dtype, memory, self.offset, self.strides)
+            order: Literal["C", "F"] = "F" if self.transposed else "C"
+            return np.ndarray(self.shape, dtype, memory, self.offset, order=order)
         except OSError as error:
             raise file_unreadable(self.path, error) from None
         except (TypeError, ValueError):  # The file is empty, or ends before the tensor does.
             raise file_shrank(self.path) from None
 
     def as_table(self, packing: Packing) -> FileTable:
-        """Describes a tensor of up to two dimensions. Those that it leaves out are trailing 1s."""
-        line_stride = math.prod(self.shape[1:]) * self.item_bytes
-        if self.strides:
-            line_stride, item_stride = self.strides
-            is_transposed_view = item_stride != self.item_bytes
-            if is_transposed_view:
-                line_stride = item_stride
-                packing = packing._replace(transposed=not packing.transposed)
+        """Describes the tensor as a table, in which its later dimensions count as one."""
+        stored_shape = self.shape
+        if self.transposed:
+            stored_shape = self.shape[::-1]
+            packing = packing._replace(transposed=not packing.transposed)
+        line_stride = math.prod(stored_shape[1:]) * self.item_bytes
         return FileTable(self.path, self.offset, line_stride, _TABLE_DTYPES[self.dtype], packing)
 
 
@@ -142,7 +148,7 @@ def add_tensor(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
 
 def have_same_values(first: Tensor, second: Tensor) -> bool:
     """Compares two tensors, which may be stored in different float types."""
-    are_readable = first.dtype in _NUMPY_DTYPES and second.dtype in _NUMPY_DTYPES
+    are_readable = first.has_known_dtype and second.has_known_dtype
     if first.shape != second.shape or not are_readable:
         return False
     rows = first.shape[0] if first.shape else 1
@@ -248,7 +254,7 @@ def _parse_entry(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
     tensor = Tensor(path, data_start + start, shape, str(entry["dtype"]))
     is_negative = min((start, *shape)) < 0
     # A tensor of an unknown type is refused only later, and only if the model needs it.
-    has_wrong_size = tensor.dtype in _NUMPY_DTYPES and stop - start != tensor.size_bytes
+    has_wrong_size = tensor.has_known_dtype and stop - start != tensor.size_bytes
     if is_negative or has_wrong_size:
         raise ValueError("a tensor's shape does not fit its bytes")
     return tensor
