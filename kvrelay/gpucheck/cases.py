@@ -85,6 +85,8 @@ def _experts(
     local: range | None = None,
     hidden: int = _HIDDEN,
     inner: int = 24,
+    has_biases: bool = False,
+    glu: ops.Glu = ops.SWIGLU,
 ) -> ops.Experts:
     local = local or range(count)
     experts = tuple(
@@ -92,6 +94,9 @@ def _experts(
             gate=ops.Weight(f"gate {index}", (inner, hidden)),
             up=ops.Weight(f"up {index}", (inner, hidden)),
             down=ops.Weight(f"down {index}", (hidden, inner)),
+            gate_bias=ops.Weight(f"gate {index} bias", (inner,)) if has_biases else None,
+            up_bias=ops.Weight(f"up {index} bias", (inner,)) if has_biases else None,
+            down_bias=ops.Weight(f"down {index} bias", (hidden,)) if has_biases else None,
         )
         for index in local
     )
@@ -101,6 +106,7 @@ def _experts(
         routing=routing,
         experts=experts,
         first_expert=local.start,
+        glu=glu,
         residual=random_input("residual", hidden),
     )
 
@@ -144,6 +150,10 @@ _GROUPED_ROUTING = ops.Routing(
     normalize=True,
     scale=2.5,
 )
+_SCALED_ROUTING = ops.Routing(
+    top_k=2, score="softmax", normalize=True, expert_scales=ops.Weight("norm_weight", (5,))
+)
+_CLAMPED_GLU = ops.Glu("clamped", alpha=1.702, limit=0.8)
 _MIXED_EXPERT_STORAGE = RandomWeights(
     encodings={
         **dict.fromkeys(["gate 0", "up 0", "gate 1", "up 1", "up 2"], _INT4),
@@ -157,6 +167,8 @@ ELEMENTWISE_CASES: dict[str, Probe] = {
     "add, to a float32 matmul": Probe(ops.Add(_FLOAT32_LINEAR, random_input("y", 21))),
     "multiply": Probe(ops.Multiply(_X, random_input("y", _HIDDEN))),
     "scale": Probe(ops.Scale(_X, factor=-0.37)),
+    "scale by a weight": Probe(ops.Scale(_X, factor=2.0, weight=ops.Weight("factor", (1,)))),
+    "soft cap": Probe(ops.SoftCap(_X, cap=1.5)),
     **{str(kind): Probe(ops.Activation(_X, kind)) for kind in ops.ACTIVATION_KINDS},
 }
 CASES = {
@@ -165,8 +177,15 @@ CASES = {
         ops.Embed(ops.Weight("input", (300, _HIDDEN), rows=(range(50, 150),)))
     ),
     "rms norm": Probe(ops.RmsNorm(_X, _norm("x"))),
+    "section norm": Probe(
+        ops.SectionNorm(
+            _X, ops.SumSquares(_X, (40, 12)), (_norm("q", 40), _norm("k", 12, eps=0.3)), ranks=2
+        )
+    ),
+    "concat": Probe(ops.Concat(((_X, range(5, 30)), (_FLOAT32_LINEAR, range(21)), (_X, range(3))))),
     "gate": Probe(ops.Gate(_X, random_input("gate", 1))),
     "swiglu": Probe(ops.SwiGlu(_X, gate=_FOUR_PROJECTIONS[0], up=_FOUR_PROJECTIONS[1])),
+    "geglu": Probe(replace(_SWIGLU, glu=ops.GEGLU)),
     "dense matmul": Probe(_WIDE_LINEAR),
     "a residual that is read again": Probe(ops.Gate(_RESIDUAL_BLOCK, _X)),
     "float32 matmul": Probe(_FLOAT32_LINEAR),
@@ -252,6 +271,9 @@ CASES = {
         _experts(ops.Routing(top_k=1, score="sigmoid", weigh_input=True), count=3)
     ),
     "experts, groups, some local": Probe(_experts(_GROUPED_ROUTING, count=12, local=range(4, 9))),
+    "experts, clamped, with biases and scales": Probe(
+        _experts(_SCALED_ROUTING, count=5, local=range(1, 4), has_biases=True, glu=_CLAMPED_GLU)
+    ),
     "experts, stored differently": Probe(
         _experts(ops.Routing(top_k=2, score="softmax", normalize=True), count=3),
         _MIXED_EXPERT_STORAGE,

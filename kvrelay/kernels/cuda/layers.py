@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import KvGroup
 from kvrelay.kernels.backend import Program
-from kvrelay.kernels.cuda import rowwise
+from kvrelay.kernels.cuda import rowwise, sections
 from kvrelay.kernels.cuda.all_reduce import all_reduce
 from kvrelay.kernels.cuda.attention import Attention, LatentAttention
 from kvrelay.kernels.cuda.batch import DeviceBatch
@@ -68,6 +68,12 @@ def _sampled_rows(node: ops.SampledRows, context: LayerContext) -> Layer:
     return lambda batch, results: results[node.x].index_select(0, batch.sampled_rows)
 
 
+def _concat(node: ops.Concat, context: LayerContext) -> Layer:
+    return lambda _, results: sections.concat(
+        context.device, [(results[source], columns) for source, columns in node.parts]
+    )
+
+
 def _add(node: ops.Add, context: LayerContext) -> Layer:
     return lambda _, results: rowwise.add(context.device, results[node.x], results[node.y])
 
@@ -77,7 +83,14 @@ def _multiply(node: ops.Multiply, context: LayerContext) -> Layer:
 
 
 def _scale(node: ops.Scale, context: LayerContext) -> Layer:
-    return lambda _, results: rowwise.scale(context.device, results[node.x], node.factor)
+    factor = node.factor
+    if node.weight:
+        factor *= context.loader.source.floats(node.weight).item()
+    return lambda _, results: rowwise.scale(context.device, results[node.x], factor)
+
+
+def _soft_cap(node: ops.SoftCap, context: LayerContext) -> Layer:
+    return lambda _, results: rowwise.soft_cap(context.device, results[node.x], node.cap)
 
 
 def _activation(node: ops.Activation, context: LayerContext) -> Layer:
@@ -94,6 +107,15 @@ def _rms_norm(node: ops.RmsNorm, context: LayerContext) -> Layer:
     return lambda _, results: rowwise.rms_norm(context.device, results[node.x], weight, eps)
 
 
+def _sum_squares(node: ops.SumSquares, context: LayerContext) -> Layer:
+    return lambda _, results: sections.sum_squares(context.device, results[node.x], node.sections)
+
+
+def _section_norm(node: ops.SectionNorm, context: LayerContext) -> Layer:
+    norm = sections.SectionNorm(node, context.loader)
+    return lambda _, results: norm(results[node.x], results[node.sums])
+
+
 def _linear(node: ops.Linear, context: LayerContext) -> Layer:
     linear = Linear(node.projections, context.loader)
     residual = node.residual
@@ -108,7 +130,7 @@ def _linear(node: ops.Linear, context: LayerContext) -> Layer:
 
 def _swiglu(node: ops.SwiGlu, context: LayerContext) -> Layer:
     gate_up = Linear((node.gate, node.up), context.loader)
-    return lambda _, results: rowwise.swiglu(context.device, gate_up(results[node.x]))
+    return lambda _, results: rowwise.swiglu(context.device, gate_up(results[node.x]), node.glu)
 
 
 def _experts(node: ops.Experts, context: LayerContext) -> Layer:
@@ -152,12 +174,16 @@ def _all_gather(node: ops.AllGather, context: LayerContext) -> Layer:
 LAYER_BUILDERS: Mapping[type[ops.Op], Callable[[Any, LayerContext], Layer]] = {
     ops.Embed: _embed,
     ops.SampledRows: _sampled_rows,
+    ops.Concat: _concat,
     ops.Add: _add,
     ops.Multiply: _multiply,
     ops.Scale: _scale,
+    ops.SoftCap: _soft_cap,
     ops.Activation: _activation,
     ops.Gate: _gate,
     ops.RmsNorm: _rms_norm,
+    ops.SumSquares: _sum_squares,
+    ops.SectionNorm: _section_norm,
     ops.Linear: _linear,
     ops.SwiGlu: _swiglu,
     ops.Experts: _experts,

@@ -12,7 +12,7 @@ import torch
 
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import PAGE_TOKENS, CacheGroup, CacheLayout, KvGroup, StateGroup
-from kvrelay.graph.floats import Array, Floats
+from kvrelay.graph.floats import FP8_LEVELS, Array, Floats, to_fp8
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, Codec, Encoding, InputScaling, Quantized
 from kvrelay.kernels.backend import Program, Settings
@@ -50,7 +50,14 @@ _MAX_POSITIONS = 144
 _POOL_PAGES = 32
 UNWRITTEN_BYTE = 0xFF  # It makes a NaN in every type.
 # Roughly how large random codes are before their scale is applied.
-_CODE_MAGNITUDES = {Codec.INT8: 100.0, Codec.INT4: 6.0, Codec.FP8: 0.6, Codec.NF4: 0.5}
+_CODE_MAGNITUDES = {
+    Codec.INT8: 100.0,
+    Codec.INT4: 6.0,
+    Codec.FP8: 0.6,
+    Codec.NF4: 0.5,
+    Codec.NVFP4: 3.0,
+    Codec.MXFP4: 3.0,
+}
 
 
 def random_input(name: str, width: int) -> ops.Node:
@@ -281,4 +288,10 @@ def _random_quantized(weight: ops.Weight, encoding: Encoding) -> Quantized:
         zeros = rng.integers(code_count, size=scales_shape, dtype=np.uint8)
     else:
         zeros = np.zeros(scales_shape, np.uint8)
-    return Quantized(encoding, codes, scales.astype(np.float32), zeros)
+    tensor_scale = 1.0
+    if codec is Codec.NVFP4:
+        tensor_scale = float(np.float32(_generator(weight.name).uniform(1e-4, 1e-3)))
+        scales = FP8_LEVELS[to_fp8((scales / tensor_scale).astype(np.float32))]
+    elif codec is Codec.MXFP4:
+        scales = np.exp2(np.rint(np.log2(scales)))
+    return Quantized(encoding, codes, scales.astype(np.float32), zeros, tensor_scale)

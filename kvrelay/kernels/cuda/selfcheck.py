@@ -136,10 +136,13 @@ class _RandomParts:
             self._reordered.add(name)
         return ops.Weight(name, (outputs, inputs), float32=weight.float32)
 
+    def bias(self, bias: ops.Weight | None) -> ops.Weight | None:
+        """Returns a bias that is shrunk as its matrix's outputs are."""
+        return self.weight("bias", (self.shrunk(bias.shape[0]),)) if bias else None
+
     def projection(self, projection: ops.Projection) -> ops.Projection:
         matrix = self.matrix(projection.weight)
-        bias = self.weight("bias", (matrix.shape[0],)) if projection.bias else None
-        return replace(projection, weight=matrix, bias=bias)
+        return replace(projection, weight=matrix, bias=self.bias(projection.bias))
 
     def norm(self, norm: ops.Norm) -> ops.Norm:
         if norm.weight is None:
@@ -157,12 +160,27 @@ def _binary(node: ops.Binary, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.shrunk_input("x", node.x), y=parts.shrunk_input("y", node.y))
 
 
-def _unary(node: ops.Scale | ops.Activation, parts: _RandomParts) -> ops.Node:
+def _unary(node: ops.SoftCap | ops.Activation, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.shrunk_input("x", node.x))
+
+
+def _scale(node: ops.Scale, parts: _RandomParts) -> ops.Node:
+    weight = parts.weight("norm_weight", (1,)) if node.weight else None
+    return replace(node, x=parts.shrunk_input("x", node.x), weight=weight)
 
 
 def _rms_norm(node: ops.RmsNorm, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.input("x", node.x), norm=parts.norm(node.norm))
+
+
+def _sum_squares(node: ops.SumSquares, parts: _RandomParts) -> ops.Node:
+    return replace(node, x=parts.input("x", node.x))
+
+
+def _section_norm(node: ops.SectionNorm, parts: _RandomParts) -> ops.Node:
+    x = parts.input("x", node.x)
+    norms = tuple(parts.norm(norm) for norm in node.norms)
+    return replace(node, x=x, sums=ops.SumSquares(x, node.sections), norms=norms)
 
 
 def _linear(node: ops.Linear, parts: _RandomParts) -> ops.Node:
@@ -189,12 +207,18 @@ def _experts(node: ops.Experts, parts: _RandomParts) -> ops.Node:
     routing = node.routing
     if routing.bias:
         routing = replace(routing, bias=parts.weight("bias", routing.bias.shape))
+    if routing.expert_scales:
+        expert_scales = parts.weight("norm_weight", routing.expert_scales.shape)
+        routing = replace(routing, expert_scales=expert_scales)
     experts = tuple(
         replace(
             expert,
             gate=parts.matrix(expert.gate),
             up=parts.matrix(expert.up),
             down=parts.matrix(expert.down),
+            gate_bias=parts.bias(expert.gate_bias),
+            up_bias=parts.bias(expert.up_bias),
+            down_bias=parts.bias(expert.down_bias),
         )
         for expert in node.experts
     )
@@ -254,9 +278,12 @@ def _delta_net(node: ops.DeltaNet, parts: _RandomParts) -> ops.Node:
 MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node] | None] = {
     ops.Add: _binary,
     ops.Multiply: _binary,
-    ops.Scale: _unary,
+    ops.Scale: _scale,
+    ops.SoftCap: _unary,
     ops.Activation: _unary,
     ops.RmsNorm: _rms_norm,
+    ops.SumSquares: _sum_squares,
+    ops.SectionNorm: _section_norm,
     ops.Linear: _linear,
     ops.SwiGlu: _swiglu,
     ops.Experts: _experts,
@@ -267,6 +294,7 @@ MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node
     ops.Embed: None,
     # These launch none of our kernels.
     ops.SampledRows: None,
+    ops.Concat: None,
     ops.Gate: None,
     ops.AllGather: None,
     # A probe has no other ranks. `kvrelay doctor --gpu` checks the kernel that sums their parts.

@@ -9,6 +9,7 @@ from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.kernels.cuda.attention_sizes import scratch_bytes
 from kvrelay.kernels.cuda.delta_sizes import delta_net_scratch_bytes
+from kvrelay.kernels.cuda.fp4_sizes import FP4_CODECS, fp4_row_bytes
 from kvrelay.kernels.cuda.sampling.sizes import sampler_bytes
 from kvrelay.kernels.cuda.staging_sizes import STAGING_SLOT_BYTES
 from kvrelay.kernels.cuda.tiles import cdiv
@@ -64,6 +65,8 @@ def matrix_bytes(weight: ops.Weight, encoding: Encoding, dtype: str) -> int:
     codec = encoding.codec
     if codec is Codec.DENSE:
         return outputs * inputs * ITEM_BYTES[weight.dtype(dtype)]
+    if codec in FP4_CODECS:
+        return outputs * fp4_row_bytes(encoding, inputs, code_bytes(codec, inputs))
     if words := group_words(encoding, inputs, dtype):
         return outputs * (code_bytes(codec, inputs) + words * _INT32_BYTES)
     zero_bytes = 1 if has_zeros(codec) else 0

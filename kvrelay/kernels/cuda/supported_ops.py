@@ -5,11 +5,15 @@ from kvrelay.graph import ops
 SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
     {
         ops.Embed,
+        ops.Concat,
         ops.Add,
         ops.Multiply,
         ops.Scale,
+        ops.SoftCap,
         ops.Activation,
         ops.RmsNorm,
+        ops.SumSquares,
+        ops.SectionNorm,
         ops.Linear,
         ops.SwiGlu,
         ops.Gate,
