@@ -66,6 +66,8 @@ def explain(
     field = kind.model_fields[name]
     if _is_number(field) and not is_our_message:
         cause = f"{given[name]!r} is not {_describe_range(field)}"
+    elif first["type"] == "literal_error":
+        cause = f"invalid choice: {given[name]!r} (choose from {', '.join(_choices(field))})"
     flag_names = "/".join(_flag_names(kind, name))
     message = f"argument {flag_names}: {cause}"
     return f"{locations[name]}: {message}" if name in locations else message
@@ -74,6 +76,8 @@ def explain(
 def _add_flag(section: argparse._ActionsContainer, kind: type[Options], name: str) -> None:
     field = kind.model_fields[name]
     spelling = Spelling.of(field)
+    if spelling.internal:
+        return
     if spelling.positional:
         section.add_argument(name, metavar=spelling.metavar, help=_help(field))
         return
@@ -96,9 +100,9 @@ def _value_settings(field: FieldInfo) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     spelling = Spelling.of(field)
     settings: dict[str, Any] = {"metavar": spelling.metavar or ("N" if _is_number(field) else None)}
-    for part in _type_parts(field.annotation):
-        if get_origin(part) is Literal:
-            settings["choices"] = get_args(part)
+    if choices := _choices(field):
+        # argparse must not check them, since some of vLLM's other values are translated later.
+        settings["metavar"] = "{" + ",".join(choices) + "}"
     if spelling.repeated:
         settings["action"] = "append"
     elif get_origin(field.annotation) is tuple:
@@ -120,6 +124,11 @@ def _type_parts(annotation: Any) -> Iterator[Any]:
     yield annotation
     for argument in get_args(annotation):
         yield from _type_parts(argument)
+
+
+def _choices(field: FieldInfo) -> list[str]:
+    literals = [part for part in _type_parts(field.annotation) if get_origin(part) is Literal]
+    return [choice for literal in literals for choice in get_args(literal)]
 
 
 def _is_number(field: FieldInfo) -> bool:

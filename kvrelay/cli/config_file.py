@@ -6,12 +6,15 @@ number. No message quotes the file, which may hold secrets.
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from kvrelay.cli.dotted import DottedFlag, DottedName
+from kvrelay.cli.from_vllm import respelled
 from kvrelay.cli.usage import unknown_flag_message
 from kvrelay.errors import StartError
 
@@ -24,7 +27,9 @@ class Entry:
 
     location: str  # "FILE, line N"
     field_name: str
-    words: list[str]  # What the entry would be on the command line.
+    # What the entry would be on the command line: either words, or one dotted flag.
+    words: Sequence[str] = ()
+    dotted: DottedFlag | None = None
 
 
 def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list[Entry]:
@@ -32,18 +37,47 @@ def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list
     entries: dict[str, Entry] = {}
     for key, value in _read_mapping(path):
         location = f"{path}, line {key.start_mark.line + 1}"
-        flag = "--" + str(key.value).lstrip("-").replace("_", "-")
-        if flag not in actions or flag in _COMMAND_LINE_ONLY:
-            raise StartError(f"{location}: {unknown_flag_message(flag, actions)}")
-        if flag in entries:
-            raise StartError(f"{location}: {flag} is given twice")
-        action = actions[flag]
+        name = respelled("--" + str(key.value).lstrip("-"), actions)
+        if name in entries:
+            raise StartError(f"{location}: {name} is given twice")
         try:
-            entries[flag] = Entry(location, action.dest, _words(flag, action, value))
-        except (ValueError, TypeError, yaml.YAMLError):
-            wanted = "true or false" if action.nargs == 0 else "a plain value"
-            raise StartError(f"{location}: {flag} takes {wanted}") from None
+            entries[name] = _read_entry(location, name, value, actions)
+        except StartError as error:
+            raise StartError(f"{location}: {error}") from None
     return list(entries.values())
+
+
+def _read_entry(
+    location: str, name: str, value: yaml.Node, actions: Mapping[str, argparse.Action]
+) -> Entry:
+    dotted_name = DottedName.parse(name)
+    flag = dotted_name.flag if dotted_name else name
+    if flag not in actions or flag in _COMMAND_LINE_ONLY:
+        raise StartError(unknown_flag_message(flag, actions))
+    action = actions[flag]
+    try:
+        if dotted_name:
+            return Entry(location, action.dest, dotted=_dotted_flag(dotted_name, value))
+        return Entry(location, action.dest, words=_words(flag, action, value))
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+        wanted = "true or false" if action.nargs == 0 else "a plain value"
+        raise StartError(f"{name} takes {wanted}") from None
+
+
+def _dotted_flag(name: DottedName, value: yaml.Node) -> DottedFlag:
+    """Reads a bare word as the command line would, and anything else as YAML does."""
+    is_bare = isinstance(value, yaml.ScalarNode) and not value.style
+    if is_bare and not value.tag.endswith((":bool", ":null")):
+        return name.with_text(value.value)
+    data = _as_json(value)
+    if name.appends and not isinstance(data, list):
+        return name.with_text(value.value) if isinstance(data, str) else DottedFlag(name, [data])
+    return DottedFlag(name, data)
+
+
+def _as_json(value: yaml.Node) -> Any:
+    """Raises TypeError for what JSON cannot hold, such as a date."""
+    return json.loads(json.dumps(yaml.safe_load(yaml.serialize(value))))
 
 
 def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
@@ -90,12 +124,9 @@ def _words(flag: str, action: argparse.Action, value: yaml.Node) -> list[str]:
             return [f"{flag}={item}" for item in items]
         return [flag, *items] if items else []
 
-    takes_json = action.metavar == "JSON"
-    is_vllm_only = action.help == argparse.SUPPRESS
-    if not (takes_json or is_vllm_only):
+    if action.metavar != "JSON":
         raise ValueError
-    data = yaml.safe_load(yaml.serialize(value))
-    return [f"{flag}={json.dumps(data)}"]
+    return [f"{flag}={json.dumps(_as_json(value))}"]
 
 
 def _negation(flag: str, action: argparse.Action) -> list[str]:

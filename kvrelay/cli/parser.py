@@ -1,4 +1,4 @@
-"""Reads a command's flags as vLLM does: with dashes or underscores, and from --config."""
+"""Reads a command's flags as vLLM does: with dashes or underscores, dotted, and from --config."""
 
 import argparse
 import json
@@ -11,9 +11,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kvrelay.cli.arguments import add_flags, explain, given_values
+from kvrelay.cli.arguments import add_flags, explain
+from kvrelay.cli.dotted import PLACEHOLDER, DottedFlag, split_dotted
+from kvrelay.cli.from_vllm import FlagError, add_vllm_flags, respelled, translate, variable_notices
 from kvrelay.cli.usage import UsageParser, unknown_flag_message
-from kvrelay.cli.vllm_flags import add_vllm_flags
 from kvrelay.config.commands import ModelOptions, ServeConfig, ServiceConfig
 from kvrelay.config.options import CommandConfig
 from kvrelay.errors import StartError
@@ -31,9 +32,7 @@ class CommandParser(UsageParser):
     def __init__(self, kind: type[CommandConfig], summary: str) -> None:
         super().__init__(prog=f"kvrelay {kind.command}", description=summary, exit_on_error=False)
         self._kind = kind
-        # The lines that say which of vLLM's flags have no effect, by flag.
-        self._notices: dict[str, str] = {}
-        # The file and line of each field whose value comes from --config.
+        # The file and line of each value that comes from --config.
         self._locations: dict[str, str] = {}
 
         takes_model = issubclass(kind, ModelOptions)
@@ -41,11 +40,14 @@ class CommandParser(UsageParser):
             help = "a hub name or a folder; the same as --model"
             self.add_argument("positional_model", nargs="?", metavar="MODEL", help=help)
         add_flags(self, kind)
+        self.add_argument(
+            PLACEHOLDER, dest="dotted", action="store_const", const=None, help=argparse.SUPPRESS
+        )
         if issubclass(kind, ServeConfig | ServiceConfig):
             help = "a YAML file of flags, by their long names; the command line wins"
             self.add_argument("--config", metavar="FILE", help=help)
         if takes_model:
-            add_vllm_flags(self, self._notices)
+            add_vllm_flags(self)
 
     def read(self, words: Sequence[str]) -> CommandConfig:
         """Returns the config. Wrong usage exits with 2, and an empty secret raises StartError."""
@@ -53,27 +55,54 @@ class CommandParser(UsageParser):
             return self._validate(self._read_resolved_config(words[1]))
 
         try:
-            args = self._parse_words([_with_dashes(word) for word in words])
+            known_flags = self._option_string_actions
+            plain_words, dotted = split_dotted([respelled(word, known_flags) for word in words])
+            given = self._parse_words(plain_words)
         except StartError as error:
             self.error(str(error))
-        given = given_values(args, self._kind)
         self._refuse_empty_variables()
         self._refuse_empty_secrets(given)
 
-        positional_model = getattr(args, "positional_model", None)
+        positional_model = given.pop("positional_model", None)
         if positional_model and given.get("model"):
             self.error("name one model: a hub name or a folder")
         if positional_model:
             given["model"] = positional_model
-        if config_file := getattr(args, "config", None):
+        if config_file := given.pop("config", None):
             given = self._add_config_file(Path(config_file), given)
+        try:
+            for flag in dotted:
+                self._locations.pop(self._set_key(flag, given), None)
+        except StartError as error:
+            self.error(str(error))
         if issubclass(self._kind, ModelOptions) and not given.get("model"):
             given["model"] = self._take_model_from_names(given)
 
+        notices = self._translate(given)
+        if issubclass(self._kind, ModelOptions):
+            notices += variable_notices(os.environ)
         config = self._validate(given)
-        for notice in self._notices.values():
+        for notice in notices:
             print(notice, file=sys.stderr)
         return config
+
+    def _translate(self, given: dict[str, Any]) -> list[str]:
+        try:
+            return translate(given, self._kind)
+        except FlagError as error:
+            location = self._locations.get(error.name)
+            self.error(f"{location}: {error}" if location else str(error))
+
+    def _set_key(self, flag: DottedFlag, given: dict[str, Any]) -> str:
+        """Sets one key of a flag's JSON in `given`, and returns that flag's name there."""
+        action = self._option_string_actions.get(flag.name.flag)
+        if action is None:
+            raise StartError(unknown_flag_message(flag.name.flag, self._option_string_actions))
+        if action.metavar != "JSON":
+            raise StartError(f"there is no flag {flag.name}: {flag.name.flag} takes no JSON.")
+        so_far = given.get(action.dest)
+        given[action.dest] = flag.applied_to(so_far if isinstance(so_far, str) else None)
+        return action.dest
 
     def _read_resolved_config(self, text: str) -> dict[str, Any]:
         try:
@@ -87,8 +116,11 @@ class CommandParser(UsageParser):
         except ValidationError as error:
             self.error(explain(error, self._kind, given, self._locations))
 
-    def _parse_words(self, words: Sequence[str]) -> argparse.Namespace:
-        """Raises StartError on wrong usage, so that the caller can say where the words are from."""
+    def _parse_words(self, words: Sequence[str]) -> dict[str, Any]:
+        """Returns what was given, by name.
+
+        It raises StartError on wrong usage, so that the caller can say where the words are from.
+        """
         try:
             args, unknown_words = self.parse_known_args(words)
         except argparse.ArgumentError as error:
@@ -100,7 +132,7 @@ class CommandParser(UsageParser):
                 raise StartError(unknown_flag_message(flag, self._option_string_actions))
         if unknown_words:
             raise StartError(f"unrecognized arguments: {' '.join(unknown_words)}")
-        return args
+        return {name: value for name, value in vars(args).items() if value is not None}
 
     def _add_config_file(self, path: Path, from_command_line: dict[str, Any]) -> dict[str, Any]:
         """Returns the file's values, overridden by those from the command line."""
@@ -111,16 +143,20 @@ class CommandParser(UsageParser):
         except StartError as error:
             self.error(str(error))
         from_file: dict[str, Any] = {}
-        for entry in entries:
+        # As on the command line, dotted keys are set after the whole JSON of their flag.
+        for entry in sorted(entries, key=lambda entry: entry.dotted is not None):
             try:
-                values = given_values(self._parse_words(entry.words), self._kind)
-                # A null or an empty list means the default, which for a secret is to have none.
-                self._refuse_empty_secrets(values or {entry.field_name: ""})
+                if entry.dotted:
+                    self._set_key(entry.dotted, from_file)
+                else:
+                    values = self._parse_words(entry.words)
+                    # A null or an empty list means the default, which for a secret is to have none.
+                    self._refuse_empty_secrets(values or {entry.field_name: ""})
+                    from_file |= values
             except StartError as error:
                 self.error(f"{entry.location}: {error}")
-            from_file |= values
-            for name in values.keys() - from_command_line.keys():
-                self._locations[name] = entry.location
+            if entry.field_name not in from_command_line:
+                self._locations[entry.field_name] = entry.location
         return from_file | from_command_line
 
     def _take_model_from_names(self, given: dict[str, Any]) -> str:
@@ -144,11 +180,6 @@ class CommandParser(UsageParser):
             value = given.get(name, [])
             for secret in [value] if isinstance(value, str) else value:
                 _refuse_empty_secret(self._kind.flag_name(name), secret, remedy="leave it out")
-
-
-def _with_dashes(word: str) -> str:
-    """Returns `--a-b=c_d` for `--a_b=c_d`."""
-    return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
 
 
 def _refuse_empty_secret(name: str, value: str, *, remedy: str) -> None:

@@ -30,7 +30,8 @@ from kvrelay.services.runtime import security
 from kvrelay.services.runtime.network import bind
 from kvrelay.services.telemetry.tracing import open_tracer
 from kvrelay.services.worker.text_files import describe_text, named
-from kvrelay.text.tokenizer_files import read_tokenizer
+from kvrelay.services.worker.tokenizer_source import find_tokenizer
+from kvrelay.text.parser_names import unknown_parser_causes
 
 Report = dict[str, Any]  # What --json prints.
 
@@ -61,7 +62,7 @@ def plan(config: PlanConfig) -> None:
     try:
         report, text = _plan_model(config, findings)
     except StartError as error:
-        problems = [*findings.problems, str(error)]
+        problems = [str(error), *findings.problems]
         if not config.as_json:
             raise StartError("\n".join(problems)) from None
         print(json.dumps(_report_without_sizes(problems), indent=2))
@@ -77,6 +78,7 @@ def _check_flags(config: PlanConfig, findings: _Findings) -> None:
         open_tracer(config.otlp_traces_endpoint)
     with findings.collecting():
         checks.check_ports_differ(config)
+    findings.problems += unknown_parser_causes(config.extract(TextOptions))
     if config.gpus and config.kernels not in ("auto", TRITON):
         findings.problems.append(f"--kernels {config.kernels} does not run on --gpus.")
 
@@ -133,6 +135,7 @@ def _needs_tokenizer(config: PlanConfig, model: Model) -> bool:
     is_from_hub = commit_of(config.model, model.folder) is not None
     return (
         config.dummy
+        or bool(config.tokenizer)
         or is_from_hub
         or has_weights(config.model, model.folder)
         or has_tokenizer(model.folder)
@@ -144,12 +147,18 @@ def _check_text(
 ) -> None:
     # Templates, parsers and sampling defaults can be checked with an empty vocabulary.
     tokenizer_json = Tokenizer(BPE()).to_str()
+    tokenizer_folder = model.folder
     if with_tokenizer:
         with findings.collecting():
-            trusted_source = config.model if config.trust_remote_code else None
-            tokenizer_json = read_tokenizer(model.folder, trusted_source)
+            tokenizer = find_tokenizer(config.model, model.folder, config)
+            tokenizer_folder = tokenizer.folder
+            findings.notes += tokenizer.notes(config)
+            tokenizer_json = tokenizer.read(trust_remote_code=config.trust_remote_code)
+    text = named(config.extract(TextOptions), config.model)
+    if unknown_parser_causes(text):  # Those are listed already, and must not hide other problems.
+        text = text.with_changes(tool_call_parser="auto", reasoning_parser="auto")
     with findings.collecting():
-        describe_text(model, tokenizer_json, named(config.extract(TextOptions), config.model))
+        describe_text(model, tokenizer_json, text, tokenizer_folder=tokenizer_folder)
 
 
 def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Report:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, field_validator, model_validator
 from kvrelay.config.options import MAX_FLOAT, MAX_INT, Options, flag, read_json
 from kvrelay.config.sizes import read_size
 from kvrelay.config.speculation import SpeculativeConfig, read_ngram_config
+from kvrelay.errors import StartError
 from kvrelay.kernels.choice import INTERPRETER, NATIVE, REFERENCE, TRITON, choose_device
 
 _GPU_STEP_TOKENS = 2048
@@ -31,8 +32,21 @@ def _check_config_overrides(text: str) -> str:
 ConfigOverrides = Annotated[str, AfterValidator(_check_config_overrides)]
 Dtype = Literal["auto", "bfloat16", "float32", "float", "float16", "half"]
 Quantization = Literal[
-    "int8", "fp8", "bitsandbytes", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"
+    "int8",
+    "fp8",
+    "bitsandbytes",
+    "compressed-tensors",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "mxfp4",
 ]
+KvCacheDtype = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 _KERNELS = ("auto", TRITON, *NATIVE, REFERENCE, INTERPRETER)
 
 
@@ -40,7 +54,7 @@ class EngineOptions(Options):
     """How a worker loads and runs its model."""
 
     dtype: Dtype = flag("auto", "auto is bfloat16, or on a GPU a checkpoint's float16")
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag("auto", "auto is --dtype")
+    kv_cache_dtype: KvCacheDtype = flag("auto", "auto is --dtype; only fp8 may differ from that")
     quantization: Quantization | None = flag(
         None, "int8, fp8 or bitsandbytes quantizes a plain checkpoint while loading", aliases=["-q"]
     )
@@ -58,9 +72,13 @@ class EngineOptions(Options):
         "size of each rank's pools in bytes, such as 20G; it overrides --gpu-memory-utilization",
         ge=1,
         le=_MAX_BYTES,
+        aliases=["--kv-cache-memory"],
     )
     max_model_len: int | None = flag(
         None, "most tokens in a prompt and its reply", ge=2, le=MAX_INT
+    )
+    fitted_context: int | None = flag(
+        None, "the context that `serve` has found room for", ge=1, le=MAX_INT, internal=True
     )
     max_num_seqs: int = flag(128, "most running requests on a worker", ge=1, le=MAX_INT)
     max_num_batched_tokens: int | None = flag(
@@ -74,6 +92,7 @@ class EngineOptions(Options):
         None,
         'draft tokens by n-gram lookup: {"method": "ngram", "num_speculative_tokens": 5}',
         metavar="JSON",
+        aliases=["-sc"],
     )
     gpu_memory_utilization: float = flag(
         0.9, "the share of each GPU that its workers use together", ge=0.01, le=1
@@ -86,6 +105,12 @@ class EngineOptions(Options):
     download_dir: str | None = flag(None, "where to keep models from the hub", metavar="FOLDER")
     revision: str | None = flag(
         None, "a branch, tag or commit of a model from the hub (default main)", metavar="NAME"
+    )
+    tokenizer: str | None = flag(
+        None, "a hub name or a folder with the tokenizer (default MODEL)", metavar="NAME"
+    )
+    tokenizer_revision: str | None = flag(
+        None, "a branch, tag or commit of the tokenizer (default --revision)", metavar="NAME"
     )
     hf_overrides: ConfigOverrides | None = flag(
         None, "changes to the model's config.json", metavar="JSON"
@@ -107,7 +132,7 @@ class EngineOptions(Options):
     @classmethod
     def _accept_auto_length(cls, value: object) -> object:
         """Takes vLLM's two ways to ask for the longest context that fits, which is the default."""
-        return None if value in ("-1", "auto") else value
+        return None if str(value).lower() in ("-1", "auto") else value
 
     @model_validator(mode="after")
     def _check_one_pool_size(self) -> Self:
@@ -120,6 +145,14 @@ class EngineOptions(Options):
         if self.dtype == "auto" and saved_dtype in ("float16", "half") and self._has_float16:
             return self.with_changes(dtype="float16")
         return self
+
+    def check_kv_cache_dtype(self) -> None:
+        """Raises StartError for a cache of another 16-bit type. `for_checkpoint` comes first."""
+        if self.kv_dtype != "fp8" and self.kv_cache_dtype not in ("auto", self._requested_dtype):
+            raise StartError(
+                f"--kv-cache-dtype {self.kv_cache_dtype} differs from the model's "
+                f"{self._requested_dtype}. Leave it out, or give --dtype {self.kv_cache_dtype} too."
+            )
 
     @property
     def config_overrides(self) -> dict[str, Any]:
@@ -154,7 +187,7 @@ class EngineOptions(Options):
 
     @property
     def kv_dtype(self) -> str:
-        return self.storage_dtype if self.kv_cache_dtype == "auto" else "fp8"
+        return "fp8" if self.kv_cache_dtype.startswith("fp8") else self.storage_dtype
 
     @property
     def method(self) -> str | None:

@@ -22,6 +22,8 @@ class Spelling:
     aliases: Sequence[str] = ()
     metavar: str | None = None
     positional: bool = False
+    # The field has no flag: only `serve` sets it, for its children.
+    internal: bool = False
     # A tuple is written as `--flag a b`, unless it is repeated: `--flag a --flag b`.
     repeated: bool = False
     # The variables that may hold the value, which make it a secret. The first that is set counts.
@@ -65,6 +67,15 @@ def read_json(text: str, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
         raise ValueError(f"{text!r} is not JSON like '{example}'")
     return value
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a JSON object with these changes. Objects within it are merged too."""
+    result = dict(base)
+    for key, change in changes.items():
+        both_are_objects = isinstance(change, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], change) if both_are_objects else change
+    return result
 
 
 AnyOptions = TypeVar("AnyOptions", bound="Options")

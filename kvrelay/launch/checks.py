@@ -29,7 +29,12 @@ from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 from kvrelay.services.runtime.network import bind
 from kvrelay.services.worker.text_files import describe_text, named
-from kvrelay.text.tokenizer_files import read_tokenizer
+from kvrelay.services.worker.tokenizer_source import (
+    TokenizerSource,
+    find_tokenizer,
+    tokenizer_takes_revision,
+)
+from kvrelay.text.parser_names import unknown_parser_causes
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class CheckedModel:
     name: str
     folder: Path
     commit: str | None  # Only a model from the hub has one.
+    tokenizer: TokenizerSource
     text: TextOptions
     has_chat_template: bool
     plan: MemoryPlan
@@ -58,7 +64,7 @@ class CheckedModel:
             engine = engine.with_changes(kv_cache_memory_bytes=None, gpu_memory_utilization=1.0)
         return engine.with_changes(
             kv_cache_tokens=size.kv_cache_tokens,
-            max_model_len=size.context_tokens,
+            fitted_context=size.context_tokens,
             revision=self.commit,
         )
 
@@ -72,6 +78,9 @@ class CheckedModel:
             context += f", limited by {context_limit(self.plan)}"
 
         facts = {"Commit": self.commit} if self.commit else {}
+        if self.tokenizer.folder != self.folder:
+            at_commit = f" at {self.tokenizer.commit}" if self.tokenizer.commit else ""
+            facts["Tokenizer"] = self.tokenizer.name + at_commit
         facts["Kernels"] = f"{self.kernels}, {self.plan.inputs.engine.storage_dtype}"
         facts["KV cache"] = f"{pool}; {context}"
         return facts
@@ -94,7 +103,8 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
     check_redis(config)
 
     display.say(f"Checking {config.model}")
-    model = open_model(config.model, engine)
+    text = named(config.extract(TextOptions), config.model)
+    model = _open_model_with_parsers(config.model, engine, text)
     must_download = not engine.dummy and needs_download(config.model, model.folder)
     # A model that cannot fit is not worth fetching, so its config alone is asked first.
     plan, remarks = _plan_memory(model, inputs, display, from_config=engine.dummy or must_download)
@@ -103,9 +113,9 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
     transfer_libraries = [] if plan.colocated else [NIXL]
     slow_imports = ImportProbes([*kernel_libraries, *transfer_libraries], config.import_timeout)
 
-    text = named(config.extract(TextOptions), config.model)
-    trusted_source = config.model if engine.trust_remote_code else None
-    info, text_files = describe_text(model, read_tokenizer(model.folder, trusted_source), text)
+    tokenizer = find_tokenizer(config.model, model.folder, engine)
+    tokenizer_json = tokenizer.read(trust_remote_code=engine.trust_remote_code)
+    info, text_files = describe_text(model, tokenizer_json, text, tokenizer_folder=tokenizer.folder)
 
     # Only torch and Triton are too slow to wait for, unless a long download would follow.
     if must_download or not kernel_libraries:
@@ -113,12 +123,13 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
     if must_download:
         fetch_weights(config.model, model.folder)
         plan, remarks = _plan_memory(model, inputs, display, from_config=False)
-    for line in [*revision_notes(config.model, model, engine), *remarks]:
+    for line in [*revision_notes(config.model, model, engine), *tokenizer.notes(engine), *remarks]:
         display.say(line)
     return CheckedModel(
         name=info.name,
         folder=model.folder,
         commit=commit_of(config.model, model.folder),
+        tokenizer=tokenizer,
         text=text,
         has_chat_template=bool(text_files.chat_template),
         plan=plan,
@@ -144,12 +155,27 @@ def check_redis(config: ServeConfig) -> None:
 def open_model(source: str, engine: EngineOptions) -> Model:
     """Fetches everything but the weights, and returns the model that the config describes."""
     folder = fetch_settings(source, engine.download_dir, engine.revision)
-    return describe_model(folder, engine.config_overrides)
+    return describe_model(folder, engine.config_overrides, engine.max_model_len)
+
+
+def _open_model_with_parsers(source: str, engine: EngineOptions, text: TextOptions) -> Model:
+    """Names an unknown family and its unknown parsers together, since they tend to come so."""
+    causes = unknown_parser_causes(text)
+    try:
+        model = open_model(source, engine)
+    except StartError as error:
+        if not causes:
+            raise
+        raise StartError("\n".join([str(error), *causes])) from None
+    if causes:
+        raise StartError("\n".join(causes))
+    return model
 
 
 def revision_notes(source: str, model: Model, engine: EngineOptions) -> list[str]:
     """Returns a note if --revision was given for a local folder, where it has no effect."""
-    if engine.revision and commit_of(source, model.folder) is None:
+    is_folder = commit_of(source, model.folder) is None
+    if engine.revision and is_folder and not tokenizer_takes_revision(engine):
         return [REVISION_OF_A_FOLDER]
     return []
 
@@ -157,6 +183,7 @@ def revision_notes(source: str, model: Model, engine: EngineOptions) -> list[str
 def check_number_formats(engine: EngineOptions, weights: WeightLoader) -> None:
     """Finds now what would stop a worker as it opens its back end."""
     engine = engine.for_checkpoint(weights.dtype)
+    engine.check_kv_cache_dtype()
     if engine.kernels == choice.INTERPRETER:
         choice.check_interpreter_dtype(engine.storage_dtype)
     if engine.kv_dtype == "fp8":

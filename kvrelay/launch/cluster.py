@@ -185,6 +185,7 @@ class Cluster:
             **dict(self._checked.text),
             **dict(self._config.of_role(role)),
             "model": self._model_for_workers(),
+            **self._tokenizer_for_workers(),
             "redis_url": self._redis_url,
             # The host and the ports that `serve` was given are the router's and the gateway's.
             "host": LOOPBACK,
@@ -199,6 +200,14 @@ class Cluster:
         if self._ray and is_from_hub:  # Other nodes fetch the model for themselves.
             return self._config.model
         return str(self._checked.folder.absolute())
+
+    def _tokenizer_for_workers(self) -> dict[str, str | None]:
+        tokenizer = self._checked.tokenizer
+        if tokenizer.folder == self._checked.folder:
+            return {"tokenizer": None, "tokenizer_revision": None}
+        if self._ray and tokenizer.commit:
+            return {"tokenizer": tokenizer.name, "tokenizer_revision": tokenizer.commit}
+        return {"tokenizer": str(tokenizer.folder.absolute()), "tokenizer_revision": None}
 
     def _gateway_config(self) -> GatewayConfig:
         config = self._config.extract(GatewayConfig, redis_url=None, router=self._router.address)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json
@@ -21,21 +21,41 @@ QUANTIZATION_FILES = {
 }
 REVISION_OF_A_FOLDER = "--revision has no effect: the model is a folder."
 _SINGLE_FILE = "model.safetensors"
+# Mistral publishes the same weights twice: also under its own names, in these files.
+_MISTRAL_WEIGHTS = "consolidated*.safetensors"
+_MISTRAL_CONFIG = "params.json"
+_ONLY_MISTRAL_FORMAT = (
+    "{} is only in Mistral's own format, which is not read. Use a copy in transformers' format, "
+    "with config.json and model*.safetensors."
+)
 _NUMBERED_FILE = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<total>\d{5})\.safetensors")
 _MAX_SUGGESTED_FOLDERS = 3
 _MIN_NAME_SIMILARITY = 0.8
-# What is fetched from the hub before any weights are:
-_SETTINGS = ["config.json", "generation_config.json", INDEX, ADAPTER, *QUANTIZATION_FILES]
+# What is fetched from the hub before any weights are. Only files at the top match these names,
+# so the further copies of a model that some publishers keep in original/ or metal/ are left out.
+_SETTINGS = ["generation_config.json", _MISTRAL_CONFIG, INDEX, ADAPTER, *QUANTIZATION_FILES]
 _TOKENIZER = [
+    "config.json",  # Its model_type may decide the tokenizer's class.
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "tiktoken.model",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "additional_chat_templates/*.jinja",
 ]
-_TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 
 logger = logging.getLogger(__name__)
+
+
+class Revision(NamedTuple):
+    """A branch, tag or commit on the hub."""
+
+    flag: str  # The flag that gave it, which is blamed if the hub does not have it.
+    name: str | None
 
 
 def fetch_settings(
@@ -43,21 +63,31 @@ def fetch_settings(
 ) -> Path:
     """Returns the model's folder. For a model on the hub, it downloads all but the weights."""
     path = Path(model).expanduser()
-    if path.is_dir():
-        _check_has_config(path)
-        return path
-    if path.exists():
+    if path.is_file():
         raise StartError(f"{model} is a file. Give the folder that holds config.json.")
-    can_only_be_a_path = model.startswith((".", "/", "~")) or model.count("/") > 1
+    folder = _fetch(model, _SETTINGS + _TOKENIZER, download_dir, Revision("--revision", revision))
+    _check_has_config(model, folder)
+    return folder
+
+
+def fetch_tokenizer(name: str, download_dir: str | None, revision: Revision) -> Path:
+    """Returns the folder of a tokenizer and its chat templates, which need have no model."""
+    if Path(name).expanduser().is_file():
+        raise StartError(f"{name} is a file. Give the folder that holds it.")
+    return _fetch(name, _TOKENIZER, download_dir, revision)
+
+
+def _fetch(
+    name: str, patterns: Sequence[str], download_dir: str | None, revision: Revision
+) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    can_only_be_a_path = name.startswith((".", "/", "~")) or name.count("/") > 1
     if can_only_be_a_path:
-        raise StartError(f"There is no folder {model}.{_did_you_mean(model, download_dir)}")
-    return _download(
-        model,
-        _SETTINGS + _TOKENIZER + _TEMPLATES,
-        cache_dir=str(Path(download_dir).expanduser()) if download_dir else None,
-        revision=revision or None,
-        show_progress=False,
-    )
+        raise StartError(f"There is no folder {name}.{_did_you_mean(name, download_dir)}")
+    cache_dir = str(Path(download_dir).expanduser()) if download_dir else None
+    return _download(name, patterns, cache_dir=cache_dir, revision=revision, show_progress=False)
 
 
 def fetch_weights(model: str, folder: Path) -> None:
@@ -70,7 +100,7 @@ def fetch_weights(model: str, folder: Path) -> None:
         model,
         _missing_weight_files(folder),
         cache_dir=str(folder.parents[2]),
-        revision=folder.name,
+        revision=Revision("--revision", folder.name),
         show_progress=True,
     )
 
@@ -95,18 +125,28 @@ def has_weights(model: str, folder: Path) -> bool:
 
 def has_tokenizer(folder: Path) -> bool:
     """Says whether there is a vocabulary to check, be it sound or not."""
-    patterns = ("tokenizer.json", "*.model", "vocab.*", "tokenization_*.py")
+    patterns = ("tokenizer.json", "tekken.json", "*.model", "vocab.*", "tokenization_*.py")
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def weight_file_names(folder: Path) -> list[str]:
     """Returns the safetensors files that the folder should have, whether or not they are there."""
+    names = _expected_file_names(folder)
+    lacks_single_file = names == [_SINGLE_FILE] and not (folder / _SINGLE_FILE).exists()
+    if lacks_single_file and any(folder.glob(_MISTRAL_WEIGHTS)):
+        raise StartError(_ONLY_MISTRAL_FORMAT.format(folder))
+    return names
+
+
+def _expected_file_names(folder: Path) -> list[str]:
     if (folder / INDEX).exists():
         return _indexed_file_names(folder)
     if (folder / _SINGLE_FILE).exists():
         return [_SINGLE_FILE]
     # Without an index, a name such as model-00001-of-00004.safetensors implies the others.
-    present = {path.name for path in folder.glob("*.safetensors")}
+    present = {
+        path.name for path in folder.glob("*.safetensors") if not path.match(_MISTRAL_WEIGHTS)
+    }
     numbered = filter(None, map(_NUMBERED_FILE.fullmatch, present))
     names = set(present)
     for stem, total in {(match["stem"], match["total"]) for match in numbered}:
@@ -131,10 +171,10 @@ def _indexed_file_names(folder: Path) -> list[str]:
 
 
 def _missing_weight_files(folder: Path) -> list[str]:
-    return [name for name in weight_file_names(folder) if not (folder / name).exists()]
+    return [name for name in _expected_file_names(folder) if not (folder / name).exists()]
 
 
-def _check_has_config(folder: Path) -> None:
+def _check_has_config(model: str, folder: Path) -> None:
     config = folder / "config.json"
     if config.exists():
         return
@@ -143,6 +183,10 @@ def _check_has_config(folder: Path) -> None:
             f"{config} is a link to a file that is gone. A folder of the hub's cache needs the "
             "blobs two levels above it: mount or copy the whole models--NAME folder."
         )
+    if (folder / _MISTRAL_CONFIG).exists() and (folder / "tekken.json").exists():
+        raise StartError(_ONLY_MISTRAL_FORMAT.format(model))
+    if commit_of(model, folder):
+        raise StartError(f"{model} has no config.json on the hub, so it is not a model to serve.")
     if nearby := _nearby_model_folders(folder):
         listed = ", ".join(map(str, nearby[:_MAX_SUGGESTED_FOLDERS]))
         raise StartError(f"{folder} has no config.json. Give the folder that has one: {listed}")
@@ -178,7 +222,7 @@ def _download(
     patterns: Sequence[str],
     *,
     cache_dir: str | None,
-    revision: str | None,
+    revision: Revision,
     show_progress: bool,
 ) -> Path:
     # The hub's client is imported only when it is needed, because that slows a start.
@@ -199,7 +243,7 @@ def _download(
         with open_bars:
             folder = snapshot_download(
                 model,
-                revision=revision,
+                revision=revision.name or None,
                 cache_dir=cache_dir,
                 allow_patterns=list(patterns),
                 tqdm_class=ProgressBar,
@@ -210,14 +254,16 @@ def _download(
 
 
 def _describe_hub_error(
-    error: Exception, model: str, cache_dir: str | None, revision: str | None
+    error: Exception, model: str, cache_dir: str | None, revision: Revision
 ) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated. Accept its terms on the hub, then set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"--revision {revision}: {model} has no branch, tag or commit of that name."
+        return (
+            f"{revision.flag} {revision.name}: {model} has no branch, tag or commit of that name."
+        )
     suggestion = _did_you_mean(model, cache_dir)
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return (
@@ -225,7 +271,7 @@ def _describe_hub_error(
             "Check the name; a private model needs HF_TOKEN."
         )
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    what = f"its revision {revision}" if revision else "it"
+    what = f"its revision {revision.name}" if revision.name else "it"
     return (
         f"{model} is not a folder, and fetching {what} from the hub failed: {reason}\n"
         "Check the name, the network and the disk. A private or gated model needs HF_TOKEN."

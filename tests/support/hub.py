@@ -7,6 +7,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 
 @contextmanager
@@ -27,22 +28,28 @@ def mock_hub(commits, refs, monkeypatch, home):
         if commit not in commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         headers = {"X-Repo-Commit": commit}
-        files = sorted(commits[commit].iterdir())
+        folder = commits[commit]
+        files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
         if "/tree/" in path:
             entries = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": file.name}
+                {
+                    "type": "file",
+                    "path": str(file),
+                    "size": (folder / file).stat().st_size,
+                    "oid": str(file),
+                }
                 for file in files
             ]
             return 200, headers, json.dumps(entries).encode()
         if path.startswith("/api/"):
-            siblings = [{"rfilename": file.name} for file in files]
+            siblings = [{"rfilename": str(file)} for file in files]
             info = {"id": "team/any", "sha": commit, "siblings": siblings}
             return 200, headers, json.dumps(info).encode()
         if "gated" in path:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        name = path.rpartition("/")[2]
+        name = unquote(path[named.end() + 1 :])
         asked.append(name)
-        body = (commits[commit] / name).read_bytes()
+        body = (folder / name).read_bytes()
         return 200, headers | {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
 
     class Handler(BaseHTTPRequestHandler):

@@ -40,6 +40,8 @@ def refusal(*words):
         ["--chat-template", "no-such-file.jinja"],
         ["--generation-config", "no-such-folder"],
         ["--override-generation-config", '{"temperature": -1}'],
+        ["--tokenizer", "./no-such-folder"],
+        ["--kv-cache-dtype", "float16"],
         ["--api-key", "two words"],
         ["--ssl-certfile", "no-such-file.pem"],
         ["--port", 5, "--grpc-port", 5],
@@ -51,6 +53,40 @@ def refusal(*words):
 def test_a_flag_that_serve_refuses_is_refused_from_a_config_alone(tiny, tmp_path, words):
     (tmp_path / "config.json").write_bytes((tiny("llama") / "config.json").read_bytes())
     assert refusal(tiny("llama"), *words) in planned(tmp_path, *words)["problems"]
+
+
+def test_an_unknown_family_and_its_parsers_are_named_together(llama_copy):
+    words = [llama_copy, "--tool-call-parser", "new_tools", "--reasoning-parser", "new_thoughts"]
+    broken_template = planned(*words, "--chat-template", "{% if %}")["problems"]
+    assert len(broken_template) == 3
+
+    edit_json(llama_copy / "config.json", model_type="new", architectures=["NewForCausalLM"])
+    problems = planned(*words)["problems"]
+    names = ("NewForCausalLM", "new_tools", "new_thoughts")
+    assert all(name in problem for name, problem in zip(names, problems, strict=True))
+    assert refusal(*words) == "\n".join(problems)
+
+
+def test_a_checkpoint_without_a_tokenizer_takes_another(tiny, llama_copy):
+    (llama_copy / "tokenizer.json").unlink()
+    words = [llama_copy, "--tokenizer", tiny("llama"), "--tokenizer-revision", "v2"]
+    assert checked(*words).facts["Tokenizer"] == str(tiny("llama"))
+    report = planned(*words)
+    assert report["fits"]
+    assert "--tokenizer-revision has no effect: the tokenizer is a folder." in report["notes"]
+
+
+def test_a_cache_of_the_models_own_type_is_the_default_one(tiny):
+    assert (
+        planned(tiny("llama"), "--kv-cache-dtype", "bfloat16")["kv_bytes_per_token"]
+        == (planned(tiny("llama"))["kv_bytes_per_token"])
+    )
+
+
+def test_workers_are_told_the_given_length_apart_from_the_one_that_fits(tiny):
+    for given, words in ((None, []), (256, ["--max-model-len", 256])):
+        options = checked(tiny("llama"), "--kv-cache-tokens", 64, *words).options_for("decode")
+        assert (options.max_model_len, options.fitted_context) == (given, 64)
 
 
 def test_a_taken_port_and_a_missing_tokenizer_are_problems(llama_copy):

@@ -49,7 +49,7 @@ from kvrelay.services.worker.devices import open_runner
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.runners import Runners
 from kvrelay.services.worker.text_files import describe_text, named, settings_digest
-from kvrelay.text.tokenizer_files import read_tokenizer
+from kvrelay.services.worker.tokenizer_source import find_tokenizer, tokenizer_takes_revision
 
 logger = logging.getLogger(__name__)
 
@@ -81,15 +81,24 @@ def load_engine(
     shard = executor.shard
     kernels = _choose_kernels(options)
     folder = _fetch_settings(source, options, executor)
-    whole_model = describe_model(folder, options.config_overrides)
+    whole_model = describe_model(folder, options.config_overrides, options.max_model_len)
     model = whole_model.on_rank(shard)
-    tokenizer_json = read_tokenizer(model.folder, source if options.trust_remote_code else None)
-    model_info, text_files = describe_text(model, tokenizer_json, named(text, source))
+    # The length that the user gave may shape the model's RoPE. The one that fits must not.
+    options = options.with_changes(max_model_len=options.fitted_context or options.max_model_len)
+
+    tokenizer = find_tokenizer(source, folder, options)
+    for note in tokenizer.notes(options):
+        logger.warning(note)
+    tokenizer_json = tokenizer.read(trust_remote_code=options.trust_remote_code)
+    model_info, text_files = describe_text(
+        model, tokenizer_json, named(text, source), tokenizer_folder=tokenizer.folder
+    )
 
     num_hosts = len(set(executor.gather(socket.gethostname())))
     weights = _open_weights(source, model, options, num_hosts)
     weights.progress = reporter.loading_progress
     options = options.for_checkpoint(weights.dtype)
+    options.check_kv_cache_dtype()
     identity = _identity(model, options, kernels, weights, tokenizer_json)
     _check_ranks_agree(identity, options, kernels, executor)
 
@@ -169,7 +178,8 @@ def _fetch_settings(source: str, options: EngineOptions, executor: Executor) -> 
     """Returns the model's folder, which may not have the weights yet."""
     folder = fetch_settings(source, options.download_dir, options.revision)
     commit = commit_of(source, folder)
-    if options.revision and commit is None and options.revision != folder.name:
+    names_another_commit = options.revision and commit is None and options.revision != folder.name
+    if names_another_commit and not tokenizer_takes_revision(options):
         logger.warning(REVISION_OF_A_FOLDER)
     commits = sorted({each for each in executor.gather(commit) if each})
     if len(commits) > 1:
