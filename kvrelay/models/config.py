@@ -18,6 +18,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from kvrelay.errors import StartError
 from kvrelay.graph.ops import Rope
 from kvrelay.models.rope import RopeConfig
 
@@ -45,7 +46,10 @@ class ModelConfig(BaseModel, frozen=True):
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_nextn_predict_layers: int = Field(  # of a speculative head, which is not loaded
-        0, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
+        0,
+        validation_alias=AliasChoices(
+            "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
+        ),
     )
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
@@ -59,6 +63,14 @@ class ModelConfig(BaseModel, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     layer_types: tuple[str, ...] | None = None
+
+    @classmethod
+    def respell(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Rewrites keys that only this family spells that way, before any key is checked.
+
+        Raises StartError for a value that has no other spelling.
+        """
+        return raw
 
     @model_validator(mode="before")
     @classmethod
@@ -78,12 +90,12 @@ class ModelConfig(BaseModel, frozen=True):
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        factor = self.rope_parameters.partial_rotary_factor
-        if factor != 1 and not self.HAS_PARTIAL_ROPE:
+        rope = self.rope_parameters
+        rope.check_head(self.head_dim)
+        is_partial = rope.rotary_dim(self.head_dim) != self.head_dim
+        if is_partial and not self.HAS_PARTIAL_ROPE:
+            factor = rope.partial_rotary_factor
             raise ValueError(f"partial_rotary_factor is {factor}, which this family does not have")
-        rotary_dim = int(self.head_dim * factor)
-        if rotary_dim == 0 or rotary_dim % 2:
-            raise ValueError(f"RoPE rotates pairs, and would get {rotary_dim} dimensions of a head")
         return self
 
     @model_validator(mode="after")
@@ -100,11 +112,17 @@ class ModelConfig(BaseModel, frozen=True):
     def max_positions(self) -> int:
         return self.rope_parameters.max_positions(self.max_position_embeddings)
 
+    @property
+    def leftover_tensors(self) -> tuple[str, ...]:
+        """Patterns for tensors that this config makes unnecessary, and a checkpoint may have."""
+        return ()
+
     def layer_type(self, index: int) -> str | None:
         return self.layer_types[index] if self.layer_types else None
 
-    def rope(self, head_dim: int) -> Rope:
-        return _build_rope(self.rope_parameters, head_dim, self.max_position_embeddings)
+    def rope(self, head_dim: int, parameters: RopeConfig | None = None) -> Rope:
+        parameters = parameters or self.rope_parameters
+        return _build_rope(parameters, head_dim, self.max_position_embeddings)
 
 
 class SlidingWindowConfig(ModelConfig, frozen=True):
@@ -120,6 +138,20 @@ class SlidingWindowConfig(ModelConfig, frozen=True):
 def check_experts_per_token(picked: int, available: int) -> None:
     if picked > available:
         raise ValueError(f"num_experts_per_tok is {picked}, but there are {available} to pick from")
+
+
+def rope_section(raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the key of the section that describes RoPE, and a copy of that section."""
+    key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    return key, dict(section_of(raw, key))
+
+
+def section_of(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    """Returns the object under a key, which is empty if the key is absent or null."""
+    section = raw.get(key) or {}
+    if not isinstance(section, dict):
+        raise StartError(f"{key} is {section!r}, and must be a JSON object.")
+    return section
 
 
 def aliases_of(field: FieldInfo) -> list[str]:
@@ -162,7 +194,7 @@ def _gather_rope(fields: dict[str, Any], default_theta: float) -> Any:
     if "truncate" in section and section["truncate"] is None:
         rope["truncate"] = False
     trained_positions = fields.get("original_max_position_embeddings")
-    if trained_positions is not None and rope.get("rope_type") in ("llama3", "yarn"):
+    if trained_positions is not None and rope.get("rope_type") in ("llama3", "yarn", "longrope"):
         rope["original_max_position_embeddings"] = trained_positions
     return rope
 

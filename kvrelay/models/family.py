@@ -23,8 +23,10 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Keys that the family does not read, each with the one value that describes what it does.
     fixed_keys: Mapping[str, Any] = field(default_factory=dict)
-    # Whether the text model's keys are inside `text_config`, as in a multimodal checkpoint.
-    has_text_config: bool = False
+    # Keys that the family does not read, and that change nothing whatever their value.
+    harmless_keys: tuple[str, ...] = ()
+    # Whether activations outgrow float16, so that the model gives NaNs in it.
+    overflows_float16: bool = False
 
     # Parts of the checkpoint's tensor names, each with what layers.py calls that part.
     tensor_renames: Mapping[str, str] = field(default_factory=dict)
@@ -36,3 +38,16 @@ class Family:
     experts_are_interleaved: bool = False
     # Projections that --quantization leaves as they are.
     unquantized_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multimodal:
+    """A `model_type` whose config has a text model in `text_config`. Only that model is served."""
+
+    architecture: str
+    # The families that it may hold, by text_config's model_type. The first is the default.
+    text_families: Mapping[str, Family]
+    # Keys beside text_config that concern only the other inputs.
+    harmless_keys: tuple[str, ...] = ()
+    # Whether the LM head is outside the text model, so that the outer tie_word_embeddings counts.
+    owns_lm_head: bool = True

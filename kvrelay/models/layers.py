@@ -4,13 +4,15 @@ A family's function starts a `Decoder`, loops over its layers, and returns the l
 computed here: each method returns a node of the graph, which names the weights that it needs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kvrelay.graph import ops
 from kvrelay.models.config import ModelConfig
+from kvrelay.models.heads import Heads
 from kvrelay.models.shard import Shard
+from kvrelay.models.slices import projection, shifted, weight
 
 # The output of attention, an MLP or routed experts. Under tensor parallelism each rank has only
 # one term of it, so it must go through `Layer.add` before anything reads it.
@@ -28,13 +30,17 @@ class Decoder:
     def embed(self) -> ops.Node:
         return self.all_reduce(ops.Embed(self._embedding_table()))
 
+    def embed_further(self, module: str, width: int) -> ops.Node:
+        """Looks the tokens up in another table than the one that the layers start from."""
+        return self.all_reduce(ops.Embed(self._table(module, width)))
+
     def layers(self) -> list["Layer"]:
         return [Layer(self, index) for index in range(self.config.num_hidden_layers)]
 
     def final_norm(self, x: ops.Node) -> ops.Node:
         return ops.RmsNorm(x, self.norm_of("model.norm", self.config.hidden_size))
 
-    def lm_head(self, x: ops.Node) -> ops.Node:
+    def lm_head(self, x: ops.Node, soft_cap: float | None = None) -> ops.Node:
         """Returns the logits of the whole vocabulary."""
         config = self.config
         if config.tie_word_embeddings:
@@ -42,7 +48,9 @@ class Decoder:
         else:
             rows = [self._vocabulary_of(self.shard.rank)]
             head = projection("lm_head", config.vocab_size, config.hidden_size, rows=rows)
-        logits = ops.Linear(x, (head,))
+        logits: ops.Node = ops.Linear(x, (head,))
+        if soft_cap:
+            logits = ops.SoftCap(logits, soft_cap)
         if self.shard.size == 1:
             return logits
         widths = tuple(len(self._vocabulary_of(rank)) for rank in range(self.shard.size))
@@ -57,9 +65,11 @@ class Decoder:
         return ops.AllReduce(x) if self.shard.size > 1 else x
 
     def _embedding_table(self) -> ops.Weight:
-        shape = (self.config.vocab_size, self.config.hidden_size)
+        return self._table("model.embed_tokens", self.config.hidden_size)
+
+    def _table(self, module: str, width: int) -> ops.Weight:
         rows = [self._vocabulary_of(self.shard.rank)]
-        return weight("model.embed_tokens.weight", *shape, rows=rows)
+        return weight(f"{module}.weight", self.config.vocab_size, width, rows=rows)
 
     def _vocabulary_of(self, rank: int) -> range:
         return replace(self.shard, rank=rank).share(self.config.vocab_size, "tokens")
@@ -96,6 +106,23 @@ class Layer:
         # Only the first rank adds the residual, or the all-reduce would count it several times.
         return self._sum(outputs, residual if self.shard.rank == 0 else None)
 
+    def total(self, *outputs: PartialOutput) -> ops.Node:
+        """Returns the sum of the outputs over all ranks, for a family that norms it first."""
+        return self._sum(outputs, residual=None)
+
+    def heads(self, **fields: Any) -> Heads:
+        """Returns the heads of self_attn. `fields` replace the config's sizes, or set options."""
+        config = self.config
+        heads = Heads(
+            module=self.path("self_attn"),
+            shard=self.shard,
+            hidden_size=config.hidden_size,
+            head_dim=config.head_dim,
+            total_heads=config.num_attention_heads,
+            total_kv_heads=config.num_key_value_heads,
+        )
+        return replace(heads, **fields)
+
     def attention(
         self,
         x: ops.Node,
@@ -109,51 +136,26 @@ class Layer:
     ) -> ops.Linear:
         """Returns grouped-query attention with RoPE, from q_proj to o_proj.
 
-        With `interleaved_rope`, the checkpoint expects RoPE to rotate neighbouring dimensions.
-        With `output_gate`, q_proj holds a gate after each head's query. `op_fields` set fields of
-        `ops.Attention`, such as `window` or `scale`.
+        `Heads` explains the options, and has the parts for a family that needs something else.
+        `op_fields` set fields of `ops.Attention`, such as `window` or `scale`.
         """
-        config = self.config
-        head_dim = config.head_dim
-        heads = self.shard.heads(config.num_attention_heads, "attention heads")
-        kv_heads = self.shard.shared_heads(config.num_key_value_heads, "KV heads")
-
-        def project(name: str, outputs: int, starts: range, interleaved: bool) -> ops.Projection:
-            module = self.path(f"self_attn.{name}")
-            rows = _rows_from(starts, head_dim, interleaved)
-            return projection(module, outputs, config.hidden_size, rows=rows, bias=qkv_bias)
-
-        q_stride = 2 * head_dim if output_gate else head_dim
-        q_size = config.num_attention_heads * q_stride
-        kv_size = config.num_key_value_heads * head_dim
-        q_rows = head_rows(heads, q_stride)
-        kv_starts = head_rows(kv_heads, head_dim)[::head_dim]
-        q_proj = project("q_proj", q_size, q_rows[::q_stride], interleaved=interleaved_rope)
-        k_proj = project("k_proj", kv_size, kv_starts, interleaved=interleaved_rope)
-        v_proj = project("v_proj", kv_size, kv_starts, interleaved=False)
-
-        attention = ops.Attention(
-            ops.Linear(x, (q_proj, k_proj, v_proj)),
-            heads=len(heads),
-            kv_heads=len(kv_heads),
-            head_dim=head_dim,
-            rope=config.rope(head_dim),
-            kv_scales=ops.KvScales(self.path("self_attn"), kv_heads, config.num_key_value_heads),
-        )
+        heads = self.heads(bias=qkv_bias, interleaved_rope=interleaved_rope, gated=output_gate)
+        op_fields.setdefault("rope", self.config.rope(heads.head_dim))
         if qk_norm:
-            q_norm = self.decoder.norm_of(self.path("self_attn.q_norm"), head_dim)
-            k_norm = self.decoder.norm_of(self.path("self_attn.k_norm"), head_dim)
-            attention = replace(attention, q_norm=q_norm, k_norm=k_norm)
-        attended: ops.Node = replace(attention, **op_fields)
+            op_fields["q_norm"] = self.decoder.norm_of(f"{heads.module}.q_norm", heads.head_dim)
+            op_fields["k_norm"] = self.decoder.norm_of(f"{heads.module}.k_norm", heads.head_dim)
+        attended: ops.Node = heads.attend(heads.qkv(x), **op_fields)
         if output_gate:
-            gate_proj = project("q_proj", q_size, q_rows[head_dim::q_stride], interleaved=False)
-            attended = ops.Gate(attended, ops.Linear(x, (gate_proj,)))
+            attended = ops.Gate(attended, ops.Linear(x, (heads.gate_proj(),)))
+        return self.o_proj(attended, heads, bias=output_bias)
+
+    def o_proj(self, attended: ops.Node, heads: Heads, *, bias: bool = False) -> ops.Linear:
         return self.attention_output(
             attended,
             "self_attn.o_proj",
-            inputs=config.num_attention_heads * head_dim,
-            columns=head_rows(heads, head_dim),
-            bias=output_bias,
+            inputs=heads.query_size,
+            columns=heads.query_rows,
+            bias=bias,
         )
 
     def attention_output(
@@ -164,9 +166,13 @@ class Layer:
         After the last layer's attention, everything is cached. So from there on, only the rows
         whose logits are wanted are computed.
         """
-        if self.index == self.config.num_hidden_layers - 1:
-            attended = ops.SampledRows(attended)
+        attended = self.kept_rows(attended)
         return self._row_parallel(attended, name, inputs=inputs, columns=columns, bias=bias)
+
+    def kept_rows(self, x: ops.Node) -> ops.Node:
+        """Returns the rows of x that go on after this layer's attention."""
+        is_last = self.index == self.config.num_hidden_layers - 1
+        return ops.SampledRows(x) if is_last else x
 
     def mlp(
         self,
@@ -175,67 +181,81 @@ class Layer:
         *,
         name: str = "mlp",
         bias: bool = False,
-        activation: ops.ActivationKind = "silu",
+        glu: ops.Glu = ops.SWIGLU,
+        fused: bool = False,
         output_gate: ops.Node | None = None,
     ) -> ops.Linear:
-        """Returns down_proj(activation(gate_proj(x)) * up_proj(x)).
+        """Returns down_proj(glu(gate_proj(x), up_proj(x))).
 
-        With an `output_gate`, the input of down_proj is also multiplied by that gate's sigmoid.
+        If `fused`, the first two are the halves of one gate_up_proj. With an `output_gate`, the
+        input of down_proj is also multiplied by that gate's sigmoid.
         """
         units = self.shard.share(intermediate_size, "MLP units")
-        shape = (intermediate_size, self.config.hidden_size)
-        gate_proj = projection(self.path(f"{name}.gate_proj"), *shape, rows=[units], bias=bias)
-        up_proj = projection(self.path(f"{name}.up_proj"), *shape, rows=[units], bias=bias)
-        hidden: ops.Node
-        if activation == "silu":
-            hidden = ops.SwiGlu(x, gate_proj, up_proj)  # Back ends have a fused kernel for this.
+
+        def project(module: str, outputs: int, rows: range) -> ops.Projection:
+            path = self.path(f"{name}.{module}")
+            return projection(path, outputs, self.config.hidden_size, rows=[rows], bias=bias)
+
+        if fused:
+            gate_proj = project("gate_up_proj", 2 * intermediate_size, units)
+            up_rows = shifted(units, intermediate_size)
+            up_proj = project("gate_up_proj", 2 * intermediate_size, up_rows)
         else:
-            activated = ops.Activation(ops.Linear(x, (gate_proj,)), activation)
-            hidden = ops.Multiply(activated, ops.Linear(x, (up_proj,)))
+            gate_proj = project("gate_proj", intermediate_size, units)
+            up_proj = project("up_proj", intermediate_size, units)
+        hidden: ops.Node = ops.SwiGlu(x, gate_proj, up_proj, glu)
         if output_gate is not None:
             hidden = ops.Gate(hidden, output_gate)
         return self._row_parallel(
             hidden, f"{name}.down_proj", inputs=intermediate_size, columns=units, bias=bias
         )
 
+    def router(
+        self,
+        x: ops.Node,
+        num_experts: int,
+        *,
+        name: str = "mlp.gate",
+        bias: bool = False,
+        float32: bool = False,
+    ) -> ops.Linear:
+        """Returns each expert's logit. Every rank computes all of them."""
+        router = projection(self.path(name), num_experts, self.config.hidden_size, bias=bias)
+        return ops.Linear(x, (replace(router, weight=replace(router.weight, float32=float32)),))
+
     def experts(
         self,
         x: ops.Node,
+        router: ops.Linear,
         routing: ops.Routing,
         *,
-        num_experts: int,
         intermediate_size: int,
-        name: str = "mlp",
-        router: str = "gate",
-        float32_router: bool = False,
+        name: str = "mlp.experts",
+        glu: ops.Glu = ops.SWIGLU,
+        bias: bool = False,
     ) -> ops.Experts:
         """Returns a mixture of experts. A rank holds a slice of each, or some of them whole."""
-        module = self.path(name)
-        hidden_size = self.config.hidden_size
+        num_experts, hidden_size = router.matrices[0].shape
         if self.shard.expert_parallel:
             held = self.shard.share(num_experts, "experts", units=(1,))
             units = range(intermediate_size)
         else:
             held = range(num_experts)
             units = self.shard.share(intermediate_size, "units in an expert")
+        adds_down_bias = bias and units.start == 0  # The all-reduce must count it once.
 
         def expert(number: int) -> ops.Expert:
-            prefix = f"{module}.experts.{number}"
+            prefix = self.path(f"{name}.{number}")
             shape = (intermediate_size, hidden_size)
-            return ops.Expert(
-                gate=weight(f"{prefix}.gate_proj.weight", *shape, rows=[units]),
-                up=weight(f"{prefix}.up_proj.weight", *shape, rows=[units]),
-                down=weight(f"{prefix}.down_proj.weight", *shape[::-1], columns=units),
-            )
+            gate = projection(f"{prefix}.gate_proj", *shape, rows=[units], bias=bias)
+            up = projection(f"{prefix}.up_proj", *shape, rows=[units], bias=bias)
+            down = weight(f"{prefix}.down_proj.weight", *shape[::-1], columns=units)
+            down_bias = weight(f"{prefix}.down_proj.bias", hidden_size) if adds_down_bias else None
+            return ops.Expert(gate.weight, up.weight, down, gate.bias, up.bias, down_bias)
 
         listed = held[:1] if self.shard.sketch else held
-        router_weight = ops.Weight(
-            f"{module}.{router}.weight", (num_experts, hidden_size), float32=float32_router
-        )
-        router_logits = ops.Linear(x, (ops.Projection(router_weight),))
-        return ops.Experts(
-            x, router_logits, routing, tuple(map(expert, listed)), first_expert=held.start
-        )
+        experts = tuple(map(expert, listed))
+        return ops.Experts(x, router, routing, experts, first_expert=held.start, glu=glu)
 
     def _sum(self, outputs: Sequence[PartialOutput], residual: ops.Node | None) -> ops.Node:
         """Adds up the outputs of all ranks. Each addition on this rank is fused into a matmul."""
@@ -254,56 +274,3 @@ class Layer:
         adds_bias = bias and self.shard.rank == 0  # the all-reduce must count it once
         bias_vector = weight(f"{module}.bias", hidden_size) if adds_bias else None
         return ops.Linear(x, (ops.Projection(matrix, bias_vector),))
-
-
-def weight(
-    name: str, *shape: int, rows: Iterable[range] | None = None, columns: range | None = None
-) -> ops.Weight:
-    """Returns these rows and columns of a checkpoint's tensor, which has this whole shape."""
-    row_ranges = None if rows is None else tuple(part for part in rows if part)
-    has_all_rows = row_ranges == (range(shape[0]),)
-    has_all_columns = columns == range(shape[-1])
-    return ops.Weight(
-        name,
-        shape,
-        rows=None if has_all_rows else row_ranges,
-        columns=None if has_all_columns else columns,
-    )
-
-
-def projection(
-    module: str,
-    outputs: int,
-    inputs: int,
-    *,
-    rows: Iterable[range] | None = None,
-    bias: bool = False,
-) -> ops.Projection:
-    """Returns a linear module's weight and bias, or the `rows` of them that this rank holds."""
-    matrix = weight(f"{module}.weight", outputs, inputs, rows=rows)
-    bias_vector = weight(f"{module}.bias", outputs, rows=matrix.rows) if bias else None
-    return ops.Projection(matrix, bias_vector)
-
-
-def head_rows(heads: range, head_dim: int) -> range:
-    """Returns the rows that belong to these heads, where the heads lie one after another."""
-    return range(heads.start * head_dim, heads.stop * head_dim)
-
-
-def deinterleaved_rows(start: int, count: int) -> list[range]:
-    """Returns the even rows and then the odd ones.
-
-    `ops.Rope` pairs the first half of a vector with the second. In this order, that gives the
-    pairs of a checkpoint whose RoPE rotates neighbours.
-    """
-    return [range(start, start + count, 2), range(start + 1, start + count, 2)]
-
-
-def _rows_from(starts: range, head_dim: int, interleaved: bool) -> list[range]:
-    """Returns the rows of the heads that begin at `starts`."""
-    if interleaved:
-        return [rows for start in starts for rows in deinterleaved_rows(start, head_dim)]
-    are_adjacent = starts.step == head_dim
-    if are_adjacent:
-        return [range(starts.start, starts.stop)]
-    return [range(start, start + head_dim) for start in starts]

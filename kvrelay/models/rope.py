@@ -15,7 +15,9 @@ _YARN_MSCALE_SLOPE = 0.1  # YaRN scales attention by 1 + 0.1 * ln(factor).
 class RopeConfig(BaseModel, frozen=True):
     """The `rope_parameters` of a config."""
 
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_type: Literal[
+        "default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"
+    ] = "default"
     rope_theta: PositiveFloat = 10_000.0
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat | None = None
@@ -27,9 +29,12 @@ class RopeConfig(BaseModel, frozen=True):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
-    attention_factor: float | None = None
+    attention_factor: float | None = None  # for LongRoPE too
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # Only for LongRoPE. Each frequency is divided by its own factor.
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
 
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
@@ -37,7 +42,37 @@ class RopeConfig(BaseModel, frozen=True):
             raise ValueError(f"{self.rope_type} scaling needs a factor")
         if self.rope_theta == 1 and self.rope_type == "yarn":  # It is the base of a logarithm.
             raise ValueError("yarn scaling needs a rope_theta other than 1")
+        if self.rope_type == "longrope" and (self.original_max_position_embeddings or 0) < 2:
+            raise ValueError("longrope scaling needs original_max_position_embeddings")
         return self
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """Returns how many of a head's dimensions are paired up. Proportional RoPE pairs all."""
+        if self.rope_type == "proportional":
+            return head_dim
+        return int(head_dim * self.partial_rotary_factor)
+
+    def check_head(self, head_dim: int) -> None:
+        """Raises ValueError if a head of this size cannot be rotated."""
+        rotary_dim = self.rotary_dim(head_dim)
+        if rotary_dim == 0 or rotary_dim % 2:
+            raise ValueError(f"RoPE rotates pairs, and would get {rotary_dim} dimensions of a head")
+        pairs = rotary_dim // 2
+        has_all_factors = len(self.short_factor) == len(self.long_factor) == pairs
+        if self.rope_type == "longrope" and not has_all_factors:
+            raise ValueError(f"short_factor and long_factor must each have {pairs} entries")
+
+    def uses_long_factors(self, max_model_len: int) -> bool:
+        """Says whether LongRoPE needs its long factors for a server with this context.
+
+        transformers switches when a sequence grows past the trained length, which outdates every
+        cached key. So, as in vLLM, one set of factors serves all sequences.
+        """
+        trained_positions = self.original_max_position_embeddings or 0
+        return self.rope_type == "longrope" and max_model_len > trained_positions
+
+    def with_short_factors(self) -> Self:
+        return self.model_copy(update={"long_factor": self.short_factor})
 
     def max_positions(self, max_position_embeddings: int) -> int:
         """Returns how long a sequence may be.
@@ -58,11 +93,19 @@ class RopeConfig(BaseModel, frozen=True):
         return (1 + _YARN_MSCALE_SLOPE * self.mscale_all_dim * log_factor) ** 2
 
     def build(self, head_dim: int, max_position_embeddings: int) -> Rope:
-        rotary_dim = int(head_dim * self.partial_rotary_factor)
+        rotary_dim = self.rotary_dim(head_dim)
         pairs = np.arange(rotary_dim // 2)
         frequencies = self.rope_theta ** (-2.0 * pairs / rotary_dim)
         trained_positions = self.original_max_position_embeddings or max_position_embeddings
         factor = self.factor or max_position_embeddings / trained_positions
+
+        if self.rope_type == "longrope":
+            scaled = frequencies / np.array(self.long_factor)
+            return Rope(tuple(scaled.tolist()), self._longrope_magnitude(factor, trained_positions))
+        if self.rope_type == "proportional":
+            turning_pairs = int(self.partial_rotary_factor * head_dim // 2)
+            scaled = np.where(pairs < turning_pairs, frequencies / (self.factor or 1.0), 0.0)
+            return Rope(tuple(scaled.tolist()))
 
         # The ramp is 1 for a frequency that is divided by the factor, and 0 for one that is kept.
         ramp = np.zeros(len(pairs))
@@ -100,6 +143,11 @@ class RopeConfig(BaseModel, frozen=True):
         high = min(high, rotary_dim - 1)
         band = high - low or 0.001  # as in transformers
         return (np.arange(rotary_dim // 2) - low) / band
+
+    def _longrope_magnitude(self, factor: float, trained_positions: int) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return math.sqrt(1 + math.log(max(factor, 1.0), trained_positions))
 
     def _yarn_magnitude(self, factor: float) -> float:
         if self.attention_factor is not None:

@@ -4,7 +4,7 @@ Configs collect metadata from every tool that touches them, so no list of keys i
 An unknown key is refused if it could change the model's output, and is else named in a remark.
 
 The lists here hold for all families. A family accepts a further key by giving its config a field
-of that name, or by listing the key in `Family.fixed_keys`.
+of that name, or by listing the key in `Family.fixed_keys` or `Family.harmless_keys`.
 """
 
 import json
@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from kvrelay.errors import StartError
 from kvrelay.models.config import OUTER_ROPE_KEYS, aliases_of
-from kvrelay.models.family import Family
+from kvrelay.models.family import Family, Multimodal
 from kvrelay.models.rope import RopeConfig
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -99,7 +99,10 @@ class _UnknownKeys(NamedTuple):
 
 
 def check_keys(
-    hf_config: dict[str, Any], text_config: dict[str, Any], family: Family
+    hf_config: dict[str, Any],
+    text_config: dict[str, Any],
+    family: Family,
+    multimodal: Multimodal | None,
 ) -> tuple[str, ...]:
     """Raises StartError for the keys that must be refused, and returns remarks on unknown ones.
 
@@ -108,14 +111,15 @@ def check_keys(
     _check_rope_keys(text_config)
     read_keys = keys_read_by(family.config)
     neutral = {key: value for key, value in _NEUTRAL_VALUES.items() if key not in read_keys}
-    known = read_keys | _keys_of_any_family(text_config)
+    known = read_keys | _keys_of_any_family(text_config) | set(family.harmless_keys)
     refused, metadata = _classify(text_config, known, fixed={**neutral, **family.fixed_keys})
 
-    prefix = "text_config." if family.has_text_config else ""
+    prefix = "text_config." if multimodal else ""
     descriptions = [describe_key(prefix + key, text_config[key]) for key in refused]
     overrides: dict[str, Any] = dict.fromkeys(refused)
-    if family.has_text_config:
-        outer = _classify(hf_config, _known_outer_keys(hf_config, text_config), fixed=neutral)
+    if multimodal:
+        known = _known_outer_keys(hf_config, text_config) | set(multimodal.harmless_keys)
+        outer = _classify(hf_config, known, fixed=neutral)
         metadata += outer.metadata
         for key in outer.refused:
             descriptions.append(f"{describe_key(key, hf_config[key])}, outside text_config")
@@ -164,7 +168,6 @@ def _keys_of_any_family(fields: Mapping[str, Any]) -> set[str]:
 
 def _known_outer_keys(hf_config: dict[str, Any], text_config: dict[str, Any]) -> set[str]:
     copies = {key for key, value in hf_config.items() if value == text_config.get(key)}
-    # The LM head belongs to the text model, so text_config decides whether it is tied.
     return {"text_config", "tie_word_embeddings", *_KEYS_READ_AT_BOTH_LEVELS, *copies}
 
 
@@ -178,9 +181,8 @@ def _has_no_window(fields: Mapping[str, Any]) -> bool:
 
 def _check_rope_keys(fields: Mapping[str, Any]) -> None:
     known = {"type", *keys_read_by(RopeConfig), *_HARMLESS_ROPE_KEYS}
-    for name in _ROPE_SECTIONS:
-        section = fields.get(name)
-        if not isinstance(section, dict):
+    for name, section in fields.items():
+        if not (name.endswith(_ROPE_SECTIONS) and isinstance(section, dict)):
             continue
         unknown = unknown_keys(section, known)
         if section.get("extrapolation_factor") == 1:
@@ -188,7 +190,7 @@ def _check_rope_keys(fields: Mapping[str, Any]) -> None:
         if unknown:
             described = "; ".join(describe_key(f"{name}.{key}", section[key]) for key in unknown)
             raise StartError(
-                f"{described}. That is not implemented: all layers share one RoPE, which is "
+                f"{described}. That is not implemented for this architecture, whose RoPE is "
                 f"described by {', '.join(RopeConfig.model_fields)}. Correct {name} in the file, "
                 "or replace it with --hf-overrides."
             )

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, DeepSeek-V3 and Kimi-K2: latent attention, with shared and routed experts."""
+"""DeepSeek-V2, DeepSeek-V3 and Kimi: latent attention, with shared and routed experts."""
 
 from dataclasses import replace
 
@@ -6,9 +6,10 @@ from pydantic import Field, PositiveInt
 
 from kvrelay.graph import ops
 from kvrelay.models.families.deepseek_moe import DeepseekMoeConfig, mlp_or_experts
-from kvrelay.models.family import Family
-from kvrelay.models.layers import Decoder, Layer, deinterleaved_rows, head_rows, projection, weight
+from kvrelay.models.family import Family, Multimodal
+from kvrelay.models.layers import Decoder, Layer
 from kvrelay.models.shard import Shard
+from kvrelay.models.slices import deinterleaved_rows, head_rows, projection, weight
 
 _LATENT_NORM_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 
@@ -31,13 +32,33 @@ def deepseek(config: DeepseekConfig, shard: Shard) -> ops.Node:
     x = decoder.embed()
     for layer in decoder.layers():
         normed = layer.norm(x, "input_layernorm")
-        x = layer.add(x, _latent_attention(config, layer, normed))
+        low_rank = query_input(config, layer, normed)
+        x = layer.add(x, latent_attention(config, layer, normed, low_rank))
         normed = layer.norm(x, "post_attention_layernorm")
         x = layer.add(x, *mlp_or_experts(config, layer, normed))
     return decoder.lm_head(decoder.final_norm(x))
 
 
-def _latent_attention(config: DeepseekConfig, layer: Layer, x: ops.Node) -> ops.Linear:
+def query_input(config: DeepseekConfig, layer: Layer, x: ops.Node) -> ops.Node:
+    """Returns what the queries are projected from: x, or its normed low-rank form."""
+    if not config.q_lora_rank:
+        return x
+    module = layer.path("self_attn")
+    q_a_proj = projection(
+        f"{module}.q_a_proj", config.q_lora_rank, config.hidden_size, bias=config.attention_bias
+    )
+    q_a_norm = _latent_norm(f"{module}.q_a_layernorm", config.q_lora_rank)
+    return ops.RmsNorm(ops.Linear(x, (q_a_proj,)), q_a_norm)
+
+
+def latent_attention(
+    config: DeepseekConfig,
+    layer: Layer,
+    x: ops.Node,
+    low_rank: ops.Node,
+    selection: ops.Indexer | None = None,
+) -> ops.Linear:
+    """Returns attention up to o_proj. `low_rank` is what `query_input` gives for x."""
     module = layer.path("self_attn")
     heads = layer.shard.heads(config.num_attention_heads, "attention heads")
     kv_a_proj = projection(
@@ -51,7 +72,7 @@ def _latent_attention(config: DeepseekConfig, layer: Layer, x: ops.Node) -> ops.
     kv_b_shape = (config.num_attention_heads * kv_head_dim, config.kv_lora_rank)
     kv_b_rows = [head_rows(heads, kv_head_dim)]
     attention = ops.LatentAttention(
-        _queries(config, module, x, heads),
+        _queries(config, module, low_rank, heads),
         latent=ops.Linear(x, (kv_a_proj,)),
         heads=len(heads),
         qk_nope_head_dim=config.qk_nope_head_dim,
@@ -62,6 +83,7 @@ def _latent_attention(config: DeepseekConfig, layer: Layer, x: ops.Node) -> ops.
         kv_b_proj=weight(f"{module}.kv_b_proj.weight", *kv_b_shape, rows=kv_b_rows),
         scale=config.rope_parameters.softmax_mscale() / config.qk_head_dim**0.5,
         kv_scales=ops.KvScales(module, heads=range(1), all_heads=1),  # All heads share the latent.
+        selection=selection,
     )
     return layer.attention_output(
         attention,
@@ -78,16 +100,9 @@ def _queries(config: DeepseekConfig, module: str, x: ops.Node, heads: range) -> 
     for head in heads:
         start = head * config.qk_head_dim
         rows += _rows_ending_in_rope(config, start, nope_dim=config.qk_nope_head_dim)
-    if not config.q_lora_rank:
-        q_proj = projection(f"{module}.q_proj", outputs, config.hidden_size, rows=rows)
-        return ops.Linear(x, (q_proj,))
-    q_a_proj = projection(
-        f"{module}.q_a_proj", config.q_lora_rank, config.hidden_size, bias=config.attention_bias
-    )
-    q_a_norm = _latent_norm(f"{module}.q_a_layernorm", config.q_lora_rank)
-    q_b_proj = projection(f"{module}.q_b_proj", outputs, config.q_lora_rank, rows=rows)
-    latent = ops.RmsNorm(ops.Linear(x, (q_a_proj,)), q_a_norm)
-    return ops.Linear(latent, (q_b_proj,))
+    name = "q_b_proj" if config.q_lora_rank else "q_proj"
+    inputs = config.q_lora_rank or config.hidden_size
+    return ops.Linear(x, (projection(f"{module}.{name}", outputs, inputs, rows=rows),))
 
 
 def _rows_ending_in_rope(config: DeepseekConfig, start: int, nope_dim: int) -> list[range]:
@@ -128,4 +143,14 @@ DEEPSEEK_V3 = replace(
         "topk_group": 4,
         "routed_scaling_factor": 2.5,
     },
+)
+KIMI_K25 = Multimodal(
+    architecture="KimiK25ForConditionalGeneration",
+    text_families={"kimi_k2": DEEPSEEK_V3, "deepseek_v3": DEEPSEEK_V3},
+    harmless_keys=(
+        "ignore_index",
+        "projection_hidden_size",
+        "projection_layer_norm_eps",
+        "use_unified_vision_chunk",
+    ),
 )

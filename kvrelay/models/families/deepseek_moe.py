@@ -13,11 +13,13 @@ from pydantic import (
 
 from kvrelay.graph import ops
 from kvrelay.models.config import ModelConfig, check_experts_per_token
-from kvrelay.models.layers import Layer, PartialOutput, weight
+from kvrelay.models.layers import Layer, PartialOutput
+from kvrelay.models.slices import weight
 
 
 class DeepseekMoeConfig(ModelConfig, frozen=True):
     first_k_dense_replace: NonNegativeInt
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None  # wins if it is given
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: PositiveInt
     n_routed_experts: PositiveInt = Field(
@@ -44,6 +46,17 @@ class DeepseekMoeConfig(ModelConfig, frozen=True):
         check_experts_per_token(self.num_experts_per_tok, experts_per_group * self.picked_groups)
         return self
 
+    @model_validator(mode="after")
+    def _check_mlp_layer_types(self) -> Self:
+        if self.mlp_layer_types and len(self.mlp_layer_types) != self.num_hidden_layers:
+            raise ValueError("mlp_layer_types must have num_hidden_layers entries")
+        return self
+
+    def has_experts(self, index: int) -> bool:
+        if self.mlp_layer_types:
+            return self.mlp_layer_types[index] == "sparse"
+        return index >= self.first_k_dense_replace
+
     @property
     def expert_groups(self) -> int:
         return 1 if self.topk_method == "greedy" else self.n_group
@@ -55,7 +68,7 @@ class DeepseekMoeConfig(ModelConfig, frozen=True):
 
 def mlp_or_experts(config: DeepseekMoeConfig, layer: Layer, x: ops.Node) -> list[PartialOutput]:
     """Returns the output of a dense layer's MLP, or those of the shared and the routed experts."""
-    if layer.index < config.first_k_dense_replace:
+    if not config.has_experts(layer.index):
         return [layer.mlp(x, config.intermediate_size, bias=config.mlp_bias)]
     if not config.n_shared_experts:
         return [_routed_experts(config, layer, x)]
@@ -77,11 +90,6 @@ def _routed_experts(config: DeepseekMoeConfig, layer: Layer, x: ops.Node) -> ops
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
-    return layer.experts(
-        x,
-        routing,
-        num_experts=config.n_routed_experts,
-        intermediate_size=config.moe_intermediate_size,
-        # Among hundreds of experts, scores that were rounded to 16 bits would pick other ones.
-        float32_router=True,
-    )
+    # Among hundreds of experts, scores that were rounded to 16 bits would pick other ones.
+    router = layer.router(x, config.n_routed_experts, float32=True)
+    return layer.experts(x, router, routing, intermediate_size=config.moe_intermediate_size)

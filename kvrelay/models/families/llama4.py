@@ -7,7 +7,7 @@ from pydantic import PositiveInt, model_validator
 
 from kvrelay.graph import ops
 from kvrelay.models.config import ModelConfig, check_experts_per_token
-from kvrelay.models.family import Family
+from kvrelay.models.family import Family, Multimodal
 from kvrelay.models.layers import Decoder, Layer
 from kvrelay.models.shard import Shard
 
@@ -87,11 +87,10 @@ def _attention(config: Llama4Config, layer: Layer, x: ops.Node) -> ops.Linear:
 def _routed_experts(config: Llama4Config, layer: Layer, x: ops.Node) -> ops.Experts:
     return layer.experts(
         x,
+        layer.router(x, config.num_local_experts, name="feed_forward.router"),
         ops.Routing(config.num_experts_per_tok, "sigmoid", weigh_input=True),
-        num_experts=config.num_local_experts,
         intermediate_size=config.intermediate_size,
-        name="feed_forward",
-        router="router",
+        name="feed_forward.experts",
     )
 
 
@@ -102,4 +101,8 @@ LLAMA4_TEXT = Family(
     defaults={"rms_norm_eps": 1e-5, "head_dim": 128, "attention_chunk_size": 8192},
     experts_are_transposed=True,
 )
-LLAMA4 = replace(LLAMA4_TEXT, architecture="Llama4ForConditionalGeneration", has_text_config=True)
+LLAMA4 = Multimodal(
+    architecture="Llama4ForConditionalGeneration",
+    text_families={"llama4_text": LLAMA4_TEXT},
+    owns_lm_head=False,
+)

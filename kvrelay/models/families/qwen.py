@@ -1,12 +1,13 @@
-"""Qwen2 and 2.5, Qwen3, and Qwen3-MoE."""
+"""Qwen2 and 2.5, Qwen3, Qwen3-MoE, and the text models of Qwen3-VL."""
 
-from typing import Self
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from kvrelay.graph import ops
 from kvrelay.models.config import SlidingWindowConfig, check_experts_per_token
-from kvrelay.models.family import Family
+from kvrelay.models.family import Family, Multimodal
 from kvrelay.models.layers import Decoder, Layer
 from kvrelay.models.shard import Shard
 
@@ -35,6 +36,18 @@ class QwenMoeConfig(SlidingWindowConfig, frozen=True):
     def has_experts(self, index: int) -> bool:
         is_sparse_step = (index + 1) % self.decoder_sparse_step == 0
         return is_sparse_step and index not in self.mlp_only_layers
+
+
+class Qwen3VlConfig(SlidingWindowConfig, frozen=True):
+    """For text, the three axes of Qwen3-VL's RoPE have one position, which makes it Qwen3's."""
+
+    DEFAULT_ROPE_THETA: ClassVar[float] = 500_000.0
+
+    use_sliding_window: Literal[False] = False
+
+
+class Qwen3VlMoeConfig(Qwen3VlConfig, QwenMoeConfig, frozen=True):
+    norm_topk_prob: Literal[True] = True
 
 
 def qwen2(config: SlidingWindowConfig, shard: Shard) -> ops.Node:
@@ -71,9 +84,8 @@ def qwen3(config: SlidingWindowConfig, shard: Shard) -> ops.Node:
 
 def routed_experts(config: QwenMoeConfig, layer: Layer, x: ops.Node) -> ops.Experts:
     routing = ops.Routing(config.num_experts_per_tok, "softmax", normalize=config.norm_topk_prob)
-    return layer.experts(
-        x, routing, num_experts=config.num_experts, intermediate_size=config.moe_intermediate_size
-    )
+    router = layer.router(x, config.num_experts)
+    return layer.experts(x, router, routing, intermediate_size=config.moe_intermediate_size)
 
 
 def _window(config: SlidingWindowConfig, layer: Layer) -> int | None:
@@ -107,4 +119,16 @@ QWEN3_MOE = Family(
     config=QwenMoeConfig,
     defaults={"sliding_window": 4096},
     fixed_keys=QWEN3.fixed_keys,
+)
+QWEN3_VL = Multimodal(
+    architecture="Qwen3VLForConditionalGeneration",
+    text_families={"qwen3_vl_text": replace(QWEN3, config=Qwen3VlConfig)},
+)
+QWEN3_VL_MOE = Multimodal(
+    architecture="Qwen3VLMoeForConditionalGeneration",
+    text_families={
+        "qwen3_vl_moe_text": replace(
+            QWEN3_MOE, config=Qwen3VlMoeConfig, experts_are_transposed=True
+        )
+    },
 )
