@@ -22,6 +22,7 @@ from kvrelay.errors import StartError
 from kvrelay.graph.ops import Rope
 from kvrelay.models.rope import RopeConfig
 
+ROPE_SECTIONS = ("rope_scaling", "rope_parameters")  # an older and a newer name for one section
 # Older configs keep these keys of RoPE beside `rope_scaling`, and not inside it.
 OUTER_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 

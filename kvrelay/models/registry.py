@@ -17,6 +17,7 @@ from kvrelay.models.family import Family, Multimodal
 from kvrelay.models.files import ADAPTER
 from kvrelay.models.loader.quant_config import read_scheme, read_scheme_file
 from kvrelay.models.loader.scheme import Scheme
+from kvrelay.models.overrides import with_overrides
 from kvrelay.models.reading import read_json
 from kvrelay.models.shard import UNSHARDED, Shard
 from kvrelay.models.unknown_keys import DTYPE_KEYS, check_keys
@@ -102,7 +103,7 @@ def describe_model(
     the memory: workers that exchange KV must agree on it.
     """
     path = folder / "config.json"
-    hf_config = _with_overrides(read_json(path), overrides or {})
+    hf_config = with_overrides(read_json(path), overrides or {})
     declared = _find_family(hf_config, path)
     _refuse_adapter(folder)
     multimodal = declared if isinstance(declared, Multimodal) else None
@@ -168,16 +169,6 @@ def _for_context(
         f"--max-model-len {trained_positions} it uses the short ones, which suit short sequences."
     )
     return config, (remark,)
-
-
-def _with_overrides(hf_config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Applies overrides as vLLM does: each replaces a whole value, but text_config is merged."""
-    changed = {**hf_config, **overrides}
-    text_config = hf_config.get("text_config")
-    text_overrides = overrides.get("text_config")
-    if isinstance(text_config, dict) and isinstance(text_overrides, dict):
-        changed["text_config"] = text_config | text_overrides
-    return changed
 
 
 def _find_family(hf_config: dict[str, Any], path: Path) -> Family | Multimodal:

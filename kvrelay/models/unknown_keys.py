@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from kvrelay.errors import StartError
-from kvrelay.models.config import OUTER_ROPE_KEYS, aliases_of
+from kvrelay.models.config import OUTER_ROPE_KEYS, ROPE_SECTIONS, aliases_of
 from kvrelay.models.family import Family, Multimodal
 from kvrelay.models.rope import RopeConfig
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
 _KEYS_READ_AT_BOTH_LEVELS = (*DTYPE_KEYS, "quantization_config", "compression_config")
-_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 # The first two split the frequencies among an image's axes, which are all alike for text. Neither
 # transformers nor vLLM reads the others.
 _HARMLESS_ROPE_KEYS = ("mrope_section", "mrope_interleaved", "attn_factor", "finetuned")
@@ -160,7 +159,7 @@ def describe_key(name: str, value: object) -> str:
 def _keys_of_any_family(fields: Mapping[str, Any]) -> set[str]:
     """Returns the keys that are accepted although they are no field of the family's config."""
     # max_window_layers means nothing without a window, and a window is checked by its own keys.
-    keys = {*_KEYS_READ_AT_BOTH_LEVELS, *_ROPE_SECTIONS, *OUTER_ROPE_KEYS, "max_window_layers"}
+    keys = {*_KEYS_READ_AT_BOTH_LEVELS, *ROPE_SECTIONS, *OUTER_ROPE_KEYS, "max_window_layers"}
     if _has_no_window(fields):
         keys |= {"sliding_window", "use_sliding_window"}
     return keys
@@ -182,7 +181,7 @@ def _has_no_window(fields: Mapping[str, Any]) -> bool:
 def _check_rope_keys(fields: Mapping[str, Any]) -> None:
     known = {"type", *keys_read_by(RopeConfig), *_HARMLESS_ROPE_KEYS}
     for name, section in fields.items():
-        if not (name.endswith(_ROPE_SECTIONS) and isinstance(section, dict)):
+        if not (name.endswith(ROPE_SECTIONS) and isinstance(section, dict)):
             continue
         unknown = unknown_keys(section, known)
         if section.get("extrapolation_factor") == 1:

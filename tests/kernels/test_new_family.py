@@ -1,15 +1,15 @@
 """A family that needs no new op is one short declaration and one line in the registry.
 
-kvrelay ships none of these three. Each is written as it would be in kvrelay/models/families/.
+kvrelay ships neither of these two. Each is written as it would be in kvrelay/models/families/.
 """
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import pytest
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from kvrelay.errors import StartError
 from kvrelay.graph import ops
@@ -63,51 +63,12 @@ def gemma(config, shard):
         normed = layer.norm(x, "input_layernorm")
         x = layer.add(x, layer.attention(normed))
         normed = layer.norm(x, "post_attention_layernorm")
-        x = layer.add(x, layer.mlp(normed, config.intermediate_size, activation="gelu_tanh"))
+        x = layer.add(x, layer.mlp(normed, config.intermediate_size, glu=ops.GEGLU))
     return decoder.lm_head(decoder.final_norm(x))
 
 
 GEMMA = Family(architecture="GemmaForCausalLM", build=gemma, config=GemmaConfig)
 
-
-class MixtralConfig(ModelConfig, frozen=True):
-    DEFAULT_ROPE_THETA: ClassVar[float] = 1e6
-
-    num_local_experts: PositiveInt
-    num_experts_per_tok: PositiveInt = 2
-
-
-def mixtral(config, shard):
-    """Llama with routed experts, whose tensors have names of their own."""
-    decoder = Decoder(config, shard)
-    routing = ops.Routing(config.num_experts_per_tok, "softmax", normalize=True)
-    x = decoder.embed()
-    for layer in decoder.layers():
-        normed = layer.norm(x, "input_layernorm")
-        x = layer.add(x, layer.attention(normed))
-        normed = layer.norm(x, "post_attention_layernorm")
-        experts = layer.experts(
-            normed,
-            routing,
-            num_experts=config.num_local_experts,
-            intermediate_size=config.intermediate_size,
-        )
-        x = layer.add(x, experts)
-    return decoder.lm_head(decoder.final_norm(x))
-
-
-MIXTRAL = Family(
-    architecture="MixtralForCausalLM",
-    build=mixtral,
-    config=MixtralConfig,
-    defaults={"rms_norm_eps": 1e-5},
-    tensor_renames={
-        ".block_sparse_moe.": ".mlp.",
-        ".w1.": ".gate_proj.",
-        ".w3.": ".up_proj.",
-        ".w2.": ".down_proj.",
-    },
-)
 
 TINY_FIELDS = {
     "granite": {
@@ -117,7 +78,6 @@ TINY_FIELDS = {
         "logits_scaling": 0.4,
     },
     "gemma": {"head_dim": 24},
-    "mixtral": {"num_local_experts": 5, "intermediate_size": 40},
 }
 TOKENS = random_ids(50, 0)
 STEP_ENDS = [1, 33, 49, 50]
@@ -127,7 +87,6 @@ STEP_ENDS = [1, 33, 49, 50]
 def registered(monkeypatch):
     monkeypatch.setitem(FAMILIES, "granite", f"{__name__}:GRANITE")
     monkeypatch.setitem(FAMILIES, "gemma", f"{__name__}:GEMMA")
-    monkeypatch.setitem(FAMILIES, "mixtral", f"{__name__}:MIXTRAL")
 
 
 @pytest.fixture(scope="module")
