@@ -25,7 +25,7 @@ _COMMAND_LINE_ONLY = ("--config", "--help")
 class Entry:
     """One `key: value` of the file."""
 
-    location: str  # "FILE, line N"
+    line: int
     field_name: str
     # What the entry would be on the command line: either words, or one dotted flag.
     words: Sequence[str] = ()
@@ -36,19 +36,25 @@ def read_config_file(path: Path, actions: Mapping[str, argparse.Action]) -> list
     """Returns the file's entries. `actions` are the command's, by flag."""
     entries: dict[str, Entry] = {}
     for key, value in _read_mapping(path):
-        location = f"{path}, line {key.start_mark.line + 1}"
+        line = key.start_mark.line + 1
+        location = locate(path, [line])
         name = respelled("--" + str(key.value).lstrip("-"), actions)
         if name in entries:
             raise StartError(f"{location}: {name} is given twice")
         try:
-            entries[name] = _read_entry(location, name, value, actions)
+            entries[name] = _read_entry(line, name, value, actions)
         except StartError as error:
             raise StartError(f"{location}: {error}") from None
     return list(entries.values())
 
 
+def locate(path: Path, lines: Sequence[int]) -> str:
+    """Returns the place of some entries, for a message."""
+    return f"{path}, {'line' if len(lines) == 1 else 'lines'} {', '.join(map(str, lines))}"
+
+
 def _read_entry(
-    location: str, name: str, value: yaml.Node, actions: Mapping[str, argparse.Action]
+    line: int, name: str, value: yaml.Node, actions: Mapping[str, argparse.Action]
 ) -> Entry:
     dotted_name = DottedName.parse(name)
     flag = dotted_name.flag if dotted_name else name
@@ -57,8 +63,8 @@ def _read_entry(
     action = actions[flag]
     try:
         if dotted_name:
-            return Entry(location, action.dest, dotted=_dotted_flag(dotted_name, value))
-        return Entry(location, action.dest, words=_words(flag, action, value))
+            return Entry(line, action.dest, dotted=_dotted_flag(dotted_name, value))
+        return Entry(line, action.dest, words=_words(flag, action, value))
     except (ValueError, TypeError, RecursionError, yaml.YAMLError):
         wanted = "true or false" if action.nargs == 0 else "a plain value"
         raise StartError(f"{name} takes {wanted}") from None
@@ -67,6 +73,8 @@ def _read_entry(
 def _dotted_flag(name: DottedName, value: yaml.Node) -> DottedFlag:
     """Reads a bare word as the command line would, and anything else as YAML does."""
     is_bare = isinstance(value, yaml.ScalarNode) and not value.style
+    if is_bare and not value.value:
+        raise StartError(f"{name} has no value. Write null if that is meant.")
     if is_bare and not value.tag.endswith((":bool", ":null")):
         return name.with_text(value.value)
     data = _as_json(value)

@@ -136,7 +136,7 @@ class CommandParser(UsageParser):
 
     def _add_config_file(self, path: Path, from_command_line: dict[str, Any]) -> dict[str, Any]:
         """Returns the file's values, overridden by those from the command line."""
-        from kvrelay.cli.config_file import read_config_file  # YAML is seldom needed.
+        from kvrelay.cli.config_file import locate, read_config_file  # YAML is seldom needed.
 
         try:
             entries = read_config_file(path, self._option_string_actions)
@@ -154,9 +154,10 @@ class CommandParser(UsageParser):
                     self._refuse_empty_secrets(values or {entry.field_name: ""})
                     from_file |= values
             except StartError as error:
-                self.error(f"{entry.location}: {error}")
-            if entry.field_name not in from_command_line:
-                self._locations[entry.field_name] = entry.location
+                self.error(f"{locate(path, [entry.line])}: {error}")
+        for name in from_file.keys() - from_command_line.keys():
+            lines = [entry.line for entry in entries if entry.field_name == name]
+            self._locations[name] = locate(path, lines)
         return from_file | from_command_line
 
     def _take_model_from_names(self, given: dict[str, Any]) -> str:

@@ -100,8 +100,10 @@ def _check_this_host(config: PlanConfig, findings: _Findings) -> None:
 def _plan_model(config: PlanConfig, findings: _Findings) -> tuple[Report, str]:
     """Returns the report, and the same as text for people."""
     inputs = read_plan_inputs(config, config.gpus)
+    model = checks.open_model(config.model, inputs.engine)
+    with findings.collecting():
+        inputs = checks.for_family(inputs, model)
     engine = inputs.engine
-    model = checks.open_model(config.model, engine)
     findings.notes += checks.revision_notes(config.model, model, engine)
 
     weights = open_weights(model, engine.method, dummy=True)

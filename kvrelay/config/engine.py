@@ -140,6 +140,14 @@ class EngineOptions(Options):
             raise ValueError("give either --kv-cache-tokens or --kv-cache-memory-bytes")
         return self
 
+    def without_float16(self) -> Self:
+        """Settles `--dtype` for a model whose activations are too large for float16."""
+        if self.storage_dtype == "float16":
+            raise StartError(
+                f"--dtype {self.dtype}: this model's activations overflow float16. Use bfloat16."
+            )
+        return self.with_changes(dtype="bfloat16") if self.dtype == "auto" else self
+
     def for_checkpoint(self, saved_dtype: str | None) -> Self:
         """Settles `--dtype auto`. As in vLLM, a float32 checkpoint runs in bfloat16."""
         if self.dtype == "auto" and saved_dtype in ("float16", "half") and self._has_float16:

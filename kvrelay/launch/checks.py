@@ -1,7 +1,7 @@
 """What `kvrelay serve` makes sure of before it starts anything. `plan` shares the checks."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvrelay.config.api import TextOptions
@@ -105,6 +105,7 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
     display.say(f"Checking {config.model}")
     text = named(config.extract(TextOptions), config.model)
     model = _open_model_with_parsers(config.model, engine, text)
+    inputs = for_family(inputs, model)
     must_download = not engine.dummy and needs_download(config.model, model.folder)
     # A model that cannot fit is not worth fetching, so its config alone is asked first.
     plan, remarks = _plan_memory(model, inputs, display, from_config=engine.dummy or must_download)
@@ -170,6 +171,13 @@ def _open_model_with_parsers(source: str, engine: EngineOptions, text: TextOptio
     if causes:
         raise StartError("\n".join(causes))
     return model
+
+
+def for_family(inputs: PlanInputs, model: Model) -> PlanInputs:
+    """Keeps a family from running in a type that it cannot use."""
+    if model.family.overflows_float16:
+        return replace(inputs, engine=inputs.engine.without_float16())
+    return inputs
 
 
 def revision_notes(source: str, model: Model, engine: EngineOptions) -> list[str]:

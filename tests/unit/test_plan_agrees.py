@@ -1,6 +1,7 @@
 """`plan` says what `serve` would say, and both choose what the checkpoint and the GPUs call for."""
 
 import json
+import shutil
 import socket
 
 import pytest
@@ -101,11 +102,11 @@ def test_a_taken_port_and_a_missing_tokenizer_are_problems(llama_copy):
     assert report["fits"] and not report["tokenizer_checked"]
 
 
-def test_a_scheme_that_only_hf_quant_config_names_is_refused(tmp_path):
+def test_an_unknown_scheme_that_only_hf_quant_config_names_is_refused(tmp_path):
     folder = save_shape(tmp_path, "qwen3-0.6b")
-    scheme = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+    scheme = {"quant_algo": "INT3", "kv_cache_quant_algo": "FP8", "group_size": 16}
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
-    assert "hf_quant_config.json cannot be served: quant_algo is 'NVFP4'" in refusal(folder)
+    assert "hf_quant_config.json cannot be served: quant_algo is 'INT3'" in refusal(folder)
     assert planned(folder, "--gpus", "8xH200")["problems"] == [refusal(folder)]
 
 
@@ -133,6 +134,15 @@ def test_kv_scales_matter_only_to_an_fp8_cache(tiny, tmp_path):
 )
 def test_auto_keeps_a_checkpoints_float16_on_a_gpu(tmp_path, saved, words, dtype):
     assert planned(save_shape(tmp_path, "qwen3-0.6b", **saved), *words)["dtype"] == dtype
+
+
+def test_gemma_never_runs_in_float16(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma3"), tmp_path / "model")
+    edit_json(folder / "config.json", dtype="float16")
+    on_gpu = checked(folder, "--prefill-workers", 0, hardware=named_gpus("H100"))
+    assert on_gpu.options_for("decode").dtype == "bfloat16"
+    (problem,) = planned(folder, "--gpus", "H100", "--dtype", "half")["problems"]
+    assert problem == "--dtype half: this model's activations overflow float16. Use bfloat16."
 
 
 def test_workers_are_given_the_tensors_float16_where_the_config_is_silent(tiny, tmp_path):

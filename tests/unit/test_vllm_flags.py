@@ -180,6 +180,8 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(capsys, line, cause):
             "line 2: there is no flag --speculative-confg.",
         ),
         ("port: 1\nspeculative-config.method: ngrm", "line 2: argument --speculative-config"),
+        ("spec-tokens: 0\nspec-method: ngram", "lines 1, 2: argument --speculative-config"),
+        ("hf-overrides.a:", "line 1: --hf-overrides.a has no value"),
         ("port: 1\ntool-server: demo", "line 2: --tool-server is not supported"),
         ("hf-overrides.a: 1\nhf_overrides.a: 2", "line 2: --hf-overrides.a is given twice"),
         ("hf-overrides.a: [2024-01-01]", "line 1: --hf-overrides.a takes a plain value"),

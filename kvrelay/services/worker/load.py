@@ -85,6 +85,8 @@ def load_engine(
     model = whole_model.on_rank(shard)
     # The length that the user gave may shape the model's RoPE. The one that fits must not.
     options = options.with_changes(max_model_len=options.fitted_context or options.max_model_len)
+    if model.family.overflows_float16:
+        options = options.without_float16()
 
     tokenizer = find_tokenizer(source, folder, options)
     for note in tokenizer.notes(options):
