@@ -204,7 +204,8 @@ class Scheduler:
             can_be_overtaken = sequence.priority > 0 and sequence.is_prefilling
             if can_be_overtaken:
                 self._start_waiting(step, more_urgent_than=sequence.priority)
-            was_preempted = not sequence.page_tables
+            # A sequence that was preempted for this step may even have started again in it.
+            was_preempted = not sequence.page_tables or sequence.last_step == batch.number
             budget = self._budget(sequence, step)
             if budget and not was_preempted and self._make_room(sequence):
                 self._schedule_tokens(sequence, step, budget)
@@ -251,10 +252,13 @@ class Scheduler:
                 return  # If a connector's sequence is first, nothing may overtake it.
             if not self._budget(first, step) or first.priority >= more_urgent_than:
                 return
-            if self._has_free_batch_slot() and self.cache.allocate(first, self._watermark()):
+            if self._has_free_batch_slot() and self._allocate(first):
                 self._start(first, step)
             elif not self.make_way_for(first):
                 return
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        return self.cache.allocate(sequence, self._watermark(), self.max_step_tokens)
 
     def _start(self, sequence: Sequence, step: _Step) -> None:
         if sequence.num_cached_tokens is None:
@@ -276,7 +280,10 @@ class Scheduler:
             sequence.speculation.last_drafted = draft_tokens
 
         furthest_end = min(length + len(draft_tokens), start + budget)
-        end, written_states = self.cache.begin_step(sequence, batch.number, furthest_end)
+        watermark_of_others = self._watermark() - 1
+        end, written_states = self.cache.begin_step(
+            sequence, batch.number, furthest_end, watermark_of_others
+        )
         logprob_targets: abc.Sequence[int] = ()
         if sequence.needs_prompt_logprobs:
             logprob_targets = sequence.request.prompt[start + 1 : end + 1]
@@ -318,14 +325,23 @@ class Scheduler:
 
     # When pages run out, sequences are preempted, and computed again later.
 
+    def starved(self) -> list[str]:
+        """Returns the ids of all requests here, if none can go on until a transfer frees pages."""
+        for sequence in self.running.values():
+            end = self.cache.shortest_step_end(sequence)
+            if sequence.is_in_flight or self.cache.can_grow(sequence, end):
+                return []
+        return [*self.running, *self.waiting]
+
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts until this sequence can grow: further choices first, and then the youngest.
 
         Returns False if the sequence has to wait, as it does if it would be the next victim itself.
         """
-        while not self.cache.grow(sequence, sequence.length_with_placeholder):
+        while not self.cache.grow(sequence, self.cache.shortest_step_end(sequence)):
             if sequence.is_in_flight:
                 # Do not preempt for a placeholder token: the request may stop before it is needed.
+                # Nor for a prompt's next chunk: its step in flight is about to free windowed pages.
                 return False
             if self.cache.is_shut_out(sequence):
                 self._preempt(sequence)
@@ -335,9 +351,11 @@ class Scheduler:
                 if further_choice is sequence or not self._preempt_further_choice():
                     return False
                 continue
+            if sequence.is_prefilling and not self.starved():
+                return False  # No newcomer gets the pages that it lacks, so they will come free.
             youngest = next(reversed(self.running.values()))
             # Preempting frees no page that a step holds, so wait for the step in flight first.
-            if youngest is sequence or self._steps_in_flight:
+            if youngest is sequence or self._steps_in_flight or youngest.is_in_flight:
                 return False
             self._preempt(youngest)
         return True

@@ -24,12 +24,16 @@ class Sequence:
     # The runner has yet to be told of these entries, which are keyed by (group, table index).
     table_writes: dict[tuple[int, int], int] = field(default_factory=dict)
     slot: int = NO_SLOT  # It has a batch slot from its first step until it gives up its pages.
-    num_covered_tokens: int = 0  # Its page tables have room for this many tokens.
+    num_covered_tokens: int = 0  # All its page tables have room for this many tokens.
     num_scheduled_tokens: int = 0  # This is ahead of the computed count while a step is in flight.
     num_computed_tokens: int = 0
     num_published_pages: int = 0  # The prefix cache has been offered this many of its pages.
     num_cached_tokens: int | None = None  # This is the prefix hit of its first start.
     num_shared_tokens: int = 0  # An earlier prompt had this prefix, even if it is no full hit.
+    # No step in flight can touch a windowed page that is out of reach after this many tokens.
+    num_hidden_tokens: int = 0
+    # The windows that end within these spans of positions are worth keeping in the prefix cache.
+    likely_starts: list[tuple[int, int]] = field(default_factory=list)
     last_step: int = 0  # This is the number of the last step in which it had a row.
 
     has_output: bool = False  # This worker has reported one of its tokens.

@@ -165,7 +165,7 @@ class Sender(KvConnector):
     def write_stalled(self, write: Write) -> None:
         """Gives up the write's handoff, and those that wait for pages that it may never free."""
         stalled = self.handoffs[write.request_id]
-        starved = [] if self._scheduler.running else list(self._scheduler.waiting)
+        starved = self._scheduler.starved()
         self._fire(stalled, Event.ABORT)
         for request_id in starved:
             if handoff := self.handoffs.get(request_id):

@@ -3,8 +3,9 @@ from collections import Counter
 import pytest
 
 from kvrelay.engine.cache.pins import StepPins
+from kvrelay.engine.cache.windows import WindowTableManager
 from kvrelay.kvtransfer import receiver, sender
-from support.simulator import ForeignReadError, Link, World
+from support.simulator import ForeignReadError, Link, OutOfReachError, World
 
 
 class Watched(dict):
@@ -44,6 +45,37 @@ def test_cancellation_at_every_step(seed):
 def test_without_faults_every_request_finishes():
     for seed in range(100):
         assert set(World(seed, faults=False).run().outcomes.values()) == {"finished"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("faults", "seeds"), [(True, 80), (False, 40)])
+def test_prompts_longer_than_a_windowed_pool_hold_only_their_reach_and_finish(faults, seeds):
+    worlds = [World(seed, faults=faults, long_prompts=True).run() for seed in range(seeds)]
+    counts = sum((world.counts for world in worlds), Counter())
+    assert counts["steps of a prompt longer than its pool"] > 2000
+    assert counts["steps with two prompts past their window"] > 20
+    if not faults:
+        assert {o for world in worlds for o in world.outcomes.values()} == {"finished"}
+
+
+def test_the_simulator_catches_windowed_pages_that_are_taken_early(monkeypatch):
+    def extend_further(self, sequence, length):
+        extend(self, sequence, length)
+        if self.pool.available > 1:
+            extend(self, sequence, min(len(sequence.tokens), length + 4))
+
+    extend = WindowTableManager.extend
+    monkeypatch.setattr(WindowTableManager, "extend", extend_further)
+    with pytest.raises(OutOfReachError):
+        for seed in range(20):
+            World(seed, faults=False, long_prompts=True).run()
+
+
+def test_the_simulator_catches_a_windowed_page_freed_under_a_step(monkeypatch):
+    monkeypatch.setattr(WindowTableManager, "hide_out_of_reach", lambda *_: None)
+    with pytest.raises(ForeignReadError):
+        for seed in range(20):
+            World(seed, faults=False, long_prompts=True).run()
 
 
 def test_the_simulator_catches_pages_freed_on_a_timeout(monkeypatch):

@@ -4,10 +4,12 @@ A page's memory holds, for each slot, the tokens that its KV was computed from. 
 them, so a stray write or a reused page shows at once. Steps run late and overlap. Writes land one
 page at a time, in any order, perhaps after they were reported failed, perhaps never, and read
 their source only as they land. Links break, windows are fenced, and workers of both roles die.
+Windowed pools are often smaller than a prompt, and every step checks which of their pages are held.
 In some worlds the back end is a GPU's: a prompt's KV then differs from a reply's.
 The router's part is played here too: a request whose attempt fails goes on in another.
 """
 
+import math
 import random
 import zlib
 from collections import Counter, deque
@@ -36,6 +38,10 @@ class ForeignReadError(AssertionError):
     pass
 
 
+class OutOfReachError(AssertionError):
+    """A windowed page is held, although no sequence, step or transfer needs it."""
+
+
 def next_token(tokens):
     return zlib.crc32(bytes(tokens)) >> 7 & 1
 
@@ -47,8 +53,31 @@ def undisturbed(request):
     return tokens[len(request.prompt) :]
 
 
+def is_windowed(group):
+    return isinstance(group, KvGroup) and group.history_tokens < math.inf
+
+
+def _needed_indices(group, start, end):
+    """Returns the table entries that the tokens up to `end` read, if they resume at a page."""
+    return range(group.first_key(start - start % PAGE) // PAGE, math.ceil(end / PAGE))
+
+
 def _name(attempt_id):
     return attempt_id.rstrip("'")
+
+
+class LatestFirst(QueuePolicy):
+    """Has prompts start beside each other and take turns, so that they compete for pages."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def priority(self, sequence, **_):
+        return max(1, 1000 - sequence.arrival)
+
+    def order(self, ready):
+        self.rng.shuffle(ready)
+        return sorted(ready, key=lambda sequence: sequence.is_prefilling)
 
 
 class Engine:
@@ -57,8 +86,10 @@ class Engine:
     def __init__(self, world, queue_policy):
         self.world = world
         rng = world.rng
-        pages = rng.randint(LONGEST // PAGE, 20)
-        sizes = [rng.randint(2, 8) if isinstance(g, StateGroup) else pages for g in world.groups]
+        pages = world.longest // PAGE + rng.randint(0, 12)
+        sizes = [self._pool_size(group, pages) for group in world.groups]
+        if world.long_prompts and rng.random() < 0.6:
+            queue_policy = LatestFirst(rng)
         cache = KvCache(
             world.groups,
             sizes,
@@ -73,7 +104,7 @@ class Engine:
             max_step_tokens=rng.randint(cache.prompt_chunk_tokens, 8),
             queue_policy=queue_policy,
             overlap_scheduling=rng.random() < 0.5,
-            max_draft_tokens=0 if world.has_state else rng.choice([0, 1, 2]),
+            max_draft_tokens=0 if world.has_state else rng.choice([0, 1, 2, 2]),
             least_share=rng.randint(1, 2),
         )
         # As on a GPU, these three are kept by batch slot from step to step.
@@ -84,6 +115,22 @@ class Engine:
         self.steps = deque()
         self.commands = deque()
         self.command_pace = rng.choice([3, 0.5])
+        # These tables are as of the last step that was launched, where the others lag behind.
+        self._launched_tables = HostPageTables(len(world.groups))
+        self._windowed = [(i, group) for i, group in enumerate(world.groups) if is_windowed(group)]
+        self._pages_of_steps = deque()  # For each step in flight, this has its windowed pages.
+        self._pages_of_last_step = set()
+
+    def _pool_size(self, group, pages):
+        rng = self.world.rng
+        if isinstance(group, StateGroup):
+            return rng.randint(2, 8)
+        if not is_windowed(group) or rng.random() < 0.2:
+            return pages
+        shortest_step = PROMPT_CHUNK if self.world.separates_replies and self.world.has_state else 1
+        # The smallest pool that will do has a window and a step, with a part of a page at each end.
+        least = math.ceil((group.history_tokens - 1) / PAGE) + math.ceil((shortest_step + 1) / PAGE)
+        return least + rng.choice([0, 1, 2, least, least + 3, 2 * least, 3 * least])
 
     def moves(self):
         sequences = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
@@ -99,6 +146,49 @@ class Engine:
         if batch := self.scheduler.schedule():
             assert len(batch.arrays().token_ids()) <= self.scheduler.max_step_tokens
             self.steps.append(batch)
+            if self._windowed:
+                self._pages_of_steps.append(self._windowed_pages_of(batch))
+                self._check_windowed_pages()
+
+    def _windowed_pages_of(self, batch):
+        segments = self._launched_tables.segments(batch.arrays())
+        return {
+            (index, page)
+            for index, _ in self._windowed
+            for segment in segments
+            for page in segment.tables[index]
+            if page
+        }
+
+    def _check_windowed_pages(self):
+        """The pools hold what is within reach of a sequence, a step or a transfer, and no more."""
+        scheduler = self.scheduler
+        receiving = [each for connector in scheduler.connectors for each in connector.receiving()]
+        in_steps = set().union(*self._pages_of_steps)
+        # A sequence that ends keeps the pages of both its steps until the second has ended.
+        needed = in_steps | (self._pages_of_last_step if self.steps else set())
+        needed |= {(ref.group, ref.page) for ref in self.pages_of_transfers()}
+        # Rejected draft tokens leave their pages, and a start takes those of a prompt's chunk.
+        tokens_ahead = 2 * scheduler.max_draft_tokens + scheduler.cache.prompt_chunk_tokens - 1
+        held = set()
+        for index, group in self._windowed:
+            pool = scheduler.cache.pools[index]
+            held |= {(index, page) for page in range(1, pool.total + 1) if pool.is_held(page)}
+            sliding_prompts = 0
+            for sequence in (*scheduler.running.values(), *receiving):
+                end = sequence.num_scheduled_tokens + tokens_ahead
+                table = sequence.page_tables[index]
+                reach = _needed_indices(group, sequence.num_computed_tokens, end)
+                needed |= {(index, page) for page in table[reach.start : reach.stop]}
+                if sequence.is_prefilling and reach.start > 0:
+                    sliding_prompts += 1
+                    is_longer = len(sequence.tokens) > pool.total * PAGE
+                    self.world.counts["steps of a prompt longer than its pool"] += is_longer
+            self.world.counts["steps with two prompts past their window"] += sliding_prompts > 1
+        if not in_steps <= held:
+            raise ForeignReadError(f"a step can touch {in_steps - held}, which nobody holds")
+        if not held <= needed:
+            raise OutOfReachError(f"{held - needed}")
 
     def collect(self):
         batch = self.steps.popleft()
@@ -127,6 +217,9 @@ class Engine:
             following = truth[num_known + accepted + 1 :][:5]
             proposals[scheduled.slot] = [x ^ (self.world.rng.random() < 0.2) for x in following]
         self.complete(batch, StepResults(token_ids, proposals=proposals))
+        if self._windowed:
+            self._pages_of_last_step = self._pages_of_steps.popleft()
+            self._check_windowed_pages()
 
     def _compute(self, request, segment, start, tokens):
         """Checks all that a segment reads, and writes what it computes."""
@@ -169,6 +262,9 @@ class Decode(Engine):
         for output in each_output(self.scheduler.complete(batch, results)):
             self.deliver(output)
 
+    def pages_of_transfers(self):
+        return [ref for handoff in self.receiver.handoffs.values() for ref in handoff.granted]
+
     def send(self, writer, message):
         if link := self.links.get(writer):
             link.to_sender.append(message)
@@ -209,6 +305,10 @@ class Prefill(Engine):
         outputs = each_output(self.scheduler.complete(batch, results))
         assert not outputs, "the sender takes every output"
 
+    def pages_of_transfers(self):
+        open_transfers = [t for t in self.world.transfers if t.prefill is self and not t.reported]
+        return [ref for transfer in open_transfers for ref in transfer.write.sources]
+
     def connect(self, target):
         if target not in self.links:
             self.links[target] = Link(self, self.world.every_decoder[target])
@@ -236,6 +336,7 @@ class Link:
         self.accepted = self.distrusted = self.fenced = False
         self.epoch = None
         self.broken = not decode.alive
+        self.pace = decode.world.rng.choice([3, 3, 3, 0.5])
 
     @property
     def open_at_decode(self):
@@ -259,7 +360,7 @@ class Link:
         if self.open_at_decode and self.distrusted:
             yield 1, self.close_at_decode
         if self.open_at_decode and self.to_receiver:
-            yield 3, lambda: receiver.receive(writer, self.to_receiver.popleft())
+            yield self.pace, lambda: receiver.receive(writer, self.to_receiver.popleft())
         elif self.open_at_decode and self.broken:
             yield 1, self.close_at_decode
         if self.open_at_prefill and self.broken:
@@ -322,16 +423,24 @@ class Transfer:
 
 
 class World:
-    """Also plays the router. `cancel_at` cancels every open request at that move."""
+    """Also plays the router. `cancel_at` cancels every open request at that move.
 
-    def __init__(self, seed, *, faults=True, cancel_at=None, requests=14):
+    With `long_prompts`, the model has a window, and most prompts are several times as long.
+    """
+
+    def __init__(self, seed, *, faults=True, cancel_at=None, requests=14, long_prompts=False):
         self.rng = rng = random.Random(seed)
         self.faults = faults
         self.cancel_at = cancel_at
-        windows = rng.choice([[None], [None], [None, 3], [4], [None, 5, 2]])
+        self.long_prompts = long_prompts
+        self.longest = 3 * LONGEST if long_prompts else LONGEST
+        windowed_models = [[None, 3], [4], [None, 5, 2], [None, None, 4], [6, 3]]
+        full_models = [] if long_prompts else [[None], [None], [None, None]]
+        windows = rng.choice(windowed_models + full_models)
         self.groups = [KvGroup(1, 1, 1, window, page_tokens=PAGE) for window in windows]
         if rng.random() < 0.2:
             self.groups.append(KvGroup(1, 1, 1, chunk=5, page_tokens=PAGE))
+        self.groups.sort(key=lambda group: group.history_tokens, reverse=True)
         self.separates_replies = rng.random() < 0.4
         self.has_state = rng.random() < 0.3
         if self.has_state:
@@ -406,7 +515,7 @@ class World:
             yield from part.moves()
         yield 0.5, self._tick
         if self.unsent:
-            yield 0.4, self._submit
+            yield 1.5 if self.long_prompts else 0.4, self._submit
         if self.reports:
             yield 3, lambda: self.reports.popleft()()
         for link in self.ended:
@@ -437,8 +546,13 @@ class World:
     def _submit(self):
         rng = self.rng
         self.unsent -= 1
-        prompt = tuple(int(rng.random() < 0.2) for _ in range(rng.randint(1, LONGEST - 3)))
-        sampling = Sampling(max_tokens=rng.randint(1, LONGEST - len(prompt)))
+        prompt = tuple(int(rng.random() < 0.2) for _ in range(rng.randint(1, self.longest - 3)))
+        if self.long_prompts and self.requests and rng.random() < 0.5:
+            # Long prompts would hardly ever begin alike by chance.
+            earlier = rng.choice(list(self.requests.values())).prompt
+            shared = rng.randint(0, min(len(prompt), len(earlier)))
+            prompt = earlier[:shared] + prompt[shared:]
+        sampling = Sampling(max_tokens=rng.randint(1, min(LONGEST, self.longest - len(prompt))))
         salt = rng.choice(["", "", "salt"])
         parent_id = rng.choice(["", "", "a", "a", "a", "b"])
         request = Request(f"r{self.unsent}", prompt, sampling, salt, parent_id=parent_id)
@@ -448,7 +562,8 @@ class World:
     def _attempt(self, request):
         rng = self.rng
         decode = rng.choice(list(self.decoders.values()))
-        prefill = rng.choice(self.prefillers) if rng.random() < 0.85 else None
+        is_handed_off = rng.random() < (0.5 if self.long_prompts else 0.85)
+        prefill = rng.choice(self.prefillers) if is_handed_off else None
         self.requests[request.id] = request
         self.open[request.id] = (decode, prefill)
 

@@ -66,14 +66,6 @@ def test_a_hit_is_the_longest_that_every_group_can_serve():
     assert cached_tokens(scheduler, [*range(10), 99]) == 6
 
 
-def test_a_window_holds_only_the_pages_that_it_covers():
-    scheduler = make(windows=(4,))
-    scheduler.add(Request("r", (1, 2), Sampling(30)))
-    for _ in range(29):
-        step(scheduler)
-        assert 1 <= scheduler.cache.counts().used <= 2
-
-
 def test_a_long_prompt_is_chunked_and_never_takes_a_streams_turn():
     scheduler = make(step_tokens=5)
     scheduler.add(Request("stream", (1,), Sampling(10)))

@@ -1,19 +1,20 @@
 """Which pages a sequence holds, across all cache groups. Nothing here knows the model."""
 
+import math
 from collections import abc
 from typing import NamedTuple
 
 from kvrelay.engine.batch import ScheduledSequence
 from kvrelay.engine.cache.block_hash import BlockHasher
-from kvrelay.engine.cache.pages import NULL_PAGE, PageCounts, PagePool
+from kvrelay.engine.cache.pages import PageCounts, PagePool
 from kvrelay.engine.cache.pins import StepPins
 from kvrelay.engine.cache.tables import (
     BlockHashes,
-    Claim,
     KvTableManager,
     StateTableManager,
     TableManager,
 )
+from kvrelay.engine.cache.windows import WindowTableManager, likely_starts
 from kvrelay.engine.request import Request
 from kvrelay.engine.sequence import Sequence
 from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, CacheGroup, KvGroup
@@ -67,18 +68,23 @@ class KvCache:
         self._withholds_replies = separates_replies and not has_state
         self._managers = [self._manager(index, group) for index, group in enumerate(groups)]
         self._kv_managers = [each for each in self._managers if isinstance(each, KvTableManager)]
-        self._window_managers = [each for each in self._kv_managers if each.forgets_tokens]
+        self._window_managers = [
+            each for each in self._managers if isinstance(each, WindowTableManager)
+        ]
         self._state_managers = [
             each for each in self._managers if isinstance(each, StateTableManager)
         ]
 
     def _manager(self, index: int, group: CacheGroup) -> TableManager:
+        pool = self.pools[index]
         if isinstance(group, KvGroup):
-            return KvTableManager(index, group, self.pools[index], self._pins)
+            if group.history_tokens == math.inf:
+                return KvTableManager(index, group, pool, self._pins)
+            return WindowTableManager(index, group, pool, self._pins, self.prompt_chunk_tokens)
         return StateTableManager(
             index,
             group,
-            self.pools[index],
+            pool,
             self._pins,
             takes_snapshots=self._prefix_caching,
             prompt_chunk_tokens=self.prompt_chunk_tokens,
@@ -93,11 +99,8 @@ class KvCache:
 
     def is_shut_out(self, sequence: Sequence) -> bool:
         """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
-        for manager in self._managers:
-            usable_pages = manager.pool.total - len(manager.pool.quarantined)
-            if manager.least_pages(len(sequence.tokens)) > usable_pages:
-                return True
-        return False
+        length = len(sequence.tokens)
+        return any(each.least_pages(length) > each.pool.usable for each in self._managers)
 
     def hit_tokens(self, sequence: Sequence) -> int:
         """Returns how many of its tokens would not have to be computed, if it started now."""
@@ -109,12 +112,16 @@ class KvCache:
         index = num_tokens // self.page_tokens
         return hashes[index] if index < len(hashes) else None
 
-    def allocate(self, sequence: Sequence, watermark: int) -> bool:
-        """Takes the longest prefix hit and new pages for the rest, if all of them fit."""
+    def allocate(self, sequence: Sequence, watermark: int, step_tokens: int) -> bool:
+        """Takes the longest prefix hit and new pages, if there is room to compute the rest.
+
+        A windowed group gives only the first pages now, and more for each step of `step_tokens`.
+        """
         hit = self._find_prefix(sequence)
         sequence.num_shared_tokens = hit.shared_tokens
         hashes = self._block_hashes(sequence)[: hit.usable_tokens // self.page_tokens]
-        return self._take_pages(sequence, hit.usable_tokens, hashes, watermark) is not None
+        new_pages = self._take_pages(sequence, hit.usable_tokens, hashes, watermark, step_tokens)
+        return new_pages is not None
 
     def reserve(self, sequence: Sequence, watermark: int) -> list[PageRef] | None:
         """Takes the pages that are needed to go on after the prompt, or nothing if they do not fit.
@@ -122,33 +129,51 @@ class KvCache:
         Returns those of them that a transfer must fill.
         """
         hashes = self._block_hashes(sequence)
-        return self._take_pages(sequence, len(sequence.tokens), hashes, watermark)
+        return self._take_pages(sequence, len(sequence.tokens), hashes, watermark, step_tokens=0)
+
+    def can_grow(self, sequence: Sequence, length: int) -> bool:
+        return all(
+            manager.missing_pages(sequence, length) <= manager.pool.available
+            for manager in self._kv_managers
+        )
 
     def grow(self, sequence: Sequence, length: int) -> bool:
-        """Makes room for this many tokens, which may take at most a page in each group."""
+        """Makes room for this many tokens, in all groups or in none."""
         if length <= sequence.num_covered_tokens:
             return True
-        if not all(manager.pool.available for manager in self._kv_managers):
+        if not self.can_grow(sequence, length):
             return False
-        for manager in self._kv_managers:
-            manager.add_page(sequence)
-        sequence.num_covered_tokens += self.page_tokens
+        self._extend(sequence, length)
         return True
+
+    def _extend(self, sequence: Sequence, length: int) -> None:
+        for manager in self._kv_managers:
+            manager.extend(sequence, length)
+        sequence.num_covered_tokens = length + -length % self.page_tokens
 
     def fewest_step_tokens(self, sequence: Sequence) -> int:
         """Returns the budget that a step must have, for this sequence to get anywhere in it."""
         prompt_tokens_left = sequence.prompt_length - sequence.num_scheduled_tokens
         return max(1, min(self.prompt_chunk_tokens, prompt_tokens_left))
 
+    def shortest_step_end(self, sequence: Sequence) -> int:
+        return sequence.num_scheduled_tokens + self.fewest_step_tokens(sequence)
+
     def begin_step(
-        self, sequence: Sequence, step_number: int, furthest_end: int
+        self, sequence: Sequence, step_number: int, furthest_end: int, watermark: int
     ) -> tuple[int, abc.Sequence[int]]:
         """Pins a sequence for a step that takes its tokens up to `furthest_end` at most.
 
-        Returns where those tokens end, and the page that the step writes in each state group.
+        The sequence has the pages for its shortest step. For a longer one it takes windowed pages,
+        as far as `watermark` of them stay available.
+
+        Returns where the tokens end, and the page that the step writes in each state group.
         """
         sequence.last_step = step_number
         end = furthest_end
+        if end > sequence.num_covered_tokens:
+            for manager in self._window_managers:
+                end = min(end, manager.furthest_end(sequence, watermark))
         prompt_length = sequence.prompt_length
         if self._separates_replies and sequence.num_scheduled_tokens < prompt_length:
             end = min(end, prompt_length)
@@ -159,14 +184,26 @@ class KvCache:
             written_states = [
                 each.begin_step(sequence, end, hashes) for each in self._state_managers
             ]
+        if self._window_managers:
+            self._slide_windows(sequence, end)
         sequence.num_scheduled_tokens = end
         return end, written_states
+
+    def _slide_windows(self, sequence: Sequence, end: int) -> None:
+        """Leaves in the windowed tables of a sequence's next step only what that step needs."""
+        if end > sequence.num_covered_tokens:
+            self._extend(sequence, end)
+        # If draft tokens in flight are rejected, the step starts earlier than was supposed.
+        earliest_start = min(sequence.num_scheduled_tokens, len(sequence.tokens))
+        for manager in self._window_managers:
+            manager.hide_out_of_reach(sequence, earliest_start)
+        sequence.num_hidden_tokens = earliest_start
 
     def begin_decode(self, sequence: Sequence, step_number: int) -> abc.Sequence[int]:
         """Does what `begin_step` does, in less time, for a reply's next token."""
         end = sequence.num_scheduled_tokens + 1
         if self._state_managers:
-            _, written_states = self.begin_step(sequence, step_number, end)
+            _, written_states = self.begin_step(sequence, step_number, end, watermark=0)
             return written_states
         sequence.last_step = step_number
         sequence.num_scheduled_tokens = end
@@ -216,9 +253,16 @@ class KvCache:
         for state_manager, written in zip(self._state_managers, written_states, strict=False):
             state_manager.end_step(sequence, written, end, hashes)
         sequence.num_published_pages = end // self.page_tokens
+        if sequence.likely_starts:
+            sequence.likely_starts = [
+                (earliest, latest) for earliest, latest in sequence.likely_starts if latest > end
+            ]
 
     def free(self, sequence: Sequence) -> None:
         """Gives up a sequence's pages. If it runs again, it starts from the prefix cache."""
+        if sequence.page_tables:
+            for manager in self._window_managers:
+                manager.end(sequence, self._block_hashes(sequence))
         # The last page is released first, so that a prefix is evicted after its continuations.
         for pool, table in zip(self.pools, sequence.page_tables, strict=False):
             self._pins.release(sequence, pool, reversed(table))
@@ -229,6 +273,7 @@ class KvCache:
         sequence.num_scheduled_tokens = 0
         sequence.num_computed_tokens = 0
         sequence.num_published_pages = 0
+        sequence.num_hidden_tokens = 0
 
     def retain(self, pages: abc.Iterable[PageRef]) -> None:
         for ref in pages:
@@ -254,12 +299,20 @@ class KvCache:
         )
 
     def _take_pages(
-        self, sequence: Sequence, computed: int, hashes: BlockHashes, watermark: int
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
     ) -> list[PageRef] | None:
         """Gives a sequence its page tables, in all groups or in none. Returns the new pages."""
         length = len(sequence.tokens)
-        claims = [manager.claim(length, computed, hashes, watermark) for manager in self._managers]
-        if not all(map(_fits, claims, self.pools)):
+        claims = [
+            manager.claim(length, computed, hashes, watermark, step_tokens)
+            for manager in self._managers
+        ]
+        if not all(claim.fits(pool) for claim, pool in zip(claims, self.pools, strict=True)):
             return None
 
         new_pages = []
@@ -271,13 +324,15 @@ class KvCache:
                 new_pages.append(PageRef(group, index, claim.table[index]))
             sequence.page_tables.append(claim.table)
             manager.begin(sequence, is_transferred=computed == length)
-        sequence.num_covered_tokens = length + -length % self.page_tokens
+        covered_pages = min(
+            (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
+            default=-(-length // self.page_tokens),
+        )
+        sequence.num_covered_tokens = covered_pages * self.page_tokens
         sequence.num_scheduled_tokens = computed
         sequence.num_computed_tokens = computed
+        if self._window_managers:
+            sequence.likely_starts = likely_starts(
+                sequence, self._window_managers, self.page_tokens
+            )
         return new_pages
-
-
-def _fits(claim: Claim, pool: PagePool) -> bool:
-    # A cached page that nobody holds counts as available until this claim takes it.
-    unheld_hits = [page for page in claim.table if page != NULL_PAGE and not pool.is_held(page)]
-    return len(claim.missing) + len(unheld_hits) + claim.watermark <= pool.available

@@ -37,19 +37,27 @@ class PagePool:
         self._free = list(range(total, NULL_PAGE, -1))
         # These pages have content and no holder. The least recently released comes first.
         self._cached: OrderedDict[int, None] = OrderedDict()
+        # These are like them, but no hit is expected on them, and so they are evicted first.
+        self._cached_expendable: OrderedDict[int, None] = OrderedDict()
+        self._expendable: set[int] = set()  # It also has such pages while they are held.
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._cached) + len(self._cached_expendable)
+
+    @property
+    def usable(self) -> int:
+        """This many pages would be available if every request and transfer ended."""
+        return self.total - len(self.quarantined)
 
     def counts(self) -> PageCounts:
         held = len(self._references) - self._references.count(0)
         return PageCounts(
             total=self.total,
             free=len(self._free),
-            cached=len(self._cached),
+            cached=len(self._cached) + len(self._cached_expendable),
             used=held - len(self.quarantined),
             quarantined=len(self.quarantined),
         )
@@ -63,6 +71,9 @@ class PagePool:
     def is_held(self, page: int) -> bool:
         return self._references[page] > 0
 
+    def has_one_holder(self, page: int) -> bool:
+        return self._references[page] == 1
+
     def allocate(self) -> int:
         """Returns a page with one reference. The caller has checked that one is available."""
         page = self._free.pop() if self._free else self._evict()
@@ -74,7 +85,7 @@ class PagePool:
             if page == NULL_PAGE:
                 continue
             if self._references[page] == 0:
-                del self._cached[page]  # A free page cannot be retained, and raises here.
+                del self._queue_of(page)[page]  # A free page cannot be retained, and raises here.
             self._references[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:
@@ -87,17 +98,29 @@ class PagePool:
             if self._references[page] > 0:
                 continue
             if page in self._hash_by_page:
-                self._cached[page] = None
+                self._queue_of(page)[page] = None
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, block_hash: bytes) -> None:
+    def publish(self, page: int, block_hash: bytes, *, is_expendable: bool = False) -> None:
         """Offers a full page for reuse. Of two pages with the same content, the first is kept."""
         if page == NULL_PAGE or block_hash in self._page_by_hash:
             return
         self._page_by_hash[block_hash] = page
         self._hash_by_page[page] = block_hash
+        if is_expendable:
+            self._expendable.add(page)
         self.on_block_change(block_hash, True)
+
+    def keep(self, block_hash: bytes) -> None:
+        """Makes the page with this content, if there is one, the last to be evicted."""
+        page = self._page_by_hash.get(block_hash)
+        if page is None:
+            return
+        if not self.is_held(page):
+            del self._queue_of(page)[page]
+            self._cached[page] = None
+        self._expendable.discard(page)
 
     def unpublish(self, block_hash: bytes) -> None:
         page = self._page_by_hash.pop(block_hash, None)
@@ -106,11 +129,17 @@ class PagePool:
         del self._hash_by_page[page]
         self.on_block_change(block_hash, False)
         if not self.is_held(page):
-            del self._cached[page]
+            del self._queue_of(page)[page]
             self._free.append(page)
+        self._expendable.discard(page)
+
+    def _queue_of(self, page: int) -> OrderedDict[int, None]:
+        """Returns where a published page waits for a hit or its eviction, if nobody holds it."""
+        return self._cached_expendable if page in self._expendable else self._cached
 
     def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
+        page, _ = (self._cached_expendable or self._cached).popitem(last=False)
+        self._expendable.discard(page)
         block_hash = self._hash_by_page.pop(page)
         del self._page_by_hash[block_hash]
         self.on_block_change(block_hash, False)

@@ -26,6 +26,14 @@ class Claim:
     missing: list[int]  # These indices of the table need a new page.
     watermark: int  # This many pages must be left available.
 
+    def pages_taken_from(self, pool: PagePool) -> int:
+        """A cached page that nobody holds counts as available until a claim takes it."""
+        unheld_hits = [page for page in self.table if page != NULL_PAGE and not pool.is_held(page)]
+        return len(self.missing) + len(unheld_hits)
+
+    def fits(self, pool: PagePool) -> bool:
+        return self.pages_taken_from(pool) + self.watermark <= pool.available
+
 
 class TableManager(ABC):
     """Keeps the page tables of one cache group."""
@@ -45,8 +53,13 @@ class TableManager(ABC):
         """Returns each count of pages after which the prefix cache has all that is needed."""
 
     @abstractmethod
-    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
-        """Returns the table for `length` tokens, of which `computed` need no step here."""
+    def claim(
+        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+    ) -> Claim:
+        """Returns the table for `length` tokens, of which `computed` need no step here.
+
+        The rest are computed in steps of up to `step_tokens`.
+        """
 
     @abstractmethod
     def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
@@ -62,19 +75,17 @@ class TableManager(ABC):
 
 
 class KvTableManager(TableManager):
-    """A table has a page for every `page_tokens` tokens.
-
-    Under a sliding window or chunked attention, a page that is out of reach is replaced with the
-    null page.
-    """
+    """A table has a page for every `page_tokens` tokens. `windows.py` adds the rules of reach."""
 
     def __init__(self, index: int, group: KvGroup, pool: PagePool, pins: StepPins) -> None:
         super().__init__(index, pool, pins, group.page_tokens)
         self._group = group
-        self.forgets_tokens = group.history_tokens < math.inf
+
+    def pages_for(self, length: int) -> int:
+        return (length + self._page_tokens - 1) // self._page_tokens
 
     def least_pages(self, length: int) -> int:
-        return (length + self._page_tokens - 1) // self._page_tokens
+        return self.pages_for(length)
 
     def hit_ends(self, hashes: BlockHashes) -> set[int]:
         ends = set()
@@ -86,8 +97,10 @@ class KvTableManager(TableManager):
                 ends.add(end)
         return ends
 
-    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
-        table = [NULL_PAGE] * self.least_pages(length)
+    def claim(
+        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+    ) -> Claim:
+        table = [NULL_PAGE] * self.pages_for(length)
         first_needed = self._group.first_page(computed)
         for index in range(first_needed, len(hashes)):
             table[index] = self.pool.find(hashes[index]) or NULL_PAGE
@@ -104,12 +117,17 @@ class KvTableManager(TableManager):
     def page_to_send(self, sequence: Sequence, table_index: int) -> int:
         return sequence.page_tables[self.index][table_index]
 
-    def add_page(self, sequence: Sequence) -> None:
-        """Makes a table one page longer. The caller has checked that a page is available."""
+    def missing_pages(self, sequence: Sequence, length: int) -> int:
+        """Returns how many more pages a sequence's table needs, to cover this many tokens."""
+        return max(0, self.pages_for(length) - len(sequence.page_tables[self.index]))
+
+    def extend(self, sequence: Sequence, length: int) -> None:
+        """Makes a table cover this many tokens. The caller has checked that there are pages."""
         table = sequence.page_tables[self.index]
-        page = self.pool.allocate()
-        sequence.table_writes[self.index, len(table)] = page
-        table.append(page)
+        for table_index in range(len(table), self.pages_for(length)):
+            page = self.pool.allocate()
+            sequence.table_writes[self.index, table_index] = page
+            table.append(page)
 
     def publish(self, sequence: Sequence, computed: int, hashes: BlockHashes) -> None:
         """Offers the prefix cache the pages that have become full."""
@@ -117,15 +135,6 @@ class KvTableManager(TableManager):
         full_pages = min(computed // self._page_tokens, len(hashes))
         for table_index in range(sequence.num_published_pages, full_pages):
             self.pool.publish(table[table_index], hashes[table_index])
-
-    def release_out_of_reach(self, sequence: Sequence, computed: int) -> None:
-        table = sequence.page_tables[self.index]
-        first_needed_before = self._group.first_page(sequence.num_computed_tokens)
-        first_needed_now = self._group.first_page(computed)
-        for table_index in range(first_needed_before, first_needed_now):
-            self._pins.release(sequence, self.pool, [table[table_index]])
-            table[table_index] = NULL_PAGE
-            sequence.table_writes[self.index, table_index] = NULL_PAGE
 
 
 # These are the two entries of a recurrent state's page table.
@@ -167,7 +176,9 @@ class StateTableManager(TableManager):
     def hit_ends(self, hashes: BlockHashes) -> set[int]:
         return {end for end, block_hash in enumerate(hashes, start=1) if self.pool.find(block_hash)}
 
-    def claim(self, length: int, computed: int, hashes: BlockHashes, watermark: int) -> Claim:
+    def claim(
+        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+    ) -> Claim:
         starts_from_snapshot = 0 < computed < length
         snapshot = self.pool.find(hashes[-1]) if starts_from_snapshot else None
         # A state never grows, so it needs no watermark.

@@ -1,0 +1,294 @@
+"""Windowed and chunked layers in small pools. The simulator covers them under faults."""
+
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.queue_policy import ShortestPromptFirst
+from kvrelay.engine.request import Request, Sampling, Token
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.graph.cache_specs import KvGroup
+from kvrelay.kvtransfer.messages import Commit, Grant, Reserve
+from kvrelay.kvtransfer.receiver import Receiver
+from kvrelay.kvtransfer.sender import Sender
+from support.stepping import all_rows_give, each_output
+
+PAGE = 4
+FULL = KvGroup(1, 1, 1, page_tokens=PAGE)
+WINDOW = KvGroup(1, 1, 1, window=16, page_tokens=PAGE)
+CHUNK = KvGroup(1, 1, 1, chunk=16, page_tokens=PAGE)
+REACH_PAGES = 5  # A window of 16 tokens can touch five pages.
+STEP_PAGES = 4
+REPLY_TOKEN = 9
+
+
+def make(window_pages, groups=(FULL, WINDOW), **options):
+    pages = [5000 if group is FULL else window_pages for group in groups]
+    return Scheduler(KvCache(groups, pages, b""), 8, STEP_PAGES * PAGE, **options)
+
+
+def text(length, seed):
+    return tuple(random.Random(seed).choices(range(10, 1000), k=length))
+
+
+def held_window_pages(scheduler):
+    return scheduler.cache.pools[-1].counts().used
+
+
+def step(scheduler):
+    batch = scheduler.schedule()
+    return each_output(scheduler.complete(batch, all_rows_give(batch, REPLY_TOKEN)))
+
+
+def run(scheduler, steps_in_flight=1):
+    """Steps until nothing is left to do, and returns what was seen on the way."""
+    seen = SimpleNamespace(outputs=[], steps=0, most_held=0)
+    in_flight = deque()
+    while True:
+        while len(in_flight) < steps_in_flight and (batch := scheduler.schedule()):
+            in_flight.append(batch)
+            seen.steps += 1
+            seen.most_held = max(seen.most_held, held_window_pages(scheduler))
+        if not in_flight:
+            assert not scheduler.running and not scheduler.waiting
+            assert scheduler.cache.counts().used == 0
+            return seen
+        batch = in_flight.popleft()
+        seen.outputs += each_output(scheduler.complete(batch, all_rows_give(batch, REPLY_TOKEN)))
+
+
+def cached_tokens(scheduler, prompt, reply_tokens=1):
+    scheduler.add(Request("r", prompt, Sampling(reply_tokens)))
+    return run(scheduler).outputs[0].cached_tokens
+
+
+# These tests are about the pages that a sequence holds.
+
+
+@pytest.mark.parametrize("groups", [(FULL, WINDOW), (FULL, FULL, CHUNK), (WINDOW,)])
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_prompt_holds_its_reach_and_its_steps_in_flight(groups, steps_in_flight):
+    scheduler = make(1000, groups, overlap_scheduling=steps_in_flight > 1)
+    scheduler.add(Request("r", text(400, 1), Sampling(1)))
+    seen = run(scheduler, steps_in_flight)
+    assert seen.steps == 400 // (STEP_PAGES * PAGE)
+    assert seen.most_held < REACH_PAGES + steps_in_flight * STEP_PAGES
+
+
+def test_a_reply_holds_only_its_reach():
+    scheduler = make(1000)
+    scheduler.add(Request("r", (1, 2), Sampling(100)))
+    assert run(scheduler).most_held == REACH_PAGES
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_pool_of_one_window_serves_long_requests_in_turn(steps_in_flight):
+    scheduler = make(REACH_PAGES, overlap_scheduling=steps_in_flight > 1)
+    for seed in range(3):
+        scheduler.add(Request(str(seed), text(101, seed), Sampling(30)))
+    outputs = run(scheduler, steps_in_flight).outputs
+    assert [output.request_id for output in outputs] == [name for name in "012" for _ in range(30)]
+    assert scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("window_pages", range(REACH_PAGES, 4 * REACH_PAGES))
+def test_prompts_that_pass_each_other_all_finish_and_none_is_computed_twice(window_pages):
+    scheduler = make(window_pages, queue_policy=ShortestPromptFirst())
+    lengths = [400, 150, 60, 25]
+    for length in lengths:
+        scheduler.add(Request(str(length), text(length, length), Sampling(1)))
+        step(scheduler)
+    run(scheduler)
+    assert scheduler.prompt_tokens_computed == sum(lengths)
+
+
+def test_a_newcomer_leaves_a_begun_prompt_the_rest_of_its_window():
+    wide = KvGroup(1, 1, 1, window=64, page_tokens=PAGE)
+    scheduler = make(22, (FULL, wide), queue_policy=ShortestPromptFirst())
+    scheduler.add(Request("long", text(400, 1), Sampling(1)))
+    step(scheduler)
+    # The first has 4 of its 17 pages. Of the 18 that are free, only 5 are for others.
+    scheduler.add(Request("too large", text(40, 2), Sampling(1)))
+    step(scheduler)
+    assert list(scheduler.running) == ["long"]
+    scheduler.cancel("too large")
+    scheduler.add(Request("small", text(12, 3), Sampling(1)))
+    assert [output.request_id for output in step(scheduler)] == ["small"]
+
+
+def test_a_prompt_beside_many_streams_starts_only_with_room_for_long_steps():
+    scheduler = make(20)
+    for stream in range(2):
+        scheduler.add(Request(str(stream), text(18, stream), Sampling(40)))
+    for _ in range(3):
+        step(scheduler)
+    scheduler.add(Request("long", text(400, 3), Sampling(1)))
+    steps_with_the_prompt = 0
+    while scheduler.running or scheduler.waiting:
+        step(scheduler)
+        steps_with_the_prompt += "long" in scheduler.running
+    assert steps_with_the_prompt <= 400 // (STEP_PAGES * PAGE - 2)
+
+
+def test_choices_that_share_a_prompt_share_its_window():
+    wide = KvGroup(1, 1, 1, window=200, page_tokens=PAGE)
+    scheduler = make(80, (FULL, wide))
+    prompt = text(161, 1)
+    cached_tokens(scheduler, prompt)
+    for choice in range(8):
+        scheduler.add(Request(str(choice), prompt, Sampling(4), parent_id="parent"))
+    step(scheduler)
+    assert len(scheduler.running) == 8
+
+
+def test_a_resumed_request_needs_no_more_than_a_window_either():
+    scheduler = make(REACH_PAGES + 1)
+    scheduler.add(Request("r", text(50, 1), Sampling(300), resumed=text(290, 2)))
+    assert len(run(scheduler).outputs) == 10
+
+
+def test_a_receiver_grants_a_long_prompt_only_its_last_window():
+    scheduler = make(REACH_PAGES + 1)
+    sent = []
+    io = SimpleNamespace(send=lambda _, message: sent.append(message), deliver=lambda _: None)
+    receiver = Receiver(scheduler, io, drain_timeout_s=1)
+    receiver.link_opened("prefill")
+    receiver.expect(Request("r", text(402, 1), Sampling(20)), "prefill", max_local_tokens=0)
+    receiver.receive("prefill", Reserve("r"))
+    receiver.grant_pending()
+    (grant,) = sent
+    assert [ref.table_index for ref in grant.pages if ref.group == 1] == list(range(96, 101))
+    receiver.receive("prefill", Commit("r", Token(1), cached_tokens=0))
+    assert len(run(scheduler).outputs) == 19
+
+
+class Prefill:
+    """A sender whose receiver always has room, and whose writes end when the test says so."""
+
+    def __init__(self, window_pages):
+        self.scheduler = make(window_pages, queue_policy=ShortestPromptFirst())
+        self.sender = Sender(self.scheduler, self)
+        self.writes = []
+        self.committed = {}
+
+    def send(self, target, message):
+        pass
+
+    def write(self, write):
+        self.writes.append(write)
+
+    def done(self, request_id, committed):
+        self.committed[request_id] = committed
+
+    def begin(self, request_id, prompt, priority):
+        request = Request(request_id, prompt, Sampling(1))
+        self.sender.submit(request, "decode")
+        self.sender.handoffs[request_id].sequence.priority = priority
+        self.sender.ask_ahead()
+        decode = make(100)
+        pages = decode.reserve(decode.new_sequence(request))
+        self.sender.receive("decode", Grant(request_id, tuple(pages)))
+        step(self.scheduler)
+
+    def finish(self):
+        for _ in range(200):
+            while self.writes:
+                self.sender.write_ended(self.writes.pop(), size_bytes=1)
+            step(self.scheduler)
+
+
+def test_a_stalled_write_gives_up_a_begun_prompt_that_waits_for_its_pages():
+    prefill = Prefill(REACH_PAGES + 3)
+    prompt = text(400, 1)
+    prefill.begin("long", prompt, priority=9)
+    # This one shares the long prompt's window, and its write then holds on to those pages.
+    prefill.begin("short", (*prompt[:16], 1), priority=1)
+    for _ in range(10):
+        step(prefill.scheduler)
+    assert not prefill.scheduler.schedule() and list(prefill.scheduler.running) == ["long"]
+    (stalled,) = [write for write in prefill.writes if write.request_id == "short"]
+    prefill.sender.write_stalled(stalled)
+    assert prefill.committed == {"short": False, "long": False}
+
+
+def test_a_sender_preempts_a_prompt_only_if_none_can_go_on_and_still_hands_both_off():
+    prefill = Prefill(3 * REACH_PAGES)
+    scheduler = prefill.scheduler
+    prefill.begin("older", text(400, 1), priority=9)
+    prefill.begin("younger", text(200, 2), priority=1)
+    assert list(scheduler.running) == ["older", "younger"]
+    pool = scheduler.cache.pools[1]
+    lost_pages = [pool.allocate() for _ in range(pool.available)]
+    step(scheduler)
+    assert scheduler.preemptions == 1 and list(scheduler.running) == ["older"]
+    pool.release(lost_pages)
+    prefill.finish()
+    assert prefill.committed == {"older": True, "younger": True}
+    assert scheduler.cache.counts().used == 0
+
+
+# These tests are about the pages that stay cached. The pool has room for a dozen windows.
+
+
+@pytest.fixture
+def scheduler():
+    return make(60)
+
+
+def test_a_repeated_prompt_hits_after_a_much_longer_one_has_passed(scheduler):
+    prompt = text(300, 1)
+    cached_tokens(scheduler, prompt, reply_tokens=50)
+    cached_tokens(scheduler, text(5000, 2), reply_tokens=500)
+    assert cached_tokens(scheduler, prompt) == 296
+
+
+@pytest.mark.parametrize("reply_tokens", range(41, 41 + PAGE))
+def test_each_agents_next_turn_hits_up_to_the_end_of_its_reply(reply_tokens):
+    scheduler = make(120)
+    histories = [text(500, agent) for agent in range(3)]
+    known_tokens = 0
+    for turn in range(5):
+        for agent, history in enumerate(histories):
+            assert cached_tokens(scheduler, history, reply_tokens) == known_tokens // PAGE * PAGE
+            tool_result = text(300, f"{agent} {turn}")
+            histories[agent] = history + (REPLY_TOKEN,) * reply_tokens + tool_result
+        known_tokens = len(history) + reply_tokens - 1
+
+
+def test_a_turn_that_rewrites_the_end_of_the_last_prompt_still_hits(scheduler):
+    prompt = text(300, 1)
+    cached_tokens(scheduler, prompt, reply_tokens=50)
+    cached_tokens(scheduler, text(1000, 2))
+    assert cached_tokens(scheduler, prompt[:-10] + text(100, 3)) == 288
+
+
+def test_a_system_prompt_hits_once_two_prompts_have_parted_after_it(scheduler):
+    system = text(200, 1)
+    hits = [cached_tokens(scheduler, system + text(1000, user)) for user in range(2, 30)]
+    assert hits == [0, 0] + [200] * 26
+
+
+def test_a_prompt_that_parts_in_the_middle_of_another_starts_from_a_checkpoint():
+    scheduler = make(200)
+    document = text(1200, 1)
+    cached_tokens(scheduler, document)
+    cached_tokens(scheduler, text(2000, 2))
+    assert cached_tokens(scheduler, document[:900] + text(20, 3)) == 768
+
+
+def test_the_middle_of_a_prompt_stays_cached_while_there_is_room():
+    scheduler = make(200)
+    prompt = text(400, 1)
+    cached_tokens(scheduler, prompt)
+    assert cached_tokens(scheduler, prompt[:150] + text(20, 2)) == 148
+
+
+def test_without_full_attention_a_prompts_opening_and_end_outlast_its_middle():
+    scheduler = make(200, groups=(WINDOW,))
+    prompt = text(3000, 1)
+    cached_tokens(scheduler, prompt)
+    assert cached_tokens(scheduler, prompt) == 2996
+    assert cached_tokens(scheduler, prompt[:100] + text(20, 2)) == 100
