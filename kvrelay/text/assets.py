@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from kvrelay.config.api import SAMPLING_RANGES, TextOptions
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
-from kvrelay.text import parser_names, reasoning
+from kvrelay.text import builtin_templates, harmony, parser_names, reasoning, tekken
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.tokenizer_settings import Settings, pick_class, read_settings, special_tokens
 from kvrelay.text.tools import registry
@@ -67,27 +67,31 @@ def read_assets(
     tokenizer = Tokenizer.from_str(tokenizer_json)
     _check_embedding_fits(tokenizer, vocab_size, named_tokens, tokenizer_folder)
 
+    config = read_json(folder / "config.json")
+    model_type = str(config.get("model_type"))
     chat_template, tool_chat_template = _read_templates(
         tokenizer_folder, settings, options.chat_template
     )
+    chat_template = chat_template or builtin_templates.pick(model_type, tokenizer_folder, tokenizer)
     # Compiling them here makes a broken template stop the start, and not the first chat.
     ChatTemplate(chat_template, named_tokens)
     ChatTemplate(tool_chat_template, named_tokens)
 
-    config = read_json(folder / "config.json")
-    model_type = str(config.get("model_type"))
     template = tool_chat_template or chat_template
+    template_format = registry.pick_format(model_type, template)
+    tool_call_parser = parser_names.resolve(options.tool_call_parser, automatic=template_format)
     tokenizer_eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
+    declared_eos_ids = _eos_token_ids(folder, config, tokenizer_eos_id, vocab_size)
     return TextAssets(
         chat_template=chat_template,
         tool_chat_template=tool_chat_template,
         special_tokens=named_tokens,
-        eos_token_ids=_eos_token_ids(folder, config, tokenizer_eos_id, vocab_size),
+        eos_token_ids=_turn_ending_ids(
+            declared_eos_ids, tokenizer, template_format, tool_call_parser
+        ),
         sampling_defaults=_sampling_defaults(folder, options),
         model_type=model_type,
-        tool_call_parser=parser_names.resolve(
-            options.tool_call_parser, automatic=registry.pick_format(model_type, template)
-        ),
+        tool_call_parser=tool_call_parser,
         reasoning_parser=parser_names.resolve(
             options.reasoning_parser, automatic=reasoning.pick_format(model_type, template)
         ),
@@ -97,6 +101,8 @@ def read_assets(
 def _named_tokens(folder: Path, settings: Settings, tokenizer_json: str) -> dict[str, str]:
     tokenizer_class = pick_class(folder, settings, tokenizer_json)
     defaults = tokenizer_class.default_tokens if tokenizer_class else {}
+    if tekken.is_only_tokenizer(folder):
+        defaults = tekken.NAMED_TOKENS
     named = special_tokens(settings, defaults).named
     return {name: token.content for name, token in named.items()}
 
@@ -138,12 +144,27 @@ def _eos_token_ids(
     return sorted({each for each in token_ids if each is not None and 0 <= each < vocab_size})
 
 
+def _turn_ending_ids(declared_ids: list[int], tokenizer: Tokenizer, *parsers: str) -> list[int]:
+    """Corrects the EOS ids by what the formats of these tool-call parsers say of a turn's end."""
+    token_ids: set[int | None] = set(declared_ids)
+    for tool_format in filter(None, map(registry.FORMATS.get, parsers)):
+        token_ids.update(map(tokenizer.token_to_id, tool_format.turn_enders))
+        if (
+            tool_format is harmony.TOOL_FORMAT
+            and tokenizer.token_to_id(harmony.CHANNEL) is not None
+        ):
+            token_ids.discard(tokenizer.token_to_id(harmony.END))  # The answer comes after it.
+    return sorted(token_id for token_id in token_ids if token_id is not None)
+
+
 def _read_templates(folder: Path, settings: Settings, flag_value: str | None) -> tuple[str, str]:
     """Returns the chat template, and the one for chats with tools. Either may be empty."""
     if flag_value is not None:
         return _plain_and_tool_templates(_template_from_flag(flag_value))
 
     templates = settings.get("chat_template")
+    if not templates:  # A multimodal checkpoint may keep it with its processor's settings.
+        templates = read_json(folder / "processor_config.json", required=False).get("chat_template")
     for path in (folder / "chat_template.jinja", folder / "chat_template.json"):
         if path.exists():
             templates = _read_template_file(path)

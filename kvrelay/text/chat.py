@@ -10,6 +10,7 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import from_json
 
 from kvrelay.errors import RequestError, StartError
 
@@ -56,6 +57,14 @@ def _to_json(value: Any, **options: Any) -> str:
     return encoder.encode(value)
 
 
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
 class ChatTemplate:
     """A compiled chat template. With an empty `source`, it refuses every chat."""
 
@@ -64,6 +73,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
+        environment.tests["json"] = _is_json  # Only the built-in templates use this.
         template_globals = {
             **special_tokens,
             "raise_exception": _raise_exception,

@@ -19,6 +19,7 @@ from kvrelay.text.vocabulary import Vocabulary
 # Digits pass unchanged through any filter that a template applies. A client cannot guess these.
 _ESCAPE = str(10**23 + secrets.randbelow(10**23))
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|im_start|>
+_MARKER_BEGINNINGS = "<[]\uff5c"  # MiniMax's begin with "]", and one of DeepSeek's with a wide bar.
 # These normalizers can turn other characters into a control token's spelling.
 _FOLDING_NORMALIZERS = re.compile("NFK|Lowercase|Precompiled")
 _MATCHES_NOTHING = "(?!)"
@@ -72,7 +73,7 @@ def _is_control_token(token: AddedToken, template: str) -> bool:
     if token.special or _BETWEEN_BARS.fullmatch(spelling):
         return True
     # Many models do not flag their role markers as special, but their templates show them.
-    return spelling[0] in "<[" and spelling in template
+    return spelling[0] in _MARKER_BEGINNINGS and spelling in template
 
 
 def _unnormalized(token: AddedToken) -> AddedToken:

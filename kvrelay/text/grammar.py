@@ -1,12 +1,14 @@
 """Writes what a reply must look like as a grammar for llguidance, in its dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from kvrelay.text import harmony
 from kvrelay.text.reasoning import ReasoningFormat
 from kvrelay.text.tools.format import ToolFormat
 
@@ -82,7 +84,46 @@ def assemble(
     if reasoning:
         rules.append(f"spelled[lazy]: TEXT {literal(reasoning.format.closer)}")
         before_answer = _reasoning_expression(reasoning, added_ids)
-    reply = "\n".join([_OPTIONS, f"start: {before_answer} {answer}", *rules])
+    return _with_body([f"start: {before_answer} {answer}", *rules], body)
+
+
+def assemble_harmony(
+    body: str, added_ids: Mapping[str, int], open_channel: str, *, may_call: bool
+) -> str:
+    """Returns the grammar of a reply in Harmony: any analysis, and `body` as the final message.
+
+    `open_channel` is that of the message inside which the prompt ends, if it does. With `may_call`,
+    a tool call may take the final message's place.
+    """
+
+    def spell(text: str) -> str:
+        return _with_tokens(text, harmony.MARKERS, added_ids)
+
+    json_type = f'(" "? {spell(harmony.CONSTRAIN)}? "json")?'
+    answer = f"{spell(harmony.CHANNEL + 'final')} {json_type} {spell(harmony.MESSAGE)} @body"
+    if may_call:
+        channel = spell(harmony.CHANNEL + "commentary")
+        header = f"({channel} RECIPIENT | RECIPIENT {channel}) {json_type}"
+        answer = f"({answer} | {header} {spell(harmony.MESSAGE)} TEXT)"
+    through_analysis = f"TEXT {spell(harmony.END + harmony.ASSISTANT_START)}"
+    if not open_channel:
+        start = f"({spell(harmony.ANALYSIS_HEADER)} {through_analysis})? {answer}"
+    elif open_channel == harmony.ANALYSIS:
+        start = f"{through_analysis} {answer}"
+    else:
+        start = "@body"
+    # The parser sees only text, so the model must not spell out the end of a message.
+    message_ends = " | ".join(map(literal, harmony.MESSAGE_ENDS))
+    rules = [
+        f"start: {start}",
+        f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} ({message_ends}) {_ANY_TEXT})",
+        r'RECIPIENT: " to=functions." /[^\s<]+/',
+    ]
+    return _with_body(rules, body)
+
+
+def _with_body(rules: list[str], body: str) -> str:
+    reply = "\n".join([_OPTIONS, *rules])
     grammars = [{"lark_grammar": reply}, {"name": "body", "lark_grammar": body}]
     return json.dumps({"grammars": grammars})
 
@@ -90,7 +131,7 @@ def assemble(
 def _tool_calls_expression(tool_format: ToolFormat, added_ids: Mapping[str, int]) -> str:
     tokens = [_marker(marker, added_ids) for marker in tool_format.markers if marker in added_ids]
     anything = " | ".join(["TEXT", *tokens])
-    return f"{_marker(tool_format.opener, added_ids)} ({anything})*"
+    return f"{_with_tokens(tool_format.opener, tool_format.markers, added_ids)} ({anything})*"
 
 
 def _reasoning_expression(reasoning: ExpectedReasoning, added_ids: Mapping[str, int]) -> str:
@@ -103,6 +144,17 @@ def _reasoning_expression(reasoning: ExpectedReasoning, added_ids: Mapping[str, 
     if reasoning.opened:
         return f"{through_closer} GAP?"
     return f"(GAP? {_marker(reasoning.format.opener, added_ids)} {through_closer} GAP?)?"
+
+
+def _with_tokens(text: str, markers: Sequence[str], added_ids: Mapping[str, int]) -> str:
+    """Returns an expression for a text, in which any of the markers may be an added token."""
+    tokens = "|".join(re.escape(marker) for marker in markers if marker in added_ids)
+    pieces = re.split(f"({tokens})", text) if tokens else [text]
+    return " ".join(
+        _marker(piece, added_ids) if piece in markers else literal(piece)
+        for piece in pieces
+        if piece
+    )
 
 
 def _marker(text: str, added_ids: Mapping[str, int]) -> str:

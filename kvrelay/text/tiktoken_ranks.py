@@ -1,7 +1,7 @@
 """Converts tiktoken's ranked byte strings to a tokenizer.json that gives the same ids."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,17 @@ def _convert(ranks: Mapping[bytes, int], pattern: str, added: Mapping[str, bool]
 
     `added` has the tokens that follow the ranked ones, in order, and says whether each is special.
     """
+    tokenizer = bpe_tokenizer(ranks, pattern)
+    tokenizer.add_tokens(
+        [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
+    )
+    return str(tokenizer.to_str())
+
+
+def bpe_tokenizer(
+    ranks: Mapping[bytes, int], pattern: str, leading_tokens: Sequence[str] = ()
+) -> Tokenizer:
+    """Returns a tokenizer with no added tokens. `leading_tokens` get the ids before the ranked."""
     if sorted(ranks.values()) != list(range(len(ranks))):
         raise ValueError("its ranks do not count up from 0")
     letters = {byte: letter for letter, byte in BYTE_BY_LETTER.items()}
@@ -79,7 +90,11 @@ def _convert(ranks: Mapping[bytes, int], pattern: str, added: Mapping[str, bool]
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     ]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+    ids = {token: token_id for token_id, token in enumerate(leading_tokens)}
+    ids |= {token: len(leading_tokens) + rank for token, rank in vocab.items()}
+    if len(ids) < len(leading_tokens) + len(vocab):
+        raise ValueError("a token occurs twice")
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(pattern), "isolated"),
@@ -87,7 +102,4 @@ def _convert(ranks: Mapping[bytes, int], pattern: str, added: Mapping[str, bool]
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens(
-        [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
-    )
-    return str(tokenizer.to_str())
+    return tokenizer

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from kvrelay.errors import StartError
 from kvrelay.models.reading import read_json, read_text
+from kvrelay.text import tekken
 from kvrelay.text.tiktoken_ranks import convert_encoding, read_kimi_tokenizer
 from kvrelay.text.tokenizer_settings import build_tokenizer, pick_class, read_settings
 
@@ -21,6 +22,8 @@ def read_tokenizer(folder: Path, trusted_source: str | None = None) -> str:
     path = folder / "tokenizer.json"
     if path.exists():
         return _from_tokenizer_json(path)
+    if tekken.is_only_tokenizer(folder):
+        return tekken.read_tokenizer(folder)
     settings = read_json(folder / "tokenizer_config.json", required=False)
     remote_code = settings.get("auto_map")
     tiktoken_path = folder / "tiktoken.model"

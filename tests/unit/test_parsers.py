@@ -175,7 +175,9 @@ def test_any_split_of_any_text_parses_as_no_split(name, data, cuts, flags):
     fragments = st.sampled_from([valid, "<think>", "</think>"]) | st.sampled_from(AWKWARD)
     clipped = st.tuples(fragments, st.integers(0, 99)).map(lambda pair: pair[0][: pair[1]])
     text = "".join(data.draw(st.lists(fragments | clipped, max_size=8)))
-    reasoning_format = data.draw(st.sampled_from([None, *reasoning.FORMATS]))
+    reasoning_format = data.draw(
+        st.sampled_from([None, "qwen3", "kimi_k2", "minimax_m2_append_think"])
+    )
     options = dict(zip(("opened", "cut_off", "only_at_start"), flags, strict=True))
     whole = parse(text, name, reasoning_format, **options)
     assert parse(list(text), name, reasoning_format, **options) == whole
@@ -245,12 +247,39 @@ def test_the_liberties_that_models_take_are_understood(name, text, content, argu
         ("<thi", False, ("", "<thi")),
     ],
 )
-@pytest.mark.parametrize("name", reasoning.FORMATS)
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2", "minimax_m2"]
+)
 def test_reasoning_is_told_from_the_answer(name, text, opened, expected):
     assert parse(list(text), None, name, opened=opened)[:2] == expected
 
 
-def test_only_kimi_calls_tools_from_inside_its_reasoning():
+def test_the_reasoning_can_stay_in_the_content():
+    answer = "a</think>\n\nb"
+    for deltas in (answer, list(answer)):
+        message = parse(deltas, None, "minimax_m2_append_think", opened=True)
+        assert message == ("", "<think>" + answer, [])
+    assert parse("", None, "minimax_m2_append_think", opened=True).content == "<think>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("gemma4", "<|channel>thought\na\n<channel|>b", ("a\n", "b")),
+        ("gemma4", "<|channel>thought<channel|>b", ("", "b")),
+        ("gemma4", "<|channel>though a<channel|>b", ("though a", "b")),
+        ("gemma4", "thought\nb", ("", "thought\nb")),
+        ("mistral", "[THINK]a[/THINK]b", ("a", "b")),
+        ("mistral", "[1] is <think>", ("", "[1] is <think>")),
+    ],
+)
+def test_other_markers_of_reasoning_are_known(name, text, expected):
+    for cut in range(len(text)):
+        assert parse([text[:cut], text[cut:]], None, name)[:2] == expected
+    assert parse(list(text), None, name)[:2] == expected
+
+
+def test_only_kimi_ends_its_reasoning_with_a_call():
     text = WRITERS["kimi_k2"](CALLS)
     assert parse(f"<think>a{text}", "kimi_k2", "kimi_k2") == ("a", "", CALLS)
     text = WRITERS["hermes"](CALLS)
@@ -302,7 +331,21 @@ def test_work_grows_in_line_with_the_text(name, size):
         ("llama", "{{ messages }}", "", ""),
         ("qwen2", "tools <tool_call>", "hermes", ""),
         ("qwen3_next", "tools <tool_call> <think>", "hermes", "qwen3"),
-        ("qwen3_moe", "tools <tool_call><function=", "", ""),
+        ("qwen3_moe", "tools <tool_call><function=", "qwen3_coder", ""),
+        ("qwen3_5", "tools <tool_call><function=<think>", "qwen3_coder", "qwen3"),
+        ("gpt_oss", "tools <|start|><|channel|><|message|>", "openai", "openai_gptoss"),
+        ("gemma4", "tools <|tool_call><|channel><channel|>", "gemma4", "gemma4"),
+        ("gemma3_text", "tools <start_function_call>", "functiongemma", ""),
+        ("gemma3", "<start_of_turn>", "", ""),
+        ("minimax_m2", "tools <minimax:tool_call><think>", "minimax_m2", "minimax_m2"),
+        (
+            "deepseek_v32",
+            "tools \uff5cDSML\uff5c function_calls <think>",
+            "deepseek_v32",
+            "deepseek_v3",
+        ),
+        ("mistral3", "tools [TOOL_CALLS][THINK]", "mistral", "mistral"),
+        ("phi3", "message['tools'] <|/tool|>", "phi4_mini_json", ""),
         ("qwen2", "</think>", "", "deepseek_r1"),
         ("glm4_moe", "tools <tool_call></arg_key>\n<arg_key></think>", "glm45", "glm45"),
         ("glm4_moe", "tools <arg_key></arg_key><arg_value></think>", "glm47", "glm45"),

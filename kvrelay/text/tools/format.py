@@ -34,6 +34,21 @@ class ToolCall:
             raise ValueError("not a JSON object")
 
 
+# This reads the call that begins at a position, and returns it with the position after it.
+CallReader = Callable[[str, int, ToolSchemas], tuple[ToolCall, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeparateCalls:
+    """A syntax in which each call is read alone, so that a broken one spoils no other."""
+
+    start: re.Pattern[str]  # matches where a call begins, with any opener that precedes it
+    read: CallReader
+    # This gets a call that `read` has refused, cut at the start of the next. None reads it again.
+    repair: CallReader | None = None
+    closer: str = ""  # is dropped if it follows a call
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     """How a model writes a section of one or more tool calls."""
@@ -41,7 +56,9 @@ class ToolFormat:
     opener: str  # empty if a section has no marker
     closer: str | None  # None if a section runs to the end of the reply
     # This parses the text between the opener and the closer, or raises ValueError.
-    parse: Callable[[str, ToolSchemas], list[ToolCall]]
+    parse: Callable[[str, ToolSchemas], list[ToolCall]] | SeparateCalls
+    # If there are any, these begin a section in place of the opener.
+    section_starts: tuple[str, ...] = ()
     # A closer between these two is part of an argument, and does not end the section.
     quotes: tuple[str, str] = ('"', '"')
     # A reply that begins with this may be calls without an opener. It may also be an answer, so
@@ -49,6 +66,13 @@ class ToolFormat:
     bare_prefix: str | None = None
     # The tokenizer may have these as special tokens, which the detokenizer must then not skip.
     inner_markers: tuple[str, ...] = ()
+    # These tokens end the model's turn, even if its files do not list them as EOS tokens.
+    turn_enders: tuple[str, ...] = ()
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The strings that begin a section."""
+        return self.section_starts or tuple(filter(None, [self.opener]))
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -69,6 +93,17 @@ def json_value_end(text: str, start: int = 0) -> int:
     return end
 
 
+def skip_whitespace(text: str, start: int) -> int:
+    return _skip(_WHITESPACE, text, start)
+
+
+def expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
+    match = pattern.match(text, position)
+    if match is None:
+        raise ValueError("not a call")
+    return match
+
+
 def _skip(optional: re.Pattern[str], text: str, start: int) -> int:
     """Returns the position after a pattern that also matches the empty string."""
     match = optional.match(text, start)
@@ -78,13 +113,13 @@ def _skip(optional: re.Pattern[str], text: str, start: int) -> int:
 
 def split_json_values(text: str, separators: str) -> Iterator[str]:
     """Yields the text of each JSON value in a run. One of the `separators` may follow each."""
-    position = _skip(_WHITESPACE, text, 0)
+    position = skip_whitespace(text, 0)
     while position < len(text):
         end = json_value_end(text, position)
         yield text[position:end]
-        position = _skip(_WHITESPACE, text, end)
+        position = skip_whitespace(text, end)
         if text.startswith(tuple(separators), position):
-            position = _skip(_WHITESPACE, text, position + 1)
+            position = skip_whitespace(text, position + 1)
 
 
 def parse_json_call(text: str) -> ToolCall:
@@ -109,7 +144,7 @@ def split_section(
     A call is `call_begin`, a header, `header_end`, JSON and `call_end`. The JSON may be in a
     Markdown fence.
     """
-    position = _skip(_WHITESPACE, text, 0)
+    position = skip_whitespace(text, 0)
     while position < len(text):
         if not text.startswith(call_begin, position):
             raise ValueError("text between the calls")
@@ -124,4 +159,4 @@ def split_section(
         position = _skip(_OPTIONAL_FENCE, text, json_end)
         if not text.startswith(call_end, position):
             raise ValueError("text after the arguments")
-        position = _skip(_WHITESPACE, text, position + len(call_end))
+        position = skip_whitespace(text, position + len(call_end))

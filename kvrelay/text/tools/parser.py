@@ -5,9 +5,11 @@ has to come back as content.
 """
 
 import re
+from collections.abc import Iterable
 
 from kvrelay.text.stops import PrefixMatcher, StopMatcher
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
+from kvrelay.text.tools.format import SeparateCalls, ToolCall, ToolFormat, ToolSchemas
+from kvrelay.text.tools.separate import separate_calls
 
 
 class _Section:
@@ -69,8 +71,8 @@ class ToolParser:
         prefix = format.opener if only_at_start else format.bare_prefix
         # This is None once the reply's beginning has been judged, or if it does not matter.
         self._prefix_matcher = PrefixMatcher(prefix) if prefix else None
-        self._openers = [format.opener] if format.opener else []
-        self._opener_matcher = StopMatcher(self._openers)
+        self.openers = format.openers
+        self._opener_matcher = StopMatcher(self.openers)
         self._section: _Section | None = None  # None outside a section of calls
         self._calls: list[ToolCall] = []
         # Trailing whitespace is held back, because it is dropped if a call follows.
@@ -91,8 +93,8 @@ class ToolParser:
                 if not self._opener_matcher.matched_stop:
                     break
                 text = self._opener_matcher.text_after_stop
-                self._section = _Section(self._format, self._format.opener)
-                self._opener_matcher = StopMatcher(self._openers)
+                self._section = _Section(self._format, self._opener_matcher.matched_stop)
+                self._opener_matcher = StopMatcher(self.openers)
             else:
                 text_after_closer = self._section.push(text)
                 if text_after_closer is None:
@@ -113,10 +115,8 @@ class ToolParser:
             return self._prefix_matcher.flush()
         if self._section is None:
             content = self._release_content(self._opener_matcher.flush())
-        elif cut_off:
-            content = self._release_content(self._section.opener + self._section.text)
         else:  # A model may end its turn in place of the closer.
-            content = self._close_section(self._section, closer="")
+            content = self._close_section(self._section, closer="", cut_off=cut_off)
         if self._ends_with_call:
             return content
         return content + "".join(self._held_whitespace)
@@ -132,22 +132,33 @@ class ToolParser:
             self._section = _Section(self._format, opener="")
         return prefix.text
 
-    def _close_section(self, section: _Section, closer: str) -> str:
-        """Keeps the section's calls, or returns its text as content if it holds no valid ones."""
+    def _close_section(self, section: _Section, closer: str, *, cut_off: bool = False) -> str:
+        """Keeps the section's calls, and returns the text that belongs to none as content."""
         self._section = None
+        content = []
+        for part in self._parts(section, closer, cut_off=cut_off):
+            if isinstance(part, str):
+                content.append(self._release_content(part))
+            else:
+                self._calls.append(part)
+                self._held_whitespace = []
+                self._ends_with_call = True
+        return "".join(content)
+
+    def _parts(self, section: _Section, closer: str, *, cut_off: bool) -> Iterable[ToolCall | str]:
+        parse = self._format.parse
         text = section.text
+        with_opener = section.opener + text
+        if isinstance(parse, SeparateCalls):
+            markers = self._format.markers
+            return separate_calls(with_opener, parse, self._schemas, markers, cut_off=cut_off)
         try:
-            calls = self._format.parse(text.removesuffix(closer), self._schemas)
+            calls = [] if cut_off else parse(text.removesuffix(closer), self._schemas)
         except (ValueError, RecursionError):
             calls = []
         # Without an opener, only the tools' names tell calls from an answer in JSON.
         is_answer = not section.opener and any(call.name not in self._schemas for call in calls)
-        if not calls or is_answer:
-            return self._release_content(section.opener + text)
-        self._calls += calls
-        self._held_whitespace = []
-        self._ends_with_call = True
-        return ""
+        return [with_opener] if is_answer or not calls else calls
 
     def _release_content(self, text: str) -> str:
         """Returns the text after any held whitespace, and holds back its own trailing part."""

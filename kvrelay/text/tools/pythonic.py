@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, expect
 
 _END_MARKER = "<|python_end|>"
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
@@ -42,36 +42,29 @@ def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
     while position < len(text):
         call, call_end = _parse_call(text, position)
         calls.append(call)
-        position = _expect(_OPTIONAL_COMMA, text, call_end).end()
+        position = expect(_OPTIONAL_COMMA, text, call_end).end()
     return calls
 
 
 def _parse_call(text: str, start: int) -> tuple[ToolCall, int]:
     """Returns the call that begins at `start`, and the position after its parenthesis."""
-    name = _expect(_CALL_START, text, start)
+    name = expect(_CALL_START, text, start)
     position = name.end()
     arguments = {}
     while not text.startswith(")", position):
-        key = _expect(_ARGUMENT_START, text, position)
+        key = expect(_ARGUMENT_START, text, position)
         value_end = _value_end(text, key.end())
         arguments[key[1]] = _parse_value(text[key.end() : value_end].strip())
-        position = _expect(_OPTIONAL_COMMA, text, value_end).end()
+        position = expect(_OPTIONAL_COMMA, text, value_end).end()
     arguments_json = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     return ToolCall(name[1], arguments_json), position + 1
-
-
-def _expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
-    match = pattern.match(text, position)
-    if match is None:
-        raise ValueError("not a call")
-    return match
 
 
 def _value_end(text: str, position: int) -> int:
     """Returns the position of the comma or the parenthesis that ends an argument's value."""
     depth = 0
     while True:
-        lexeme = _expect(_LEXEME, text, position)[0]
+        lexeme = expect(_LEXEME, text, position)[0]
         if depth == 0 and lexeme in (",", ")"):
             return position
         if lexeme in ("(", "[", "{"):

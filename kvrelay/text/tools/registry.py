@@ -1,18 +1,53 @@
 """Lists the formats under vLLM's names for --tool-call-parser, and picks a model's own."""
 
-from kvrelay.text.tools import deepseek, glm, json_formats, kimi, pythonic
+from kvrelay.text import harmony
+from kvrelay.text.tools import (
+    deepseek,
+    gemma,
+    glm,
+    json_formats,
+    kimi,
+    mistral,
+    pythonic,
+    xml_formats,
+)
 
 FORMATS = {
     "hermes": json_formats.HERMES,
+    "qwen3_json": json_formats.HERMES,
+    "qwen3_coder": xml_formats.QWEN,
+    "qwen3_xml": xml_formats.QWEN,
     "kimi_k2": kimi.FORMAT,
     "glm45": glm.FORMAT,
     "glm47": glm.FORMAT,
     "deepseek_v3": deepseek.FORMAT,
     "deepseek_v31": deepseek.FORMAT,
+    "deepseek_v32": xml_formats.DEEPSEEK_V32,
     "llama3_json": json_formats.LLAMA3,
     "llama4_json": json_formats.LLAMA3,
     "llama4_pythonic": pythonic.FORMAT,
     "pythonic": pythonic.FORMAT,
+    "openai": harmony.TOOL_FORMAT,
+    "gemma4": gemma.GEMMA4,
+    "functiongemma": gemma.FUNCTION_GEMMA,
+    "minimax_m2": xml_formats.MINIMAX,
+    "mistral": mistral.FORMAT,
+    "phi4_mini_json": json_formats.PHI4_MINI,
+}
+# A template that has all of a format's strings is taken to write it. The first that fits counts.
+_SIGNS = {
+    "kimi_k2": (kimi.FORMAT.opener,),
+    "deepseek_v32": (xml_formats.DSML, "function_calls"),
+    "deepseek_v3": (deepseek.FORMAT.opener,),
+    "openai": harmony.TEMPLATE_SIGNS,
+    "gemma4": (gemma.GEMMA4.opener,),
+    "functiongemma": (gemma.FUNCTION_GEMMA.opener,),
+    "minimax_m2": (xml_formats.MINIMAX.opener,),
+    "mistral": (mistral.FORMAT.opener,),
+    "glm47": ("</arg_key><arg_value>",),
+    "glm45": ("<arg_key>",),
+    "qwen3_coder": (xml_formats.QWEN.opener, "<function="),
+    "hermes": (json_formats.HERMES.opener,),
 }
 _BY_MODEL_TYPE = {
     "kimi_k2": "kimi_k2",
@@ -30,15 +65,11 @@ def pick_format(model_type: str, template: str) -> str:
     """
     if "tools" not in template:  # The template has no place for tools, so it has no format.
         return ""
-    if kimi.FORMAT.opener in template:
-        return "kimi_k2"
-    if deepseek.FORMAT.opener in template:
-        return "deepseek_v3"
-    if "<arg_key>" in template:
-        return "glm47" if "</arg_key><arg_value>" in template else "glm45"
-    if json_formats.HERMES.opener in template:
-        is_qwen3_coder = "<function=" in template  # It writes XML between the same tags.
-        return "" if is_qwen3_coder else "hermes"
+    for name, signs in _SIGNS.items():
+        if all(sign in template for sign in signs):
+            return name
+    if json_formats.PHI4_MINI.opener in template or "<|/tool|>" in template:
+        return "phi4_mini_json"
     writes_json_parameters = '"parameters": ' in template.replace("\\", "")
     if writes_json_parameters and pythonic.FORMAT.opener not in template:
         return "llama3_json" if "ipython" in template else ""

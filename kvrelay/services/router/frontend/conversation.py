@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
 from pydantic_core import from_json
@@ -16,8 +17,10 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.frontend.omissions import Message, find_omissions
+from kvrelay.services.router.frontend.omissions import find_omissions
+from kvrelay.text.history import Message
 
+_REQUIRED = inference_pb2.TOOL_CHOICE_REQUIRED
 _SYSTEM_ROLES = ("system", "developer")
 # The application writes these messages itself, and may use control tokens in them on purpose.
 _TRUSTED_ROLES = (*_SYSTEM_ROLES, "assistant")
@@ -27,6 +30,14 @@ _END_OF_MESSAGE = "kvrelayEndOfFinalMessage"  # This shows where a continued pro
 _TOOLS_HEADING = "You can call these tools:"
 _CALL_ANY_TOOL = 'Reply with a JSON list of calls: [{"name": ..., "arguments": {...}}]'
 _CALL_NAMED_TOOL = "Reply with the arguments for {name}, as a JSON object."
+
+
+class _Arguments(Enum):
+    """The forms in which a template may want the arguments of past calls, in the order tried."""
+
+    PARSED = auto()
+    TEXT = auto()  # DeepSeek's templates fail on any other.
+    OBJECTS = auto()  # A model wrote the arguments, so they may be no object. Those become {}.
 
 
 class Conversation:
@@ -50,6 +61,7 @@ class Conversation:
         }
         self._template = model.tool_template if chat.tools else model.template
         self._variables = self._template_variables()
+        self._messages: list[Message] = []
         self.text = self._render()
 
     def leaves_reasoning_open(self, opener: str, closer: str) -> bool | None:
@@ -90,21 +102,24 @@ class Conversation:
         if self._functions:
             tools = [{"type": "function", "function": function} for function in self._functions]
             variables["tools"] = self._mark_untrusted(tools)
-        return variables
+        return self._model.template_needs.adapt_variables(variables)
 
     def _render(self) -> str:
+        first, *others = _Arguments
         try:
-            return self._render_every_part(parse_arguments=True)
+            return self._render_every_part(first)
         except RequestError:
-            # DeepSeek's templates fail unless the arguments of past tool calls are text.
             if any(message.tool_calls for message in self.chat.messages):
-                with suppress(RequestError):
-                    return self._render_every_part(parse_arguments=False)
+                for arguments in others:
+                    with suppress(RequestError):
+                        return self._render_every_part(arguments)
             raise
 
-    def _render_every_part(self, *, parse_arguments: bool) -> str:
+    def _render_every_part(self, arguments: _Arguments) -> str:
         chat = self.chat
-        messages = [self._template_message(message, parse_arguments) for message in chat.messages]
+        # These are in the client's order, which the messages for the template need not keep.
+        self._messages = [self._template_message(message, arguments) for message in chat.messages]
+        messages = self._model.template_needs.adapt_messages(self._messages)
         omitted = find_omissions(self._template, messages, self._variables)
         if omitted.documents:
             raise RequestError(
@@ -134,17 +149,18 @@ class Conversation:
             return
         for index in moved:
             if messages[index]["role"] not in _SYSTEM_ROLES:
-                raise self._omitted_message_error(index)
+                raise self._omitted_message_error(messages[index])
         target = _target_for_system_text(messages, set(omitted))
         if target is None:
-            raise self._omitted_message_error(moved[0])
+            raise self._omitted_message_error(messages[moved[0]])
         # System texts keep their order among themselves, and come before a user's text.
         order = [*moved, target]
         if messages[target]["role"] in _SYSTEM_ROLES:
             order.sort()
         messages[target]["content"] = _paragraphs(*(messages[index]["content"] for index in order))
 
-    def _omitted_message_error(self, index: int) -> RequestError:
+    def _omitted_message_error(self, message: Message) -> RequestError:
+        index = next(index for index, given in enumerate(self._messages) if given is message)
         return RequestError(
             f"This model's chat template leaves out messages[{index}], whose role is "
             f"{self.chat.messages[index].role[:100]!r}. Put its text in a user's message.",
@@ -153,6 +169,8 @@ class Conversation:
 
     def _render_with_tools_as_text(self, messages: list[Message], omitted: list[int]) -> str:
         """Lists the tools in the first place where the template lets the list through."""
+        if self._model.template_needs.tools_in_system_message and not self._forces_call:
+            return self._apply_template(self._with_tools_in_system_message(messages))
         tools_text = self._tools_as_text()
         *preferred, last_resort = _variants_with_text(messages, tools_text, set(omitted))
         for variant in preferred:
@@ -169,12 +187,23 @@ class Conversation:
             )
         return prompt
 
+    @property
+    def _forces_call(self) -> bool:
+        return bool(self.chat.tool_name) or self.chat.tool_choice == _REQUIRED
+
+    def _with_tools_in_system_message(self, messages: list[Message]) -> list[Message]:
+        tools = self._mark_untrusted(json.dumps(self._functions, ensure_ascii=False))
+        first, *rest = messages
+        if first["role"] == "system":
+            return [first | {"tools": tools}, *rest]
+        return [{"role": "system", "content": _TOOLS_HEADING, "tools": tools}, *messages]
+
     def _tools_as_text(self) -> str:
         lines = [_TOOLS_HEADING]
         lines += [json.dumps(function, ensure_ascii=False) for function in self._functions]
         if self.chat.tool_name:
             lines.append(_CALL_NAMED_TOOL.format(name=self.chat.tool_name))
-        elif self.chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
+        elif self.chat.tool_choice == _REQUIRED:
             lines.append(_CALL_ANY_TOOL)
         text: str = self._mark_untrusted("\n".join(lines))
         return text
@@ -192,7 +221,7 @@ class Conversation:
         template_trims = not rest.startswith(" ")
         return prompt.rstrip() if template_trims else prompt
 
-    def _template_message(self, given: inference_pb2.ChatMessage, parse_arguments: bool) -> Message:
+    def _template_message(self, given: inference_pb2.ChatMessage, arguments: _Arguments) -> Message:
         """Returns a message in the form that chat templates expect."""
         role = given.role
         if role == "developer" and not self._knows_developer_role:
@@ -203,7 +232,7 @@ class Conversation:
         if given.tool_call_id:
             fields["tool_call_id"] = given.tool_call_id
         if given.tool_calls:
-            fields["tool_calls"] = [_past_call(call, parse_arguments) for call in given.tool_calls]
+            fields["tool_calls"] = [_past_call(call, arguments) for call in given.tool_calls]
         fields = self._mark_untrusted(fields)
 
         texts = {"content": given.content}
@@ -293,10 +322,12 @@ def _function_of(tool: inference_pb2.Tool) -> dict[str, Any]:
     return function
 
 
-def _past_call(call: inference_pb2.ToolCall, parse_arguments: bool) -> dict[str, Any]:
-    arguments = call.arguments or "{}"
-    if parse_arguments:
+def _past_call(call: inference_pb2.ToolCall, form: _Arguments) -> dict[str, Any]:
+    arguments: Any = call.arguments or "{}"
+    if form is not _Arguments.TEXT:
         with suppress(ValueError):  # A model wrote the arguments, so they need not be JSON.
             arguments = from_json(arguments, allow_inf_nan=False)
+    if form is _Arguments.OBJECTS and not isinstance(arguments, dict):
+        arguments = {}
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -3,9 +3,10 @@
 import json
 
 from kvrelay.proto.v1 import generation_pb2, worker_pb2
-from kvrelay.text import reasoning
+from kvrelay.text import harmony, reasoning
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.control_tokens import ControlTokenEscaper
+from kvrelay.text.history import TemplateNeeds
 from kvrelay.text.tools import registry
 from kvrelay.text.vocabulary import Vocabulary
 
@@ -24,9 +25,12 @@ class ServedModel:
         if files.tool_chat_template:
             self.tool_template = ChatTemplate(files.tool_chat_template, files.special_tokens)
         self.template_defaults = json.loads(files.template_defaults_json or "{}")
-        self.escaper = ControlTokenEscaper(
-            self.vocabulary, files.chat_template + files.tool_chat_template
-        )
+        template_text = files.chat_template + files.tool_chat_template
+        self.template_needs = TemplateNeeds.of(template_text)
+        self.escaper = ControlTokenEscaper(self.vocabulary, template_text)
         self.tool_format = registry.FORMATS.get(self.info.tool_call_parser)
         self.reasoning_format = reasoning.FORMATS.get(self.info.reasoning_parser)
+        self.replies_in_harmony = (
+            self.tool_format is harmony.TOOL_FORMAT or self.reasoning_format is reasoning.HARMONY
+        )
         self.sampling_defaults = dict(files.sampling_defaults)

@@ -13,8 +13,7 @@ from typing import Any
 
 from kvrelay.errors import RequestError
 from kvrelay.text.chat import ChatTemplate
-
-Message = dict[str, Any]
+from kvrelay.text.history import Message
 
 # A tag is all digits, because digits pass through every filter and escape of a template.
 _PREFIX = str(10**11 + secrets.randbelow(10**11))

@@ -1,6 +1,5 @@
 """Turns one choice's tokens into the client's responses: text, tool calls, logprobs and usage."""
 
-import secrets
 from typing import TypeAlias
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
@@ -29,6 +28,7 @@ class OutputProcessor:
         self._options = options
         self._structure = request.structure
         self._vocabulary = request.model.vocabulary
+        self._new_call_id = request.model.template_needs.new_call_id
         self._prompt_ids = prompt.first_choice.prompt
         self._echo = prompt.echo
         self._detokenizer = Detokenizer(
@@ -176,7 +176,7 @@ class OutputProcessor:
                 break
             self._has_called_tool = True
             self._has_unsent_call = True
-            call_id = call.id or f"call_{secrets.token_hex(12)}"
+            call_id = call.id or self._new_call_id()
             self._response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
 
     def _fill_logprobs(

@@ -11,9 +11,10 @@ from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.frontend.conversation import Conversation
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.text import grammar
+from kvrelay.text import grammar, harmony
 from kvrelay.text.grammar import ExpectedReasoning
 from kvrelay.text.grammar_probe import CompileResult, GrammarSpec
+from kvrelay.text.harmony import ExpectedMessages, HarmonyParser
 from kvrelay.text.reasoning import ReasoningParser
 from kvrelay.text.reply_parser import ReplyParser
 from kvrelay.text.tools import forced
@@ -32,6 +33,7 @@ class ReplyStructure:
     grammars: tuple[GrammarSpec, ...] = ()
     grammar_param: str = ""  # the request's field that an error in a grammar points to
     reasoning: ExpectedReasoning | None = None
+    harmony_messages: ExpectedMessages | None = None  # takes the place of `reasoning` for gpt-oss
     tool_format: ToolFormat | None = None  # None if no tool may be called
     tool_schemas: ToolSchemas = field(default_factory=dict)
     parallel_tool_calls: bool = True
@@ -48,17 +50,23 @@ class ReplyStructure:
         markers: tuple[str, ...] = ()
         if self.reasoning:
             markers += (self.reasoning.format.opener, self.reasoning.format.closer)
+        if self.harmony_messages:
+            markers += harmony.MARKERS
         if self.tool_format:
             markers += self.tool_format.markers
         return markers
 
     def new_parser(self) -> ReplyParser | None:
         """Returns a parser for one choice, or None if the reply is plain text."""
-        reasoning_parser = None
-        if self.reasoning:
+        calls_are_messages = self.tool_format is harmony.TOOL_FORMAT
+        reasoning_parser: ReasoningParser | HarmonyParser | None = None
+        if self.harmony_messages:
+            schemas = self.tool_schemas if calls_are_messages else None
+            reasoning_parser = HarmonyParser(self.harmony_messages, schemas)
+        elif self.reasoning:
             reasoning_parser = ReasoningParser(self.reasoning.format, opened=self.reasoning.opened)
         tool_parser = None
-        if self.tool_format:
+        if self.tool_format and not calls_are_messages:
             tool_parser = ToolParser(
                 self.tool_format, self.tool_schemas, only_at_start=self.calls_or_answer
             )
@@ -71,8 +79,13 @@ class ReplyStructure:
         if compiled.problem:
             raise RequestError(compiled.problem, self.grammar_param)
         body = compiled.converted or self.grammars[-1].body
+        added_ids = model.vocabulary.added_ids
         calls_instead = self.tool_format if self.calls_or_answer else None
-        return grammar.assemble(body, model.vocabulary.added_ids, self.reasoning, calls_instead)
+        if self.harmony_messages:
+            open_channel = self.harmony_messages.open_channel
+            may_call = calls_instead is harmony.TOOL_FORMAT
+            return grammar.assemble_harmony(body, added_ids, open_channel, may_call=may_call)
+        return grammar.assemble(body, added_ids, self.reasoning, calls_instead)
 
 
 def choose_structure(
@@ -106,6 +119,7 @@ def _chat_structure(
     chat = conversation.chat
     structure = ReplyStructure(
         reasoning=_reasoning(conversation, model),
+        harmony_messages=_harmony_messages(conversation, model),
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
     )
     if chat.tool_name or chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
@@ -122,12 +136,22 @@ def _chat_structure(
 def _reasoning(conversation: Conversation, model: ServedModel) -> ExpectedReasoning | None:
     """Returns None if the model does not reason, or if the prompt has closed the reasoning."""
     markers = model.reasoning_format
-    if markers is None:
+    if markers is None or model.replies_in_harmony:
         return None
-    is_open = conversation.leaves_reasoning_open(markers.opener, markers.closer)
-    if is_open is False:
+    is_open = conversation.leaves_reasoning_open(markers.opener + markers.label, markers.closer)
+    may_reopen = markers.may_reopen and not conversation.chat.continue_final_message
+    if is_open is False and not may_reopen:
         return None
     return ExpectedReasoning(markers, opened=bool(is_open))
+
+
+def _harmony_messages(conversation: Conversation, model: ServedModel) -> ExpectedMessages | None:
+    if not model.replies_in_harmony:
+        return None
+    return ExpectedMessages(
+        open_channel=harmony.open_channel(conversation.text),
+        returns_analysis=model.reasoning_format is not None,
+    )
 
 
 def _with_forced_call(structure: ReplyStructure, conversation: Conversation) -> ReplyStructure:

@@ -1,0 +1,105 @@
+"""The parser of gpt-oss's replies."""
+
+import json
+import random
+
+import pytest
+from test_parsers import SCHEMAS, split, work
+
+from kvrelay.text import harmony
+from kvrelay.text.harmony import ExpectedMessages, HarmonyParser
+from kvrelay.text.reply_parser import ReplyParser
+
+NEXT = "<|end|><|start|>assistant"
+THINK = "<|channel|>analysis<|message|>"
+ANSWER = "<|channel|>final<|message|>"
+REMARK = "<|channel|>commentary<|message|>"
+CALL = "<|channel|>commentary to=functions.now <|constrain|>json<|message|>"
+NOW = ("now", {})
+
+
+def parse(deltas, *, cut_off=False, schemas=SCHEMAS, **expected):
+    parser = ReplyParser(HarmonyParser(ExpectedMessages(**expected), schemas), None)
+    outputs = [*map(parser.push, deltas), parser.finish(cut_off=cut_off)]
+    calls = [call for output in outputs for call in output.tool_calls]
+    return (
+        "".join(output.reasoning for output in outputs),
+        "".join(output.content for output in outputs),
+        [(call.name, json.loads(call.arguments)) for call in calls],
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{THINK}a{NEXT}{ANSWER}b", ("a", "b", [])),
+        (f"{THINK}a{NEXT}{THINK}b{NEXT}{REMARK}c{NEXT}{ANSWER}d<|return|>", ("a\nb", "c\nd", [])),
+        (f"{THINK}a{NEXT}{REMARK}b{NEXT}{CALL}{{}}", ("a", "b", [NOW])),
+        (" to=functions.now<|channel|>commentary json<|message|>{}<|call|>", ("", "", [NOW])),
+        ("<|channel|>analysis to=now<|message|>", ("", "", [NOW])),
+        (f'{CALL}{{"a": "<|end|>"}}', ("", "", [("now", {"a": "<|end|>"})])),
+        # A broken call costs its neighbours nothing.
+        (
+            f'{CALL}{{}}{NEXT}{CALL}{{"a": "5" x"}}{NEXT}{CALL}{{}}',
+            ("", '{"a": "5" x"}', [NOW] * 2),
+        ),
+        # No client has offered the model's own tools.
+        ("<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
+        (f"{ANSWER}Write <|end|> or <|channel|>.", ("", "Write <|end|> or <|channel|>.", [])),
+        # The model leaves out parts of a header.
+        (f"{THINK}a<|start|>assistant{ANSWER}b", ("a", "b", [])),
+        (f"{THINK}a<|end|>{ANSWER}b", ("a", "b", [])),
+        (f"{THINK}a{NEXT}<|channel|>final It is 4.", ("a", "It is 4.", [])),
+        ("<|channel|>final " + "b" * 2000, ("", "b" * 2000, [])),
+        (" to be or not", ("", " to be or not", [])),
+    ],
+    ids=lambda value: "" if isinstance(value, tuple) else value[-40:],
+)
+def test_messages_are_sorted_by_channel_and_recipient(text, expected):
+    assert parse([text]) == parse(text) == expected
+
+
+def test_a_reply_that_is_cut_off_shows_no_header_and_no_call():
+    pieces = [THINK, "a", "<|end|>", "<|start|>", "assistant", CALL, '{"a"', ": 1}"]
+    results = [parse(pieces[:end], cut_off=True) for end in range(2, len(pieces) + 1)]
+    assert results == [("a", "", [])] * 5 + [("a", '{"a"', []), ("a", '{"a": 1}', [])]
+
+
+def test_a_call_is_content_if_no_tool_may_be_called():
+    assert parse(f"{CALL}{{}}", schemas=None) == ("", "{}", [])
+
+
+def test_the_analysis_is_dropped_without_a_reasoning_parser():
+    assert parse(f"{THINK}a{NEXT}{ANSWER}b", returns_analysis=False) == ("", "b", [])
+
+
+@pytest.mark.parametrize(
+    ("prompt_end", "expected"),
+    [("", ("", "a\nb", [])), (THINK + "So", ("a", "b", [])), (ANSWER, ("", "a\nb", []))],
+)
+def test_a_reply_continues_the_message_that_the_prompt_leaves_open(prompt_end, expected):
+    channel = harmony.open_channel(f"<|start|>user<|message|>Hi{NEXT}{prompt_end}")
+    assert bool(channel) == bool(prompt_end)
+    assert parse(f"a{NEXT}{ANSWER}b", open_channel=channel) == expected
+
+
+def test_any_split_of_any_text_parses_as_no_split():
+    fragments = [NEXT, THINK, ANSWER, CALL, *harmony.MARKERS, "{}", " to=now", "a", "\n", "x" * 600]
+    for seed in range(600):
+        rng = random.Random(seed)
+        chosen = rng.choices(fragments, k=rng.randrange(12))
+        text = "".join(each[: rng.choice([None, None, rng.randrange(30)])] for each in chosen)
+        options = {"cut_off": rng.random() < 0.3, "open_channel": rng.choice(["", "", "analysis"])}
+        whole = parse([text], **options)
+        assert parse(text, **options) == whole, seed
+        assert parse(split(text, rng.sample(range(10_000), 5)), **options) == whole, seed
+
+
+@pytest.mark.parametrize("size", [3, 10**9])
+def test_work_grows_in_line_with_the_text(size):
+    def cost(repeats):
+        text = f"{THINK}<|end|>a{NEXT}{CALL}{{}}{NEXT}" * repeats + "<|channel|>" * 10 * repeats
+        deltas = [text[start : start + size] for start in range(0, len(text), size)]
+        return work(lambda: parse(deltas))
+
+    assert cost(160) < 4.6 * cost(40)
