@@ -7,6 +7,7 @@ from kvrelay.graph import ops
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding, InputScaling
 from kvrelay.kernels.cuda.probe import Probe, RandomWeights, after_its_cache_owner, random_input
+from kvrelay.kernels.cuda.sparse_probe import SparseProbe
 
 _HIDDEN = 72
 _X = random_input("x", _HIDDEN)
@@ -71,6 +72,21 @@ def _latent_attention(
         kv_b_proj=ops.Weight("kv_b_proj", (heads * (nope_dim + value_dim), dim)),
         scale=0.2,
         **fields,
+    )
+
+
+def _indexer(*, heads: int, dim: int, rope_pairs: int, top_k: int) -> ops.Indexer:
+    return ops.Indexer(
+        x=random_input("index queries", heads * dim),
+        key=random_input("index key", dim),
+        head_weights=random_input("head weights", heads),
+        heads=heads,
+        head_dim=dim,
+        rope=_rope(rope_pairs),
+        key_norm=ops.LayerNorm(
+            ops.Weight("key norm_weight", (dim,)), ops.Weight("key bias", (dim,)), eps=0.1
+        ),
+        top_k=top_k,
     )
 
 
@@ -265,6 +281,24 @@ CASES = {
     "latent attention": Probe(_latent_attention(heads=3, dim=40, rope_pairs=4)),
     "latent attention, full width, fp8 KV": Probe(
         _latent_attention(heads=2, dim=512, rope_pairs=32, kv_scales=_kv_scales(1)), fp8_kv=True
+    ),
+    "sparse attention": SparseProbe(
+        _latent_attention(
+            heads=3,
+            dim=40,
+            rope_pairs=4,
+            selection=_indexer(heads=5, dim=24, rope_pairs=4, top_k=33),
+        )
+    ),
+    "sparse attention, full width, fp8 KV": SparseProbe(
+        _latent_attention(
+            heads=2,
+            dim=512,
+            rope_pairs=32,
+            kv_scales=_kv_scales(1),
+            selection=_indexer(heads=4, dim=128, rope_pairs=32, top_k=128),
+        ),
+        fp8_kv=True,
     ),
     "experts, softmax": Probe(_experts(ops.Routing(top_k=2, score="softmax"), count=5)),
     "experts, weighed inputs": Probe(

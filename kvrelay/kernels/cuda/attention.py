@@ -1,5 +1,7 @@
 """The two kinds of attention layer. Each caches the step's KV, and then attends over the pages."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.decode_attention import DecodeAttention
 from kvrelay.kernels.cuda.flash import PagedKv, base_2_scale
 from kvrelay.kernels.cuda.head_matmul import HeadMatmul
+from kvrelay.kernels.cuda.indexer import cut_prompts
 from kvrelay.kernels.cuda.latent_prefill import LatentPrefill
 from kvrelay.kernels.cuda.prefill_attention import PrefillAttention
 from kvrelay.kernels.cuda.rope import rope_and_cache_kv, rope_and_cache_latents, rope_latent_queries
@@ -99,6 +102,9 @@ class LatentAttention:
 
     For prompt rows, `kv_b_proj` expands the cached latents to keys and values. For reply rows it
     is absorbed: it is applied to their queries and their results, and never to the cache.
+
+    With a selection, the prompt rows from position top_k on are absorbed too. Each has its own
+    keys, so expanding those would cost more than it saves. Earlier rows see every key.
     """
 
     def __init__(self, node: ops.LatentAttention, kv: PagedKv, loader: DeviceWeights) -> None:
@@ -115,31 +121,53 @@ class LatentAttention:
         tiles = absorption_tiles(self._device.dtype_name)
         self._query_to_latent = HeadMatmul(self._device, key_matrices, tiles)
         self._latent_to_value = HeadMatmul(self._device, value_matrices, tiles)
+        self._top_k = node.selection.top_k if node.selection else None
         self._decode = DecodeAttention(
-            self._device, kv, heads=node.heads, dim=node.latent_dim, scale=node.scale
+            self._device,
+            kv,
+            heads=node.heads,
+            dim=node.latent_dim,
+            scale=node.scale,
+            top_k=self._top_k,
         )
 
-    def __call__(self, batch: DeviceBatch, queries: Tensor, latents: Tensor) -> Tensor:
+    def __call__(
+        self, batch: DeviceBatch, queries: Tensor, latents: Tensor, picks: Tensor | None
+    ) -> Tensor:
         node = self._node
         self._rope_and_cache(batch, latents)
         queries = queries.view(len(queries), node.heads, -1)
         rope_queries = self._rope_queries(batch, queries)
         out = self._device.empty(len(queries), node.heads, node.value_dim)
-        if batch.host_prefills:
-            self._prefill(out, batch, queries, rope_queries)
-        for decodes in self._decode.slices(batch):
-            self._attend_absorbed(out, batch, decodes, queries, rope_queries)
+        expanded_prefills = batch.host_prefills
+        absorbed_batches = [batch]
+        if self._top_k and batch.host_prefills:
+            parts = cut_prompts(self._device, batch.host_prefills, self._top_k)
+            expanded_prefills = parts.dense
+            if parts.sparse_rows is not None:
+                absorbed_batches.append(replace(batch, decodes=parts.sparse_rows))
+        if expanded_prefills:
+            self._prefill(out, batch, expanded_prefills, queries, rope_queries)
+        for absorbed in absorbed_batches:
+            for decodes in self._decode.slices(absorbed):
+                self._attend_absorbed(out, absorbed, decodes, queries, rope_queries, picks)
         return out.flatten(1)
 
     def _attend_absorbed(
-        self, out: Tensor, batch: DeviceBatch, decodes: range, queries: Tensor, rope_queries: Tensor
+        self,
+        out: Tensor,
+        batch: DeviceBatch,
+        decodes: range,
+        queries: Tensor,
+        rope_queries: Tensor,
+        picks: Tensor | None,
     ) -> None:
         node = self._node
         rows = batch.decodes[2 * decodes.start : 2 * decodes.stop]
         latent_queries = self._device.empty(len(decodes), node.heads, node.latent_dim)
         attended = self._device.empty(len(decodes), node.heads, node.latent_dim)
         self._query_to_latent(latent_queries, queries, x_decodes=rows)
-        self._decode(attended, batch, decodes, latent_queries, rope_queries)
+        self._decode(attended, batch, decodes, latent_queries, rope_queries, picks)
         self._latent_to_value(out, attended, out_decodes=rows)
 
     def _rope_and_cache(self, batch: DeviceBatch, latents: Tensor) -> None:

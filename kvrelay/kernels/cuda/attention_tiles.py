@@ -12,9 +12,10 @@ from kvrelay.kernels.cuda.tiles import TileConfig
 
 Tiles = tuple[TileConfig, ...]
 
+_A100 = 80
 _HOPPER = 90
 _BLACKWELL = 100
-# These have 227 KiB of shared memory for a program. The other GPUs' tiles need at most 99 KiB.
+# These have 227 KiB of shared memory for a program. An A100 has 163, and the others 99.
 _LARGE_GPUS = (_HOPPER, _BLACKWELL)
 # Exact float32 products do not use the tensor cores. They are for checking, not for speed.
 _FLOAT32 = (TileConfig(rows=16, columns=16, warps=8, stages=1),)
@@ -63,18 +64,37 @@ def expanded_tiles(arch: int, dtype: str, dim: int) -> Tiles:
     return tiles
 
 
-def decode_tiles(arch: int, dtype: str, dim: int, *, is_fp8: bool) -> Tiles:
-    """Returns tiles of query heads by keys. A latent counts as a head of its width."""
+def decode_tiles(arch: int, dtype: str, dim: int) -> Tiles:
+    """Returns tiles of query heads by keys."""
     if dtype == "float32":
         return _FLOAT32
     if dim <= 128:
         return _by_stages(rows=DECODE_HEAD_BLOCK, columns=64, warps=4, stages=(5, 3))
     if dim <= 256:
         return _by_stages(rows=DECODE_HEAD_BLOCK, columns=32, warps=4, stages=(5, 3))
-    if arch in _LARGE_GPUS:
-        keys = 32 if is_fp8 else 64  # Converting from FP8 takes registers.
-        return _by_stages(rows=DECODE_HEAD_BLOCK, columns=keys, warps=8, stages=(5, 3))
-    return _by_stages(rows=DECODE_HEAD_BLOCK, columns=32, warps=8, stages=(5, 3))
+    # Two blocks of such keys and values take 128 KiB.
+    has_room = arch in _LARGE_GPUS or arch == _A100
+    return _by_stages(
+        rows=DECODE_HEAD_BLOCK, columns=32, warps=8, stages=(5, 3) if has_room else (3, 2)
+    )
+
+
+def absorbed_tiles(arch: int, dtype: str, dim: int, *, is_fp8: bool, is_sparse: bool) -> Tiles:
+    """Returns tiles of query heads by keys, for latent attention in the absorbed form."""
+    if dtype == "float32" or dim <= 256:
+        return decode_tiles(arch, dtype, dim)
+    # Converting from FP8 takes registers.
+    keys = 64 if arch in _LARGE_GPUS and not is_fp8 else 32
+    # Sparse attention reads through its picks, and then through the page table.
+    stages = (7, 4) if is_sparse else (5, 3)
+    return _by_stages(rows=DECODE_HEAD_BLOCK, columns=keys, warps=8, stages=stages)
+
+
+def indexer_tile(dtype: str) -> TileConfig:
+    """Returns the tile of one row by keys. It is not tuned: tuning's contexts are below top_k."""
+    if dtype == "float32":
+        return TileConfig(rows=1, columns=32, warps=8, stages=1)
+    return TileConfig(rows=1, columns=128, warps=4, stages=3)
 
 
 def expansion_tiles(dtype: str) -> Tiles:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -101,6 +101,8 @@ class TritonBackend:
             while rows:
                 self.launch(self._dummy_step(rows))
                 rows //= 4
+            for segment in self._sparse_dummy_segments():
+                self.launch([segment])
             self.device.synchronize()
 
     def capture_cuda_graphs(self) -> None:
@@ -216,6 +218,16 @@ class TritonBackend:
         while sum(lengths) < rows and len(lengths) < self.max_sequences:
             lengths.append(min(max_positions, rows - sum(lengths)))
         return [self.dummy_segment(length) for length in lengths]
+
+    def _sparse_dummy_segments(self) -> list[DummySegment]:
+        """Returns a prompt token just past each indexer's top_k, which no dummy step may reach."""
+        nodes = self._program.graph.nodes
+        top_ks = {node.top_k for node in nodes if isinstance(node, ops.Indexer)}
+        return [
+            replace(self.dummy_segment(top_k + 1), start=top_k, tokens=[0])
+            for top_k in sorted(top_ks)
+            if top_k < self._program.settings.max_positions
+        ]
 
     def dummy_segment(self, length: int) -> DummySegment:
         """Returns the first tokens of a sequence whose pages are all the null page."""

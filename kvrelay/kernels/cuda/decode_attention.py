@@ -3,6 +3,8 @@
 A row's splits follow from its position and the layer's shape, and from nothing else. The splits of
 all rows form one list, which the programs share out. So the grid changes no bit, and one long
 sequence among many short ones is still spread over the GPU.
+
+In sparse attention, a row's keys are its picks, and the splits cut up that list.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
@@ -15,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.cuda import attention_sizes
-from kvrelay.kernels.cuda.attention_tiles import decode_tiles
+from kvrelay.kernels.cuda.attention_tiles import absorbed_tiles, decode_tiles
 from kvrelay.kernels.cuda.batch import DeviceBatch
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.flash import (
@@ -27,13 +29,13 @@ from kvrelay.kernels.cuda.flash import (
     first_key,
     round_down,
     round_up,
+    slot_offsets,
     softmax_step,
 )
 from kvrelay.kernels.cuda.fp8 import from_fp8, load_kv
 from kvrelay.kernels.cuda.tiles import MIN_DOT_SIZE, cdiv, next_power_of_2
 
-# A split of this many keys reads far more bytes of the cache than it writes of partial results.
-_USUAL_SPLIT_KEYS = tl.constexpr(256)
+_USUAL_SPLIT_KEYS = tl.constexpr(attention_sizes.USUAL_SPLIT_KEYS)
 # This is several times what an SM holds at once, so that those that end early get more work.
 _PROGRAMS_PER_SM = 16
 _MERGE_SPLIT_BLOCK = 16
@@ -41,10 +43,17 @@ _MERGE_PROGRAM_OUTPUTS = 128
 
 
 @triton.jit
+def _last_key(position, TOP_K: tl.constexpr):
+    """Returns the index of a row's last key. Without a TOP_K, a key's index is its position."""
+    return tl.minimum(position, TOP_K - 1) if TOP_K > 0 else position
+
+
+@triton.jit
 def _splits_of(
     position,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
+    TOP_K: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ):
@@ -53,7 +62,7 @@ def _splits_of(
     A short sequence is cut in two, and a long one into MAX_SPLITS.
     """
     start = round_down(first_key(position, WINDOW, CHUNK), KEY_BLOCK)
-    keys = position + 1 - start
+    keys = _last_key(position, TOP_K) + 1 - start
     least_keys = tl.minimum((keys + 1) // 2, _USUAL_SPLIT_KEYS)
     split_keys = round_up(tl.maximum(least_keys, (keys + MAX_SPLITS - 1) // MAX_SPLITS), KEY_BLOCK)
     return start, split_keys, (keys + split_keys - 1) // split_keys
@@ -67,6 +76,7 @@ def _attend_decodes(
     rope_queries,
     cache,
     kv_scales,
+    picks,
     decodes,
     positions,
     table_starts,
@@ -80,6 +90,7 @@ def _attend_decodes(
     ROPE_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
+    TOP_K: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -104,6 +115,7 @@ def _attend_decodes(
     rope_queries: [row, head, ROPE_DIM] or None
     cache: [page, KV_HEADS, key | value, slot, DIM], strided
     kv_scales: [KV_HEADS, key | value] for an FP8 cache, and else None
+    picks: [row, TOP_K], the positions that sparse attention reads, or None with a TOP_K of 0
     decodes: [decode, row | 1]
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP_HEADS
@@ -127,7 +139,7 @@ def _attend_decodes(
     decode_mask = every_decode < decode_count
     every_row = tl.load(decodes + 2 * every_decode, decode_mask, 0)
     every_position = tl.load(positions + every_row, decode_mask, 0)
-    split_counts = _splits_of(every_position, WINDOW, CHUNK, MAX_SPLITS, KEY_BLOCK)[2]
+    split_counts = _splits_of(every_position, WINDOW, CHUNK, TOP_K, MAX_SPLITS, KEY_BLOCK)[2]
     split_counts = tl.where(decode_mask, split_counts, 0)
     list_ends = tl.cumsum(split_counts, 0)
 
@@ -138,9 +150,9 @@ def _attend_decodes(
         row = tl.load(decodes + 2 * decode)
         position = tl.load(positions + row)
         table = tables + tl.load(table_starts + row)
-        start, split_keys, _ = _splits_of(position, WINDOW, CHUNK, MAX_SPLITS, KEY_BLOCK)
+        start, split_keys, _ = _splits_of(position, WINDOW, CHUNK, TOP_K, MAX_SPLITS, KEY_BLOCK)
         split_start = start + split * split_keys
-        split_end = tl.minimum(split_start + split_keys, position + 1)
+        split_end = tl.minimum(split_start + split_keys, _last_key(position, TOP_K) + 1)
         key_start = first_key(position, WINDOW, CHUNK)
 
         row_vector = row.to(tl.int64) * HEADS + head[:, None]
@@ -160,24 +172,32 @@ def _attend_decodes(
             is_visible = key < split_end
             if WINDOW > 0 or CHUNK > 0:
                 is_visible &= key >= key_start
-            k_pointers = block_pointers(
-                cache, table, block_start, is_visible, dim, PAGE_STRIDE, SLOT_STRIDE, KEY_BLOCK
-            )
+            if TOP_K > 0:
+                picked = tl.load(picks + row.to(tl.int64) * TOP_K + key, is_visible, 0)
+                slots = cache + slot_offsets(table, picked, is_visible, PAGE_STRIDE, SLOT_STRIDE)
+                k_pointers = slots[:, None] + dim
+            else:
+                k_pointers = block_pointers(
+                    cache, table, block_start, is_visible, dim, PAGE_STRIDE, SLOT_STRIDE, KEY_BLOCK
+                )
             kv_mask = is_visible[:, None] & (dim < DIM)
             k = load_kv(k_pointers, kv_mask, dtype, NATIVE_FP8)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             if IS_LATENT:
                 k_rope_mask = is_visible[:, None] & (rope_dim < ROPE_DIM)
-                k_rope_pointers = block_pointers(
-                    cache + DIM,
-                    table,
-                    block_start,
-                    is_visible,
-                    rope_dim,
-                    PAGE_STRIDE,
-                    SLOT_STRIDE,
-                    KEY_BLOCK,
-                )
+                if TOP_K > 0:
+                    k_rope_pointers = slots[:, None] + DIM + rope_dim
+                else:
+                    k_rope_pointers = block_pointers(
+                        cache + DIM,
+                        table,
+                        block_start,
+                        is_visible,
+                        rope_dim,
+                        PAGE_STRIDE,
+                        SLOT_STRIDE,
+                        KEY_BLOCK,
+                    )
                 k_rope = load_kv(k_rope_pointers, k_rope_mask, dtype, NATIVE_FP8)
                 scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision=PRECISION)
             scores = tl.where(is_visible[None, :], scores, -float("inf"))
@@ -217,6 +237,7 @@ def _merge_splits(
     IS_LATENT: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
+    TOP_K: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -232,7 +253,8 @@ def _merge_splits(
     """
     decode = tl.program_id(0)
     row = tl.load(decodes + 2 * (first_decode + decode))
-    split_count = _splits_of(tl.load(positions + row), WINDOW, CHUNK, MAX_SPLITS, KEY_BLOCK)[2]
+    position = tl.load(positions + row)
+    split_count = _splits_of(position, WINDOW, CHUNK, TOP_K, MAX_SPLITS, KEY_BLOCK)[2]
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None, None]
     dim = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)[None, None, :]
     out_mask = (head < HEADS) & (dim < DIM)
@@ -272,21 +294,32 @@ class DecodeAttention:
         dim: int,
         scale: float,
         sinks: Tensor | None = None,
+        top_k: int | None = None,
     ) -> None:
         self._device = device
         self._kv = kv
         self._sinks = sinks
+        self._top_k = top_k
         self._heads = heads
         self._dim = dim
         self._dim_block = next_power_of_2(dim, at_least=MIN_DOT_SIZE)
         self._rope_dim = kv.group.head_dim - dim
         self._scale = base_2_scale(scale)
-        self._max_splits = attention_sizes.max_splits(heads, kv.group.heads)
-        self._slice_rows = attention_sizes.decode_slice_rows(heads, kv.group.heads, dim)
-        self._tiles = decode_tiles(
-            device.arch, device.dtype_name, dim, is_fp8=kv.scales is not None
-        )
+        self._max_splits = attention_sizes.max_splits(heads, kv.group.heads, top_k)
+        self._slice_rows = attention_sizes.decode_slice_rows(heads, self._max_splits, dim)
+        if self._rope_dim:
+            self._tiles = absorbed_tiles(
+                device.arch,
+                device.dtype_name,
+                dim,
+                is_fp8=kv.scales is not None,
+                is_sparse=bool(top_k),
+            )
+        else:
+            self._tiles = decode_tiles(device.arch, device.dtype_name, dim)
         self._kind = f"decode attention, {heads} heads on {kv.description}"
+        if top_k:
+            self._kind += f", {top_k} picked"
 
     def slices(self, batch: DeviceBatch) -> Iterator[range]:
         """Cuts the step's decodes into slices, whose partial results take bounded memory."""
@@ -301,11 +334,12 @@ class DecodeAttention:
         decodes: range,
         queries: Tensor,
         rope_queries: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> None:
         """Attends with one slice of the decodes. The step's KV must be in its pages already.
 
         `out` and `queries` are [row, head, dim]. For latent attention they have only the slice's
-        rows, and `rope_queries` has all of the step's.
+        rows, and `rope_queries` and `picks` have all of the step's.
         """
         device = self._device
         kv = self._kv
@@ -320,6 +354,7 @@ class DecodeAttention:
             "DIM": self._dim,
             "WINDOW": kv.group.window or 0,
             "CHUNK": kv.group.chunk or 0,
+            "TOP_K": self._top_k or 0,
             "MAX_SPLITS": self._max_splits,
             "KEY_BLOCK": tile.columns,
         }
@@ -335,6 +370,7 @@ class DecodeAttention:
             rope_queries=rope_queries,
             cache=kv.cache,
             kv_scales=kv.scales,
+            picks=picks,
             table_starts=batch.table_starts[kv.group_index],
             tables=batch.tables,
             decode_count=len(decodes),

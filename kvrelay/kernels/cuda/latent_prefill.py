@@ -253,15 +253,18 @@ class LatentPrefill:
         self._kind = f"expanded latent attention, {node.heads} heads of {dim}"
 
     def __call__(
-        self, out: Tensor, batch: DeviceBatch, queries: Tensor, rope_queries: Tensor
+        self,
+        out: Tensor,
+        batch: DeviceBatch,
+        prefills: tuple[Prefill, ...],
+        queries: Tensor,
+        rope_queries: Tensor,
     ) -> None:
-        """Fills the prompt rows of `out`. The step's latents must be in their pages already."""
+        """Fills these prefills' rows of `out`. Their latents must be in their pages already."""
         device = self._device
         node = self._node
         tile = device.tile(self._kind, self._tiles)
-        passes = _plan_passes(
-            device, batch.host_prefills, pass_keys=self._pass_keys, tile_rows=tile.rows
-        )
+        passes = _plan_passes(device, prefills, pass_keys=self._pass_keys, tile_rows=tile.rows)
         saved_rows = len(out) if len(passes) > 1 else 1
         saved_values = device.empty(saved_rows, node.heads, node.value_dim, dtype=torch.float32)
         saved_softmax = device.empty(saved_rows, node.heads, 2, dtype=torch.float32)

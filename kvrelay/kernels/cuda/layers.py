@@ -22,6 +22,7 @@ from kvrelay.kernels.cuda.delta import DeltaNet
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.experts import Experts
 from kvrelay.kernels.cuda.flash import PagedKv
+from kvrelay.kernels.cuda.indexer import Indexer
 from kvrelay.kernels.cuda.linear import Linear
 from kvrelay.kernels.cuda.weights import DeviceWeights
 
@@ -48,7 +49,7 @@ class LayerContext:
         pages = self.pages[group_index].view(dtype).view(-1, *group.page_shape)
         return pages[:, :, layer], group_index
 
-    def paged_kv(self, node: ops.Attention | ops.LatentAttention) -> PagedKv:
+    def paged_kv(self, node: ops.Attention | ops.LatentAttention | ops.Indexer) -> PagedKv:
         cache, group_index = self.cache_of(node)
         group = self.program.layout.groups[group_index]
         assert isinstance(group, KvGroup)
@@ -148,9 +149,22 @@ def _attention(node: ops.Attention, context: LayerContext) -> Layer:
     return lambda batch, results: attention(batch, results[node.x])
 
 
+def _indexer(node: ops.Indexer, context: LayerContext) -> Layer:
+    max_positions = context.program.settings.max_positions
+    indexer = Indexer(node, context.paged_kv(node), context.loader, max_positions)
+    return lambda batch, results: indexer(
+        batch, results[node.x], results[node.key], results[node.head_weights]
+    )
+
+
 def _latent_attention(node: ops.LatentAttention, context: LayerContext) -> Layer:
     attention = LatentAttention(node, context.paged_kv(node), context.loader)
-    return lambda batch, results: attention(batch, results[node.x], results[node.latent])
+
+    def layer(batch: DeviceBatch, results: Results) -> Tensor:
+        picks = None if node.selection is None else results[node.selection]
+        return attention(batch, results[node.x], results[node.latent], picks)
+
+    return layer
 
 
 def _delta_net(node: ops.DeltaNet, context: LayerContext) -> Layer:
@@ -188,6 +202,7 @@ LAYER_BUILDERS: Mapping[type[ops.Op], Callable[[Any, LayerContext], Layer]] = {
     ops.SwiGlu: _swiglu,
     ops.Experts: _experts,
     ops.Attention: _attention,
+    ops.Indexer: _indexer,
     ops.LatentAttention: _latent_attention,
     ops.DeltaNet: _delta_net,
     ops.AllReduce: _all_reduce,

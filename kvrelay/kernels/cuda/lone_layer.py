@@ -75,7 +75,7 @@ class LoneLayer:
         if isinstance(self.group, KvGroup):
             released = self.group.first_page(start)
             table[:released] = [0] * released
-        tables = [table] if self.group else []
+        tables = [table] * len(self._backend.pools)  # An indexer's keys are a second group.
         return DummySegment(start, tokens, tables, wanted_rows=len(tokens), is_reply=is_reply)
 
     def forget(self) -> None:

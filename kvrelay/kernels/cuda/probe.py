@@ -154,6 +154,8 @@ class Probe:
         facts += sorted({encoding.codec.name for encoding in self.source.encodings.values()})
         if isinstance(self.node, ops.Attention) and (reach := self.node.window or self.node.chunk):
             facts.append(f"over {reach} tokens")
+        if isinstance(self.node, ops.LatentAttention) and self.node.selection:
+            facts.append(f"over {self.node.selection.top_k} picked tokens")
         op = type(self.node).__name__
         return f"{op} ({', '.join(facts)})" if facts else op
 
@@ -173,14 +175,13 @@ class Probe:
         """
         program = self.program(device.dtype_name)
         reference = ReferenceBackend(program)
-        backend = TritonBackend(program, device, _SEQUENCES, offload_bytes)
-        for pool, pages in zip(reference.pools, backend.pages, strict=True):
+        for pool in reference.pools:
             pool.memory.fill(UNWRITTEN_BYTE)
-            pages.fill_(UNWRITTEN_BYTE)
+        backend = probe_backend(program, device, offload_bytes)
 
         expected = []
         got = []
-        for step in _random_steps(program.layout, random.Random(seed)):
+        for step in random_steps(program.layout, seed):
             expected.append(reference.forward(step))
             got.append(backend.forward(step))
 
@@ -202,6 +203,14 @@ class Probe:
         return Program(graph, layout, self.source, settings)
 
 
+def probe_backend(program: Program, device: Device, offload_bytes: int = 0) -> TritonBackend:
+    """Returns a back end for `random_steps`, whose pools are full of NaN."""
+    backend = TritonBackend(program, device, _SEQUENCES, offload_bytes)
+    for pages in backend.pages:
+        pages.fill_(UNWRITTEN_BYTE)
+    return backend
+
+
 def _wrote_the_same_pages(reference: ReferenceBackend, backend: TritonBackend) -> bool:
     for pool, pages in zip(reference.pools, backend.pages, strict=True):
         expected = (pool.memory != UNWRITTEN_BYTE).any(1)
@@ -218,7 +227,9 @@ def worst_row_error(got: Floats, expected: Floats) -> float:
     return float(errors.max()) if np.isfinite(errors).all() else np.inf
 
 
-def _random_steps(layout: CacheLayout, rng: random.Random) -> Iterator[list[DummySegment]]:
+def random_steps(layout: CacheLayout, seed: int) -> Iterator[list[DummySegment]]:
+    """Yields a few ragged steps. A sequence has the same place in each."""
+    rng = random.Random(seed)
     shuffled_pages = rng.sample(range(1, _POOL_PAGES + 1), _POOL_PAGES)
     pages_each = _MAX_POSITIONS // PAGE_TOKENS
     computed = [0] * _SEQUENCES

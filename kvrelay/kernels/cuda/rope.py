@@ -207,3 +207,84 @@ def rope_latent_queries(
     position = tl.load(positions + row, row < rows, 0)
     values = _rotate(values, partners, cos_sin, position, dim, mask, ROPE_PAIRS)
     tl.store(out + vector * (2 * ROPE_PAIRS) + dim, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def _load_query_or_key(query, key, is_key, dim, mask):
+    """Loads from one of two tensors, whose types may differ."""
+    query_values = tl.load(query + dim, mask & ~is_key, 0.0).to(tl.float32)
+    return tl.where(is_key, tl.load(key + dim, mask & is_key, 0.0).to(tl.float32), query_values)
+
+
+@triton.jit
+def _scale_and_shift(values, norm_weight, norm_bias, dim, mask):
+    weight = tl.load(norm_weight + dim, mask, 0.0)
+    return tl.fma(values, weight, tl.load(norm_bias + dim, mask, 0.0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rope_and_cache_index_keys(
+    out,
+    cache,
+    queries,
+    keys,
+    norm_weight,
+    norm_bias,
+    cos_sin,
+    positions,
+    table_starts,
+    tables,
+    rows,
+    eps,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE_PAIRS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    VECTOR_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    """Rotates an indexer's queries into `out`. Its keys get a LayerNorm first, and go to `cache`.
+
+    A vector is one of a row's HEADS queries, or the key that follows them.
+
+    Grid: (blocks of VECTOR_BLOCK vectors,)
+    out, queries: [rows, HEADS, DIM]
+    cache: [page, slot, DIM], strided
+    keys: [rows, DIM]
+    norm_weight, norm_bias: [DIM]
+    """
+    vector = tl.program_id(0) * VECTOR_BLOCK + tl.arange(0, VECTOR_BLOCK)[:, None]
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    row = vector // (HEADS + 1)
+    head = vector % (HEADS + 1)
+    is_key = head == HEADS
+    row_mask = row < rows
+    mask = row_mask & (dim < DIM)
+    is_rotated = mask & (dim < 2 * ROPE_PAIRS)
+    partner_dim = _partner_dims(dim, ROPE_PAIRS)
+    query_offset = (row.to(tl.int64) * HEADS + head) * DIM
+    key = keys + row.to(tl.int64) * DIM
+    values = _load_query_or_key(queries + query_offset, key, is_key, dim, mask)
+    partners = _load_query_or_key(queries + query_offset, key, is_key, partner_dim, is_rotated)
+
+    mean = tl.sum(values, 1)[:, None] / DIM
+    centered = tl.where(mask, values - mean, 0.0)
+    inverse_deviation = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] / DIM + eps)
+    normed = _scale_and_shift(centered * inverse_deviation, norm_weight, norm_bias, dim, dim < DIM)
+    normed_partners = _scale_and_shift(
+        (partners - mean) * inverse_deviation,
+        norm_weight,
+        norm_bias,
+        partner_dim,
+        dim < 2 * ROPE_PAIRS,
+    )
+    values = tl.where(is_key, normed, values)
+    partners = tl.where(is_key, normed_partners, partners)
+
+    position = tl.load(positions + row, row_mask, 0)
+    values = _rotate(values, partners, cos_sin, position, dim, is_rotated, ROPE_PAIRS)
+    tl.store(out + query_offset + dim, values.to(out.dtype.element_ty), mask & ~is_key)
+    table = tables + tl.load(table_starts + row, row_mask, 0)
+    slot = slot_offsets(table, position, row_mask, PAGE_STRIDE, SLOT_STRIDE)
+    store_kv(cache + slot + dim, values, mask & is_key)

@@ -22,13 +22,14 @@ from kvrelay.kernels.cuda.probe import (
     after_its_cache_owner,
     random_input,
 )
+from kvrelay.kernels.cuda.sparse_probe import SparseProbe
 
 # A miniature's matrices are cut to about these sizes: see `_RandomParts.shrunk`.
 _MAX_MATRIX_SIDE = 1024  # It is long enough for a matmul to split its sums.
 _MAX_EXPERT_SIDE = 256
 # Experts share this many random matrices. It is no multiple of 3, so that neighbours differ.
 _DISTINCT_MATRICES = 23
-# Windows, chunks and temperature steps are cut to this, so that they end within a probe.
+# Windows, chunks, top_k and temperature steps are cut to this, so that they end within a probe.
 _MAX_REACH = 70
 
 
@@ -84,7 +85,9 @@ def _copies(program: Program, *, full_size: bool) -> Iterator[tuple[ops.Node, Pr
         parts = _RandomParts(program, node, full_size=full_size)
         copy = build_copy(node, parts)
         fp8_kv = program.settings.kv_dtype == "fp8" and isinstance(node, ops.Cached)
-        yield node, Probe(copy, parts.source(), fp8_kv)
+        is_sparse = isinstance(node, ops.LatentAttention) and node.selection
+        probe_type = SparseProbe if is_sparse else Probe
+        yield node, probe_type(copy, parts.source(), fp8_kv)
 
 
 class _RandomParts:
@@ -253,6 +256,22 @@ def _attention(node: ops.Attention, parts: _RandomParts) -> ops.Node:
     return after_its_cache_owner(copy) if node.kv_from else copy
 
 
+def _indexer(node: ops.Indexer, parts: _RandomParts) -> ops.Indexer:
+    norm = node.key_norm
+    return replace(
+        node,
+        x=parts.input("index queries", node.x),
+        key=parts.input("index key", node.key),
+        head_weights=parts.input("head weights", node.head_weights),
+        key_norm=replace(
+            norm,
+            weight=parts.weight("norm_weight", norm.weight.shape),
+            bias=parts.weight("bias", norm.bias.shape),
+        ),
+        top_k=parts.shortened(node.top_k),
+    )
+
+
 def _latent_attention(node: ops.LatentAttention, parts: _RandomParts) -> ops.Node:
     return replace(
         node,
@@ -260,6 +279,7 @@ def _latent_attention(node: ops.LatentAttention, parts: _RandomParts) -> ops.Nod
         latent=parts.input("latent", node.latent),
         norm=parts.norm(node.norm),
         kv_b_proj=parts.weight("kv_b_proj", node.kv_b_proj.shape),
+        selection=_indexer(node.selection, parts) if node.selection else None,
         kv_scales=parts.kv_scales(node.kv_scales),
     )
 
@@ -292,6 +312,7 @@ MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node
     ops.DeltaNet: _delta_net,
     # Every probe's inputs go through the embedding kernel, so it needs no probe of its own.
     ops.Embed: None,
+    ops.Indexer: None,  # It is part of the probe of the attention that reads it.
     # These launch none of our kernels.
     ops.SampledRows: None,
     ops.Concat: None,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_PROMPT_LOGPROB_ROWS, PAGE_TOKENS
+from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_PROMPT_LOGPROB_ROWS, PAGE_TOKENS, CacheLayout
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import Codec, Encoding
 from kvrelay.kernels.cuda.attention_sizes import scratch_bytes
@@ -141,7 +141,8 @@ def working_bytes(
         total += _NCCL_BYTES
     for rope in graph.ropes:
         total += max_positions * 2 * len(rope.frequencies) * _FLOAT32_BYTES  # cos and sin
-    page_table_bytes = 2 * _INT32_BYTES * sequences * max_positions // PAGE_TOKENS  # two groups
+    tables = sequences * len(CacheLayout.of(graph).groups)
+    page_table_bytes = tables * cdiv(max_positions, PAGE_TOKENS) * _INT32_BYTES
     return total + page_table_bytes
 
 
@@ -185,7 +186,7 @@ def step_bytes(
     peak_bytes = 0
     for node in graph.nodes:
         node_rows = sampled_rows if node in graph.sampled else rows
-        result_bytes[node] = node_rows * graph.widths[node] * item_bytes
+        result_bytes[node] = node_rows * graph.widths[node] * _result_item_bytes(node, item_bytes)
         alive_bytes += result_bytes[node]
         temporary_bytes = node_rows * _temporary_bytes_per_row(graph, node, item_bytes)
         temporary_bytes += node_rows * _copied_input_bytes_per_row(node, item_bytes)
@@ -194,6 +195,15 @@ def step_bytes(
         peak_bytes = max(peak_bytes, alive_bytes + temporary_bytes)
         alive_bytes -= sum(result_bytes[spent] for spent in graph.spent_after(node))
     return peak_bytes
+
+
+def _result_item_bytes(node: ops.Node, item_bytes: int) -> int:
+    match node:
+        case ops.Indexer():
+            return _INT32_BYTES
+        case ops.SumSquares() | ops.AllReduce(x=ops.SumSquares()):
+            return _FLOAT32_BYTES
+    return item_bytes
 
 
 def _temporary_bytes_per_row(graph: Graph, node: ops.Node, item_bytes: int) -> int:
@@ -226,7 +236,7 @@ def _copied_input_bytes_per_row(node: ops.Node, item_bytes: int) -> int:
 def _cached_layer_bytes(node: ops.Node, item_bytes: int, *, rows: int, prompts: int) -> int:
     """Returns what attention or a recurrent layer allocates besides its result."""
     match node:
-        case ops.Attention() | ops.LatentAttention():
+        case ops.Attention() | ops.LatentAttention() | ops.Indexer():
             return scratch_bytes(node, item_bytes, rows=rows, has_prompts=prompts > 0)
         case ops.DeltaNet():
             return delta_net_scratch_bytes(node, item_bytes, rows=rows, prompts=prompts)

@@ -19,6 +19,7 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.Gate,
         ops.Experts,
         ops.Attention,
+        ops.Indexer,
         ops.LatentAttention,
         ops.DeltaNet,
         ops.SampledRows,
