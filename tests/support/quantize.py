@@ -91,6 +91,36 @@ def mxfp4(weight):
     return _compressed_fp4(weight, MXFP4, compressors.MXFP4PackedCompressor)
 
 
+# ModelOpt is slow to import and brings SciPy, so its names and shapes are written out here.
+def modelopt_nvfp4(weight):
+    packed, values = nvfp4(weight)
+    tensors = {
+        "weight": packed["weight_packed"],
+        "weight_scale": packed["weight_scale"],
+        "weight_scale_2": 1 / packed["weight_global_scale"].reshape(()),
+        "input_scale": torch.tensor(0.002),
+    }
+    return tensors, values
+
+
+def modelopt_mxfp4(weight):
+    packed, values = mxfp4(weight)
+    return {"weight": packed["weight_packed"], "weight_scale": packed["weight_scale"]}, values
+
+
+def modelopt_fp8(weight, strategy="tensor"):
+    fields = FP8_BY_ROW | {"strategy": strategy}
+    if strategy == "block":
+        fields["block_structure"] = [GROUP, GROUP]
+    packed, values = _compressed(weight, fields, compressors.FloatQuantizationCompressor)
+    scale = packed["weight_scale"].float()
+    scale = scale[:, None, :, None] if strategy == "block" else scale.squeeze()
+    tensors = {"weight": packed["weight"], "weight_scale": scale}
+    if strategy == "tensor":
+        tensors["input_scale"] = torch.tensor(0.02)
+    return tensors, values
+
+
 def _bnb_8bit(weight):
     codes, largest, _ = bitsandbytes.functional.int8_vectorwise_quant(weight.half())
     tensors = {"weight": codes, "SCB": largest, "weight_format": torch.tensor(0, dtype=torch.uint8)}
@@ -205,17 +235,31 @@ def quantize(plain, folder, name, keep=lambda module: False):
     say so, like many published ones.
     """
     config, pack = (FORMATS | FP4_FORMATS)[name]
+
+    def packer_for(module):
+        return pack if "_proj" in module and not keep(module) else None
+
+    return quantize_by_module(plain, folder, config, packer_for)
+
+
+def quantize_by_module(plain, folder, config, packer_for):
+    """Is like `quantize`, with a function from a module's name to its packer, or to None."""
     torch.manual_seed(0)
     tensors = {}
     values = load_tensors(plain)
     for key, weight in values.items():
         module = key.removesuffix(".weight")
         can_pack = weight.dim() == 2 and weight.shape[1] % GROUP == 0 and len(weight) % 8 == 0
-        if "_proj" in key and can_pack and not keep(module):
+        if can_pack and key.endswith(".weight") and (pack := packer_for(module)):
             packed, values[key] = pack(weight.float())
             tensors |= {f"{module}.{part}": tensor for part, tensor in packed.items()}
         else:
             tensors[key] = weight
+    return save_both(plain, folder, config, tensors, values)
+
+
+def save_both(plain, folder, config, tensors, values):
+    """Saves a model's quantized tensors, and beside them the values that they stand for."""
     quantized = save_tensors(folder / "quantized", tensors, plain)
     edit_json(quantized / "config.json", quantization_config=json.loads(json.dumps(config)))
     return quantized, save_tensors(folder / "dequantized", values, plain)

@@ -71,6 +71,9 @@ class Checkpoint(WeightLoader):
         graph = model.on_rank(UNSHARDED).graph
         shapes = {weight.name: weight.shape for weight in graph.tensors}
         self._tensors = with_experts_unfused(self._saved_tensors, shapes, model.family)
+        has_head = any(name.startswith("lm_head.") for name in self._tensors)
+        if model.head_may_be_tied and not has_head and _EMBEDDING in self._tensors:
+            self._tensors[_LM_HEAD] = self._tensors[_EMBEDDING]
         self._parts: dict[str, Part] = {}  # by the name of the graph's weight
         self._quantized: dict[str, QuantizedMatrix] = {}  # by the name of the stored weight
         self._used_names: set[str] = set()

@@ -250,10 +250,10 @@ def candidate_formats(
         return []
     declared_rule = scheme.rule_for(f"{module}.weight")
     rules = [declared_rule, *scheme.rules] if declared_rule else list(scheme.rules)
-    is_fp8_without_blocks = scheme.method == "fp8" and not scheme.rules[0].inputs
-    if is_fp8_without_blocks and format_class is _OneBytePerWeight:
-        # Such a config does not say whether there is a scale for the tensor or for each row.
-        rules.append(replace(scheme.rules[0], outputs=1))
+    if scheme.method in ("fp8", "modelopt"):
+        # Without blocks, these may have a scale for the tensor or for each row, whatever they say.
+        whole_rows = [rule for rule in rules if rule.codec is Codec.FP8 and not rule.inputs]
+        rules += [replace(rule, outputs=outputs) for rule in whole_rows for outputs in (0, 1)]
     outputs, inputs = weight.shape
     return [
         _FP4_FORMATS.get(rule.codec, format_class)(tensors, module, outputs, inputs, scheme, rule)

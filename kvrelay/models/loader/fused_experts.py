@@ -27,8 +27,7 @@ _SUFFIXES = {
     "scale": "weight_scale",
     "scale_inv": "weight_scale_inv",
 }
-_CODE_SUFFIXES = ("weight", "weight_packed", "qweight")
-_CODES_PER_ITEM = {"U8": 2}  # FP4
+_CODE_SUFFIXES = ("weight", "weight_packed")
 
 
 class Part(NamedTuple):
@@ -91,11 +90,11 @@ class _FusedLayer:
         usually_transposed: bool,
     ) -> None:
         self._tensors = tensors
-        self._matrix_shapes = {
-            "gate_up_proj": (2 * units, hidden_size),
-            "gate_proj": (units, hidden_size),
-            "up_proj": (units, hidden_size),
-            "down_proj": (hidden_size, units),
+        self._outputs = {
+            "gate_up_proj": 2 * units,
+            "gate_proj": units,
+            "up_proj": units,
+            "down_proj": hidden_size,
         }
         self._usually_transposed = usually_transposed
         self._codes = {
@@ -115,7 +114,10 @@ class _FusedLayer:
             if is_shared:
                 first = tensor._replace(shape=())
             else:
-                first = _first_expert(tensor, self._is_transposed(projection))
+                outputs = self._outputs[projection]
+                is_one_for_each_row = tensor.shape[1:] == (outputs, 1)
+                transposed = self._is_transposed(projection) and not is_one_for_each_row
+                first = _first_expert(tensor, transposed)
             expert_bytes = 0 if is_shared else first.size_bytes
             for expert in range(codes.shape[0]):
                 view = first._replace(offset=first.offset + expert * expert_bytes)
@@ -128,13 +130,11 @@ class _FusedLayer:
         the layer's other matrices.
         """
         for judged in (projection, *self._codes):
-            codes = self._codes[judged]
-            outputs, inputs = self._matrix_shapes[judged]
-            natural = (outputs, inputs // _CODES_PER_ITEM.get(codes.dtype, 1))
-            if len(codes.shape) > 3:
+            _, first, second, *bytes_of_a_group = self._codes[judged].shape
+            if bytes_of_a_group:
                 return False
-            if natural != natural[::-1] and codes.shape[1:] in (natural, natural[::-1]):
-                return codes.shape[1:] != natural
+            if first != second and self._outputs[judged] in (first, second):
+                return second == self._outputs[judged]
         return self._usually_transposed
 
 

@@ -17,10 +17,10 @@ def read_kv_scales(tensors: Mapping[str, Tensor], where: KvScales) -> Floats:
     """
 
     def find(suffix: str) -> str | None:
-        """Returns the tensor's name. Quantizers keep it in any of three modules."""
+        """Returns the tensor's name. Quantizers keep it in any of four modules."""
         projection = "k_proj" if suffix.startswith("k") else "v_proj"
-        modules = (where.module, f"{where.module}.attn", f"{where.module}.{projection}")
-        names = (f"{module}.{suffix}" for module in modules)
+        parts = ("", ".attn", f".{projection}", ".qkv_proj")
+        names = (f"{where.module}{part}.{suffix}" for part in parts)
         return next((name for name in names if name in tensors), None)
 
     for zero_point in (find("k_zero_point"), find("v_zero_point")):

@@ -20,7 +20,8 @@ _METHODS_BY_SUFFIX = {
     "qweight": ("awq", "gptq"),
     "weight_packed": ("compressed-tensors",),
     "weight_scale_inv": ("fp8",),
-    "weight_scale": ("compressed-tensors", "fp8", "modelopt"),
+    "weight_scale_2": ("modelopt",),
+    "weight_scale": ("compressed-tensors", "fp8", "modelopt", "mxfp4"),
     "absmax": ("bitsandbytes",),
     "SCB": ("bitsandbytes",),
 }
@@ -49,9 +50,15 @@ def diagnose(
     problems = {mismatch.problem for mismatch in mismatches}
     if problems == {UNTIED}:
         return """To use it, pass --hf-overrides '{"tie_word_embeddings": false}'."""
+    if any(mismatch.tensor.endswith(".pre_quant_scale") for mismatch in mismatches):
+        return (
+            "A pre_quant_scale multiplies a matrix's inputs, which is not implemented. Use a "
+            "checkpoint that was calibrated without AWQ or SmoothQuant."
+        )
     cause = _wrong_method(tensor_names, scheme) or _wrong_bits_or_groups(mismatches, scheme)
     if cause:
-        return f"{cause} Use the config.json that came with the weights."
+        files = "config.json and hf_quant_config.json" if "modelopt" in cause else "config.json"
+        return f"{cause} Use the {files} that came with the weights."
     if problems <= {UNEXPECTED, NOT_ZERO}:
         return (
             "Without these tensors the output may be wrong. Use the config.json that came with "
@@ -81,7 +88,7 @@ def _wrong_bits_or_groups(mismatches: Collection[Mismatch], scheme: Scheme | Non
     misshapen = [tensor for tensor, problem in mismatches if problem not in (MISSING, UNEXPECTED)]
     if not misshapen or not all(name.endswith(_QUANTIZATION_SUFFIXES) for name in misshapen):
         return None
-    rule = scheme.rules[0]
+    rule = scheme.rule_for(f"{misshapen[0].rpartition('.')[0]}.weight") or scheme.rules[0]
     group_size = rule.inputs or -1  # as configs write it
     return (
         f"quantization_config says {scheme.method} with {rule.codec.bits} bits and a group "

@@ -24,7 +24,6 @@ _RULES = {
     "FP8_BLOCK_SCALES": Rule(Codec.FP8, 128, 128, input_scaling=InputScaling.PER_GROUP),
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
-    "W4A8_NVFP4_FP8": _NVFP4,
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
     "W4A8_MXFP4_FP8": _MXFP4,

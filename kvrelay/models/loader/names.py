@@ -8,11 +8,17 @@ from kvrelay.models.family import Family
 from kvrelay.models.loader.tensors import Tensor, add_tensor
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# How a multimodal checkpoint begins the names of its text model, and how the graph does.
+_TEXT_MODEL_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.layers.": "model.layers.",  # as in early NVFP4 copies of Kimi-K2.5
+    "language_model.": "",
+}
 # Tensors that any family's checkpoint may have. A family lists its own in `skipped_tensors`.
 _SKIPPED = re.compile(
     r"""
     # Encoders for inputs that are refused, and what projects their results into the text model.
-    (model\.)?(vision_model|vision_tower|vision_encoder|visual|audio_tower)\..*
+    (model\.)?(vision_model|vision_tower|vision_embedder|visual|audio_tower)\..*
     | (model\.)?(multi_modal_projector|mm_projector|embed_vision|embed_audio)\..*
     # Heads beside the one that gives the logits: for speculation, and from reward training.
     | (model\.)?(mtp|mtp_layers|medusa_head|v_head|value_head)\..*
@@ -22,8 +28,8 @@ _SKIPPED = re.compile(
     | .*\.((input|output)_(scale|zero_point)|activation_scale|input_global_scale)
     | .*\.self_attn\.(\w+\.)?(q_scale|q_zero_point|prob_scale)
     # Scales for an FP8 KV cache, which are read only when there is one.
-    | .*\.self_attn\.((attn|k_proj)\.)?(k_scale|kv_scale|k_zero_point)
-    | .*\.self_attn\.((attn|v_proj)\.)?(v_scale|v_zero_point)
+    | .*\.self_attn\.((attn|k_proj|qkv_proj)\.)?(k_scale|kv_scale|k_zero_point)
+    | .*\.self_attn\.((attn|v_proj|qkv_proj)\.)?(v_scale|v_zero_point)
     """,
     re.VERBOSE,
 )
@@ -31,12 +37,19 @@ _SKIPPED = re.compile(
 
 def text_model_name(name: str) -> str:
     """Removes the prefix under which a multimodal checkpoint keeps its text model."""
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.")
+    for stored_prefix, graph_prefix in _TEXT_MODEL_PREFIXES.items():
+        if name.startswith(stored_prefix):
+            return graph_prefix + name.removeprefix(stored_prefix)
+    return name
 
 
-def multimodal_names(name: str) -> tuple[str, str]:
+def multimodal_names(name: str) -> list[str]:
     """Returns the names that multimodal checkpoints give to a module of their text model."""
-    return f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    return [
+        stored_prefix + name.removeprefix(graph_prefix)
+        for stored_prefix, graph_prefix in _TEXT_MODEL_PREFIXES.items()
+        if name.startswith(graph_prefix)
+    ]
 
 
 def with_graph_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:

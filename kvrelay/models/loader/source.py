@@ -63,7 +63,9 @@ class WeightLoader(ABC):
             )
         scales = []
         for node in self._model.on_rank(Shard(sketch=True)).graph.nodes:
-            if isinstance(node, Attention | LatentAttention) and node.kv_scales:
+            # A layer that reads another's cache uses that one's scales. An indexer has none.
+            writes_a_cache = node.cache_owner is node
+            if isinstance(node, Attention | LatentAttention) and writes_a_cache and node.kv_scales:
                 scales.append(self.kv_scales(node.kv_scales))
         return np.concatenate(scales)
 
