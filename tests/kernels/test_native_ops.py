@@ -118,9 +118,7 @@ def delta_net():
 
 
 NODES = {
-    "concat": ops.Concat(
-        ((X, range(3, 40)), (Y, range(WIDTH)), (X, range(76, 77)), (X, range(0, 5)))
-    ),
+    "concat": ops.Concat(((X, range(3, 40)), (Y, range(WIDTH)), (X, range(76, 77)), (X, range(5)))),
     "scale by a weight": ops.Scale(X, 0.3, weight("scalar", 1)),
     "soft cap": ops.SoftCap(ops.Scale(X, 20), cap=30),
     "sums of squares": ops.SumSquares(X, (37, 1, 21)),

@@ -55,39 +55,64 @@ def random_inputs(graph, num_tokens, seed=0):
     }
 
 
-def run_sequences(
-    kernels, graph, sequences, cuts=None, dtype="float32", kv_dtype=None, threads=1, weights=None
+def open_graph(
+    kernels,
+    graph,
+    pages,
+    positions,
+    step_tokens=PAGE_TOKENS,
+    dtype="float32",
+    kv_dtype=None,
+    threads=1,
+    weights=None,
 ):
-    """Returns the graph's rows for each sequence, which is given as its named inputs.
-
-    The sequences share their steps, on scattered pages that are full of NaN. Each runs in chunks
-    that end at its `cuts`, or else in one chunk. A token's id is its position.
-    """
-    lengths = [len(next(iter(inputs.values()))) for inputs in sequences]
-    cuts = cuts or [[length] for length in lengths]
-    page_counts = [math.ceil(length / PAGE_TOKENS) for length in lengths]
-    num_pages = sum(page_counts)
+    """Returns a back end whose pages are full of NaN, which must never reach a result."""
     layout = CacheLayout.of(graph)
     settings = Settings(
         dtype=dtype,
         kv_dtype=kv_dtype or dtype,
-        pages=(num_pages,) * len(layout.groups),
-        max_positions=max(lengths),
-        max_tokens=sum(lengths),
+        pages=(pages,) * len(layout.groups),
+        max_positions=positions,
+        max_tokens=step_tokens,
         threads=threads,
     )
     backend = open_backend(kernels, Program(graph, layout, weights or RandomWeights(), settings))
     for pool in backend.pools:
         pool.memory.fill(_NAN_BYTE)
+    return backend
 
+
+def run_sequences(
+    kernels, graph, sequences, cuts=None, dtype="float32", kv_dtype=None, threads=1, weights=None
+):
+    """Returns the graph's rows for each sequence, which is given as its named inputs.
+
+    The sequences share their steps, on scattered pages. Each runs in chunks that end at its
+    `cuts`, or else in one chunk. A token's id is its position.
+    """
+    lengths = [len(next(iter(inputs.values()))) for inputs in sequences]
+    cuts = cuts or [[length] for length in lengths]
+    page_counts = [math.ceil(length / PAGE_TOKENS) for length in lengths]
+    num_pages = sum(page_counts)
+    backend = open_graph(
+        kernels,
+        graph,
+        pages=num_pages,
+        positions=max(lengths),
+        step_tokens=sum(lengths),
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        threads=threads,
+        weights=weights,
+    )
+
+    groups = CacheLayout.of(graph).groups
     free_pages = random.Random(0).sample(range(1, num_pages + 1), num_pages)
     tables = []
     for count in page_counts:
         pages = [free_pages.pop() for _ in range(count)]
         state_pages = [pages[0], pages[0]]
-        tables.append(
-            [state_pages if isinstance(group, StateGroup) else pages for group in layout.groups]
-        )
+        tables.append([state_pages if isinstance(group, StateGroup) else pages for group in groups])
 
     results = [[] for _ in sequences]
     for step in range(max(map(len, cuts))):

@@ -10,7 +10,7 @@ from enum import IntEnum
 from kvrelay.errors import StartError
 
 PANEL_OUTPUTS = 64  # in one panel of a packed matrix
-MAX_OP_INPUTS = 3
+MAX_OP_INPUTS = 4
 SPAN_FIELDS = 5  # a Span is this many int32, and is written straight into an array
 
 
@@ -38,6 +38,7 @@ class Kind(IntEnum):
     CONCAT = 18
     SUM_SQUARES = 19
     SECTION_NORM = 20
+    INDEXER = 21
 
 
 class GluKind(IntEnum):
@@ -163,6 +164,7 @@ class AttentionParams(Structure):
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
         ("latent_dim", c_int64),
+        ("top_k", c_int64),
         ("window", c_int64),
         ("chunk", c_int64),
         ("fp8_scales", c_void_p),
@@ -172,6 +174,20 @@ class AttentionParams(Structure):
         ("temperature_shift", c_int64),
         ("temperature_gain", c_double),
         ("scale", c_double),
+    )
+
+
+class IndexerParams(Structure):
+    _fields_ = (
+        ("cache", Cache),
+        ("key_norm", Norm),
+        ("key_bias", c_void_p),
+        ("rope_table", c_void_p),
+        ("rope_frequencies", c_int64),
+        ("heads", c_int64),
+        ("head_dim", c_int64),
+        ("top_k", c_int64),
+        ("is_fp8", c_int64),
     )
 
 
@@ -216,7 +232,7 @@ class CoreSharing(Structure):
 def open_library(path: str) -> ctypes.CDLL:
     """Loads a native library. Raises StartError if it was built from other sources."""
     library = ctypes.CDLL(path)
-    structures = (Op, Matrix, ExpertsParams, AttentionParams, DeltaNetParams, Step)
+    structures = (Op, Matrix, ExpertsParams, AttentionParams, IndexerParams, DeltaNetParams, Step)
     if library.kvrelay_op_size() != sum(map(ctypes.sizeof, structures)) + len(Kind):
         raise StartError(f"{path} was built from another version of kvrelay. Install it again.")
     library.kvrelay_open.argtypes = [c_int64, POINTER(CoreSharing)]

@@ -164,6 +164,22 @@ def _attention(node: ops.Attention, recorder: Recorder) -> Buffer:
     return recorder.emit(node, Kind.ATTENTION, [node.x], [params])
 
 
+def _indexer(node: ops.Indexer, recorder: Recorder) -> Buffer:
+    weights = recorder.weights
+    params = abi.IndexerParams(
+        cache=recorder.cache(node),
+        key_norm=abi.Norm(weight=weights.vector(node.key_norm.weight), eps=node.key_norm.eps),
+        key_bias=weights.vector(node.key_norm.bias),
+        rope_table=recorder.rope_table(node.rope),
+        rope_frequencies=len(node.rope.frequencies),
+        heads=node.heads,
+        head_dim=node.head_dim,
+        top_k=node.top_k,
+        is_fp8=recorder.program.settings.kv_dtype == "fp8",
+    )
+    return recorder.emit(node, Kind.INDEXER, [node.x, node.key, node.head_weights], [params])
+
+
 def _latent_attention(node: ops.LatentAttention, recorder: Recorder) -> Buffer:
     """Absorbs `kv_b_proj` into the queries and the results, so that no latent is ever expanded."""
     kv_b_proj = recorder.program.source.floats(node.kv_b_proj)
@@ -179,11 +195,14 @@ def _latent_attention(node: ops.LatentAttention, recorder: Recorder) -> Buffer:
     params = _attention_params(node, recorder)
     params.k_norm = recorder.weights.norm(node.norm, node.latent_dim)
     params.latent_dim = node.latent_dim
+    params.top_k = node.selection.top_k if node.selection else 0
     params.scale = node.scale
 
     width = node.heads * node.latent_dim
     queries = recorder.emit(node, Kind.LINEAR, [node.x], query_to_latent, width)
-    attended = recorder.emit(node, Kind.ATTENTION, [queries, node.x, node.latent], [params], width)
+    attended = recorder.emit(
+        node, Kind.ATTENTION, [queries, node.x, node.latent, node.selection], [params], width
+    )
     values = recorder.emit(node, Kind.LINEAR, [attended], latent_to_value)
     recorder.release(queries)
     recorder.release(attended)
@@ -283,6 +302,7 @@ HANDLERS: dict[type[ops.Op], Handler] = {
     ops.SwiGlu: _swiglu,
     ops.Experts: _experts,
     ops.Attention: _attention,
+    ops.Indexer: _indexer,
     ops.LatentAttention: _latent_attention,
     ops.DeltaNet: _delta_net,
     ops.AllReduce: _all_reduce,

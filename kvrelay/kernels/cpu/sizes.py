@@ -1,10 +1,10 @@
-"""How much memory the native kernels' weights take, which is known before any is read."""
+"""How much memory the native kernels take, which is known before any weight is read."""
 
 import math
 from collections.abc import Callable
 
 from kvrelay.graph import ops
-from kvrelay.graph.cache_specs import ITEM_BYTES
+from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, padded
 from kvrelay.graph.graph import Graph
 from kvrelay.graph.weights import DENSE, GROUP_UNIT, Encoding
 from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
@@ -13,6 +13,13 @@ WORD_BYTES = 4  # Packed matrices are made of 32-bit words.
 WORD_BITS = 32
 _HEADER_WORDS = 1  # for a quantized group's scale and zero point
 _MAX_GROUP_SIZE = 256  # A group of this many inputs still fits the L1 cache once it is decoded.
+
+# These repeat csrc/indexer.h and csrc/attention.h.
+_CANDIDATE_BYTES = 8  # a score and a position
+_INDEXER_TASKS_PER_THREAD = 4
+_INDEXER_BLOCK_KEYS = 64
+_ATTENTION_BLOCK_KEYS = 256
+_ATTENTION_TASK_QUERIES = 256
 
 EncodingOf = Callable[[ops.Weight], Encoding]
 
@@ -69,6 +76,37 @@ def weight_bytes(graph: Graph, encoding_of: EncodingOf, dtype: str) -> int:
         if len(weight.shape) != 2:
             total += math.prod(weight.shape) * ITEM_BYTES["float32"]
     return total
+
+
+def sparse_scratch_bytes(graph: Graph, threads: int) -> int:
+    """Returns the most working memory that sparse attention takes, for any step and any context.
+
+    Each thread keeps its memory from one op to the next, so the layers do not add up.
+    """
+    indexer_bytes = 0
+    attention_bytes = 0
+    for node in graph.nodes:
+        if isinstance(node, ops.Indexer):
+            indexer_bytes = max(indexer_bytes, _indexer_thread_bytes(node))
+        elif isinstance(node, ops.LatentAttention) and node.selection:
+            attention_bytes = max(attention_bytes, _sparse_attention_thread_bytes(node))
+    return threads * (indexer_bytes + attention_bytes)
+
+
+def _indexer_thread_bytes(node: ops.Indexer) -> int:
+    """A task ranks keys for one page of tokens, and holds twice `top_k` candidates for each."""
+    candidates = PAGE_TOKENS * 2 * node.top_k
+    finalists = _INDEXER_TASKS_PER_THREAD * PAGE_TOKENS * node.top_k
+    queries_and_keys = PAGE_TOKENS * node.heads + _INDEXER_BLOCK_KEYS
+    floats = queries_and_keys * padded(node.head_dim) + 2 * node.top_k
+    return (candidates + finalists) * _CANDIDATE_BYTES + floats * ITEM_BYTES["float32"]
+
+
+def _sparse_attention_thread_bytes(node: ops.LatentAttention) -> int:
+    """A task holds its queries and their results, and a block of latents as keys and as values."""
+    queries = min(_ATTENTION_TASK_QUERIES + PAGE_TOKENS, PAGE_TOKENS * node.heads)
+    rows = 2 * queries + 2 * _ATTENTION_BLOCK_KEYS + PAGE_TOKENS
+    return rows * padded(node.cache_spec.head_dim) * ITEM_BYTES["float32"]
 
 
 def _packed_weights(graph: Graph) -> set[ops.Weight]:

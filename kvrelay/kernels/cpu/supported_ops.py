@@ -14,6 +14,7 @@ SUPPORTED_OPS: frozenset[type[ops.Op]] = frozenset(
         ops.Embed,
         ops.Experts,
         ops.Gate,
+        ops.Indexer,
         ops.Input,
         ops.LatentAttention,
         ops.Linear,

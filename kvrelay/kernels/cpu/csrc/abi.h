@@ -7,7 +7,7 @@ constexpr int64_t kPageTokens = 16;
 constexpr int64_t kPanelOutputs = 64;  // in one panel of a packed matrix
 // Rows and heads are padded to the widest vector of any build.
 constexpr int64_t kPaddingFloats = 16;
-constexpr int kMaxOpInputs = 3;
+constexpr int kMaxOpInputs = 4;
 
 enum Codec : int64_t { kDense, kInt8, kInt4, kFp8, kNf4 };
 
@@ -22,7 +22,7 @@ enum Kind : int64_t {
   kGate,         // x, gate
   kExperts,      // x, residual, logits        an ExpertsParams
   kAttention,    // [queries | keys | values]  an AttentionParams
-                 // or, over latents: absorbed queries, queries, latents
+                 // or, over latents: absorbed queries, queries, latents, and picks if it is sparse
   kDeltaNet,     // x                          a DeltaNetParams
   kSampledRows,  // x
   kAdd,          // x, y
@@ -37,6 +37,7 @@ enum Kind : int64_t {
   kConcat,       // none                       a Rows for each run of columns
   kSumSquares,   // x                          any number of Section, which need no norm
   kSectionNorm,  // x, sums                    any number of Section
+  kIndexer,      // queries, key, head weights an IndexerParams
   kNumKinds,
 };
 
@@ -158,6 +159,7 @@ struct AttentionParams {
   int64_t kv_heads;
   int64_t head_dim;
   int64_t latent_dim;         // 0 unless the cache holds latents
+  int64_t top_k;              // how many picks a token has, or 0 if attention is not sparse
   int64_t window;             // 0 if there is none
   int64_t chunk;              // 0 if there is none
   const KvScale* fp8_scales;  // one for each KV head, or null if the cache is not FP8
@@ -167,6 +169,18 @@ struct AttentionParams {
   int64_t temperature_shift;
   double temperature_gain;
   double scale;  // of the scores
+};
+
+struct IndexerParams {
+  Cache cache;
+  Norm key_norm;  // It is applied once the key's mean has been subtracted.
+  const float* key_bias;
+  const float* rope_table;  // as in AttentionParams
+  int64_t rope_frequencies;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t top_k;
+  int64_t is_fp8;  // whether the cache is FP8
 };
 
 struct DeltaNetParams {
@@ -189,6 +203,11 @@ struct Span {
   int32_t num_tokens;
   int32_t tables_at;  // where the sequence's part of Step::tables starts
   int32_t has_sampled_rows;
+
+  // Returns the span of the tokens from `begin` up to `end`.
+  Span slice(int32_t begin, int32_t end) const {
+    return {first_row + begin, position + begin, end - begin, tables_at, has_sampled_rows};
+  }
 };
 
 // The batch of one step.

@@ -10,6 +10,7 @@
 
 template <class Format>
 class Attention {
+ protected:
   using Operand = typename Format::Operand;
   static constexpr int kPerWord = Format::kPerWord;
   static constexpr int64_t kBlockPages = 16;
@@ -61,7 +62,7 @@ class Attention {
                 [&](int64_t i) { attend(tasks[i], tasks[std::min(i + 1, num_tasks - 1)]); });
   }
 
- private:
+ protected:
   std::vector<Task> make_tasks(int64_t num_threads) const {
     const Step& step = kv_.step;
     const int64_t heads_per_kv = params_.heads / params_.kv_heads;

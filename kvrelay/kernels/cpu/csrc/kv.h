@@ -7,10 +7,39 @@
 //
 // A latent is both key and value, and is stored once, as a K tile. An FP8 cache keeps the same
 // order, with a byte for each number. Both are expanded to a plain K tile and V tile before they
-// are read.
+// are read. Sparse attention keeps its latents in another order, which sparse_attention.h gives.
 #pragma once
 #include "codecs.h"
 #include "rowwise.h"
+
+// Applies a rotary embedding with `half` frequencies to the first 2 * half numbers of x.
+INLINE void rotate(const float* rope_table, int64_t half, int64_t position, float* x) {
+  const float* cosines = rope_table + position * 2 * half;
+  const float* sines = cosines + half;
+  for_elements(half, [&](auto unit, int64_t i) INLINED {
+    using Unit = decltype(unit);
+    const Unit low = load<Unit>(x + i);
+    const Unit high = load<Unit>(x + half + i);
+    const Unit cos = load<Unit>(cosines + i);
+    const Unit sin = load<Unit>(sines + i);
+    store(x + i, low * cos - high * sin);
+    store(x + half + i, high * cos + low * sin);
+  });
+}
+
+// Decodes whole vectors of FP8 codes to float32 or bfloat16, either of which holds them exactly.
+template <class Stored>
+void widen_fp8(const char* codes, int64_t count, Stored* __restrict to) {
+  using HalfWords = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec values = Fp8::widen(load_bytes(codes + i));
+    if constexpr (std::is_same_v<Stored, float>) {
+      store(to + i, values);
+    } else {
+      store(to + i, __builtin_convertvector((Words)values >> 16, HalfWords));
+    }
+  }
+}
 
 template <class Format>
 class KvTiles {
@@ -60,6 +89,14 @@ class KvTiles {
     return params.scale * (1 + params.temperature_gain * std::log1p(whole_steps));
   }
 
+  // Writes one key or latent to `out`: normed, rotated, and padded with zeros.
+  INLINE void prepare_key(const float* raw_key, int64_t position, float* out) const {
+    // The norm covers a whole key, but not the rotary end of a latent.
+    rms_norm(raw_key, params.k_norm, value_dim, out);
+    std::copy(raw_key + value_dim, raw_key + params.head_dim, out + value_dim);
+    rotate_and_pad(position, out);
+  }
+
   // Caches the keys and values of a span that lies within one page.
   void write(const Span& span) const {
     if (params.fp8_scales) {
@@ -83,19 +120,7 @@ class KvTiles {
  private:
   // Applies the rotary embedding to a query or a key, and zeroes its padding.
   void rotate_and_pad(int64_t position, float* x) const {
-    const int64_t half = params.rope_frequencies;
-    const float* cosines = params.rope_table + position * 2 * half;
-    const float* sines = cosines + half;
-    float* rotary = x + params.latent_dim;
-    for_elements(half, [&](auto unit, int64_t i) INLINED {
-      using Unit = decltype(unit);
-      const Unit low = load<Unit>(rotary + i);
-      const Unit high = load<Unit>(rotary + half + i);
-      const Unit cos = load<Unit>(cosines + i);
-      const Unit sin = load<Unit>(sines + i);
-      store(rotary + i, low * cos - high * sin);
-      store(rotary + half + i, high * cos + low * sin);
-    });
+    rotate(params.rope_table, params.rope_frequencies, position, x + params.latent_dim);
     std::fill(x + params.head_dim, x + padded_dim, 0.0f);
   }
 
@@ -120,12 +145,9 @@ class KvTiles {
         const int64_t row = span.first_row + token;
         const bool starts_word = slot % kPerWord == 0;
 
-        // The norm covers a whole key, but not the rotary end of a latent.
         const float* raw_key =
             is_latent ? op.in[2][row] : op.in[0][row] + (params.heads + head) * head_dim;
-        rms_norm(raw_key, params.k_norm, value_dim, key);
-        std::copy(raw_key + value_dim, raw_key + head_dim, key + value_dim);
-        rotate_and_pad(span.position + token, key);
+        prepare_key(raw_key, span.position + token, key);
         for (int64_t dim = 0; dim < padded_dim; dim += kPerWord) {
           Item* word = k_tile + dim * kPageTokens + slot * kPerWord;
           if (is_latent && starts_word) std::fill_n(word, kPerWord * kPerWord, Item{});
@@ -144,18 +166,6 @@ class KvTiles {
         for (int64_t dim = 0; dim < head_dim; ++dim) {
           words[dim * kPerWord + slot % kPerWord] = narrow(value[dim], scale.value);
         }
-      }
-    }
-  }
-
-  static void widen_fp8(const char* codes, int64_t count, Stored* __restrict to) {
-    using HalfWords = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec values = Fp8::widen(load_bytes(codes + i));
-      if constexpr (kPerWord == 1) {
-        store(to + i, values);
-      } else {
-        store(to + i, __builtin_convertvector((Words)values >> 16, HalfWords));
       }
     }
   }

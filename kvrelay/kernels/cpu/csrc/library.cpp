@@ -3,6 +3,8 @@
 #include "delta.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "indexer.h"
+#include "sparse_attention.h"
 
 namespace {
 
@@ -25,7 +27,12 @@ void execute(ThreadPool& threads, const Op& op, const Op* ops_end, const Step& s
     case kExperts:
       return Experts<Format>(op, rows).run(threads);
     case kAttention:
+      if (op.params_as<AttentionParams>().top_k) {
+        return SparseAttention<Format>(op, step).run(threads);
+      }
       return Attention<Format>(op, step).run(threads);
+    case kIndexer:
+      return Indexer<Format>(op, step).run(threads);
     case kDeltaNet:
       return DeltaNet(op, step).run(threads);
     case kSampledRows:
@@ -64,7 +71,7 @@ void execute(ThreadPool& threads, const Op& op, const Op* ops_end, const Step& s
 // Returns a number that changes with most changes to abi.h, so that Python notices a stale build.
 EXPORT int64_t kvrelay_op_size() {
   return sizeof(Op) + sizeof(Matrix) + sizeof(ExpertsParams) + sizeof(AttentionParams) +
-         sizeof(DeltaNetParams) + sizeof(Step) + kNumKinds;
+         sizeof(IndexerParams) + sizeof(DeltaNetParams) + sizeof(Step) + kNumKinds;
 }
 
 // Starts a thread pool. `sharing` may be null.

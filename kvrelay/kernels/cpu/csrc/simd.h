@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -144,6 +145,26 @@ INLINE void for_elements(int64_t count, const Visit& visit) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) visit(Vec{}, i);
   for (; i < count; ++i) visit(0.0f, i);
+}
+
+// Returns the lanes of a and b in turn, from the lane `First` of each on.
+template <int First, int... Lanes>
+INLINE Words interleave(Words a, Words b, std::integer_sequence<int, Lanes...>) {
+  return Words{(Lanes % 2 ? b : a)[First + Lanes / 2]...};
+}
+
+// Transposes kLanes by kLanes words. Each round moves one bit of a word's row to its column.
+INLINE void transpose_square(Words (&rows)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  UNROLLED for (int bit = 1; bit < kLanes; bit *= 2) {
+    Words mixed[kLanes];
+    UNROLLED for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[kHalf + i], lanes);
+      mixed[2 * i + 1] = interleave<kHalf>(rows[i], rows[kHalf + i], lanes);
+    }
+    UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
 }
 
 // Returns a * b + c, which is fused wherever the instruction set can do that.
