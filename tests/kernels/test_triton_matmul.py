@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from kvrelay.graph import ops
+from kvrelay.graph.floats import FP8_LEVELS
 from kvrelay.graph.weights import DENSE, Codec, Encoding, InputScaling, Quantized
 from kvrelay.kernels.cuda import dequantize
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.experts import Experts
 from kvrelay.kernels.cuda.linear import Linear
+from kvrelay.kernels.cuda.matmul import matmul
 from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
 from kvrelay.kernels.cuda.rowwise import rms_norm, soft_cap, swiglu
 from kvrelay.kernels.cuda.sections import SectionNorm, concat, sum_squares
@@ -29,6 +31,8 @@ pytestmark = pytest.mark.triton
 ENCODINGS = COMMON_ENCODINGS | {
     "int4/24": Encoding(Codec.INT4, 24),
     "int4/96": Encoding(Codec.INT4, 96),
+    "mxfp4/8": Encoding(Codec.MXFP4, 8),  # A rank's columns begin inside a group.
+    "nvfp4/96": Encoding(Codec.NVFP4, 96),
     "fp8/24": Encoding(Codec.FP8, 24),
     "fp8/256": Encoding(Codec.FP8, 256),
     "w8a8/64": Encoding(Codec.FP8, 64, input_scaling=InputScaling.PER_GROUP),
@@ -73,17 +77,12 @@ class Loader:
         encoding = self.encoding_of(stack[0][0])
         stacked = allocate_stack(self.device, self.source, stack, encoding, offloaded=False)
         for index, fused in enumerate(stack):
-            chunks = [next(self.random(weight).row_chunks(weight)) for weight in fused]
-            is_dense = not isinstance(chunks[0], Quantized)
-            parts = [
-                [each] if is_dense else [each.codes, each.scales, each.zeros] for each in chunks
-            ]
-            tensors = [
-                torch.from_numpy(np.concatenate(part))[None] for part in zip(*parts, strict=True)
-            ]
-            write = write_dense if is_dense else write_quantized
-            for rows in (slice(0, 3), slice(3, stacked.outputs)):
-                write(stacked, slice(index, index + 1), rows, *(each[:, rows] for each in tensors))
+            first_row = 0
+            for weight in fused:
+                chunk = next(self.random(weight).row_chunks(weight))
+                for rows in (slice(0, 3), slice(3, len(chunk))):
+                    write_rows(stacked, index, first_row, chunk, rows)
+                first_row += len(chunk)
         return stacked
 
     def expected(self, x, weight, fused_with=()):
@@ -97,6 +96,18 @@ class Loader:
             scales = [part.abs().amax(1, keepdim=True).clamp(min=1e-10) / 448 for part in parts]
             x = torch.cat(list(map(through_fp8, parts, scales)), 1)
         return x.double() @ torch.from_numpy(self.source.floats(weight)).double().T
+
+
+def write_rows(stacked, matrix, first_row, chunk, rows):
+    def tensor(values):
+        return torch.from_numpy(values)[None, rows]
+
+    place = (slice(matrix, matrix + 1), slice(first_row + rows.start, first_row + rows.stop))
+    if isinstance(chunk, Quantized):
+        parts = map(tensor, (chunk.codes, chunk.scales, chunk.zeros))
+        write_quantized(stacked, *place, *parts, torch.tensor([chunk.tensor_scale]))
+    else:
+        write_dense(stacked, *place, tensor(chunk))
 
 
 def static_scale(weight):
@@ -156,18 +167,31 @@ def test_a_linear_is_right_and_has_the_same_bits_in_any_batch(name):
     interpreted(check_linear, name, "float16")
 
 
-@pytest.mark.parametrize("name", ["dense", "int4/32", "fp8/128", "w8a8/static", "w8a8/128"])
+@pytest.mark.parametrize(
+    "name", ["dense", "int4/32", "nvfp4", "fp8/128", "w8a8/static", "w8a8/128"]
+)
 def test_float32_shows_no_difference_that_rounding_to_16_bits_would_hide(name):
     interpreted(check_linear, name, "float32")
 
 
-@pytest.mark.parametrize("name", ["int4/32", "int8/row", "nf4/64", "w8a8/128"])
+@pytest.mark.parametrize("name", ["int4/32", "nvfp4", "int8/row", "nf4/64", "w8a8/128"])
 def test_sm_80_has_its_own_packing_and_leaves_inputs_unrounded(name):
     interpreted(check_linear, name, "float16", 80)
 
 
 def test_a_linear_follows_its_order_of_inputs():
     interpreted(check_linear, "int4/128", "float16", 90, True)
+
+
+@pytest.mark.parametrize("name", ["w8a8/static", "w8a8/128", "nvfp4"])
+def test_quantized_projections_run_beside_plain_ones(name):
+    # The odd width leaves the last matmul's columns unaligned.
+    widths = {"qkv": 48, "z": 16, "b": 3, "a": 2, "last": 20}
+    projections = [ops.Projection(ops.Weight(each, (widths[each], 256))) for each in widths]
+    encoding = replace(ENCODINGS[name], group=min(ENCODINGS[name].group, 256))
+    source = RandomWeights(dict.fromkeys(["qkv", "z", "last"], encoding))
+    node = ops.Linear(random_input("x", 256), tuple(projections))
+    interpreted(check_probe, Probe(node, source), "float16")
 
 
 def check_experts(name, dtype, reordered=False, weigh_input=False):
@@ -208,6 +232,7 @@ def check_experts(name, dtype, reordered=False, weigh_input=False):
     [
         ("dense", "float32"),
         ("int4/32", "float16", True),
+        ("nvfp4", "float16"),
         ("w8a8/128", "float32"),
         ("w8a8/token", "float32"),
         ("w8a8/static", "float32"),
@@ -351,7 +376,16 @@ def check_ptx(name, arch):
 
 
 @pytest.mark.parametrize(
-    ("name", "arch"), [("int4/32", 90), ("int4/32", 80), ("int4/64", 90), ("fp8/row", 90)]
+    ("name", "arch"),
+    [
+        ("int4/32", 90),
+        ("int4/32", 80),
+        ("int4/64", 90),
+        ("fp8/row", 90),
+        ("nvfp4", 90),
+        ("nvfp4", 80),
+        ("mxfp4", 90),
+    ],
 )
 def test_the_ptx_gives_each_weight_the_value_that_the_interpreter_gives_it(name, arch):
     interpreted(check_ptx, name, arch)
@@ -390,3 +424,70 @@ def test_the_int4_ptx_rounds_once_for_every_code_and_zero_point(assembly, dtype)
     scales = ptx.as_floats(scale_bits, dtype).double()[:, None]
     expected = (torch.from_numpy(codes - zeros[:, None]) * scales).to(dtype)
     assert torch.equal(ptx.as_floats(np.stack(got, 1), dtype), expected)
+
+
+def every_fp4_weight(codec, tensor_scale):
+    """Returns rows that have every code in every place of a word, under every usable scale."""
+    if codec is Codec.NVFP4:
+        encoding = ENCODINGS["nvfp4"]
+        numbers = FP8_LEVELS[:0x7F]
+        scales = np.resize(numbers, (16, 128))
+    else:
+        encoding = ENCODINGS["mxfp4"]
+        # Each row has its own largest scale, and all others down to 2^-24 of it.
+        exponents = np.linspace(-70, 120, 16).round()[:, None] - np.arange(28).clip(max=24)
+        scales = np.exp2(exponents).astype(np.float32)
+    inputs = scales.shape[1] * encoding.group
+    codes = (np.arange(16)[:, None] + np.random.default_rng(0).integers(16, size=inputs)) % 16
+    zeros = np.zeros(scales.shape, np.uint8)
+    return Quantized(encoding, codes.astype(np.uint8), scales, zeros, tensor_scale)
+
+
+def stack_of(device, chunk):
+    weight = ops.Weight("w", chunk.codes.shape)
+    stacked = allocate_stack(device, RandomWeights(), [(weight,)], chunk.encoding, offloaded=False)
+    write_rows(stacked, 0, 0, chunk, slice(0, len(chunk)))
+    return stacked
+
+
+@pytest.mark.parametrize(("codec", "tensor_scale"), [(Codec.NVFP4, 2**-40), (Codec.MXFP4, 1.0)])
+@pytest.mark.parametrize(
+    ("assembly", "dtype"),
+    [(dequantize.FP4_TO_FLOAT16, "float16"), (dequantize.FP4_TO_BFLOAT16, "bfloat16")],
+    ids=["float16", "bfloat16"],
+)
+def test_the_fp4_ptx_is_exact_for_every_code_and_scale(assembly, dtype, codec, tensor_scale):
+    chunk = every_fp4_weight(codec, tensor_scale)
+    device = Device(dtype)
+    stacked = stack_of(device, chunk)
+    rows = len(chunk)
+    # The axes are [row, run of 32 inputs, thread].
+    words = stacked.codes[0].unflatten(2, (4, 4)).permute(1, 0, 3, 2).reshape(rows, -1, 4)
+    scale_bytes = stacked.scales[0].T.contiguous().view(torch.uint8).view(*words.shape[:2], -1)
+    scale_words = scale_bytes[..., :1].int() | scale_bytes[..., -1:].int() << 8
+    operands = np.broadcast_arrays(words.numpy(), scale_words.numpy(), 0x4140)
+    bits = ptx.run(assembly.value, 8, [each.astype(np.uint32) for each in operands])
+    by_pair = ptx.as_floats(np.stack(bits, -1), device.dtype).unflatten(3, (4, 2))
+    got = by_pair.transpose(2, 3).reshape(rows, -1).float() * stacked.output_scales[0, :, None]
+
+    expected = torch.from_numpy(chunk.values())
+    has_scale = torch.from_numpy(chunk.scales.repeat(chunk.encoding.group, 1) > 0)
+    assert torch.equal(got[has_scale], expected[has_scale])
+    assert (got[~has_scale].abs() < expected.max() * 2**-29).all()
+
+
+def check_fp4_range(codec, tensor_scale, x_size):
+    chunk = every_fp4_weight(codec, tensor_scale)
+    device = Device("float16")
+    x = x_size * random_rows(3, chunk.codes.shape[1], device.dtype)
+    got = device.empty(len(x), len(chunk), dtype=torch.float32)
+    matmul(device, got, x, stack_of(device, chunk))
+    expected = x.double() @ torch.from_numpy(chunk.values()).double().T
+    assert ((got - expected).abs().amax(0) < 1e-5 * expected.abs().amax(0)).all()
+
+
+@pytest.mark.parametrize(
+    "arguments", [(Codec.NVFP4, 3e-9, 1e4), (Codec.NVFP4, 700.0, 1e-4), (Codec.MXFP4, 1.0, 1e-2)]
+)
+def test_fp4_weights_beyond_the_range_of_float16_lose_nothing(arguments):
+    interpreted(check_fp4_range, *arguments)

@@ -25,6 +25,8 @@ ENCODINGS = {
     "int8/128": Encoding(Codec.INT8, 128),
     "int8/row": Encoding(Codec.INT8, BY_ROW),
     "nf4/64": Encoding(Codec.NF4, 64),
+    "nvfp4": Encoding(Codec.NVFP4, 16),
+    "mxfp4": Encoding(Codec.MXFP4, 32),
     "dense": DENSE,
 }
 

@@ -22,7 +22,11 @@ def run(assembly, outputs, inputs):
         opcode, *operands = re.findall(r"[^\s,{}]+", statement)
         if opcode == ".reg":
             continue
-        if "{" in statement:
+        if statement.endswith("}"):
+            assert opcode == "mov.b32"
+            word, low, high = operands
+            registers[word] = read(low).astype(np.uint32) | read(high).astype(np.uint32) << 16
+        elif "{" in statement:
             assert opcode == "mov.b32"
             low, high, word = operands
             registers[low], registers[high] = _halves(read(word))
@@ -76,6 +80,8 @@ _BIT_OPERATIONS = {
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
     "shr.u32": np.right_shift,
+    "shf.l.wrap.b32": lambda low, high, count: high << count | low >> (32 - count),
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
 }

@@ -1,7 +1,7 @@
 """Turns a block of packed codes into the 16-bit weights that the tensor cores multiply.
 
-`stacked` describes the packing. INT4 and FP8 have a fast form in PTX, which works on two weights
-with each instruction. The interpreter cannot run PTX, and computes the same values without it.
+`stacked` describes the packing. INT4, FP4 and FP8 have a fast form in PTX, which works on two
+weights with each instruction. The interpreter cannot run PTX, and computes the same values without.
 `plain` serves all other codecs and group sizes.
 
 Triton keeps the weights in registers only if they are computed from loads and constants alone. A
@@ -10,16 +10,19 @@ Triton keeps the weights in registers only if they are computed from loads and c
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from kvrelay.kernels.cuda import sizes
+from kvrelay.kernels.cuda import fp4, sizes
 from kvrelay.kernels.cuda.fp8 import from_fp8
 
 _BLOCK = tl.constexpr(sizes.CODE_BLOCK)
 _DENSELY_PACKED_GROUP = tl.constexpr(sizes.WORD_INPUTS)
+_FLOAT16_FP4_MOVES = tl.constexpr(fp4.FLOAT16_CODES.moves)
+_BFLOAT16_FP4_MOVES = tl.constexpr(fp4.BFLOAT16_CODES.moves)
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,51 @@ def _fp8_ptx(half: _HalfFormat) -> str:
     return "\n".join(["{", *lines, "}"])
 
 
+def _fp4_ptx(half: _HalfFormat, layout: fp4.CodeLayout) -> str:
+    """Returns PTX for level * scale, for the 8 E2M1 codes of a word. `fp4` describes their form.
+
+    With its bits in their places, a code is its level times 2^(1 - bias), also if it is subnormal.
+    The scale's exponent makes up for that factor.
+
+    $0 to $7: the weights. $8: the codes.
+    $9, $10: a word of scale bytes, and the prmt selector that widens two of them to 16 bits. The
+        first is the scale of the first four codes, and the second that of the others.
+    """
+    scale_factor = 1 << (half.mantissa_bits - fp4.SCALE_MANTISSA_BITS)
+    scale_addend = half.pair_of_powers(half.bias - 1 - fp4.SCALE_EXPONENT_BIAS)
+    lines = [
+        ".reg .b32 rotated, pair, scales, scale, nothing;",
+        ".reg .b16 first, second;",
+        f"mov.b32 nothing, {_SIGNS:#x};",
+        "prmt.b32 scales, $9, 0, $10;",
+        f"mad.lo.u32 scales, scales, {scale_factor}, {scale_addend:#x};",
+        "mov.b32 {first, second}, scales;",
+    ]
+    for pair, rotations in enumerate(layout.rotations):
+        masks: dict[int, int] = defaultdict(int)
+        for place, rotation in zip(layout.places, rotations, strict=True):
+            masks[rotation] |= _BOTH_HALVES << place
+        lines.append("mov.b32 pair, 0;")
+        for rotation, mask in masks.items():
+            lines += [
+                f"shf.l.wrap.b32 rotated, $8, $8, {rotation};"
+                if rotation
+                else "mov.b32 rotated, $8;",
+                f"lop3.b32 pair, rotated, {mask:#x}, pair, 0xea;",
+            ]
+        scale = "first" if pair < 2 else "second"
+        lines += [
+            f"mov.b32 scale, {{{scale}, {scale}}};",
+            f"fma.rn.{half.pair_type} pair, pair, scale, nothing;",
+            f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, pair;",
+        ]
+    return "\n".join(["{", *lines, "}"])
+
+
 INT4_TO_FLOAT16 = tl.constexpr(_int4_ptx(_FLOAT16))
 INT4_TO_BFLOAT16 = tl.constexpr(_int4_ptx(_BFLOAT16))
+FP4_TO_FLOAT16 = tl.constexpr(_fp4_ptx(_FLOAT16, fp4.FLOAT16_CODES))
+FP4_TO_BFLOAT16 = tl.constexpr(_fp4_ptx(_BFLOAT16, fp4.BFLOAT16_CODES))
 FP8_TO_FLOAT16 = tl.constexpr(_fp8_ptx(_FLOAT16))
 FP8_TO_BFLOAT16 = tl.constexpr(_fp8_ptx(_BFLOAT16))
 
@@ -112,6 +158,14 @@ def _in_input_order(by_word, BITS: tl.constexpr, SPAN: tl.constexpr):
     # The axes become [output, run, thread, word, span, input of the span].
     by_thread = tl.reshape(by_word, (OUTPUT_BLOCK, BITS // 4, 4, 4, 32 // BITS // SPAN, SPAN))
     return tl.reshape(tl.permute(by_thread, (0, 1, 3, 4, 2, 5)), (OUTPUT_BLOCK, _BLOCK))
+
+
+@triton.jit
+def _join_eight(w0, w1, w2, w3, w4, w5, w6, w7, SPAN: tl.constexpr):
+    """Turns the weights of each word's eight codes, each [output, word], into [output, input]."""
+    low_halves = tl.join(tl.join(w0, w4), tl.join(w2, w6))
+    high_halves = tl.join(tl.join(w1, w5), tl.join(w3, w7))
+    return _in_input_order(tl.join(low_halves, high_halves), 4, SPAN)
 
 
 @triton.jit
@@ -139,7 +193,7 @@ def _by_input(by_run):
 
 @triton.jit
 def _by_word(by_run):
-    """Repeats [output, run of inputs] to [output, word of INT4 codes]."""
+    """Repeats [output, run of inputs] to [output, word of 4-bit codes]."""
     OUTPUT_BLOCK: tl.constexpr = by_run.shape[0]
     RUNS: tl.constexpr = by_run.shape[1]
     repeated = tl.broadcast_to(by_run[:, None, :, None], (OUTPUT_BLOCK, 4, RUNS, 4 // RUNS))
@@ -212,13 +266,73 @@ def fast_int4(
             is_pure=True,
             pack=1,
         )
-        low_halves = tl.join(tl.join(w0, w4), tl.join(w2, w6))
-        high_halves = tl.join(tl.join(w1, w5), tl.join(w3, w7))
-        weights = _in_input_order(tl.join(low_halves, high_halves), 4, SPAN)
+        weights = _join_eight(w0, w1, w2, w3, w4, w5, w6, w7, SPAN)
     else:
         zeros = (zeros >> 8 * zero_bytes) & 0xFF
         scales = (scales >> 8 * scale_bytes).to(tl.int16).to(DTYPE, bitcast=True)
         weights = ((_unpack(words, 4, SPAN) - _by_input(zeros)) * _by_input(scales)).to(DTYPE)
+    return weights
+
+
+@triton.jit
+def _unshuffle(words, DTYPE: tl.constexpr):
+    """Undoes `fp4.shuffle_codes`."""
+    MOVES: tl.constexpr = (_BFLOAT16_FP4_MOVES if DTYPE.is_bf16() else _FLOAT16_FP4_MOVES).value
+    unshuffled = tl.zeros_like(words).to(tl.uint32)
+    for move in tl.static_range(len(MOVES)):
+        bits = (words & MOVES[move][1]).to(tl.uint32, bitcast=True)
+        unshuffled |= bits >> MOVES[move][0] if MOVES[move][0] >= 0 else bits << -MOVES[move][0]
+    return unshuffled
+
+
+@triton.jit
+def any_fp4(
+    words,
+    scale_words,
+    block,
+    outputs,
+    GROUP_SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+):
+    """Dequantizes NVFP4 or MXFP4, but for their output scales. The PTX serves groups of 16 or 32.
+
+    words: [output, 16]
+    scale_words: [output, 1]: they lead to each output's first word of four scale bytes
+    """
+    BLOCK_WORDS: tl.constexpr = _BLOCK // GROUP_SIZE // 4
+    scale_words += block * BLOCK_WORDS * outputs
+    if PTX:
+        first = tl.load(scale_words)
+        one = tl.full(first.shape, 1, tl.int32)
+        # A selector's digit 4 stands for a byte of zeros.
+        if GROUP_SIZE == 16:
+            second = tl.load(scale_words + outputs)
+            scales = _side_by_side(first, first, second, second)
+            selectors = _side_by_side(0x4140 * one, 0x4342 * one, 0x4140 * one, 0x4342 * one)
+        else:
+            tl.static_assert(GROUP_SIZE == 32)
+            scales = first
+            selectors = _side_by_side(0x4040 * one, 0x4141 * one, 0x4242 * one, 0x4343 * one)
+        w0, w1, w2, w3, w4, w5, w6, w7 = tl.inline_asm_elementwise(
+            FP4_TO_BFLOAT16 if DTYPE.is_bf16() else FP4_TO_FLOAT16,
+            "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r",
+            [words, _by_word(scales), _by_word(selectors)],
+            dtype=(tl.constexpr(DTYPE).value,) * 8,
+            is_pure=True,
+            pack=1,
+        )
+        weights = _join_eight(w0, w1, w2, w3, w4, w5, w6, w7, SPAN)
+    else:
+        scales = tl.load(scale_words + tl.arange(0, BLOCK_WORDS)[None, :] * outputs)
+        scales = tl.join(scales, scales >> 16)
+        scales = tl.reshape(tl.join(scales, scales >> 8) & 0xFF, (words.shape[0], 4 * BLOCK_WORDS))
+        codes = _unpack(_unshuffle(words, DTYPE), 4, SPAN)
+        # These are the bits that the PTX makes for float16.
+        levels = ((codes & 0x8) << 12 | (codes & 0x7) << 9).to(tl.uint16)
+        scales = (scales << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+        weights = (levels.to(tl.float16, bitcast=True).to(tl.float32) * _by_input(scales)).to(DTYPE)
     return weights
 
 
@@ -251,7 +365,7 @@ def plain(
     SPAN: tl.constexpr,
     APPLY_SCALES: tl.constexpr,
 ):
-    """Dequantizes any codec to float32. NF4 has levels, INT4 and INT8 zeros, and FP8 neither.
+    """Dequantizes any but FP4 to float32. NF4 has levels, INT4 and INT8 zeros, and FP8 neither.
 
     words: [output, 4 * BITS]
     offsets: [output, run]: the place in `scales` and `zeros` for each run of the block's inputs

@@ -16,6 +16,7 @@ from torch import Tensor
 from kvrelay.graph.weights import Codec, Encoding, InputScaling
 from kvrelay.kernels.cuda import matmul_tiles, sizes
 from kvrelay.kernels.cuda.device import Device
+from kvrelay.kernels.cuda.fp4_sizes import FP4_CODECS, stored_group
 from kvrelay.kernels.cuda.fp8_inputs import quantize_inputs
 from kvrelay.kernels.cuda.matmul_kernels import add_splits, tiled_matmul
 from kvrelay.kernels.cuda.matmul_tiles import Operands
@@ -25,6 +26,7 @@ from kvrelay.kernels.cuda.tiles import TileConfig, cdiv, next_power_of_2
 _IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 _DENSE_BLOCK_BYTES = 128  # of one output's weights: a cache line
 _MAX_BAND_BLOCKS = 8
+_MIN_FP4_PTX_GROUP = 16
 _ADD_SPLITS_TILE = TileConfig(rows=8, columns=128, warps=4, stages=1)
 
 
@@ -118,7 +120,6 @@ def matmul(
         "out_rows": out_rows,
         "outputs": weights.outputs,
         "out_stride": out.stride(0),
-        "matrix_scales": 0 if weights.scales is None else weights.scales.stride(0),
         "EXPERTS": experts,
         "EXPERT_BLOCK": next_power_of_2(experts),
         "PICKS_PER_X_ROW": out_rows // len(x),
@@ -131,12 +132,14 @@ def matmul(
         x_scales=x_scales,
         codes=weights.codes,
         scales=weights.scales,
+        output_scales=weights.output_scales,
         zeros=weights.zeros,
         orders=orders,
         levels=weights.levels,
         bias=bias if split_sums is None else None,
         inputs=x.shape[1],
         code_stride=weights.codes.stride(0) // weights.outputs,
+        matrix_scales=_matrix_stride(weights.scales),
         x_scale_stride=len(x),
         band_blocks=band_blocks,
         split_blocks=arithmetic.split_blocks,
@@ -154,12 +157,14 @@ def matmul(
     )
     if split_sums is not None:
         tile = _ADD_SPLITS_TILE
+        scales = weights.scales if constants["SCALED"] == "results" else weights.output_scales
         device.launch(
             add_splits,
             (cdiv(weights.outputs, tile.columns), _row_blocks(out_rows, experts, tile)),
             x_scales=x_scales if constants["X_SCALED"] == "results" else None,
-            scales=weights.scales if constants["SCALED"] == "results" else None,
+            scales=scales,
             bias=bias,
+            matrix_scales=_matrix_stride(scales),
             splits=arithmetic.splits,
             ADD=accumulate,
             ROW_BLOCK=tile.rows,
@@ -167,6 +172,10 @@ def matmul(
             num_warps=tile.warps,
             **shared_arguments,
         )
+
+
+def _matrix_stride(scales: Tensor | None) -> int:
+    return 0 if scales is None else scales.stride(0)
 
 
 def _row_blocks(out_rows: int, experts: int, tile: TileConfig) -> int:
@@ -221,8 +230,12 @@ def _arithmetic(
     is_packed = not is_dense and fp8_block is None
     block = _DENSE_BLOCK_BYTES // x_dtype.itemsize if is_dense else fp8_block or sizes.CODE_BLOCK
     padded_inputs = cdiv(inputs, sizes.CODE_BLOCK) * sizes.CODE_BLOCK
-    has_one_group = is_dense or encoding.group >= inputs
-    group = padded_inputs if has_one_group else encoding.group
+    is_fp4 = codec in FP4_CODECS
+    has_one_group = is_dense or (encoding.group >= inputs and not is_fp4)
+    if is_fp4:
+        group = stored_group(encoding, inputs)
+    else:
+        group = padded_inputs if has_one_group else encoding.group
     summed_inputs = cdiv(inputs, block) * block if fp8_block else inputs
 
     if is_dense:
@@ -240,6 +253,7 @@ def _arithmetic(
     is_float32 = x_dtype is torch.float32
     suits_int4_ptx = sizes.group_words(encoding, inputs, dtype_name) > 0
     suits_fp8_ptx = codec is Codec.FP8 and scaled != "weights"
+    suits_fp4_ptx = is_fp4 and group >= _MIN_FP4_PTX_GROUP
     precision = None
     if fp8_block:
         operands = Operands.W8A8
@@ -251,7 +265,7 @@ def _arithmetic(
         precision = "ieee"
     elif is_dense:
         operands = Operands.DENSE
-    elif suits_int4_ptx or suits_fp8_ptx:
+    elif suits_int4_ptx or suits_fp8_ptx or suits_fp4_ptx:
         operands = Operands.FAST_CODES
     else:
         operands = Operands.PLAIN_CODES

@@ -81,6 +81,7 @@ def tiled_matmul(
     x_scales,
     codes,
     scales,
+    output_scales,
     zeros,
     orders,
     levels,
@@ -135,8 +136,8 @@ def tiled_matmul(
     split_sums: [split, out_rows, outputs] or None
     x: [out_rows / PICKS_PER_X_ROW, inputs]
     x_scales: [group, row of x] or None
-    codes, scales, zeros, orders, levels, SPAN: as in `StackedWeights`. Each output has
-        `code_stride` elements of `codes`, and each matrix `matrix_scales` of `scales`.
+    codes, scales, output_scales, zeros, orders, levels, SPAN: as in `StackedWeights`. Each output
+        has `code_stride` elements of `codes`, and each matrix `matrix_scales` of `scales`.
     bias: [outputs] or None
     pick_counts: [EXPERTS]. This and the next two are None unless the matrices are experts.
     expert_picks: [EXPERTS, rows]
@@ -202,7 +203,18 @@ def tiled_matmul(
             if RAGGED:
                 run_input = tl.minimum(run_input, inputs - 1)
             groups = run_input // GROUP_SIZE if GROUP_SIZE > 0 else run_input * 0
-            if FAST and BITS == 4:
+            if output_scales is not None:
+                weights = dequantize.any_fp4(
+                    weights,
+                    scales + read_output,
+                    block,
+                    outputs,
+                    GROUP_SIZE,
+                    SPAN,
+                    dtype,
+                    PTX and FAST,
+                )
+            elif FAST and BITS == 4:
                 weights = dequantize.fast_int4(
                     weights,
                     scales + read_output,
@@ -247,10 +259,12 @@ def tiled_matmul(
         split_row = tl.program_id(2) * out_rows + row
         tl.store(split_sums + split_row * outputs + output, total, (output < outputs) & row_mask)
     else:
+        if output_scales is not None:
+            output_scales += matrix * outputs
         _store_results(
             out_pointers=out + row.to(tl.int64) * out_stride + output,
             sums=total,
-            scales=scales if SCALED == "results" else None,
+            scales=scales if SCALED == "results" else output_scales,
             row_scales=x_scales + x_row if X_SCALED == "results" else None,
             bias=bias,
             output=output,
@@ -286,7 +300,7 @@ def add_splits(
     """Adds the splits' sums in order, and stores the results. Its tensors are `tiled_matmul`'s.
 
     Grid: (blocks of outputs, blocks of rows)
-    x_scales, scales: None, unless they multiply the results
+    x_scales, scales: None, unless they multiply the results. FP4 passes its output scales.
     """
     matrix, row, row_mask, output = _find_tile(
         pick_counts,

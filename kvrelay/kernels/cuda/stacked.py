@@ -13,6 +13,8 @@ one mask make two 16-bit numbers: code i starts at bit 4 * (i // 2) + 16 * (i % 
 An asynchronous copy moves at least 4 bytes. So INT4's scales and zero points are in group words: a
 16-bit scale, its zero point, and an unused byte. Groups of 32 are too many to waste that byte, so
 the four groups of a block share three words: two of scales and one of zero points.
+
+FP4's words are then shuffled, and its scales recoded, as `fp4` describes. Four scales share a word.
 """
 
 import math
@@ -26,7 +28,7 @@ from torch.nn import functional
 
 from kvrelay.graph import ops
 from kvrelay.graph.weights import NF4_LEVELS, Codec, Encoding, InputScaling, WeightSource
-from kvrelay.kernels.cuda import sizes
+from kvrelay.kernels.cuda import fp4, fp4_sizes, sizes
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.matmul_tiles import ARCHS_WITH_WIDE_MMA
 from kvrelay.kernels.cuda.tiles import cdiv
@@ -47,6 +49,7 @@ class StackedWeights:
     inputs: int
     codes: Tensor  # [matrix, output, input], or [matrix, block, output, word] if they are packed
     scales: Tensor | None  # [matrix, group, output], or [matrix, group word, output]
+    output_scales: Tensor | None  # [matrix, output]: FP4's factors on the sums
     zeros: Tensor | None  # [matrix, group, output]
     input_scales: Tensor | None  # [matrix]: the static scales of W8A8
     orders: Tensor | None  # [matrix, input]: the input that each column multiplies
@@ -64,6 +67,7 @@ class StackedWeights:
             self,
             codes=copy(self.codes),
             scales=None if self.scales is None else copy(self.scales),
+            output_scales=None if self.output_scales is None else copy(self.output_scales),
             zeros=None if self.zeros is None else copy(self.zeros),
             offloaded=False,
         )
@@ -95,6 +99,7 @@ def allocate_stack(
     allocate = device.mapped if offloaded else device.empty
 
     scales = None
+    output_scales = None
     zeros = None
     input_scales = None
     if codec is Codec.DENSE:
@@ -110,7 +115,12 @@ def allocate_stack(
         else:
             block_words = sizes.CODE_BLOCK * codec.bits // 32
             codes = allocate(len(stack), blocks, outputs, block_words, dtype=torch.int32)
-        if group_words := sizes.group_words(encoding, inputs, device.dtype_name):
+        if codec in fp4_sizes.FP4_CODECS:
+            groups = blocks * sizes.CODE_BLOCK // fp4_sizes.stored_group(encoding, inputs)
+            words = groups // fp4_sizes.SCALES_PER_WORD
+            scales = allocate(len(stack), words, outputs, dtype=torch.int32)
+            output_scales = allocate(len(stack), outputs, dtype=torch.float32)
+        elif group_words := sizes.group_words(encoding, inputs, device.dtype_name):
             scales = allocate(len(stack), group_words, outputs, dtype=torch.int32)
         else:
             scales_shape = (len(stack), encoding.groups(inputs), outputs)
@@ -125,6 +135,7 @@ def allocate_stack(
         inputs=inputs,
         codes=codes,
         scales=scales,
+        output_scales=output_scales,
         zeros=zeros,
         input_scales=input_scales,
         orders=_input_orders(device, source, stack),
@@ -173,28 +184,48 @@ def write_quantized(
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor,
+    tensor_scales: Tensor,
 ) -> None:
     """Packs and stores some rows of some matrices. The arguments are on the device.
 
     `codes` is [matrix, row, input], a byte each. `scales` and `zeros` are [matrix, row, group].
+    `tensor_scales` is [matrix], and all ones unless the codec is NVFP4.
     """
     assert stacked.scales is not None
     if padding := -stacked.inputs % sizes.CODE_BLOCK:
         codes = functional.pad(codes, (0, padding))
     stored_bytes = stacked.codes.view(torch.uint8)
-    if stacked.codes.dtype is torch.int32:
+    if stacked.codes.dtype is not torch.int32:
+        stored_bytes[matrices, rows].copy_(codes)
+    elif stacked.output_scales is None:
         packed = _in_word_order(codes, stacked.encoding.codec.bits, stacked.span)
         stored_bytes[matrices, :, rows].view(packed.shape).copy_(packed)
     else:
-        stored_bytes[matrices, rows].copy_(codes)
+        words = _in_word_order(codes, 4, stacked.span).flatten(3).contiguous().view(torch.int32)
+        stacked.codes[matrices, :, rows].copy_(fp4.shuffle_codes(words, stacked.model_dtype))
 
     stored_scales = stacked.scales[matrices, :, rows]
-    if stored_scales.dtype is torch.int32:
+    if stacked.output_scales is not None:
+        scale_bytes, output_scales = fp4.recode_scales(
+            _by_fp4_group(stacked, scales), tensor_scales
+        )
+        stored_scales.copy_(scale_bytes.view(torch.int32).transpose(1, 2))
+        stacked.output_scales[matrices, rows].copy_(output_scales)
+    elif stored_scales.dtype is torch.int32:
         _write_group_words(stacked, stored_scales, scales, zeros)
     else:
         stored_scales.copy_(scales.transpose(1, 2))
     if stacked.zeros is not None:
         stacked.zeros[matrices, :, rows].copy_(zeros.transpose(1, 2))
+
+
+def _by_fp4_group(stacked: StackedWeights, scales: Tensor) -> Tensor:
+    """Returns a scale for each stored group. The groups of a row's padding repeat its last one."""
+    group = fp4_sizes.stored_group(stacked.encoding, stacked.inputs)
+    padded_inputs = cdiv(stacked.inputs, sizes.CODE_BLOCK) * sizes.CODE_BLOCK
+    first_inputs = torch.arange(0, padded_inputs, group, device=scales.device)
+    given_groups = first_inputs.clamp(max=stacked.inputs - 1) // stacked.encoding.group
+    return scales.index_select(2, given_groups)
 
 
 def _write_group_words(

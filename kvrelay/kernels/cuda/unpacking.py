@@ -220,8 +220,15 @@ class Unpacker:
         else:
             zeros = by_group[1]
         codes = self._in_stack_order(codes, batch.weights)
+        tensor_scales = [placed.packed.tensor_scale for placed in batch.weights]
         write_quantized(
-            stacked, matrices, rows, codes.contiguous(), scales.contiguous(), zeros.contiguous()
+            stacked,
+            matrices,
+            rows,
+            codes.contiguous(),
+            scales.contiguous(),
+            zeros.contiguous(),
+            tensor_scales=self._device.upload(np.array(tensor_scales, np.float32)),
         )
 
     def _in_stack_order(self, codes: Tensor, weights: Sequence[PlacedWeight]) -> Tensor:

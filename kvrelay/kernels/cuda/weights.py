@@ -151,8 +151,11 @@ class DeviceWeights:
         elif stacked.scales is None:  # An embedding is kept dense, even if the checkpoint's is not.
             write_dense(stacked, matrices, rows, on_device(row_chunk.values()))
         else:
-            parts: list[Array] = [row_chunk.codes, row_chunk.scales, row_chunk.zeros]
-            write_quantized(stacked, matrices, rows, *map(on_device, parts))
+            codes = on_device(row_chunk.codes)
+            scales = on_device(row_chunk.scales)
+            zeros = on_device(row_chunk.zeros)
+            tensor_scales = scales.new_full((1,), row_chunk.tensor_scale)
+            write_quantized(stacked, matrices, rows, codes, scales, zeros, tensor_scales)
 
 
 def _as_tensor(values: Array) -> Tensor:
