@@ -108,7 +108,10 @@ class Encoder:
         longest_added_chars = max((len(token.content) for token in added_tokens), default=0)
         self._margin_chars = _MIN_MARGIN_CHARS + longest_added_chars
         splitter = tokenizer.pre_tokenizer
-        self._splits_words = splitter is not None and len(splitter.pre_tokenize_str("a b")) > 1
+        # Gemma's files split at blanks, but their normalizer has replaced every blank by then.
+        normalizer = tokenizer.normalizer
+        sample = "a b" if normalizer is None else normalizer.normalize_str("a b")
+        self._splits_words = splitter is not None and len(splitter.pre_tokenize_str(sample)) > 1
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from kvrelay.errors import RequestError
 from kvrelay.text import harmony, reasoning
-from kvrelay.text.tools import kimi, mistral, xml_formats
+from kvrelay.text.tools import gemma, kimi, mistral, xml_formats
 
 Message = dict[str, Any]
 
@@ -25,6 +25,7 @@ _HARMONY_EFFORTS = ("low", "medium", "high")
 class TemplateNeeds:
     """What a template needs beyond OpenAI's form. Most need nothing."""
 
+    is_gemma4: bool = False
     is_harmony: bool = False
     is_kimi: bool = False
     is_mistral: bool = False
@@ -35,6 +36,7 @@ class TemplateNeeds:
     @classmethod
     def of(cls, template: str) -> Self:
         return cls(
+            is_gemma4=gemma.GEMMA4.opener in template,
             is_harmony=all(sign in template for sign in harmony.TEMPLATE_SIGNS),
             is_kimi=kimi.FORMAT.opener in template,
             is_mistral=mistral.FORMAT.opener in template,
@@ -58,16 +60,15 @@ class TemplateNeeds:
         return _harmony_variables(variables) if self.is_harmony else variables
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """Returns the messages for the template, and may change those that it is given.
-
-        Only calls and their results change places, so every other message keeps its order.
-        """
+        """Returns the messages for the template, and may change those that it is given."""
         if self.is_mistral:
             _replace_call_ids(messages, _mistral_id)
         if self.is_kimi:
             _replace_call_ids(messages, _kimi_id)
         if self.reasoning_in_content:
             _move_reasoning_into_content(messages)
+        if self.is_gemma4:
+            _move_remarks_into_reasoning(messages)
         if self.is_harmony:
             return list(_rewrite_calls(messages, _one_call_a_message))
         if self.results_lack_ids:
@@ -107,6 +108,20 @@ def _move_reasoning_into_content(messages: list[Message]) -> None:
     for message in messages:
         if message["role"] == "assistant" and (thought := message.get("reasoning")):
             message["content"] = markers.opener + thought + markers.closer + message["content"]
+
+
+def _move_remarks_into_reasoning(messages: list[Message]) -> None:
+    """Gemma 4's template ends the model's turn after the content of a message that has calls, and
+    opens no new turn for the reply to their results.
+    """
+    for message in messages:
+        if message.get("tool_calls") and message["content"]:
+            message["reasoning"] = _reasoning_and_content(message)
+            message["content"] = ""
+
+
+def _reasoning_and_content(message: Message) -> str:
+    return "\n\n".join(filter(None, (message.get("reasoning"), message["content"])))
 
 
 def _harmony_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +182,7 @@ def _one_call_a_message(
     gpt-oss's template renders only a message's first call, and credits a result to the last call
     that it has rendered. It also refuses a call that comes with both reasoning and content.
     """
-    thinking = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
+    thinking = _reasoning_and_content(message)
     for call, results in zip(message["tool_calls"], results_by_call, strict=True):
         yield {"role": message["role"], "content": "", "thinking": thinking, "tool_calls": [call]}
         yield from results

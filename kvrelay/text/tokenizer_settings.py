@@ -9,6 +9,7 @@ settings list.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _QWEN2_PATTERN = "|".join(
     [_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES]
 )
+_QWEN3_5_PATTERN = "|".join(  # Combining marks belong to their word.
+    [_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
+)
 _TEKKEN_PATTERN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+",
@@ -43,6 +47,7 @@ _TEKKEN_PATTERN = "|".join(
     ]
 )
 _TEKKEN_MIN_TOKENS = 100_000  # A Mistral model with fewer uses SentencePiece.
+_TEKKEN_MODEL_TYPES = ("mistral", "mistral3")
 
 
 @dataclass(frozen=True)
@@ -85,16 +90,29 @@ def _gpt2_rules(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _qwen2_rules(tokenizer: Tokenizer, settings: Settings) -> None:
+def _qwen_rules(pattern: str, tokenizer: Tokenizer, settings: Settings) -> None:
     prefix_space = bool(settings.get("add_prefix_space"))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_QWEN2_PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False),
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
+
+
+def _gemma_rules(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = None
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    # A character that has no byte tokens either becomes the unknown token.
+    unknown = special_tokens(settings, _GEMMA.default_tokens).named.get("unk_token")
+    if unknown and tokenizer.token_to_id(unknown.content) is not None:
+        tokenizer.model.unk_token = unknown.content
+        tokenizer.model.fuse_unk = True
 
 
 _GENERIC = TokenizerClass(default_tokens={})
@@ -109,8 +127,16 @@ _GPT2 = TokenizerClass(
 )
 _QWEN2 = TokenizerClass(
     default_tokens=dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
-    set_rules=_qwen2_rules,
+    set_rules=partial(_qwen_rules, _QWEN2_PATTERN),
     flags_special_tokens=True,
+)
+_QWEN3_5 = TokenizerClass(
+    default_tokens=_QWEN2.default_tokens, set_rules=partial(_qwen_rules, _QWEN3_5_PATTERN)
+)
+_GEMMA = TokenizerClass(
+    default_tokens={f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+    set_rules=_gemma_rules,
+    byte_fallback=True,
 )
 _BY_NAME = {
     "TokenizersBackend": _GENERIC,
@@ -118,14 +144,21 @@ _BY_NAME = {
     "LlamaTokenizer": _LLAMA,
     "GPT2Tokenizer": _GPT2,
     "Qwen2Tokenizer": _QWEN2,
+    "Qwen3_5Tokenizer": _QWEN3_5,
+    "GemmaTokenizer": _GEMMA,
 }
 # For these model types, transformers ignores the class that the settings name.
-_FIXED_BY_MODEL_TYPE = {"qwen2": _QWEN2, "mistral": _GENERIC, "glm4_moe": _GENERIC}
+_FIXED_BY_MODEL_TYPE = {
+    "qwen2": _QWEN2,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN3_5),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral"), _GENERIC),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "kimi_k25", "minimax_m2", "phi3"), _GENERIC),
+}
 _DEFAULT_BY_MODEL_TYPE = {
     **_FIXED_BY_MODEL_TYPE,
-    "qwen3": _QWEN2,
-    "qwen3_moe": _QWEN2,
-    "qwen3_next": _QWEN2,
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"), _QWEN2),
+    **dict.fromkeys(("gemma3", "gemma3_text"), _GEMMA),
+    "qwen3_5_text": _QWEN3_5,
 }
 
 
@@ -199,7 +232,9 @@ def build_tokenizer(
     if tokenizer_class.flags_special_tokens:
         tokenizer.add_tokens([AddedToken(token.content, special=True) for token in special.all])
 
-    if settings.get("fix_mistral_regex") and _has_outdated_tekken_pattern(folder, tokenizer):
+    # With tekken.json, vLLM tokenizes with Mistral's own library, which has the right pattern.
+    wants_tekken_pattern = settings.get("fix_mistral_regex") or (folder / "tekken.json").exists()
+    if wants_tekken_pattern and _has_outdated_tekken_pattern(folder, tokenizer):
         tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
     return tokenizer
 
@@ -242,7 +277,7 @@ def _has_outdated_tekken_pattern(folder: Path, tokenizer: Tokenizer) -> bool:
     config = read_json(folder / "config.json", required=False)
     saved_by = str(config.get("transformers_version") or "4.")
     return (
-        config.get("model_type") == "mistral"
+        config.get("model_type") in _TEKKEN_MODEL_TYPES
         and saved_by.startswith("4.")
         and tokenizer.get_vocab_size() > _TEKKEN_MIN_TOKENS
         and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence)

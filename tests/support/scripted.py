@@ -45,22 +45,45 @@ def save_scripted_model(folder):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<|assistant|>", "<tool_call>", "</tool_call>"])
     tokenizer.add_tokens([token for token in SCRIPT if tokenizer.token_to_id(token) is None])
-    tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": "<|end|>"}
+    return _save(folder, tokenizer, settings, _scripted_logits(tokenizer, pairwise(SCRIPT)))
+
+
+def save_harmony_model(folder):
+    """Saves a model that reasons and calls a tool in Harmony. It has no chat template.
+
+    A token has only one successor, so <|message|> is spelled inside longer tokens. A grammar
+    forces the real marker, after which the reply is close to random.
+    """
+    tokenizer = byte_tokenizer()
+    markers = ["<|channel|>", "<|message|>", "<|constrain|>", "<|call|>", "<|return|>"]
+    tokenizer.add_special_tokens(markers)
+    first = ["<|channel|>", f"analysis<|message|>{THOUGHT}", "<|end|>", "<|start|>"]
+    second = ["assistant to=functions.weather", "<|constrain|>", f"json<|message|>{ARGUMENTS}"]
+    script = ["t", *first, *second, "<|call|>"]  # The prompt ends with "assistant".
+    tokenizer.add_tokens([token for token in script if tokenizer.token_to_id(token) is None])
+    # These settings are wrong on purpose: <|end|> must not end a reply, and <|call|> must.
+    return _save(
+        folder, tokenizer, {"eos_token": "<|end|>"}, _scripted_logits(tokenizer, pairwise(script))
+    )
+
+
+def _save(folder, tokenizer, settings, logits):
+    tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(json.dumps(_CONFIG))
-    weights = _weights(_scripted_logits(tokenizer))
+    weights = _weights(logits)
     in_float32 = {name: weight.astype(np.float32) for name, weight in weights.items()}
     save_file(in_float32, folder / "model.safetensors")
     return folder
 
 
-def _scripted_logits(tokenizer):
+def _scripted_logits(tokenizer, steps):
     logits = np.random.default_rng(0).normal(size=(_SIZE, _SIZE))  # [next token, last token]
     for closer in ('"', "}", "]", ",", "<|end|>"):
         logits[tokenizer.token_to_id(closer)] += 3  # Random JSON then comes to an end.
-    for last, following in pairwise(map(tokenizer.token_to_id, SCRIPT)):
-        logits[following, last] = 40
+    for last, following in steps:
+        logits[tokenizer.token_to_id(following), tokenizer.token_to_id(last)] = 40
     return logits
 
 

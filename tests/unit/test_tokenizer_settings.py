@@ -19,7 +19,8 @@ from kvrelay.text.vocabulary import Vocabulary
 MARKERS = ["<s>", "</s>", "<unk>", "<|endoftext|>", "<own>", "<a>", "<b>", "<c>", "plain"]
 WORDS = ["ok", " ok", " ", "  ", "\n", "12", " 3", "I'LL", "aB", "é", "e\u0301", "世", "!/"]
 CLASSES = [None, "LlamaTokenizer", "LlamaTokenizerFast", "PreTrainedTokenizerFast"]
-CLASSES += ["TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer"]
+CLASSES += ["TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"]
+CLASSES += ["GemmaTokenizer"]
 
 
 def trained(tokenizer, alphabet=()):
@@ -97,7 +98,7 @@ def test_only_a_legacy_llama_tokenizer_puts_a_space_after_a_special_token(tmp_pa
     assert list(map(ours.spelling, ids)) == ["▁ok", "</s>", last]
 
 
-def random_files(rng, first_free_id):
+def random_files(rng, first_free_id, class_name):
     """Returns the contents of random settings files, by their names."""
 
     def with_random_flags(text, *flags):
@@ -123,8 +124,8 @@ def random_files(rng, first_free_id):
             "clean_up_tokenization_spaces": [True],
         }
     )
-    if name := rng.choice(CLASSES):
-        settings["tokenizer_class"] = name
+    if class_name:
+        settings["tokenizer_class"] = class_name
     listed = dict(enumerate(MARKERS[:3]))
     listed |= dict(enumerate(rng.sample(MARKERS[3:], 3), first_free_id + rng.choice([0, 0, 5])))
     if rng.random() < 0.5:
@@ -144,9 +145,12 @@ def test_any_mix_of_settings_gives_the_ids_of_transformers(tmp_path):
         tokenizer.add_tokens(["<own>"])
     for seed in range(200):
         rng = random.Random(seed)
-        tokenizer = rng.choice(tokenizers)
         model_type = rng.choice(["llama"] * 4 + sorted(FAMILIES))
-        files = random_files(rng, tokenizer.get_vocab_size())
+        class_name = rng.choice(CLASSES)
+        # In transformers, Gemma's class fails on a vocabulary that has no byte tokens.
+        is_gemma = "gemma" in (class_name or model_type).lower()
+        tokenizer = tokenizers[0] if is_gemma else rng.choice(tokenizers)
+        files = random_files(rng, tokenizer.get_vocab_size(), class_name)
         texts = ["".join(rng.choices(WORDS + MARKERS, k=30)) for _ in range(6)]
         folder = save(tmp_path / str(seed), tokenizer, model_type, **files)
         assert_same_as_transformers(folder, texts)
@@ -164,10 +168,12 @@ def test_mistrals_pattern_is_corrected_if_the_settings_ask(tmp_path):
     tokenizer = Tokenizer.from_str(json.dumps(content))
     results = []
     for fix in (False, True):
-        save(tmp_path, tokenizer, "mistral", tokenizer_config={"fix_mistral_regex": fix})
+        save(tmp_path, tokenizer, "mistral3", tokenizer_config={"fix_mistral_regex": fix})
         ours = assert_same_as_transformers(tmp_path, ["".join(WORDS)])
         results.append(ours.encode("aB", add_special_tokens=False))
     assert results[0] != results[1]
+    save(tmp_path, tokenizer, "mistral3", tokenizer_config={}, tekken={})
+    assert Vocabulary(read_tokenizer(tmp_path)).encode("aB", add_special_tokens=False) == results[1]
 
 
 def test_a_rare_class_needs_transformers(tmp_path, monkeypatch):

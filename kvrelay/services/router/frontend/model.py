@@ -30,6 +30,12 @@ class ServedModel:
         self.escaper = ControlTokenEscaper(self.vocabulary, template_text)
         self.tool_format = registry.FORMATS.get(self.info.tool_call_parser)
         self.reasoning_format = reasoning.FORMATS.get(self.info.reasoning_parser)
+        # A worker of a later release may name a parser that this router does not have.
+        parsers = (
+            (self.info.tool_call_parser, self.tool_format),
+            (self.info.reasoning_parser, self.reasoning_format),
+        )
+        self.unknown_parsers = [name for name, found in parsers if name and not found]
         self.replies_in_harmony = (
             self.tool_format is harmony.TOOL_FORMAT or self.reasoning_format is reasoning.HARMONY
         )

@@ -117,6 +117,11 @@ def _chat_structure(
     conversation: Conversation, model: ServedModel, options: RouterApiOptions
 ) -> ReplyStructure:
     chat = conversation.chat
+    if model.unknown_parsers:
+        raise RequestError(
+            f"The workers ask for the parser {model.unknown_parsers[0]}, which this router lacks. "
+            "Run the same release of kvrelay in both."
+        )
     structure = ReplyStructure(
         reasoning=_reasoning(conversation, model),
         harmony_messages=_harmony_messages(conversation, model),
