@@ -18,6 +18,7 @@ _MAX_RANKS = 64
 _MAX_UTILIZATION = 0.95
 _SMALL_STEP_TOKENS = 2048
 _TOKEN_ROUNDING = 1024
+_BYTE_ROUNDING = 1 << 20
 _MAX_OFFLOAD_OVERHEAD_GIB = 8  # Offloading itself takes room on the GPU, for its copies.
 _SUGGESTED_GPU = "H100"  # for a model that is too large for the host
 _TENSOR_PARALLEL_FLAGS = (
@@ -140,9 +141,11 @@ class _Advisor:
             return
         mildest = [
             *self._first_that_fits(self._resharded(self._parallel_sizes_here())),
+            *self._first_that_fits(self._with_other_cache_bytes()),
             *self._first_that_fits(self._shortened(base)),
         ]
         yield from mildest
+        yield from self._first_that_fits(self._with_fewer_windows())
         yield from filter(self._fits, self._simple_changes())
         yield from self._first_that_fits(self._quantized(may_shorten=not mildest))
         yield from self._first_that_fits(self._offloaded())
@@ -217,7 +220,7 @@ class _Advisor:
             all_weight_bytes = footprints.of(one_rank, backend, engine.storage_dtype).weight_bytes
         except StartError:
             return  # That back end lacks one of the model's ops, so it is no way out.
-        rank_bytes = gpu_bytes * engine.gpu_memory_utilization + engine.cpu_offload_gb * GIB
+        rank_bytes = gpu_bytes * self._inputs.gpu_fraction + engine.cpu_offload_gb * GIB
         for size in sizes:
             # These two tests are much quicker than sizing the ranks.
             weights_overflow = gpu_bytes and all_weight_bytes > size * rank_bytes
@@ -247,6 +250,28 @@ class _Advisor:
             if plan.fits:
                 yield change.with_flags(max_model_len=_round_down(plan.context_tokens))
 
+    def _with_other_cache_bytes(self) -> Iterator[_Change]:
+        """Raises --kv-cache-memory-bytes to what the context needs, or lowers it to what fits."""
+        given_bytes = self._inputs.engine.kv_cache_memory_bytes
+        if not given_bytes or not self._plan.sizes:
+            return
+        cache_bytes = max(size.cache_bytes for size in self._plan.sizes.values())
+        if cache_bytes <= given_bytes:
+            plan = self._plan_with(self._base.with_flags(kv_cache_memory_bytes=None))
+            if not plan.fits:
+                return
+            cache_bytes = min(size.cache_bytes for size in plan.sizes.values())
+        rounded_up = cache_bytes + -cache_bytes % _BYTE_ROUNDING
+        yield self._base.with_flags(kv_cache_memory_bytes=rounded_up)
+
+    def _with_fewer_windows(self) -> Iterator[_Change]:
+        """Halves --max-num-seqs again and again, if windowed pools are sized by it."""
+        if not any(size.window_cache_tokens for size in self._plan.sizes.values()):
+            return
+        sequences = self._inputs.engine.max_num_seqs
+        while sequences := sequences // 2:
+            yield self._base.with_flags(max_num_seqs=sequences)
+
     def _simple_changes(self) -> Iterator[_Change]:
         """Yields the changes that need no search for a value."""
         inputs = self._inputs
@@ -258,7 +283,7 @@ class _Advisor:
             yield base.with_flags(prefill_workers=0)
         if inputs.parallel.data_parallel_size > 1:
             yield base.with_flags(data_parallel_size=1)
-        if inputs.hardware.gpus and engine.gpu_memory_utilization < _MAX_UTILIZATION:
+        if inputs.hardware.gpus and inputs.gpu_fraction < _MAX_UTILIZATION:
             yield base.with_flags(gpu_memory_utilization=_MAX_UTILIZATION)
         if engine.step_tokens > _SMALL_STEP_TOKENS:
             yield base.with_flags(max_num_batched_tokens=_SMALL_STEP_TOKENS)

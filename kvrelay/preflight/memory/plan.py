@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
-from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.kernels.choice import NATIVE, choose_kernels
 from kvrelay.kernels.cuda.staging_sizes import STAGING_BYTES
 from kvrelay.kernels.op_support import BackendName
@@ -55,6 +54,15 @@ class PlanInputs:
     @property
     def uses_ray(self) -> bool:
         return self.parallel.distributed_executor_backend == "ray"
+
+    @property
+    def gpu_fraction(self) -> float:
+        """How much of a GPU may be used. As in vLLM, a cache size in bytes lifts the limit."""
+        return 1.0 if self.engine.kv_cache_memory_bytes else self.engine.gpu_memory_utilization
+
+    @property
+    def gives_pool_size(self) -> bool:
+        return bool(self.engine.kv_cache_tokens or self.engine.kv_cache_memory_bytes)
 
     @property
     def other_services_bytes(self) -> int:
@@ -124,7 +132,7 @@ class MemoryPlan:
     @property
     def is_cut_short(self) -> bool:
         """Whether memory, and no flag, limits the context."""
-        return not self.inputs.engine.kv_cache_tokens and self.context_tokens < self.max_model_len
+        return not self.inputs.gives_pool_size and self.context_tokens < self.max_model_len
 
 
 class Planner:
@@ -215,7 +223,7 @@ class _Devices:
         self._rank_roles = [role for role in plan.roles for _ in range(inputs.ranks(role))]
         if hardware.gpus:
             self._devices = self._distinct_gpus()
-            self._usable_bytes = int(hardware.gpu_bytes * inputs.engine.gpu_memory_utilization)
+            self._usable_bytes = int(hardware.gpu_bytes * inputs.gpu_fraction)
             self._reserved_bytes = 0
             self._pool_fraction = 1.0
         else:
@@ -226,9 +234,9 @@ class _Devices:
 
     def fill(self) -> MemoryPlan:
         """Returns the plan with its sizes, and with a problem for each memory that is too small."""
-        pages = dict.fromkeys(self._sizers, pages_for(self._min_cache_tokens()))
+        pages = {role: self._least_pages(sizer) for role, sizer in self._sizers.items()}
         minimum_fits = self._fits(pages, pool_fraction=1)
-        if minimum_fits and not self._inputs.engine.kv_cache_tokens:
+        if minimum_fits and not self._inputs.gives_pool_size:
             pages = self._grow_all(pages)
         sizes = self._sizes(pages)
         fullest = max(self._devices, key=lambda ranks: self._taken_bytes(ranks, sizes))
@@ -236,6 +244,8 @@ class _Devices:
         plan = replace(
             self._plan, sizes=sizes, device_bytes=device_bytes, usable_bytes=self._usable_bytes
         )
+        if problem := self._describe_too_few_cache_bytes(sizes):
+            plan = _with_problem(plan, problem)
         if not minimum_fits:
             plan = _with_problem(plan, self._describe_shortage(fullest, sizes))
         if not self._inputs.hardware.gpus:
@@ -250,13 +260,20 @@ class _Devices:
         distinct = {tuple(self._rank_roles[gpu::used]) for gpu in range(used)}
         return [Counter(roles) for roles in sorted(distinct)]
 
-    def _min_cache_tokens(self) -> int:
+    def _least_pages(self, sizer: WorkerSizer) -> int:
+        """Returns the size of the main pools that a flag gives, or the smallest that would do."""
         engine = self._inputs.engine
+        max_model_len = self._plan.max_model_len
         if engine.kv_cache_tokens:
-            return engine.kv_cache_tokens
-        if engine.max_model_len and not self._inputs.may_shorten_context:
-            return self._plan.max_model_len
-        return min(_MIN_CONTEXT_TOKENS, self._plan.max_model_len)
+            return pages_for(engine.kv_cache_tokens)
+        must_fit_context = engine.max_model_len and not self._inputs.may_shorten_context
+        if engine.kv_cache_memory_bytes:
+            needed_pages = sizer.request_pages(max_model_len) if must_fit_context else 1
+            given_pages = sizer.pages_within(engine.kv_cache_memory_bytes, max_model_len)
+            return max(needed_pages, given_pages)
+        if must_fit_context:
+            return sizer.request_pages(max_model_len)
+        return sizer.request_pages(min(_MIN_CONTEXT_TOKENS, max_model_len))
 
     def _grow_all(self, pages: dict[str, int]) -> dict[str, int]:
         # All pools grow together at first, since the smallest one bounds the context. Then each
@@ -282,8 +299,10 @@ class _Devices:
         return with_count(current + added)
 
     def _sizes(self, pages: Mapping[str, int]) -> SizesByRole:
-        smallest_pool_tokens = min(pages.values()) * PAGE_TOKENS
-        context_tokens = min(self._plan.max_model_len, smallest_pool_tokens)
+        context_tokens = min(
+            sizer.longest_context(pages[role], self._plan.max_model_len)
+            for role, sizer in self._sizers.items()
+        )
         return {
             role: sizer.size(pages[role], context_tokens) for role, sizer in self._sizers.items()
         }
@@ -317,6 +336,18 @@ class _Devices:
             )
         return plan
 
+    def _describe_too_few_cache_bytes(self, sizes: SizesByRole) -> str:
+        """Returns a problem if the smallest pools exceed --kv-cache-memory-bytes, or nothing."""
+        given_bytes = self._inputs.engine.kv_cache_memory_bytes
+        largest = max(sizes.values(), key=lambda size: size.cache_bytes)
+        if not given_bytes or largest.cache_bytes <= given_bytes:
+            return ""
+        return (
+            f"--kv-cache-memory-bytes {given_bytes} is too little: a request of "
+            f"{largest.context_tokens:,} tokens needs {largest.cache_bytes} bytes of cache "
+            f"({gib(largest.cache_bytes)}) on each rank."
+        )
+
     def _describe_shortage(self, ranks: _RanksByRole, sizes: SizesByRole) -> str:
         hardware = self._inputs.hardware
         taken_bytes = self._taken_bytes(ranks, sizes)
@@ -326,9 +357,7 @@ class _Devices:
             memory = "GPU memory"
             workers = ranks.total()
             needed = f"{gib(weight_bytes)} a GPU"
-            fraction = (
-                f"{self._inputs.engine.gpu_memory_utilization:g} of {gib(hardware.gpu_bytes)}"
-            )
+            fraction = f"{self._inputs.gpu_fraction:g} of {gib(hardware.gpu_bytes)}"
             usable = f"{gib(self._usable_bytes)} are usable ({fraction})"
         else:
             memory = "memory"

@@ -1,9 +1,24 @@
-"""How much memory a worker takes with cache pools of a given size."""
+"""How much memory a worker takes with cache pools of a given size.
 
+One number sets that size: the pages of the main pools. Those are the pools of the KV groups that
+keep the longest history, which is full attention if the model has any. The pools of shorter windows
+and of recurrent states follow from it.
+"""
+
+import math
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from kvrelay.config.engine import EngineOptions
-from kvrelay.graph.cache_specs import PAGE_TOKENS, KvGroup, StateGroup, page_bytes
+from kvrelay.engine.cache.windows import reach_pages
+from kvrelay.graph.cache_specs import (
+    PAGE_TOKENS,
+    PROMPT_CHUNK_TOKENS,
+    CacheGroup,
+    KvGroup,
+    StateGroup,
+    page_bytes,
+)
 from kvrelay.preflight.memory.footprint import Footprint
 from kvrelay.preflight.memory.host import GIB
 
@@ -11,6 +26,12 @@ _HOST_POOL_BYTES = GIB  # A pool on the CPU is larger only to hold one request o
 _MAX_CACHED_BATCHES = 4  # A GPU's pool holds at most this many batches of full-length requests.
 _MIN_STATES = 8
 _STATES_PER_SEQUENCE = 2  # A step reads one state and writes another.
+_GPU_STEPS_IN_FLIGHT = 2
+# A windowed pool has a page for cached prefixes to every so many main pages.
+_MAIN_PAGES_PER_CACHED_PAGE = 8
+# These two limit the bytes of the windowed pools, as multiples of those of the main pools.
+_MAX_CACHED_WINDOWS_RATIO = 0.5
+_MAX_WINDOWS_RATIO = 2.0
 
 
 def pages_for(tokens: int) -> int:
@@ -28,10 +49,11 @@ class WorkerSize:
     weight_bytes: int
     offloaded_bytes: int
     working_bytes: int  # activations, CUDA graphs and the process itself
-    kv_bytes: int
+    kv_bytes: int  # of all KV pools, the windowed ones included
     state_bytes: int  # recurrent states
     pages: tuple[int, ...]  # in each cache group's pool, not counting the null page
-    kv_cache_tokens: int
+    kv_cache_tokens: int  # in the main pools
+    window_cache_tokens: int  # in the smallest windowed pool, or 0 if all KV pools are equal
     context_tokens: int  # the longest request that can be served
     full_requests: int  # how many of those the pools hold at once
     handoff_bytes: int  # that all ranks together receive for a prompt of that length
@@ -46,55 +68,147 @@ class WorkerSize:
 
 
 class WorkerSizer:
-    """Sizes one kind of worker, for any number of KV pages."""
+    """Sizes one kind of worker, for any number of pages in its main pools."""
 
     def __init__(self, footprint: Footprint, options: EngineOptions) -> None:
         self._footprint = footprint
         self._options = options
+        self._step_pages = pages_for(options.step_tokens)
         self._page_bytes = {
             group: page_bytes(group, options.kv_dtype) for group in footprint.groups
         }
+        self._kv_groups = [group for group in footprint.groups if isinstance(group, KvGroup)]
+        self._main_history = max((each.history_tokens for each in self._kv_groups), default=0)
+        self._main_groups = [
+            group for group in self._kv_groups if group.history_tokens == self._main_history
+        ]
+        self._main_page_bytes = sum(self._page_bytes[group] for group in self._main_groups)
         self._kv_page_bytes = self._page_bytes_of_all(KvGroup)
         self._state_page_bytes = self._page_bytes_of_all(StateGroup)
 
+    def request_pages(self, context_tokens: int) -> int:
+        """Returns the fewest main pages that can serve a request of this length."""
+        return max(
+            (self._request_pages(group, context_tokens) for group in self._main_groups),
+            default=pages_for(context_tokens),
+        )
+
+    def longest_context(self, pages: int, max_model_len: int) -> int:
+        """Without full attention, a pool that holds one window serves a request of any length."""
+        return max_model_len if pages >= self.request_pages(max_model_len) else pages * PAGE_TOKENS
+
     def max_pages(self, max_model_len: int) -> int:
-        """Returns how far the KV pool may grow, if --kv-cache-tokens does not say.
+        """Returns how far the main pools may grow, if no flag gives their size.
 
         A GPU is there to be filled, but a host has other uses for its memory.
         """
-        request_pages = pages_for(max_model_len)
+        request_pages = self.request_pages(max_model_len)
         batch_pages = request_pages * self._options.max_num_seqs
         if self._footprint.backend == "cuda":
             return batch_pages * _MAX_CACHED_BATCHES
-        host_pages = _HOST_POOL_BYTES // max(1, self._kv_page_bytes * self._footprint.ranks)
-        return max(request_pages, min(batch_pages, host_pages))
+
+        def worker_bytes(pages: int) -> int:
+            return self._kv_bytes(self._pools(pages, max_model_len)) * self._footprint.ranks
+
+        host_pages = bisect_right(range(1, batch_pages + 1), _HOST_POOL_BYTES, key=worker_bytes)
+        return max(request_pages, host_pages)
+
+    def pages_within(self, cache_bytes: int, max_model_len: int) -> int:
+        """Returns the most main pages with which all of a rank's pools fit into so many bytes."""
+
+        def rank_bytes(pages: int) -> int:
+            return self.size(pages, self.longest_context(pages, max_model_len)).cache_bytes
+
+        most_pages = cache_bytes // max(1, self._main_page_bytes)
+        return bisect_right(range(1, most_pages + 1), cache_bytes, key=rank_bytes)
 
     def size(self, pages: int, context_tokens: int) -> WorkerSize:
         footprint = self._footprint
         options = self._options
         cache_tokens = pages * PAGE_TOKENS
         step_tokens = min(options.step_tokens, cache_tokens)
-        states = self._states_for(pages)
         offloaded_bytes = min(int(options.cpu_offload_gb * GIB), footprint.offloadable_bytes)
-        full_requests = pages // pages_for(context_tokens)
-        if self._state_page_bytes:
-            full_requests = min(full_requests, states)
+        pools = self._pools(pages, context_tokens)
+        smaller_pools = [pools[group] for group in self._kv_groups if pools[group] < pages]
         return WorkerSize(
             ranks=footprint.ranks,
             weight_bytes=footprint.weight_bytes - offloaded_bytes,
             offloaded_bytes=offloaded_bytes,
             working_bytes=footprint.working_bytes(options, step_tokens, context_tokens),
             # Every pool also has a null page.
-            kv_bytes=(pages + 1) * self._kv_page_bytes,
-            state_bytes=(states + 1) * self._state_page_bytes,
-            pages=tuple(
-                states if isinstance(group, StateGroup) else pages for group in footprint.groups
-            ),
+            kv_bytes=self._kv_bytes(pools) + self._kv_page_bytes,
+            state_bytes=(self._states_for(pages) + 1) * self._state_page_bytes,
+            pages=tuple(pools[group] for group in footprint.groups),
             kv_cache_tokens=cache_tokens,
+            window_cache_tokens=min(smaller_pools, default=0) * PAGE_TOKENS,
             context_tokens=context_tokens,
-            full_requests=full_requests,
+            full_requests=min(
+                count // self._running_pages(group, context_tokens)
+                for group, count in pools.items()
+            ),
             handoff_bytes=self._handoff_bytes(context_tokens) * footprint.ranks,
         )
+
+    def _pools(self, main_pages: int, context_tokens: int) -> dict[CacheGroup, int]:
+        """Returns the pages of each group's pool."""
+        pools: dict[CacheGroup, int] = {}
+        for group in self._footprint.groups:
+            if isinstance(group, StateGroup):
+                pools[group] = self._states_for(main_pages)
+            elif group in self._main_groups or group.history_tokens >= context_tokens:
+                pools[group] = main_pages
+            else:
+                pools[group] = self._window_pages(group, main_pages, context_tokens)
+        return pools
+
+    def _window_pages(self, group: KvGroup, main_pages: int, context_tokens: int) -> int:
+        """Gives a windowed group the pages that it can use, unless the main pools need them more.
+
+        The split is fixed at the start. Long requests fill the main pools first, and short ones
+        the windowed pools, so neither kind may take nearly all the memory.
+        """
+        window_page_bytes = self._kv_page_bytes - self._main_page_bytes
+        as_large_as_main = main_pages * self._main_page_bytes / window_page_bytes
+        steps_in_flight = _GPU_STEPS_IN_FLIGHT if self._footprint.backend == "cuda" else 1
+        step_pages = steps_in_flight * self._step_pages
+        sequence_pages = self._reach_pages(group) + 1  # The scheduler leaves each one page free.
+
+        cached_pages = 0.0
+        if self._options.enable_prefix_caching:
+            cached_pages = min(
+                main_pages / _MAIN_PAGES_PER_CACHED_PAGE,
+                as_large_as_main * _MAX_CACHED_WINDOWS_RATIO,
+            )
+        useful_pages = self._options.max_num_seqs * sequence_pages + step_pages + cached_pages
+        # However large a windowed page is, requests of full length must be able to fill the main
+        # pools.
+        full_requests = min(
+            main_pages / self.request_pages(context_tokens), self._options.max_num_seqs
+        )
+        least_pages = max(1, full_requests) * sequence_pages + step_pages
+        affordable_pages = max(least_pages, as_large_as_main * _MAX_WINDOWS_RATIO)
+        return min(main_pages, math.ceil(min(useful_pages, affordable_pages)))
+
+    def _reach_pages(self, group: KvGroup) -> int:
+        # Beside a recurrent state, a GPU cuts a prompt only into whole chunks.
+        return reach_pages(group, PROMPT_CHUNK_TOKENS if self._state_page_bytes else 1)
+
+    def _request_pages(self, group: KvGroup, context_tokens: int) -> int:
+        """Returns what a request needs in a group, with room for its prompt's steps."""
+        running_pages = self._running_pages(group, context_tokens)
+        step_pages = min(self._step_pages, running_pages)
+        return min(pages_for(context_tokens), running_pages + step_pages)
+
+    def _running_pages(self, group: CacheGroup, context_tokens: int) -> int:
+        """Returns what a request of this length holds in a group, as its reply ends."""
+        if isinstance(group, StateGroup):
+            return 1
+        if group.history_tokens >= context_tokens:
+            return pages_for(context_tokens)
+        return min(pages_for(context_tokens), self._reach_pages(group))
+
+    def _kv_bytes(self, pools: dict[CacheGroup, int]) -> int:
+        return sum(pools[group] * self._page_bytes[group] for group in self._kv_groups)
 
     def _page_bytes_of_all(self, kind: type[KvGroup | StateGroup]) -> int:
         return sum(size for group, size in self._page_bytes.items() if isinstance(group, kind))
