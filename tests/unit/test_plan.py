@@ -256,7 +256,10 @@ def assert_allocates_as_planned(folder, **options):
 
 @pytest.mark.parametrize(
     "variant",
-    ["llama-biased-tied", "mistral-window", "qwen2", "qwen3", "llama4-maverick", *FAMILIES],
+    sorted(
+        {"llama-biased-tied", "mistral-window", "qwen2", "qwen3", "llama4-maverick", *FAMILIES}
+        | {"gpt-oss", "gemma4-small", "glm5"}
+    ),
 )
 def test_a_family_allocates_what_was_planned(tiny, variant):
     assert_allocates_as_planned(tiny(variant), max_num_seqs=2)
@@ -265,6 +268,19 @@ def test_a_family_allocates_what_was_planned(tiny, variant):
     )
     for method in ("int8", "fp8", "bitsandbytes"):
         assert_allocates_as_planned(tiny(variant), kv_cache_tokens=100, quantization=method)
+
+
+@pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-moe"])
+def test_a_sketch_counts_the_vectors_of_every_expert(tiny, variant):
+    model = describe_model(tiny(variant))
+    weights = open_weights(model)
+    footprints = Footprints(model, weights)
+    assert footprints.parameters == model.graph.parameters
+    for size, expert_parallel in ((1, False), (2, False), (2, True)):
+        options = RankOptions(tensor_parallel_size=size, enable_expert_parallel=expert_parallel)
+        graphs = [model.on_rank(Shard(rank, size, expert_parallel)).graph for rank in range(size)]
+        largest = max(cpu_sizes.weight_bytes(each, weights.encoding, "bfloat16") for each in graphs)
+        assert footprints.of(options, "native", "bfloat16").weight_bytes == largest
 
 
 @pytest.mark.slow

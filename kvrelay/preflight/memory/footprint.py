@@ -6,6 +6,7 @@ are counted, and not built.
 """
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -78,7 +79,11 @@ class Footprint:
                 offloads=options.cpu_offload_gb > 0,
             )
         floats = _cpu_working_floats(self.sketch, tokens, options.max_num_seqs, positions)
-        return PROCESS_BYTES[self.backend] + floats * _FLOAT_BYTES
+        total = PROCESS_BYTES[self.backend] + floats * _FLOAT_BYTES
+        if self.backend == "native":
+            # A rank has at most one thread for each core, counting those that it borrows.
+            total += cpu.sparse_scratch_bytes(self.sketch, threads=len(os.sched_getaffinity(0)))
+        return total
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ class Footprints:
             (matrix.layer_experts - 1) * math.prod(matrix.weight.shape)
             for matrix in _expert_matrices(sketch)
         )
-        return sketch.parameters + unlisted
+        return sketch.parameters + unlisted + _unlisted_bias_floats(sketch, Shard())
 
     @property
     def has_experts(self) -> bool:
@@ -154,6 +159,7 @@ class Footprints:
         if backend == "cuda":
             offloadable_bytes = cuda.offloadable_bytes(sketch, self._encoding, dtype)
             offloadable_bytes += unlisted_bytes
+        unlisted_bytes += _unlisted_bias_floats(sketch, shard) * _FLOAT_BYTES
         return Footprint(
             backend=backend,
             ranks=shard.size,
@@ -177,9 +183,7 @@ class Footprints:
         """Returns the size of the experts that this rank holds and that the sketch leaves out."""
         total = 0
         for matrix in _expert_matrices(sketch):
-            local_experts = range(matrix.layer_experts)
-            if shard.expert_parallel:
-                local_experts = shard.share(matrix.layer_experts, "experts", (1,))
+            local_experts = _local_experts(matrix.layer_experts, shard)
             for experts in self._experts_by_encoding[matrix.of_expert(0).name]:
                 each_bytes = self._matrix_bytes(matrix.of_expert(min(experts)), backend, dtype)
                 total += len(experts.intersection(local_experts)) * each_bytes
@@ -215,6 +219,24 @@ def _expert_matrices(sketch: Graph) -> Iterator[_ExpertMatrix]:
                 yield _ExpertMatrix(
                     weight, node.first_expert, layer_experts=sketch.widths[node.logits]
                 )
+
+
+def _local_experts(layer_experts: int, shard: Shard) -> range:
+    """Returns the experts of a layer of which this rank holds all or a part."""
+    if shard.expert_parallel:
+        return shard.share(layer_experts, "experts", (1,))
+    return range(layer_experts)
+
+
+def _unlisted_bias_floats(sketch: Graph, shard: Shard) -> int:
+    """Counts the biases of this rank's experts that the sketch leaves out."""
+    total = 0
+    for node in sketch.nodes:
+        if isinstance(node, ops.Experts):
+            (expert,) = node.experts
+            unlisted_experts = len(_local_experts(sketch.widths[node.logits], shard)) - 1
+            total += unlisted_experts * sum(math.prod(bias.shape) for bias in expert.biases)
+    return total
 
 
 def _reference_bytes(weight: ops.Weight, dtype: str) -> int:
