@@ -15,6 +15,7 @@ import trustme
 from hypothesis import settings
 
 from kvrelay.models.files import fetch_settings, fetch_weights
+from support.multimodal import save_multimodal
 from support.processes import REAL_MODEL, Served
 from support.scripted import save_scripted_model
 from support.tiny import save_model
@@ -27,6 +28,7 @@ LONGEST_GROUPS = (
     "test_install",
     "test_fencing",
     "test_parallel",
+    "test_families",
     "served",
     "test_gpu_check",
     "test_migration",
@@ -90,6 +92,12 @@ def same_environment():
 def tiny(tmp_path_factory):
     """Gives a function from a name in support.tiny.VARIANTS to that model's folder."""
     return functools.cache(lambda name: save_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def tiny_multimodal(tmp_path_factory):
+    """Gives a function from a name in support.multimodal.MULTIMODAL to that model's folder."""
+    return functools.cache(lambda name: save_multimodal(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture

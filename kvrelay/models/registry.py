@@ -177,7 +177,9 @@ def _find_family(hf_config: dict[str, Any], path: Path) -> Family | Multimodal:
     architectures = list(map(str, listed if isinstance(listed, list) else [listed]))
     if model_type in FAMILIES:
         family = _import_family(model_type)
-        if not architectures or family.architecture in architectures:
+        # Publishers and transformers disagree on underscores, as in Kimi_K25.
+        spellings = {name.replace("_", "") for name in architectures}
+        if not architectures or family.architecture.replace("_", "") in spellings:
             return family
         supported = f"{family.architecture} is the one that is supported for this model_type."
     else:

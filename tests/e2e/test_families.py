@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -13,26 +15,55 @@ from kvrelay.engine.runner.host import host_runner
 from kvrelay.engine.stepping import generate, new_scheduler
 from kvrelay.kernels.choice import open_backend
 from kvrelay.models.registry import describe_model
+from support.faults import mid_stream
+from support.forks import forked
 from support.forward import NATIVE_HERE, program_for
-from support.processes import Cluster
+from support.front import eventually
+from support.multimodal import MULTIMODAL
+from support.processes import Cluster, Services
 from support.quantize import load_tensors, save_tensors
+from support.saboteur import SLOWED
 from support.tiny import FAMILIES, edit_json, load_oracle, random_ids
 
 ALWAYS_HAND_OFF = ["--disaggregate", "always"]
 # A reply is longer than a chunk of 48, and six of them need over three times the cramped pool.
 REPLY_TOKENS = 64
+FP8_FAMILIES = ["deepseek-v3", "qwen3-next", "llama4-scout", "gemma4-small", "glm5"]
 # What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
 _PAGES = 13
-_LIVE_PAGES = 1  # A chunk of 48 begins at token 192.
-_KV = 16 * 2 * 2 * 32 * 4  # a layer's page: tokens, KV heads, K and V, head size, bytes
+_CHUNK_PAGES = 1  # A chunk of 48 begins at token 192.
+_WINDOW_PAGES = 3  # A window of 37 begins at token 164.
+
+
+def _kv(heads, head_dim):
+    """Returns the bytes of one layer's page: tokens, KV heads, K and V, head size, bytes."""
+    return 16 * heads * 2 * head_dim * 4
+
+
+_KV = _kv(2, 32)
+_LATENTS = 16 * (40 + 8) * 4
+_INDEX_KEYS = 16 * 32 * 4
 _STATE = 2 * (3 * 12 * 32 + 256) * 4  # key heads; three states, and three inputs of 84 channels
 SENT = {
-    "deepseek-v2": _PAGES * 3 * 16 * (40 + 8) * 4,
-    "deepseek-v3": _PAGES * 3 * 16 * (40 + 8) * 4,
+    "deepseek-v2": _PAGES * 3 * _LATENTS,
+    "deepseek-v3": _PAGES * 3 * _LATENTS,
+    "deepseek-v3.2": _PAGES * 3 * (_LATENTS + _INDEX_KEYS),
+    "gemma3": _PAGES * _KV + _WINDOW_PAGES * 2 * _KV,
+    "gemma4-moe": _PAGES * _kv(1, 48) + _WINDOW_PAGES * 2 * _KV,
+    "gemma4-small": _PAGES * _kv(2, 48) + _WINDOW_PAGES * 2 * _KV,  # Two layers have no KV.
     "glm4-moe": _PAGES * 3 * _KV,
+    "glm4.7-flash": _PAGES * 3 * _LATENTS,
+    "glm5": _PAGES * (3 * _LATENTS + 2 * _INDEX_KEYS),
+    "gpt-oss": _PAGES * _KV + _WINDOW_PAGES * 2 * _KV,
+    "llama4-scout": _PAGES * _KV + _CHUNK_PAGES * 3 * _KV,
+    "minimax-m2": _PAGES * 3 * _KV,
+    "ministral3": _PAGES * 3 * _KV,
+    "mixtral": _PAGES * 3 * _kv(2, 16),
+    "phi3": _WINDOW_PAGES * 3 * _kv(2, 16),
     "qwen3-moe": _PAGES * 3 * _KV,
     "qwen3-next": _PAGES * _KV + 3 * _STATE,
-    "llama4-scout": _PAGES * _KV + _LIVE_PAGES * 3 * _KV,
+    "qwen3.5": _PAGES * _KV + 3 * _STATE,
+    "qwen3.5-moe": _PAGES * _KV + 3 * _STATE,
 }
 
 
@@ -85,9 +116,13 @@ AS_PUBLISHED = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_float32_logprobs_agree_with_transformers_cold_and_on_a_hit(tiny, tmp_path, family):
-    oracle = load_oracle(tiny(family))
-    folder = AS_PUBLISHED.get(family, lambda plain, _: plain)(tiny(family), tmp_path / "model")
+def test_float32_logprobs_agree_with_transformers_cold_and_on_a_hit(
+    tiny, tiny_multimodal, tmp_path, family
+):
+    folder = tiny_multimodal(family) if family in MULTIMODAL else tiny(family)
+    oracle = load_oracle(folder)
+    if family in AS_PUBLISHED:
+        folder = AS_PUBLISHED[family](folder, tmp_path / "model")
     flags = ["--dtype", "float32", "--max-num-batched-tokens", 70, "--kv-cache-tokens", 2048]
     with Cluster(folder, *flags, router_flags=ALWAYS_HAND_OFF) as cluster:
 
@@ -104,7 +139,7 @@ def test_float32_logprobs_agree_with_transformers_cold_and_on_a_hit(tiny, tmp_pa
         assert cached_tokens(prompt) == 192
         assert cached_tokens(prompt + random_ids(90, 2)) == 192
         assert cluster.worker("decode")["prompt_tokens_computed"] == 0
-        if family == "llama4-scout":
+        if family == "llama4-scout" or family in MULTIMODAL:
             image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
             body = {"messages": [{"role": "user", "content": [image]}]}
             response = cluster.http.post("/v1/chat/completions", json=body)
@@ -131,10 +166,10 @@ def colocated(folder, kv_dtype, prompts):
     ("family", "kv_dtype"),
     [
         *((family, "bfloat16") for family in FAMILIES),
-        *((family, "fp8") for family in ("deepseek-v3", "qwen3-next", "llama4-scout")),
+        *((family, "fp8") for family in FP8_FAMILIES),
     ],
 )
-def test_handed_off_and_preempted_replies_equal_the_colocated_ones(tiny, family, kv_dtype):
+def test_handed_off_preempted_and_moved_replies_equal_the_colocated_ones(tiny, family, kv_dtype):
     prompts = [random_ids(length, length) for length in (1, 16, 33, 47, 48, 97)]
     expected = colocated(tiny(family), kv_dtype, prompts)
     requests = [
@@ -144,10 +179,24 @@ def test_handed_off_and_preempted_replies_equal_the_colocated_ones(tiny, family,
     flags = ["--kv-cache-tokens", 176, "--max-num-batched-tokens", 23]
     if kv_dtype == "fp8":
         flags.append("--kv-cache-dtype=fp8")
-    with Cluster(tiny(family), *flags, router_flags=ALWAYS_HAND_OFF) as cluster:
+    decode = ["decode", tiny(family), *flags]
+    with Services(launch=forked) as services:
+        services.start_workers(["prefill", tiny(family), *flags], decode, program=SLOWED)
+        front = services.start_front(*ALWAYS_HAND_OFF)
+        eventually(lambda: front.ready("decode") and front.ready("prefill"))
         for _ in ("cold", "warm"):
-            replies = cluster.generate_together(requests)
-            assert [(reply.ids, reply.sampled_logprobs) for reply in replies] == expected
-        assert cluster.worker("decode")["preemptions"] > 0
-        assert cluster.worker("decode")["transfer"]["bytes_received"] > 0
-        cluster.settle()
+            assert tokens_and_logprobs(front.generate_together(requests)) == expected
+        first = front.worker("decode")
+        assert first["preemptions"] > 0
+        assert first["transfer"]["bytes_received"] > 0
+        front.settle()
+
+        with mid_stream(front, requests[-2:]) as replies:
+            os.kill(first["pid"], signal.SIGKILL)
+            services.start_workers(decode)
+            assert tokens_and_logprobs(replies()) == expected[-2:]
+        assert front.counts()["migrations"] > 0
+
+
+def tokens_and_logprobs(replies):
+    return [(reply.ids, reply.sampled_logprobs) for reply in replies]

@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 import pytest
 
+from kvrelay.graph.ops import Experts
+from kvrelay.models.registry import describe_model
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.faults import mid_stream, sampled
 from support.forked_children import WITH_FORKED_CHILDREN
@@ -21,6 +23,16 @@ from support.quantize import GROUPED_SIZES, quantize
 from support.tiny import random_ids, save_model
 
 SMALL = ["--kv-cache-tokens=1024", "--max-num-batched-tokens=50", "--dtype=float32"]
+# These shard something in a way of their own. The other families are built of the same parts.
+SHARDED_ONCE = [
+    "qwen3.5-moe",
+    "gpt-oss",
+    "gemma4-moe",
+    "gemma4-small",
+    "glm5",
+    "minimax-m2",
+    "phi3",
+]
 
 
 def assert_agrees_with_one_rank(front, folder, salt=""):
@@ -79,6 +91,17 @@ def test_every_pair_of_sizes_agrees_with_one_rank(tiny, tmp_path, name):
             front = between(services, prefill[prefill_size], decode[decode_size])
             assert_agrees_with_one_rank(front, folder, salt=f"{prefill_size} to {decode_size}")
         assert not any(map(computed_prompt_tokens, decode.values()))
+
+
+@pytest.mark.parametrize("name", SHARDED_ONCE)
+def test_a_family_with_tensor_and_expert_parallelism_agrees_with_one_rank(tiny, name):
+    folder = tiny(name)
+    with Services(launch=forked) as services:
+        prefill = start_ranks(services, 2, "prefill", folder)[0]
+        has_experts = any(isinstance(node, Experts) for node in describe_model(folder).graph.nodes)
+        decode = start_ranks(services, 2, "decode", folder, *(["-ep"] if has_experts else []))[0]
+        assert_agrees_with_one_rank(between(services, prefill, decode), folder)
+        assert not computed_prompt_tokens(decode)
 
 
 def test_ranks_may_outnumber_kv_heads_and_one_ranks_death_moves_the_requests(tiny):

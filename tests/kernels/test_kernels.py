@@ -13,8 +13,10 @@ import torch
 
 from kvrelay.kernels.choice import NATIVE, REFERENCE, library_path
 from kvrelay.kernels.cpu.core_sharing import core_sharing_environments
+from kvrelay.models.registry import describe_model
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.front import eventually
+from support.multimodal import MULTIMODAL
 from support.tiny import VARIANTS, load_oracle, random_ids
 
 SEQUENCES = [random_ids(600, 0), random_ids(45, 1), random_ids(3, 2)]
@@ -64,6 +66,14 @@ def test_float32_logits_agree_with_transformers(tiny, variant):
         np.testing.assert_allclose(got, expected, atol=5e-4, err_msg=kernels)
 
 
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint_agrees_with_transformers(tiny_multimodal, name):
+    folder = tiny_multimodal(name)
+    assert not describe_model(folder).remarks
+    got = logits_of_kvrelay(folder, NATIVE_HERE[0], "float32")
+    np.testing.assert_allclose(got, logits_of_transformers(folder, torch.float32), atol=5e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bfloat16_logits_are_as_accurate_as_those_of_transformers(tiny, variant):
@@ -92,6 +102,9 @@ def test_bfloat16_logits_are_as_accurate_as_those_of_transformers(tiny, variant)
         "deepseek-v3",
         "qwen3-next",
         "llama4-maverick",
+        "gpt-oss",
+        "gemma4-small",
+        "glm5",
     ],
 )
 def test_logits_do_not_depend_on_batch_chunking_threads_or_pages(tiny, variant, dtype, kernels):

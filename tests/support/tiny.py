@@ -7,6 +7,7 @@ module need neither.
 import copy
 import json
 import random
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -207,8 +208,28 @@ VARIANTS = {
         | {"original_max_position_embeddings": 2, "tie_word_embeddings": True},
     ),
 }
-# One of each kind of layer and cache.
-FAMILIES = ["deepseek-v2", "deepseek-v3", "glm4-moe", "qwen3-moe", "qwen3-next", "llama4-scout"]
+# One of each family that has more than Llama's layers.
+FAMILIES = [
+    "deepseek-v2",
+    "deepseek-v3",
+    "deepseek-v3.2",
+    "gemma3",
+    "gemma4-moe",
+    "gemma4-small",
+    "glm4-moe",
+    "glm4.7-flash",
+    "glm5",
+    "gpt-oss",
+    "llama4-scout",
+    "minimax-m2",
+    "ministral3",
+    "mixtral",
+    "phi3",
+    "qwen3-moe",
+    "qwen3-next",
+    "qwen3.5",
+    "qwen3.5-moe",
+]
 
 
 def tiny_config(variant, **overrides):
@@ -266,7 +287,7 @@ def _randomize(name, parameter, model_type):
         parameter.uniform_(0, 4)
     else:
         inputs_first = model_type in ("llama4_text", "gpt_oss") and parameter.dim() == 3
-        fan_in = parameter.shape[-2 if inputs_first else -1]
+        fan_in = parameter.shape[-2 if inputs_first else -1] if parameter.dim() else 1
         parameter.normal_(std=1.3 / fan_in**0.5)
 
 
@@ -285,7 +306,14 @@ def load_oracle(folder, dtype=None):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    config = json.loads((Path(folder) / "config.json").read_text())
+    is_multimodal = "text_config" in config
+    model_class = (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    return model_class.from_pretrained(
         folder, dtype=dtype or torch.float32, attn_implementation="eager"
     ).requires_grad_(False)
 

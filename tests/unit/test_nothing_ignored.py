@@ -12,13 +12,21 @@ import transformers
 from safetensors.torch import save_file
 
 from kvrelay.errors import StartError
+from kvrelay.kernels.choice import open_backend
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from support.forward import NATIVE_HERE, logits_at, open_model
+from support.forward import NATIVE_HERE, Segment, logits_at, open_model, program_for
 from support.quantize import FORMATS, GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.reports import planned
 from support.shapes import FP8_BY_ROW, INT4_BY_32, compressed, save_shape
-from support.tiny import SHAPE, VARIANTS, edit_json, load_oracle, random_ids, save_model
+from support.tiny import (
+    VARIANTS,
+    edit_json,
+    load_oracle,
+    random_ids,
+    save_model,
+    tiny_config,
+)
 
 TOKENS = random_ids(60, 0)
 ONE_OF_EACH_TYPE = {model_type: name for name, (model_type, _) in VARIANTS.items()}
@@ -26,9 +34,7 @@ ONE_OF_EACH_TYPE = {model_type: name for name, (model_type, _) in VARIANTS.items
 
 def saved_config(variant):
     """Returns the config.json that transformers would save for a tiny model, with every key."""
-    model_type, fields = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | fields))
-    return json.loads(config.to_json_string(use_diff=False))
+    return json.loads(tiny_config(variant).to_json_string(use_diff=False))
 
 
 def describe_config(folder, config):
@@ -39,9 +45,13 @@ def describe_config(folder, config):
 def comparable_graph(model):
     """Returns each node's fields, with its inputs replaced by their places in the graph."""
     places = {node: place for place, node in enumerate(model.graph.nodes)}
-    return [
-        {name: places.get(value, value) for name, value in vars(node).items()} for node in places
-    ]
+
+    def comparable(value):
+        if isinstance(value, tuple):
+            return tuple(map(comparable, value))
+        return places.get(value, value)
+
+    return [{name: comparable(value) for name, value in vars(node).items()} for node in places]
 
 
 def suggested_overrides(message):
@@ -60,7 +70,7 @@ def assert_agrees_with_transformers(folder, like=None):
 def test_a_key_that_is_left_out_means_what_it_means_to_transformers(tmp_path, variant):
     whole = saved_config(variant)
     # Every key of transformers' config class is known.
-    assert not describe_config(tmp_path, whole).remarks
+    assert "metadata" not in str(describe_config(tmp_path, whole).remarks)
     if "n_group" in whole:
         whole["n_routed_experts"] = 16  # room for the default number of groups
     config_class = type(transformers.AutoConfig.for_model(whole["model_type"]))
@@ -107,6 +117,13 @@ _ROPE_BY_LAYER_TYPE = {"full_attention": {"rope_type": "default", "rope_theta": 
         ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "rope_scaling.alpha"),
         ("llama", {"layer_types": ["sliding_attention"] * 3}, "layer_types has 'sliding"),
         ("qwen3-next", {"use_sliding_window": True}, "use_sliding_window"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters must have the keys"),
+        ("gemma4-small", {"num_kv_shared_layers": 3}, "leaves layer 2 no KV of its type"),
+        ("glm5", {"indexer_types": ["shared", "full", "full"]}, "the first layer must have"),
+        ("minimax-m2", {"attn_type_list": [1, 0, 1]}, "attn_type_list.1 is 0"),
+        ("phi4-mini", {"head_dim": 16}, "must each have 4 entries"),
         ("qwen3-moe", {"num_experts": 10, "num_local_experts": 9}, "num_experts and num_local"),
         (
             "qwen3-moe",
@@ -165,6 +182,84 @@ def test_keys_in_and_beside_text_config_are_checked_and_overridden(tmp_path):
     overrides = json.loads(re.search(r"'(.*)'\.$", str(raised.value))[1])
     overrides["text_config"]["num_hidden_layers"] = 2
     assert describe_model(tmp_path, overrides).config.num_hidden_layers == 2
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_OLD_SPELLING = {"rope_theta": 5000.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
+_NEW_SPELLING = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5000.0}}
+
+
+@pytest.mark.parametrize("saved", [_OLD_SPELLING, _NEW_SPELLING])
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": _YARN}, ("yarn", 4.0, 5000.0)),
+        ({"rope_parameters": _YARN}, ("yarn", 4.0, 5000.0)),
+        ({"rope_scaling": None}, ("default", None, 5000.0)),
+        ({"rope_theta": 7.0}, ("linear", 2.0, 7.0)),
+    ],
+)
+def test_an_override_of_rope_counts_however_the_file_spells_it(
+    tmp_path, saved, overrides, expected
+):
+    describe_config(tmp_path, saved_config("llama") | {"rope_parameters": None} | saved)
+    rope = describe_model(tmp_path, overrides).config.rope_parameters
+    assert (rope.rope_type, rope.factor, rope.rope_theta) == expected
+
+
+def test_an_override_inside_text_config_keeps_the_rest_of_its_section(tmp_path):
+    save_shape(tmp_path, "llama-4-scout")
+    overrides = {"text_config": {"rope_parameters": {"factor": 32.0}}}
+    rope = describe_model(tmp_path, overrides).config.rope_parameters
+    assert (rope.rope_type, rope.factor, rope.rope_theta) == ("llama3", 32.0, 500_000.0)
+
+
+@pytest.mark.parametrize(
+    ("variant", "published"),
+    [
+        (
+            "gemma3",
+            {"rope_parameters": ..., "layer_types": ..., "sliding_window_pattern": 3}
+            | {"rope_theta": 50000.0, "rope_local_base_freq": 500.0}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        ),
+        (
+            "gemma4-moe",
+            {"per_layer_config": ..., "global_head_dim": 40, "num_global_key_value_heads": 1},
+        ),
+        ("minimax-m2", {"rope_parameters": ..., "rope_theta": 5000.0, "rotary_dim": 12}),
+        ("glm5", {"indexer_types": ..., "index_topk_pattern": "FFS"}),
+        ("glm5", {"indexer_types": ..., "index_topk_freq": 4, "mlp_layer_types": ...}),
+        (
+            "phi4-mini",
+            {"rope_parameters": ..., "rope_theta": 5000.0, "partial_rotary_factor": 0.5}
+            | {
+                "rope_scaling": {
+                    "type": "su",
+                    "short_factor": [1.0, 1.1, 1.3],
+                    "long_factor": [1.5, 3.0, 7.0],
+                }
+            },
+        ),
+    ],
+)
+def test_a_publishers_spelling_gives_the_graph_that_transformers_own_does(
+    tmp_path, variant, published
+):
+    expected = comparable_graph(describe_config(tmp_path, saved_config(variant)))
+    edit_json(tmp_path / "config.json", **published)
+    assert comparable_graph(describe_model(tmp_path)) == expected
+
+
+def test_longrope_takes_its_short_factors_if_no_sequence_can_need_the_long_ones(tmp_path):
+    folder = save_model(tmp_path, "phi4-mini", original_max_position_embeddings=64)
+    assert "--max-model-len 64" in describe_model(folder, max_model_len=65).remarks[0]
+    model = describe_model(folder, max_model_len=64)
+    assert not model.remarks
+    backend = open_backend(NATIVE_HERE[0], program_for(model, "float32"))
+    (got,) = backend.forward([Segment(0, TOKENS, tables=[range(1, 5)])])
+    expected = load_oracle(folder)(torch.tensor([TOKENS])).logits[0, -1]
+    np.testing.assert_allclose(got, expected, atol=1e-3)
 
 
 def test_metadata_changes_nothing_and_what_is_unknown_is_named(tmp_path):

@@ -144,9 +144,11 @@ DEEPSEEK_V3 = replace(
         "routed_scaling_factor": 2.5,
     },
 )
+# When transformers saves Kimi-K2.5, it gives the text model's layers the vision tower's name.
+_KIMI_K25_TEXT = replace(DEEPSEEK_V3, tensor_renames={"model.blocks.": "model.layers."})
 KIMI_K25 = Multimodal(
     architecture="KimiK25ForConditionalGeneration",
-    text_families={"kimi_k2": DEEPSEEK_V3, "deepseek_v3": DEEPSEEK_V3},
+    text_families={"kimi_k2": _KIMI_K25_TEXT, "deepseek_v3": _KIMI_K25_TEXT},
     harmless_keys=(
         "ignore_index",
         "projection_hidden_size",
