@@ -187,7 +187,8 @@ def test_handed_off_preempted_and_moved_replies_equal_the_colocated_ones(tiny, f
         for _ in ("cold", "warm"):
             assert tokens_and_logprobs(front.generate_together(requests)) == expected
         first = front.worker("decode")
-        assert first["preemptions"] > 0
+        if family != "phi3":  # All its layers have a window, so its sequences stop growing.
+            assert first["preemptions"] > 0
         assert first["transfer"]["bytes_received"] > 0
         front.settle()
 
