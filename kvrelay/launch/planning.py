@@ -34,10 +34,7 @@ def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     parallel = plan.inputs.parallel
     lines = [] if plan.inputs.hardware.gpus else _cpu_notes(plan)
     if parallel.enable_expert_parallel and parallel.data_parallel_size > 1:
-        lines.append(
-            "Experts are sharded within each data-parallel copy. vLLM shards them across all "
-            "copies, and so holds fewer on a GPU."
-        )
+        lines.append(_expert_sharding_note(planner, plan))
     if not plan.fits:
         return lines
     lines += _colocation_notes(planner, plan)
@@ -47,6 +44,24 @@ def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
             f"{plan.workers_per_gpu} workers share a GPU: they split its memory, and take turns."
         )
     return lines
+
+
+def _expert_sharding_note(planner: Planner, plan: MemoryPlan) -> str:
+    """Says how -dp with -ep differs from vLLM's, and gives the flags for its layout if they fit."""
+    note = (
+        "Experts are sharded within each data-parallel copy. vLLM shards them across all copies, "
+        "and so holds fewer on a GPU."
+    )
+    parallel = plan.inputs.parallel
+    ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    one_copy = parallel.with_changes(tensor_parallel_size=ranks, data_parallel_size=1)
+    has_size_by_role = parallel.prefill_tensor_parallel_size or parallel.decode_tensor_parallel_size
+    if has_size_by_role or not planner.settle(replace(plan.inputs, parallel=one_copy)).fits:
+        return note
+    return (
+        f"{note} --tensor-parallel-size {ranks} --data-parallel-size 1 shards them as vLLM does, "
+        "and fits."
+    )
 
 
 def context_limit(plan: MemoryPlan) -> str:

@@ -136,6 +136,16 @@ def test_auto_keeps_a_checkpoints_float16_on_a_gpu(tmp_path, saved, words, dtype
     assert planned(save_shape(tmp_path, "qwen3-0.6b", **saved), *words)["dtype"] == dtype
 
 
+def test_experts_that_vllm_shards_across_copies_get_the_equivalent_flags(tmp_path):
+    words = [save_shape(tmp_path, "llama-4-scout"), "-dp", 4, "-ep", "--gpus", "4xH100"]
+    report = planned(*words)
+    assert not report["fits"]
+    equivalent = "--tensor-parallel-size 4 --data-parallel-size 1"
+    assert any(equivalent in note for note in report["notes"])
+    assert planned(*words, *equivalent.split())["fits"]
+    assert not any(equivalent in note for note in planned(*words, "--gpus", "4xL4")["notes"])
+
+
 def test_gemma_never_runs_in_float16(tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma3"), tmp_path / "model")
     edit_json(folder / "config.json", dtype="float16")
