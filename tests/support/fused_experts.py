@@ -11,7 +11,9 @@ import torch
 
 from support.quantize import (
     FORMATS,
+    GROUP,
     GROUPED_SIZES,
+    block_fp8_with_e8m0_scales,
     load_tensors,
     modelopt_fp8,
     modelopt_nvfp4,
@@ -85,6 +87,11 @@ LAYOUTS = {
     # One of these blocks has rows of both the gate and the up projection.
     "fp8-block": _by_expert("fp8-block", _FP8_SUFFIXES),
     "fp8-block-transposed": _by_expert("fp8-block", _FP8_SUFFIXES, transposed=True),
+    "fp8-block-e8m0": (
+        "gemma4-moe",
+        {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP], "scale_fmt": "ue8m0"},
+        partial(_stacked, pack=block_fp8_with_e8m0_scales, suffixes=_FP8_SUFFIXES),
+    ),
     "int4": _by_expert("w4a16-asymmetric"),
     # Each of these is the other way round from what its family usually has.
     "plain-transposed": ("gemma4-moe", None, partial(_plain, transposed=True)),

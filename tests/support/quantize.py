@@ -67,6 +67,18 @@ def _block_fp8(weight):
     return {"weight": packed["weight"], "weight_scale_inv": packed["weight_scale"]}, values
 
 
+def block_fp8_with_e8m0_scales(weight):
+    """Is what `scale_fmt: ue8m0` stands for. It has blocks of GROUP by GROUP."""
+    blocks = weight.view(-1, GROUP, weight.shape[1] // GROUP, GROUP)
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    tensors = {
+        "weight": codes.view(weight.shape),
+        "weight_scale_inv": scales[:, 0, :, 0].to(torch.float8_e8m0fnu),
+    }
+    return tensors, (codes.float() * scales).view(weight.shape)
+
+
 def _compressed_fp4(weight, fields, compressor):
     args = QuantizationArgs(**fields)
     groups = weight.unflatten(1, (-1, args.group_size))

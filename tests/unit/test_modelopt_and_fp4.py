@@ -131,6 +131,23 @@ def test_a_mixed_checkpoint_with_a_quantized_head_loads_under_a_multimodal_prefi
     assert found["model.layers.0.self_attn.k_proj"] == Codec.DENSE
 
 
+def test_static_fp8_loads_under_the_names_that_ministral_3_has(plain, tmp_path):
+    def pack(weight):
+        packed, values = modelopt_fp8(weight)
+        tensors = {
+            "weight": packed["weight"],
+            "weight_scale_inv": packed["weight_scale"].bfloat16(),
+            "activation_scale": torch.tensor(0.25, dtype=torch.bfloat16),
+        }
+        return tensors, values
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    folders = quantize_by_module(plain, tmp_path, config, lambda module: "_proj" in module and pack)
+    assert assert_loads_as_planned(*folders)[MODULE] == Codec.FP8
+    weights = open_weights(describe_model(folders[0]))
+    assert weights.input_scale(ops.Weight(f"{MODULE}.weight", (96, 64))) == 0.25
+
+
 def _nvfp4_without(*excluded):
     return {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": excluded}
 

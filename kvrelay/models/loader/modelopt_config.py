@@ -4,11 +4,17 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from kvrelay.errors import StartError
 from kvrelay.graph.weights import Codec, InputScaling
-from kvrelay.models.loader.config_sections import SUPPORTED, KvCacheArgs, MethodConfig, Section
+from kvrelay.models.loader.config_sections import (
+    SUPPORTED,
+    KvCacheArgs,
+    MethodConfig,
+    Section,
+    group_inputs,
+)
 from kvrelay.models.loader.scheme import ALL_LINEAR, FP4_GROUP_SIZES, LM_HEAD, Rule, Scheme
 
 _MIXED = "MIXED_PRECISION"
@@ -38,7 +44,7 @@ class _LayerConfig(Section):
     """How one module of a mixed checkpoint is quantized."""
 
     quant_algo: _Algorithm | None = None
-    group_size: PositiveInt | Literal[0] | None = None
+    group_size: int | None = None
     has_zero_point: Literal[False] = False
     pre_quant_scale: bool = False
 
@@ -53,12 +59,13 @@ class _LayerConfig(Section):
         rule = _RULES.get(self.quant_algo)
         if rule is None:
             raise StartError(f"quant_algo is {self.quant_algo!r}. {SUPPORTED}")
-        if not rule.inputs or not self.group_size or self.group_size == rule.inputs:
+        group_size = group_inputs(self.group_size)
+        if not rule.inputs or group_size in (0, rule.inputs):
             return rule
         if rule.codec is Codec.FP8:
-            return replace(rule, inputs=self.group_size, outputs=self.group_size)
+            return replace(rule, inputs=group_size, outputs=group_size)
         raise StartError(
-            f"group_size is {self.group_size}, and {rule.codec.name} has groups of {rule.inputs}. "
+            f"group_size is {group_size}, and {rule.codec.name} has groups of {rule.inputs}. "
             f"{SUPPORTED}"
         )
 
