@@ -71,13 +71,14 @@ class Matrix(Structure):
         ("data", c_void_p),
         ("bias", c_void_p),
         ("input_order", c_void_p),
-        ("nf4_levels", c_void_p),
+        ("levels", c_void_p),
         ("outputs", c_int64),
         ("inputs", c_int64),
         ("codec", c_int64),
         ("group_size", c_int64),
         ("in_offset", c_int64),
         ("out_offset", c_int64),
+        ("tensor_scale", c_double),
     )
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, padded
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.weights import DENSE, GROUP_UNIT, Encoding
+from kvrelay.graph.weights import DENSE, GROUP_UNIT, Codec, Encoding
 from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
 
 WORD_BYTES = 4  # Packed matrices are made of 32-bit words.
 WORD_BITS = 32
-_HEADER_WORDS = 1  # for a quantized group's scale and zero point
+FP4_CODECS = (Codec.NVFP4, Codec.MXFP4)
 _MAX_GROUP_SIZE = 256  # A group of this many inputs still fits the L1 cache once it is decoded.
 
 # These repeat csrc/indexer.h and csrc/attention.h.
@@ -39,13 +39,15 @@ def matrix_bytes(shape: tuple[int, ...], encoding: Encoding, dtype: str) -> int:
     """Returns the size of one packed matrix."""
     outputs, inputs = shape
     if encoding == DENSE:
-        row_words = math.ceil(inputs * ITEM_BYTES[dtype] / WORD_BYTES)
+        row_bytes = math.ceil(inputs * ITEM_BYTES[dtype] / WORD_BYTES) * WORD_BYTES
     else:
         group_size = packed_group_size(encoding, inputs)
-        group_words = _HEADER_WORDS + group_size * encoding.codec.bits // WORD_BITS
-        row_words = math.ceil(inputs / group_size) * group_words
+        code_bytes = group_size * encoding.codec.bits // WORD_BITS * WORD_BYTES
+        # A group's header has its scale, and its zero point if the codec has those.
+        header_bytes = 1 if encoding.codec in FP4_CODECS else WORD_BYTES
+        row_bytes = math.ceil(inputs / group_size) * (header_bytes + code_bytes)
     num_panels = math.ceil(outputs / PANEL_OUTPUTS)
-    return num_panels * PANEL_OUTPUTS * row_words * WORD_BYTES
+    return num_panels * PANEL_OUTPUTS * row_bytes
 
 
 def input_order_bytes(weight: ops.Weight, encoding: Encoding) -> int:

@@ -8,16 +8,28 @@ import numpy as np
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import padded
 from kvrelay.graph.floats import Array, to_bfloat16, widen
-from kvrelay.graph.weights import DENSE, NF4_LEVELS, Encoding, Quantized, norm_weight
+from kvrelay.graph.weights import (
+    DENSE,
+    FP4_LEVELS,
+    NF4_LEVELS,
+    Codec,
+    Encoding,
+    Quantized,
+    norm_weight,
+)
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cpu import abi, sizes
 from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
-from kvrelay.kernels.cpu.sizes import WORD_BITS, WORD_BYTES
+from kvrelay.kernels.cpu.sizes import FP4_CODECS, WORD_BITS, WORD_BYTES
 from kvrelay.kernels.memory import allocate
 
 # A group's header is its float32 scale, with the zero point in place of the lowest byte.
 _SCALE_MASK = 0xFFFFFF00
 _SCALE_ROUNDING = 0x80  # half of the last bit that the mask keeps
+# For the FP4 codecs it is one byte of the float32 scale, as `Fp4` in csrc/codecs.h describes.
+_FLOAT_MANTISSA_BITS = 23
+_NVFP4_MANTISSA_BITS = 3
+_NVFP4_EXPONENT_OFFSET = 112
 
 
 class PackedWeights:
@@ -72,24 +84,26 @@ class PackedWeights:
         memory = self._free_arena[:size_bytes]
         self._free_arena = self._free_arena[size_bytes:]
 
-        num_panels = math.ceil(outputs / PANEL_OUTPUTS)
-        panels = iter(memory.view(np.uint32).reshape(num_panels, -1, PANEL_OUTPUTS))
+        free_panels = memory.reshape(math.ceil(outputs / PANEL_OUTPUTS), -1)
+        tensor_scale = 1.0
         for chunk in row_chunks:
+            num_panels = math.ceil(len(chunk) / PANEL_OUTPUTS)
+            panels = free_panels[:num_panels]
+            free_panels = free_panels[num_panels:]
             if isinstance(chunk, Quantized):
-                words = _quantized_words(chunk, group_size)
+                _write_quantized(chunk, group_size, panels)
+                tensor_scale = chunk.tensor_scale
             else:
-                words = _dense_words(chunk, dtype)
-            for first_row in range(0, len(words), PANEL_OUTPUTS):
-                rows = words[first_row : first_row + PANEL_OUTPUTS]
-                panel = next(panels)
-                panel[:, : len(rows)] = rows.T
+                _write_rows(_dense_words(chunk, dtype), panels)
+        levels = FP4_LEVELS if encoding.codec in FP4_CODECS else NF4_LEVELS
         return abi.Matrix(
             data=self.keep(memory),
-            nf4_levels=NF4_LEVELS.ctypes.data,
+            levels=levels.ctypes.data,
             outputs=outputs,
             inputs=inputs,
             codec=encoding.codec,
             group_size=group_size,
+            tensor_scale=tensor_scale,
         )
 
     def _read_matrix(self, weight: ops.Weight) -> abi.Matrix:
@@ -111,8 +125,42 @@ def _dense_words(rows: Array, dtype: str) -> Array:
     return np.asarray(rows.view(np.uint32))
 
 
-def _quantized_words(chunk: Quantized, group_size: int) -> Array:
-    """Returns [row, word], where each group is its header followed by its words of codes."""
+def _write_rows(rows: Array, panel_bytes: Array) -> None:
+    """Writes [row, ..., item] into [panel, ..., byte], as [panel, ..., item, row in the panel]."""
+    panels = panel_bytes.view(rows.dtype).reshape(*panel_bytes.shape[:-1], -1, PANEL_OUTPUTS)
+    for index, panel in enumerate(panels):
+        panel_rows = rows[index * PANEL_OUTPUTS : (index + 1) * PANEL_OUTPUTS]
+        panel[..., : len(panel_rows)] = np.moveaxis(panel_rows, 0, -1)
+
+
+def _write_quantized(chunk: Quantized, group_size: int, panel_bytes: Array) -> None:
+    """Writes each group's headers, followed by its words of codes."""
+    words = _code_words(chunk, group_size)
+    num_rows, num_groups, _ = words.shape
+    # A row's only scale is repeated.
+    headers = np.broadcast_to(_headers(chunk), (num_rows, num_groups))
+    if chunk.encoding.codec is Codec.NVFP4 and not chunk.scales.all():
+        words *= chunk.scales[..., None] != 0  # Its headers cannot be zero, so the codes are.
+
+    group_bytes = panel_bytes.reshape(len(panel_bytes), num_groups, -1)
+    codes_start = PANEL_OUTPUTS * headers.itemsize
+    _write_rows(headers[..., None], group_bytes[..., :codes_start])
+    _write_rows(words, group_bytes[..., codes_start:])
+
+
+def _headers(chunk: Quantized) -> Array:
+    """Returns [row, group]."""
+    scale_bits = np.ascontiguousarray(chunk.scales).view(np.uint32)
+    if chunk.encoding.codec is Codec.MXFP4:
+        return (scale_bits >> _FLOAT_MANTISSA_BITS).astype(np.uint8)
+    if chunk.encoding.codec is Codec.NVFP4:
+        offset_bits = scale_bits - (_NVFP4_EXPONENT_OFFSET << _FLOAT_MANTISSA_BITS)
+        return (offset_bits >> (_FLOAT_MANTISSA_BITS - _NVFP4_MANTISSA_BITS)).astype(np.uint8)
+    return ((scale_bits + _SCALE_ROUNDING) & _SCALE_MASK) | chunk.zeros
+
+
+def _code_words(chunk: Quantized, group_size: int) -> Array:
+    """Returns [row, group, word]."""
     num_rows, inputs = chunk.codes.shape
     bits = chunk.encoding.codec.bits
     codes: Array = np.pad(chunk.codes, [(0, 0), (0, -inputs % group_size)])
@@ -124,9 +172,4 @@ def _quantized_words(chunk: Quantized, group_size: int) -> Array:
         codes = codes[:, :, 0::2] | (codes[:, :, 1::2] << 4)  # [row, word, byte, even | odd]
     word_bytes = [codes[:, :, byte, half] for half in (0, 1) for byte in (0, 1)]
     words = np.stack(word_bytes, axis=-1).view(np.uint32)
-    words = words.reshape(num_rows, -1, group_size * bits // WORD_BITS)  # [row, group, word]
-
-    scale_bits = np.ascontiguousarray(chunk.scales).view(np.uint32)
-    headers = ((scale_bits + _SCALE_ROUNDING) & _SCALE_MASK) | chunk.zeros
-    headers = np.broadcast_to(headers, words.shape[:2])  # A row's only scale is repeated.
-    return np.concatenate([headers[..., None], words], axis=2).reshape(num_rows, -1)
+    return words.reshape(num_rows, -1, group_size * bits // WORD_BITS)

@@ -9,7 +9,7 @@ constexpr int64_t kPanelOutputs = 64;  // in one panel of a packed matrix
 constexpr int64_t kPaddingFloats = 16;
 constexpr int kMaxOpInputs = 4;
 
-enum Codec : int64_t { kDense, kInt8, kInt4, kFp8, kNf4 };
+enum Codec : int64_t { kDense, kInt8, kInt4, kFp8, kNf4, kNvFp4, kMxFp4 };
 
 enum GluKind : int64_t { kSiluGlu, kGeluTanhGlu, kClampedGlu };
 
@@ -72,13 +72,14 @@ struct Matrix {
   const char* data;
   const float* bias;           // padded to whole vectors, or null
   const int32_t* input_order;  // the input that each column multiplies, or null
-  const float* nf4_levels;
+  const float* levels;         // what each code stands for, if the codec is NF4 or an FP4
   int64_t outputs;
   int64_t inputs;
   int64_t codec;
   int64_t group_size;  // how many inputs share a scale, or 0 if the matrix is dense
   int64_t in_offset;   // the first column of the input that it reads
   int64_t out_offset;  // the first column of the result that it writes
+  double tensor_scale;  // NVFP4's factor on the whole matrix
 };
 
 struct Norm {

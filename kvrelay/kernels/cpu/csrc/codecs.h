@@ -1,13 +1,16 @@
 // Decoders for quantized weights, and FP8 for the KV cache.
 //
 // A quantized panel is [group][one header, then words of codes][kPanelOutputs]. A header is the
-// group's float32 scale, with the zero point in place of its lowest byte. A word's low half holds
-// the codes of its even inputs, and its high half those of its odd inputs.
+// group's float32 scale, with the zero point in place of its lowest byte. The FP4 codecs store it
+// in a single byte instead. A word's low half holds the codes of its even inputs, and its high half
+// those of its odd inputs.
 //
-// A code is decoded without its scale, so an integer or FP8 code is exact even in bfloat16. Every
+// A code is decoded without its scale, so any code but NF4's is exact even in bfloat16. Every
 // decoder has these members:
 //
 //   kBits                         The size of one code.
+//   kHeaderBytes                  The size of one stored header.
+//   headers(address)              A vector of stored headers, as whole words.
 //   value(codes, input, header)   One input of each word, as a float.
 //   pair(codes, index, header)    Inputs 2 * index and 2 * index + 1, as two bfloat16.
 //                                 It exists only where the processor multiplies such pairs.
@@ -28,9 +31,14 @@ INLINE Words shift_to_input(Words codes, int input) {
 
 INLINE Vec lane_floats() { return __builtin_convertvector(lane_numbers(), Vec); }
 
+struct WordHeaders {
+  static constexpr int kHeaderBytes = kWordBytes;
+  static INLINE Words headers(const char* stored) { return load<Words>(stored); }
+};
+
 // An unsigned code, minus the zero point.
 template <int Bits>
-struct Integers {
+struct Integers : WordHeaders {
   static constexpr int kBits = Bits;
   // The bits of the float 2^23, whose last bit is worth 1. An integer that is ORed in is added to
   // it.
@@ -69,7 +77,7 @@ struct Integers {
 };
 
 // E4M3: a sign, four bits of exponent with a bias of 7, and three bits of mantissa.
-struct Fp8 {
+struct Fp8 : WordHeaders {
   static constexpr int kBits = 8;
   static constexpr float kMax = 448.0f;
   static constexpr float kMinNormal = 0x1p-6f;
@@ -126,11 +134,11 @@ struct Fp8 {
 };
 
 // An index into a table of 16 levels.
-struct Nf4 {
+struct Levels {
   static constexpr int kBits = 4;
   const float* const levels;
 
-  explicit Nf4(const Matrix& matrix) : levels(matrix.nf4_levels) {}
+  explicit Levels(const Matrix& matrix) : levels(matrix.levels) {}
 
   INLINE Vec value(Words codes, int input, Words) const {
     const Words code = shift_to_input<4>(codes, input);
@@ -156,3 +164,23 @@ struct Nf4 {
   }
 #endif
 };
+
+struct Nf4 : Levels, WordHeaders {
+  using Levels::Levels;
+};
+
+// A header is a byte with the scale's exponent, less ExponentOffset, above MantissaBits bits of its
+// mantissa. So it has no sign and no subnormals, and moving it into place makes it a float.
+template <int MantissaBits, int ExponentOffset>
+struct Fp4 : Levels {
+  using Levels::Levels;
+  static constexpr int kHeaderBytes = 1;
+
+  static INLINE Words headers(const char* stored) {
+    const Words in_place = load_bytes(stored) << (kFloatMantissaBits - MantissaBits);
+    return in_place + (ExponentOffset << kFloatMantissaBits);
+  }
+};
+
+using NvFp4 = Fp4<3, 112>;  // With five bits of exponent, every positive FP8 value is normal.
+using MxFp4 = Fp4<0, 0>;    // This is E8M0, except that its lowest value, 2^-127, is read as zero.

@@ -26,15 +26,20 @@ INLINE void prefetch_weights(const char* first, int lines, int64_t spacing) {
   }
 }
 
+// Returns the size of one group of a quantized panel.
+INLINE int64_t packed_group_bytes(int64_t group_size, int64_t code_bits, int64_t header_bytes) {
+  return header_bytes * kPanelOutputs + group_size * code_bits / kWordBits * kWordRowBytes;
+}
+
 template <class Format>
 const char* panel_at(const Matrix& matrix, int64_t panel) {
   if (matrix.codec == kDense) {
     return matrix.data + panel * ceil_div(matrix.inputs, Format::kPerWord) * kWordRowBytes;
   }
   const int64_t code_bits = matrix.codec == kInt8 || matrix.codec == kFp8 ? 8 : 4;
-  const int64_t group_words = 1 + matrix.group_size * code_bits / kWordBits;  // with the header
-  return matrix.data +
-         panel * ceil_div(matrix.inputs, matrix.group_size) * group_words * kWordRowBytes;
+  const int64_t header_bytes = matrix.codec == kNvFp4 || matrix.codec == kMxFp4 ? 1 : kWordBytes;
+  const int64_t group_bytes = packed_group_bytes(matrix.group_size, code_bits, header_bytes);
+  return matrix.data + panel * ceil_div(matrix.inputs, matrix.group_size) * group_bytes;
 }
 
 // Input rows, in the type and the order in which a matrix multiplies them.
@@ -150,7 +155,8 @@ class QuantizedPanel {
     const int64_t groups = ceil_div(matrix.inputs, matrix.group_size);
     // of one group and output
     const int64_t code_words = matrix.group_size * Decoder::kBits / kWordBits;
-    const int64_t group_bytes = (1 + code_words) * kWordRowBytes;
+    const int64_t group_bytes =
+        packed_group_bytes(matrix.group_size, Decoder::kBits, Decoder::kHeaderBytes);
     const char* packed = matrix.data + panel * groups * group_bytes;
     std::fill_n(sums, in.rows * kPanelOutputs, 0.0f);
     if (in.rows <= kMaxRowsInRegisters) {
@@ -162,20 +168,43 @@ class QuantizedPanel {
     thread_local Scratch decoded_memory;
     const int64_t decoded_words = matrix.group_size / kPerWord;  // of one group and output
     const int64_t groups_at_once = std::max<int64_t>(1, kMaxDecodedWords / decoded_words);
-    char* decoded = decoded_memory.get<char>(groups_at_once * decoded_words * kWordRowBytes);
+    const int64_t decoded_bytes = groups_at_once * decoded_words * kWordRowBytes;
+    char* decoded = decoded_memory.get<char>(decoded_bytes + groups_at_once * kWordRowBytes);
     for (int64_t group = 0; group < groups; group += groups_at_once) {
       const int64_t count = std::min(groups_at_once, groups - group);
+      const Strided packed_groups{packed + group * group_bytes, group_bytes};
       for (int64_t i = 0; i < count; ++i) {
-        decode_group(decoder, packed + (group + i) * group_bytes, code_words,
+        decode_group(decoder, packed_groups[i], code_words,
                      decoded + i * decoded_words * kWordRowBytes);
       }
+      const Strided headers = word_headers<Decoder>(packed_groups, count, decoded + decoded_bytes);
       const Operands<Operand> columns{in.data + group * matrix.group_size, in.stride, in.rows};
-      multiply_decoded(columns, decoded, decoded_words, packed + group * group_bytes, group_bytes,
-                       count, sums);
+      multiply_decoded(columns, decoded, decoded_words, headers, packed_groups, count, sums);
     }
   }
 
  private:
+  // Where something lies for each of some consecutive groups.
+  struct Strided {
+    const char* first;
+    int64_t stride_bytes;
+
+    const char* operator[](int64_t group) const { return first + group * stride_bytes; }
+  };
+
+  // Returns the groups' headers as word rows. Narrower ones are widened into `memory`.
+  template <class Decoder>
+  static INLINE Strided word_headers(Strided packed, int64_t groups, char* __restrict memory) {
+    if constexpr (Decoder::kHeaderBytes == kWordBytes) return packed;
+    for (int64_t group = 0; group < groups; ++group) {
+      for (int output = 0; output < kPanelOutputs; output += kLanes) {
+        store(memory + group * kWordRowBytes + output * kWordBytes,
+              Decoder::headers(packed[group] + output * Decoder::kHeaderBytes));
+      }
+    }
+    return {memory, kWordRowBytes};
+  }
+
   // Returns the word at `index`, of those that a word of codes decodes to.
   template <class Decoder>
   static INLINE Words decode_word(const Decoder& decoder, Words codes, int index, Words header) {
@@ -187,10 +216,11 @@ class QuantizedPanel {
   }
 
   // Adds one group's tile to the sums, with the scales in its headers.
-  template <class GroupTile>
+  template <class Headers, class GroupTile>
   static INLINE void add_scaled(GroupTile& tile, const char* headers, float* sums) {
     tile.each([&](Vec& group_sum, int row, int column) INLINED {
-      const Vec scale = (Vec)(load<Words>(headers + column * kWordBytes) & ~kZeroPointMask);
+      const Words header = Headers::headers(headers + column * Headers::kHeaderBytes);
+      const Vec scale = (Vec)(header & ~kZeroPointMask);
       float* sum = sums + row * kPanelOutputs + column;
       store(sum, mul_add(group_sum, scale, load(sum)));
     });
@@ -200,26 +230,27 @@ class QuantizedPanel {
   static void multiply_in_registers(const Decoder decoder, Operands<Operand> in, const char* panel,
                                     int64_t groups, int64_t code_words, float* __restrict sums) {
     constexpr int kCodesPerWord = kWordBits / Decoder::kBits;
+    constexpr int kHeaderBytes = Decoder::kHeaderBytes;
     for_column_tiles<Height>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
       constexpr int kVecs = vecs();
-      const auto prefetch_beyond = [](const char* word_row) INLINED {
-        constexpr int kTileLines = ceil_div(kVecs * kLanes, kCacheLineWords);
-        prefetch_weights<Height>(word_row + kPrefetchDistanceBytes, kTileLines, kCacheLineBytes);
+      const auto prefetch_beyond = [](const char* row, int bytes_per_output) INLINED {
+        const int lines = ceil_div(kVecs * kLanes * bytes_per_output, kCacheLineBytes);
+        prefetch_weights<Height>(row + kPrefetchDistanceBytes, lines, kCacheLineBytes);
       };
       const Operand* operands = in.data;
       const char* word_row = panel + first_output * kWordBytes;
       for (int64_t group = 0; group < groups; ++group) {
-        const char* headers = word_row;
+        const char* headers = word_row - first_output * (kWordBytes - kHeaderBytes);
         Tile<Format, Height, vecs()> tile;
         tile.clear();
-        prefetch_beyond(word_row);
-        word_row += kWordRowBytes;
+        prefetch_beyond(headers, kHeaderBytes);
+        word_row += kPanelOutputs * kHeaderBytes;
         for (int64_t word = 0; word < code_words;
              ++word, word_row += kWordRowBytes, operands += kCodesPerWord) {
-          prefetch_beyond(word_row);
+          prefetch_beyond(word_row, kWordBytes);
           UNROLLED for (int vec = 0; vec < kVecs; ++vec) {
             const Words codes = load<Words>(word_row + vec * kLanes * kWordBytes);
-            const Words header = load<Words>(headers + vec * kLanes * kWordBytes);
+            const Words header = Decoder::headers(headers + vec * kLanes * kHeaderBytes);
             UNROLLED for (int index = 0; index < kCodesPerWord / kPerWord; ++index) {
               const Words weights = decode_word(decoder, codes, index, header);
               UNROLLED for (int row = 0; row < Height; ++row) {
@@ -229,7 +260,7 @@ class QuantizedPanel {
             }
           }
         }
-        add_scaled(tile, headers, sums + first_output);
+        add_scaled<Decoder>(tile, headers, sums + first_output);
       }
     });
   }
@@ -239,10 +270,12 @@ class QuantizedPanel {
   static void decode_group(const Decoder decoder, const char* group, int64_t code_words,
                            char* __restrict to) {
     constexpr int kDecodedPerWord = kWordBits / Decoder::kBits / kPerWord;
-    for (int64_t offset = 0; offset < kWordRowBytes; offset += kLanes * kWordBytes) {
-      const Words header = load<Words>(group + offset);
+    const char* word_rows = group + kPanelOutputs * Decoder::kHeaderBytes;
+    for (int64_t output = 0; output < kPanelOutputs; output += kLanes) {
+      const int64_t offset = output * kWordBytes;
+      const Words header = Decoder::headers(group + output * Decoder::kHeaderBytes);
       for (int64_t word = 0; word < code_words; ++word) {
-        const Words codes = load<Words>(group + (1 + word) * kWordRowBytes + offset);
+        const Words codes = load<Words>(word_rows + word * kWordRowBytes + offset);
         UNROLLED for (int index = 0; index < kDecodedPerWord; ++index) {
           store(to + (word * kDecodedPerWord + index) * kWordRowBytes + offset,
                 decode_word(decoder, codes, index, header));
@@ -251,16 +284,15 @@ class QuantizedPanel {
     }
   }
 
-  // Multiplies by some decoded groups of `words` word rows each. Their scales are read from
-  // `packed`, and the packed groups that follow them are prefetched.
+  // Multiplies by some decoded groups of `words` word rows each. The packed groups that follow
+  // them are prefetched.
   static void multiply_decoded(Operands<Operand> in, const char* decoded, int64_t words,
-                               const char* packed, int64_t group_bytes, int64_t groups,
-                               float* sums) {
-    const int64_t prefetch_step = ceil_div(group_bytes, words * ceil_div(in.rows, kMaxTileRows));
+                               Strided headers, Strided packed, int64_t groups, float* sums) {
+    const int64_t prefetch_step =
+        ceil_div(packed.stride_bytes, words * ceil_div(in.rows, kMaxTileRows));
     for_row_tiles(in.rows, [&](auto height, int64_t row, int64_t tile_index) {
       for_column_tiles<height()>(0, kPanelOutputs, [&](auto vecs, int64_t first_output) INLINED {
-        const char* prefetch_at =
-            packed + groups * (group_bytes + tile_index * words * prefetch_step);
+        const char* prefetch_at = packed[groups] + groups * tile_index * words * prefetch_step;
         const Operand* operands = in.data + row * in.stride;
         const char* word_row = decoded + first_output * kWordBytes;
         for (int64_t group = 0; group < groups; ++group) {
@@ -275,13 +307,19 @@ class QuantizedPanel {
             operands += kPerWord;
             word_row += kWordRowBytes;
           }
-          const char* headers = packed + group * group_bytes + first_output * kWordBytes;
-          add_scaled(tile, headers, sums + row * kPanelOutputs + first_output);
+          add_scaled<WordHeaders>(tile, headers[group] + first_output * kWordBytes,
+                                  sums + row * kPanelOutputs + first_output);
         }
       });
     });
   }
 };
+
+INLINE void scale_sums(float* sums, int64_t rows, float factor) {
+  for (int64_t i = 0; i < rows * kPanelOutputs; i += kLanes) {
+    store(sums + i, load(sums + i) * factor);
+  }
+}
 
 template <class Format>
 void multiply_panel(const Matrix& matrix, int64_t panel, Operands<typename Format::Operand> in,
@@ -301,5 +339,10 @@ void multiply_panel(const Matrix& matrix, int64_t panel, Operands<typename Forma
       return Quantized::template multiply<Fp8>(matrix, panel, in, sums);
     case kNf4:
       return Quantized::template multiply<Nf4>(matrix, panel, in, sums);
+    case kNvFp4:
+      Quantized::template multiply<NvFp4>(matrix, panel, in, sums);
+      return scale_sums(sums, in.rows, matrix.tensor_scale);
+    case kMxFp4:
+      return Quantized::template multiply<MxFp4>(matrix, panel, in, sums);
   }
 }
