@@ -29,7 +29,7 @@ def main() -> None:
         device = CompilingDevice(args.dtype, args.arch, only={"tiled_matmul"})
         (cubin,) = compile_matmul(device, ENCODINGS[weights], SHAPES[shape], args.rows)
         counts = describe(cubin, cubin.hot_loop, weights_per_iteration(cubin), "weight")
-        print(f"{weights:12}{shape:8}{counts}")
+        print(f"{weights:12}{shape:12}{counts}")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,11 @@ def _w8a8(node: ops.Node, scaling: InputScaling, group: int | None = None) -> Pr
     return Probe(node, RandomWeights(encodings))
 
 
+def _fp4(node: ops.Node, codec: Codec, group: int) -> Probe:
+    encodings = {matrix.name: Encoding(codec, group) for matrix in node.matrices}
+    return Probe(node, RandomWeights(encodings))
+
+
 def _attention(
     *, heads: int, kv_heads: int, dim: int, rope_pairs: int, **fields: Any
 ) -> ops.Attention:
@@ -224,6 +229,10 @@ CASES = {
     ),
     "w8a8 by group": _w8a8(_LONG_LINEAR, InputScaling.PER_GROUP, group=128),
     "w8a8, swiglu with two static scales": _w8a8(_SWIGLU, InputScaling.STATIC),
+    "nvfp4, long rows": _fp4(_LONG_LINEAR, Codec.NVFP4, group=16),
+    "nvfp4, swiglu with two tensor scales": _fp4(_SWIGLU, Codec.NVFP4, group=16),
+    "mxfp4": _quantized_matmul(Codec.MXFP4, group=32),
+    "mxfp4, groups of 8": _quantized_matmul(Codec.MXFP4, group=8),
     "nf4": _quantized_matmul(Codec.NF4, group=64),
     "attention": Probe(_attention(heads=6, kv_heads=2, dim=24, rope_pairs=12)),
     "attention, wide heads": Probe(_attention(heads=2, kv_heads=1, dim=256, rope_pairs=32)),
@@ -312,6 +321,7 @@ CASES = {
         _experts(ops.Routing(top_k=2, score="softmax", normalize=True), count=3),
         _MIXED_EXPERT_STORAGE,
     ),
+    "experts, mxfp4": _fp4(_WIDE_EXPERTS, Codec.MXFP4, group=32),
     "experts, w8a8": _w8a8(_WIDE_EXPERTS, InputScaling.PER_GROUP, group=128),
     "experts, w8a8, static": _w8a8(_WIDE_EXPERTS, InputScaling.STATIC),
     "delta net": Probe(_delta_net(key_heads=2, value_heads_per_key=3, key_dim=12, value_dim=20)),

@@ -24,6 +24,7 @@ from kvrelay.kernels.cuda.weights import DeviceWeights, fuse_matrices
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
+from support.fused_experts import save_fused
 from support.quantize import FORMATS, GROUPED_SIZES, load_tensors, quantize, save_tensors
 from support.tiny import edit_json, save_model
 
@@ -124,6 +125,22 @@ def test_reordered_rows_and_fused_experts_are_unpacked(tiny, variant):
 def test_reordered_rows_are_unpacked_from_words_and_blocks(tmp_path, name):
     sizes = {"moe_intermediate_size": 64, "kv_lora_rank": 32, "q_lora_rank": 64, "head_dim": 8}
     plain = save_model(tmp_path / "plain", "deepseek-v3", **GROUPED_SIZES | sizes)
+    folder, _ = quantize(plain, tmp_path, name)
+    assert not compare_paths(folder, Shard(1, 2))
+
+
+@pytest.mark.parametrize(
+    "layout", ["gpt-oss-mxfp4", "gpt-oss-plain", "modelopt-nvfp4", "fp8-block-transposed"]
+)
+def test_quantized_and_interleaved_experts_are_unpacked_from_fused_tensors(tmp_path, layout):
+    folder, _ = save_fused(tmp_path, layout)
+    for shard in SHARDS:
+        assert not compare_paths(folder, shard)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "nvfp4"])
+def test_projections_are_unpacked_from_rows_of_one_tensor(tmp_path, name):
+    plain = save_model(tmp_path / "plain", "phi3", **GROUPED_SIZES, num_hidden_layers=1)
     folder, _ = quantize(plain, tmp_path, name)
     assert not compare_paths(folder, Shard(1, 2))
 

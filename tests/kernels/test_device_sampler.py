@@ -279,7 +279,7 @@ class DeviceWithoutDownloads(CompilingDevice):
 
 @pytest.mark.parametrize(
     ("arch", "vocab_size", "dtype"),
-    [(80, 50_257, "float32"), (90, 151_936, "bfloat16"), (100, 260_000, "float16")],
+    [(80, 50_257, "float32"), (90, 151_936, "bfloat16"), (100, 262_144, "float16")],
 )
 def test_warming_up_compiles_every_kernel_and_none_spills(arch, vocab_size, dtype):
     device = DeviceWithoutDownloads(dtype, arch)

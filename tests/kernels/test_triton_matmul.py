@@ -19,6 +19,7 @@ from kvrelay.kernels.cuda.matmul import matmul
 from kvrelay.kernels.cuda.probe import Probe, RandomWeights, random_input
 from kvrelay.kernels.cuda.rowwise import rms_norm, soft_cap, swiglu
 from kvrelay.kernels.cuda.sections import SectionNorm, concat, sum_squares
+from kvrelay.kernels.cuda.sizes import matrix_bytes
 from kvrelay.kernels.cuda.stacked import allocate_stack, write_dense, write_quantized
 from kvrelay.kernels.reference.experts import apply_glu
 from support import ptx
@@ -474,6 +475,16 @@ def test_the_fp4_ptx_is_exact_for_every_code_and_scale(assembly, dtype, codec, t
     has_scale = torch.from_numpy(chunk.scales.repeat(chunk.encoding.group, 1) > 0)
     assert torch.equal(got[has_scale], expected[has_scale])
     assert (got[~has_scale].abs() < expected.max() * 2**-29).all()
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "mxfp4/8"])
+@pytest.mark.parametrize("inputs", [8, 352, 2880])
+def test_fp4_takes_the_planned_bytes(name, inputs):
+    weight = ops.Weight("w", (OUTPUTS, inputs))
+    loader = Loader(Device("bfloat16"), ENCODINGS[name])
+    tensors = filter(torch.is_tensor, vars(loader.linear((weight,))).values())
+    planned = matrix_bytes(weight, loader.encoding_of(weight), "bfloat16")
+    assert sum(tensor.nbytes for tensor in tensors) == planned
 
 
 def check_fp4_range(codec, tensor_scale, x_size):

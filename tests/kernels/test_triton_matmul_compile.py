@@ -10,8 +10,11 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.kernels.cuda.matmul_tiles import ROW_CLASSES
-from support.cubins import COMPILE_ALL, CompilingDevice, assert_fit
+from kvrelay.models.registry import describe_model
+from kvrelay.models.shard import Shard
+from support.cubins import COMPILE_ALL, CompilingDevice, assert_fit, compile_model
 from support.matmuls import ENCODINGS, SHAPES, Shape, compile_matmul, weights_per_iteration
+from support.shapes import save_shape
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
@@ -30,6 +33,9 @@ if COMPILE_ALL:
         for weights, shape in [
             *itertools.product(ENCODINGS, ["narrow", "experts"]),
             *itertools.product(["dense", "w8a8/128", "fp8/128"], ["gate_up"]),
+            ("mxfp4", "gpt-oss"),
+            ("nvfp4", "qwen3-235b"),
+            ("nvfp4", "gemma-4"),
             ("dense", "router"),
             ("dense", "one output"),
             ("int4/128", "reordered experts"),
@@ -37,15 +43,41 @@ if COMPILE_ALL:
     ]
 
 
-@pytest.mark.parametrize("shape", ["down", "experts"])
-@pytest.mark.parametrize("weights", ["int4/32", "int4/128", "fp8/128", "fp8/row"])
-def test_a_decode_step_dequantizes_within_its_budget(weights, shape):
-    device = CompilingDevice("bfloat16", 90, only={"tiled_matmul"})
+@pytest.mark.parametrize(
+    ("weights", "shape", "arch"),
+    [
+        *itertools.product(
+            ["int4/32", "int4/128", "fp8/128", "fp8/row"], ["down", "experts"], [90]
+        ),
+        ("mxfp4", "gpt-oss", 80),
+        ("mxfp4", "gpt-oss", 90),
+        ("nvfp4", "qwen3-235b", 90),
+        ("nvfp4", "gemma-4", 100),
+    ],
+)
+def test_a_decode_step_dequantizes_within_its_budget(weights, shape, arch):
+    device = CompilingDevice("bfloat16", arch, only={"tiled_matmul"})
     (cubin,) = compile_matmul(device, ENCODINGS[weights], SHAPES[shape], rows=1)
     loop = cubin.hot_loop
     assert loop.instructions_per(weights_per_iteration(cubin)) <= MAX_INSTRUCTIONS_PER_WEIGHT
     assert not loop.unpipelined_loads
     assert not cubin.spilled_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "own_kernels"),
+    [
+        ("gpt-oss-120b", 90, []),
+        ("gemma-4-26b-a4b", 100, ["_soft_cap"]),
+        ("minimax-m2.7", 80, ["_sum_squares", "_section_norm"]),
+    ],
+)
+def test_the_kernels_between_the_matmuls_fit_at_real_widths(tmp_path, name, arch, own_kernels):
+    model = describe_model(save_shape(tmp_path, name, num_hidden_layers=1)).on_rank(Shard(0, 2))
+    kernels = {"_route", "_swiglu", "_combine"}.union(own_kernels)
+    cubins = compile_model(model, arch, "bfloat16", only=kernels)
+    assert {cubin.name for cubin in cubins} == kernels
+    assert_fit(cubins, arch)
 
 
 def tensor_core_instructions(cubin):

@@ -45,6 +45,9 @@ SHAPES = {
     "down": Shape(4096, 14336),  # of Llama-3.1-8B
     "gate_up": Shape(28672, 4096),  # of Llama-3.1-8B
     "experts": Shape(512, 7168, experts=384, top_k=8),  # Kimi-K2's gate and up, on one of 8 ranks
+    "gpt-oss": Shape(5760, 2880, experts=128, top_k=4),  # gpt-oss-120b's gate and up
+    "qwen3-235b": Shape(3072, 4096, experts=128, top_k=8),  # its gate and up
+    "gemma-4": Shape(5376, 21504),  # Gemma 4 31B's down
 }
 
 
