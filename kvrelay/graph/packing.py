@@ -50,7 +50,7 @@ class Packing(NamedTuple):
 
     def row_positions(self, rows: Array) -> Array:
         """Returns where these rows are, once each word has been split from its lowest bits up."""
-        rows = self.first_row + rows * self.row_step
+        rows = np.asarray(self.first_row + rows * self.row_step)
         if self.row_places is None:
             return rows if self.shared_rows == 1 else rows // self.shared_rows
         places = rows % self.rows_per_item

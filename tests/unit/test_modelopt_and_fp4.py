@@ -187,6 +187,13 @@ def test_the_config_alone_says_which_matrices_are_quantized(tiny, variant, confi
     assert {module for module, codec in found.items() if codec != Codec.DENSE} == expected
 
 
+@pytest.mark.parametrize("variant", ["gemma4-small", "gemma4-moe", "glm5", "qwen3.5-moe"])
+def test_only_matrices_are_taken_for_quantized(tiny, variant):
+    model = describe_model(tiny(variant), {"quantization_config": _FP8})
+    for weight in model.graph.tensors:
+        assert len(weight.shape) == 2 or not model.scheme.rule_for(weight.name), weight.name
+
+
 @pytest.mark.parametrize(
     "config",
     [

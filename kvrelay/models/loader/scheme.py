@@ -16,9 +16,15 @@ REGEX_PREFIX = "re:"  # In a list of modules, this marks a regular expression.
 LM_HEAD = "lm_head"  # It is quantized only by a rule that names it.
 NF4_BLOCK_SIZE = 64
 FP4_GROUP_SIZES = {Codec.NVFP4: 16, Codec.MXFP4: 32}
-# The matrices that quantizers take. They leave embeddings and routers, and the indexer's
-# weights_proj, which is a router of sorts.
-_PROJECTION = re.compile(r"((?<!weights)_proj\w*|\.(wq_b|wk|per_layer_input_gate))\.weight$")
+# The matrices that quantizers take. They leave embeddings and routers.
+_PROJECTION = re.compile(
+    r"""
+    ( (?<!weights)_proj\w*(?<!norm)  # not the indexer's weights_proj, nor a projection's norm
+    | \.(wq_b|wk|per_layer_input_gate)
+    )\.weight$
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
