@@ -1,6 +1,7 @@
 """`kvrelay plan`: will it fit, and if not, what would?"""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -173,6 +174,12 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
         groups = [group for group in unsharded.groups if isinstance(group, kind)]
         return sum(page_bytes(group, engine.kv_dtype) for group in groups)
 
+    windowed_page_bytes = sum(
+        page_bytes(group, engine.kv_dtype)
+        for group in unsharded.groups
+        if isinstance(group, KvGroup) and group.history_tokens < math.inf
+    )
+
     if planned.sizes:
         weight_bytes_per_gpu = max(size.weight_bytes for size in planned.sizes.values())
     else:  # The parallel size does not divide the model, so an even share is the best estimate.
@@ -191,6 +198,7 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
         "parameters": footprints.parameters,
         "weight_bytes_per_gpu": weight_bytes_per_gpu,
         "kv_bytes_per_token": bytes_per_page(KvGroup) // PAGE_TOKENS,
+        "windowed_kv_bytes_per_token": windowed_page_bytes // PAGE_TOKENS,
         "state_bytes_per_request": bytes_per_page(StateGroup),
         "gpus": inputs.hardware.gpus,
         "colocated": planned.colocated,
@@ -260,6 +268,7 @@ def _worker_table(planned: MemoryPlan) -> list[str]:
     add_row(f"KV cache, {each}", lambda size: size.kv_bytes)
     add_row(f"Recurrent state, {each}", lambda size: size.state_bytes)
     add_row("Tokens of KV", lambda size: size.kv_cache_tokens, "{:,}".format)
+    add_row("Tokens of KV, windowed layers", lambda size: size.window_cache_tokens, "{:,}".format)
     if planned.fits:
         label = f"Requests of {planned.context_tokens:,} tokens"
         add_row(label, lambda size: size.full_requests, "{:,}".format)
@@ -281,6 +290,8 @@ def _totals(planned: MemoryPlan, report: Report) -> list[str]:
         totals = {"Host": device_use}
 
     totals["KV"] = f"{gib(report['kv_bytes_per_token'])} a token"
+    if windowed_bytes := report["windowed_kv_bytes_per_token"]:
+        totals["KV"] += f", of which {gib(windowed_bytes)} only while it is within a window"
     if state_bytes := report["state_bytes_per_request"]:
         totals["KV"] += f", and {gib(state_bytes)} of state a request"
     handoff_bytes = planned.sizes["decode"].handoff_bytes

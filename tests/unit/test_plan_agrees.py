@@ -146,6 +146,25 @@ def test_experts_that_vllm_shards_across_copies_get_the_equivalent_flags(tmp_pat
     assert not any(equivalent in note for note in planned(*words, "--gpus", "4xL4")["notes"])
 
 
+def test_plan_tells_the_windowed_layers_kv_from_the_rest(tiny):
+    folder = tiny("gemma3")
+    layer_types = json.loads((folder / "config.json").read_text())["layer_types"]
+    report = planned(folder)
+    bytes_per_layer = report["kv_bytes_per_token"] // len(layer_types)
+    windowed_layers = layer_types.count("sliding_attention")
+    assert report["windowed_kv_bytes_per_token"] == windowed_layers * bytes_per_layer > 0
+
+
+def test_a_pool_that_is_sized_in_bytes_reaches_the_workers_and_is_named_as_the_limit(tiny):
+    size = 64 * planned(tiny("llama"))["kv_bytes_per_token"] + 8192
+    words = [tiny("llama"), "--kv-cache-memory-bytes", size]
+    report = planned(*words)
+    pool = report["workers"]["decode"]
+    assert size // 2 < pool["kv_bytes"] <= size
+    assert any(note.startswith("--kv-cache-memory-bytes limits the") for note in report["notes"])
+    assert checked(*words).options_for("decode").kv_cache_tokens == pool["kv_cache_tokens"]
+
+
 def test_gemma_never_runs_in_float16(tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma3"), tmp_path / "model")
     edit_json(folder / "config.json", dtype="float16")
