@@ -215,11 +215,6 @@ FORMATS = {
     "bnb-8bit": ({"quant_method": "bitsandbytes", "load_in_8bit": True}, _bnb_8bit),
     "bnb-nf4": (_NF4, partial(_bnb_nf4, nested=False)),
     "bnb-nf4-nested": (_NF4, partial(_bnb_nf4, nested=True)),
-}
-
-
-# These become a part of FORMATS when both tuned back ends have kernels for them.
-FP4_FORMATS = {
     "nvfp4": (compressed(NVFP4, "lm_head") | {"format": "nvfp4-pack-quantized"}, nvfp4),
     "mxfp4": (compressed(MXFP4, "lm_head") | {"format": "mxfp4-pack-quantized"}, mxfp4),
 }
@@ -246,7 +241,7 @@ def quantize(plain, folder, name, keep=lambda module: False):
     Matrices without whole groups stay plain, as do those that `keep` picks. The config does not
     say so, like many published ones.
     """
-    config, pack = (FORMATS | FP4_FORMATS)[name]
+    config, pack = FORMATS[name]
 
     def packer_for(module):
         return pack if "_proj" in module and not keep(module) else None

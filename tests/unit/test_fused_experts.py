@@ -14,7 +14,7 @@ from kvrelay.kernels.choice import REFERENCE
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.models.shard import Shard
-from support.forward import logits_at, open_model
+from support.forward import NATIVE_HERE, logits_at, open_model
 from support.fused_experts import LAYOUTS, save_fused
 from support.quantize import load_tensors, save_tensors
 from support.tiny import load_oracle, random_ids
@@ -37,7 +37,7 @@ def experts_of(model):
 def test_a_layout_gives_transformers_logits_and_stays_quantized_on_every_rank(fused, layout):
     folder, dequantized = fused(layout)
     expected = load_oracle(dequantized)(torch.tensor([TOKENS])).logits[0, -1].numpy()
-    for kernels in (REFERENCE,):
+    for kernels in (NATIVE_HERE[0], REFERENCE):
         logits = logits_at(open_model(folder, kernels, "float32"), [TOKENS], [[len(TOKENS)]])
         np.testing.assert_allclose(logits[0, len(TOKENS)], expected, atol=1e-3)
 

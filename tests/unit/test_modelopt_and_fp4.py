@@ -15,9 +15,9 @@ from kvrelay.graph.weights import Codec
 from kvrelay.kernels.choice import REFERENCE
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
-from support.forward import logits_at, open_model
+from support.forward import NATIVE_HERE, logits_at, open_model
 from support.quantize import (
-    FP4_FORMATS,
+    FORMATS,
     GROUPED_SIZES,
     MXFP4,
     NVFP4,
@@ -77,7 +77,7 @@ def codecs(model, **loading):
 def assert_loads_as_planned(folder, dequantized):
     """Checks the logits, and that the config alone says what the tensors do. Returns the codecs."""
     expected = load_oracle(dequantized)(torch.tensor([TOKENS])).logits[0, -1].numpy()
-    for kernels in (REFERENCE,):
+    for kernels in (NATIVE_HERE[0], REFERENCE):
         logits = logits_at(open_model(folder, kernels, "float32"), [TOKENS], [[len(TOKENS)]])
         np.testing.assert_allclose(logits[0, len(TOKENS)], expected, atol=1e-3)
     model = describe_model(folder)
@@ -209,7 +209,7 @@ def test_each_form_of_modelopts_section_in_config_json_is_read(plain, config):
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
 def test_dummy_fp4_weights_have_scales_that_fit_a_byte_and_keep_activations_near_one(plain, name):
-    model = describe_model(plain, {"quantization_config": FP4_FORMATS[name][0]})
+    model = describe_model(plain, {"quantization_config": FORMATS[name][0]})
     weights = open_weights(model, dummy=True)
     matrix = ops.Weight(f"{MODULE}.weight", (96, 64))
     (chunk,) = weights.row_chunks(matrix)
