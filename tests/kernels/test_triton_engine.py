@@ -20,19 +20,51 @@ from support.stepping import assert_same_tokens
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
+_ONE = {"num_hidden_layers": 1}
 _TWO = {"num_hidden_layers": 2}
+_HYBRID = _TWO | {"layer_types": ["linear_attention", "full_attention"]}
+_WINDOW_THEN_FULL = ["sliding_attention", "full_attention"]
+_ALTERNATING = _TWO | {"layer_types": _WINDOW_THEN_FULL, "sliding_window": 5}
 # The fewest layers that have each kind, and windows and chunks that a short prompt outgrows.
 MODELS = {
-    "llama-biased-tied": {"num_hidden_layers": 1},
-    "mistral-window": {"num_hidden_layers": 1, "sliding_window": 5},
+    "llama-biased-tied": _ONE,
+    "mistral-window": _ONE | {"sliding_window": 5},
     "qwen2-some-windows": _TWO | {"sliding_window": 5},
     "qwen3-moe": _TWO,
-    "qwen3-next": _TWO | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3-next": _HYBRID,
     "deepseek-v2": _TWO,
     "deepseek-v3": _TWO,
     "glm4-moe": _TWO,
     "llama4-scout": _TWO | {"no_rope_layers": [1, 0], "attention_chunk_size": 7, "floor_scale": 5},
+    "qwen3.5": _HYBRID,
+    "qwen3.5-moe": _HYBRID,
+    "gpt-oss": _ALTERNATING,
+    "gemma3": _ALTERNATING,
+    "gemma4-unified": _ALTERNATING,
+    "gemma4-moe": _ALTERNATING,
+    "gemma4-small": _ALTERNATING | {"num_hidden_layers": 4, "layer_types": _WINDOW_THEN_FULL * 2},
+    "deepseek-v3.2": _ONE | {"index_topk": 12},
+    "glm5": _TWO | {"index_topk": 12, "indexer_types": ["full", "shared"]},
+    "glm4.7-flash": _TWO,
+    "minimax-m2": _ONE,
+    "mixtral": _ONE,
+    "ministral3": _ONE,
+    "phi3": _ONE | {"sliding_window": 5},
+    "phi4-mini": _ONE,
 }
+# The test of exactness is costly. test_attention_bits.py has the kinds of attention that these lack.
+EXACT_MODELS = [
+    "llama-biased-tied",
+    "mistral-window",
+    "qwen2-some-windows",
+    "qwen3-moe",
+    "qwen3-next",
+    "deepseek-v2",
+    "deepseek-v3",
+    "glm4-moe",
+    "llama4-scout",
+    "glm5",
+]
 REQUESTS = [
     Request("long", tuple(range(40, 58)), Sampling(2, logprobs=0)),
     Request("short", (7,), Sampling(2, logprobs=0, temperature=0.8, seed=3)),
@@ -77,7 +109,7 @@ def replies_by_way(folder):
     return ways.alone, dict(ways.others())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EXACT_MODELS)
 def test_a_familys_bits_are_the_same_however_a_reply_is_computed(tmp_path, name):
     alone, replies = interpreted(replies_by_way, tiny_model(tmp_path, name))
     assert len(replies) == (4 if name == "qwen3-next" else 5)

@@ -31,7 +31,9 @@ def prefill_tiles(arch: int, dtype: str, dim: int, *, is_fp8: bool, is_local: bo
     if dtype == "float32":
         return _FLOAT32
     if dim > 256:
-        return _by_stages(rows=16, columns=32, warps=8, stages=(2, 1))
+        if arch in _LARGE_GPUS and not is_fp8:  # The results alone take half of the registers.
+            return _by_stages(rows=64, columns=16, warps=8, stages=(3, 2))
+        return _by_stages(rows=32, columns=32, warps=8, stages=(3, 2))
     if arch not in _LARGE_GPUS:
         if dim > 128:
             return _by_stages(rows=64, columns=32, warps=8, stages=(3, 2))
