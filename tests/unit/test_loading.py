@@ -71,11 +71,11 @@ def test_the_digest_follows_the_weights_and_not_the_folder(tiny, llama_copy):
     ("changes", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "Supported: LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM is the one"),
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope_type is 'axial'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs a factor"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta other than 1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
