@@ -130,7 +130,14 @@ def test_reordered_rows_are_unpacked_from_words_and_blocks(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "layout", ["gpt-oss-mxfp4", "gpt-oss-plain", "modelopt-nvfp4", "fp8-block-transposed"]
+    "layout",
+    [
+        "gpt-oss-mxfp4",
+        "gpt-oss-plain",
+        "modelopt-nvfp4",
+        "fp8-block-transposed",
+        "fp8-block-e8m0",
+    ],
 )
 def test_quantized_and_interleaved_experts_are_unpacked_from_fused_tensors(tmp_path, layout):
     folder, _ = save_fused(tmp_path, layout)
