@@ -120,17 +120,34 @@ def test_a_newcomer_leaves_a_begun_prompt_the_rest_of_its_window():
 
 
 def test_a_prompt_beside_many_streams_starts_only_with_room_for_long_steps():
-    scheduler = make(20)
+    scheduler = make(17)
     for stream in range(2):
         scheduler.add(Request(str(stream), text(18, stream), Sampling(40)))
     for _ in range(3):
         step(scheduler)
     scheduler.add(Request("long", text(400, 3), Sampling(1)))
     steps_with_the_prompt = 0
-    while scheduler.running or scheduler.waiting:
+    for _ in range(100):
         step(scheduler)
         steps_with_the_prompt += "long" in scheduler.running
+    assert not scheduler.running and not scheduler.waiting
     assert steps_with_the_prompt <= 400 // (STEP_PAGES * PAGE - 2)
+
+
+def test_a_prompt_that_lacks_pages_preempts_nobody_while_a_stream_goes_on():
+    scheduler = make(30, queue_policy=ShortestPromptFirst())
+    scheduler.add(Request("stream", (1,), Sampling(4)))
+    scheduler.add(Request("older", text(400, 1), Sampling(1)))
+    step(scheduler)
+    scheduler.add(Request("younger", text(200, 2), Sampling(1)))
+    step(scheduler)
+    pool = scheduler.cache.pools[1]
+    lost_pages = [pool.allocate() for _ in range(pool.available)]
+    for _ in range(2):
+        assert [output.request_id for output in step(scheduler)] == ["stream"]
+    pool.release(lost_pages)
+    run(scheduler)
+    assert scheduler.preemptions == 0
 
 
 def test_choices_that_share_a_prompt_share_its_window():

@@ -38,7 +38,8 @@ class WindowTableManager(KvTableManager):
     """A table ends with the last scheduled token, and has the null page where it is out of reach.
 
     A prompt that has begun is owed the pages that it still lacks for a whole window. No newcomer
-    and no other prompt's long step may take those, so prompts do not wait for each other's pages.
+    is admitted on those, so two prompts do not wait for each other's pages. A long step borrows
+    whatever is available, and gives as much back when it ends.
     """
 
     def __init__(
@@ -68,7 +69,8 @@ class WindowTableManager(KvTableManager):
         lacking = self.reach_pages + step_pages - claim.pages_taken_from(self.pool)
         still_to_take = self.pages_for(length) - len(claim.table)
         owed = max(0, min(lacking, still_to_take))
-        return replace(claim, watermark=watermark + owed + self._owed_pages())
+        owed_to_others = sum(map(self._owed_to, self._unfinished_tables))
+        return replace(claim, watermark=watermark + owed + owed_to_others)
 
     def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
         super().begin(sequence, is_transferred=is_transferred)
@@ -81,12 +83,9 @@ class WindowTableManager(KvTableManager):
             self._unfinished_tables.discard(sequence)
 
     def furthest_end(self, sequence: Sequence, watermark: int) -> int:
-        """Returns how far a step can go on the pages that no other sequence is about to need."""
-        unneeded = self.pool.available - watermark - self._owed_pages(except_to=sequence)
-        return (len(self._table(sequence)) + max(0, unneeded)) * self._page_tokens
-
-    def _owed_pages(self, except_to: Sequence | None = None) -> int:
-        return sum(self._owed_to(each) for each in self._unfinished_tables if each is not except_to)
+        """Returns how far a step can go on the pages that are available above the watermark."""
+        further_pages = max(0, self.pool.available - watermark)
+        return (len(self._table(sequence)) + further_pages) * self._page_tokens
 
     def _owed_to(self, sequence: Sequence) -> int:
         """A page that has another holder too does not come back when it goes out of reach."""
