@@ -30,6 +30,8 @@ _GENERATION_CONFIG_RANGES = {
 }
 # Fine-tuning often adds one of these without a row in the embedding. No prompt needs them.
 _TOKENS_THAT_NEED_NO_ROW = ("pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+# Gemma 3's text models share a tokenizer with its image models, but have no rows for these.
+_IMAGE_TOKENS = ("image_token", "boi_token", "eoi_token")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +112,7 @@ def _named_tokens(folder: Path, settings: Settings, tokenizer_json: str) -> dict
 def _check_embedding_fits(
     tokenizer: Tokenizer, vocab_size: int, named_tokens: dict[str, str], folder: Path
 ) -> None:
-    exempt = {named_tokens.get(name) for name in _TOKENS_THAT_NEED_NO_ROW}
+    exempt = {named_tokens.get(name) for name in (*_TOKENS_THAT_NEED_NO_ROW, *_IMAGE_TOKENS)}
     needed_rows = tokenizer.get_vocab_size(with_added_tokens=False)
     for token_id, token in tokenizer.get_added_tokens_decoder().items():
         if token.content not in exempt:

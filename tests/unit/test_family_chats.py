@@ -425,6 +425,26 @@ def test_a_processors_template_is_found(tmp_path):
     assert prompt_text(load(tmp_path), QUESTION) == "Rain?"
 
 
+def test_only_an_image_token_may_lack_a_row_in_the_embedding(tmp_path):
+    save(tmp_path, "llama", ["<image_soft_token>"])
+    rows = byte_tokenizer().get_vocab_size()
+    with pytest.raises(StartError, match="the embedding has only"):
+        read_assets(tmp_path, read_tokenizer(tmp_path), rows)
+    (tmp_path / "tokenizer_config.json").write_text('{"image_token": "<image_soft_token>"}')
+    assets = read_assets(tmp_path, read_tokenizer(tmp_path), rows)
+    assert assets.special_tokens == {"image_token": "<image_soft_token>"}
+
+
+def test_the_tokenizers_folder_gives_the_template_and_the_models_the_defaults(tmp_path):
+    other = tmp_path / "tokenizer"
+    other.mkdir()
+    save(other, "llama", template="{{ other }}")
+    save(tmp_path, "llama", template="{{ own }}")
+    (tmp_path / "generation_config.json").write_text('{"top_k": 5}')
+    assets = read_assets(tmp_path, read_tokenizer(other), 400, tokenizer_folder=other)
+    assert (assets.chat_template, assets.sampling_defaults) == ("{{ other }}", {"top_k": 5})
+
+
 def test_each_unknown_parser_is_a_cause_and_no_router_ignores_one():
     causes = unknown_parser_causes(TextOptions(tool_call_parser="a", reasoning_parser="b"))
     assert [cause.split()[:2] for cause in causes] == [

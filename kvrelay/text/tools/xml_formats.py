@@ -30,7 +30,8 @@ from kvrelay.text.tools.typed_values import (
 DSML = "\uff5cDSML\uff5c"
 
 # The rest of a tag, after its "=". The quotes are optional in every format.
-_NAME = r"""["']?(?P<name>[^<>"'\n]+)["']?"""
+# The name gives no blanks back, which would take quadratic time in a tag that never ends.
+_NAME = r"""["']?(?P<name>[^<>"'\n]++)["']?"""
 _IS_STRING = r'(?:\s+string="(?P<is_string>true|false)")?'
 
 
