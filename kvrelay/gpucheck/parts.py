@@ -35,6 +35,10 @@ _CHECK_MATMULS = "kvrelay.gpucheck.kernels:check_matmuls"
 _CHECK_SHAPES = "kvrelay.gpucheck.shapes:check_shapes"
 
 
+def _shapes(*names: str, needs_gpu: bool = True) -> Part:
+    return Part(_CHECK_SHAPES, arguments={"names": names}, needs_gpu=needs_gpu)
+
+
 def _layers(*cases: str) -> Part:
     return Part("kvrelay.gpucheck.layers:check_layers", arguments={"cases": cases})
 
@@ -44,15 +48,26 @@ def _layers(*cases: str) -> Part:
 PARTS = {
     "bf16-attention": Part(_CHECK_ATTENTION, "bfloat16", needs_gpu=True),
     "bf16-matmul": Part(_CHECK_MATMULS, "bfloat16", needs_gpu=True),
-    "shapes-1": Part(_CHECK_SHAPES, arguments={"half": 0}),
-    "shapes-2": Part(_CHECK_SHAPES, arguments={"half": 1}, needs_gpu=True),
+    "shapes-1": _shapes(
+        "deepseek-v2-lite",
+        "kimi-k2-thinking-int4",
+        "llama-4-maverick-fp8",
+        "qwen3-0.6b",
+        needs_gpu=False,
+    ),
+    "shapes-2": _shapes("glm-4.7-fp8", "llama-3.1-8b", "llama-4-scout", "qwen3-next-80b-awq"),
+    "shapes-3": _shapes("gpt-oss-120b", "gemma-4-26b-a4b", "gemma-4-31b-nvfp4"),
+    "shapes-4": _shapes("deepseek-v3.2", "glm-5.2-fp8", "minimax-m2.7"),
     "exact-kv": _layers(
         "attention",
         "attention, window and norms",
         "attention, wide heads",
         "attention, fp8 KV",
+        "attention, sinks",
+        "attention, widest heads, normed values",
     ),
     "exact-latent": _layers("latent attention", "latent attention, full width, fp8 KV"),
+    "exact-sparse": _layers("sparse attention", "sparse attention, full width, fp8 KV"),
     "exact-delta": _layers("delta net", "delta net, wide heads"),
     "exact-matmul": _layers(
         "dense matmul", "dense matmul, long rows", "float32 matmul", "rms norm", "nf4"

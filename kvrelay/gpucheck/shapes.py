@@ -1,17 +1,19 @@
 """The start's self-check, for the shapes of published models."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvrelay.gpucheck.kernels import Comparisons
-from kvrelay.gpucheck.published import SHAPES, save_shape
+from kvrelay.gpucheck.published import save_shape
 from kvrelay.kernels.backend import Program, Settings
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.selfcheck import probes_for
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import Model, describe_model
 
+_LAYERS = 6  # They have every kind: Gemma's first layer of full attention is its sixth.
 # These changes to a config make a model small enough for the interpreter.
 TINY_CONFIG = {
     "num_hidden_layers": 1,
@@ -31,12 +33,12 @@ def model_of_shape(name: str, **config_changes: Any) -> Model:
         return describe_model(save_shape(Path(folder), name, **config_changes))
 
 
-def check_shapes(device: Device, *, small: bool, half: int) -> str:
-    """Checks every second shape, from the first (`half` is 0) or from the second (1)."""
+def check_shapes(device: Device, *, small: bool, names: Sequence[str]) -> str:
+    """Checks these of the published shapes. The interpreter takes a tiny one in their place."""
     if small:
         changes_by_shape = {"qwen3-0.6b": TINY_CONFIG}
     else:
-        changes_by_shape = {name: {"num_hidden_layers": 4} for name in list(SHAPES)[half::2]}
+        changes_by_shape = {name: {"num_hidden_layers": _LAYERS} for name in names}
     dtype = device.dtype_name
     # Probes have sizes of their own, and take only the dtypes from these settings.
     settings = Settings(dtype, kv_dtype=dtype, pages=(), max_positions=0, max_tokens=0, threads=1)

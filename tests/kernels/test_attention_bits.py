@@ -24,12 +24,14 @@ LENGTH = PROMPT + REPLY
 POOL_PAGES = 600
 NAN_PAGE = POOL_PAGES
 NAN_BYTE = 0xFF
+TOP_K = 250  # Only a prompt's last rows are sparse, since the interpreter is slow for those.
 CASES = ["grouped heads", "window", "chunks", "fp8", "latent", "latent, fp8"]
+CASES += ["sinks, shared KV", "sparse latent, fp8"]
 
 
 def probe_of(case):
     # The kernels are imported here, in the process that interprets them.
-    from kvrelay.kernels.cuda.probe import Probe, random_input
+    from kvrelay.kernels.cuda.probe import Probe, after_its_cache_owner, random_input
 
     rope = ops.Rope((1.0, 0.3, 0.05, 0.01))
     is_fp8 = "fp8" in case
@@ -45,7 +47,12 @@ def probe_of(case):
             norm=ops.Norm(None, eps=1e-5),
             kv_b_proj=ops.Weight("kv_b_proj", (2 * (20 + 14), 72)),
             scale=0.2,
+            selection=indexer_of(rope) if "sparse" in case else None,
         )
+    elif case == "sinks, shared KV":
+        sinks = ops.Weight("sinks", (2,))
+        queries = random_input("x", 2 * 24)
+        node = after_its_cache_owner(ops.Attention(queries, 2, 1, 24, rope, sinks=sinks))
     else:
         heads, kv_heads = (6, 2) if case == "grouped heads" else (1, 1)
         x = random_input("x", (heads + 2 * kv_heads) * 24)
@@ -56,10 +63,26 @@ def probe_of(case):
     return Probe(node, fp8_kv=is_fp8)
 
 
+def indexer_of(rope):
+    from kvrelay.kernels.cuda.probe import random_input
+
+    return ops.Indexer(
+        x=random_input("index queries", 3 * 20),
+        key=random_input("index key", 20),
+        head_weights=random_input("head weights", 3),
+        heads=3,
+        head_dim=20,
+        rope=rope,
+        key_norm=ops.LayerNorm(ops.Weight("norm_weight", (20,)), ops.Weight("bias", (20,)), 1e-5),
+        top_k=TOP_K,
+    )
+
+
 def program_of(case, dtype="float16", max_positions=LENGTH):
     program = probe_of(case).program(dtype)
+    pages = (POOL_PAGES,) * len(program.layout.groups)
     settings = replace(
-        program.settings, pages=(POOL_PAGES,), max_positions=max_positions, max_tokens=3 * LENGTH
+        program.settings, pages=pages, max_positions=max_positions, max_tokens=3 * LENGTH
     )
     return replace(program, settings=settings)
 
@@ -71,7 +94,8 @@ def backend_of(program, candidate=0, sm_count=1):
     device = Device(program.settings.dtype, sm_count=sm_count)
     device.tile = lambda kind, tiles: tiles[min(candidate, len(tiles) - 1)]
     backend = TritonBackend(program, device, max_sequences=3)
-    backend.pages[0].fill_(NAN_BYTE)
+    for pages in backend.pages:
+        pages.fill_(NAN_BYTE)
     return backend
 
 
@@ -82,7 +106,7 @@ class Stream:
         pages = range(1 + index, POOL_PAGES, 3)
         self._pages = random.Random(index).sample(pages, len(pages))
         self._tokens = random.Random(seed).choices(range(100), k=LENGTH)
-        self._group = program.layout.groups[0]
+        self._groups = program.layout.groups
         self._computed = 0
 
     def take(self, count, is_reply):
@@ -90,10 +114,11 @@ class Stream:
 
         start = self._computed
         self._computed += count
-        first_page = self._group.first_page(start)
+        first_page = self._groups[0].first_page(start)
         last_page = (self._computed - 1) // PAGE_TOKENS
         table = [NAN_PAGE] * first_page + self._pages[first_page : last_page + 1] + [NAN_PAGE] * 8
-        return DummySegment(start, self._tokens[start : self._computed], [table], count, is_reply)
+        tables = [table] * len(self._groups)
+        return DummySegment(start, self._tokens[start : self._computed], tables, count, is_reply)
 
 
 def run_alone(backend, program, chunks=(PROMPT,), replies=(1,) * REPLY):
@@ -148,7 +173,8 @@ def check_the_last_tiles(case):
     assert_same_bits(run_alone(backend_of(program, candidate=3), program), plain_run(case))
 
 
-@pytest.mark.parametrize("case", CASES)
+# Rounding may change a pick, so sparse attention meets the reference through its own probe.
+@pytest.mark.parametrize("case", [case for case in CASES if "sparse" not in case])
 def test_attention_agrees_with_the_reference(case):
     interpreted(check_against_the_reference, case)
 
@@ -173,14 +199,19 @@ def check_small_budgets(case):
     from kvrelay.kernels.cuda import attention_sizes
 
     expected = plain_run(case)
-    with mock.patch.multiple(attention_sizes, _EXPANSION_BUDGET_BYTES=1, MAX_DECODE_SLICE_ROWS=2):
+    with mock.patch.multiple(
+        attention_sizes,
+        _EXPANSION_BUDGET_BYTES=1,
+        _INDEX_BUDGET_BYTES=30 * LENGTH,  # room for three rows
+        MAX_DECODE_SLICE_ROWS=2,
+    ):
         program = program_of(case)
         got = run_alone(backend_of(program), program, chunks=(100, 170), replies=(REPLY,))
         assert_same_bits(got, expected)
         check_a_batch(case)
 
 
-@pytest.mark.parametrize("case", ["chunks", "latent"])
+@pytest.mark.parametrize("case", ["chunks", "latent", "sparse latent, fp8"])
 def test_many_passes_and_slices_give_the_bits_of_one(case):
     interpreted(check_small_budgets, case)
 

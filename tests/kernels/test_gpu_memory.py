@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -10,8 +11,10 @@ from kvrelay.kernels.cuda import attention_sizes, sizes
 from kvrelay.kernels.cuda.backend import TritonBackend
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.probe import Probe, random_input
+from kvrelay.kernels.cuda.selfcheck import layer_kinds
+from kvrelay.kernels.cuda.weights import DeviceWeights
 from kvrelay.models.registry import describe_model
-from support.cubins import hollow_backend
+from support.cubins import hollow_backend, hollow_program
 from support.shapes import save_shape
 
 pytestmark = pytest.mark.triton
@@ -74,11 +77,39 @@ def test_thousands_of_rows_after_a_long_context_take_the_planned_scratch(tmp_pat
         assert scratch_bytes == planned_bytes
 
 
+@pytest.mark.parametrize("is_reply", [False, True])
+def test_sparse_attention_after_a_million_tokens_takes_the_planned_bytes(tmp_path, is_reply):
+    rows = 4096
+    length = 1 << 20
+    model = describe_model(save_shape(tmp_path, "glm-5.2-fp8", num_hidden_layers=1))
+    [kind] = [
+        kind
+        for kind in layer_kinds(hollow_program(model, "bfloat16"))
+        if isinstance(kind.probe.node, ops.Cached)
+    ]
+    program = kind.probe.program("bfloat16")
+    settings = replace(program.settings, max_tokens=rows, max_positions=length)
+    device = MeteredDevice()
+    with mock.patch.object(DeviceWeights, "rope_table"):  # It takes seconds to compute.
+        backend = TritonBackend(replace(program, settings=settings), device, max_sequences=1)
+    segment = backend.dummy_segment(length)
+    resident_bytes = device.peak_bytes = device.live_bytes
+
+    backend.launch([replace(segment, start=length - rows, tokens=[0] * rows, is_reply=is_reply)])
+
+    planned_bytes = sizes.step_bytes(program.graph, 2, rows=rows, sampled_rows=0, prompts=1)
+    assert planned_bytes / 2 < device.peak_bytes - resident_bytes <= planned_bytes < 1 << 30
+
+
 FEW_EXPERTS = {
     "llama-3.1-8b": {},
     "deepseek-v2-lite": {"n_routed_experts": 8},
     "qwen3-next-80b-awq": {"num_experts": 16},
     "glm-4.7-fp8": {"n_routed_experts": 8},
+    "deepseek-v3.2": {"n_routed_experts": 16},
+    "gemma-4-26b-a4b": {"num_experts": 16},
+    "gpt-oss-120b": {"num_local_experts": 8},
+    "minimax-m2.7": {"num_local_experts": 8},
 }
 
 

@@ -152,7 +152,14 @@ def kinds_of_model_and_of_start(folder, quantization):
 
 
 @pytest.mark.parametrize(
-    ("name", "quantization"), [("qwen3-next", None), ("deepseek-v3", "fp8"), ("llama4-scout", None)]
+    ("name", "quantization"),
+    [
+        ("qwen3-next", None),
+        ("deepseek-v3", "fp8"),
+        ("llama4-scout", None),
+        ("glm5", None),
+        ("gemma4-small", None),
+    ],
 )
 def test_a_start_tries_every_kind_of_tile_that_the_model_asks_for(tmp_path, name, quantization):
     from support.tiny import save_model

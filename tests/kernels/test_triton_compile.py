@@ -50,15 +50,18 @@ if COMPILE_ALL:
             ("kimi-k2-thinking-int4", "bfloat16", 8, FP8_KV),
             ("qwen3-next-80b-awq", "float16", 4, FP8_KV),
             ("llama-4-maverick-fp8", "bfloat16", 8, FP8_KV),
+            ("deepseek-v3.2", "bfloat16", 8, FP8_KV),
             ("qwen3-0.6b", "bfloat16", 1, {"quantization": "bitsandbytes"}),
             ("qwen3-0.6b", "float16", 1, {"quantization": "int8"}),
         ]
     ]
 
 
-def four_layers_of(folder, name, ranks=1):
-    """Returns rank 0's part of a model. Four layers have every kind that these models have."""
-    return describe_model(save_shape(folder, name, num_hidden_layers=4)).on_rank(Shard(0, ranks))
+def first_layers_of(folder, name, ranks=1):
+    """Returns rank 0's part of a model, with enough layers to have one of each kind."""
+    layers = 6 if name.startswith("gemma") else 4
+    model = describe_model(save_shape(folder, name, num_hidden_layers=layers))
+    return model.on_rank(Shard(0, ranks))
 
 
 def test_every_declared_op_has_a_layer_and_a_place_in_the_self_check():
@@ -69,7 +72,7 @@ def test_every_declared_op_has_a_layer_and_a_place_in_the_self_check():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "arch", "dtype", "ranks", "options"), BUILDS, ids=str)
 def test_the_kernels_fit_the_gpu(tmp_path, name, arch, dtype, ranks, options):
-    model = four_layers_of(tmp_path, name, ranks)
+    model = first_layers_of(tmp_path, name, ranks)
     cubins = compile_model(model, arch, dtype, every_candidate=COMPILE_ALL, **options)
     assert_fit(cubins, arch)
 
@@ -130,7 +133,7 @@ class NoHostTensors(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_decode_step_depends_on_nothing_but_its_size(tmp_path, name):
-    backend = hollow_backend(four_layers_of(tmp_path, name), TracingDevice())
+    backend = hollow_backend(first_layers_of(tmp_path, name), TracingDevice())
 
     def launches_of(segments):
         backend.device.launches = []

@@ -52,7 +52,7 @@ MODELS = {
     "phi3": _ONE | {"sliding_window": 5},
     "phi4-mini": _ONE,
 }
-# The test of exactness is costly. test_attention_bits.py has the kinds of attention that these lack.
+# The test of exactness is costly. test_attention_bits.py has the attention that these lack.
 EXACT_MODELS = [
     "llama-biased-tied",
     "mistral-window",
@@ -159,8 +159,9 @@ def logits_of_rank(kernels, folder):
     return logits_at(backend, [[3, 299, 200]], [[3]])[0, 3]
 
 
-def test_a_rank_computes_its_share_and_calls_the_collectives(tmp_path):
-    folder = tiny_model(tmp_path, "glm4-moe")
+@pytest.mark.parametrize("name", ["glm4-moe", "minimax-m2", "gemma4-moe", "gpt-oss"])
+def test_a_rank_computes_its_share_and_calls_the_collectives(tmp_path, name):
+    folder = tiny_model(tmp_path, name)
     got, expected = (interpreted(logits_of_rank, k, folder) for k in (INTERPRETER, REFERENCE))
     assert got == pytest.approx(expected, abs=1e-4)
 

@@ -131,13 +131,11 @@ class HollowWeights:
         return np.zeros(weight.shape, np.float32)
 
 
-def hollow_backend(
-    model, device, kv_dtype=None, quantization=None, offload_bytes=0, max_tokens=_MAX_TOKENS
-):
-    """Returns a back end for a device of meta tensors. Its collectives only get shapes right."""
+def hollow_program(model, dtype, kv_dtype=None, quantization=None, max_tokens=_MAX_TOKENS):
+    """Returns a program with no values in its weights. Its collectives only get shapes right."""
     settings = Settings(
-        dtype=device.dtype_name,
-        kv_dtype=kv_dtype or device.dtype_name,
+        dtype=dtype,
+        kv_dtype=kv_dtype or dtype,
         pages=(8,) * len(model.layout.groups),
         max_positions=max_tokens,
         max_tokens=max_tokens,
@@ -150,7 +148,12 @@ def hollow_backend(
         all_to_all=torch.empty_like,
         all_gather=lambda rows, widths: rows.new_empty(len(rows), sum(widths)),
     )
-    program = Program(model.graph, model.layout, source, settings, ranks)
+    return Program(model.graph, model.layout, source, settings, ranks)
+
+
+def hollow_backend(model, device, offload_bytes=0, **options):
+    """Returns a back end for a device of meta tensors."""
+    program = hollow_program(model, device.dtype_name, **options)
     return TritonBackend(program, device, max_sequences=64, offload_bytes=offload_bytes)
 
 

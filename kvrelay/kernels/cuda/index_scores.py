@@ -27,7 +27,9 @@ def _load_row(queries, head_weights, row, dim, HEADS, DIM, HEAD_BLOCK: tl.conste
 def _grade_block(k, q, weights, PRECISION: tl.constexpr):
     """Returns the grades of a block of keys. None is the lowest int32, not even that of a NaN."""
     products = tl.maximum(tl.dot(k, tl.trans(q), input_precision=PRECISION), 0.0)
-    bits = tl.sum(products * weights[None, :], 1).to(tl.int32, bitcast=True)
+    # The compiler could fuse a plain product into the sum, and not alike in each copy of a loop.
+    weighted = tl.fma(products, weights[None, :], 0.0)
+    bits = tl.sum(weighted, 1).to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
