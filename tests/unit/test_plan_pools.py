@@ -13,7 +13,7 @@ from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.registry import describe_model
 from kvrelay.preflight.memory.host import GIB
 from kvrelay.preflight.memory.worker import size_worker
-from support.reports import planned
+from support.reports import plan_output, planned
 from support.shapes import save_shape
 from support.stepping import all_rows_give
 
@@ -85,6 +85,13 @@ def test_windows_leave_full_attention_a_third_of_a_small_memory(shape):
     worker = decode_worker(shape("gemma-4-26b-a4b"), "--gpus", "1xH100")
     full_share = worker["kv_cache_tokens"] * GEMMA_FULL_BYTES / worker["kv_bytes"]
     assert full_share == pytest.approx(1 / 3, abs=0.001)
+
+
+def test_the_output_shows_the_windowed_pool_and_its_part_of_a_token(shape):
+    command = [shape("gemma-4-26b-a4b"), "--gpus", "1xH100", "--kv-cache-tokens", 80_000]
+    _, table = plan_output(*command)
+    assert re.search(r"Tokens of KV +80,000\n +Tokens of KV, windowed layers +16,000\n", table)
+    assert planned(*command)["windowed_kv_bytes_per_token"] == GEMMA_WINDOW_BYTES
 
 
 def test_a_window_that_no_request_outgrows_has_a_pool_like_any_other(shape):
