@@ -82,8 +82,9 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def number(text: str) -> str:
-    """Raises ValueError for any other text. argparse's message has this function's name."""
-    float(text)
+    """Raises ValueError for what vLLM would not take. argparse's message names this function."""
+    if text != "None":
+        float(text.rstrip("kKmMgGtT"))
     return text
 
 

@@ -109,7 +109,7 @@ def describe_model(
     multimodal = declared if isinstance(declared, Multimodal) else None
     try:
         family, text_config = _text_model(declared, hf_config)
-        text_config = family.config.respell({**family.defaults, **text_config})
+        text_config = family.config.respell(_with_defaults(text_config, family))
         config = family.config.model_validate(text_config)
         remarks = check_keys(hf_config, text_config, family, multimodal)
         scheme = read_scheme(_quantization_config(hf_config, text_config))
@@ -152,6 +152,13 @@ def _text_model(
         is_tied = hf_config[_TIE] and text_config.get(_TIE, True)
         text_config = text_config | {_TIE: is_tied}
     return families[text_type], text_config
+
+
+def _with_defaults(text_config: dict[str, Any], family: Family) -> dict[str, Any]:
+    fields = {**family.defaults, **text_config}
+    if fields.get("rope_parameters") is None:  # For this key alone, null means the default.
+        fields["rope_parameters"] = family.defaults.get("rope_parameters")
+    return fields
 
 
 def _for_context(

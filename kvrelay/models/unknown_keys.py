@@ -117,11 +117,12 @@ def check_keys(
     descriptions = [describe_key(prefix + key, text_config[key]) for key in refused]
     overrides: dict[str, Any] = dict.fromkeys(refused)
     if multimodal:
-        known = _known_outer_keys(hf_config, text_config) | set(multimodal.harmless_keys)
-        outer = _classify(hf_config, known, fixed=neutral)
+        outer_keys = _known_outer_keys(hf_config, text_config) | set(multimodal.harmless_keys)
+        outer = _classify(hf_config, outer_keys, fixed=neutral)
         metadata += outer.metadata
         for key in outer.refused:
-            descriptions.append(f"{describe_key(key, hf_config[key])}, outside text_config")
+            advice = ". To apply it, put it inside" if key in known else ""
+            descriptions.append(f"{describe_key(key, hf_config[key])}, outside text_config{advice}")
         overrides = {"text_config": overrides} if refused else {}
         overrides |= dict.fromkeys(outer.refused)
 

@@ -93,6 +93,8 @@ def test_a_key_that_is_left_out_means_what_it_means_to_transformers(tmp_path, va
     ("variant", "changes"),
     [
         ("qwen2-yarn", {"original_max_position_embeddings": 32}),
+        ("gpt-oss", {"rope_parameters": None}),
+        ("gemma4-moe", {"rope_parameters": None}),
         ("deepseek-v3", {"norm_topk_prob": None, "rope_interleave": None}),
         (
             "deepseek-v3",
@@ -119,7 +121,7 @@ _ROPE_BY_LAYER_TYPE = {"full_attention": {"rope_type": "default", "rope_theta": 
         ("qwen3-next", {"use_sliding_window": True}, "use_sliding_window"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters must have the keys"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters.rope_theta is 5.0"),
         ("gemma4-small", {"num_kv_shared_layers": 3}, "leaves layer 2 no KV of its type"),
         ("glm5", {"indexer_types": ["shared", "full", "full"]}, "the first layer must have"),
         ("minimax-m2", {"attn_type_list": [1, 0, 1]}, "attn_type_list.1 is 0"),
@@ -177,7 +179,7 @@ def test_keys_in_and_beside_text_config_are_checked_and_overridden(tmp_path):
     listed = str(raised.value).splitlines()[1:-1]
     assert listed == [
         "  text_config.attn_logit_softcapping is 50.0",
-        "  rope_theta is 1.0, outside text_config",
+        "  rope_theta is 1.0, outside text_config. To apply it, put it inside",
     ]
     overrides = json.loads(re.search(r"'(.*)'\.$", str(raised.value))[1])
     overrides["text_config"]["num_hidden_layers"] = 2
@@ -205,6 +207,43 @@ def test_an_override_of_rope_counts_however_the_file_spells_it(
     describe_config(tmp_path, saved_config("llama") | {"rope_parameters": None} | saved)
     rope = describe_model(tmp_path, overrides).config.rope_parameters
     assert (rope.rope_type, rope.factor, rope.rope_theta) == expected
+
+
+@pytest.mark.parametrize(
+    ("variant", "overrides", "same_as"),
+    [
+        ("glm5", {"use_index_cache": True, "index_topk_freq": 1}, {"indexer_types": ["full"] * 3}),
+        ("glm5", {"index_topk_pattern": "FSF"}, {"indexer_types": ["full", "shared", "full"]}),
+        ("glm5", {"first_k_dense_replace": 0}, {"mlp_layer_types": ["sparse"] * 3}),
+        ("gpt-oss", {"rope_scaling": None}, {"rope_parameters": {"rope_theta": 5000.0}}),
+        (
+            "gemma4-small",
+            {"rope_theta": 7.0, "rope_local_base_freq": 9.0},
+            {
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "proportional", "rope_theta": 7.0}
+                    | {"partial_rotary_factor": 0.25},
+                    "sliding_attention": {"rope_theta": 9.0},
+                    "rope_type": "default",
+                    "rope_theta": None,
+                }
+            },
+        ),
+    ],
+)
+def test_an_override_wins_over_what_the_file_spells_out(tmp_path, variant, overrides, same_as):
+    saved = saved_config(variant)
+    expected = comparable_graph(describe_config(tmp_path, saved | same_as))
+    assert comparable_graph(describe_config(tmp_path, saved)) != expected
+    assert comparable_graph(describe_model(tmp_path, overrides)) == expected
+
+
+def test_a_head_that_gptq_names_and_leaves_plain_is_sized_as_plain(tmp_path):
+    def weight_bytes(**changes):
+        save_shape(tmp_path, "llama-3.1-8b", quantization_config=_GPTQ | changes)
+        return planned(tmp_path, "--gpus", "1xH100")["weight_bytes_per_gpu"]
+
+    assert weight_bytes(dynamic={"lm_head": {}}) == weight_bytes() > weight_bytes(lm_head=True)
 
 
 def test_an_override_inside_text_config_keeps_the_rest_of_its_section(tmp_path):

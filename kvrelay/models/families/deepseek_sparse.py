@@ -130,6 +130,7 @@ DEEPSEEK_V32 = replace(
     build=deepseek_sparse,
     config=SparseConfig,
     defaults={**DEEPSEEK_V3.defaults, "first_k_dense_replace": 3},
-    harmless_keys=("index_share_for_mtp_iteration",),
+    # The other keys say which layers share an indexer, so use_index_cache adds nothing.
+    harmless_keys=("index_share_for_mtp_iteration", "use_index_cache"),
     unquantized_modules=(*DEEPSEEK_V3.unquantized_modules, "weights_proj"),
 )

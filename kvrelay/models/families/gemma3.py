@@ -33,8 +33,13 @@ class GemmaConfig(ModelConfig, frozen=True):
         """Gives each type of layer its own RoPE section, from the old or the new spelling."""
         fields = dict(raw)
         by_layer_type = section_of(fields, "rope_parameters")
-        if not by_layer_type.keys() <= set(cls.LAYER_TYPES):
-            raise StartError(f"rope_parameters must have the keys {' and '.join(cls.LAYER_TYPES)}.")
+        for key, value in by_layer_type.items():
+            # Some versions of transformers save a null theta and a default type beside the two.
+            if key not in cls.LAYER_TYPES and value not in (None, "default"):
+                raise StartError(
+                    f"rope_parameters.{key} is {value!r}. For Gemma it belongs inside "
+                    f"{' or '.join(cls.LAYER_TYPES)}."
+                )
         full = section_of(by_layer_type, "full_attention") | section_of(fields, "rope_scaling")
         sliding = {"rope_theta": fields.pop("rope_local_base_freq", _LOCAL_ROPE_THETA)}
         sliding |= section_of(by_layer_type, "sliding_attention")

@@ -1,33 +1,23 @@
 """gpt-oss: attention with sinks, a window in every second layer, and experts with biases."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt
 
 from kvrelay.graph import ops
-from kvrelay.models.config import ModelConfig, check_experts_per_token
+from kvrelay.models.families.mistral import MixtralConfig
 from kvrelay.models.family import Family
 from kvrelay.models.layers import Decoder, Layer
 from kvrelay.models.shard import Shard
 from kvrelay.models.slices import weight
 
 
-class GptOssConfig(ModelConfig, frozen=True):
-    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+class GptOssConfig(MixtralConfig, frozen=True):
     DEFAULT_ROPE_THETA: ClassVar[float] = 150_000.0
 
-    sliding_window: PositiveInt | None = None
-    num_local_experts: PositiveInt = Field(
-        validation_alias=AliasChoices("num_local_experts", "num_experts")
-    )
     num_experts_per_tok: PositiveInt = 4
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
-
-    @model_validator(mode="after")
-    def _check_routing(self) -> Self:
-        check_experts_per_token(self.num_experts_per_tok, self.num_local_experts)
-        return self
 
     def slides(self, index: int) -> bool:
         if self.layer_types:

@@ -188,7 +188,7 @@ class _GptqConfig(MethodConfig):
         rules = [self._rule(_GptqOverride(), ALL_LINEAR)]
         if self.lm_head:
             rules.append(self._rule(_GptqOverride(), LM_HEAD))
-        ignore = []
+        ignore = [] if self.lm_head else [LM_HEAD]  # `dynamic` may name a head that stays plain.
         for pattern, override in self.dynamic.items():
             if pattern.startswith("-:"):
                 ignore.append(REGEX_PREFIX + pattern.removeprefix("-:"))

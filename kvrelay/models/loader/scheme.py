@@ -149,10 +149,9 @@ class _ModuleList:
 
 # vLLM has several names for some methods. Each picks one of its kernels, or one kind of checkpoint.
 _OTHER_NAMES = {
-    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
-    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
+    "awq": ("awq_marlin", "moe_wna16"),
+    "gptq": ("gptq_marlin", "moe_wna16"),
     "modelopt": ("modelopt_fp4", "modelopt_mixed"),
-    "mxfp4": ("gpt_oss_mxfp4",),
 }
 _WHILE_LOADING = {
     "int8": Rule(Codec.INT8),
