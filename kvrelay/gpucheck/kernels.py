@@ -14,7 +14,7 @@ from kvrelay.kernels.cuda.opening import open_device
 from kvrelay.kernels.cuda.probe import Probe
 from kvrelay.preflight.environment.fatal_log import root_cause
 
-_OFFLOADED_CASES = ("dense matmul", "mixed matmul", "experts, stored differently")
+_OFFLOADED_CASES = ("dense matmul", "mixed matmul", "mxfp4", "experts, stored differently")
 _ALL_WEIGHTS_BYTES = 1 << 30
 _RANKS = 8
 _PART_SIZE = 3000

@@ -72,7 +72,9 @@ PARTS = {
     "exact-matmul": _layers(
         "dense matmul", "dense matmul, long rows", "float32 matmul", "rms norm", "nf4"
     ),
-    "exact-quant": _layers("w8a8 by group", "w8a8 by token", "int4, long rows", "fp8 by row"),
+    "exact-quant": _layers(
+        "w8a8 by group", "w8a8 by token", "int4, long rows", "nvfp4, long rows", "fp8 by row"
+    ),
     "exact-experts": _layers("experts, softmax", "experts, w8a8"),
     "exact-engine": Part("kvrelay.gpucheck.engine:check_exactness"),
     "graphs": Part("kvrelay.gpucheck.engine:check_graphs"),
