@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from kvrelay.text import harmony
-from kvrelay.text.reasoning import ReasoningFormat
+from kvrelay.text.reasoning import HARMONY, ReasoningFormat
 from kvrelay.text.tools.format import ToolFormat
 
 # The length is bounded, because a model that is pushed off its path tends to write blanks for ever.
@@ -105,9 +105,9 @@ def assemble_harmony(
         channel = spell(harmony.CHANNEL + "commentary")
         header = f"({channel} RECIPIENT | RECIPIENT {channel}) {json_type}"
         answer = f"({answer} | {header} {spell(harmony.MESSAGE)} TEXT)"
-    through_analysis = f"TEXT {spell(harmony.END + harmony.ASSISTANT_START)}"
+    through_analysis = f"TEXT {spell(HARMONY.closer + harmony.ASSISTANT_START)}"
     if not open_channel:
-        start = f"({spell(harmony.ANALYSIS_HEADER)} {through_analysis})? {answer}"
+        start = f"({spell(HARMONY.opener)} {through_analysis})? {answer}"
     elif open_channel == harmony.ANALYSIS:
         start = f"{through_analysis} {answer}"
     else:
@@ -131,7 +131,10 @@ def _with_body(rules: list[str], body: str) -> str:
 def _tool_calls_expression(tool_format: ToolFormat, added_ids: Mapping[str, int]) -> str:
     tokens = [_marker(marker, added_ids) for marker in tool_format.markers if marker in added_ids]
     anything = " | ".join(["TEXT", *tokens])
-    return f"{_with_tokens(tool_format.opener, tool_format.markers, added_ids)} ({anything})*"
+    openers = " | ".join(
+        _with_tokens(opener, tool_format.markers, added_ids) for opener in tool_format.openers
+    )
+    return f"({openers}) ({anything})*"
 
 
 def _reasoning_expression(reasoning: ExpectedReasoning, added_ids: Mapping[str, int]) -> str:

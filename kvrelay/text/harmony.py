@@ -33,26 +33,44 @@ ASSISTANT_START = START + "assistant"
 MESSAGE_ENDS = (END, _CALL, _RETURN, ASSISTANT_START)  # The model may leave out <|end|>.
 
 _FUNCTIONS = "functions."
-_HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE, " to=")
+_HEADER_FIELDS = (CHANNEL, CONSTRAIN, MESSAGE, "to=")
 _MAX_HEADER_CHARS = 1024
+_MAX_HEADER_WORDS = 6
+_ROLE = re.compile(r"(?:\s|<\|start\|>[\w.]*)*")
 _CHANNEL_NAME = re.compile(r"<\|channel\|>\s*([a-z]*)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _HEADER_MARKUP = re.compile(
     r"(?:\s|<\|start\|>(?:assistant)?|<\|channel\|>(?:analysis|commentary|final)?)*"
 )
 
+TOOL_FORMAT = ToolFormat(opener="", closer=None, parse=None, turn_enders=(_CALL, _RETURN))
 
-def _parse_call(message: str, schemas: ToolSchemas) -> list[ToolCall]:
-    """Parses a message that has a recipient, from its header to the end of its text."""
-    header, _, arguments = message.partition(MESSAGE)
+
+def _parse_call(header: str, arguments: str, schemas: ToolSchemas) -> ToolCall:
     recipient = _recipient(header)
     # The model was trained with tools of its own, such as "python", which no client has offered.
     if not (recipient.startswith(_FUNCTIONS) or recipient in schemas):
         raise ValueError("not a function")
-    return [ToolCall(recipient.removeprefix(_FUNCTIONS), arguments.strip() or "{}")]
+    return ToolCall(recipient.removeprefix(_FUNCTIONS), arguments)
 
 
-TOOL_FORMAT = ToolFormat(opener="", closer=None, parse=_parse_call, turn_enders=(_CALL, _RETURN))
+def _after(optional: re.Pattern[str], text: str) -> str:
+    """Returns the text after a pattern that also matches the empty string."""
+    match = optional.match(text)
+    assert match
+    return text[match.end() :]
+
+
+def _may_begin_header(text: str) -> bool:
+    fields = _after(_ROLE, text)
+    is_unfinished = any(marker.startswith(fields) for marker in (START, *_HEADER_FIELDS))
+    return is_unfinished or fields.startswith(_HEADER_FIELDS)
+
+
+def _has_only_fields(header: str) -> bool:
+    """Tells a header from prose that begins like one."""
+    fields = _after(_ROLE, header)
+    return START not in fields and END not in fields and len(fields.split()) <= _MAX_HEADER_WORDS
 
 
 def _channel(header: str) -> str:
@@ -109,11 +127,19 @@ class HarmonyParser:
 
     `schemas` are those of the tools that the model may call, or None if it may call none. A message
     to any other recipient, and a call that is malformed or cut off, count as their channel's text.
+
+    `stop_matcher` has the client's stop strings. It sees only the messages' texts.
     """
 
-    def __init__(self, expected: ExpectedMessages, schemas: ToolSchemas | None) -> None:
+    def __init__(
+        self,
+        expected: ExpectedMessages,
+        schemas: ToolSchemas | None,
+        stop_matcher: StopMatcher | None = None,
+    ) -> None:
         self._returns_analysis = expected.returns_analysis
         self._schemas = schemas
+        self._stop_matcher = stop_matcher or StopMatcher([])
         self._is_analysis = expected.open_channel == ANALYSIS
         # This is what has come of the next header, or None inside a message's text.
         self._header: str | None = None if expected.open_channel else ""
@@ -130,11 +156,7 @@ class HarmonyParser:
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns the new reasoning and the new content, and keeps any calls for `take_calls`."""
-        while text:
-            if self._header is None:
-                text = self._push_message(text)
-            else:
-                text = self._push_header(self._header + text)
+        self._read(text)
         return self._reasoning.take(), self._content.take()
 
     def take_calls(self) -> list[ToolCall]:
@@ -142,74 +164,104 @@ class HarmonyParser:
         self._calls = []
         return calls
 
-    def finish(self, *, cut_off: bool) -> tuple[str, str]:
-        """Returns the reasoning and the content that were held back."""
-        if self._header is None:
-            self._add_text(self._end_matcher.flush())
-            self._end_message(cut_off=cut_off)
+    def finish(self, *, cut_off: bool, stop: str = "") -> tuple[str, str]:
+        """Returns the reasoning and the content that were held back.
+
+        `cut_off` and `stop` are those of `ReplyParser.finish`.
+        """
+        while self._header is not None and not self._is_unused_header(self._header, cut_off):
+            self._read(self._go_on_without_header(self._header))
+        if self._header is not None:
+            self._end_message()
         else:
-            self._end_message(cut_off=False)
-            if not self._header.startswith(_HEADER_STARTS):
-                self._add_text(self._header)
-            elif not cut_off:
-                self._add_text(self._begin_without_marker(self._header))
+            self._add_text(self._end_matcher.flush())
+            stop = stop or self._stop_matcher.matched_stop
+            self._end_message(cut_off=cut_off or bool(stop), stop=stop)
         return self._reasoning.take(), self._content.take()
+
+    def _is_unused_header(self, text: str, cut_off: bool) -> bool:
+        """Returns whether the text with which the reply ends is the beginning of a header."""
+        if cut_off:
+            return _has_only_fields(text)
+        return self._last_end != ASSISTANT_START and not _after(_HEADER_MARKUP, text)
+
+    def _read(self, text: str) -> None:
+        while text and not self._stop_matcher.matched_stop:
+            if self._header is None:
+                text = self._push_message(text)
+            else:
+                text = self._push_header(self._header + text)
 
     def _push_header(self, text: str) -> str:
         """Takes all text since the last message, and returns what is not part of a header."""
-        self._header = None
-        if not any(text.startswith(start) or start.startswith(text) for start in _HEADER_STARTS):
-            # No header follows, so the last message has only mentioned the marker, and goes on.
-            self._add_text(self._last_end)
-            return text
-        header_end = text.find(MESSAGE, 0, _MAX_HEADER_CHARS)
-        if header_end >= 0:
-            text_start = header_end + len(MESSAGE)
-            self._begin_message(text[:text_start])
-            if _recipient(text[:header_end]):
-                self._addressed = [text[:text_start]]
-            return text[text_start:]
-        if len(text) >= _MAX_HEADER_CHARS:
-            self._add_text(self._begin_without_marker(text[:_MAX_HEADER_CHARS]))
-            return text[_MAX_HEADER_CHARS:]
+        header, marker, _ = text[:_MAX_HEADER_CHARS].partition(MESSAGE)
+        if not _may_begin_header(header + marker):
+            return self._go_on_with_message(text)
+        if marker and _has_only_fields(header):
+            self._begin_message(header)
+            if _recipient(header):
+                self._addressed = [header]
+            return text[len(header + marker) :]
+        if marker or len(text) >= _MAX_HEADER_CHARS:
+            return self._go_on_without_header(text)
         self._header = text
         return ""
 
+    def _go_on_without_header(self, text: str) -> str:
+        """Takes text that only begins like a header, and returns what is still to be read.
+
+        If the last message was ended and a channel is named, the model has left out <|message|>.
+        """
+        beginning = text[:_MAX_HEADER_CHARS]
+        markup = beginning.removesuffix(_after(_HEADER_MARKUP, beginning))
+        if self._last_end == ASSISTANT_START or not _channel(markup):
+            return self._go_on_with_message(text)
+        self._begin_message(markup)
+        return text[len(markup) :]
+
+    def _go_on_with_message(self, text: str) -> str:
+        """Treats the marker of the last message's end as text, because no header has followed."""
+        self._header = None
+        self._add_text(self._last_end)
+        return text.removeprefix(ASSISTANT_START) if self._last_end == ASSISTANT_START else text
+
     def _begin_message(self, header: str) -> None:
-        self._end_message(cut_off=False)
+        self._end_message()
+        self._header = None
         self._is_analysis = _channel(header) == ANALYSIS
         self._output.begin_message()
-
-    def _begin_without_marker(self, text: str) -> str:
-        """Begins a message whose header has no <|message|>, and returns its text so far."""
-        self._begin_message(text)
-        markup = _HEADER_MARKUP.match(text)
-        assert markup
-        return text[markup.end() :]
 
     def _push_message(self, text: str) -> str:
         """Returns the text that follows a marker of the message's end, if one has come."""
         matcher = self._end_matcher
         self._add_text(matcher.push(text))
-        if not matcher.matched_stop:
+        if not matcher.matched_stop or self._stop_matcher.matched_stop:
             return ""
         self._end_matcher = StopMatcher(MESSAGE_ENDS)
         self._last_end = matcher.matched_stop
         self._header = ASSISTANT_START if matcher.matched_stop == ASSISTANT_START else ""
         return matcher.text_after_stop
 
-    def _end_message(self, *, cut_off: bool) -> None:
+    def _end_message(self, *, cut_off: bool = False, stop: str = "") -> None:
+        self._keep_text(self._stop_matcher.flush())
         if not self._addressed:
             return
-        message = "".join(self._addressed)
+        header, *pieces = self._addressed
+        text = "".join(pieces)
         self._addressed = []
-        if self._schemas is not None and not cut_off:
+        if self._schemas is not None and (stop or not cut_off):
+            # Only the model's own end shows that a call without text has no arguments.
+            arguments = text.strip() or ("" if cut_off else "{}")
             with suppress(ValueError, RecursionError):
-                self._calls += _parse_call(message, self._schemas)
+                self._calls.append(_parse_call(header, arguments, self._schemas))
                 return
-        self._add_text(message.partition(MESSAGE)[2])
+        self._keep_text(text)
 
     def _add_text(self, text: str) -> None:
+        if not self._stop_matcher.matched_stop:
+            self._keep_text(self._stop_matcher.push(text))
+
+    def _keep_text(self, text: str) -> None:
         if self._addressed:
             self._addressed.append(text)
         elif self._returns_analysis or not self._is_analysis:

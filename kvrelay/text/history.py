@@ -1,6 +1,7 @@
 """Brings a chat from OpenAI's form into the one that a family's chat template insists on."""
 
 import hashlib
+import json
 import re
 import secrets
 import string
@@ -9,15 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kvrelay.errors import RequestError
-from kvrelay.text import harmony, reasoning
-from kvrelay.text.tools import gemma, kimi, mistral, xml_formats
+from kvrelay.text import reasoning
+from kvrelay.text.tools import registry
 
 Message = dict[str, Any]
 
 _MISTRAL_ID_CHARS = 9
 _MISTRAL_ID = re.compile(f"[a-zA-Z0-9]{{{_MISTRAL_ID_CHARS}}}")
 _KIMI_ID = re.compile(r"functions\..+:\d+")
-_SIGNS_OF_RESULTS_WITHOUT_IDS = ("[ARGS]", xml_formats.DSML)
+_ADDS_DEFAULT_TO_TEXT = re.compile(r"\+ param_spec\.default\s*-?\}\}")
 _HARMONY_EFFORTS = ("low", "medium", "high")
 
 
@@ -29,18 +30,19 @@ class TemplateNeeds:
     is_harmony: bool = False
     is_kimi: bool = False
     is_mistral: bool = False
-    results_lack_ids: bool = False  # Only its place tells to which call a result belongs.
+    defaults_as_text: bool = False  # gpt-oss's fails on an enum's default that is no string.
     reasoning_in_content: bool = False  # Mistral's templates have no field for past reasoning.
     tools_in_system_message: bool = False  # Phi-4-mini's reads them there, as a text.
 
     @classmethod
     def of(cls, template: str) -> Self:
+        tool_format = registry.format_shown_by(template)
         return cls(
-            is_gemma4=gemma.GEMMA4.opener in template,
-            is_harmony=all(sign in template for sign in harmony.TEMPLATE_SIGNS),
-            is_kimi=kimi.FORMAT.opener in template,
-            is_mistral=mistral.FORMAT.opener in template,
-            results_lack_ids=any(sign in template for sign in _SIGNS_OF_RESULTS_WITHOUT_IDS),
+            is_gemma4=tool_format == "gemma4",
+            is_harmony=tool_format == "openai",
+            is_kimi=tool_format == "kimi_k2",
+            is_mistral=tool_format == "mistral",
+            defaults_as_text=bool(_ADDS_DEFAULT_TO_TEXT.search(template)),
             reasoning_in_content=(
                 reasoning.MISTRAL.opener in template and "reasoning_content" not in template
             ),
@@ -55,6 +57,8 @@ class TemplateNeeds:
         return f"call_{secrets.token_hex(12)}"
 
     def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        if self.defaults_as_text and isinstance(variables.get("tools"), list):
+            variables = variables | {"tools": list(map(_with_text_defaults, variables["tools"]))}
         if self.is_kimi and "enable_thinking" in variables:
             return {"thinking": variables["enable_thinking"], **variables}  # Kimi's name for it.
         return _harmony_variables(variables) if self.is_harmony else variables
@@ -67,13 +71,13 @@ class TemplateNeeds:
             _replace_call_ids(messages, _kimi_id)
         if self.reasoning_in_content:
             _move_reasoning_into_content(messages)
+        if self.is_gemma4 or self.is_harmony:
+            messages = list(_with_past_remarks_in_answers(messages))
         if self.is_gemma4:
             _move_remarks_into_reasoning(messages)
-        if self.is_harmony:
-            return list(_rewrite_calls(messages, _one_call_a_message))
-        if self.results_lack_ids:
-            return list(_rewrite_calls(messages, _results_in_order))
-        return messages
+        # In many templates, only its place tells to which call a result belongs.
+        rewrite = _one_call_a_message if self.is_harmony else _results_in_order
+        return list(_rewrite_calls(messages, rewrite))
 
 
 def _replace_call_ids(messages: list[Message], new_id: Callable[[str, str, int], str]) -> None:
@@ -110,6 +114,31 @@ def _move_reasoning_into_content(messages: list[Message]) -> None:
             message["content"] = markers.opener + thought + markers.closer + message["content"]
 
 
+def _with_past_remarks_in_answers(messages: list[Message]) -> Iterator[Message]:
+    """Moves the content that came with an earlier turn's calls to the start of that turn's answer.
+
+    Gemma 4's and gpt-oss's templates can render such a remark before its call only as reasoning,
+    and they drop the reasoning of earlier turns.
+    """
+    user_indices = (index for index, message in enumerate(messages) if message["role"] == "user")
+    current_turn = max(user_indices, default=-1) + 1
+    remarks: list[str] = []
+    for message in messages[:current_turn]:
+        if message["role"] == "assistant":
+            if message["content"]:
+                remarks.append(message["content"])
+            if message.get("tool_calls"):
+                message["content"] = ""
+            else:
+                message["content"] = "\n\n".join(remarks)
+                remarks = []
+        elif message["role"] == "user" and remarks:  # The turn has ended without an answer.
+            yield {"role": "assistant", "content": "\n\n".join(remarks)}
+            remarks = []
+        yield message
+    yield from messages[current_turn:]
+
+
 def _move_remarks_into_reasoning(messages: list[Message]) -> None:
     """Gemma 4's template ends the model's turn after the content of a message that has calls, and
     opens no new turn for the reply to their results.
@@ -135,6 +164,23 @@ def _harmony_variables(variables: dict[str, Any]) -> dict[str, Any]:
         if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
             tool["function"].setdefault("description", "")  # gpt-oss's template fails without.
     return variables
+
+
+def _with_text_defaults(tool: Any) -> Any:
+    """Returns a copy of a tool in which the defaults of enum and oneOf parameters are strings."""
+    match tool:
+        case {"function": {"parameters": {"properties": dict(properties)} as schema} as function}:
+            properties = {name: _with_text_default(each) for name, each in properties.items()}
+            parameters = {**schema, "properties": properties}
+            return {**tool, "function": {**function, "parameters": parameters}}
+    return tool
+
+
+def _with_text_default(schema: Any) -> Any:
+    has_choices = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if not has_choices or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
 def _rewrite_calls(

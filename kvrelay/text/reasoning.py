@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.text import harmony
 from kvrelay.text.stops import PrefixMatcher, StopMatcher
-from kvrelay.text.tools import kimi, xml_formats
+from kvrelay.text.tools import gemma, kimi, xml_formats
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,21 @@ class ReasoningFormat:
     # These markers also end the reasoning, but they belong to the content.
     implicit_closers: tuple[str, ...] = ()
     label: str = ""  # a word that follows the opener, and is no part of the reasoning
-    # The model may begin to reason even though the prompt has closed the reasoning.
-    may_reopen: bool = False
+    # If the model may reason again after the reasoning was closed, it begins with this.
+    reopener: str = ""
+    quote: str = ""  # Between two of these, the reopener is part of a call's argument.
     stays_in_content: bool = False  # The client gets the reasoning as content, with its markers.
 
 
-# Harmony's messages have a parser of their own, in harmony.py.
+# Only a grammar uses these markers. Harmony's messages have a parser of their own, in harmony.py.
 HARMONY = ReasoningFormat(opener=harmony.ANALYSIS_HEADER, closer=harmony.END)
-GEMMA4 = ReasoningFormat(opener="<|channel>", closer="<channel|>", label="thought", may_reopen=True)
+GEMMA4 = ReasoningFormat(
+    opener="<|channel>",
+    closer="<channel|>",
+    label="thought",
+    reopener="<|channel>thought\n",
+    quote=gemma.GEMMA4_QUOTE,
+)
 MISTRAL = ReasoningFormat(opener="[THINK]", closer="[/THINK]")
 
 # The keys are the values of --reasoning-parser, as in vLLM.
@@ -65,13 +72,43 @@ def pick_format(model_type: str, template: str) -> str:
     return "deepseek_r1"
 
 
+class _Reopening:
+    """Passes content on up to a reopener that is not inside a call's argument."""
+
+    def __init__(self, format: ReasoningFormat) -> None:
+        self.text_after: str | None = None  # None until a reopener has come
+        self._format = format
+        self._is_quoted = False
+        self._matcher = self._new_matcher()
+
+    def push(self, text: str) -> str:
+        content = self._matcher.push(text)
+        while self._matcher.matched_stop:
+            text = self._matcher.text_after_stop
+            if self._matcher.matched_stop == self._format.reopener:
+                self.text_after = text
+                break
+            self._is_quoted = not self._is_quoted
+            self._matcher = self._new_matcher()
+            content += self._format.quote + self._matcher.push(text)
+        return content
+
+    def flush(self) -> str:
+        return self._matcher.flush()
+
+    def _new_matcher(self) -> StopMatcher:
+        reopener = "" if self._is_quoted else self._format.reopener
+        return StopMatcher([marker for marker in (reopener, self._format.quote) if marker])
+
+
 class ReasoningParser:
     """Parses the reasoning of one reply.
 
-    A reply has reasoning only if the prompt has `opened` it, or if it begins with the opener.
+    A reply has reasoning only if the prompt has `opened` it, or if it begins with the opener. With
+    `may_reopen`, the format's reopener also begins reasoning in the middle of the content.
     """
 
-    def __init__(self, format: ReasoningFormat, *, opened: bool) -> None:
+    def __init__(self, format: ReasoningFormat, *, opened: bool, may_reopen: bool = True) -> None:
         self.in_reasoning = opened
         self.stays_in_content = format.stays_in_content
         self._format = format
@@ -79,11 +116,15 @@ class ReasoningParser:
         self._prefix_matcher: PrefixMatcher | None = PrefixMatcher(format.opener)
         self._label_matcher: PrefixMatcher | None = None  # only set right after the opener
         self._closer_matcher = StopMatcher([format.closer, *format.implicit_closers])
+        self._reopening = _Reopening(format) if may_reopen and format.reopener else None
         self._strips_newlines = False
-        self._unsent_opener = format.opener if format.stays_in_content else ""
+        self._has_reasoned = False
+        self._has_content = False
+        # This precedes the next reasoning: an opener that stays, or a line end between two blocks.
+        self._lead = format.opener if format.stays_in_content else ""
 
     def push(self, text: str) -> tuple[str, str]:
-        """Returns the new reasoning and the new content."""
+        """Returns the new reasoning and the new content. It stops where the reasoning reopens."""
         if self._prefix_matcher:
             if not self._prefix_matcher.push(text):
                 return "", ""
@@ -96,7 +137,7 @@ class ReasoningParser:
         reasoning = ""
         if self.in_reasoning:
             text = self._without_leading_newlines(text)
-            reasoning = self._take_opener() + self._closer_matcher.push(text)
+            reasoning = self._with_lead(self._closer_matcher.push(text))
             if not self._closer_matcher.matched_stop:
                 return reasoning, ""
             text = self._end_reasoning()
@@ -107,12 +148,29 @@ class ReasoningParser:
         content = self._without_leading_newlines(text)
         if self.stays_in_content:
             reasoning += text[: len(text) - len(content)]
+        if self._reopening:
+            content = self._reopening.push(content)
+            self._has_content = self._has_content or bool(content)
         return reasoning, content
+
+    def reopen(self) -> str | None:
+        """If `push` has stopped at a reopener, returns the text after it, to be pushed again."""
+        if self._reopening is None or self._reopening.text_after is None:
+            return None
+        text = self._reopening.text_after
+        self._reopening = _Reopening(self._format)
+        self._closer_matcher = StopMatcher([self._format.closer, *self._format.implicit_closers])
+        self._lead = "\n" if self._has_reasoned else ""
+        self._strips_newlines = True
+        self.in_reasoning = True
+        return text
 
     def finish(self) -> tuple[str, str]:
         """Returns the reasoning and the content that were held back."""
         held = (self._prefix_matcher or self._label_matcher or self._closer_matcher).flush()
-        return (self._take_opener() + held, "") if self.in_reasoning else ("", held)
+        if self.in_reasoning:
+            return self._with_lead(held), ""
+        return "", held + (self._reopening.flush() if self._reopening else "")
 
     def _begin(self, prefix: PrefixMatcher) -> str:
         """Returns the reply so far, without any opener that it begins with."""
@@ -132,10 +190,13 @@ class ReasoningParser:
         self._strips_newlines = True
         return label.text.removeprefix(self._format.label)
 
-    def _take_opener(self) -> str:
-        opener = self._unsent_opener
-        self._unsent_opener = ""
-        return opener
+    def _with_lead(self, reasoning: str) -> str:
+        if not reasoning and not self.stays_in_content:
+            return ""
+        lead = self._lead
+        self._lead = ""
+        self._has_reasoned = True
+        return lead + reasoning
 
     def _without_leading_newlines(self, text: str) -> str:
         if self._strips_newlines:
@@ -146,7 +207,7 @@ class ReasoningParser:
     def _end_reasoning(self) -> str:
         """Returns the start of the content."""
         self.in_reasoning = False
-        self._strips_newlines = True
+        self._strips_newlines = not self._has_content
         closer = self._closer_matcher.matched_stop
         content = self._closer_matcher.text_after_stop
         return content if closer == self._format.closer else closer + content

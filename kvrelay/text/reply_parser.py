@@ -22,20 +22,25 @@ class DeltaMessage:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
+def _joined(deltas: list[DeltaMessage]) -> DeltaMessage:
+    return DeltaMessage(
+        reasoning="".join(delta.reasoning for delta in deltas),
+        content="".join(delta.content for delta in deltas),
+        tool_calls=[call for delta in deltas for call in delta.tool_calls],
+    )
+
+
 class _CallsInReasoning:
     """Holds reasoning back from where a tool call begins in it.
 
     If the reasoning is closed later, the call was a draft. If the model ends its turn first, it has
-    forgotten to close the reasoning, and means the call.
+    forgotten to close the reasoning, and means the call. All else stays reasoning.
     """
 
     def __init__(self, openers: Sequence[str]) -> None:
+        self._openers = openers
         self._matcher = StopMatcher(openers)
         self._held: list[str] = []
-
-    @property
-    def has_call(self) -> bool:
-        return bool(self._held)
 
     def push(self, reasoning: str) -> str:
         """Returns the reasoning that precedes any call."""
@@ -48,7 +53,12 @@ class _CallsInReasoning:
         return before_call
 
     def flush(self) -> str:
-        return "".join(self._held) + self._matcher.flush()
+        """Returns what was held back, and is then ready for another block of reasoning."""
+        held = "".join(self._held) + self._matcher.flush()
+        if self._held:
+            self._held = []
+            self._matcher = StopMatcher(self._openers)
+        return held
 
 
 class ReplyParser:
@@ -77,39 +87,41 @@ class ReplyParser:
         if len(text) <= _SLICE_CHARS:
             return self._push_slice(text)
         starts = range(0, len(text), _SLICE_CHARS)
-        deltas = [self._push_slice(text[start : start + _SLICE_CHARS]) for start in starts]
-        return DeltaMessage(
-            reasoning="".join(delta.reasoning for delta in deltas),
-            content="".join(delta.content for delta in deltas),
-            tool_calls=[call for delta in deltas for call in delta.tool_calls],
-        )
+        return _joined([self._push_slice(text[start : start + _SLICE_CHARS]) for start in starts])
 
-    def finish(self, *, cut_off: bool) -> DeltaMessage:
-        """Returns what was held back. `cut_off` says that the model did not end its own turn."""
+    def finish(self, *, cut_off: bool, stop: str = "") -> DeltaMessage:
+        """Returns what was held back.
+
+        `cut_off` says that the model did not end its own turn. If one of the client's stops ended
+        it, `stop` is that stop's text. A call that is plainly complete then still counts.
+        """
         reasoning = text = ""
         if isinstance(self._reasoning_parser, HarmonyParser):
-            reasoning, text = self._reasoning_parser.finish(cut_off=cut_off)
+            reasoning, text = self._reasoning_parser.finish(cut_off=cut_off, stop=stop)
         elif self._reasoning_parser:
             reasoning, text = self._reasoning_parser.finish()
-        if held := self._calls_in_reasoning:
-            reasoning = held.push(reasoning)
-            if held.has_call and not cut_off:
-                text = held.flush()
-            else:
-                reasoning += held.flush()
-        if self._tool_parser:
-            text = self._tool_parser.push(text) + self._tool_parser.finish(cut_off=cut_off)
+        if parser := self._tool_parser:
+            text = parser.push(text) + parser.finish(cut_off=cut_off, stop=stop)
+            if held := self._calls_in_reasoning:
+                reasoning = held.push(reasoning)
+                reasoning += held.flush() if cut_off else parser.extract_calls(held.flush())
         return self._delta(reasoning, text)
 
     def _push_slice(self, text: str) -> DeltaMessage:
+        delta = self._push_until_reopened(text)
+        parser = self._reasoning_parser
+        while isinstance(parser, ReasoningParser) and (rest := parser.reopen()) is not None:
+            delta = _joined([delta, self._push_until_reopened(rest)])
+        return delta
+
+    def _push_until_reopened(self, text: str) -> DeltaMessage:
         reasoning = ""
         if self._reasoning_parser:
             reasoning, text = self._reasoning_parser.push(text)
         if held := self._calls_in_reasoning:
             reasoning = held.push(reasoning)
-            if not self.in_reasoning and (rest := held.flush()):
-                reasoning += rest
-                self._calls_in_reasoning = None
+            if not self.in_reasoning:
+                reasoning += held.flush()
         if self._tool_parser:
             text = self._tool_parser.push(text)
         return self._delta(reasoning, text)

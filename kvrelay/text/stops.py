@@ -9,6 +9,8 @@ class StopMatcher:
     """Passes text on up to the first stop string, and holds back whatever may become one."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        # A stop string that ends while this is false, as before `min_tokens`, is plain text.
+        self.armed = True
         self.matched_stop = ""  # the stop string that was found
         self.text_after_stop = ""
         self._automaton = _shared_automaton(tuple(stops))
@@ -16,12 +18,8 @@ class StopMatcher:
         self._keep_stop = keep_stop
         self._held = ""
 
-    def push(self, delta: str, *, armed: bool = True) -> str:
-        """Returns the text that is safe to send.
-
-        A stop string that ends while the matcher is not `armed`, as before `min_tokens`, counts as
-        plain text.
-        """
+    def push(self, delta: str) -> str:
+        """Returns the text that is safe to send."""
         automaton = self._automaton
         state = self._state
         if state is automaton.root and automaton.first_characters.isdisjoint(delta):
@@ -30,7 +28,7 @@ class StopMatcher:
         for end, character in enumerate(delta, len(self._held) + 1):
             state = automaton.step(state, character)
             # The stop that ends first wins, so the result does not depend on how text was split.
-            if armed and state.matched_stop:
+            if self.armed and state.matched_stop:
                 self.matched_stop = state.matched_stop
                 self.text_after_stop = text[end:]
                 self._held = ""
@@ -42,17 +40,20 @@ class StopMatcher:
         return text[:safe_chars]
 
     def flush(self) -> str:
-        """Returns the text that is being held back."""
-        return self._held
+        """Returns the text that is being held back. No stop string spans this point."""
+        held = self._held
+        self._held = ""
+        self._state = self._automaton.root
+        return held
 
 
 class PrefixMatcher:
-    """Finds out whether streamed text begins with a marker, after any whitespace."""
+    """Finds out whether streamed text begins with one of some markers, after any whitespace."""
 
-    def __init__(self, marker: str) -> None:
+    def __init__(self, *markers: str) -> None:
         self.matched = False
         self.text = ""  # all that follows the leading whitespace
-        self._marker = marker
+        self._markers = markers
         self._whitespace: list[str] = []
 
     @property
@@ -64,8 +65,8 @@ class PrefixMatcher:
         visible = delta if self.text else delta.lstrip()
         self._whitespace.append(delta[: len(delta) - len(visible)])
         self.text += visible
-        self.matched = self.text.startswith(self._marker)
-        return self.matched or not self._marker.startswith(self.text)
+        self.matched = self.text.startswith(self._markers)
+        return self.matched or not any(marker.startswith(self.text) for marker in self._markers)
 
     def flush(self) -> str:
         """Returns all the text that was pushed."""

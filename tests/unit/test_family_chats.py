@@ -177,10 +177,10 @@ FAMILIES = {
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
-def request(model, schema=None, **chat):
+def request(model, schema=None, stops=None, **chat):
     chat = {"messages": QUESTION, "template_kwargs_json": '{"thinking": true}'} | chat
     sampling = {"structured_output": {"json_schema": json.dumps(schema)}} if schema else {}
-    return check_request(model, chat=chat, sampling=sampling)
+    return check_request(model, chat=chat, sampling=sampling | (stops or {}))
 
 
 def is_allowed(checked, token_ids):
@@ -215,6 +215,16 @@ def reply_to(checked, text):
     return processor.take_response()
 
 
+def reply_until_stop(checked, text):
+    """Plays a model that writes the text until one of the request's stop strings ends it."""
+    processor = OutputProcessor(checked, 0)
+    for token_id in encode(checked.model, text):
+        processor.add_plain_token(token_id)
+        if processor.finish_reason:
+            return processor.take_response()
+    raise AssertionError("No stop string has matched.")
+
+
 def summary(response):
     calls = [(call.name, json.loads(call.arguments)) for call in response.tool_calls]
     return response.reasoning, response.text, calls
@@ -247,6 +257,69 @@ def test_every_tool_choice_and_a_response_format_work_after_reasoning(tmp_path, 
     for checked in (required, named, formatted, either):
         assert not is_allowed(checked, encode(model, answer("Dry.")))
     assert not is_allowed(formatted, encode(model, own_call))
+
+
+@pytest.mark.parametrize("key", [key for key in FAMILIES if key != "harmony"])
+def test_a_clients_stop_does_not_make_a_call_of_a_draft_in_the_reasoning(tmp_path, key):
+    family = FAMILIES[key]
+    model = load(family.save(tmp_path))
+    draft = f"Hm. {family.call} but no."
+    text = family.reasoning.partition("Hm.")[0] + draft
+    by_string = request(model, stops={"stop": ["Seen:"]}, tools=TOOLS)
+    assert summary(reply_until_stop(by_string, text + "Seen:")) == (draft, "", [])
+    by_token = request(model, stops={"stop_token_ids": encode(model, "~")}, tools=TOOLS)
+    assert summary(reply_to(by_token, text + "~")) == (draft, "", [])
+
+
+@each_family
+def test_a_complete_call_counts_before_a_stop_string(tmp_path, family):
+    checked = request(load(family.save(tmp_path)), stops={"stop": ["Seen:"]}, tools=TOOLS)
+    response = reply_until_stop(checked, family.reasoning + family.call + "Seen:")
+    assert summary(response) == ("Hm.", "", [("weather", ARGUMENTS)])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "stop", "counts"),
+    [
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {}}', "</tool_call>", True),
+        ("glm45", "<tool_call>weather", "</tool_call>", True),
+        ("glm45", "<tool_call>weather", "\n", False),
+        ("openai", "<|channel|>commentary to=functions.weather<|message|>", "\n", False),
+    ],
+)
+def test_a_stop_string_ends_a_call_only_if_no_argument_can_follow(
+    tmp_path, parser, text, stop, counts
+):
+    folder = save(tmp_path, "llama", harmony.MARKERS, template=template_with("", ""))
+    checked = request(load(folder, tool_call_parser=parser), stops={"stop": [stop]}, tools=TOOLS)
+    _, _, calls = summary(reply_until_stop(checked, text + stop))
+    assert calls == ([("weather", {})] if counts else [])
+
+
+def test_stop_strings_match_harmonys_texts_and_not_its_headers(tmp_path):
+    family = FAMILIES["harmony"]
+    model = load(family.save(tmp_path))
+    stops = {"stop": ["assistant", "final", "json", "<", ".D", "wet"]}
+    checked = request(model, stops=stops, tools=TOOLS)
+    answer = family.reasoning + family.before_answer
+    assert summary(reply_to(checked, answer + "Dry.<|return|>")) == ("Hm.", "Dry.", [])
+    called = reply_to(checked, family.reasoning + family.call + family.end)
+    assert summary(called) == ("Hm.", "", [("weather", ARGUMENTS)])
+
+    stopped = reply_until_stop(checked, answer + "The final word.")
+    assert (stopped.text, stopped.stop_string) == ("The ", "final")
+    at_the_end = reply_to(checked, answer + "1 <<|return|>")
+    assert (at_the_end.text, at_the_end.stop_string) == ("1 ", "<")
+    early = request(model, stops={"stop": ["a"], "min_tokens": len(encode(model, answer + "a"))})
+    assert reply_until_stop(early, answer + "aba").text == "ab"
+
+
+@pytest.mark.parametrize("key", ["functools", "phi"])
+def test_phi_may_call_with_either_marker_under_a_response_format(tmp_path, key):
+    special = ["<|tool_call|>", "<|/tool_call|>"]
+    model = load(save(tmp_path, "phi3", special, template=template_with("<|/tool|>", "")))
+    response = reply_to(request(model, SCHEMA, tools=TOOLS), call_in(key) + "<|end|>")
+    assert summary(response) == ("", "", [("weather", ARGUMENTS)])
 
 
 def test_under_a_grammar_harmonys_analysis_cannot_spell_its_own_end(tmp_path):
@@ -294,6 +367,21 @@ def test_deepseek_v32_needs_no_template(tmp_path):
             f"<think>Hm.</think>\n\n{calls}<|end_of_sentence|>\n\n<function_results>\n"
             "<result>Dry.</result>\n<result>Wet.</result>\n</function_results>\n\n<think>"
         )
+    )
+
+
+def test_deepseek_v32_keeps_late_instructions_out_of_its_reasoning(tmp_path):
+    model = load(save_deepseek(tmp_path))
+
+    def prompt(role):
+        messages = [*HISTORY[:2], {"role": role, "content": "Be brief."}]
+        text = prompt_text(model, messages, {"thinking": True})
+        return text.removeprefix(wide("<|begin_of_sentence|>"))
+
+    assert prompt("system") == wide("Help.\n\nBe brief.<|User|>Rain?<|Assistant|><think>")
+    assert prompt("developer") == wide(
+        "Help.<|User|>Rain?<|Assistant|></think>"
+        "<|User|>\n\n# The user's message is: Be brief.<|Assistant|><think>"
     )
 
 
@@ -393,7 +481,7 @@ def test_kimi_gets_ids_that_name_the_tool_and_its_own_switch_for_reasoning():
     )
     assert prompt_text(served_model(template), HISTORY, {"enable_thinking": False}) == (
         "False Help. Rain? functions.weather:0['city']functions.weather:1['days'] "
-        "Wet.functions.weather:1 Dry.functions.weather:0"
+        "Dry.functions.weather:0 Wet.functions.weather:1"
     )
 
 
@@ -405,6 +493,53 @@ def test_gemma_gets_a_remark_before_a_call_as_reasoning():
     )
     prompt = prompt_text(served_model(template), [*QUESTION, HISTORY[2] | {"content": "Wait."}])
     assert prompt == "(|Rain?)(Hm.\n\nWait.|weather)"
+
+
+# This renders each message's content, and the name of its first call.
+TURNS = (
+    "{% for m in messages %}"
+    "({{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }})"
+    "{% endfor %}"
+)
+
+
+def test_any_template_gets_results_in_the_order_of_their_calls():
+    assert prompt_text(served_model(TURNS), HISTORY) == "(Help.)(Rain?)(weather)(Dry.)(Wet.)"
+
+
+@pytest.mark.parametrize("signs", ["<|tool_call>", "".join(harmony.TEMPLATE_SIGNS)])
+def test_a_remark_before_a_call_is_still_there_in_the_next_turn(signs):
+    model = served_model(f"{{# {signs} #}}{TURNS}")
+    call = {"role": "assistant", "content": "Wait.", "tool_calls": HISTORY[2]["tool_calls"][:1]}
+    turn = [*QUESTION, call, HISTORY[-1]]
+    answer = {"role": "assistant", "content": "No."}
+    start = "(Rain?)(weather)(Dry.)"
+    assert prompt_text(model, [*turn, answer, *QUESTION]) == start + "(Wait.\n\nNo.)(Rain?)"
+    assert prompt_text(model, [*turn, *QUESTION]) == start + "(Wait.)(Rain?)"
+
+
+def test_system_messages_are_merged_only_if_the_template_refuses_later_ones():
+    refusal = "{{ raise_exception('No.') if 'system' in messages[1:] | map(attribute='role') }}"
+    roles = ["system", "developer", "user", "system"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]
+    assert prompt_text(served_model(refusal + TURNS), messages) == "(a\n\nb\n\nd)(c)"
+    assert prompt_text(served_model(TURNS), messages) == "(a)(b)(c)(d)"
+
+
+def test_gpt_oss_gets_the_default_of_an_enum_as_text():
+    template = (
+        "{% for param_spec in tools[0].function.parameters.properties.values() %}"
+        "{{ ';' + param_spec.default }}{% endfor %}{{ tools[0].function.name }}" + TURNS
+    )
+    properties = {
+        "a": {"enum": [1, 2], "default": 1},
+        "b": {"enum": ["x", None], "default": None},
+        "c": {"oneOf": [{"type": "number"}], "default": 2.5},
+        "d": {"enum": ["x"], "default": "x"},
+    }
+    tools = [{"name": "f", "parameters_json": json.dumps({"properties": properties})}]
+    model = served_model(template, tool_call_parser="openai")
+    assert prompt_text(model, QUESTION, tools=tools) == ";1;null;2.5;xf(Rain?)"
 
 
 def test_phi_gets_its_tools_in_the_system_message():

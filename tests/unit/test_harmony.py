@@ -15,6 +15,7 @@ THINK = "<|channel|>analysis<|message|>"
 ANSWER = "<|channel|>final<|message|>"
 REMARK = "<|channel|>commentary<|message|>"
 CALL = "<|channel|>commentary to=functions.now <|constrain|>json<|message|>"
+MENTION = f"See <|start|>assistant and {NEXT} or <|start|>assistant<|channel|>final in it."
 NOW = ("now", {})
 
 
@@ -46,10 +47,17 @@ def parse(deltas, *, cut_off=False, schemas=SCHEMAS, **expected):
         # No client has offered the model's own tools.
         ("<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
         (f"{ANSWER}Write <|end|> or <|channel|>.", ("", "Write <|end|> or <|channel|>.", [])),
+        # A message's start counts only if a header follows.
+        (f"{ANSWER}{MENTION}", ("", MENTION, [])),
+        (f"{ANSWER}It ends with <|start|>assistant", ("", "It ends with <|start|>assistant", [])),
+        (f"{THINK}{MENTION}{NEXT}{ANSWER}b", (MENTION, "b", [])),
+        (f'{CALL}{{"a": "{MENTION}"}}', ("", "", [("now", {"a": MENTION})])),
+        (f"{THINK}a<|end|>\n<|start|>assistant{ANSWER}b", ("a", "b", [])),
         # The model leaves out parts of a header.
         (f"{THINK}a<|start|>assistant{ANSWER}b", ("a", "b", [])),
         (f"{THINK}a<|end|>{ANSWER}b", ("a", "b", [])),
         (f"{THINK}a{NEXT}<|channel|>final It is 4.", ("a", "It is 4.", [])),
+        (f"<|channel|>analysis So.{NEXT}{ANSWER}b", ("So.", "b", [])),
         ("<|channel|>final " + "b" * 2000, ("", "b" * 2000, [])),
         (" to be or not", ("", " to be or not", [])),
     ],

@@ -166,6 +166,61 @@ def test_a_call_in_reasoning_counts_only_if_the_reasoning_never_ends(name, write
     assert parse(f"<think>So.{text}", name, "qwen3", cut_off=True) == (f"So.{text}", "", [])
 
 
+@each_format
+def test_reasoning_that_never_ends_keeps_all_that_is_no_call(name, write):
+    broken = write([WEATHER]).partition("Oslo")[0] + " Not that."
+    assert parse(f"<think>So.{broken}", name, "qwen3") == (f"So.{broken}", "", [])
+    assert parse(f"<think>So.{write(CALLS)} Yes.", name, "qwen3") == ("So. Yes.", "", CALLS)
+
+
+THOUGHT = "<|channel>thought\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"a{THOUGHT}b<channel|>\nc", ("b", "a\nc", [])),
+        (f"{THOUGHT}a<channel|>{THOUGHT}b<channel|>c", ("a\nb", "c", [])),
+        (f"a{THOUGHT}b<|tool_call>call:now{{}}<tool_call|>", ("b", "a", [("now", {})])),
+        ("Write <|channel>thought first.", ("", "Write <|channel>thought first.", [])),
+        (f'<|tool_call>call:now{{a:<|"|>{THOUGHT}<|"|>}}', ("", "", [("now", {"a": THOUGHT})])),
+    ],
+)
+def test_gemma_may_think_anywhere_but_in_an_argument(text, expected):
+    assert parse(text, "gemma4", "gemma4") == parse(list(text), "gemma4", "gemma4") == expected
+
+
+def test_any_split_of_gemmas_thoughts_parses_as_no_split():
+    fragments = [THOUGHT, THOUGHT, "<channel|>", "<|channel>", '<|"|>', "a", "\n", "<|"]
+    fragments.append(WRITERS["gemma4"][1]([WEATHER]))
+    for seed in range(500):
+        rng = random.Random(seed)
+        text = "".join(rng.choices(fragments, k=rng.randrange(10)))
+        options = {key: rng.random() < 0.3 for key in ("opened", "cut_off")}
+        whole = parse(text, "gemma4", "gemma4", **options)
+        for deltas in (list(text), split(text, random_cuts(rng))):
+            assert parse(deltas, "gemma4", "gemma4", **options) == whole, seed
+
+
+NESTED = '{"name": "now", "arguments": {}}'
+
+
+@pytest.mark.parametrize("value", [NESTED, f"[1, {NESTED}]", f'["]", {{}}, {NESTED}, {NESTED}]'])
+@pytest.mark.parametrize("key", ["mistral-v3", "mistral-v13", "functools", "phi"])
+def test_json_inside_a_broken_call_is_no_call(key, value):
+    name, write = WRITERS[key]
+    text = write([WEATHER, ("get-weather", {"doc": "HERE"}), OTHER_WEATHER])
+    text = text.replace('"HERE"', f'{value}, "b": oops')
+    assert parse(text, name).calls == [WEATHER, OTHER_WEATHER]
+
+
+@pytest.mark.parametrize("key", ["mistral-v3", "functools", "phi"])
+def test_json_after_a_list_of_calls_is_no_call(key):
+    name, write = WRITERS[key]
+    prose = f" Later, {NESTED} may help."
+    assert parse(write([WEATHER]) + prose, name) == ("", prose, [WEATHER])
+
+
 @pytest.mark.parametrize("key", ["qwen", "minimax", "dsml"])
 def test_a_value_may_hold_a_whole_call(key):
     name, write = WRITERS[key]
@@ -201,6 +256,37 @@ def test_the_schema_gives_an_argument_its_type(key, schema, written, expected):
     assert [json.loads(call.arguments) for call in parser.take_calls()] == [{"a": expected}]
 
 
+STRING = {"type": "string"}
+LISTS_A = {"properties": {"a": STRING}}
+
+
+@pytest.mark.parametrize(
+    ("tool", "expected"),
+    [
+        ({"$ref": "#/$defs/A", "$defs": {"A": LISTS_A}}, "12"),
+        ({"anyOf": [{"$ref": "#"}, LISTS_A, {"properties": {"b": {}}}]}, "12"),
+        ({"allOf": [LISTS_A]}, "12"),
+        ({"additionalProperties": STRING}, "12"),
+        ({"patternProperties": {"^a": STRING}}, "12"),
+        ({"properties": {"a": {}}, "additionalProperties": STRING}, 12),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", write_qwen([("f", {"a": 12})])),
+        ("gemma4", "<|tool_call>call:f{a:12}"),
+        ("glm47", "<tool_call>f<arg_key>a</arg_key><arg_value>12</arg_value>"),
+    ],
+    ids=["qwen", "gemma", "glm"],
+)
+def test_an_arguments_type_is_found_wherever_the_schema_gives_it(name, text, tool, expected):
+    parser = ToolParser(FORMATS[name], {"f": tool})
+    parser.push(text)
+    parser.finish(cut_off=False)
+    assert [json.loads(call.arguments) for call in parser.take_calls()] == [{"a": expected}]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -226,6 +312,10 @@ def test_the_liberties_that_models_take_are_understood(name, text):
     [
         ("qwen3_coder", "<function=print></function>"),
         ("phi4_mini_json", '[{"name": "Ada", "arguments": {}}]'),
+        ("phi4_mini_json", f"[1] You could send {NESTED} to it."),
+        ("phi4_mini_json", '[{"name": "now", "description": "Asks."}, {"name": "Bob"}]'),
+        ("phi4_mini_json", '[{"name": "now"}]'),
+        ("llama3_json", '{"name": "now", "description": "Asks.", "parameters": {}}'),
         ("phi4_mini_json", "import functools\nfunctools[0]"),
         ("mistral", '[TOOL_CALLS]now[ARGS]{"a": NaN}'),
         ("gemma4", "<|tool_call>call:now{a:" + "[" * 5000),
@@ -250,6 +340,14 @@ def test_work_grows_in_line_with_the_text(name, write):
         return work(lambda: parse(split(text, range(0, len(text), 7)), name))
 
     assert cost(120) < 4.6 * cost(30)
+
+
+@each_format
+def test_a_long_run_of_blanks_after_a_marker_is_content(name, write):
+    # A pattern that is quadratic in the blanks would run into the suite's time limit.
+    for marker in FORMATS[name].markers:
+        text = marker + " " * 1_000_000 + "x"
+        assert parse(text, name) == ("", text, [])
 
 
 @each_format

@@ -108,11 +108,13 @@ def test_stops_are_found_however_the_text_is_split(deltas, stops, keep):
     stops=st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=3),
 )
 def test_an_unarmed_matcher_holds_the_longest_unfinished_stop(deltas, stops):
-    matcher = StopMatcher(stops)
     text = ""
     starts = [stop[:length] for stop in stops for length in range(len(stop))]
     for delta in deltas:
-        matcher.push(delta, armed=False)
+        matcher = StopMatcher(stops)
+        matcher.armed = False
+        matcher.push(text)
+        matcher.push(delta)
         text += delta
         assert matcher.flush() == max(filter(text.endswith, starts), key=len)
 

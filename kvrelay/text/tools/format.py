@@ -6,7 +6,7 @@ Every function here raises ValueError for text that is malformed.
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 # This has the JSON schema of each offered tool's parameters, by the tool's name.
@@ -14,6 +14,7 @@ ToolSchemas = Mapping[str, Any]
 
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 _OPTIONAL_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
+_KEYS_OF_A_CALL = {"name", "arguments", "parameters", "id", "type"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class ToolCall:
     name: str
     arguments: str  # a JSON object
     id: str = ""  # empty unless the model writes an id, and expects it back
+    # It was JSON that lacks arguments or has other keys, such as a description of the tool.
+    may_be_data: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
@@ -32,6 +35,10 @@ class ToolCall:
         begins_as_object = self.arguments.startswith("{")
         if not begins_as_object or json_value_end(self.arguments) < len(self.arguments):
             raise ValueError("not a JSON object")
+
+    def counts_without_marker(self, schemas: ToolSchemas) -> bool:
+        """Returns whether this is a call, and no answer, even though no marker announced it."""
+        return self.name in schemas and not self.may_be_data
 
 
 # This reads the call that begins at a position, and returns it with the position after it.
@@ -47,6 +54,8 @@ class SeparateCalls:
     # This gets a call that `read` has refused, cut at the start of the next. None reads it again.
     repair: CallReader | None = None
     closer: str = ""  # is dropped if it follows a call
+    # This matches those starts that open a JSON list of calls. Its later elements need no start.
+    list_start: re.Pattern[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +64,11 @@ class ToolFormat:
 
     opener: str  # empty if a section has no marker
     closer: str | None  # None if a section runs to the end of the reply
-    # This parses the text between the opener and the closer, or raises ValueError.
-    parse: Callable[[str, ToolSchemas], list[ToolCall]] | SeparateCalls
+    # This parses the text between the opener and the closer, or raises ValueError. It is None for
+    # Harmony, whose calls are whole messages, and have a parser of their own.
+    parse: Callable[[str, ToolSchemas], list[ToolCall]] | SeparateCalls | None
+    # The beginning of a call parses as a call too, so only the closer shows that it is complete.
+    is_open_ended: bool = False
     # If there are any, these begin a section in place of the opener.
     section_starts: tuple[str, ...] = ()
     # A closer between these two is part of an argument, and does not end the section.
@@ -133,7 +145,9 @@ def parse_json_call(text: str) -> ToolCall:
     arguments = members.get("arguments", members.get("parameters", "{}"))
     if arguments.startswith('"'):  # Some models put them in a string, as OpenAI's API does.
         arguments = json.loads(arguments).strip()
-    return ToolCall(json.loads(members.get("name", "null")), arguments)
+    has_arguments = "arguments" in members or "parameters" in members
+    may_be_data = not has_arguments or not members.keys() <= _KEYS_OF_A_CALL
+    return ToolCall(json.loads(members.get("name", "null")), arguments, may_be_data=may_be_data)
 
 
 def split_section(

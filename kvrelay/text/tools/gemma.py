@@ -24,6 +24,8 @@ from kvrelay.text.tools.typed_values import (
     typed_json_or_constant,
 )
 
+GEMMA4_QUOTE = '<|"|>'
+
 _BARE_KEY = re.compile(r"[^:,{}<]+")
 _BARE_VALUE = re.compile(r"[^,{}\[\]<]+")
 _COLON = re.compile(r"\s*:\s*")
@@ -101,7 +103,7 @@ def _format(opener: str, closer: str, quote: str, turn_enders: tuple[str, ...]) 
 
 
 # After its calls, the model writes the token with which the tool's response begins.
-GEMMA4 = _format("<|tool_call>", "<tool_call|>", '<|"|>', ("<|tool_response>", "<turn|>"))
+GEMMA4 = _format("<|tool_call>", "<tool_call|>", GEMMA4_QUOTE, ("<|tool_response>", "<turn|>"))
 FUNCTION_GEMMA = _format(
     "<start_function_call>",
     "<end_function_call>",

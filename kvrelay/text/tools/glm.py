@@ -37,6 +37,7 @@ FORMAT = ToolFormat(
     opener="<tool_call>",
     closer="</tool_call>",
     parse=_parse,
+    is_open_ended=True,
     quotes=("<arg_value>", "</arg_value>"),
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )

@@ -17,21 +17,27 @@ from kvrelay.text.tools.format import (
     split_json_values,
 )
 
-# This finds the calls that follow the first of a list.
-LISTED_CALL = r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"'
 _AFTER_LISTED_CALL = re.compile(r"\s*[,\]]")
 
 _PHI_OPENER = "functools["
 _PHI_TOKEN = "<|tool_call|>"
 _PHI_CLOSER = "<|/tool_call|>"
+# A run of blanks gives none back, or two runs in a row would take quadratic time.
+_PHI_LIST_START = re.compile(
+    rf"(?:{re.escape(_PHI_OPENER)}|{re.escape(_PHI_TOKEN)}\s*+\[?|\A\[)\s*+\{{"
+)
 
 
 def read_listed_call(text: str, start: int, schemas: ToolSchemas) -> tuple[ToolCall, int]:
     """Reads the next object of a JSON list, and the comma or the bracket after it."""
     object_start = text.index("{", start)
     end = json_value_end(text, object_start)
-    separator = _AFTER_LISTED_CALL.match(text, end)
-    return parse_json_call(text[object_start:end]), separator.end() if separator else end
+    call = parse_json_call(text[object_start:end])
+    if separator := _AFTER_LISTED_CALL.match(text, end):
+        return call, separator.end()
+    if call.may_be_data:  # Its arguments may be in the text that follows.
+        raise ValueError("not an element of a list")
+    return call, end
 
 
 def _parse_hermes(text: str, schemas: ToolSchemas) -> list[ToolCall]:
@@ -48,9 +54,8 @@ PHI4_MINI = ToolFormat(
     opener=_PHI_OPENER,
     closer=None,
     parse=SeparateCalls(
-        start=re.compile(
-            rf"(?:{re.escape(_PHI_OPENER)}|{re.escape(_PHI_TOKEN)}\s*\[?|\A\[)\s*\{{|{LISTED_CALL}"
-        ),
+        start=_PHI_LIST_START,
+        list_start=_PHI_LIST_START,
         read=read_listed_call,
         closer=_PHI_CLOSER,
     ),

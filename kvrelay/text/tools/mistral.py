@@ -15,13 +15,13 @@ from kvrelay.text.tools.format import (
     ToolSchemas,
     json_value_end,
 )
-from kvrelay.text.tools.json_formats import LISTED_CALL, read_listed_call
+from kvrelay.text.tools.json_formats import read_listed_call
 
 _OPENER = "[TOOL_CALLS]"
 _NAMED_CALL = re.compile(
     r"\[TOOL_CALLS\]\s*([^\s\[{]+)\s*+(?:\[CALL_ID\][^\[{]*+)?(?:\[ARGS\]\s*)?(?=\{)"
 )
-_FIRST_LISTED_CALL = r"\[TOOL_CALLS\]\s*+\[?\s*\{"
+_LIST_START = re.compile(r"\[TOOL_CALLS\]\s*+\[?\s*\{")
 
 
 def _read(text: str, start: int, schemas: ToolSchemas) -> tuple[ToolCall, int]:
@@ -36,7 +36,9 @@ FORMAT = ToolFormat(
     opener=_OPENER,
     closer=None,
     parse=SeparateCalls(
-        start=re.compile(f"{_NAMED_CALL.pattern}|{_FIRST_LISTED_CALL}|{LISTED_CALL}"), read=_read
+        start=re.compile(f"{_NAMED_CALL.pattern}|{_LIST_START.pattern}"),
+        list_start=_LIST_START,
+        read=_read,
     ),
     inner_markers=("[CALL_ID]", "[ARGS]"),
 )

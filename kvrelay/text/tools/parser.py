@@ -68,10 +68,11 @@ class ToolParser:
         self._format = format
         self._schemas = schemas
         self._only_first = only_at_start
-        prefix = format.opener if only_at_start else format.bare_prefix
-        # This is None once the reply's beginning has been judged, or if it does not matter.
-        self._prefix_matcher = PrefixMatcher(prefix) if prefix else None
         self.openers = format.openers
+        bare_prefixes = (format.bare_prefix,) if format.bare_prefix else ()
+        prefixes = self.openers if only_at_start else bare_prefixes
+        # This is None once the reply's beginning has been judged, or if it does not matter.
+        self._prefix_matcher = PrefixMatcher(*prefixes) if prefixes else None
         self._opener_matcher = StopMatcher(self.openers)
         self._section: _Section | None = None  # None outside a section of calls
         self._calls: list[ToolCall] = []
@@ -109,17 +110,34 @@ class ToolParser:
         self._calls = []
         return calls
 
-    def finish(self, *, cut_off: bool) -> str:
-        """Returns the content that was held back. It may also complete a last section of calls."""
+    def extract_calls(self, text: str) -> str:
+        """Keeps the calls of a whole text that is no part of the content, and returns the rest."""
+        parser = ToolParser(self._format, self._schemas)
+        rest = parser.push(text) + parser.finish(cut_off=False)
+        self._calls += parser.take_calls()
+        return rest
+
+    def finish(self, *, cut_off: bool, stop: str = "") -> str:
+        """Returns the content that was held back. It may also complete a last section of calls.
+
+        `cut_off` and `stop` are those of `ReplyParser.finish`.
+        """
         if self._prefix_matcher:
             return self._prefix_matcher.flush()
         if self._section is None:
             content = self._release_content(self._opener_matcher.flush())
         else:  # A model may end its turn in place of the closer.
+            cut_off = cut_off and not self._may_replace_closer(stop)
             content = self._close_section(self._section, closer="", cut_off=cut_off)
         if self._ends_with_call:
             return content
         return content + "".join(self._held_whitespace)
+
+    def _may_replace_closer(self, stop: str) -> bool:
+        """Returns whether a section that parses is complete, if the client's stop has ended it."""
+        if not stop or isinstance(self._format.parse, SeparateCalls):
+            return False  # Separate calls that are complete count in any case.
+        return not self._format.is_open_ended or stop.strip() == self._format.closer
 
     def _begin(self, prefix: PrefixMatcher) -> str:
         """Acts on how the reply begins, and returns the text that is still to be parsed."""
@@ -147,6 +165,7 @@ class ToolParser:
 
     def _parts(self, section: _Section, closer: str, *, cut_off: bool) -> Iterable[ToolCall | str]:
         parse = self._format.parse
+        assert parse
         text = section.text
         with_opener = section.opener + text
         if isinstance(parse, SeparateCalls):
@@ -156,9 +175,9 @@ class ToolParser:
             calls = [] if cut_off else parse(text.removesuffix(closer), self._schemas)
         except (ValueError, RecursionError):
             calls = []
-        # Without an opener, only the tools' names tell calls from an answer in JSON.
-        is_answer = not section.opener and any(call.name not in self._schemas for call in calls)
-        return [with_opener] if is_answer or not calls else calls
+        # Without an opener, the text may also be an answer in JSON.
+        counts = section.opener or all(call.counts_without_marker(self._schemas) for call in calls)
+        return calls if calls and counts else [with_opener]
 
     def _release_content(self, text: str) -> str:
         """Returns the text after any held whitespace, and holds back its own trailing part."""

@@ -58,6 +58,14 @@ _BY_MODEL_TYPE = {
 }
 
 
+def format_shown_by(template: str) -> str:
+    """Returns the key of the format whose markers a chat template has, or "" if there is none."""
+    for name, signs in _SIGNS.items():
+        if all(sign in template for sign in signs):
+            return name
+    return ""
+
+
 def pick_format(model_type: str, template: str) -> str:
     """Returns a key of FORMATS, or "" if none fits.
 
@@ -65,9 +73,8 @@ def pick_format(model_type: str, template: str) -> str:
     """
     if "tools" not in template:  # The template has no place for tools, so it has no format.
         return ""
-    for name, signs in _SIGNS.items():
-        if all(sign in template for sign in signs):
-            return name
+    if name := format_shown_by(template):
+        return name
     if json_formats.PHI4_MINI.opener in template or "<|/tool|>" in template:
         return "phi4_mini_json"
     writes_json_parameters = '"parameters": ' in template.replace("\\", "")

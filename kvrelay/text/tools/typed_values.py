@@ -1,7 +1,7 @@
 """Turns arguments that a model writes without a type into JSON, as the tool's schema says."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvrelay.text.tools.format import json_value_end
@@ -41,35 +41,59 @@ def _apparent_type(text: str) -> str:
 
 
 def may_have_argument(tool_schema: Any, key: str) -> bool:
-    """Returns whether the schema lists this argument, or lists none."""
-    properties = _look_up(tool_schema, "properties")
-    return not (isinstance(properties, dict) and properties) or key in properties
+    """Returns whether the schema describes this argument, or lists none."""
+    objects = _subschemas(tool_schema, [tool_schema])
+    lists_arguments = any(schema.get("properties") for schema in objects)
+    return not lists_arguments or bool(_argument_schemas(tool_schema, key))
 
 
 def argument_types(tool_schema: Any, key: str) -> set[str]:
-    """Returns the types that an argument's schema, its alternatives and its references name."""
+    """Returns the types that an argument's schemas name."""
     types: set[str] = set()
-    pending = [_look_up(tool_schema, "properties", key)]
+    for schema in _subschemas(tool_schema, _argument_schemas(tool_schema, key)):
+        declared = schema.get("type", [])
+        types.update(map(str, declared if isinstance(declared, list) else [declared]))
+        constants = [*_list_under(schema, "enum"), schema.get("const")]
+        if any(isinstance(constant, str) for constant in constants):
+            types.add("string")
+    if "integer" in types:
+        types.add("number")
+    return types
+
+
+def _argument_schemas(tool_schema: Any, key: str) -> list[Any]:
+    """Returns the schemas that list an argument, or else those for arguments that are not listed.
+
+    A client's regex may take any time, so each of `patternProperties` is taken to match.
+    """
+    listed = []
+    unlisted = []
+    for schema in _subschemas(tool_schema, [tool_schema]):
+        if (own := _look_up(schema, "properties", key)) is not None:
+            listed.append(own)
+        if isinstance(additional := schema.get("additionalProperties"), dict):
+            unlisted.append(additional)
+        if isinstance(by_pattern := schema.get("patternProperties"), dict):
+            unlisted += by_pattern.values()
+    return listed or unlisted
+
+
+def _subschemas(tool_schema: Any, schemas: list[Any]) -> Iterator[dict[str, Any]]:
+    """Yields the schemas, their alternatives and what they refer to in the tool's schema."""
+    pending = list(schemas)
     for _ in range(_MAX_SUBSCHEMAS):
         if not pending:
             break
         schema = pending.pop()
         if not isinstance(schema, dict):
             continue
-        declared = schema.get("type", [])
-        types.update(map(str, declared if isinstance(declared, list) else [declared]))
-        constants = [*_list_under(schema, "enum"), schema.get("const")]
-        if any(isinstance(constant, str) for constant in constants):
-            types.add("string")
+        yield schema
         for keyword in ("anyOf", "oneOf", "allOf"):
             pending += _list_under(schema, keyword)
         reference = schema.get("$ref")
         if isinstance(reference, str):
             path = reference.split("/")[1:]  # as in #/$defs/City
             pending.append(_look_up(tool_schema, *path))
-    if "integer" in types:
-        types.add("number")
-    return types
 
 
 def _look_up(value: Any, *path: str) -> Any:

@@ -4,6 +4,7 @@ Some templates silently leave out parts of a chat, such as its tools or a system
 part is written into a message that the template does render, or else the request is refused.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -105,21 +106,34 @@ class Conversation:
         return self._model.template_needs.adapt_variables(variables)
 
     def _render(self) -> str:
-        first, *others = _Arguments
+        """Renders the chat as it is, or else in the first other form that the template accepts."""
+        has_calls = any(message.tool_calls for message in self.chat.messages)
+        argument_forms = list(_Arguments) if has_calls else [_Arguments.PARSED]
+        merges = [False, True] if self._may_merge_system_messages else [False]
+        _, *other_forms = itertools.product(merges, argument_forms)
         try:
-            return self._render_every_part(first)
+            return self._render_every_part(_Arguments.PARSED, merge_system_messages=False)
         except RequestError:
-            if any(message.tool_calls for message in self.chat.messages):
-                for arguments in others:
-                    with suppress(RequestError):
-                        return self._render_every_part(arguments)
+            for merge, arguments in other_forms:
+                with suppress(RequestError):
+                    return self._render_every_part(arguments, merge_system_messages=merge)
             raise
 
-    def _render_every_part(self, arguments: _Arguments) -> str:
+    @property
+    def _may_merge_system_messages(self) -> bool:
+        messages = self.chat.messages
+        if self.chat.continue_final_message and messages[-1].role in _SYSTEM_ROLES:
+            return False
+        return any(message.role in _SYSTEM_ROLES for message in messages[1:])
+
+    def _render_every_part(self, arguments: _Arguments, *, merge_system_messages: bool) -> str:
         chat = self.chat
         # These are in the client's order, which the messages for the template need not keep.
         self._messages = [self._template_message(message, arguments) for message in chat.messages]
-        messages = self._model.template_needs.adapt_messages(self._messages)
+        messages = self._messages
+        if merge_system_messages:
+            messages = _with_one_system_message(messages)
+        messages = self._model.template_needs.adapt_messages(messages)
         omitted = find_omissions(self._template, messages, self._variables)
         if omitted.documents:
             raise RequestError(
@@ -270,6 +284,15 @@ def _check_sizes(chat: inference_pb2.Chat, model: ServedModel) -> None:
             limits.check_size(
                 "messages", json_values, limits.ARGUMENT_VALUES, "commas and brackets in tool calls"
             )
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins all system texts at the start, which is the only place that Qwen3.5 allows them."""
+    system_messages = [message for message in messages if message["role"] in _SYSTEM_ROLES]
+    first = system_messages[0]
+    first["role"] = "system"
+    first["content"] = _paragraphs(*(message["content"] for message in system_messages))
+    return [first, *(message for message in messages if message["role"] not in _SYSTEM_ROLES)]
 
 
 def _variants_with_text(

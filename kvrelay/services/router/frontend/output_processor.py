@@ -40,7 +40,9 @@ class OutputProcessor:
         self._stop_matcher = StopMatcher(
             options.stop_strings, keep_stop=options.include_stop_str_in_output
         )
-        self._parser = request.structure.new_parser()
+        self._parser = request.structure.new_parser(self._stop_matcher)
+        self._parser_finds_stops = request.structure.parser_finds_stops
+        self._eos_token_ids = request.model.info.eos_token_ids
         self._completion_tokens = 0
         self._reasoning_tokens = 0
         self._cached_tokens = 0
@@ -81,11 +83,14 @@ class OutputProcessor:
             self._fill_logprobs(token, self._response.logprobs.add())
 
         is_stop_token = finish_reason == _STOP
+        stop_token = ""
         if is_stop_token and token.id in options.stop_token_ids:
             self._response.stop_token_id = token.id
+            if token.id not in self._eos_token_ids:
+                stop_token = self._vocabulary.token_bytes(token.id).decode(errors="replace")
         is_hidden = is_stop_token and not options.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.push(token.id)
-        self._add_text(text, finish_reason)
+        self._add_text(text, finish_reason, stop_token)
 
     def add_plain_token(self, token_id: int) -> None:
         """Adds a token that has no logprobs, and with which the worker has not ended the reply."""
@@ -131,24 +136,30 @@ class OutputProcessor:
         self._response = GenerateResponse()
         return response
 
-    def _add_text(self, text: str, finish_reason: FinishReason) -> None:
+    def _add_text(self, text: str, finish_reason: FinishReason, stop_token: str = "") -> None:
+        """`stop_token` is the text of the client's own stop token, if one has ended the reply."""
         if finish_reason:
             text += self._detokenizer.flush()
 
         stop_matcher = self._stop_matcher
-        may_stop = self._completion_tokens > self._options.min_tokens
-        text = stop_matcher.push(text, armed=may_stop)
-        if stop_matcher.matched_stop:
-            finish_reason = _STOP
-            self._response.stop_string = stop_matcher.matched_stop
-        elif finish_reason:
-            text += stop_matcher.flush()
+        stop_matcher.armed = self._completion_tokens > self._options.min_tokens
+        if not self._parser_finds_stops:
+            text = stop_matcher.push(text)
+            if finish_reason:
+                text += stop_matcher.flush()
 
         if self._parser is None:
             self._unsent_text += text
         else:
-            self._parse(self._parser, text, finish_reason)
+            self._parse(self._parser, text)
+            if finish_reason or stop_matcher.matched_stop:
+                stop = stop_matcher.matched_stop or stop_token
+                model_ended_turn = finish_reason == _STOP and not stop
+                self._add_delta(self._parser.finish(cut_off=not model_ended_turn, stop=stop))
 
+        if stop_matcher.matched_stop:
+            finish_reason = _STOP
+            self._response.stop_string = stop_matcher.matched_stop
         if finish_reason:
             self.finish_reason = self._public_finish_reason(finish_reason)
 
@@ -159,14 +170,12 @@ class OutputProcessor:
             return inference_pb2.FINISH_REASON_TOOL_CALLS
         return finish_reason
 
-    def _parse(self, parser: ReplyParser, text: str, finish_reason: FinishReason) -> None:
+    def _parse(self, parser: ReplyParser, text: str) -> None:
         was_reasoning = parser.in_reasoning
         self._add_delta(parser.push(text))
         if was_reasoning or parser.in_reasoning:
             # The bound matters when the reply ends without a further token.
             self._reasoning_tokens = min(self._reasoning_tokens + 1, self._completion_tokens)
-        if finish_reason:
-            self._add_delta(parser.finish(cut_off=finish_reason != _STOP))
 
     def _add_delta(self, delta: DeltaMessage) -> None:
         self._unsent_text += delta.content

@@ -17,6 +17,7 @@ from kvrelay.text.grammar_probe import CompileResult, GrammarSpec
 from kvrelay.text.harmony import ExpectedMessages, HarmonyParser
 from kvrelay.text.reasoning import ReasoningParser
 from kvrelay.text.reply_parser import ReplyParser
+from kvrelay.text.stops import StopMatcher
 from kvrelay.text.tools import forced
 from kvrelay.text.tools.format import ToolFormat, ToolSchemas
 from kvrelay.text.tools.parser import ToolParser
@@ -56,15 +57,27 @@ class ReplyStructure:
             markers += self.tool_format.markers
         return markers
 
-    def new_parser(self) -> ReplyParser | None:
-        """Returns a parser for one choice, or None if the reply is plain text."""
+    @property
+    def parser_finds_stops(self) -> bool:
+        """Harmony's headers hold plain words that the client never sees, and cannot mean."""
+        return self.harmony_messages is not None
+
+    def new_parser(self, stop_matcher: StopMatcher) -> ReplyParser | None:
+        """Returns a parser for one choice, or None if the reply is plain text.
+
+        The parser runs the client's `stop_matcher` only if `parser_finds_stops`.
+        """
         calls_are_messages = self.tool_format is harmony.TOOL_FORMAT
         reasoning_parser: ReasoningParser | HarmonyParser | None = None
         if self.harmony_messages:
             schemas = self.tool_schemas if calls_are_messages else None
-            reasoning_parser = HarmonyParser(self.harmony_messages, schemas)
+            reasoning_parser = HarmonyParser(self.harmony_messages, schemas, stop_matcher)
         elif self.reasoning:
-            reasoning_parser = ReasoningParser(self.reasoning.format, opened=self.reasoning.opened)
+            reasoning_parser = ReasoningParser(
+                self.reasoning.format,
+                opened=self.reasoning.opened,
+                may_reopen=not self.has_grammar,  # A grammar lets the model reason only once.
+            )
         tool_parser = None
         if self.tool_format and not calls_are_messages:
             tool_parser = ToolParser(
@@ -144,8 +157,7 @@ def _reasoning(conversation: Conversation, model: ServedModel) -> ExpectedReason
     if markers is None or model.replies_in_harmony:
         return None
     is_open = conversation.leaves_reasoning_open(markers.opener + markers.label, markers.closer)
-    may_reopen = markers.may_reopen and not conversation.chat.continue_final_message
-    if is_open is False and not may_reopen:
+    if is_open is False and not markers.reopener:
         return None
     return ExpectedReasoning(markers, opened=bool(is_open))
 
