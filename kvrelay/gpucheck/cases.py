@@ -296,7 +296,7 @@ CASES = {
             heads=3,
             dim=40,
             rope_pairs=4,
-            selection=_indexer(heads=5, dim=24, rope_pairs=4, top_k=33),
+            selection=_indexer(heads=5, dim=24, rope_pairs=4, top_k=31),
         )
     ),
     "sparse attention, full width, fp8 KV": SparseProbe(

@@ -7,6 +7,7 @@ import torch
 from kvrelay.errors import StartError
 from kvrelay.gpucheck.cases import CASES, ELEMENTWISE_CASES
 from kvrelay.gpucheck.fp8_codes import fp8_problems
+from kvrelay.gpucheck.picks import pick_problems
 from kvrelay.graph import ops
 from kvrelay.kernels.cuda.all_reduce import sum_parts
 from kvrelay.kernels.cuda.device import Device
@@ -59,6 +60,7 @@ def check_attention(device: Device, *, small: bool) -> str:
         if isinstance(probe.node, ops.Cached):
             comparisons.run(name, probe, device)
     comparisons.problems += fp8_problems(device)
+    comparisons.problems += pick_problems(device)
     return comparisons.summary()
 
 

@@ -34,7 +34,7 @@ if COMPILE_ALL:
         for name in SHAPES
         for dtype, kv_dtype in (("bfloat16", None), ("float16", "fp8"))
     ]
-INDEXER_KERNELS = ("rope_and_cache_index_keys", "score_prompts", "score_replies", "pick_best")
+INDEXER_KERNELS = ("rope_and_cache_index_keys", "score_prompts", "score_replies", "_pick_best")
 ROUNDING_OPCODES = ("FADD", "FMUL", "FFMA")
 SUM_OF_A_TILE = re.compile(
     r"arith\.addf.*\n.*tt\.reduce\.return.*\n.*\(tensor<\d+x\d+xf32, (#\w+)>"

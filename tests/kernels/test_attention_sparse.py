@@ -50,53 +50,16 @@ def backend_of(node, length, dtype="float32"):
     return backend, DummySegment(length - 1, [7], [range(1, pages + 1)] * groups, 1, True)
 
 
-def picks_among(grades):
+def problems_with_picks(positions):
+    from kvrelay.gpucheck.picks import pick_problems
     from kvrelay.kernels.cuda.device import Device
-    from kvrelay.kernels.cuda.index_picks import pick_best
 
-    # The row after the picks shows a write beyond them.
-    picks = torch.full((2, TOP_K), -1, dtype=torch.int32)
-    grades = torch.from_numpy(grades.astype(np.int32))
-    Device("float32").launch(
-        pick_best,
-        (1,),
-        picks=picks,
-        grades=grades,
-        candidates=torch.empty_like(grades),
-        listed_rows=torch.tensor([0, 1], dtype=torch.int32),
-        positions=torch.tensor([len(grades) - 1], dtype=torch.int32),
-        first_listed=0,
-        width=len(grades),
-        top_k=TOP_K,
-        BLOCK=128,
-    )
-    return picks[picks >= 0].tolist()
+    return pick_problems(Device("float32"), TOP_K, positions)
 
 
-def grades_of(kind, length):
-    rng = np.random.default_rng(length)
-    largest = 2**31 - 1
-    position = np.arange(length)
-    return {
-        "random": rng.integers(-largest, largest, length),
-        "negative": rng.integers(-largest, 0, length),
-        "few values": rng.integers(-2, 3, length),
-        "equal": np.zeros(length),
-        "extreme": rng.choice([-largest, largest], length, p=[0.97, 0.03]),
-        "rising": position,
-        # The best all lie in a few of the kernel's lanes, which makes its floor useless.
-        "periodic": np.where(position % 128 < 30, rng.integers(1000, size=length), -5),
-    }[kind]
-
-
-@pytest.mark.parametrize(
-    "kind", ["random", "negative", "few values", "equal", "extreme", "rising", "periodic"]
-)
-def test_the_picks_are_those_of_a_stable_sort(kind):
-    for length in (1, TOP_K, TOP_K + 1, 128, 129, 700):
-        grades = grades_of(kind, length)
-        expected = sorted(np.argsort(-grades, kind="stable")[:TOP_K])
-        assert interpreted(picks_among, grades) == expected, length
+@pytest.mark.parametrize("positions", [1, TOP_K, TOP_K + 1, 128, 129, 700])
+def test_the_picks_are_those_of_a_stable_sort(positions):
+    assert not interpreted(problems_with_picks, positions)
 
 
 def picks_of_both_back_ends():
@@ -168,6 +131,21 @@ def test_attention_reads_no_latent_that_was_not_picked(is_reply):
     np.testing.assert_array_equal(got, expected)
 
 
+def tried_prompt_tokens(top_k):
+    from kvrelay.gpucheck.cases import CASES
+    from kvrelay.gpucheck.layers import SMALL
+    from kvrelay.kernels.cuda.device import Device
+    from kvrelay.kernels.cuda.lone_layer import LoneLayer
+
+    probe = CASES["sparse attention"]
+    node = replace(probe.node, selection=replace(probe.node.selection, top_k=top_k))
+    return LoneLayer(replace(probe, node=node), Device("float16"), SMALL).sizes.prompt_tokens
+
+
+def test_the_trial_of_exactness_goes_well_beyond_top_k():
+    assert interpreted(tried_prompt_tokens, 2048) > 2 * 2048
+
+
 def kernels_of_warm_up():
     from kvrelay.kernels.cuda.backend import TritonBackend
     from kvrelay.kernels.cuda.device import Device
@@ -185,7 +163,7 @@ def kernels_of_warm_up():
 
 
 def test_the_warm_up_launches_the_kernel_of_long_prompts_though_no_step_is_that_long():
-    assert {"score_prompts", "score_replies", "pick_best"} < interpreted(kernels_of_warm_up)
+    assert {"score_prompts", "score_replies", "_pick_best"} < interpreted(kernels_of_warm_up)
 
 
 def check_with_a_wrong_argument(kernel_name, argument, change):

@@ -16,8 +16,8 @@ from support.interpreter import gpu_check, interpreted
 
 pytestmark = pytest.mark.triton
 
-# The handoff and the sampler have their own tests, and `shapes-1` is run through the command.
-RUN_ELSEWHERE = ("handoff", "sampler", "shapes-1")
+# The first three have their own tests, and `shapes-1` is run through the command.
+RUN_ELSEWHERE = ("handoff", "sampler", "exact-sparse", "shapes-1")
 OTHER_PARTS = [
     name for name, part in PARTS.items() if not (part.needs_gpu or name in RUN_ELSEWHERE)
 ]

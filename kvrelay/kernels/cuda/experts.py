@@ -254,10 +254,10 @@ def _stacked_biases(
     by_expert: Sequence[Sequence[ops.Weight | None]], loader: DeviceWeights
 ) -> Tensor | None:
     """Returns [expert, column] with each expert's biases side by side, or None if it has none."""
-    biases = [loader.source.floats(bias) for biases in by_expert for bias in biases if bias]
-    if not biases:
+    values = [loader.source.floats(bias) for biases in by_expert for bias in biases if bias]
+    if not values:
         return None
-    return loader.device.constant(np.stack(biases).reshape(len(by_expert), -1), torch.float32)
+    return loader.device.constant(np.stack(values).reshape(len(by_expert), -1), torch.float32)
 
 
 class Experts:

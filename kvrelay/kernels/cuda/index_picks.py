@@ -10,8 +10,15 @@ and are top_k different positions whatever the grades are.
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.cuda.device import Device
+from kvrelay.kernels.cuda.tiles import cdiv, next_power_of_2
 
 _NO_GRADE = tl.constexpr(-(1 << 31))  # It is below every grade.
+_MIN_BLOCK = 128
+_LANES_PER_WARP = 256
+_MAX_WARPS = 16
 
 
 @triton.jit
@@ -57,7 +64,7 @@ def _append(target, length, values, is_kept):
 
 
 @triton.jit(do_not_specialize=["first_listed"])
-def pick_best(
+def _pick_best(
     picks,
     grades,
     candidates,
@@ -118,3 +125,32 @@ def pick_best(
         wins_tie = (block == cutoff) & (tl.cumsum(is_tie, 0) <= ties_wanted)
         picked = _append(picks, picked, position, (block > cutoff) | wins_tie)
         ties_wanted -= tl.sum(is_tie, 0)
+
+
+def pick_best(
+    device: Device,
+    picks: Tensor,
+    *,
+    grades: Tensor,
+    candidates: Tensor,
+    positions: Tensor,
+    listed_rows: Tensor,
+    listed: range,
+) -> None:
+    """Fills `picks` for the slice `listed` of the listed rows. The kernel describes the tensors."""
+    top_k = picks.shape[1]
+    block = next_power_of_2(2 * top_k, at_least=_MIN_BLOCK)
+    device.launch(
+        _pick_best,
+        (len(listed),),
+        picks=picks,
+        grades=grades,
+        candidates=candidates,
+        listed_rows=listed_rows,
+        positions=positions,
+        first_listed=listed.start,
+        width=grades.shape[1],
+        top_k=top_k,
+        BLOCK=block,
+        num_warps=min(cdiv(block, _LANES_PER_WARP), _MAX_WARPS),
+    )

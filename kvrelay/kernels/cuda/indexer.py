@@ -30,9 +30,6 @@ from kvrelay.kernels.cuda.weights import DeviceWeights
 _PROGRAMS_PER_SM = 8
 # A step's rows may all be short but one. That one still gets this many programs.
 _MIN_PROGRAMS_PER_REPLY_ROW = 32
-_MIN_PICK_BLOCK = 128
-_PICK_LANES_PER_WARP = 256
-_MAX_PICK_WARPS = 16
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,15 @@ class Indexer:
                 **scoring_arguments,
             )
             listed = range(index * slice_rows, min((index + 1) * slice_rows, count))
-            self._pick(picks, batch, grades, candidates, parts.sparse_rows, listed)
+            pick_best(
+                device,
+                picks,
+                grades=grades,
+                candidates=candidates,
+                positions=batch.positions,
+                listed_rows=parts.sparse_rows,
+                listed=listed,
+            )
 
     def _pick_for_replies(
         self, picks: Tensor, batch: DeviceBatch, scoring_arguments: dict[str, Any]
@@ -153,7 +158,15 @@ class Indexer:
                 top_k=self._node.top_k,
                 **scoring_arguments,
             )
-            self._pick(picks, batch, grades, candidates, batch.decodes, listed)
+            pick_best(
+                device,
+                picks,
+                grades=grades,
+                candidates=candidates,
+                positions=batch.positions,
+                listed_rows=batch.decodes,
+                listed=listed,
+            )
 
     def _scratch(self, rows: int, positions: int) -> tuple[Tensor, Tensor]:
         """Returns room for the grades and the candidates of one slice of these rows."""
@@ -187,32 +200,6 @@ class Indexer:
             "num_warps": self._tile.warps,
             "num_stages": self._tile.stages,
         }
-
-    def _pick(
-        self,
-        picks: Tensor,
-        batch: DeviceBatch,
-        grades: Tensor,
-        candidates: Tensor,
-        listed_rows: Tensor,
-        listed: range,
-    ) -> None:
-        top_k = self._node.top_k
-        block = next_power_of_2(2 * top_k, at_least=_MIN_PICK_BLOCK)
-        self._device.launch(
-            pick_best,
-            (len(listed),),
-            picks=picks,
-            grades=grades,
-            candidates=candidates,
-            listed_rows=listed_rows,
-            positions=batch.positions,
-            first_listed=listed.start,
-            width=grades.shape[1],
-            top_k=top_k,
-            BLOCK=block,
-            num_warps=min(cdiv(block, _PICK_LANES_PER_WARP), _MAX_PICK_WARPS),
-        )
 
     def _rope_and_cache(self, batch: DeviceBatch, queries: Tensor, keys: Tensor) -> Tensor:
         """Caches the keys, and returns the rotated queries as [row, head, dim]."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import PAGE_TOKENS, PROMPT_CHUNK_TOKENS, KvGroup, StateGroup
 from kvrelay.kernels.cuda.backend import DummySegment, TritonBackend
 from kvrelay.kernels.cuda.device import Device
@@ -39,6 +40,7 @@ class LoneLayer:
     """Runs steps through a probe's node. `count` says how many such nodes the model has."""
 
     def __init__(self, probe: Probe, device: Device, sizes: StepSizes, count: int = 1) -> None:
+        sizes = replace(sizes, prompt_tokens=_prompt_tokens_for(probe.node, sizes))
         self.probe = probe
         self.device = device
         self.sizes = sizes
@@ -82,6 +84,14 @@ class LoneLayer:
         """Fills the pool with NaN, so that a read of what no step has written shows."""
         for pool in self._backend.pages:
             pool.fill_(UNWRITTEN_BYTE)
+
+
+def _prompt_tokens_for(node: ops.Node, sizes: StepSizes) -> int:
+    """A prompt for sparse attention must leave most of its positions unpicked by its end."""
+    if not (isinstance(node, ops.LatentAttention) and node.selection):
+        return sizes.prompt_tokens
+    chunks = 2 * node.selection.top_k // PROMPT_CHUNK_TOKENS + 1
+    return max(sizes.prompt_tokens, chunks * PROMPT_CHUNK_TOKENS)
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:

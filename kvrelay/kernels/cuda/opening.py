@@ -91,7 +91,7 @@ def check_and_tune(
             layers = _full_size_layers(program, device, sizes)
             cache = TileCache(cache_folder(), describe_setup(device))
             tune_tiles(device, layers, cache, on_tuning_progress)
-            return _are_exact([*layers, *_short_reach_layers(program, device, sizes)])
+            return _are_exact([*layers, *_short_window_layers(program, device, sizes)])
         except (OutOfGpuMemoryError, torch.OutOfMemoryError):
             # A model whose weights are offloaded may still fit.
             logger.warning(
@@ -111,19 +111,13 @@ def _full_size_layers(program: Program, device: Device, sizes: StepSizes) -> lis
     return layers
 
 
-def _short_reach_layers(program: Program, device: Device, sizes: StepSizes) -> list[LoneLayer]:
-    """A real window, chunk or top_k may exceed the prompt that is tried. A miniature's does not."""
+def _short_window_layers(program: Program, device: Device, sizes: StepSizes) -> list[LoneLayer]:
+    """A real window or chunk may be longer than the prompt that is tried. A miniature's is not."""
     return [
         LoneLayer(probe, device, sizes)
         for probe in probes_for(program)
-        if _has_limited_reach(probe.node)
+        if isinstance(probe.node, ops.Attention) and (probe.node.window or probe.node.chunk)
     ]
-
-
-def _has_limited_reach(node: ops.Node) -> bool:
-    if isinstance(node, ops.LatentAttention):
-        return node.selection is not None
-    return isinstance(node, ops.Attention) and bool(node.window or node.chunk)
 
 
 def _are_exact(layers: Sequence[LoneLayer]) -> bool:
