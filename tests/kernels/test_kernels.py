@@ -17,12 +17,12 @@ from kvrelay.models.registry import describe_model
 from support.forward import NATIVE_HERE, logits_at, open_model
 from support.front import eventually
 from support.multimodal import MULTIMODAL
-from support.tiny import VARIANTS, load_oracle, random_ids
+from support.tiny import SPARSE_SEEDS, VARIANTS, load_oracle, random_ids
 
 SEQUENCES = [random_ids(600, 0), random_ids(45, 1), random_ids(3, 2)]
 # Where each sequence's chunks end. Some lie around the edges of pages and of key blocks.
-CUTS = [[1, 16, 33, 255, 256, 257, 511, 599, 600], [43, 44, 45], [1, 2, 3]]
-SAMPLED = [(index, cut) for index, cuts in enumerate(CUTS) for cut in cuts]
+CUTS = ((1, 16, 33, 255, 256, 257, 511, 599, 600), (43, 44, 45), (1, 2, 3))
+MANY_CUTS = (tuple(range(4, 601, 4)), *CUTS[1:])
 
 
 def test_every_library_was_built():
@@ -46,16 +46,20 @@ class WidenedMatmuls(torch.overrides.TorchFunctionMode):
 
 
 @functools.cache
-def logits_of_transformers(folder, dtype):
+def logits_of_transformers(folder, dtype, cuts=CUTS):
     oracle = load_oracle(folder, dtype)
     with WidenedMatmuls():
         logits = [oracle(torch.tensor([tokens])).logits[0].float().numpy() for tokens in SEQUENCES]
-    return np.stack([logits[index][cut - 1] for index, cut in SAMPLED])
+    return np.stack([logits[index][cut - 1] for index, cut in sampled(cuts)])
 
 
-def logits_of_kvrelay(folder, kernels, dtype):
-    logits = logits_at(open_model(folder, kernels, dtype), SEQUENCES, CUTS)
-    return np.stack([logits[key] for key in SAMPLED])
+def logits_of_kvrelay(folder, kernels, dtype, cuts=CUTS):
+    logits = logits_at(open_model(folder, kernels, dtype), SEQUENCES, cuts)
+    return np.stack([logits[key] for key in sampled(cuts)])
+
+
+def sampled(cuts):
+    return [(index, cut) for index, ends in enumerate(cuts) for cut in ends]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -77,15 +81,17 @@ def test_the_text_model_of_a_multimodal_checkpoint_agrees_with_transformers(tiny
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bfloat16_logits_are_as_accurate_as_those_of_transformers(tiny, variant):
-    exact = logits_of_transformers(tiny(variant), torch.float32)
+    # Rounding changes an indexer's picks in many rows, so a few rows would be a matter of luck.
+    cuts = MANY_CUTS if variant in SPARSE_SEEDS else CUTS
+    exact = logits_of_transformers(tiny(variant), torch.float32, cuts)
 
     def median_error(logits):
         # The worst row would say little, since rounding now and then swaps an expert.
         return np.median(np.linalg.norm(logits - exact, axis=1))
 
-    their_error = median_error(logits_of_transformers(tiny(variant), torch.bfloat16))
+    their_error = median_error(logits_of_transformers(tiny(variant), torch.bfloat16, cuts))
     for kernels in [*NATIVE_HERE, REFERENCE]:
-        our_error = median_error(logits_of_kvrelay(tiny(variant), kernels, "bfloat16"))
+        our_error = median_error(logits_of_kvrelay(tiny(variant), kernels, "bfloat16", cuts))
         assert our_error < 1.25 * their_error, kernels
 
 

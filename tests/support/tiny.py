@@ -230,6 +230,9 @@ FAMILIES = [
     "qwen3.5",
     "qwen3.5-moe",
 ]
+# An indexer's pick may hang on the last bit of a score, and then differs between processors. With
+# these seeds, no pick in the tests' sequences is that close.
+SPARSE_SEEDS = {"deepseek-v3.2": 160, "glm5": 77}
 
 
 def tiny_config(variant, **overrides):
@@ -241,12 +244,12 @@ def tiny_config(variant, **overrides):
     return transformers.AutoConfig.for_model(model_type, **fields)
 
 
-def save_model(folder, variant, seed=0, **overrides):
+def save_model(folder, variant, seed=None, **overrides):
     import torch
     import transformers
 
     config = tiny_config(variant, **overrides)
-    torch.manual_seed(seed)
+    torch.manual_seed(SPARSE_SEEDS.get(variant, 0) if seed is None else seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     return save_randomized(model, folder)
 
