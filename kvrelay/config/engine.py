@@ -80,6 +80,9 @@ class EngineOptions(Options):
     fitted_context: int | None = flag(
         None, "the context that `serve` has found room for", ge=1, le=MAX_INT, internal=True
     )
+    fitted_window_tokens: int | None = flag(
+        None, "the windowed pool that `serve` has found room for", ge=1, le=MAX_INT, internal=True
+    )
     max_num_seqs: int = flag(128, "most running requests on a worker", ge=1, le=MAX_INT)
     max_num_batched_tokens: int | None = flag(
         None,

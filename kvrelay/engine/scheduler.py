@@ -88,6 +88,8 @@ class Scheduler:
         request: Request,
         others: abc.Collection[Sequence] = (),
         siblings: abc.Collection[Sequence] = (),
+        *,
+        is_sent: bool = False,
     ) -> Sequence:
         """Makes a request's sequence, with its place in line, but does not queue it.
 
@@ -99,6 +101,7 @@ class Scheduler:
             tokens=tokens,
             block_hasher=self.cache.block_hasher(request),
             arrival=next(self._arrivals),
+            is_sent=is_sent,
             speculation=Speculation(tokens) if self.max_draft_tokens else None,
         )
         sequence.priority = self.queue_policy.priority(
@@ -325,13 +328,13 @@ class Scheduler:
 
     # When pages run out, sequences are preempted, and computed again later.
 
-    def starved(self) -> list[str]:
-        """Returns the ids of all requests here, if none can go on until a transfer frees pages."""
+    def is_starved(self) -> bool:
+        """Says whether no request here can go on until some pages are freed."""
         for sequence in self.running.values():
             end = self.cache.shortest_step_end(sequence)
             if sequence.is_in_flight or self.cache.can_grow(sequence, end):
-                return []
-        return [*self.running, *self.waiting]
+                return False
+        return True
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts until this sequence can grow: further choices first, and then the youngest.
@@ -351,7 +354,7 @@ class Scheduler:
                 if further_choice is sequence or not self._preempt_further_choice():
                     return False
                 continue
-            if sequence.is_prefilling and not self.starved():
+            if sequence.is_prefilling and not self.is_starved():
                 return False  # No newcomer gets the pages that it lacks, so they will come free.
             youngest = next(reversed(self.running.values()))
             # Preempting frees no page that a step holds, so wait for the step in flight first.

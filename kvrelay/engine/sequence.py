@@ -18,6 +18,7 @@ class Sequence:
     block_hasher: BlockHasher
     arrival: int  # A lower number arrived earlier.
     priority: int = 0  # A lower number goes first, and none is below 0.
+    is_sent: bool = False  # Its KV is computed here for another worker, which generates the reply.
 
     # There is a page table for each cache group, or none while the sequence holds no pages.
     page_tables: list[list[int]] = field(default_factory=list)

@@ -125,7 +125,7 @@ class Sender(KvConnector):
         only_first_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
         # The turns of a request's choices are decided here, so the scheduler is not told of them.
         prefill_request = replace(request, sampling=only_first_token, parent_id="")
-        sequence = self._scheduler.new_sequence(prefill_request, others, siblings)
+        sequence = self._scheduler.new_sequence(prefill_request, others, siblings, is_sent=True)
         self.handoffs[request.id] = Handoff(sequence, target, request.parent_id)
 
     def cancel(self, request_id: str) -> None:
@@ -165,7 +165,8 @@ class Sender(KvConnector):
     def write_stalled(self, write: Write) -> None:
         """Gives up the write's handoff, and those that wait for pages that it may never free."""
         stalled = self.handoffs[write.request_id]
-        starved = self._scheduler.starved()
+        scheduler = self._scheduler
+        starved = [*scheduler.running, *scheduler.waiting] if scheduler.is_starved() else []
         self._fire(stalled, Event.ABORT)
         for request_id in starved:
             if handoff := self.handoffs.get(request_id):

@@ -65,6 +65,7 @@ class CheckedModel:
         return engine.with_changes(
             kv_cache_tokens=size.kv_cache_tokens,
             fitted_context=size.context_tokens,
+            fitted_window_tokens=size.window_cache_tokens or size.kv_cache_tokens,
             revision=self.commit,
         )
 

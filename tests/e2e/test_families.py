@@ -31,8 +31,9 @@ REPLY_TOKENS = 64
 FP8_FAMILIES = ["deepseek-v3", "qwen3-next", "llama4-scout", "gemma4-small", "glm5"]
 # What travels after a prompt of 200 tokens, in float32. Rows are padded to 16 numbers.
 _PAGES = 13
-_CHUNK_PAGES = 1  # A chunk of 48 begins at token 192.
-_WINDOW_PAGES = 3  # A window of 37 begins at token 164.
+# A handoff allows for a hit that ends two pages before the last, at token 160.
+_CHUNK_PAGES = 4  # That token's chunk of 48 begins at token 144.
+_WINDOW_PAGES = 6  # Its window of 37 begins at token 124.
 
 
 def _kv(heads, head_dim):

@@ -19,6 +19,7 @@ from operator import eq
 
 from kvrelay.engine.batch import NO_TOKEN, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.windows import HANDOFF_MARGIN_PAGES
 from kvrelay.engine.queue_policy import QueuePolicy, ShortestPromptFirst
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.runner.page_tables import HostPageTables
@@ -130,7 +131,8 @@ class Engine:
         shortest_step = PROMPT_CHUNK if self.world.separates_replies and self.world.has_state else 1
         # The smallest pool that will do has a window and a step, with a part of a page at each end.
         least = math.ceil((group.history_tokens - 1) / PAGE) + math.ceil((shortest_step + 1) / PAGE)
-        return least + rng.choice([0, 1, 2, least, least + 3, 2 * least, 3 * least])
+        least += HANDOFF_MARGIN_PAGES
+        return least + rng.choice([0, 0, 1, least, least + 3, 2 * least, 3 * least])
 
     def moves(self):
         sequences = (*self.scheduler.running.values(), *self.scheduler.waiting.values())
@@ -180,6 +182,11 @@ class Engine:
                 table = sequence.page_tables[index]
                 reach = _needed_indices(group, sequence.num_computed_tokens, end)
                 needed |= {(index, page) for page in table[reach.start : reach.stop]}
+                if sequence.is_sent or sequence in receiving:
+                    length = len(sequence.tokens)
+                    margin_start = max(0, length - HANDOFF_MARGIN_PAGES * PAGE)
+                    handed_off = _needed_indices(group, margin_start, length)
+                    needed |= {(index, page) for page in table[handed_off.start :]}
                 if sequence.is_prefilling and reach.start > 0:
                     sliding_prompts += 1
                     is_longer = len(sequence.tokens) > pool.total * PAGE

@@ -153,6 +153,9 @@ def test_a_handoff_carries_only_what_decode_still_needs(shape):
     args = ["--gpus", "8xH200", "-tp", 4, "--max-model-len", 20_000]
     scout = planned(shape("llama-4-scout"), *args)["workers"]["decode"]
     assert scout["handoff_bytes"] == (12 * 20_000 + 36 * (20_000 % 8192)) * 8 * 256 * 2
+    gpt_oss = planned(shape("gpt-oss-120b"), *args)["workers"]["decode"]
+    # The window has 128 tokens, and the margin before it 32.
+    assert gpt_oss["handoff_bytes"] == 18 * (20_000 + 128 + 32) * 8 * 128 * 2
     hybrid = planned(shape("qwen3-next-80b-awq", num_experts=16), *args, "-tp", 1)
     state_bytes = 36 * 4 * (32 * 128 * 128 + 3 * 8192)
     assert hybrid["state_bytes_per_request"] == state_bytes

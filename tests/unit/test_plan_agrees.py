@@ -11,7 +11,10 @@ from kvrelay.cli import flags
 from kvrelay.errors import StartError
 from kvrelay.launch.checks import check
 from kvrelay.launch.display import Display
+from kvrelay.models.loader.choice import open_weights
+from kvrelay.models.registry import describe_model
 from kvrelay.preflight.memory.hardware import named_gpus
+from kvrelay.preflight.memory.worker import size_worker
 from kvrelay.services.runtime import security
 from support.quantize import load_tensors, save_tensors
 from support.reports import planned
@@ -88,6 +91,17 @@ def test_workers_are_told_the_given_length_apart_from_the_one_that_fits(tiny):
     for given, words in ((None, []), (256, ["--max-model-len", 256])):
         options = checked(tiny("llama"), "--kv-cache-tokens", 64, *words).options_for("decode")
         assert (options.max_model_len, options.fitted_context) == (given, 64)
+
+
+@pytest.mark.parametrize(
+    ("flag", "pools_are_equal"), [("--kv-cache-tokens=8192", True), ("--max-num-seqs=4", False)]
+)
+def test_a_worker_gets_the_windowed_pool_that_serve_planned(tiny, flag, pools_are_equal):
+    served = checked(tiny("gemma4-small"), flag)
+    model = describe_model(tiny("gemma4-small"))
+    size = size_worker(model, served.options_for("decode"), open_weights(model))
+    assert size.pages == served.plan.sizes["decode"].pages
+    assert (len(set(size.pages)) == 1) == pools_are_equal
 
 
 def test_a_taken_port_and_a_missing_tokenizer_are_problems(llama_copy):

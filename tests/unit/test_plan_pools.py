@@ -72,11 +72,13 @@ def test_full_attention_gets_the_memory_that_windows_cannot_use(
 
 
 def test_a_windowed_pool_has_a_window_for_each_sequence_two_steps_and_a_cache(shape):
-    command = [shape("gpt-oss-120b"), "--gpus", "1xH200", "--kv-cache-tokens", 800_000]
+    command = [shape("gpt-oss-120b"), "--gpus", "1xH200"]
     command += ["--max-num-seqs", 50, "--max-num-batched-tokens", 4096]
-    # A window of 128 tokens touches nine pages, and a tenth is kept free.
-    running_tokens = 50 * 10 * 16 + 2 * 4096
-    assert decode_worker(*command)["window_cache_tokens"] == running_tokens + 800_000 // 8
+    # A window of 128 tokens touches nine pages, a handoff has two more, and one is kept free.
+    running_tokens = 50 * 12 * 16 + 2 * 4096
+    worker = decode_worker(*command)
+    cached_tokens = worker["window_cache_tokens"] - running_tokens
+    assert cached_tokens == pytest.approx(worker["kv_cache_tokens"] / 8, abs=16)
     uncached = decode_worker(*command, "--no-enable-prefix-caching")
     assert uncached["window_cache_tokens"] == running_tokens
 
@@ -88,10 +90,44 @@ def test_windows_leave_full_attention_a_third_of_a_small_memory(shape):
 
 
 def test_the_output_shows_the_windowed_pool_and_its_part_of_a_token(shape):
-    command = [shape("gemma-4-26b-a4b"), "--gpus", "1xH100", "--kv-cache-tokens", 80_000]
+    command = [shape("gemma-4-26b-a4b"), "--gpus", "1xH100", "--max-model-len", "64K"]
+    command += ["--kv-cache-memory-bytes", 80_016 * GEMMA_FULL_BYTES + 16_016 * GEMMA_WINDOW_BYTES]
     _, table = plan_output(*command)
     assert re.search(r"Tokens of KV +80,000\n +Tokens of KV, windowed layers +16,000\n", table)
     assert planned(*command)["windowed_kv_bytes_per_token"] == GEMMA_WINDOW_BYTES
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware"),
+    [
+        ("llama-4-scout", ["--gpus", "4xH100", "-tp", 4]),
+        ("gemma-4-26b-a4b", ["--gpus", "1xH200"]),
+    ],
+)
+def test_a_size_in_tokens_is_that_of_every_pool_if_memory_allows(shape, name, hardware):
+    worker = decode_worker(shape(name), *hardware, "--kv-cache-tokens", 200_000)
+    assert worker["pages"] == [12_500, 12_500]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "tokens"),
+    [
+        ("gemma-4-26b-a4b", ["--gpus", "1xH100", "--kv-cache-tokens"], 200_000),
+        ("llama-4-scout", ["--gpus", "4xH100", "-tp", 4, "--max-model-len"], 400_000),
+    ],
+)
+def test_windowed_layers_get_all_that_is_left_if_equal_pools_do_not_fit(shape, name, flags, tokens):
+    report = planned(shape(name), *flags, tokens)
+    worker = report["workers"]["decode"]
+    assert 0 < worker["window_cache_tokens"] < tokens
+    assert worker["kv_cache_tokens"] == pytest.approx(tokens, abs=64)
+    assert 0 <= report["usable_bytes"] - report["needed_bytes"] < 16 * GEMMA_WINDOW_BYTES
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-num-seqs", 4], ["--kv-cache-memory-bytes", "8G"]])
+def test_chunks_that_most_requests_never_outgrow_have_a_pool_like_any_other(shape, flags):
+    worker = decode_worker(shape("llama-4-scout"), "--gpus", "4xH100", "-tp", 4, *flags)
+    assert len(set(worker["pages"])) == 1
 
 
 def test_a_window_that_no_request_outgrows_has_a_pool_like_any_other(shape):
@@ -122,6 +158,7 @@ def test_each_full_history_group_has_a_pool_of_the_size_that_was_given(tiny):
 @pytest.mark.parametrize("max_model_len", [60, 150, 1000])
 def test_as_many_full_requests_as_the_plan_says_run_together(tiny, variant, max_model_len):
     options = {"max_model_len": max_model_len, "max_num_batched_tokens": 32, "max_num_seqs": 8}
+    options["fitted_window_tokens"] = 1  # This leaves the windowed pools their smallest size.
     size = sized(tiny(variant), kv_cache_tokens=4 * max_model_len + 64, **options)
     groups = describe_model(tiny(variant)).layout.groups
     scheduler = Scheduler(KvCache(groups, size.pages, b""), 8, 32)
@@ -140,9 +177,13 @@ def test_as_many_full_requests_as_the_plan_says_run_together(tiny, variant, max_
 @pytest.mark.parametrize("cache_bytes", [700_000, 30_000_000])
 def test_a_worker_comes_to_the_pools_that_serve_planned_for_it(tiny, variant, cache_bytes):
     size = sized(tiny(variant), kv_cache_memory_bytes=cache_bytes)
-    settled = {"kv_cache_tokens": size.kv_cache_tokens, "max_model_len": size.context_tokens}
-    assert sized(tiny(variant), **settled) == size
-    one_page_more = sized(tiny(variant), kv_cache_tokens=size.kv_cache_tokens + 16)
+    settled = {
+        "kv_cache_tokens": size.kv_cache_tokens,
+        "fitted_window_tokens": size.window_cache_tokens or size.kv_cache_tokens,
+    }
+    assert sized(tiny(variant), max_model_len=size.context_tokens, **settled) == size
+    settled["kv_cache_tokens"] += 16
+    one_page_more = sized(tiny(variant), **settled)
     assert size.cache_bytes <= cache_bytes < one_page_more.cache_bytes
 
 
@@ -165,6 +206,14 @@ def test_few_cache_bytes_shorten_the_context_unless_a_length_was_asked_for(shape
         f"--kv-cache-memory-bytes {(16384 + 16) * LLAMA_BYTES}",
         "--max-model-len 7168",
     ]
+
+
+@pytest.mark.parametrize("flags", [["1M"], ["4M"], ["8M", "--max-model-len", "32K"]])
+def test_too_few_cache_bytes_bring_no_suggestion_that_cuts_the_context_short(shape, flags):
+    command = [shape("gemma-4-26b-a4b"), "--gpus", "1xH100", "--kv-cache-memory-bytes", *flags]
+    (suggestion,) = planned(*command)["suggestions"]
+    size = re.fullmatch(r"--kv-cache-memory-bytes (\d+) fits, colocated\.", suggestion)[1]
+    assert decode_worker(*command, "--kv-cache-memory-bytes", size)["full_requests"] == 1
 
 
 @pytest.mark.parametrize(("size", "cause"), [("70G", "Not enough GPU"), ("1000", "is too little")])

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.pages import NULL_PAGE, PageCounts
 from kvrelay.engine.queue_policy import ShortestPromptFirst
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -21,6 +22,8 @@ FULL = KvGroup(1, 1, 1, page_tokens=PAGE)
 WINDOW = KvGroup(1, 1, 1, window=16, page_tokens=PAGE)
 CHUNK = KvGroup(1, 1, 1, chunk=16, page_tokens=PAGE)
 REACH_PAGES = 5  # A window of 16 tokens can touch five pages.
+MARGIN_PAGES = 2
+LEAST_PAGES = REACH_PAGES + MARGIN_PAGES
 STEP_PAGES = 4
 REPLY_TOKEN = 9
 
@@ -78,6 +81,18 @@ def test_a_prompt_holds_its_reach_and_its_steps_in_flight(groups, steps_in_fligh
     assert seen.most_held < REACH_PAGES + steps_in_flight * STEP_PAGES
 
 
+def test_the_page_counts_for_operators_are_those_of_the_fullest_pool():
+    scheduler = make(10)
+    assert scheduler.cache.counts_of_fullest_pool() == PageCounts(total=5000, free=5000)
+    scheduler.add(Request("r", text(15, 1), Sampling(5)))
+    step(scheduler)
+    assert scheduler.cache.counts_of_fullest_pool() == PageCounts(total=10, free=6, used=4)
+    scheduler.add(Request("long", text(19_000, 2), Sampling(1)))
+    while "long" not in scheduler.running:
+        step(scheduler)
+    assert scheduler.cache.counts_of_fullest_pool().total == 5000
+
+
 def test_a_reply_holds_only_its_reach():
     scheduler = make(1000)
     scheduler.add(Request("r", (1, 2), Sampling(100)))
@@ -86,7 +101,7 @@ def test_a_reply_holds_only_its_reach():
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_a_pool_of_one_window_serves_long_requests_in_turn(steps_in_flight):
-    scheduler = make(REACH_PAGES, overlap_scheduling=steps_in_flight > 1)
+    scheduler = make(LEAST_PAGES, overlap_scheduling=steps_in_flight > 1)
     for seed in range(3):
         scheduler.add(Request(str(seed), text(101, seed), Sampling(30)))
     outputs = run(scheduler, steps_in_flight).outputs
@@ -94,7 +109,7 @@ def test_a_pool_of_one_window_serves_long_requests_in_turn(steps_in_flight):
     assert scheduler.preemptions == 0
 
 
-@pytest.mark.parametrize("window_pages", range(REACH_PAGES, 4 * REACH_PAGES))
+@pytest.mark.parametrize("window_pages", range(LEAST_PAGES, 4 * REACH_PAGES))
 def test_prompts_that_pass_each_other_all_finish_and_none_is_computed_twice(window_pages):
     scheduler = make(window_pages, queue_policy=ShortestPromptFirst())
     lengths = [400, 150, 60, 25]
@@ -162,13 +177,13 @@ def test_choices_that_share_a_prompt_share_its_window():
 
 
 def test_a_resumed_request_needs_no_more_than_a_window_either():
-    scheduler = make(REACH_PAGES + 1)
+    scheduler = make(LEAST_PAGES)
     scheduler.add(Request("r", text(50, 1), Sampling(300), resumed=text(290, 2)))
     assert len(run(scheduler).outputs) == 10
 
 
-def test_a_receiver_grants_a_long_prompt_only_its_last_window():
-    scheduler = make(REACH_PAGES + 1)
+def test_a_receiver_grants_a_long_prompt_only_its_last_window_and_the_margin():
+    scheduler = make(LEAST_PAGES)
     sent = []
     io = SimpleNamespace(send=lambda _, message: sent.append(message), deliver=lambda _: None)
     receiver = Receiver(scheduler, io, drain_timeout_s=1)
@@ -177,7 +192,7 @@ def test_a_receiver_grants_a_long_prompt_only_its_last_window():
     receiver.receive("prefill", Reserve("r"))
     receiver.grant_pending()
     (grant,) = sent
-    assert [ref.table_index for ref in grant.pages if ref.group == 1] == list(range(96, 101))
+    assert [ref.table_index for ref in grant.pages if ref.group == 1] == list(range(94, 101))
     receiver.receive("prefill", Commit("r", Token(1), cached_tokens=0))
     assert len(run(scheduler).outputs) == 19
 
@@ -245,6 +260,104 @@ def test_a_sender_preempts_a_prompt_only_if_none_can_go_on_and_still_hands_both_
     prefill.finish()
     assert prefill.committed == {"older": True, "younger": True}
     assert scheduler.cache.counts().used == 0
+
+
+def test_a_prompt_that_is_preempted_and_starts_again_in_one_step_has_one_place_in_it():
+    wide = KvGroup(1, 1, 1, window=32, page_tokens=PAGE)
+    scheduler = make(200, (FULL, wide), queue_policy=ShortestPromptFirst())
+    cache = scheduler.cache
+
+    def start(name, prompt, priority, step_tokens):
+        sequence = scheduler.new_sequence(Request(name, prompt, Sampling(1)))
+        sequence.priority = priority
+        scheduler.enqueue(sequence)
+        scheduler.max_step_tokens = step_tokens
+        step(scheduler)
+        return sequence
+
+    first = start("first", text(17, 1), priority=9, step_tokens=4)
+    victim = start("victim", text(100, 2), priority=8, step_tokens=24)
+    last = start("last", text(17, 3), priority=7, step_tokens=4)
+    # This one leaves the end of the victim's prompt in the cache.
+    start("sibling", text(100, 2), priority=1, step_tokens=76)
+    for sequence in (first, last):
+        end, _ = cache.begin_step(sequence, 0, furthest_end=16, watermark=0)
+        cache.advance(sequence, end)
+    first.priority, victim.priority, last.priority = 1, 2, 3
+    # Writes in flight hold the last one's pages, the sibling's window, and all that is left.
+    pool = cache.pools[1]
+    pool.retain(last.page_tables[1])
+    pool.retain(map(pool.find, victim.block_hasher.extend(victim.tokens)[16:]))
+    for _ in range(pool.available):
+        pool.allocate()
+
+    scheduler.max_step_tokens = 16
+    batch = scheduler.schedule()
+    assert scheduler.preemptions == 2
+    places = [(each.start, each.end) for each in batch if each.request_id == "victim"]
+    assert places == [(96, 100)]
+
+
+# These tests are about the hits that a handoff leaves on both workers.
+
+
+def receive(scheduler, prompt, reply_tokens):
+    sequence = scheduler.new_sequence(Request("r", prompt, Sampling(reply_tokens)))
+    scheduler.reserve(sequence)
+    scheduler.adopt(sequence, Token(REPLY_TOKEN), cached_tokens=0)
+    assert held_window_pages(scheduler) <= REACH_PAGES
+    run(scheduler)
+
+
+@pytest.mark.parametrize("group", [WINDOW, CHUNK, KvGroup(1, 1, 1, window=14, page_tokens=PAGE)])
+@pytest.mark.parametrize("separates_replies", [False, True])
+def test_a_receiver_hits_on_a_next_turn_that_drops_up_to_two_pages(group, separates_replies):
+    for length in range(96, 112):
+        cache = KvCache((FULL, group), [5000, 60], b"", separates_replies=separates_replies)
+        scheduler = Scheduler(cache, 8, STEP_PAGES * PAGE)
+        prompt = text(length, 1)
+        receive(scheduler, prompt, reply_tokens=30)
+        cached_tokens(scheduler, text(600, 2))
+
+        turns = [(prompt, length - 1)]
+        for kept in range(length - MARGIN_PAGES * PAGE, length + 1):
+            turns.append((prompt[:kept] + text(20, 3), kept))
+        for turn, shared in turns:
+            sequence = scheduler.new_sequence(Request("next", turn, Sampling(1)))
+            assert cache.hit_tokens(sequence) == shared // PAGE * PAGE
+
+
+def send(prefill, prompt):
+    """Hands a prompt off, checks that it sent real pages, and returns the sender's prefix hit."""
+    computed_before = prefill.scheduler.prompt_tokens_computed
+    prefill.begin("r", prompt, priority=1)
+    while prefill.scheduler.running:
+        step(prefill.scheduler)
+    sources = [ref.page for write in prefill.writes for ref in write.sources if ref.group == 1]
+    assert len(sources) >= REACH_PAGES + 1 and NULL_PAGE not in sources
+    prefill.finish()
+    assert prefill.committed.pop("r") and prefill.scheduler.cache.counts().used == 0
+    return len(prompt) - (prefill.scheduler.prompt_tokens_computed - computed_before)
+
+
+def test_a_sender_has_the_margin_after_its_own_hit():
+    prefill = Prefill(80)
+    system = text(200, 1)
+    prompt = system + text(501, 2)
+    assert send(prefill, prompt) == 0
+    assert send(prefill, system + text(500, 3)) == 0
+    assert send(prefill, prompt) == 700
+    assert send(prefill, (*system, 1)) == 200
+
+
+def test_a_sender_computes_a_margin_that_it_has_lost():
+    prefill = Prefill(200)
+    prompt = text(101, 1)
+    send(prefill, prompt)
+    cache = prefill.scheduler.cache
+    block_hashes = cache.block_hasher(Request("r", prompt, Sampling(1))).extend(list(prompt))
+    cache.pools[1].unpublish(block_hashes[19])  # The last window begins with page 21.
+    assert send(prefill, prompt) == 19 * PAGE
 
 
 # These tests are about the pages that stay cached. The pool has room for a dozen windows.

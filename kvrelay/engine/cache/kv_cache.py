@@ -93,6 +93,10 @@ class KvCache:
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools), PageCounts())
 
+    def counts_of_fullest_pool(self) -> PageCounts:
+        """Any one pool that is full keeps requests waiting, which a sum over pools would hide."""
+        return min(self.pools, key=lambda pool: pool.available / pool.total).counts()
+
     def block_hasher(self, request: Request) -> BlockHasher:
         reply_start = len(request.prompt) if self._separates_replies else None
         return BlockHasher(self._fingerprint, request.cache_salt, self.page_tokens, reply_start)
@@ -292,7 +296,7 @@ class KvCache:
         # The last token is always computed, because its logits are needed.
         reusable_pages = (len(sequence.tokens) - 1) // self.page_tokens
         hashes = self._block_hashes(sequence)[:reusable_pages]
-        ends_by_group = [manager.hit_ends(hashes) | {0} for manager in self._managers]
+        ends_by_group = [manager.hit_ends(sequence, hashes) | {0} for manager in self._managers]
         return _PrefixHit(
             usable_tokens=max(set.intersection(*ends_by_group)) * self.page_tokens,
             shared_tokens=max(ends_by_group[0]) * self.page_tokens,
@@ -309,7 +313,7 @@ class KvCache:
         """Gives a sequence its page tables, in all groups or in none. Returns the new pages."""
         length = len(sequence.tokens)
         claims = [
-            manager.claim(length, computed, hashes, watermark, step_tokens)
+            manager.claim(sequence, computed, hashes, watermark, step_tokens)
             for manager in self._managers
         ]
         if not all(claim.fits(pool) for claim, pool in zip(claims, self.pools, strict=True)):

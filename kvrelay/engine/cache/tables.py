@@ -49,14 +49,19 @@ class TableManager(ABC):
         """Returns how many pages a sequence of this length needs, to be able to run."""
 
     @abstractmethod
-    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
         """Returns each count of pages after which the prefix cache has all that is needed."""
 
     @abstractmethod
     def claim(
-        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
     ) -> Claim:
-        """Returns the table for `length` tokens, of which `computed` need no step here.
+        """Returns the table for a sequence of whose tokens `computed` need no step here.
 
         The rest are computed in steps of up to `step_tokens`.
         """
@@ -79,7 +84,6 @@ class KvTableManager(TableManager):
 
     def __init__(self, index: int, group: KvGroup, pool: PagePool, pins: StepPins) -> None:
         super().__init__(index, pool, pins, group.page_tokens)
-        self._group = group
 
     def pages_for(self, length: int) -> int:
         return (length + self._page_tokens - 1) // self._page_tokens
@@ -87,25 +91,38 @@ class KvTableManager(TableManager):
     def least_pages(self, length: int) -> int:
         return self.pages_for(length)
 
-    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
         ends = set()
         run_start = 0  # The current unbroken run of cached pages begins here.
         for end, block_hash in enumerate(hashes, start=1):
             if self.pool.find(block_hash) is None:
                 run_start = end
-            if run_start <= self._group.first_page(end * self._page_tokens):
+            if run_start <= self._first_needed(sequence, end * self._page_tokens):
                 ends.add(end)
         return ends
 
     def claim(
-        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
     ) -> Claim:
-        table = [NULL_PAGE] * self.pages_for(length)
-        first_needed = self._group.first_page(computed)
+        table = [NULL_PAGE] * self.pages_for(self._claimed_tokens(sequence, computed))
+        first_needed = self._first_needed(sequence, computed)
         for index in range(first_needed, len(hashes)):
             table[index] = self.pool.find(hashes[index]) or NULL_PAGE
         missing = [index for index in range(first_needed, len(table)) if table[index] == NULL_PAGE]
         return Claim(table, missing, watermark)
+
+    def _first_needed(self, sequence: Sequence, computed: int) -> int:
+        """Returns the first page that a sequence must have, to start after so many tokens."""
+        return 0
+
+    def _claimed_tokens(self, sequence: Sequence, computed: int) -> int:
+        """Returns how many tokens a sequence's table covers at its start."""
+        return len(sequence.tokens)
 
     def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
         for table_index, page in enumerate(sequence.page_tables[self.index]):
@@ -173,13 +190,18 @@ class StateTableManager(TableManager):
     def least_pages(self, length: int) -> int:
         return 2  # It needs its own page, and the snapshot that it may start from.
 
-    def hit_ends(self, hashes: BlockHashes) -> set[int]:
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
         return {end for end, block_hash in enumerate(hashes, start=1) if self.pool.find(block_hash)}
 
     def claim(
-        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
     ) -> Claim:
-        starts_from_snapshot = 0 < computed < length
+        starts_from_snapshot = 0 < computed < len(sequence.tokens)
         snapshot = self.pool.find(hashes[-1]) if starts_from_snapshot else None
         # A state never grows, so it needs no watermark.
         return Claim(table=[snapshot or NULL_PAGE, NULL_PAGE], missing=[_OWN], watermark=0)

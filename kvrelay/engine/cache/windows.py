@@ -6,6 +6,10 @@ pages step by step, so a prompt may be much longer than the pool.
 A prefix hit needs the whole window that ends where the hit ends. So a page that has gone out of
 reach is worth its place in the cache only near a point where another sequence is likely to start.
 All other such pages are expendable: they stay cached, but are the first to be reused.
+
+A handoff carries a margin of pages before the last window, so that the receiver has a hit for a
+next turn that drops the prompt's last few tokens. Both workers cache the margin and do not keep
+holding it: the sender lets go of it once it is being written, and the receiver at the commit.
 """
 
 from collections import abc
@@ -20,6 +24,8 @@ from kvrelay.graph.cache_specs import KvGroup
 # The next prompt may part from this one shortly before its end: a chat template drops the opening
 # of the reply, or another question follows the same document.
 _PROMPT_TAIL_TOKENS = 256
+# The sender and the receiver must agree on this, so PROTOCOL_VERSION changes with it.
+HANDOFF_MARGIN_PAGES = 2
 _WINDOWS_BETWEEN_CHECKPOINTS = 16  # A long prompt keeps at most one window in so many.
 _CHECKPOINTS_POOL_DIVISOR = 8  # One prompt's checkpoints take at most an eighth of a pool.
 _OPENING_POOL_DIVISOR = 4
@@ -32,6 +38,16 @@ def reach_pages(group: KvGroup, step_tokens: int = 1) -> int:
     # The step may begin with the last token of a page.
     pages_ahead = -(-(page_tokens - 1 + step_tokens) // page_tokens)
     return pages_behind + pages_ahead
+
+
+def first_held_page(group: KvGroup, computed: int) -> int:
+    """Reach counts from the start of the page, because only there can a sequence resume."""
+    return group.first_page(computed - computed % group.page_tokens)
+
+
+def first_handed_off_page(group: KvGroup, length: int) -> int:
+    """Returns the first page that a handoff carries, for a sequence of this length."""
+    return first_held_page(group, max(0, length - HANDOFF_MARGIN_PAGES * group.page_tokens))
 
 
 class WindowTableManager(KvTableManager):
@@ -49,28 +65,45 @@ class WindowTableManager(KvTableManager):
         super().__init__(index, group, pool, pins)
         self.window_tokens = int(group.history_tokens)
         self.reach_pages = reach_pages(group, prompt_chunk_tokens)
+        self._group = group
         self._prompt_chunk_tokens = prompt_chunk_tokens
         self._unfinished_tables: set[Sequence] = set()  # These do not reach their last token yet.
 
     # A sequence takes its pages.
 
     def least_pages(self, length: int) -> int:
-        return min(self.pages_for(length), self.reach_pages)
+        return min(self.pages_for(length), self.reach_pages + HANDOFF_MARGIN_PAGES)
 
     def claim(
-        self, length: int, computed: int, hashes: BlockHashes, watermark: int, step_tokens: int
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
     ) -> Claim:
         """Claims the pages of the shortest first step, and asks that there be room for the rest."""
-        first_end = min(length, computed + self._prompt_chunk_tokens)
-        claim = super().claim(first_end, computed, hashes, watermark, step_tokens)
+        claim = super().claim(sequence, computed, hashes, watermark, step_tokens)
         # Without room for a long step, a prompt would crawl along at one page a step.
         room_beside_window = max(0, self.pool.usable - self.reach_pages)
         step_pages = min(self.pages_for(step_tokens), room_beside_window // 2)
         lacking = self.reach_pages + step_pages - claim.pages_taken_from(self.pool)
-        still_to_take = self.pages_for(length) - len(claim.table)
+        still_to_take = self.pages_for(len(sequence.tokens)) - len(claim.table)
         owed = max(0, min(lacking, still_to_take))
         owed_to_others = sum(map(self._owed_to, self._unfinished_tables))
         return replace(claim, watermark=watermark + owed + owed_to_others)
+
+    def _first_needed(self, sequence: Sequence, computed: int) -> int:
+        """A sender's prefix hit must include those pages of the handoff that it skips."""
+        first_held = self._first_held(computed)
+        length = len(sequence.tokens)
+        is_received = computed == length
+        if sequence.is_sent or is_received:
+            return min(first_held, first_handed_off_page(self._group, length))
+        return first_held
+
+    def _claimed_tokens(self, sequence: Sequence, computed: int) -> int:
+        return min(len(sequence.tokens), computed + self._prompt_chunk_tokens)
 
     def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
         super().begin(sequence, is_transferred=is_transferred)
@@ -97,14 +130,12 @@ class WindowTableManager(KvTableManager):
 
     def hide_out_of_reach(self, sequence: Sequence, start: int) -> None:
         """Takes the pages that only the step in flight needs out of the next step's table."""
-        first_held = self._first_held(sequence.num_computed_tokens)
-        for table_index in range(first_held, self._first_held(start)):
+        for table_index in range(self._first_in_table(sequence), self._first_held(start)):
             sequence.table_writes[self.index, table_index] = NULL_PAGE
 
     def release_out_of_reach(self, sequence: Sequence, computed: int) -> None:
         table = self._table(sequence)
-        first_held = self._first_held(sequence.num_computed_tokens)
-        for table_index in range(first_held, self._first_held(computed)):
+        for table_index in range(self._first_in_table(sequence), self._first_held(computed)):
             is_hidden_from_steps = table_index < self._first_held(sequence.num_hidden_tokens)
             if is_hidden_from_steps:
                 self.pool.release([table[table_index]])
@@ -132,8 +163,15 @@ class WindowTableManager(KvTableManager):
                 self.pool.keep(block_hash)
 
     def _first_held(self, computed: int) -> int:
-        """Reach counts from the start of the page, because only there can a sequence resume."""
-        return self._group.first_page(computed - computed % self._page_tokens)
+        return first_held_page(self._group, computed)
+
+    def _first_in_table(self, sequence: Sequence) -> int:
+        """Returns the first page that it holds, which at its start may be of a handoff's margin."""
+        table = self._table(sequence)
+        first = self._first_held(sequence.num_computed_tokens)
+        while first > 0 and table[first - 1] != NULL_PAGE:
+            first -= 1
+        return first
 
     def _table(self, sequence: Sequence) -> PageTable:
         return sequence.page_tables[self.index]
@@ -148,15 +186,17 @@ def likely_starts(
     """
     widest = managers[0]
     prompt_length = sequence.prompt_length
-    tail_tokens = min(_PROMPT_TAIL_TOKENS, widest.window_tokens)
+    margin_tokens = HANDOFF_MARGIN_PAGES * page_tokens
+    tail_tokens = max(margin_tokens, min(_PROMPT_TAIL_TOKENS, widest.window_tokens))
     spans = [(max(0, prompt_length - 1 - tail_tokens), prompt_length)]
 
     # Earlier prompts have parted from this one at these two points, as they do after a system
     # prompt. The second is known from the full-attention pages, even if its window was evicted.
-    points = [sequence.num_computed_tokens, sequence.num_shared_tokens]
+    # If a prompt ends soon after such a point, its handoff needs the margin too.
+    for point in (sequence.num_computed_tokens, sequence.num_shared_tokens):
+        spans.append((max(0, point - margin_tokens), point))
     interval = _checkpoint_interval(prompt_length, managers, page_tokens)
-    points += range(interval, prompt_length, interval)
-    spans += [(point, point) for point in points]
+    spans += [(point, point) for point in range(interval, prompt_length, interval)]
 
     has_full_attention = widest.index > 0
     if not has_full_attention:

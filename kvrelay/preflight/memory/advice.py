@@ -11,7 +11,7 @@ from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.preflight.memory.hardware import Hardware, named_gpus
 from kvrelay.preflight.memory.host import GIB, gib
-from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
+from kvrelay.preflight.memory.plan import MIN_CONTEXT_TOKENS, MemoryPlan, PlanInputs, Planner
 
 _MAX_SUGGESTIONS_HERE = 4  # One more may be for other hardware.
 _MAX_RANKS = 64
@@ -185,7 +185,11 @@ class _Advisor:
         return self._planner.plan(change.apply(self._inputs))
 
     def _fits(self, change: _Change) -> bool:
-        return self._plan_with(change).fits
+        """A pool that fits only with a uselessly short context is not worth suggesting."""
+        plan = self._plan_with(change)
+        given_tokens = self._inputs.engine.kv_cache_tokens or math.inf
+        useful_tokens = min(MIN_CONTEXT_TOKENS, self._plan.max_model_len, given_tokens)
+        return plan.fits and plan.context_tokens >= useful_tokens
 
     def _first_that_fits(self, changes: Iterable[_Change]) -> Iterator[_Change]:
         return islice(filter(self._fits, changes), 1)
@@ -256,11 +260,16 @@ class _Advisor:
         if not given_bytes or not self._plan.sizes:
             return
         cache_bytes = max(size.cache_bytes for size in self._plan.sizes.values())
-        if cache_bytes <= given_bytes:
+        is_too_little = cache_bytes > given_bytes
+        if not (is_too_little and self._inputs.engine.max_model_len):
             plan = self._plan_with(self._base.with_flags(kv_cache_memory_bytes=None))
             if not plan.fits:
                 return
             cache_bytes = min(size.cache_bytes for size in plan.sizes.values())
+            if is_too_little:
+                # No length was asked for, so the context is the one that there is memory for.
+                needy = self._plan_with(self._base.with_flags(max_model_len=plan.context_tokens))
+                cache_bytes = max(size.cache_bytes for size in needy.sizes.values())
         rounded_up = cache_bytes + -cache_bytes % _BYTE_ROUNDING
         yield self._base.with_flags(kv_cache_memory_bytes=rounded_up)
 

@@ -1,5 +1,6 @@
 """Which workers `serve` starts on some hardware, whether they fit, and the sizes of their pools."""
 
+import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.pools import WorkerSize, WorkerSizer, pages_for
 
 # A shorter context does not count as fitting, unless a flag or the model asks for it.
-_MIN_CONTEXT_TOKENS = 2048
+MIN_CONTEXT_TOKENS = 2048
 _OTHER_SERVICES_BYTES = 256 << 20  # for the supervisor, Redis and a router
 _GATEWAY_BYTES = 128 << 20  # for each gateway process
 # Pools on the CPU grow into only this fraction of the free memory, since a host has other uses.
@@ -208,7 +209,37 @@ class Planner:
             plan = _with_problem(
                 plan, f"The parallel sizes need {needed_gpus} GPUs, and there are only {gpus}."
             )
-        return _Devices(plan, sizers).fill()
+        return _divide_memory(plan, sizers)
+
+
+def _divide_memory(plan: MemoryPlan, sizers: Mapping[str, WorkerSizer]) -> MemoryPlan:
+    """Returns the plan with its sizes, having chosen how large the windowed pools are.
+
+    Mostly they are as small as the sizer makes them, and the main pools get the rest. That gains
+    nothing if a flag gives the main pools' tokens, and little if a window is long. The windowed
+    pools are then as large as the main ones, or as nearly so as the memory allows.
+    """
+
+    def with_window_floor(pages: int) -> MemoryPlan:
+        raised = {role: sizer.with_window_floor(pages) for role, sizer in sizers.items()}
+        return _Devices(plan, raised).fill()
+
+    engine = plan.inputs.engine
+    if engine.fitted_window_tokens:
+        return with_window_floor(pages_for(engine.fitted_window_tokens))
+    smallest = with_window_floor(0)
+    prefers_equal_pools = engine.kv_cache_tokens or sizers["decode"].has_long_window
+    if not (smallest.fits and prefers_equal_pools):
+        return smallest
+    equal = with_window_floor(sys.maxsize)
+    if equal.fits:
+        return equal
+    if not plan.inputs.hardware.gpus:
+        return smallest  # A host has other uses for its memory, so it is not filled to the brim.
+    main_pages = max(pages_for(size.kv_cache_tokens) for size in smallest.sizes.values())
+    floors = range(1, main_pages + 1)
+    largest_floor = bisect_left(floors, True, key=lambda floor: not with_window_floor(floor).fits)
+    return with_window_floor(largest_floor)
 
 
 class _Devices:
@@ -273,7 +304,7 @@ class _Devices:
             return max(needed_pages, given_pages)
         if must_fit_context:
             return sizer.request_pages(max_model_len)
-        return sizer.request_pages(min(_MIN_CONTEXT_TOKENS, max_model_len))
+        return sizer.request_pages(min(MIN_CONTEXT_TOKENS, max_model_len))
 
     def _grow_all(self, pages: dict[str, int]) -> dict[str, int]:
         # All pools grow together at first, since the smallest one bounds the context. Then each

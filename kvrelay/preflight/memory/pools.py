@@ -2,7 +2,7 @@
 
 One number sets that size: the pages of the main pools. Those are the pools of the KV groups that
 keep the longest history, which is full attention if the model has any. The pools of shorter windows
-and of recurrent states follow from it.
+and of recurrent states follow from it. The planner may also set a floor for the windowed pools.
 """
 
 import math
@@ -10,7 +10,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from kvrelay.config.engine import EngineOptions
-from kvrelay.engine.cache.windows import reach_pages
+from kvrelay.engine.cache.windows import HANDOFF_MARGIN_PAGES, first_handed_off_page, reach_pages
 from kvrelay.graph.cache_specs import (
     PAGE_TOKENS,
     PROMPT_CHUNK_TOKENS,
@@ -32,6 +32,8 @@ _MAIN_PAGES_PER_CACHED_PAGE = 8
 # These two limit the bytes of the windowed pools, as multiples of those of the main pools.
 _MAX_CACHED_WINDOWS_RATIO = 0.5
 _MAX_WINDOWS_RATIO = 2.0
+# Many requests never outgrow a window or a chunk of this length, and so fill all pools alike.
+_LONG_WINDOW_TOKENS = 4096
 
 
 def pages_for(tokens: int) -> int:
@@ -70,9 +72,11 @@ class WorkerSize:
 class WorkerSizer:
     """Sizes one kind of worker, for any number of pages in its main pools."""
 
-    def __init__(self, footprint: Footprint, options: EngineOptions) -> None:
+    def __init__(self, footprint: Footprint, options: EngineOptions, window_floor: int = 0) -> None:
+        """No windowed pool has fewer pages than `window_floor`, unless the main pools do."""
         self._footprint = footprint
         self._options = options
+        self._window_floor = window_floor
         self._step_pages = pages_for(options.step_tokens)
         self._page_bytes = {
             group: page_bytes(group, options.kv_dtype) for group in footprint.groups
@@ -85,6 +89,16 @@ class WorkerSizer:
         self._main_page_bytes = sum(self._page_bytes[group] for group in self._main_groups)
         self._kv_page_bytes = self._page_bytes_of_all(KvGroup)
         self._state_page_bytes = self._page_bytes_of_all(StateGroup)
+
+    def with_window_floor(self, pages: int) -> "WorkerSizer":
+        return WorkerSizer(self._footprint, self._options, pages)
+
+    @property
+    def has_long_window(self) -> bool:
+        return any(
+            _LONG_WINDOW_TOKENS <= group.history_tokens < self._main_history
+            for group in self._kv_groups
+        )
 
     def request_pages(self, context_tokens: int) -> int:
         """Returns the fewest main pages that can serve a request of this length."""
@@ -171,7 +185,8 @@ class WorkerSizer:
         as_large_as_main = main_pages * self._main_page_bytes / window_page_bytes
         steps_in_flight = _GPU_STEPS_IN_FLIGHT if self._footprint.backend == "cuda" else 1
         step_pages = steps_in_flight * self._step_pages
-        sequence_pages = self._reach_pages(group) + 1  # The scheduler leaves each one page free.
+        # The scheduler leaves each sequence one page free.
+        sequence_pages = self._reach_pages(group) + HANDOFF_MARGIN_PAGES + 1
 
         cached_pages = 0.0
         if self._options.enable_prefix_caching:
@@ -187,17 +202,18 @@ class WorkerSizer:
         )
         least_pages = max(1, full_requests) * sequence_pages + step_pages
         affordable_pages = max(least_pages, as_large_as_main * _MAX_WINDOWS_RATIO)
-        return min(main_pages, math.ceil(min(useful_pages, affordable_pages)))
+        pages = math.ceil(min(useful_pages, affordable_pages))
+        return min(main_pages, max(pages, self._window_floor))
 
     def _reach_pages(self, group: KvGroup) -> int:
         # Beside a recurrent state, a GPU cuts a prompt only into whole chunks.
         return reach_pages(group, PROMPT_CHUNK_TOKENS if self._state_page_bytes else 1)
 
     def _request_pages(self, group: KvGroup, context_tokens: int) -> int:
-        """Returns what a request needs in a group, with room for its prompt's steps."""
+        """Returns what a request needs in a group, with room for its steps and its handoff."""
         running_pages = self._running_pages(group, context_tokens)
         step_pages = min(self._step_pages, running_pages)
-        return min(pages_for(context_tokens), running_pages + step_pages)
+        return min(pages_for(context_tokens), running_pages + max(step_pages, HANDOFF_MARGIN_PAGES))
 
     def _running_pages(self, group: CacheGroup, context_tokens: int) -> int:
         """Returns what a request of this length holds in a group, as its reply ends."""
@@ -221,10 +237,10 @@ class WorkerSizer:
         return min(usable_states, max(_MIN_STATES, as_large_as_kv))
 
     def _handoff_bytes(self, prompt_tokens: int) -> int:
-        """Returns what one rank receives: a state, and the pages that attention can still reach."""
+        """Returns what one rank receives: a state, and the pages within reach with their margin."""
         total = self._state_page_bytes
         for group, size in self._page_bytes.items():
             if isinstance(group, KvGroup):
-                live_pages = pages_for(prompt_tokens) - group.first_page(prompt_tokens - 1)
+                live_pages = pages_for(prompt_tokens) - first_handed_off_page(group, prompt_tokens)
                 total += live_pages * size
         return total

@@ -138,7 +138,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
             kernels=self.engine.kernels,
-            blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts())),
+            blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts_of_fullest_pool())),
         )
         for component in self.components:
             component.describe(status)
