@@ -58,6 +58,14 @@ def is_windowed(group):
     return isinstance(group, KvGroup) and group.history_tokens < math.inf
 
 
+def _handed_off_pages(sequence, index, group):
+    """Returns the pages that a sequence holds of its last window and the margin before that."""
+    length = len(sequence.tokens)
+    margin_start = max(0, length - HANDOFF_MARGIN_PAGES * PAGE)
+    first = _needed_indices(group, margin_start, length).start
+    return {(index, page) for page in sequence.page_tables[index][first:] if page}
+
+
 def _needed_indices(group, start, end):
     """Returns the table entries that the tokens up to `end` read, if they resume at a page."""
     return range(group.first_key(start - start % PAGE) // PAGE, math.ceil(end / PAGE))
@@ -154,13 +162,20 @@ class Engine:
 
     def _windowed_pages_of(self, batch):
         segments = self._launched_tables.segments(batch.arrays())
-        return {
+        pages = {
             (index, page)
             for index, _ in self._windowed
             for segment in segments
             for page in segment.tables[index]
             if page
         }
+        for scheduled in batch:
+            sequence = scheduled.sequence
+            # After a hit, a sender holds the margin until its first step ends, even if cancelled.
+            if sequence.is_sent and scheduled.start == sequence.num_computed_tokens:
+                for index, group in self._windowed:
+                    pages |= _handed_off_pages(sequence, index, group)
+        return pages
 
     def _check_windowed_pages(self):
         """The pools hold what is within reach of a sequence, a step or a transfer, and no more."""
@@ -182,11 +197,8 @@ class Engine:
                 table = sequence.page_tables[index]
                 reach = _needed_indices(group, sequence.num_computed_tokens, end)
                 needed |= {(index, page) for page in table[reach.start : reach.stop]}
-                if sequence.is_sent or sequence in receiving:
-                    length = len(sequence.tokens)
-                    margin_start = max(0, length - HANDOFF_MARGIN_PAGES * PAGE)
-                    handed_off = _needed_indices(group, margin_start, length)
-                    needed |= {(index, page) for page in table[handed_off.start :]}
+                if sequence in receiving:
+                    needed |= _handed_off_pages(sequence, index, group)
                 if sequence.is_prefilling and reach.start > 0:
                     sliding_prompts += 1
                     is_longer = len(sequence.tokens) > pool.total * PAGE
