@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.engine.cache.kv_cache import KvCache
-from kvrelay.engine.cache.pages import NULL_PAGE, PageCounts
+from kvrelay.engine.cache.pages import NULL_PAGE
 from kvrelay.engine.queue_policy import ShortestPromptFirst
 from kvrelay.engine.request import Request, Sampling, Token
 from kvrelay.engine.scheduler import Scheduler
@@ -81,16 +81,16 @@ def test_a_prompt_holds_its_reach_and_its_steps_in_flight(groups, steps_in_fligh
     assert seen.most_held < REACH_PAGES + steps_in_flight * STEP_PAGES
 
 
-def test_the_page_counts_for_operators_are_those_of_the_fullest_pool():
+def test_the_usage_for_operators_is_that_of_the_fullest_pool():
     scheduler = make(10)
-    assert scheduler.cache.counts_of_fullest_pool() == PageCounts(total=5000, free=5000)
+    assert scheduler.cache.usage() == 0
     scheduler.add(Request("r", text(15, 1), Sampling(5)))
     step(scheduler)
-    assert scheduler.cache.counts_of_fullest_pool() == PageCounts(total=10, free=6, used=4)
+    assert scheduler.cache.usage() == pytest.approx(4 / 10)
     scheduler.add(Request("long", text(19_000, 2), Sampling(1)))
     while "long" not in scheduler.running:
         step(scheduler)
-    assert scheduler.cache.counts_of_fullest_pool().total == 5000
+    assert scheduler.cache.usage() >= 19_000 / PAGE / 5000
 
 
 def test_a_reply_holds_only_its_reach():

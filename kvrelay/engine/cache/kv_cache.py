@@ -93,9 +93,9 @@ class KvCache:
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools), PageCounts())
 
-    def counts_of_fullest_pool(self) -> PageCounts:
-        """Any one pool that is full keeps requests waiting, which a sum over pools would hide."""
-        return min(self.pools, key=lambda pool: pool.available / pool.total).counts()
+    def usage(self) -> float:
+        """Returns how full the fullest pool is. Any one that is full keeps requests waiting."""
+        return max(1 - pool.available / pool.total for pool in self.pools)
 
     def block_hasher(self, request: Request) -> BlockHasher:
         reply_start = len(request.prompt) if self._separates_replies else None

@@ -1133,6 +1133,7 @@ class WorkerInfo(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
+    KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """prefill or decode"""
@@ -1155,6 +1156,8 @@ class WorkerInfo(_message.Message):
     """workers of one model give the same bits only if this is equal"""
     exact: _builtins.bool
     """a token's bits do not depend on which other requests share its steps"""
+    kv_cache_usage: _builtins.float
+    """the share of the fullest pool that is used or quarantined"""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -1179,10 +1182,11 @@ class WorkerInfo(_message.Message):
         model: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
         exact: _builtins.bool = ...,
+        kv_cache_usage: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "exact", b"exact", "id", b"id", "kernels", b"kernels", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "exact", b"exact", "id", b"id", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,7 @@ _ROUTER_METRICS = (
 _WORKER_METRICS = (
     _FieldMetric("running", "running", "Requests that the worker is computing."),
     _FieldMetric("waiting", "waiting", "Requests that wait for the worker, or for their handoff."),
+    _FieldMetric("kv_cache_usage", "kv_cache_usage", "The share of the fullest pool that is held."),
     _FieldMetric(
         "prompt_tokens_total", "prompt_tokens_computed", "Prompt tokens that the worker computed."
     ),

@@ -138,7 +138,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
             kernels=self.engine.kernels,
-            blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts_of_fullest_pool())),
+            blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts())),
+            kv_cache_usage=scheduler.cache.usage(),
         )
         for component in self.components:
             component.describe(status)
