@@ -51,7 +51,7 @@ def test_a_prompt_far_longer_than_the_windowed_pool_gives_the_same_bits(tiny, va
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_STEPS.items()]
     with Cluster(tiny(variant), *flags, router_flags=["--disaggregate", "always"]) as cluster:
         for role in ("prefill", "decode"):
-            assert cluster.worker(role)["blocks"]["total"] == size.pages[0]
+            assert cluster.worker(role)["blocks"]["total"] == sum(size.pages)
 
         first = cluster.generate(**requests[0])
         again = cluster.generate(**requests[0])
