@@ -8,6 +8,7 @@ import pytest
 
 from support.interpreter import quick_interpreter_environment, use_quick_interpreter
 from support.processes import Cluster, Served
+from support.tiny import save_model
 
 pytestmark = pytest.mark.triton
 
@@ -30,6 +31,18 @@ def test_rank_0s_tokens_reach_the_other_rank_under_penalties_grammars_and_drafts
             assert got.ids == wanted.ids
             np.testing.assert_allclose(got.sampled_logprobs, wanted.sampled_logprobs, atol=3e-4)
         assert cluster.worker("decode")["drafted_tokens"] > 0
+
+
+def test_norms_across_ranks_and_expert_parallelism_agree_with_the_cpu(tmp_path):
+    folder = save_model(tmp_path / "model", "minimax-m2", num_hidden_layers=1)
+    request = SAMPLED | {"max_tokens": 3}
+    with Cluster(folder, *FLAGS, prefill_workers=0) as on_cpu:
+        expected = on_cpu.generate(**request)
+    flags = [*FLAGS, "--kernels=triton-interpreter", "-tp=2", "-ep", "--prefill-workers=0"]
+    with Served(folder, *flags, env=quick_interpreter_environment(tmp_path)) as cluster:
+        got = cluster.generate(**request)
+    assert got.ids == expected.ids
+    np.testing.assert_allclose(got.sampled_logprobs, expected.sampled_logprobs, atol=3e-4)
 
 
 RANKS = 3
