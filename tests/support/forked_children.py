@@ -50,6 +50,8 @@ def _forget_parent(kept_fds):
         if callable(signal.getsignal(signum)):
             signal.signal(signum, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Popen has made SIGPIPE fatal, and a new interpreter would ignore it again.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     logging.root.handlers.clear()
     logging.getLogger("kvrelay").handlers.clear()
 
