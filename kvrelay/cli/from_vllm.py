@@ -21,6 +21,7 @@ from kvrelay.cli.vllm_flags import (
 )
 from kvrelay.config.api import API_KEY_VARIABLES
 from kvrelay.config.options import Options, read_json
+from kvrelay.config.sizes import read_size
 from kvrelay.config.speculation import method_without_proposer
 
 # The flags whose JSON may name the reasoning parser.
@@ -83,8 +84,8 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
 
 def number(text: str) -> str:
     """Raises ValueError for what vLLM would not take. argparse's message names this function."""
-    if text != "None":
-        float(text.rstrip("kKmMgGtT"))
+    if text != "None" and read_size(text) is None:
+        float(text)
     return text
 
 

@@ -46,9 +46,10 @@ class Codec(IntEnum):
 
     @property
     def bits(self) -> int:
-        return 4 if self in (Codec.INT4, Codec.NF4, Codec.NVFP4, Codec.MXFP4) else 8
+        return 4 if self in (Codec.INT4, Codec.NF4, *FP4_CODECS) else 8
 
 
+FP4_CODECS = (Codec.NVFP4, Codec.MXFP4)
 _LEVELS = {
     Codec.FP8: FP8_LEVELS,
     Codec.NF4: NF4_LEVELS,

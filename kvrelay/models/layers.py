@@ -102,7 +102,7 @@ class Layer:
         if isinstance(outputs[0].x, ops.SampledRows):  # see attention_output
             residual = ops.SampledRows(residual)
         if scale != 1:
-            return ops.Add(residual, ops.Scale(self._sum(outputs, residual=None), scale))
+            return ops.Add(residual, ops.Scale(self.total(*outputs), scale))
         # Only the first rank adds the residual, or the all-reduce would count it several times.
         return self._sum(outputs, residual if self.shard.rank == 0 else None)
 

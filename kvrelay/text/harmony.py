@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvrelay.text.stops import StopMatcher
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
+from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, skip
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -56,9 +56,7 @@ def _parse_call(header: str, arguments: str, schemas: ToolSchemas) -> ToolCall:
 
 def _after(optional: re.Pattern[str], text: str) -> str:
     """Returns the text after a pattern that also matches the empty string."""
-    match = optional.match(text)
-    assert match
-    return text[match.end() :]
+    return text[skip(optional, text, 0) :]
 
 
 def _may_begin_header(text: str) -> bool:

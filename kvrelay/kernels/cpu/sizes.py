@@ -6,12 +6,11 @@ from collections.abc import Callable
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, PAGE_TOKENS, padded
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.weights import DENSE, GROUP_UNIT, Codec, Encoding
+from kvrelay.graph.weights import DENSE, FP4_CODECS, GROUP_UNIT, Encoding
 from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
 
 WORD_BYTES = 4  # Packed matrices are made of 32-bit words.
 WORD_BITS = 32
-FP4_CODECS = (Codec.NVFP4, Codec.MXFP4)
 _MAX_GROUP_SIZE = 256  # A group of this many inputs still fits the L1 cache once it is decoded.
 
 # These repeat csrc/indexer.h and csrc/attention.h.

@@ -10,6 +10,7 @@ from kvrelay.graph.cache_specs import padded
 from kvrelay.graph.floats import Array, to_bfloat16, widen
 from kvrelay.graph.weights import (
     DENSE,
+    FP4_CODECS,
     FP4_LEVELS,
     NF4_LEVELS,
     Codec,
@@ -20,7 +21,7 @@ from kvrelay.graph.weights import (
 from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cpu import abi, sizes
 from kvrelay.kernels.cpu.abi import PANEL_OUTPUTS
-from kvrelay.kernels.cpu.sizes import FP4_CODECS, WORD_BITS, WORD_BYTES
+from kvrelay.kernels.cpu.sizes import WORD_BITS, WORD_BYTES
 from kvrelay.kernels.memory import allocate
 
 # A group's header is its float32 scale, with the zero point in place of the lowest byte.

@@ -2,9 +2,8 @@
 
 import math
 
-from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.graph.weights import Encoding
 
-FP4_CODECS = (Codec.NVFP4, Codec.MXFP4)
 SCALES_PER_WORD = 4
 _LARGEST_GROUP = 32  # With this, the scales of a block of 128 inputs still fill a word.
 _OUTPUT_SCALE_BYTES = 4

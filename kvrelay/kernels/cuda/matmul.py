@@ -13,10 +13,10 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.graph.weights import Codec, Encoding, InputScaling
+from kvrelay.graph.weights import FP4_CODECS, Codec, Encoding, InputScaling
 from kvrelay.kernels.cuda import matmul_tiles, sizes
 from kvrelay.kernels.cuda.device import Device
-from kvrelay.kernels.cuda.fp4_sizes import FP4_CODECS, stored_group
+from kvrelay.kernels.cuda.fp4_sizes import stored_group
 from kvrelay.kernels.cuda.fp8_inputs import quantize_inputs
 from kvrelay.kernels.cuda.matmul_kernels import add_splits, tiled_matmul
 from kvrelay.kernels.cuda.matmul_tiles import Operands

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from kvrelay.graph import ops
 from kvrelay.graph.cache_specs import ITEM_BYTES, MAX_PROMPT_LOGPROB_ROWS, PAGE_TOKENS, CacheLayout
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.graph.weights import FP4_CODECS, Codec, Encoding
 from kvrelay.kernels.cuda.attention_sizes import scratch_bytes
 from kvrelay.kernels.cuda.delta_sizes import delta_net_scratch_bytes
-from kvrelay.kernels.cuda.fp4_sizes import FP4_CODECS, fp4_row_bytes
+from kvrelay.kernels.cuda.fp4_sizes import fp4_row_bytes
 from kvrelay.kernels.cuda.sampling.sizes import sampler_bytes
 from kvrelay.kernels.cuda.staging_sizes import STAGING_SLOT_BYTES
 from kvrelay.kernels.cuda.tiles import cdiv

@@ -20,10 +20,9 @@ from kvrelay.kernels.backend import Program
 from kvrelay.kernels.cuda.backend import DummySegment
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.probe import Probe, probe_backend, random_steps, worst_row_error
+from kvrelay.kernels.reference.attention import NO_POSITION
 from kvrelay.kernels.reference.backend import ReferenceBackend
 from kvrelay.kernels.reference.weights import Weights
-
-_NO_POSITION = -1  # as on the reference back end
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _PickJudge:
     def checked(self, step: Sequence[DummySegment], device_picks: Floats) -> Floats:
         """Judges a step's picks, and returns them in the form that the reference takes."""
         top_k = self._node.top_k
-        picks = np.full_like(device_picks, _NO_POSITION)
+        picks = np.full_like(device_picks, NO_POSITION)
         row = 0
         for sequence, segment in enumerate(step):
             self._tokens[sequence] += segment.tokens

@@ -27,7 +27,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.graph import ops
-from kvrelay.graph.weights import NF4_LEVELS, Codec, Encoding, InputScaling, WeightSource
+from kvrelay.graph.weights import (
+    FP4_CODECS,
+    NF4_LEVELS,
+    Codec,
+    Encoding,
+    InputScaling,
+    WeightSource,
+)
 from kvrelay.kernels.cuda import fp4, fp4_sizes, sizes
 from kvrelay.kernels.cuda.device import Device
 from kvrelay.kernels.cuda.matmul_tiles import ARCHS_WITH_WIDE_MMA
@@ -115,7 +122,7 @@ def allocate_stack(
         else:
             block_words = sizes.CODE_BLOCK * codec.bits // 32
             codes = allocate(len(stack), blocks, outputs, block_words, dtype=torch.int32)
-        if codec in fp4_sizes.FP4_CODECS:
+        if codec in FP4_CODECS:
             groups = blocks * sizes.CODE_BLOCK // fp4_sizes.stored_group(encoding, inputs)
             words = groups // fp4_sizes.SCALES_PER_WORD
             scales = allocate(len(stack), words, outputs, dtype=torch.int32)

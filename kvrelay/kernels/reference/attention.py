@@ -11,7 +11,7 @@ from kvrelay.kernels.reference.step import Caches, Step
 from kvrelay.kernels.reference.weights import Weights
 
 _KvNode = ops.Attention | ops.LatentAttention | ops.Indexer
-_NO_POSITION = -1  # fills up the picks of a token that has fewer than top_k positions to pick from
+NO_POSITION = -1  # fills up the picks of a token that has fewer than top_k positions to pick from
 
 
 class SequenceKv:
@@ -109,8 +109,8 @@ def indexer(node: ops.Indexer, step: Step) -> Tensor:
         scores = _index_scores(node, queries, keys, head_weights, kv, step.weights)
         scores = scores.masked_fill(~kv.mask, -torch.inf)
         picks = scores.argsort(dim=-1, descending=True, stable=True)[:, : node.top_k]
-        picks[picks > kv.positions[:, None]] = _NO_POSITION
-        results.append(functional.pad(picks, (0, node.top_k - picks.shape[1]), value=_NO_POSITION))
+        picks[picks > kv.positions[:, None]] = NO_POSITION
+        results.append(functional.pad(picks, (0, node.top_k - picks.shape[1]), value=NO_POSITION))
     return torch.cat(results)
 
 

@@ -106,7 +106,7 @@ def json_value_end(text: str, start: int = 0) -> int:
 
 
 def skip_whitespace(text: str, start: int) -> int:
-    return _skip(_WHITESPACE, text, start)
+    return skip(_WHITESPACE, text, start)
 
 
 def expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
@@ -116,7 +116,7 @@ def expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
     return match
 
 
-def _skip(optional: re.Pattern[str], text: str, start: int) -> int:
+def skip(optional: re.Pattern[str], text: str, start: int) -> int:
     """Returns the position after a pattern that also matches the empty string."""
     match = optional.match(text, start)
     assert match
@@ -167,10 +167,10 @@ def split_section(
         if delimiter is None:
             raise ValueError("no arguments")
         header = text[header_start : delimiter.start()].strip()
-        json_start = _skip(_OPTIONAL_FENCE, text, delimiter.end())
+        json_start = skip(_OPTIONAL_FENCE, text, delimiter.end())
         json_end = json_value_end(text, json_start)
         yield header, text[json_start:json_end]
-        position = _skip(_OPTIONAL_FENCE, text, json_end)
+        position = skip(_OPTIONAL_FENCE, text, json_end)
         if not text.startswith(call_end, position):
             raise ValueError("text after the arguments")
         position = skip_whitespace(text, position + len(call_end))
