@@ -69,7 +69,8 @@ class Checkpoint(WeightLoader):
         self._load_scheme = load_scheme
         self._saved_tensors = with_graph_names(read_tensors(model.folder), model.family)
         graph = model.on_rank(UNSHARDED).graph
-        shapes = {weight.name: weight.shape for weight in graph.tensors}
+        graph_tensors = graph.tensors  # Listing them walks every weight, so it is done once.
+        shapes = {weight.name: weight.shape for weight in graph_tensors}
         self._tensors = with_experts_unfused(self._saved_tensors, shapes, model.family)
         has_head = any(name.startswith("lm_head.") for name in self._tensors)
         if model.head_may_be_tied and not has_head and _EMBEDDING in self._tensors:
@@ -78,7 +79,7 @@ class Checkpoint(WeightLoader):
         self._quantized: dict[str, QuantizedMatrix] = {}  # by the name of the stored weight
         self._used_names: set[str] = set()
 
-        if mismatches := self._match_with_graph(graph):
+        if mismatches := self._match_with_graph(graph, graph_tensors):
             raise CheckpointError(
                 f"The weights in {model.folder} do not match its config.json:",
                 summarize(mismatches),
@@ -135,12 +136,12 @@ class Checkpoint(WeightLoader):
         used = {name: tensor for name, tensor in self._saved_tensors.items() if name not in unused}
         return digest_share(used, part, parts)
 
-    def _match_with_graph(self, graph: Graph) -> list[Mismatch]:
+    def _match_with_graph(self, graph: Graph, graph_tensors: list[ops.Weight]) -> list[Mismatch]:
         """Finds the tensors of each of the whole model's weights, and returns what does not fit."""
         scheme = self._scheme
         embeddings = {node.table.name for node in graph.nodes if isinstance(node, ops.Embed)}
         stored_weights: dict[str, ops.Weight] = {}
-        for weight in graph.tensors:
+        for weight in graph_tensors:
             if part := part_of_gate_up(weight, self._tensors, self._model.family):
                 self._parts[weight.name] = part
             stored_weight = part.whole if part else weight
