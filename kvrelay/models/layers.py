@@ -30,8 +30,8 @@ class Decoder:
     def embed(self) -> ops.Node:
         return self.all_reduce(ops.Embed(self._embedding_table()))
 
-    def embed_further(self, module: str, width: int) -> ops.Node:
-        """Looks the tokens up in another table than the one that the layers start from."""
+    def embed_from(self, module: str, width: int) -> ops.Node:
+        """Looks the tokens up in a second embedding table, which has this name and width."""
         return self.all_reduce(ops.Embed(self._table(module, width)))
 
     def layers(self) -> list["Layer"]:

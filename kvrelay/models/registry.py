@@ -118,7 +118,7 @@ def describe_model(
         raise StartError("\n  ".join(lines)) from None
     except StartError as error:
         raise StartError(f"{path} cannot be served: {error}") from None
-    config, rope_remarks = _for_context(config, max_model_len)
+    config, rope_remarks = _with_longrope_factors(config, max_model_len)
     skipped_tensors = family.skipped_tensors + config.leftover_tensors
     return Model(
         folder=folder,
@@ -161,16 +161,20 @@ def _with_defaults(text_config: dict[str, Any], family: Family) -> dict[str, Any
     return fields
 
 
-def _for_context(
+def _with_longrope_factors(
     config: ModelConfig, max_model_len: int | None
 ) -> tuple[ModelConfig, tuple[str, ...]]:
-    """Settles which factors LongRoPE uses, and returns the config with a remark for the user."""
+    """Settles which factors LongRoPE uses, and returns the config with a remark for the user.
+
+    transformers switches when a sequence grows past the trained length, which outdates every
+    cached key. So, as in vLLM, one set of factors serves all sequences.
+    """
     rope = config.rope_parameters
     if rope.rope_type != "longrope":
         return config, ()
-    if not rope.uses_long_factors(max_model_len or config.max_positions):
+    trained_positions = rope.original_max_position_embeddings or 0
+    if (max_model_len or config.max_positions) <= trained_positions:
         return config.model_copy(update={"rope_parameters": rope.with_short_factors()}), ()
-    trained_positions = rope.original_max_position_embeddings
     remark = (
         "LongRoPE uses its long factors for sequences of every length, as in vLLM. With "
         f"--max-model-len {trained_positions} it uses the short ones, which suit short sequences."

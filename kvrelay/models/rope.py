@@ -62,16 +62,8 @@ class RopeConfig(BaseModel, frozen=True):
         if self.rope_type == "longrope" and not has_all_factors:
             raise ValueError(f"short_factor and long_factor must each have {pairs} entries")
 
-    def uses_long_factors(self, max_model_len: int) -> bool:
-        """Says whether LongRoPE needs its long factors for a server with this context.
-
-        transformers switches when a sequence grows past the trained length, which outdates every
-        cached key. So, as in vLLM, one set of factors serves all sequences.
-        """
-        trained_positions = self.original_max_position_embeddings or 0
-        return self.rope_type == "longrope" and max_model_len > trained_positions
-
     def with_short_factors(self) -> Self:
+        """`build` always reads `long_factor`, so this puts the short factors in its place."""
         return self.model_copy(update={"long_factor": self.short_factor})
 
     def max_positions(self, max_position_embeddings: int) -> int:

@@ -208,9 +208,9 @@ def _results_by_call(calls: list[dict[str, Any]], results: list[Message]) -> lis
         positions = {}
     by_call: list[list[Message]] = [[] for _ in calls]
     for order, result in enumerate(results):
-        by_call[positions.get(result.get("tool_call_id"), min(order, len(calls) - 1))].append(
-            result
-        )
+        position_by_order = min(order, len(calls) - 1)
+        position = positions.get(result.get("tool_call_id"), position_by_order)
+        by_call[position].append(result)
     return by_call
 
 

@@ -330,7 +330,7 @@ class KvCache:
             manager.begin(sequence, is_transferred=computed == length)
         covered_pages = min(
             (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
-            default=-(-length // self.page_tokens),
+            default=math.ceil(length / self.page_tokens),
         )
         sequence.num_covered_tokens = covered_pages * self.page_tokens
         sequence.num_scheduled_tokens = computed

@@ -12,6 +12,7 @@ next turn that drops the prompt's last few tokens. Both workers cache the margin
 holding it: the sender lets go of it once it is being written, and the receiver at the commit.
 """
 
+import math
 from collections import abc
 from dataclasses import replace
 
@@ -34,9 +35,9 @@ _OPENING_POOL_DIVISOR = 4
 def reach_pages(group: KvGroup, step_tokens: int = 1) -> int:
     """Returns the most pages that a sequence holds while it computes so many tokens."""
     page_tokens = group.page_tokens
-    pages_behind = -(-(int(group.history_tokens) - 1) // page_tokens)
+    pages_behind = math.ceil((group.history_tokens - 1) / page_tokens)
     # The step may begin with the last token of a page.
-    pages_ahead = -(-(page_tokens - 1 + step_tokens) // page_tokens)
+    pages_ahead = math.ceil((page_tokens - 1 + step_tokens) / page_tokens)
     return pages_behind + pages_ahead
 
 

@@ -193,7 +193,7 @@ def _layer_inputs(config: Gemma4Config, decoder: Decoder, embedded: ops.Node) ->
         return []
     all_widths = config.num_hidden_layers * width
     looked_up = ops.Scale(
-        decoder.embed_further("model.embed_tokens_per_layer", all_widths), width**0.5
+        decoder.embed_from("model.embed_tokens_per_layer", all_widths), width**0.5
     )
     model_projection = projection(
         "model.per_layer_model_projection", all_widths, config.hidden_size
