@@ -39,7 +39,7 @@ def serve(config: ServeConfig) -> None:
     checked = check(config, display, ray.hardware() if ray else None)
 
     logs = LogFolder.make()
-    supervisor = Supervisor(logs, display.on_event)
+    supervisor = Supervisor(logs, display.on_event, stop_signals)
     cluster = Cluster(config, checked, supervisor, display, ray)
     try:
         cluster.start()

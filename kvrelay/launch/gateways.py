@@ -48,7 +48,9 @@ def supervise_gateways(config: GatewayConfig) -> None:
     its own, restarts are left to whatever started it.
     """
     stop_signals = StopSignals()
-    supervisor = Supervisor(log_folder=None, on_event=lambda child, kind, text: None)
+    supervisor = Supervisor(
+        log_folder=None, on_event=lambda child, kind, text: None, stop_signals=stop_signals
+    )
     try:
         gateways = start_gateways(supervisor, config)
         with suppress(SystemExit):

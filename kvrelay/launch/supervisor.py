@@ -58,6 +58,11 @@ class StopSignals:
         """Whether open requests may finish. Ctrl-C, or a second signal, ends them at once."""
         return self._received == [signal.SIGTERM]
 
+    def exit_if_received(self) -> None:
+        """Raises again, since Python drops an exception from a fork's hook or from a finalizer."""
+        if self._received:
+            sys.exit(0)
+
     def ignore(self) -> None:
         """Keeps further signals from interrupting the clean-up."""
         for signum in _STOP_SIGNALS:
@@ -103,11 +108,15 @@ class Supervisor:
     """
 
     def __init__(
-        self, log_folder: LogFolder | None, on_event: Callable[[Child, str, str], None]
+        self,
+        log_folder: LogFolder | None,
+        on_event: Callable[[Child, str, str], None],
+        stop_signals: StopSignals | None = None,
     ) -> None:
         self.restarts = 0
         self._log_folder = log_folder
         self._on_event = on_event
+        self._stop_signals = stop_signals
         self._children: list[Child] = []
         self._report_pipes = selectors.DefaultSelector()
         # This clock skips the time in which the supervisor was suspended, or every child would
@@ -142,6 +151,7 @@ class Supervisor:
     def watch(self, until: Callable[[], bool]) -> None:
         """Waits, and restarts nothing. Raises StartError, with the cause, if a child ends."""
         while not until():
+            self._exit_if_asked_to_stop()
             if ended := self._poll(_POLL_S):
                 raise StartError(_why_it_ended(ended[0]))
 
@@ -152,6 +162,7 @@ class Supervisor:
         """Restarts each child that ends, and kills each that is silent for `patience_s`."""
         restart_at_s: dict[Child, float] = {}
         while True:
+            self._exit_if_asked_to_stop()
             waits_s = [at_s - self._now_s for at_s in restart_at_s.values()]
             for child in self._poll(min([_POLL_S, *waits_s])):
                 self._report_exit(child)
@@ -192,6 +203,10 @@ class Supervisor:
                 child.log.save()
             if child.unix_socket:
                 child.unix_socket.remove_folder()
+
+    def _exit_if_asked_to_stop(self) -> None:
+        if self._stop_signals:
+            self._stop_signals.exit_if_received()
 
     def _spawn(self, child: Child) -> None:
         child.failure_cause = ""

@@ -86,3 +86,20 @@ def test_the_first_error_of_a_chain_comes_first():
             raise RuntimeError("the engine\nfailed") from ExceptionGroup("tasks", [error])
     expected = "KeyError: 'down_proj.weight' (which led to RuntimeError: the engine failed)"
     assert root_cause(raised.value) == expected
+
+
+_CTRL_C_DURING_A_FORK = """
+import os, signal
+from kvrelay.launch.supervisor import StopSignals, Supervisor
+
+supervisor = Supervisor(None, lambda *event: None, StopSignals())
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+supervisor.start("sleeper", ["sleep", "60"])
+supervisor.{wait}
+"""
+
+
+@pytest.mark.parametrize("wait", ["watch(until=lambda: False)", "keep_alive(patience_s=60)"])
+def test_a_stop_signal_that_arrives_during_a_fork_is_not_lost(wait):
+    script = _CTRL_C_DURING_A_FORK.format(wait=wait)
+    assert subprocess.run([sys.executable, "-c", script], timeout=30).returncode == 0
