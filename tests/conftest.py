@@ -17,11 +17,11 @@ from hypothesis import settings
 from kvrelay.models.files import fetch_settings, fetch_weights
 from support.multimodal import save_multimodal
 from support.processes import REAL_MODEL, Served
-from support.scripted import save_scripted_model
+from support.scripted import AGENT_REPLIES, save_agent_model, save_scripted_model
 from support.tiny import save_model
 
 # Tests that use one of these fixtures run on one xdist worker, so that its cluster starts once.
-SHARED_CLUSTERS = ("served", "scripted", "keyed")
+SHARED_CLUSTERS = ("served", "scripted", "agent", "keyed")
 # These groups start first, so that no xdist worker is left with a long one when the others end.
 # Groups that mostly compute alternate with groups that mostly wait.
 LONGEST_GROUPS = (
@@ -134,6 +134,19 @@ def scripted(scripted_folder):
         Served(scripted_folder, *flags, "--served-model-name", "m", "alias") as cluster,
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as cluster.sdk,
     ):
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    return save_agent_model(tmp_path_factory.mktemp("agent"), AGENT_REPLIES)
+
+
+@pytest.fixture(scope="session")
+def agent(agent_folder):
+    """A model that gives support.scripted's AGENT_REPLIES in turn, as "m"."""
+    flags = ["--disaggregate", "always", "--kv-cache-tokens", 8192, "--served-model-name", "m"]
+    with Served(agent_folder, *flags) as cluster:
         yield cluster
 
 

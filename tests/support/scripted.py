@@ -5,6 +5,7 @@ Its layers add nothing, so each token decides the next. Off the script, that is 
 """
 
 import json
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +22,15 @@ SCRIPT = [
     *("<tool_call>", '{"name": "wea', 'ther", "arguments": {"city"', ': "Zürich"}}'),
     *("</tool_call>", "<|end|>"),
 ]
+# An agent's three turns: one call, then two calls, and then the answer.
+AGENT_REPLIES = [
+    "<think>I need the weather.</think>\n\nOne moment."
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Z\\u00fcrich"}}\n</tool_call>',
+    "<think>Two more cities.</think>\n\n"
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Basel"}}\n</tool_call>',
+    "<think>That is all.</think>\n\nIt is dry everywhere.",
+]
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Answer in <tool_call> tags.{% endif %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
@@ -28,16 +38,24 @@ TEMPLATE = (
     "<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ prefix }}"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
-_SIZE = 288  # of the vocabulary and of the hidden state
+# This writes everything that a chat may hold, so the prompt shows what a protocol has passed on.
+_AGENT_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Answer in <tool_call> tags.{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %} {{ call.function | tojson }}{% endfor %}"
+    "<|end|>{% endfor %}"
+    "{% set turns = messages | selectattr('role', 'equalto', 'assistant') | list | length %}"
+    "{% if add_generation_prompt %}<|turn{{ [turns, last_turn] | min }}|>{% endif %}"
+)
+_SHORTEST_TOKEN_CHARS = 5
+_SIZE_STEP = 32  # The vocabulary and the hidden state have one size, which is a multiple of this.
 _CONFIG = {
     "model_type": "llama",
-    "vocab_size": _SIZE,
-    "hidden_size": _SIZE,
     "head_dim": 16,
     "intermediate_size": 16,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
-    "max_position_embeddings": 4096,
 }
 
 
@@ -68,10 +86,42 @@ def save_harmony_model(folder):
     )
 
 
-def _save(folder, tokenizer, settings, logits):
+def save_agent_model(folder, replies, max_model_len=4096):
+    """Saves a model whose reply is `replies[k]` if the chat has k assistant's turns so far.
+
+    The last reply is repeated from then on. Each is ASCII, with Hermes' markers for calls and
+    <think> for reasoning. Its tokens are a few characters long, and pay no heed to the markers.
+    """
+    tokenizer = byte_tokenizer()
+    steps = []
+    for turn, reply in enumerate(replies):
+        tokenizer.add_special_tokens([f"<|turn{turn}|>"])
+        steps += pairwise([f"<|turn{turn}|>", *_add_unique_tokens(tokenizer, reply), "<|end|>"])
+    template = f"{{% set last_turn = {len(replies) - 1} %}}{_AGENT_TEMPLATE}"
+    settings = {"chat_template": template, "eos_token": "<|end|>"}
+    return _save(folder, tokenizer, settings, _scripted_logits(tokenizer, steps), max_model_len)
+
+
+def _add_unique_tokens(tokenizer, text):
+    """Cuts a text into new tokens, because a token can have only one successor."""
+    tokens = []
+    while text:
+        lengths = range(min(_SHORTEST_TOKEN_CHARS, len(text)), len(text) + 1)
+        length = next((n for n in lengths if tokenizer.token_to_id(text[:n]) is None), None)
+        # The text's end may be taken already, and then joins the token before it.
+        token = tokens.pop() + text if length is None else text[:length]
+        text = "" if length is None else text[length:]
+        assert tokenizer.add_tokens([token]) == 1
+        tokens.append(token)
+    return tokens
+
+
+def _save(folder, tokenizer, settings, logits, max_model_len=4096):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    size = len(logits)
+    sizes = {"vocab_size": size, "hidden_size": size, "max_position_embeddings": max_model_len}
+    (folder / "config.json").write_text(json.dumps(_CONFIG | sizes))
     weights = _weights(logits)
     in_float32 = {name: weight.astype(np.float32) for name, weight in weights.items()}
     save_file(in_float32, folder / "model.safetensors")
@@ -79,7 +129,8 @@ def _save(folder, tokenizer, settings, logits):
 
 
 def _scripted_logits(tokenizer, steps):
-    logits = np.random.default_rng(0).normal(size=(_SIZE, _SIZE))  # [next token, last token]
+    size = math.ceil(tokenizer.get_vocab_size() / _SIZE_STEP) * _SIZE_STEP
+    logits = np.random.default_rng(0).normal(size=(size, size))  # [next token, last token]
     for closer in ('"', "}", "]", ",", "<|end|>"):
         logits[tokenizer.token_to_id(closer)] += 3  # Random JSON then comes to an end.
     for last, following in steps:
@@ -89,18 +140,19 @@ def _scripted_logits(tokenizer, steps):
 
 def _weights(logits):
     """Returns a one-hot embedding, a layer of zeros, and a head that looks `logits` up."""
-    weights = {"model.embed_tokens.weight": np.eye(_SIZE), "lm_head.weight": logits / _SIZE**0.5}
+    size = len(logits)
+    weights = {"model.embed_tokens.weight": np.eye(size), "lm_head.weight": logits / size**0.5}
     shapes = {
-        "self_attn.q_proj": (32, _SIZE),
-        "self_attn.k_proj": (32, _SIZE),
-        "self_attn.v_proj": (32, _SIZE),
-        "self_attn.o_proj": (_SIZE, 32),
-        "mlp.gate_proj": (16, _SIZE),
-        "mlp.up_proj": (16, _SIZE),
-        "mlp.down_proj": (_SIZE, 16),
+        "self_attn.q_proj": (32, size),
+        "self_attn.k_proj": (32, size),
+        "self_attn.v_proj": (32, size),
+        "self_attn.o_proj": (size, 32),
+        "mlp.gate_proj": (16, size),
+        "mlp.up_proj": (16, size),
+        "mlp.down_proj": (size, 16),
     }
     for name, shape in shapes.items():
         weights[f"model.layers.0.{name}.weight"] = np.zeros(shape)
     for name in ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"):
-        weights[f"model.{name}.weight"] = np.ones(_SIZE)
+        weights[f"model.{name}.weight"] = np.ones(size)
     return weights

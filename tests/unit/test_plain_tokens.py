@@ -10,8 +10,8 @@ from uvicorn.protocols.http.flow_control import FlowControl
 
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
+from kvrelay.services.gateway.apis.openai.formatters import ChatFormatter, CompletionFormatter
 from kvrelay.services.gateway.apis.openai.requests import ReplyOptions, StreamOptions
-from kvrelay.services.gateway.apis.openai.responses import ChatFormatter, CompletionFormatter
 from kvrelay.services.gateway.chunks import ChunkWriter
 from kvrelay.services.router.grpc.choice_writer import ChoiceWriter
 from kvrelay.services.router.routing.requests import ParentRequest

@@ -84,6 +84,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     FEW_MESSAGES_FIELD_NUMBER: _builtins.int
     RETURN_TIMELINE_FIELD_NUMBER: _builtins.int
+    RETURN_PARTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """identifies the request to Abort; random if empty"""
     model: _builtins.str
@@ -103,6 +104,8 @@ class GenerateRequest(_message.Message):
     few_messages: _builtins.bool
     """the caller waits for the whole reply, so messages may be large"""
     return_timeline: _builtins.bool
+    return_parts: _builtins.bool
+    """Return `parts` in place of `text`, `reasoning` and `tool_calls`. Tool calls then stream."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -128,10 +131,11 @@ class GenerateRequest(_message.Message):
         truncate_prompt_tokens: _builtins.int | None = ...,
         few_messages: _builtins.bool = ...,
         return_timeline: _builtins.bool = ...,
+        return_parts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompts", b"prompts", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -622,6 +626,7 @@ class GenerateResponse(_message.Message):
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     text: _builtins.str
     finish_reason: Global___FinishReason.ValueType
@@ -661,6 +666,10 @@ class GenerateResponse(_message.Message):
     def timeline(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
         """in the last message, if asked for"""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplyPart]:
+        """with return_parts, in the order in which the model wrote them"""
+
     def __init__(
         self,
         *,
@@ -680,16 +689,105 @@ class GenerateResponse(_message.Message):
         stop_token_id: _builtins.int = ...,
         timeline: _abc.Iterable[Global___Stage] | None = ...,
         model: _builtins.str = ...,
+        parts: _abc.Iterable[Global___ReplyPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "timeline", b"timeline", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "parts", b"parts", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "timeline", b"timeline", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_stop_reason) -> _WhichOneofReturnType_stop_reason | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class ReplyPart(_message.Message):
+    """A tool call is a call_start, any number of arguments, and a call_end, with no other part between
+    them. Its call_end comes at the latest in the choice's last message.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASONING_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    CALL_START_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    CALL_END_FIELD_NUMBER: _builtins.int
+    reasoning: _builtins.str
+    text: _builtins.str
+    arguments: _builtins.str
+    """More of the call's JSON object. The arguments so far are always the beginning of a valid one."""
+    @_builtins.property
+    def call_start(self) -> Global___CallStart: ...
+    @_builtins.property
+    def call_end(self) -> Global___CallEnd: ...
+    def __init__(
+        self,
+        *,
+        reasoning: _builtins.str = ...,
+        text: _builtins.str = ...,
+        call_start: Global___CallStart | None = ...,
+        arguments: _builtins.str = ...,
+        call_end: Global___CallEnd | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_end", b"call_end", "call_start", b"call_start", "kind", b"kind", "reasoning", b"reasoning", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_end", b"call_end", "call_start", b"call_start", "kind", b"kind", "reasoning", b"reasoning", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["reasoning", "text", "call_start", "arguments", "call_end"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ReplyPart: _TypeAlias = ReplyPart  # noqa: Y015
+
+@_typing.final
+class CallStart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallStart: _TypeAlias = CallStart  # noqa: Y015
+
+@_typing.final
+class CallEnd(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_BROKEN_FIELD_NUMBER: _builtins.int
+    MALFORMED_TEXT_FIELD_NUMBER: _builtins.int
+    is_broken: _builtins.bool
+    """The call was cut off, or the model broke its syntax. It must not be run. Its arguments are
+    then no complete JSON object, neither alone nor with malformed_text after them.
+    """
+    malformed_text: _builtins.str
+    """what the model wrote in the call from the point where it broke"""
+    def __init__(
+        self,
+        *,
+        is_broken: _builtins.bool = ...,
+        malformed_text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_broken", b"is_broken", "malformed_text", b"malformed_text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallEnd: _TypeAlias = CallEnd  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):

@@ -36,6 +36,7 @@ class OutputOptions:
     return_prompt_logprobs: bool
     return_prompt_token_ids: bool
     return_timeline: bool
+    return_parts: bool
     is_streamed: bool
 
 

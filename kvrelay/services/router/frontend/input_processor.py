@@ -242,6 +242,7 @@ def _output_options(
         return_prompt_logprobs=params.HasField("prompt_logprobs"),
         return_prompt_token_ids=request.return_prompt_token_ids,
         return_timeline=request.return_timeline,
+        return_parts=request.return_parts,
         is_streamed=not request.few_messages,
     )
 

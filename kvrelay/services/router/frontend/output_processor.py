@@ -122,6 +122,8 @@ class OutputProcessor:
         response.token_ids.extend(self.unsent_token_ids)
         response.text = self._unsent_text
         response.reasoning = self._unsent_reasoning
+        if self._options.return_parts:
+            _move_into_parts(response)
         response.finish_reason = self.finish_reason
         usage = response.usage
         usage.prompt_tokens = len(self._prompt_ids)
@@ -202,3 +204,16 @@ class OutputProcessor:
             entry.top.add(
                 token_id=token_id, logprob=logprob, token_bytes=token_bytes(token_id), rank=rank
             )
+
+
+def _move_into_parts(response: GenerateResponse) -> None:
+    if response.reasoning:
+        response.parts.add(reasoning=response.reasoning)
+    if response.text:
+        response.parts.add(text=response.text)
+    for call in response.tool_calls:
+        response.parts.add(call_start=inference_pb2.CallStart(id=call.id, name=call.name))
+        response.parts.add(arguments=call.arguments)
+        response.parts.add(call_end=inference_pb2.CallEnd())
+    for name in ("reasoning", "text", "tool_calls"):
+        response.ClearField(name)

@@ -1,7 +1,7 @@
 """OpenAI's chat completions, completions and model list, with vLLM's extensions.
 
 This file has the routes. requests.py translates a body for the router, with the help of messages.py
-and structured_outputs.py. responses.py formats the reply, with the help of logprobs.py.
+and structured_outputs.py. formatters.py formats the reply, with the help of logprobs.py.
 """
 
 import time
@@ -11,15 +11,15 @@ from fastapi import FastAPI, Request, Response
 
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest
 from kvrelay.services.gateway.apis.openai import errors
+from kvrelay.services.gateway.apis.openai.formatters import (
+    ChatFormatter,
+    CompletionFormatter,
+    OpenAiFormatter,
+)
 from kvrelay.services.gateway.apis.openai.requests import (
     ChatRequest,
     CompletionRequest,
     SamplingRequest,
-)
-from kvrelay.services.gateway.apis.openai.responses import (
-    ChatFormatter,
-    CompletionFormatter,
-    OpenAiFormatter,
 )
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.http_errors import MAX_QUOTED_CHARS, HttpError

@@ -13,6 +13,7 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.openai.messages import Conversation
 from kvrelay.services.gateway.apis.openai.structured_outputs import StructuredOutputFields
+from kvrelay.services.gateway.apis.sampling import SamplingFields
 from kvrelay.services.gateway.bodies import (
     Int64,
     Items,
@@ -22,9 +23,6 @@ from kvrelay.services.gateway.bodies import (
     UnsupportedFields,
 )
 
-# A body's field goes to the field of SamplingParams that has its name. `logprobs` is left out,
-# because it is a number in a completion and a boolean in a chat.
-_SAMPLING_FIELDS = set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name) - {"logprobs"}
 _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(Items[str | Items[TokenId]])
 
 
@@ -49,7 +47,7 @@ class ReplyOptions:
     include_reasoning: bool = True
 
 
-class SamplingRequest(StructuredOutputFields, RequestBody):
+class SamplingRequest(SamplingFields, StructuredOutputFields, RequestBody):
     """The fields that completions and chats share."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
@@ -68,13 +66,11 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
         "prompt_cache_retention length_penalty spaces_between_special_tokens stream_interval "
         "guided_decoding_backend session_id".split()
     )
-    map_fields = ("logit_bias",)
 
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: Annotated[str, Field(max_length=256)] = ""
-    cache_salt: str = ""
     echo: bool = False
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Int64 | None = None
@@ -83,31 +79,7 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
     return_tokens_as_token_ids: bool | None = None
     n: Int64 = 1
     max_tokens: Int64 | None = None
-    min_tokens: Int64 | None = None
-    temperature: float | None = None
-    top_k: Int64 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[Int64, float] | None = None
-    allowed_token_ids: Annotated[Items[Int64], Field(min_length=1)] | None = None
-    bad_words: Items[str] | None = None
-    seed: Int64 | None = None
-    ignore_eos: bool | None = None
-    stop: Items[str] | None = None
-    stop_token_ids: Items[Int64] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     prompt_logprobs: Int64 | None = None
-
-    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
-    @classmethod
-    def _stop_as_list(cls, stop: Any) -> Any:
-        if not isinstance(stop, str):
-            return stop
-        return [stop] if stop else []
 
     @abstractmethod
     def reply_options(self) -> ReplyOptions: ...
@@ -125,18 +97,20 @@ class SamplingRequest(StructuredOutputFields, RequestBody):
         )
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
-        sampling = {name: getattr(self, name) for name in _SAMPLING_FIELDS & vars(self).keys()}
-        return inference_pb2.GenerateRequest(
-            model=self.model,
-            sampling=inference_pb2.SamplingParams(
-                structured_output=self.structured_output(), **sampling
-            ),
-            cache_salt=self.cache_salt,
-            return_prompt_token_ids=self.return_token_ids,
-            return_timeline=self.return_timeline,
-            add_special_tokens=self.add_special_tokens,
-            truncate_prompt_tokens=self.truncate_prompt_tokens,
+        request = self.new_request(
+            self.model,
+            n=self.n,
+            max_tokens=self.max_tokens,
+            prompt_logprobs=self.prompt_logprobs,
+            structured_output=self.structured_output(),
         )
+        request.return_prompt_token_ids = self.return_token_ids
+        request.return_timeline = self.return_timeline
+        if self.add_special_tokens is not None:
+            request.add_special_tokens = self.add_special_tokens
+        if self.truncate_prompt_tokens is not None:
+            request.truncate_prompt_tokens = self.truncate_prompt_tokens
+        return request
 
 
 class CompletionRequest(SamplingRequest):
@@ -217,6 +191,7 @@ class ChatRequest(Conversation, SamplingRequest):
     def to_proto(self) -> inference_pb2.GenerateRequest:
         request = super().to_proto()
         self.fill_chat(request.chat)
+        request.return_parts = True
         if self.max_completion_tokens is not None:
             request.sampling.max_tokens = self.max_completion_tokens
         if self.logprobs:

@@ -6,14 +6,15 @@ Both have the same structure, so a whole choice is formatted as if it were one l
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
 from pydantic_core import to_json
 
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.proto.v1.inference_pb2 import GenerateResponse, Usage
+from kvrelay.proto.v1.inference_pb2 import GenerateResponse, ReplyPart, Usage
 from kvrelay.services.gateway import encoding
 from kvrelay.services.gateway.apis.openai.errors import error_body
 from kvrelay.services.gateway.apis.openai.logprobs import LogprobsFormatter
@@ -21,6 +22,7 @@ from kvrelay.services.gateway.apis.openai.requests import ReplyOptions
 from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
 from kvrelay.services.gateway.encoding import Json, JsonEncoder
 from kvrelay.services.gateway.http_errors import HttpError
+from kvrelay.services.gateway.parts import parts_of
 from kvrelay.services.gateway.protocol import ResponseFormatter
 
 # A streamed output carries its own logprobs. Those of a whole choice stay in its buffer.
@@ -194,36 +196,72 @@ class ChatFormatter(OpenAiFormatter):
     def _add_content(self, output: GenerateResponse, source: LogprobsSource, choice: Json) -> None:
         options = self._options
         index = output.index
-        message: Json
-        if index in self._tool_call_counts:
-            message = {"content": output.text}
-        else:
-            self._tool_call_counts[index] = 0
-            message = {"role": "assistant", "content": options.echoed_message + output.text}
-        if output.reasoning and options.include_reasoning:
-            message["reasoning"] = output.reasoning
-            message["reasoning_content"] = output.reasoning  # vLLM's earlier name
-        if output.tool_calls:
-            message["tool_calls"] = [self._tool_call(index, call) for call in output.tool_calls]
+        is_first = index not in self._tool_call_counts
+        delta = _ChatDelta(parts_of(output), self._tool_call_counts.get(index, 0))
+        self._tool_call_counts[index] = delta.call_count
+
+        message: Json = {"content": "".join(delta.texts)}
+        if is_first:
+            message = {"role": "assistant", "content": options.echoed_message + message["content"]}
+        if delta.reasonings and options.include_reasoning:
+            message["reasoning"] = "".join(delta.reasonings)
+            message["reasoning_content"] = message["reasoning"]  # vLLM's earlier name
+        if delta.calls:
+            message["tool_calls"] = [call.to_json(has_index=self.stream) for call in delta.calls]
 
         if self.stream:
             choice["delta"] = message
         else:
-            if not message["content"] and (output.tool_calls or output.reasoning):
+            if not message["content"] and (delta.calls or delta.reasonings):
                 message["content"] = None
             choice["message"] = {"refusal": None, "reasoning": None} | message
         if options.logprobs:
             choice["logprobs"] = self._logprobs[index].for_chat(source.logprobs)
 
-    def _tool_call(self, choice_index: int, call: inference_pb2.ToolCall) -> Json:
-        position = self._tool_call_counts[choice_index]
-        self._tool_call_counts[choice_index] += 1
-        formatted = {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        return {"index": position, **formatted} if self.stream else formatted
+
+@dataclass
+class _CallDelta:
+    """What one output adds to one tool call."""
+
+    index: int
+    start: inference_pb2.CallStart | None  # None if the call began in an earlier output
+    arguments: list[str] = field(default_factory=list)
+
+    def to_json(self, *, has_index: bool) -> Json:
+        call: Json = {"index": self.index} if has_index else {}
+        arguments = "".join(self.arguments)
+        if self.start is None:
+            return call | {"function": {"arguments": arguments}}
+        function = {"name": self.start.name, "arguments": arguments}
+        return call | {"id": self.start.id, "type": "function", "function": function}
+
+
+class _ChatDelta:
+    """One output's parts, sorted into the fields of a chat message, which have no order."""
+
+    def __init__(self, parts: Iterable[ReplyPart], earlier_call_count: int) -> None:
+        self.texts: list[str] = []
+        self.reasonings: list[str] = []
+        self.calls: list[_CallDelta] = []
+        self.call_count = earlier_call_count
+        for part in parts:
+            match part.WhichOneof("kind"):
+                case "text":
+                    self.texts.append(part.text)
+                case "reasoning":
+                    self.reasonings.append(part.reasoning)
+                case "call_start":
+                    self.calls.append(_CallDelta(self.call_count, part.call_start))
+                    self.call_count += 1
+                case "arguments":
+                    self._add_arguments(part.arguments)
+                case "call_end" if part.call_end.malformed_text:
+                    self._add_arguments(part.call_end.malformed_text)
+
+    def _add_arguments(self, arguments: str) -> None:
+        if not self.calls:
+            self.calls.append(_CallDelta(self.call_count - 1, start=None))
+        self.calls[-1].arguments.append(arguments)
 
 
 def _event(payload: Json) -> bytes:

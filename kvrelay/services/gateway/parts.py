@@ -1,0 +1,20 @@
+"""Reads a router's outputs as ordered parts: reasoning, text, and the stages of tool calls."""
+
+from collections.abc import Sequence
+
+from kvrelay.proto.v1.inference_pb2 import GenerateResponse, ReplyPart
+
+
+def parts_of(output: GenerateResponse) -> Sequence[ReplyPart]:
+    """Returns the parts of an output, for a request that has `return_parts`.
+
+    A delta from the feed has plain `reasoning` and `text` instead, which count in that order.
+    """
+    if output.parts:
+        return output.parts
+    parts = []
+    if output.reasoning:
+        parts.append(ReplyPart(reasoning=output.reasoning))
+    if output.text:
+        parts.append(ReplyPart(text=output.text))
+    return parts
