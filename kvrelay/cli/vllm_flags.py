@@ -207,7 +207,7 @@ VLLM_FLAGS: dict[str, Rule] = {
         _OWN_GRAMMARS,
         {
             "disable_any_whitespace": Refused("a reply's JSON may have whitespace. Leave it out"),
-            "disable_additional_properties": Refused("set additionalProperties in each schema"),
+            "disable_additional_properties": NoEffect("an object gets only its listed keys anyway"),
             "enable_in_reasoning": Refused("a grammar begins after the reasoning. Leave it out"),
             "reasoning_parser_plugin": _NO_PLUGINS,
         },

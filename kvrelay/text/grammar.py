@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from kvrelay.text import harmony
 from kvrelay.text.reasoning import HARMONY, ReasoningFormat
+from kvrelay.text.schemas import enforceable
 from kvrelay.text.tools.format import ToolFormat
 
 # The length is bounded, because a model that is pushed off its path tends to write blanks for ever.
@@ -18,6 +20,16 @@ _ANY_TEXT = "/(?s:.*)/"
 # llguidance tokenizes the bytes that it forces, which would turn "<|end|>" in a schema into the
 # control token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_PATTERN_KEYWORD = re.compile(r'"pattern": ("(?:[^"\\]|\\.)*")')  # as `json_rule` writes it
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_GBNF_TOKEN = re.compile(
+    r"""
+    "(?:[^"\\]|\\.)*+"                                # a string
+    | \[(?:[^\]\\]|\\.)*+\]                           # a character class
+    | (?P<sign>::=)? (?:\s|\#.*)++ (?P<bar>\|)?       # blanks and comments
+    """,
+    re.VERBOSE,
+)
 
 
 def literal(text: str) -> str:
@@ -37,7 +49,7 @@ def json_rule(schema: Mapping[str, Any], whitespace: str | None = WHITESPACE) ->
         options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     # Keywords that cannot be enforced become warnings. The probe decides whether they matter.
     options["lenient"] = True
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps({**enforceable(schema), "x-guidance": options})
 
 
 def from_json(schema: Mapping[str, Any], whitespace: str | None = WHITESPACE) -> str:
@@ -56,6 +68,36 @@ def from_regex(pattern: str) -> str:
 
 def from_choices(choices: Sequence[str]) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
+
+
+def from_ebnf(text: str) -> str:
+    """Returns a client's GBNF or Lark as Lark. Bad GBNF raises any kind of exception."""
+    text = text.removeprefix("\N{BYTE ORDER MARK}")
+    if not _GBNF_RULE.search(text):
+        return text
+    return gbnf_to_lark(_GBNF_TOKEN.sub(_join_alternative, text))
+
+
+def _join_alternative(token: re.Match[str]) -> str:
+    """Moves a bar that leads its line to the line before, where the converter needs it."""
+    if not token["bar"] or "\n" not in token[0]:
+        return token[0]
+    # A bar before a rule's first alternative is only layout, and adds no empty alternative.
+    return (token["sign"] or " |") + "\n" * token[0].count("\n")
+
+
+def patterns_in(body: str) -> set[str]:
+    """Returns the value of every `pattern` in a grammar's JSON schemas."""
+    return {json.loads(pattern) for pattern in _PATTERN_KEYWORD.findall(body)}
+
+
+def without_patterns(body: str, patterns: set[str]) -> str:
+    """Turns these patterns into descriptions, which constrain nothing."""
+
+    def replace(keyword: re.Match[str]) -> str:
+        return f'"description": {keyword[1]}' if json.loads(keyword[1]) in patterns else keyword[0]
+
+    return _PATTERN_KEYWORD.sub(replace, body)
 
 
 @dataclass(frozen=True)

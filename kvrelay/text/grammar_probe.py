@@ -14,14 +14,20 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NoReturn
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.errors import UnavailableError
-from kvrelay.text.grammar import any_of, assemble
+from kvrelay.text.grammar import (
+    any_of,
+    assemble,
+    from_ebnf,
+    from_json,
+    patterns_in,
+    without_patterns,
+)
 
 _STACK_BYTES = 6 << 20  # well below what engine/sampling/masks.py gives a worker's threads
 _MAX_PROBLEM_CHARS = 1000
@@ -42,7 +48,7 @@ class CompileResult:
     """What a probe found out about a request's grammars."""
 
     problem: str = ""  # empty if every grammar can be enforced
-    converted: str = ""  # the last body as Lark, if it was EBNF
+    converted: str = ""  # the last body as Lark if it was EBNF, or without some patterns
 
 
 @dataclass(frozen=True)
@@ -139,13 +145,20 @@ def _run_child(
 def _probe(grammars: Sequence[GrammarSpec], tokenizer: LLTokenizer) -> CompileResult:
     *schemas, reply_grammar = grammars
     try:
-        converted = any_to_lark(reply_grammar.body) if reply_grammar.is_ebnf else ""
+        converted = from_ebnf(reply_grammar.body) if reply_grammar.is_ebnf else ""
     except MemoryError:
         raise
     except Exception as error:  # The converter raises nothing narrower.
-        return CompileResult(f"The grammar is neither GBNF nor Lark: {error}"[:_MAX_PROBLEM_CHARS])
+        return CompileResult(f"The grammar is not valid GBNF: {error}"[:_MAX_PROBLEM_CHARS])
 
     diagnostics = _compile(converted or reply_grammar.body, tokenizer)
+    if diagnostics.error and (relaxed := _without_unsupported_patterns(grammars, tokenizer)):
+        strict_schemas = [schema for schema in schemas if schema.strict]
+        if problem := _first_problem(strict_schemas, tokenizer, strict=True):
+            return CompileResult(problem)
+        *schemas, reply_grammar = relaxed
+        converted = reply_grammar.body
+        diagnostics = _compile(converted, tokenizer)
     if diagnostics.error:
         schema_problem = _first_problem(schemas, tokenizer, strict=False)
         return CompileResult(schema_problem or _problem(reply_grammar, diagnostics.error))
@@ -155,6 +168,23 @@ def _probe(grammars: Sequence[GrammarSpec], tokenizer: LLTokenizer) -> CompileRe
         return CompileResult(_problem(reply_grammar, diagnostics.warning))
     strict_schemas = [schema for schema in schemas if schema.strict]
     return CompileResult(_first_problem(strict_schemas, tokenizer, strict=True), converted)
+
+
+def _without_unsupported_patterns(
+    grammars: Sequence[GrammarSpec], tokenizer: LLTokenizer
+) -> list[GrammarSpec] | None:
+    """Leaves patterns with a look-ahead or the like to the model. Returns None if there is none."""
+    reply_grammar = grammars[-1]
+    if reply_grammar.strict:
+        return None
+    unsupported = {
+        pattern
+        for pattern in patterns_in(reply_grammar.body)
+        if _compile(from_json({"type": "string", "pattern": pattern}), tokenizer).error
+    }
+    if not unsupported:
+        return None
+    return [replace(spec, body=without_patterns(spec.body, unsupported)) for spec in grammars]
 
 
 def _first_problem(schemas: Sequence[GrammarSpec], tokenizer: LLTokenizer, *, strict: bool) -> str:

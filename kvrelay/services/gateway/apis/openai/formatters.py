@@ -146,6 +146,10 @@ class OpenAiFormatter(ResponseFormatter):
             self._add_ending(output, choice)
         self._add_content(output, source, choice)
         prompt_fields = body if self.has_prompt_fields_in_body else choice
+        if not self.stream:  # vLLM's fields are null, and not absent, if they were not asked for.
+            choice["token_ids"] = None
+            prompt_fields.setdefault("prompt_token_ids", None)
+            prompt_fields.setdefault("prompt_logprobs", None)
         if options.return_token_ids:
             choice["token_ids"] = iter(output.token_ids)
             if output.prompt_token_ids:

@@ -56,7 +56,7 @@ class LogprobsFormatter:
             yield {str(logprob.token_id): self._prompt_logprob(logprob) for logprob in candidates}
 
     def _completion_top(self, entry: TokenLogprobs) -> Json:
-        return {self._token(logprob): _finite(logprob) for logprob in (*entry.top, entry.sampled)}
+        return {self._token(logprob): _finite(logprob) for logprob in (entry.sampled, *entry.top)}
 
     def _chat_entry(self, entry: TokenLogprobs) -> Json:
         formatted = self._chat_logprob(entry.sampled)

@@ -3,13 +3,15 @@
 from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.bodies import Items, JsonObject, UnsupportedFields, compact_json
 
 # Each type of content part that holds text, with the field that holds it.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OTHER_NAMES_OF_TOOL_ROLE = ("function", "ipython")  # OpenAI's earlier name, and Llama's
 _MAX_QUOTED_TYPE_CHARS = 64
 _TOOL_CHOICES = {
     "none": inference_pb2.TOOL_CHOICE_NONE,
@@ -37,13 +39,27 @@ class TextPart(JsonObject):
 class Message(JsonObject):
     unsupported_fields: ClassVar[UnsupportedFields] = {"function_call": (), "audio": ()}
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: str = ""
     name: str | None = None
     tool_calls: Items[ToolCall] = Field(default=[])
     tool_call_id: str = ""
     reasoning: str | None = None
     reasoning_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_thinking_from_content(cls, raw: Any) -> Any:
+        """Mistral's and Anthropic's clients send past reasoning as parts of the content."""
+        if not isinstance(raw, dict) or raw.get("role") != "assistant":
+            return raw
+        parts = raw.get("content")
+        if not isinstance(parts, list) or not any(map(_is_thinking, parts)):
+            return raw
+        message = raw | {"content": [part for part in parts if not _is_thinking(part)]}
+        if not (raw.get("reasoning") or raw.get("reasoning_content")):
+            message["reasoning"] = "\n".join(map(_thinking_of, filter(_is_thinking, parts)))
+        return message
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
@@ -52,7 +68,7 @@ class Message(JsonObject):
 
     def add_to(self, chat: inference_pb2.Chat) -> None:
         message = chat.messages.add(
-            role="tool" if self.role == "function" else self.role,
+            role="tool" if self.role in _OTHER_NAMES_OF_TOOL_ROLE else self.role,
             content=self.content,
             name=self.name,
             tool_call_id=self.tool_call_id,
@@ -63,6 +79,19 @@ class Message(JsonObject):
             if not isinstance(arguments, str):
                 arguments = compact_json(arguments)
             message.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _thinking_of(part: dict[str, Any]) -> str:
+    thinking = part.get("thinking")
+    if isinstance(thinking, list):  # Mistral's form
+        return "".join(map(_text_of, thinking))
+    if not isinstance(thinking, str):
+        raise ValueError('a thinking part must be {"type": "thinking", "thinking": "..."}')
+    return thinking
 
 
 def _text_of(part: Any) -> str:
@@ -109,12 +138,22 @@ class NamedToolChoice(JsonObject):
     function: Named
 
 
+class AllowedTools(JsonObject):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedToolChoice]
+
+
+class AllowedToolsChoice(JsonObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Conversation(JsonObject):
     """The fields of a request that go into the chat template."""
 
     messages: Items[Message]
     tools: Items[Tool] = Field(default=[])
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -128,15 +167,32 @@ class Conversation(JsonObject):
         """Gives one message for the whole union, where pydantic would give one for each member."""
         with suppress(ValueError):
             choice = validate(raw)
-            if isinstance(choice, str) or choice.function.name:
+            if not isinstance(choice, NamedToolChoice) or choice.function.name:
                 return choice
         raise ValueError(
-            'must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
+            'must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} '
+            'or {"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
         )
 
     @property
     def forces_tool_call(self) -> bool:
-        return self.tool_choice == "required" or isinstance(self.tool_choice, NamedToolChoice)
+        choice = self._choice_among_allowed_tools
+        return choice == "required" or isinstance(choice, NamedToolChoice)
+
+    @property
+    def _choice_among_allowed_tools(self) -> str | NamedToolChoice:
+        choice = self.tool_choice
+        return choice.allowed_tools.mode if isinstance(choice, AllowedToolsChoice) else choice
+
+    def _allowed_tools(self) -> list[Tool]:
+        """Only these reach the prompt, because nothing else keeps the model from the others."""
+        if not isinstance(self.tool_choice, AllowedToolsChoice):
+            return self.tools
+        names = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
+        if unknown := names - {tool.function.name for tool in self.tools}:
+            message = f"allowed_tools names {min(unknown)[:100]!r}, which is not in tools."
+            raise RequestError(message, "tool_choice")
+        return [tool for tool in self.tools if tool.function.name in names]
 
     def fill_chat(self, chat: inference_pb2.Chat) -> None:
         """Writes into the request's own message, which saves a copy of a long chat."""
@@ -146,12 +202,13 @@ class Conversation(JsonObject):
             chat.add_generation_prompt = self.add_generation_prompt
         for message in self.messages:
             message.add_to(chat)
-        for tool in self.tools:
+        for tool in self._allowed_tools():
             tool.add_to(chat)
-        if isinstance(self.tool_choice, str):
-            chat.tool_choice = _TOOL_CHOICES[self.tool_choice]
+        choice = self._choice_among_allowed_tools
+        if isinstance(choice, str):
+            chat.tool_choice = _TOOL_CHOICES[choice]
         else:
-            chat.tool_name = self.tool_choice.function.name
+            chat.tool_name = choice.function.name
         if variables := self._template_variables():
             chat.template_kwargs_json = compact_json(variables)
 

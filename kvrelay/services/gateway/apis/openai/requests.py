@@ -97,6 +97,8 @@ class SamplingRequest(SamplingFields, StructuredOutputFields, RequestBody):
         )
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
+        if self.stream_options.model_fields_set and not self.stream:
+            raise RequestError("stream_options needs stream to be true.", "stream_options")
         request = self.new_request(
             self.model,
             n=self.n,

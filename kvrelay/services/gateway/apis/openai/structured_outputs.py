@@ -35,10 +35,7 @@ class ResponseFormat(JsonObject):
 
 
 class StructuredOutputs(JsonObject):
-    unsupported_fields: ClassVar[UnsupportedFields] = {
-        "structural_tag": (),
-        "disable_additional_properties": (False,),
-    }
+    unsupported_fields: ClassVar[UnsupportedFields] = {"structural_tag": ()}
 
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -46,6 +43,7 @@ class StructuredOutputs(JsonObject):
     choice: Items[str] | None = None
     grammar: str | None = None
     disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False  # Objects are closed whatever this says.
     whitespace_pattern: str | None = None
 
 
