@@ -137,7 +137,10 @@ def variable_notices(names: Collection[str]) -> list[str]:
     unread = [name for name in names if name.startswith("VLLM_") and name not in API_KEY_VARIABLES]
     if not unread:
         return []
-    return [f"These variables of vLLM's have no effect here: {', '.join(sorted(unread))}."]
+    notice = f"These variables of vLLM's have no effect here: {', '.join(sorted(unread))}."
+    if "VLLM_ENABLE_RESPONSES_API_STORE" in unread:
+        notice += " To store responses, give --response-store-ttl."
+    return [notice]
 
 
 def _move_reasoning_parser(given: dict[str, Any]) -> None:

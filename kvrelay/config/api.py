@@ -2,11 +2,11 @@
 
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
-from kvrelay.config.options import Options, flag, read_json
+from kvrelay.config.options import Options, flag, read_json, seconds_flag
 
 # vLLM's variable counts too, or a deployment that moves here would lose its key unnoticed.
 API_KEY_VARIABLES = ("KVRELAY_API_KEY", "VLLM_API_KEY")
@@ -23,6 +23,7 @@ SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 }
 
 _MAX_BUFFER_MIB = 1 << 20
+_STORE_MIB = 512
 _HOST_NAME = re.compile(r"([\w.*-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?")
 _JSON_LIST_START = re.compile(r'\[\s*["\]]')  # An IPv6 address begins with a bracket too.
 
@@ -113,8 +114,20 @@ class GatewayOptions(Options):
     reply_buffer_mib: int = flag(
         64, "memory for replies that are not streamed", ge=1, le=_MAX_BUFFER_MIB
     )
+    response_store_ttl: float | None = seconds_flag(
+        None, "keep the replies of /v1/responses in Redis for this long (default off)", ge=1
+    )
+    response_store_mib: int = flag(
+        _STORE_MIB, "store no response while Redis uses more memory", ge=1, le=_MAX_BUFFER_MIB
+    )
     root_path: str = flag("", "the prefix under which a proxy serves this", metavar="PATH")
     return_tokens_as_token_ids: bool = flag(False, "spell tokens as token_id:N in logprobs")
+
+    @model_validator(mode="after")
+    def _check_store_is_on(self) -> Self:
+        if self.response_store_mib != _STORE_MIB and not self.response_store_ttl:
+            raise ValueError("--response-store-mib needs --response-store-ttl")
+        return self
 
 
 class PublicSecurity(Options):

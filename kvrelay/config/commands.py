@@ -121,14 +121,18 @@ class GatewayConfig(NetworkOptions, HttpPortOptions, GatewayOptions, PublicSecur
 
     @classmethod
     def resolve(cls, given: Mapping[str, object], environment: Mapping[str, str]) -> Self:
-        if given.get("router"):
+        if given.get("router") and not given.get("response_store_ttl"):
             # A Redis URL in the environment may be meant for other services, so --router wins.
             given = {"redis_url": None, **given}
         return super().resolve(given, environment)
 
     @model_validator(mode="after")
     def _check_one_way_to_a_router(self) -> Self:
-        if bool(self.redis_url) == bool(self.router):
+        if self.response_store_ttl:
+            # With --router as well, Redis serves only the store.
+            if not self.redis_url:
+                raise ValueError("--response-store-ttl keeps responses in Redis: give --redis-url")
+        elif bool(self.redis_url) == bool(self.router):
             raise ValueError("give either --redis-url or --router")
         return self
 

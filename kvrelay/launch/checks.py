@@ -11,6 +11,7 @@ from kvrelay.directory import schema
 from kvrelay.errors import StartError
 from kvrelay.kernels import choice
 from kvrelay.launch.display import Display
+from kvrelay.launch.host import find_redis_server
 from kvrelay.launch.planning import context_limit, notes, read_plan_inputs
 from kvrelay.models.files import (
     REVISION_OF_A_FOLDER,
@@ -152,6 +153,11 @@ def check_redis(config: ServeConfig) -> None:
 
     if config.redis_url:
         asyncio.run(connect_and_close(config.redis_url))
+    elif config.response_store_ttl and not find_redis_server():
+        raise StartError(
+            "--response-store-ttl keeps responses in Redis, and no redis-server or valkey-server "
+            "was found. Install one, or give --redis-url."
+        )
 
 
 def open_model(source: str, engine: EngineOptions) -> Model:

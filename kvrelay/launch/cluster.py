@@ -210,7 +210,10 @@ class Cluster:
         return {"tokenizer": str(tokenizer.folder.absolute()), "tokenizer_revision": None}
 
     def _gateway_config(self) -> GatewayConfig:
-        config = self._config.extract(GatewayConfig, redis_url=None, router=self._router.address)
+        redis_url = self._redis_url if self._config.response_store_ttl else None
+        config = self._config.extract(
+            GatewayConfig, redis_url=redis_url, router=self._router.address
+        )
         if self._router_socket:
             return config.with_changes(router_socket=str(self._router_socket.address))
         return config

@@ -9,18 +9,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from google.protobuf.message import Message
 
-from kvrelay.config.api import GatewayOptions
 from kvrelay.services.gateway import apis, http_errors, metrics, openapi, page
 from kvrelay.services.gateway.encoding import Json
-from kvrelay.services.gateway.router_access import GrpcRouterAccess
+from kvrelay.services.gateway.protocol import RouterAccess
 from kvrelay.services.gateway.upstream import Upstream
 
 
-def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
+def create_app(upstream: Upstream, router: RouterAccess) -> FastAPI:
     app = FastAPI(
         title="kvrelay",
         version=version("kvrelay"),
-        root_path=options.root_path,
+        root_path=router.options.root_path,
         # FastAPI's two documentation pages would load scripts from other hosts.
         docs_url=None,
         redoc_url=None,
@@ -30,7 +29,6 @@ def create_app(upstream: Upstream, options: GatewayOptions) -> FastAPI:
     for error_class in (*http_errors.EXPECTED, Exception):
         app.add_exception_handler(error_class, _handle_error)
 
-    router = GrpcRouterAccess(upstream, options)
     for protocol in apis.PROTOCOLS:
         protocol.add_routes(app, router)
     _add_operator_routes(app, upstream)

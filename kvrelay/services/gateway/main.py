@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
@@ -13,11 +13,14 @@ from starlette.types import ASGIApp
 
 from kvrelay.config.api import GatewayOptions
 from kvrelay.directory import schema
+from kvrelay.directory.records import RecordStore
 from kvrelay.services.gateway.app import create_app
 from kvrelay.services.gateway.auth import AuthMiddleware
 from kvrelay.services.gateway.connections import KEEP_ALIVE_S, Connection, Connections
 from kvrelay.services.gateway.listener import Listener
 from kvrelay.services.gateway.origins import OriginCheck
+from kvrelay.services.gateway.protocol import RouterAccess
+from kvrelay.services.gateway.router_access import GrpcRouterAccess
 from kvrelay.services.gateway.uploads import UploadQueue, releasing_uploads
 from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.runtime.allocator import return_freed_memory
@@ -78,12 +81,15 @@ async def run_gateway(
     redis_url: str | None,
     grace_s: float,
 ) -> None:
-    """Serves until SIGTERM, and then gives open requests `grace_s` to finish."""
+    """Serves until SIGTERM, and then gives open requests and detached work `grace_s` to finish."""
     return_freed_memory()
     redis = await schema.connect(redis_url) if redis_url else None
+    directory = None if router else redis
     if router_socket := policy().tls.router_socket:
         router = f"unix:{router_socket}"
-    config = _uvicorn_config(_app_with_middleware(Upstream(router, redis), host, options))
+    upstream = Upstream(router, directory)
+    access = GrpcRouterAccess(upstream, options, await _open_records(redis, options))
+    config = _uvicorn_config(_app_with_middleware(upstream, access, host))
     warn_if_open(host)
 
     terminated = asyncio.ensure_future(reporter.terminated())
@@ -94,12 +100,24 @@ async def run_gateway(
         serving = tasks.create_task(server.serve(sockets=[]))
         await terminated
         # The server now takes no new connection, and ends when the open requests have.
-        await asyncio.wait([serving], timeout=grace_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                await asyncio.wait([serving])
+                await access.detached.wait()
         reporter.finish()
 
 
-def _app_with_middleware(upstream: Upstream, host: str, options: GatewayOptions) -> ASGIApp:
-    authenticated = AuthMiddleware(create_app(upstream, options), OriginCheck(host, options))
+async def _open_records(redis: Any, options: GatewayOptions) -> RecordStore | None:
+    if not options.response_store_ttl:
+        return None
+    records = RecordStore(redis, options.response_store_ttl, options.response_store_mib)
+    await records.check()
+    return records
+
+
+def _app_with_middleware(upstream: Upstream, access: RouterAccess, host: str) -> ASGIApp:
+    options = access.options
+    authenticated = AuthMiddleware(create_app(upstream, access), OriginCheck(host, options))
     # CORS is outside the check of the key, because a browser's preflight request carries none.
     with_cors = CORSMiddleware(
         authenticated,

@@ -25,7 +25,7 @@ status. tests/e2e/test_custom_protocol.py has a small protocol in full.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from typing import ClassVar, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -33,6 +33,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from kvrelay.config.api import GatewayOptions
+from kvrelay.directory.records import RecordStore
 from kvrelay.proto.v1.inference_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
@@ -45,6 +46,7 @@ from kvrelay.proto.v1.inference_pb2 import (
 )
 from kvrelay.services.gateway.bodies import RequestBody
 from kvrelay.services.gateway.buffered import BufferedChoice
+from kvrelay.services.gateway.detached import DetachedTasks, EventQueue
 from kvrelay.services.gateway.encoding import Json, JsonEncoder
 from kvrelay.services.gateway.http_errors import HttpError
 
@@ -98,6 +100,15 @@ class ResponseFormatter(ABC):
         """
         yield self.events(output)
 
+    async def before_closing(self, usages: Mapping[int, Usage]) -> None:  # noqa: B027
+        """Does what must be done before the client gets `closing_events`, such as storing them."""
+
+    async def before_whole_reply(self, choices: Mapping[int, BufferedChoice]) -> None:  # noqa: B027
+        """Does the same for `whole_reply`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Is called last, however the request has ended."""
+
     @abstractmethod
     def closing_events(self, usages: Mapping[int, Usage]) -> bytes:
         """Returns what ends a stream whose choices have all finished. `usages` is by choice."""
@@ -123,6 +134,8 @@ class RouterAccess(ABC):
     """What the gateway does for a protocol's handlers."""
 
     options: GatewayOptions
+    records: RecordStore | None  # It is None without --response-store-ttl.
+    detached: DetachedTasks
 
     @abstractmethod
     def request_id(self, http: Request, id_in_body: str = "") -> str:
@@ -143,6 +156,27 @@ class RouterAccess(ABC):
         self, http: Request, request: GenerateRequest, formatter: ResponseFormatter
     ) -> Response:
         """Returns a response that relays the reply. It sets `request_id` and `few_messages`."""
+
+    @abstractmethod
+    def generate_detached(
+        self, http: Request, request: GenerateRequest, reply_id: str
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Returns the outputs of a request that goes on when its client leaves.
+
+        Read them in a task of `detached`. Closing the generator cancels the request.
+        """
+
+    @abstractmethod
+    def event_queue(self) -> EventQueue:
+        """Returns a queue for `stream_events`. Abandon it if it is not given to that method."""
+
+    @abstractmethod
+    def stream_events(self, events: EventQueue) -> Response:
+        """Returns a response that streams what detached work puts into the queue."""
+
+    @abstractmethod
+    def enlarge_body(self, http: Request, size_bytes: int) -> None:
+        """Counts input that came from elsewhere as part of the body. Raises if there is no room."""
 
     @abstractmethod
     def tokenize(

@@ -13,7 +13,7 @@ from kvrelay.services.gateway.protocol import ResponseFormatter
 from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.gateway.writer import ReplyWriter
 
-_NO_BUFFERING_HEADERS = [
+NO_BUFFERING_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
@@ -41,6 +41,7 @@ async def relay(
     try:
         await send(outputs, formatter, choice_count, writer)
     finally:
+        formatter.close()
         await outputs.aclose()
 
 
@@ -58,7 +59,7 @@ async def _send_stream(
                 writer.reserve((1 + _PARSED_SIZE_FACTOR) * output.ByteSize())
             if not writer.has_started:
                 content_type = (b"content-type", formatter.stream_content_type.encode())
-                await writer.start([content_type, *_NO_BUFFERING_HEADERS])
+                await writer.start([content_type, *NO_BUFFERING_HEADERS])
             if output.finish_reason:
                 usages[output.index] = copy_usage(output)
             if is_large:
@@ -69,6 +70,7 @@ async def _send_stream(
                 events = formatter.events(output)
             del output  # This frees it while the next one is awaited, which may take long.
             if len(usages) == choice_count:
+                await formatter.before_closing(usages)
                 last_events = events + formatter.closing_events(usages)
                 break
             await writer.write(events)
@@ -105,4 +107,5 @@ async def _send_whole(
     if writer.is_large:
         writer.reserve(_PARSED_SIZE_FACTOR * largest_output_bytes)  # One is parsed at a time.
     encode = encoding.in_parts if writer.is_large else encoding.at_once
+    await formatter.before_whole_reply(choices)
     await writer.write_json(formatter.whole_reply(choices, encode))

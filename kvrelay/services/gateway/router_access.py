@@ -3,7 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,12 @@ from fastapi import Request, Response
 from pydantic_core import to_json
 
 from kvrelay.config.api import GatewayOptions
+from kvrelay.directory.records import RecordStore
 from kvrelay.proto.v1.inference_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
     GenerateRequest,
+    GenerateResponse,
     ModelInfo,
     TokenizeRequest,
     TokenizeResponse,
@@ -23,11 +25,12 @@ from kvrelay.proto.v1.inference_pb2 import (
 from kvrelay.services.gateway import bodies, encoding
 from kvrelay.services.gateway.auth import request_id_of
 from kvrelay.services.gateway.budget import MemoryBudget
+from kvrelay.services.gateway.detached import DetachedTasks, EventQueue
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest
 from kvrelay.services.gateway.protocol import Body, ResponseFormatter, RouterAccess, Translated
-from kvrelay.services.gateway.relay import relay
-from kvrelay.services.gateway.uploads import Upload, upload_of
+from kvrelay.services.gateway.relay import NO_BUFFERING_HEADERS, relay
+from kvrelay.services.gateway.uploads import Upload, buffer_full, upload_of
 from kvrelay.services.gateway.upstream import Upstream
 from kvrelay.services.gateway.writer import ReplyWriter, WrittenResponse
 
@@ -50,8 +53,12 @@ class _TokenizerCall:
 
 
 class GrpcRouterAccess(RouterAccess):
-    def __init__(self, upstream: Upstream, options: GatewayOptions) -> None:
+    def __init__(
+        self, upstream: Upstream, options: GatewayOptions, records: RecordStore | None
+    ) -> None:
         self.options = options
+        self.records = records
+        self.detached = DetachedTasks()
         self._upstream = upstream
         self._reply_budget = MemoryBudget(options.reply_buffer_mib << 20)
         self._large_tokenizer_call = asyncio.Lock()
@@ -71,12 +78,36 @@ class GrpcRouterAccess(RouterAccess):
     async def generate(
         self, http: Request, request: GenerateRequest, formatter: ResponseFormatter
     ) -> Response:
-        request.request_id = _unique_id(http, formatter.reply_id)
         request.few_messages = not formatter.stream
-        upload = upload_of(http.scope)
-        outgoing = OutgoingRequest(request, _trace_context(http), release_memory=upload.release)
+        outgoing = _outgoing(http, request, formatter.reply_id)
         send = partial(relay, self._upstream, outgoing, formatter, _choice_count(request))
         return WrittenResponse(send, self._reply_budget)
+
+    def generate_detached(
+        self, http: Request, request: GenerateRequest, reply_id: str
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        return self._upstream.generate(_outgoing(http, request, reply_id))
+
+    def event_queue(self) -> EventQueue:
+        return EventQueue(self._reply_budget)
+
+    def stream_events(self, events: EventQueue) -> Response:
+        content_type = (b"content-type", ResponseFormatter.stream_content_type.encode())
+
+        async def send(writer: ReplyWriter) -> None:
+            try:
+                await writer.start([content_type, *NO_BUFFERING_HEADERS])
+                async for chunk in events:
+                    await writer.write(chunk)
+                await writer.write(b"", more=False)
+            finally:
+                events.abandon()
+
+        return WrittenResponse(send, self._reply_budget)
+
+    def enlarge_body(self, http: Request, size_bytes: int) -> None:
+        if not upload_of(http.scope).claim.grow(size_bytes):
+            raise buffer_full()
 
     def tokenize(
         self,
@@ -127,6 +158,12 @@ class GrpcRouterAccess(RouterAccess):
         call.request = b""
         call.upload.release()
         return reply
+
+
+def _outgoing(http: Request, request: GenerateRequest, reply_id: str) -> OutgoingRequest:
+    request.request_id = _unique_id(http, reply_id)
+    upload = upload_of(http.scope)
+    return OutgoingRequest(request, _trace_context(http), release_memory=upload.release)
 
 
 def _unique_id(http: Request, reply_id: str) -> str:
