@@ -3,6 +3,7 @@
 from fastapi import Response
 
 from kvrelay.services.gateway.apis.openai import OpenAiProtocol
+from kvrelay.services.gateway.apis.responses import ResponsesProtocol
 from kvrelay.services.gateway.apis.tokenize import TokenizeProtocol
 from kvrelay.services.gateway.http_errors import as_http_error
 from kvrelay.services.gateway.protocol import HttpProtocol
@@ -10,6 +11,7 @@ from kvrelay.services.gateway.protocol import HttpProtocol
 # The first one also shapes the errors of paths that no protocol owns, such as /cluster.
 PROTOCOLS: list[HttpProtocol] = [
     OpenAiProtocol(),
+    ResponsesProtocol(),
     TokenizeProtocol(),
 ]
 
