@@ -85,6 +85,7 @@ class GenerateRequest(_message.Message):
     FEW_MESSAGES_FIELD_NUMBER: _builtins.int
     RETURN_TIMELINE_FIELD_NUMBER: _builtins.int
     RETURN_PARTS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_IS_CEILING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """identifies the request to Abort; random if empty"""
     model: _builtins.str
@@ -106,6 +107,8 @@ class GenerateRequest(_message.Message):
     return_timeline: _builtins.bool
     return_parts: _builtins.bool
     """Return `parts` in place of `text`, `reasoning` and `tool_calls`. Tool calls then stream."""
+    max_tokens_is_ceiling: _builtins.bool
+    """max_tokens is only a ceiling. It may be 0, and is lowered if the context has no room for it."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -132,10 +135,11 @@ class GenerateRequest(_message.Message):
         few_messages: _builtins.bool = ...,
         return_timeline: _builtins.bool = ...,
         return_parts: _builtins.bool = ...,
+        max_tokens_is_ceiling: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompts", b"prompts", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "max_tokens_is_ceiling", b"max_tokens_is_ceiling", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvrelay.services.gateway import apis
 from kvrelay.services.gateway.http_errors import HttpError
 from kvrelay.services.gateway.origins import Headers, OriginCheck
+from kvrelay.services.gateway.protocol import HttpProtocol
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.security import policy
 
@@ -45,25 +46,37 @@ class AuthMiddleware:
         headers = dict(scope["headers"])
         request_id = _choose_request_id(headers)
         scope[_SCOPE_KEY] = request_id
-        id_header = (b"x-request-id", request_id.text.encode())
+        protocol = _protocol_of(path, headers)
+        id_header_names = filter(None, ("x-request-id", protocol.request_id_header))
+        id_headers = [(name.encode(), request_id.text.encode()) for name in id_header_names]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], id_header]
+                message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
-        key = _accepted_key(path, headers)
+        key = _accepted_key(protocol, headers)
         client_key.set(key)
-        refusal = self._origins.refusal(headers) or self._key_refusal(path, key)
-        respond: ASGIApp = apis.error_response(path, refusal) if refusal else self._app
+        refusal = self._origins.refusal(headers) or self._key_refusal(path, protocol, key)
+        respond: ASGIApp = protocol.error_response(refusal) if refusal else self._app
         await respond(scope, receive, send_with_id)
 
-    def _key_refusal(self, path: str, key: str) -> HttpError | None:
+    def _key_refusal(self, path: str, protocol: HttpProtocol, key: str) -> HttpError | None:
         needs_key = bool(policy().accepted) and path not in self._paths_without_key
         if key or not needs_key:
             return None
+        message = policy().refusal
+        if protocol.key_header:
+            message += f" '{protocol.key_header}: KEY' works too."
         challenge = {"www-authenticate": "Bearer"}
-        return HttpError(401, policy().refusal, code="invalid_api_key", headers=challenge)
+        return HttpError(401, message, code="invalid_api_key", headers=challenge)
+
+
+def _protocol_of(path: str, headers: Headers) -> HttpProtocol:
+    for protocol in apis.PROTOCOLS:
+        if protocol.claims(path, headers):
+            return protocol
+    return apis.protocol_at(path)
 
 
 def _choose_request_id(headers: Headers) -> RequestId:
@@ -73,13 +86,12 @@ def _choose_request_id(headers: Headers) -> RequestId:
     return RequestId(secrets.token_hex(16), is_from_client=False)
 
 
-def _accepted_key(path: str, headers: Headers) -> str:
+def _accepted_key(protocol: HttpProtocol, headers: Headers) -> str:
     """Returns the server's API key that the request carries, or "" if it carries none."""
     if not policy().accepted:
         return ""
     if key := policy().key_in(headers.get(b"authorization", b"")):
         return key
-    key_header = apis.protocol_at(path).key_header
-    if key_header is None:
+    if protocol.key_header is None:
         return ""
-    return policy().key_in(b"Bearer " + headers.get(key_header.encode(), b""))
+    return policy().key_in(b"Bearer " + headers.get(protocol.key_header.encode(), b""))

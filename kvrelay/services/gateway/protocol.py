@@ -211,6 +211,15 @@ class HttpProtocol(ABC):
     error_model: ClassVar[type[BaseModel]]
     # A header, in lower case, that may carry the bare API key. A bearer token always may.
     key_header: ClassVar[str | None] = None
+    # A header, in lower case, that repeats the response's X-Request-Id under another name.
+    request_id_header: ClassVar[str | None] = None
+
+    def claims(self, path: str, headers: Mapping[bytes, bytes]) -> bool:
+        """Returns whether a request for another protocol's path comes from a client of this one.
+
+        Its key is then read, and a wrong one refused, as on this protocol's own paths.
+        """
+        return False
 
     @abstractmethod
     def add_routes(self, app: FastAPI, router: RouterAccess) -> None:

@@ -2,6 +2,7 @@
 
 from fastapi import Response
 
+from kvrelay.services.gateway.apis.anthropic import AnthropicProtocol
 from kvrelay.services.gateway.apis.openai import OpenAiProtocol
 from kvrelay.services.gateway.apis.responses import ResponsesProtocol
 from kvrelay.services.gateway.apis.tokenize import TokenizeProtocol
@@ -13,6 +14,7 @@ PROTOCOLS: list[HttpProtocol] = [
     OpenAiProtocol(),
     ResponsesProtocol(),
     TokenizeProtocol(),
+    AnthropicProtocol(),
 ]
 
 

@@ -92,7 +92,7 @@ class _InputProcessor:
 
     def _check_counts(self) -> None:
         params = self._params
-        fewest_tokens = 0 if self._request.echo else 1
+        fewest_tokens = 0 if self._request.echo or self._request.max_tokens_is_ceiling else 1
         if params.HasField("max_tokens") and params.max_tokens < fewest_tokens:
             message = f"max_tokens must be at least {fewest_tokens}; got {params.max_tokens}."
             raise RequestError(message, "max_tokens")
@@ -167,6 +167,8 @@ class _InputProcessor:
         params = self._params
         if params.HasField("max_tokens"):
             max_tokens = max(1, params.max_tokens)  # The engine always samples one token.
+            if self._request.max_tokens_is_ceiling:
+                max_tokens = min(max_tokens, self._max_model_len - prompt_length)
         else:
             default = self._model.sampling_defaults.get("max_new_tokens", self._max_model_len)
             max_tokens = min(int(default), self._max_model_len - prompt_length)
@@ -189,6 +191,8 @@ class _InputProcessor:
 
         # A default max_tokens is cut to the share, but what the client insists on has to fit.
         param = "max_tokens" if params.HasField("max_tokens") else "min_tokens"
+        if self._request.max_tokens_is_ceiling:
+            param = "min_tokens"
         if max(1, getattr(params, param)) > share:
             raise RequestError(
                 f"A reply that is not streamed may have at most {bound} over all choices. "

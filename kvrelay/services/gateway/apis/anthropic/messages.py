@@ -1,0 +1,150 @@
+"""Translates Anthropic's messages, which are lists of blocks, into the router's chat."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from kvrelay.errors import RequestError
+from kvrelay.proto.v1 import inference_pb2
+from kvrelay.services.gateway.apis.anthropic.blocks import (
+    Block,
+    Content,
+    OpaqueBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    UnreadableBlock,
+)
+from kvrelay.services.gateway.apis.anthropic.notices import warn_once
+from kvrelay.services.gateway.bodies import JsonObject
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+# Claude Code begins its system prompt with this line, whose value differs in every request.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\n*")
+_BLOCK_SEPARATOR = "\n"  # as between the text parts of a chat completion's message
+_ASSISTANTS_BLOCKS = (ThinkingBlock, ToolUseBlock, OpaqueBlock)
+
+
+class TurnConfig(JsonObject):
+    effort: Effort | None = None
+
+
+class InputMessage(JsonObject):
+    role: Literal["user", "assistant", "system"]
+    content: Content = Field(default=[])
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig = TurnConfig()
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> Self:
+        if "content" not in self.model_fields_set and not self.output_config.effort:
+            raise ValueError("a message needs content")
+        # A client sends a tool's image again in every turn, so a refusal would end its session.
+        is_from_tools = any(isinstance(block, ToolResultBlock) for block in self.content)
+        for index, block in enumerate(self.content):
+            if not self._may_hold(block):
+                raise ValueError(
+                    f"content.{index} has the type {block.type!r}, "
+                    f"which cannot go with the role {self.role!r}"
+                )
+            if isinstance(block, UnreadableBlock) and not is_from_tools:
+                raise ValueError(
+                    f"content.{index} is not text, and no such {block.type} is supported"
+                )
+        return self
+
+    def _may_hold(self, block: Block) -> bool:
+        if isinstance(block, TextBlock):
+            return True
+        only_role = "assistant" if isinstance(block, _ASSISTANTS_BLOCKS) else "user"
+        return self.role == only_role
+
+
+def add_messages(
+    chat: inference_pb2.Chat, system: list[TextBlock], messages: list[InputMessage]
+) -> None:
+    """Adds a turn for each run of messages that have one role."""
+    _add_system_turn(chat, system)
+    for role, run in groupby(_without_cleared(messages), key=lambda message: message.role):
+        blocks = [block for message in run for block in message.content]
+        if role == "system":
+            _add_system_turn(chat, blocks)
+        elif role == "user":
+            _add_user_turn(chat, blocks)
+        else:
+            _add_assistant_turn(chat, blocks)
+    if chat.messages and chat.messages[-1].role == "assistant":
+        _continue_final_turn(chat)
+
+
+def _without_cleared(messages: list[InputMessage]) -> list[InputMessage]:
+    """Leaves out the system messages that were meant only for an earlier turn."""
+    user_indices = (index for index, message in enumerate(messages) if message.role == "user")
+    last_user_index = max(user_indices, default=-1)
+    return [
+        message
+        for index, message in enumerate(messages)
+        if message.role != "system" or message.clear_at == "never" or index > last_user_index
+    ]
+
+
+def _add_system_turn(chat: inference_pb2.Chat, blocks: Iterable[Block]) -> None:
+    texts = []
+    for block in blocks:
+        assert isinstance(block, TextBlock)
+        header = _BILLING_HEADER.match(block.text)
+        if text := block.text[header.end() :] if header else block.text:
+            texts.append(text)
+    if texts:
+        chat.messages.add(role="system", content=_BLOCK_SEPARATOR.join(texts))
+
+
+def _add_user_turn(chat: inference_pb2.Chat, blocks: list[Block]) -> None:
+    """Adds the tools' results first, because templates expect them right after the calls."""
+    texts = []
+    for block in blocks:
+        assert not isinstance(block, _ASSISTANTS_BLOCKS)
+        if isinstance(block, ToolResultBlock):
+            chat.messages.add(role="tool", tool_call_id=block.tool_use_id, content=block.result)
+        else:
+            texts.append(block.text)
+    if texts or not blocks:
+        chat.messages.add(role="user", content=_BLOCK_SEPARATOR.join(texts))
+
+
+def _add_assistant_turn(chat: inference_pb2.Chat, blocks: list[Block]) -> None:
+    message = chat.messages.add(role="assistant")
+    texts = []
+    reasonings = []
+    follows_text = False
+    for block in blocks:
+        if isinstance(block, TextBlock):
+            # Texts with another block between them are one reply's text, which a call interrupted.
+            texts.append(_BLOCK_SEPARATOR + block.text if follows_text else block.text)
+        elif isinstance(block, ThinkingBlock):
+            reasonings.append(block.reasoning)
+        elif isinstance(block, ToolUseBlock):
+            message.tool_calls.add(id=block.id, name=block.name, arguments=block.arguments)
+        else:
+            warn_once(f"A request has a block of type {block.type!r}, which is left out.")
+        follows_text = isinstance(block, TextBlock)
+    message.content = "".join(texts)
+    if any(reasonings):
+        message.reasoning = "".join(reasonings)
+
+
+def _continue_final_turn(chat: inference_pb2.Chat) -> None:
+    """Makes the assistant's final turn the beginning of the reply."""
+    final = chat.messages[-1]
+    if final.tool_calls:
+        message = "messages ends with a tool_use block, which needs a tool_result after it."
+        raise RequestError(message, "messages")
+    if final.content or final.reasoning:
+        chat.continue_final_message = True
+    else:
+        del chat.messages[-1]

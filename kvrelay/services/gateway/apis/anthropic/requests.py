@@ -1,0 +1,182 @@
+"""The bodies of Anthropic's two routes, and their translation into the router's requests.
+
+Only types are checked here. The router checks ranges, for HTTP and gRPC alike.
+"""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from kvrelay.errors import RequestError
+from kvrelay.proto.v1 import inference_pb2
+from kvrelay.services.gateway.apis.anthropic.blocks import TextContent
+from kvrelay.services.gateway.apis.anthropic.messages import InputMessage, TurnConfig, add_messages
+from kvrelay.services.gateway.apis.anthropic.notices import warn_once
+from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolChoice, ToolDefinition
+from kvrelay.services.gateway.apis.openai.requests import SamplingRequest
+from kvrelay.services.gateway.apis.openai.structured_outputs import (
+    Constraint,
+    StructuredOutputFields,
+)
+from kvrelay.services.gateway.apis.sampling import SamplingFields
+from kvrelay.services.gateway.bodies import (
+    Int64,
+    Items,
+    JsonObject,
+    RequestBody,
+    UnsupportedFields,
+    compact_json,
+)
+
+# Open models' templates know no level above "high", and gpt-oss refuses one.
+_EFFORTS_FOR_TEMPLATES = {"xhigh": "high", "max": "high"}
+_FORMAT_FIELDS = ("output_config.format", "output_format")
+
+
+class ThinkingConfig(JsonObject):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Int64 | None = None
+    display: Literal["summarized", "updates", "titles", "omitted"] = "summarized"
+
+
+class OutputFormat(JsonObject):
+    type: Literal["json_schema"]
+    content: FiniteObject = Field(alias="schema")
+
+
+class OutputConfig(TurnConfig):
+    format: OutputFormat | None = None
+    task_budget: dict[str, Any] | None = None
+
+
+class ContextEdit(JsonObject):
+    type: str
+    keep: Any = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.type.startswith("clear_thinking_") and self.keep in ("all", {"type": "all"})
+
+
+class ContextManagement(JsonObject):
+    edits: Items[ContextEdit] = Field(default=[])
+
+
+class PromptFields(RequestBody):
+    """The fields that go into the chat template, which both routes take."""
+
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        "chat_template": (),  # A client's template would run on the server.
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": (),
+        "thread": (),
+    }
+    ignored_fields = frozenset(
+        "metadata cache_control service_tier speed inference_geo diagnostics billing_policy "
+        "fallbacks fallback_credit_token anthropic_version anthropic_beta betas".split()
+    )
+
+    model: str = ""
+    system: TextContent = Field(default=[])
+    messages: Items[InputMessage] = Field(min_length=1)
+    tools: Items[ToolDefinition] = Field(default=[])
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the earlier place of output_config.format
+    context_management: ContextManagement = ContextManagement()
+    chat_template_kwargs: FiniteObject = Field(default={})
+
+    def fill_chat(self, chat: inference_pb2.Chat) -> None:
+        """Writes into the request's own message, which saves a copy of a long chat."""
+        add_messages(chat, self.system, self.messages)
+        for tool in self.tools:
+            tool.add_to(chat)
+        self.tool_choice.add_to(chat, self.tools)
+        if variables := self._template_variables():
+            chat.template_kwargs_json = compact_json(variables)
+        if not all(edit.changes_nothing for edit in self.context_management.edits):
+            warn_once("A request has context_management edits, which are not applied.")
+
+    def _template_variables(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if effort := self._effort():
+            variables["reasoning_effort"] = _EFFORTS_FOR_TEMPLATES.get(effort, effort)
+            variables["enable_thinking"] = True
+        if self.thinking:
+            variables["enable_thinking"] = self.thinking.type != "disabled"
+        return variables | self.chat_template_kwargs
+
+    def _effort(self) -> str | None:
+        """A message may change the effort for the turns after it."""
+        efforts = (message.output_config.effort for message in reversed(self.messages))
+        return next(filter(None, efforts), self.output_config.effort)
+
+
+class CountTokensRequest(PromptFields):
+    # The body of a message may be sent as it is. These of its fields leave the prompt unchanged.
+    ignored_fields = PromptFields.ignored_fields.union(
+        SamplingFields.model_fields,
+        StructuredOutputFields.model_fields,
+        ("max_tokens", "stop_sequences", "stream"),
+    )
+
+    def to_proto(self) -> inference_pb2.TokenizeRequest:
+        request = inference_pb2.TokenizeRequest(model=self.model)
+        self.fill_chat(request.chat)
+        return request
+
+
+class MessagesRequest(PromptFields, SamplingFields, StructuredOutputFields):
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        **SamplingRequest.unsupported_fields,
+        **PromptFields.unsupported_fields,
+        # A message has no place for what these would return.
+        "n": (1,),
+        "logprobs": (False,),
+        "prompt_logprobs": (),
+    }
+
+    max_tokens: Int64
+    stop_sequences: Items[str] = Field(default=[])
+    stream: bool = False
+
+    @property
+    def omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
+    def to_proto(self) -> inference_pb2.GenerateRequest:
+        request = self.new_request(
+            self.model,
+            max_tokens=self.max_tokens,
+            stop=[*self.stop_sequences, *(self.stop or ())],
+            structured_output=self.structured_output(),
+        )
+        # The field is required, so clients fill in what Anthropic's models allow.
+        request.max_tokens_is_ceiling = True
+        request.return_parts = True
+        self.fill_chat(request.chat)
+        if self.thinking and self.thinking.budget_tokens is not None:
+            warn_once("thinking.budget_tokens is not enforced. Only max_tokens limits reasoning.")
+        if self.output_config.task_budget:
+            warn_once("output_config.task_budget is not enforced. Only max_tokens limits a reply.")
+        return request
+
+    def constraints(self) -> list[Constraint]:
+        formats = zip(_FORMAT_FIELDS, (self.output_config.format, self.output_format), strict=True)
+        own = [Constraint(field, "json_schema", given.content) for field, given in formats if given]
+        return own + super().constraints()
+
+    def structured_output(self) -> inference_pb2.StructuredOutput | None:
+        structured_output = super().structured_output()
+        if not self.tool_choice.forces_call:
+            return structured_output
+        # Anthropic's format describes a message's text, and a forced call has none.
+        # vLLM's fields describe all that is generated, so they conflict with the call's grammar.
+        for constraint in self.constraints():
+            if constraint.field not in _FORMAT_FIELDS:
+                message = f"{constraint.field} cannot go with a tool_choice that forces a call."
+                raise RequestError(message, "tool_choice")
+        return None
