@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from kvrelay.cli.usage import UsageParser
 
 if TYPE_CHECKING:
+    from kvrelay.cli.parser import CommandParser
     from kvrelay.config.options import CommandConfig
 
 
@@ -21,6 +22,7 @@ class Command:
     summary: str
     config_class: str  # MODULE:NAME
     function: str  # MODULE:NAME, which is called with the config
+    parser_class: str = "kvrelay.cli.parser:CommandParser"
 
 
 COMMANDS = {
@@ -64,6 +66,12 @@ COMMANDS = {
         "kvrelay.config.commands:ChatConfig",
         "kvrelay.cli.chat:chat",
     ),
+    "run-batch": Command(
+        "Answer a file of requests in OpenAI's batch format.",
+        "kvrelay.batch.flags:BatchConfig",
+        "kvrelay.cli.run_batch:run_batch",
+        "kvrelay.cli.batch_parser:BatchParser",
+    ),
     "status": Command(
         "Show a running cluster's workers and pools.",
         "kvrelay.config.commands:StatusConfig",
@@ -87,10 +95,8 @@ def parse(argv: Sequence[str] | None = None) -> "CommandConfig":
     words = list(sys.argv[1:] if argv is None else argv)
     name = _command_name(words)
     command = COMMANDS[name]
-
-    from kvrelay.cli.parser import CommandParser
-
-    parser = CommandParser(resolve_name(command.config_class), command.summary)
+    parser_class: type[CommandParser] = resolve_name(command.parser_class)
+    parser = parser_class(resolve_name(command.config_class), command.summary)
     return parser.read(words[1:])
 
 

@@ -75,16 +75,20 @@ class CommandParser(UsageParser):
                 self._locations.pop(self._set_key(flag, given), None)
         except StartError as error:
             self.error(str(error))
-        if issubclass(self._kind, ModelOptions) and not given.get("model"):
-            given["model"] = self._take_model_from_names(given)
 
-        notices = self._translate(given)
-        if issubclass(self._kind, ModelOptions):
-            notices += variable_notices(os.environ)
+        notices = self._settle(given)
         config = self._validate(given)
         for notice in notices:
             print(notice, file=sys.stderr)
         return config
+
+    def _settle(self, given: dict[str, Any]) -> list[str]:
+        """Leaves only the config's fields in `given`, and returns the notices for the user."""
+        if not issubclass(self._kind, ModelOptions):
+            return self._translate(given)
+        if not given.get("model"):
+            given["model"] = self._take_model_from_names(given)
+        return self._translate(given) + variable_notices(os.environ)
 
     def _translate(self, given: dict[str, Any]) -> list[str]:
         try:
