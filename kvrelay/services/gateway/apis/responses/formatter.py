@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.proto.v1.inference_pb2 import CallEnd, CallStart, GenerateResponse, Usage
-from kvrelay.services.gateway.apis.openai.errors import error_body
+from kvrelay.services.gateway.apis.responses.errors import error_body
 from kvrelay.services.gateway.apis.responses.logprobs import ReplyTokens, TokenCursor
 from kvrelay.services.gateway.apis.responses.output_items import (
     Call,
@@ -199,12 +199,8 @@ class ResponsesFormatter(ResponseFormatter):
             return
         item = self._open_item
         if not isinstance(item, Reasoning):
-            item = Reasoning(
-                self.response_id,
-                len(self._items),
-                has_summary=options.reasoning_summary,
-                has_encrypted_content=options.encrypted_reasoning,
-            )
+            index = len(self._items)
+            item = Reasoning(self.response_id, index, has_summary=options.reasoning_summary)
             self._open(item)
         self._send_delta(item.append(piece))
 

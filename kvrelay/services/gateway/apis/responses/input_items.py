@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
@@ -21,16 +21,6 @@ _TEXT_FIELDS = {
     "text": "text",
     "refusal": "refusal",
 }
-_ITEM_TYPES = (
-    "message",
-    "reasoning",
-    "function_call",
-    "function_call_output",
-    "custom_tool_call",
-    "custom_tool_call_output",
-    "additional_tools",
-    "item_reference",
-)
 _MAX_QUOTED_TYPE_CHARS = 64
 
 
@@ -130,25 +120,39 @@ class AdditionalToolsItem(JsonObject):
 
 
 class ItemReference(JsonObject):
-    type: Literal["item_reference"]
+    type: Literal["item_reference"] = "item_reference"
     id: str
 
 
-def _with_known_type(raw: Any) -> Any:
-    """Fills in the type, which messages and references may leave out."""
+_ITEM_MODELS: dict[str, type[JsonObject]] = {
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCallItem,
+    "function_call_output": CallOutputItem,
+    "custom_tool_call": CustomToolCallItem,
+    "custom_tool_call_output": CallOutputItem,
+    "additional_tools": AdditionalToolsItem,
+    "item_reference": ItemReference,
+}
+
+
+def _parse_item(raw: Any) -> Any:
+    """Picks the item's model. A union would put a member's name into each error's field."""
+    if isinstance(raw, JsonObject):
+        return raw
     if not isinstance(raw, dict):
         raise ValueError("an item must be an object")
+    if raw.get("tool_calls"):
+        raise ValueError("a message has no tool_calls here; each call is a function_call item")
     item_type = raw.get("type")
     if item_type is None:
         is_reference = "id" in raw and "role" not in raw and "content" not in raw
-        raw = raw | {"type": "item_reference" if is_reference else "message"}
-    elif not isinstance(item_type, str):
+        item_type = "item_reference" if is_reference else "message"
+    if not isinstance(item_type, str):
         raise ValueError("an item's type must be a string")
-    elif item_type not in _ITEM_TYPES:
+    if item_type not in _ITEM_MODELS:
         raise ValueError(f"items of type {item_type[:_MAX_QUOTED_TYPE_CHARS]!r} are not supported")
-    if raw.get("tool_calls"):
-        raise ValueError("a message has no tool_calls here; each call is a function_call item")
-    return raw
+    return _ITEM_MODELS[item_type].model_validate(raw)
 
 
 InputItem = Annotated[
@@ -159,8 +163,7 @@ InputItem = Annotated[
     | CallOutputItem
     | AdditionalToolsItem
     | ItemReference,
-    Field(discriminator="type"),
-    BeforeValidator(_with_known_type),
+    BeforeValidator(_parse_item),
 ]
 
 

@@ -99,12 +99,9 @@ class Reasoning(OutputItem):
 
     id_prefix = "rs"
 
-    def __init__(
-        self, response_id: str, index: int, *, has_summary: bool, has_encrypted_content: bool
-    ) -> None:
+    def __init__(self, response_id: str, index: int, *, has_summary: bool) -> None:
         super().__init__(response_id, index)
         self._has_summary = has_summary
-        self._has_encrypted_content = has_encrypted_content
 
     def to_json(self) -> Json:
         item: Json = {
@@ -118,8 +115,7 @@ class Reasoning(OutputItem):
             item["content"].append(self._content_part())
             if self._has_summary:
                 item["summary"].append(self._summary_part())
-            if self._has_encrypted_content:
-                item["encrypted_content"] = encrypted_content.encode(self.text)
+            item["encrypted_content"] = encrypted_content.encode(self.text)
         return item
 
     def opening_events(self) -> list[Event]:

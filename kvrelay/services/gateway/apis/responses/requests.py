@@ -40,7 +40,7 @@ from kvrelay.services.gateway.encoding import Json
 _Label = Annotated[str, Field(max_length=512)]
 _Includable = Literal[
     "message.output_text.logprobs",
-    "reasoning.encrypted_content",
+    "reasoning.encrypted_content",  # As in OpenAI's API, it also comes without being asked for.
     # The others add to images and to the calls of hosted tools, which no response has.
     "code_interpreter_call.outputs",
     "computer_call_output.output.image_url",
@@ -52,6 +52,14 @@ _Includable = Literal[
 _Summary = Literal["auto", "concise", "detailed"]
 _AS_MANY_AS_FIT = -1  # a value of truncate_prompt_tokens
 _FORMAT_FIELD = "text.format"
+# The fields of a chat completion that have another name here.
+_CHAT_FIELDS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "logprobs": "include",
+}
 
 
 class ReasoningOptions(JsonObject):
@@ -92,7 +100,6 @@ class ReplyOptions:
     logprobs: bool
     reasoning: bool
     reasoning_summary: bool
-    encrypted_reasoning: bool
     tools: dict[str, ToolIdentity]  # by the name that the model knows
     # The JSON object of the request's fields that a response repeats. Parsed schemas would take
     # many times the memory.
@@ -209,9 +216,9 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
     def _refuse_chat_fields(cls, raw: Any) -> Any:
         """These would otherwise be ignored as unknown, which would change the reply."""
         for name, counterpart in _CHAT_FIELDS.items():
-            if isinstance(raw, dict) and raw.get(name) is not None:
+            if isinstance(raw, dict) and raw.get(name):
                 message = f"The Responses API has no field {name}. Use {counterpart}."
-                raise RequestError(message, name)
+                raise RequestError(message, counterpart)
         return raw
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
@@ -236,7 +243,6 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
             logprobs=self._wants_logprobs,
             reasoning=self.include_reasoning,
             reasoning_summary=bool(self.reasoning.summary or self.reasoning.generate_summary),
-            encrypted_reasoning="reasoning.encrypted_content" in self.include,
             tools=self._toolbox.identities,
             echoed_json=to_json(echoed, ensure_ascii=True, inf_nan_mode="null"),
         )
@@ -299,15 +305,6 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
             "truncation": self.truncation,
             "user": self.user,
         }
-
-
-# The fields of a chat completion that have another name here.
-_CHAT_FIELDS = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "max_completion_tokens": "max_output_tokens",
-    "reasoning_effort": "reasoning.effort",
-}
 
 
 def _dump(value: JsonObject) -> Json:

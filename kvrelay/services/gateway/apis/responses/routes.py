@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest, TokenizeRequest, TokenizeResponse
-from kvrelay.services.gateway.apis.openai import errors
+from kvrelay.services.gateway.apis.responses import errors
 from kvrelay.services.gateway.apis.responses.formatter import ResponsesFormatter
 from kvrelay.services.gateway.apis.responses.requests import InputTokensRequest, ResponsesRequest
 from kvrelay.services.gateway.encoding import Json

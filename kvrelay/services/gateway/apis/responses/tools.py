@@ -4,14 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from kvrelay.errors import RequestError
 from kvrelay.services.gateway.apis.openai import messages as chat
@@ -25,13 +18,14 @@ TypeName = Annotated[str, Field(max_length=64)]
 NamespaceName = Annotated[str, Field(max_length=128)]  # It is repeated in each of its tools' names.
 
 _CALLABLE_TYPES = ("function", "custom")
+_DEFAULT_NAMESPACE = "functions"  # where OpenAI's models see the tools that have no other
 _FREE_TEXT = "The tool's input, as plain text."
 _GRAMMAR_NAMES = {"lark": "Lark grammar", "regex": "regular expression"}
 
 
 def function_name(namespace: str | None, name: str) -> str:
     """Returns the name by which the model knows a tool."""
-    return f"{namespace}__{name}" if namespace else name
+    return f"{namespace}__{name}" if namespace and namespace != _DEFAULT_NAMESPACE else name
 
 
 class FunctionTool(JsonObject):
@@ -81,31 +75,29 @@ class HostedTool(JsonObject):
     type: TypeName
 
 
-def _check_tool(raw: Any) -> Any:
-    """Refuses two mistakes that would otherwise get a vague error, or pass for a hosted tool."""
-    if not isinstance(raw, dict):
+_TOOL_MODELS: dict[str, type[JsonObject]] = {
+    "function": FunctionTool,
+    "custom": CustomTool,
+    "namespace": NamespaceTool,
+}
+
+
+def _parse_tool(raw: Any) -> Any:
+    """Picks the tool's model. A union would put a member's name into each error's field."""
+    if isinstance(raw, JsonObject):
         return raw
+    if not isinstance(raw, dict):
+        raise ValueError("a tool must be an object")
     if "function" in raw and "name" not in raw:
         raise ValueError('a tool has its name and parameters beside "type", not under "function"')
-    if _kind_of_tool(raw) == "hosted" and "name" in raw and "parameters" in raw:
+    model = _TOOL_MODELS.get(str(raw.get("type") or "function"), HostedTool)
+    if model is HostedTool and "name" in raw and "parameters" in raw:
         raise ValueError('a tool with a name and parameters must have the type "function"')
-    return raw
-
-
-def _kind_of_tool(tool: Any) -> str:
-    given = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    if given is None:
-        return "function"
-    return str(given) if given in (*_CALLABLE_TYPES, "namespace") else "hosted"
+    return model.model_validate(raw)
 
 
 AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("function")]
-    | Annotated[CustomTool, Tag("custom")]
-    | Annotated[NamespaceTool, Tag("namespace")]
-    | Annotated[HostedTool, Tag("hosted")],
-    Discriminator(_kind_of_tool),
-    BeforeValidator(_check_tool),
+    FunctionTool | CustomTool | NamespaceTool | HostedTool, BeforeValidator(_parse_tool)
 ]
 
 
