@@ -1,7 +1,7 @@
 """Anthropic's Messages API.
 
-This file has the routes. requests.py translates a body for the router, with the help of messages.py
-and tools.py. formatter.py formats the reply, with the help of tool_input.py.
+This file has the routes. requests.py translates a body for the router, with the help of
+messages.py, blocks.py and tools.py. formatter.py formats the reply, with the help of tool_input.py.
 """
 
 from collections.abc import Mapping

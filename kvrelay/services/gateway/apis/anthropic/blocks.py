@@ -1,5 +1,6 @@
 """The content blocks that a request's messages may hold."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
@@ -7,8 +8,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from kvrelay.services.gateway.apis.anthropic import signatures
 from kvrelay.services.gateway.apis.anthropic.notices import warn_once
 from kvrelay.services.gateway.apis.anthropic.tool_input import INVALID_JSON_KEY
-from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject
-from kvrelay.services.gateway.bodies import Items, JsonObject, compact_json
+from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolDefinition
+from kvrelay.services.gateway.bodies import Items, JsonObject
 
 _ERROR_PREFIX = "Error: "  # Chat templates have no field for a result's failure.
 
@@ -111,13 +112,40 @@ class ToolUseBlock(JsonObject):
     def arguments(self) -> str:
         """For a broken call, this is what the model wrote, as in the other protocols."""
         raw_text = self.input.get(INVALID_JSON_KEY)
-        return raw_text if isinstance(raw_text, str) else compact_json(self.input)
+        if isinstance(raw_text, str):
+            return raw_text
+        # Some templates copy this text, so it has the spaces that models write.
+        return json.dumps(self.input, ensure_ascii=False)
+
+
+class NamedTool(JsonObject):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class InlineTool(JsonObject):
+    type: Literal["tool_definition"]
+    definition: ToolDefinition
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class ToolChangeBlock(JsonObject):
+    """Offers a tool, or withdraws one, in the middle of a chat."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[NamedTool | InlineTool, Discriminator("type")]
+
+    @property
+    def text(self) -> str:
+        state = "now" if self.type == "tool_addition" else "no longer"
+        return f"The tool {self.tool.name} is {state} available."
 
 
 def _kind_of(block: Any) -> str | None:
     """Returns the tag of the class that parses a block."""
-    if not isinstance(block, dict):
-        return None
     match block:
         case {"type": "document", "source": {"type": "text" | "content"}}:
             return "document"
@@ -125,6 +153,8 @@ def _kind_of(block: Any) -> str | None:
             return "image"
         case {"type": "redacted_thinking" | "server_tool_use" | "mcp_tool_use"}:
             return "opaque"
+        case {"type": "tool_addition" | "tool_removal"}:
+            return "tool_change"
         case {"type": str(block_type)}:
             return "opaque" if block_type.endswith("_tool_result") else block_type
         case _:
@@ -173,6 +203,7 @@ Block = Annotated[
     _Readable
     | Annotated[ThinkingBlock, Tag("thinking")]
     | Annotated[OpaqueBlock, Tag("opaque")]
+    | Annotated[ToolChangeBlock, Tag("tool_change")]
     | Annotated[ToolUseBlock, Tag("tool_use")]
     | Annotated[ToolResultBlock, Tag("tool_result")],
     _by_type("text, thinking, tool_use, tool_result, document or search_result"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,14 +12,17 @@ from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.anthropic.blocks import (
     Block,
     Content,
+    InlineTool,
     OpaqueBlock,
     TextBlock,
     ThinkingBlock,
+    ToolChangeBlock,
     ToolResultBlock,
     ToolUseBlock,
     UnreadableBlock,
 )
 from kvrelay.services.gateway.apis.anthropic.notices import warn_once
+from kvrelay.services.gateway.apis.anthropic.tools import ToolDefinition
 from kvrelay.services.gateway.bodies import JsonObject
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -61,8 +64,28 @@ class InputMessage(JsonObject):
     def _may_hold(self, block: Block) -> bool:
         if isinstance(block, TextBlock):
             return True
-        only_role = "assistant" if isinstance(block, _ASSISTANTS_BLOCKS) else "user"
-        return self.role == only_role
+        if isinstance(block, ToolChangeBlock):
+            return self.role == "system"
+        return self.role == ("assistant" if isinstance(block, _ASSISTANTS_BLOCKS) else "user")
+
+
+def tools_on_offer(
+    declared: list[ToolDefinition], messages: list[InputMessage]
+) -> list[ToolDefinition]:
+    """Returns the tools that are left after the messages' additions and removals."""
+    inline: dict[str, ToolDefinition] = {}
+    removed: set[str] = set()
+    for block in chain.from_iterable(message.content for message in messages):
+        if not isinstance(block, ToolChangeBlock):
+            continue
+        if block.type == "tool_removal":
+            removed.add(block.tool.name)
+        else:
+            removed.discard(block.tool.name)
+            if isinstance(block.tool, InlineTool):
+                inline[block.tool.name] = block.tool.definition
+    tools = [*(tool for tool in declared if tool.name not in inline), *inline.values()]
+    return [tool for tool in tools if tool.name not in removed]
 
 
 def add_messages(
@@ -96,7 +119,7 @@ def _without_cleared(messages: list[InputMessage]) -> list[InputMessage]:
 def _add_system_turn(chat: inference_pb2.Chat, blocks: Iterable[Block]) -> None:
     texts = []
     for block in blocks:
-        assert isinstance(block, TextBlock)
+        assert isinstance(block, TextBlock | ToolChangeBlock)
         header = _BILLING_HEADER.match(block.text)
         if text := block.text[header.end() :] if header else block.text:
             texts.append(text)

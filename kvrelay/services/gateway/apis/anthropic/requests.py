@@ -10,7 +10,12 @@ from pydantic import Field
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.anthropic.blocks import TextContent
-from kvrelay.services.gateway.apis.anthropic.messages import InputMessage, TurnConfig, add_messages
+from kvrelay.services.gateway.apis.anthropic.messages import (
+    InputMessage,
+    TurnConfig,
+    add_messages,
+    tools_on_offer,
+)
 from kvrelay.services.gateway.apis.anthropic.notices import warn_once
 from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolChoice, ToolDefinition
 from kvrelay.services.gateway.apis.openai.requests import SamplingRequest
@@ -92,9 +97,10 @@ class PromptFields(RequestBody):
     def fill_chat(self, chat: inference_pb2.Chat) -> None:
         """Writes into the request's own message, which saves a copy of a long chat."""
         add_messages(chat, self.system, self.messages)
-        for tool in self.tools:
+        tools = tools_on_offer(self.tools, self.messages)
+        for tool in tools:
             tool.add_to(chat)
-        self.tool_choice.add_to(chat, self.tools)
+        self.tool_choice.add_to(chat, tools)
         if variables := self._template_variables():
             chat.template_kwargs_json = compact_json(variables)
         if not all(edit.changes_nothing for edit in self.context_management.edits):

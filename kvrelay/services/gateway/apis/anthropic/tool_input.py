@@ -26,7 +26,7 @@ _LONGEST_ESCAPE_CHARS = len(r"\ud83d\ude00")
 
 # This matches only whole characters. Half of a surrogate pair is none, and parsers raise at one.
 _STRING_CHARACTERS = re.compile(
-    r"""(?: [^"\\]+
+    r"""(?: [^"\\\x00-\x1f]+
           | \\[^u]
           | \\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}
           | \\u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
