@@ -14,7 +14,7 @@ from kvrelay.services.gateway.auth import PROBE_PATHS
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.runtime.security import policy
 
-_References = dict[type[BaseModel], Json]  # the "$ref" object for each model
+_References = dict[type, Json]  # the "$ref" object for each model
 
 _SCHEMA_PREFIX = "#/components/schemas/"
 _BEARER_SCHEME = "key"
