@@ -48,6 +48,10 @@ class BrokenFeedError(UnavailableError):
     """A gateway's call named a feed that this router does not have, so it was not taken up."""
 
 
+class CannotResumeError(Exception):
+    """A router would continue a resumed request with another reply than the one that has begun."""
+
+
 class OverloadedError(Exception):
     """There is no room for a valid request now. It should be sent again after a pause."""
 

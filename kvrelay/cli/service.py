@@ -14,7 +14,7 @@ from kvrelay.config.commands import (
     WorkerConfig,
 )
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.faults import FenceOptions, RoutingOptions
+from kvrelay.config.faults import FenceOptions, ResumeOptions, RoutingOptions
 from kvrelay.config.telemetry import MonitorOptions
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.lifecycle import Reporter, run_service
@@ -39,8 +39,9 @@ def gateway(config: GatewayConfig) -> None:
             reporter,
             listener,
             config.extract(GatewayOptions),
+            config.extract(ResumeOptions),
             host=config.host,
-            router=config.router,
+            routers=config.router,
             redis_url=config.redis_url,
             grace_s=config.shutdown_timeout,
         )

@@ -14,7 +14,13 @@ from kvrelay.config.api import (
     TextOptions,
 )
 from kvrelay.config.engine import EngineOptions
-from kvrelay.config.faults import FenceOptions, HangOptions, RoutingOptions, ShutdownOptions
+from kvrelay.config.faults import (
+    FenceOptions,
+    HangOptions,
+    ResumeOptions,
+    RoutingOptions,
+    ShutdownOptions,
+)
 from kvrelay.config.listen import (
     Address,
     GrpcPortOptions,
@@ -114,10 +120,14 @@ class RouterConfig(
         return self
 
 
-class GatewayConfig(NetworkOptions, HttpPortOptions, GatewayOptions, PublicSecurity, ServiceConfig):
+class GatewayConfig(
+    NetworkOptions, HttpPortOptions, GatewayOptions, ResumeOptions, PublicSecurity, ServiceConfig
+):
     command = "gateway"
 
-    router: Address | None = flag(None, "the router to use without Redis", metavar="HOST:PORT")
+    router: tuple[Address, ...] = flag(
+        (), "a router to use without Redis; may be repeated", metavar="HOST:PORT", repeated=True
+    )
 
     @classmethod
     def resolve(cls, given: Mapping[str, object], environment: Mapping[str, str]) -> Self:
@@ -150,6 +160,7 @@ class ServeConfig(
     FenceOptions,
     RouterApiOptions,
     GatewayOptions,
+    ResumeOptions,
     PublicSecurity,
     ClusterSecurity,
     MonitorOptions,

@@ -31,6 +31,16 @@ class RoutingOptions(Options):
     )
 
 
+class ResumeOptions(Options):
+    """How a gateway resumes the requests of a lost router."""
+
+    max_resumes: int = flag(3, "how many lost routers a request may outlive", ge=0, le=MAX_INT)
+    resume_timeout: float = seconds_flag(60, "how long requests wait when no router is left")
+    resume_buffer_mib: int = flag(
+        64, "memory for the copies of open requests, which resuming needs", ge=1, le=1 << 20
+    )
+
+
 class HangOptions(Options):
     """When another service counts as hung."""
 

@@ -212,7 +212,7 @@ class Cluster:
     def _gateway_config(self) -> GatewayConfig:
         redis_url = self._redis_url if self._config.response_store_ttl else None
         config = self._config.extract(
-            GatewayConfig, redis_url=redis_url, router=self._router.address
+            GatewayConfig, redis_url=redis_url, router=[self._router.address]
         )
         if self._router_socket:
             return config.with_changes(router_socket=str(self._router_socket.address))

@@ -11,7 +11,7 @@ import grpc
 import httpx
 
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2, inference_pb2_grpc
-from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT
+from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT, ROUTER_ERROR_TRAILER
 from support.processes import KVRELAY, Process
 
 _OUTPUT_TOKENS = 256  # the most that the real router puts in one message
@@ -103,6 +103,7 @@ class InstantRouter(inference_pb2_grpc.InferenceServicer, feed_pb2_grpc.FeedServ
             if FEED_KEY in metadata:
                 self._point_back_to_call(metadata[FEED_KEY])
             if request.model == "failing":
+                context.set_trailing_metadata([(ROUTER_ERROR_TRAILER, "1")])
                 context.abort(grpc.StatusCode.UNAVAILABLE, "The worker was lost.")
 
     def _point_back_to_call(self, feed_header):

@@ -11,8 +11,9 @@ import pytest
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2_grpc, inference_pb2_grpc
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from kvrelay.resume import ResumeLimits, Resumer
 from kvrelay.services.gateway.feed import GenerateCalls
-from kvrelay.services.gateway.outgoing import OutgoingRequest
+from kvrelay.services.gateway.outgoing import Attempt, OutgoingRequest
 from kvrelay.services.router.grpc.feed import FeedService
 from kvrelay.services.runtime.streams import FEED_WINDOW
 
@@ -56,8 +57,14 @@ async def serving(router, *, with_feed=True, interceptors=None):
         await server.stop(grace=None)
 
 
-def outputs_of(calls, **fields):
-    return calls.generate(OutgoingRequest(GenerateRequest(**fields)))
+def new_resumer():
+    return Resumer("", 1, ResumeLimits(1, 1, "", ""), now_s=0)
+
+
+def outputs_of(calls, write_delta=None, resumer=None, **fields):
+    request = GenerateRequest(**fields)
+    attempt = Attempt(OutgoingRequest(request), request.SerializeToString(), lambda: None)
+    return calls.generate(attempt, resumer or new_resumer(), write_delta)
 
 
 async def read_indices(calls, request_id=""):
@@ -100,10 +107,12 @@ class DeltaRouter(inference_pb2_grpc.InferenceServicer):
                 if not deltas.credit:
                     self.is_out_of_credit.set()
                 if number % 7 and deltas.credit:
-                    deltas.send_delta(0, str(number), reasoning="")
+                    deltas.send_delta(0, number, str(number), reasoning="")
                 else:
                     padding = "x" * 10_000 if number % 49 == 0 else ""
-                    await send(GenerateResponse(text=str(number), reasoning=padding))
+                    output = GenerateResponse(token_ids=[number], text=str(number))
+                    output.prompt_text = padding
+                    await send(output)
                 self.sent_count += 1
                 await asyncio.sleep(0)
 
@@ -112,6 +121,7 @@ class DeltaRouter(inference_pb2_grpc.InferenceServicer):
 def test_deltas_and_whole_outputs_arrive_in_order(mishap):
     numbers = []
     written_at_once = []
+    resumer = new_resumer()
 
     def write_delta(index, text, reasoning):
         if int(text) % 5 == 0 and mishap == "blocks":
@@ -124,12 +134,16 @@ def test_deltas_and_whole_outputs_arrive_in_order(mishap):
 
     async def check():
         async with serving(DeltaRouter()) as (_, calls):
-            async for output in calls.generate(OutgoingRequest(GenerateRequest()), write_delta):
+            async for output in outputs_of(calls, write_delta, resumer):
                 numbers.append(int(output.text))
 
     asyncio.run(check())
     assert numbers == list(range(OUTPUT_COUNT))
     assert written_at_once
+    resumer.on_router_lost(now_s=0)
+    (progress,) = resumer.additions(now_s=0).resume.choices
+    assert list(progress.token_ids) == numbers
+    assert progress.output_chars == len("".join(map(str, numbers)))
 
 
 def test_deltas_wait_for_a_stalled_reader_and_use_up_its_credit():
@@ -137,8 +151,7 @@ def test_deltas_wait_for_a_stalled_reader_and_use_up_its_credit():
         router = DeltaRouter()
         async with serving(router) as (_, calls):
             written = []
-            request = OutgoingRequest(GenerateRequest())
-            stalled = calls.generate(request, lambda *delta: written.append(delta))
+            stalled = outputs_of(calls, lambda *delta: written.append(delta))
             await anext(stalled)
             await router.is_out_of_credit.wait()
             for _ in range(100):

@@ -191,7 +191,7 @@ def test_secrets_reach_a_child_without_being_shown(monkeypatch):
     assert "hunter" not in f"{config} {config!r} {service_command(config)}"
     assert as_child_reads_it(config, monkeypatch) == config
     with pytest.raises(ValidationError) as raised:
-        config.extract(commands.GatewayConfig, router="127.0.0.1:1")
+        config.extract(commands.GatewayConfig, router=["127.0.0.1:1"])
     assert "hunter" not in str(raised.value)
 
 

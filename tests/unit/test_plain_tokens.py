@@ -31,7 +31,7 @@ class Client:
         self.texts = []
         self.responses = []
 
-    def send_delta(self, index, text, reasoning):
+    def send_delta(self, index, token_id, text, reasoning):
         assert self.credit > 0
         self.credit -= 1
         self.texts.append(text)
@@ -83,7 +83,7 @@ def test_the_reply_does_not_depend_on_which_tokens_bypass_the_queue(few_messages
     assert last.stop_string == stop
     assert last.usage.completion_tokens == len((text + stop).encode())
     if few_messages:
-        assert [len(response.token_ids) for response in client.responses[:-1]] == [256, 256]
+        assert [len(response.token_ids) for response in client.responses[:-1]] == [1, 256, 256]
     else:
         assert len(client.texts) > len(client.responses) > 2
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.proto.v1 import inference_pb2 as kvrelay_dot_proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/v1/feed.proto\x12\x13kvrelay.internal.v1\x1a kvrelay/proto/v1/inference.proto\"o\n\x05\x42\x61tch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x06\x64\x65ltas\x18\x03 \x01(\x0b\x32\x1b.kvrelay.internal.v1.Deltas\x12+\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1a.kvrelay.internal.v1.Entry\"P\n\x06\x44\x65ltas\x12\x12\n\nstream_ids\x18\x01 \x03(\x04\x12\x0f\n\x07indices\x18\x02 \x03(\x05\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x12\n\nreasonings\x18\x04 \x03(\t\"H\n\x05\x45ntry\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12,\n\x06output\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\",\n\x06\x43redit\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\r2M\n\x04\x46\x65\x65\x64\x12\x45\n\x06\x46ollow\x12\x1b.kvrelay.internal.v1.Credit\x1a\x1a.kvrelay.internal.v1.Batch(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/v1/feed.proto\x12\x13kvrelay.internal.v1\x1a kvrelay/proto/v1/inference.proto\"o\n\x05\x42\x61tch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x06\x64\x65ltas\x18\x03 \x01(\x0b\x32\x1b.kvrelay.internal.v1.Deltas\x12+\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1a.kvrelay.internal.v1.Entry\"c\n\x06\x44\x65ltas\x12\x12\n\nstream_ids\x18\x01 \x03(\x04\x12\x0f\n\x07indices\x18\x02 \x03(\x05\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x12\n\nreasonings\x18\x04 \x03(\t\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\"H\n\x05\x45ntry\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12,\n\x06output\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\",\n\x06\x43redit\x12\x11\n\tstream_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x02 \x01(\r2M\n\x04\x46\x65\x65\x64\x12\x45\n\x06\x46ollow\x12\x1b.kvrelay.internal.v1.Credit\x1a\x1a.kvrelay.internal.v1.Batch(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCH']._serialized_start=86
   _globals['_BATCH']._serialized_end=197
   _globals['_DELTAS']._serialized_start=199
-  _globals['_DELTAS']._serialized_end=279
-  _globals['_ENTRY']._serialized_start=281
-  _globals['_ENTRY']._serialized_end=353
-  _globals['_CREDIT']._serialized_start=355
-  _globals['_CREDIT']._serialized_end=399
-  _globals['_FEED']._serialized_start=401
-  _globals['_FEED']._serialized_end=478
+  _globals['_DELTAS']._serialized_end=298
+  _globals['_ENTRY']._serialized_start=300
+  _globals['_ENTRY']._serialized_end=372
+  _globals['_CREDIT']._serialized_start=374
+  _globals['_CREDIT']._serialized_end=418
+  _globals['_FEED']._serialized_start=420
+  _globals['_FEED']._serialized_end=497
 # @@protoc_insertion_point(module_scope)

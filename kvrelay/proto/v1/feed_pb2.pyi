@@ -55,9 +55,9 @@ Global___Batch: _TypeAlias = Batch  # noqa: Y015
 
 @_typing.final
 class Deltas(_message.Message):
-    """Row i of these lists is a delta: an output that only adds text or reasoning to a choice that has
-    begun. It leaves out the token's id and the usage, so a Generate call gets deltas only if it has
-    the metadata "kvrelay-deltas: 1". A delta costs as much credit as an entry.
+    """Row i of these lists is a delta: an output that only adds one token, with its text or reasoning,
+    to a choice that has begun. It leaves out the usage, so a Generate call gets deltas only if it
+    has the metadata "kvrelay-deltas: 2". A delta costs as much credit as an entry.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -66,6 +66,7 @@ class Deltas(_message.Message):
     INDICES_FIELD_NUMBER: _builtins.int
     TEXTS_FIELD_NUMBER: _builtins.int
     REASONINGS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def stream_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -74,6 +75,8 @@ class Deltas(_message.Message):
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def reasonings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -81,10 +84,11 @@ class Deltas(_message.Message):
         indices: _abc.Iterable[_builtins.int] | None = ...,
         texts: _abc.Iterable[_builtins.str] | None = ...,
         reasonings: _abc.Iterable[_builtins.str] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices", "reasonings", b"reasonings", "stream_ids", b"stream_ids", "texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices", "reasonings", b"reasonings", "stream_ids", b"stream_ids", "texts", b"texts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -147,6 +147,43 @@ class Request(_message.Message):
 Global___Request: _TypeAlias = Request  # noqa: Y015
 
 @_typing.final
+class ResumeKey(_message.Message):
+    """What a public resume_key holds. A client may have changed it, so a router checks every field."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    LOCAL_TIME_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    """that of the request's first choice"""
+    local_time: _builtins.str
+    """in ISO 8601: the time that the chat template was told"""
+    digest: _builtins.bytes
+    """covers the model, the prompts' tokens and the sampling parameters"""
+    cached_tokens: _builtins.int
+    arithmetic: _builtins.str
+    """that of the worker that gave the choice's first token"""
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        local_time: _builtins.str = ...,
+        digest: _builtins.bytes = ...,
+        cached_tokens: _builtins.int = ...,
+        arithmetic: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cached_tokens", b"cached_tokens", "digest", b"digest", "local_time", b"local_time", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeKey: _TypeAlias = ResumeKey  # noqa: Y015
+
+@_typing.final
 class CheckedSampling(_message.Message):
     """The sampling parameters, with every default filled in. Each number has the width that it has in
     the public SamplingParams, so the sampler gets exactly the value that the client sent.

@@ -86,6 +86,7 @@ class GenerateRequest(_message.Message):
     RETURN_TIMELINE_FIELD_NUMBER: _builtins.int
     RETURN_PARTS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_IS_CEILING_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """identifies the request to Abort; random if empty"""
     model: _builtins.str
@@ -117,6 +118,8 @@ class GenerateRequest(_message.Message):
     def prompts(self) -> Global___Prompts: ...
     @_builtins.property
     def sampling(self) -> Global___SamplingParams: ...
+    @_builtins.property
+    def resume(self) -> Global___Resume: ...
     def __init__(
         self,
         *,
@@ -136,10 +139,11 @@ class GenerateRequest(_message.Message):
         return_timeline: _builtins.bool = ...,
         return_parts: _builtins.bool = ...,
         max_tokens_is_ceiling: _builtins.bool = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompts", b"prompts", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompts", b"prompts", "resume", b"resume", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "max_tokens_is_ceiling", b"max_tokens_is_ceiling", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "max_tokens_is_ceiling", b"max_tokens_is_ceiling", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -155,6 +159,91 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """Continues a reply whose router was lost. Send the same request again, to any router of the
+    cluster, with this field and the request_id of the responses so far. The call then gives exactly
+    the rest of the reply: nothing is repeated, finished choices get no message, and usage counts the
+    whole reply. Its first message has a resume_key. If it has none, the router is too old to know
+    this field and has started the reply again, so cancel the call.
+
+    RESOURCE_EXHAUSTED means that the router has no room or no decode worker yet. Try again after a
+    random pause. Give up after a few lost routers, because the request may be what kills them.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHOICES_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    ELAPSED_S_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    """Numbers the request's calls that have this field, from 1. If the router still has the same
+    request from an earlier call, this call replaces that one.
+    """
+    elapsed_s: _builtins.float
+    """since the first call; it counts towards the router's --request-timeout"""
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChoiceProgress]:
+        """each choice that has had a message"""
+
+    def __init__(
+        self,
+        *,
+        choices: _abc.Iterable[Global___ChoiceProgress] | None = ...,
+        attempt: _builtins.int = ...,
+        elapsed_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "choices", b"choices", "elapsed_s", b"elapsed_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
+class ChoiceProgress(_message.Message):
+    """What the caller has received of one choice, over all calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    RESUME_KEY_FIELD_NUMBER: _builtins.int
+    IS_FINISHED_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    OUTPUT_CHARS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    resume_key: _builtins.bytes
+    """from the choice's first message"""
+    is_finished: _builtins.bool
+    """it has had its finish_reason, and needs no field below"""
+    output_chars: _builtins.int
+    """The Unicode code points so far in text, reasoning and arguments, within parts or not. If it is
+    set, the router checks that it reads the tokens as the lost router did.
+    """
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """all so far"""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        resume_key: _builtins.bytes = ...,
+        is_finished: _builtins.bool = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        output_chars: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_chars", b"_output_chars", "output_chars", b"output_chars"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_chars", b"_output_chars", "index", b"index", "is_finished", b"is_finished", "output_chars", b"output_chars", "resume_key", b"resume_key", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__output_chars: _TypeAlias = _typing.Literal["output_chars"]  # noqa: Y015
+    _WhichOneofArgType__output_chars: _TypeAlias = _typing.Literal["_output_chars", b"_output_chars"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_chars) -> _WhichOneofReturnType__output_chars | None: ...
+
+Global___ChoiceProgress: _TypeAlias = ChoiceProgress  # noqa: Y015
 
 @_typing.final
 class Prompts(_message.Message):
@@ -631,6 +720,7 @@ class GenerateResponse(_message.Message):
     TIMELINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    RESUME_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     text: _builtins.str
     finish_reason: Global___FinishReason.ValueType
@@ -644,6 +734,8 @@ class GenerateResponse(_message.Message):
     stop_token_id: _builtins.int
     model: _builtins.str
     """in the first message: the name under which it is served"""
+    resume_key: _builtins.bytes
+    """in the first message of each call: opaque, and kept for Resume"""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -694,10 +786,11 @@ class GenerateResponse(_message.Message):
         timeline: _abc.Iterable[Global___Stage] | None = ...,
         model: _builtins.str = ...,
         parts: _abc.Iterable[Global___ReplyPart] | None = ...,
+        resume_key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "parts", b"parts", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "timeline", b"timeline", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "parts", b"parts", "prompt_logprobs", b"prompt_logprobs", "prompt_text", b"prompt_text", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "request_id", b"request_id", "resume_key", b"resume_key", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "timeline", b"timeline", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -1186,6 +1279,7 @@ class RequestCounts(_message.Message):
     PREFILL_RETRIES_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     open: _builtins.int
     queued: _builtins.int
     """open, and without a token so far"""
@@ -1196,6 +1290,8 @@ class RequestCounts(_message.Message):
     refused: _builtins.int
     """for overload"""
     timed_out: _builtins.int
+    resumed: _builtins.int
+    """requests that went on here after they had lost a router"""
     def __init__(
         self,
         *,
@@ -1205,10 +1301,11 @@ class RequestCounts(_message.Message):
         prefill_retries: _builtins.int = ...,
         refused: _builtins.int = ...,
         timed_out: _builtins.int = ...,
+        resumed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["migrations", b"migrations", "open", b"open", "prefill_retries", b"prefill_retries", "queued", b"queued", "refused", b"refused", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["migrations", b"migrations", "open", b"open", "prefill_retries", b"prefill_retries", "queued", b"queued", "refused", b"refused", "resumed", b"resumed", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

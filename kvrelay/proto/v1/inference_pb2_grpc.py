@@ -77,6 +77,9 @@ class InferenceServicer:
         RESOURCE_EXHAUSTED  Too many requests are waiting.
         DEADLINE_EXCEEDED   One of the router's timeouts ran out.
         UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
+        ABORTED             This router would give another reply than the one that is resumed.
+        The router's own errors have the trailer "kvrelay-error". UNAVAILABLE or CANCELLED without it
+        means that the router was lost. Another router can then go on with the reply: see Resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,6 +42,9 @@ class InferenceStub:
       RESOURCE_EXHAUSTED  Too many requests are waiting.
       DEADLINE_EXCEEDED   One of the router's timeouts ran out.
       UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
+      ABORTED             This router would give another reply than the one that is resumed.
+    The router's own errors have the trailer "kvrelay-error". UNAVAILABLE or CANCELLED without it
+    means that the router was lost. Another router can then go on with the reply: see Resume.
     """
     Abort: _grpc.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]
     """Ends a request that was made on this router with the same API key.
@@ -63,6 +66,9 @@ class InferenceAsyncStub(InferenceStub):
       RESOURCE_EXHAUSTED  Too many requests are waiting.
       DEADLINE_EXCEEDED   One of the router's timeouts ran out.
       UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
+      ABORTED             This router would give another reply than the one that is resumed.
+    The router's own errors have the trailer "kvrelay-error". UNAVAILABLE or CANCELLED without it
+    means that the router was lost. Another router can then go on with the reply: see Resume.
     """
     Abort: _aio.UnaryUnaryMultiCallable[_inference_pb2.AbortRequest, _inference_pb2.AbortResponse]  # type: ignore[assignment]
     """Ends a request that was made on this router with the same API key.
@@ -87,6 +93,9 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
           RESOURCE_EXHAUSTED  Too many requests are waiting.
           DEADLINE_EXCEEDED   One of the router's timeouts ran out.
           UNAVAILABLE         There is no decode worker, or the request has lost too many workers.
+          ABORTED             This router would give another reply than the one that is resumed.
+        The router's own errors have the trailer "kvrelay-error". UNAVAILABLE or CANCELLED without it
+        means that the router was lost. Another router can then go on with the reply: see Resume.
         """
 
     @_abc_1.abstractmethod

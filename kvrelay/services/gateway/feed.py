@@ -15,7 +15,9 @@ import grpc
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import feed_pb2, feed_pb2_grpc, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
-from kvrelay.services.gateway.outgoing import Metadata, OutgoingRequest, WriteDelta
+from kvrelay.resume import Resumer
+from kvrelay.services.gateway.budget import SMALL_BYTES
+from kvrelay.services.gateway.outgoing import Attempt, Metadata, WriteDelta
 from kvrelay.services.runtime.streams import (
     FEED_KEY,
     FEED_WINDOW,
@@ -41,12 +43,17 @@ class _Stream:
     """What has come through the feed for one Generate call."""
 
     def __init__(
-        self, stream_id: int, credits: Outbox[feed_pb2.Credit], write_delta: WriteDelta | None
+        self,
+        stream_id: int,
+        credits: Outbox[feed_pb2.Credit],
+        resumer: Resumer,
+        write_delta: WriteDelta | None,
     ) -> None:
         # None means that the feed has broken.
         self.entries = asyncio.Queue[feed_pb2.Entry | None]()
         self._id = stream_id
         self._credits = credits
+        self._resumer = resumer
         self._write_delta = write_delta
         self._is_reader_waiting = False
         self._entries_read = 0
@@ -60,7 +67,7 @@ class _Stream:
         self._count_entry()
         return entry
 
-    def on_delta(self, index: int, text: str, reasoning: str) -> None:
+    def on_delta(self, index: int, token_id: int, text: str, reasoning: str) -> None:
         """Writes a delta at once if all before it has been written, which saves a task switch."""
         if self._write_delta and self._is_reader_waiting and self.entries.empty():
             try:
@@ -68,9 +75,10 @@ class _Stream:
             except Exception:  # The reader will meet the failure again, and end only this stream.
                 was_written = False
             if was_written:
+                self._resumer.add_delta(index, token_id, len(text) + len(reasoning))
                 self._count_entry()
                 return
-        output = GenerateResponse(index=index, text=text, reasoning=reasoning)
+        output = GenerateResponse(index=index, token_ids=[token_id], text=text, reasoning=reasoning)
         self.entries.put_nowait(feed_pb2.Entry(output=output))
 
     def _count_entry(self) -> None:
@@ -95,16 +103,20 @@ class _Feed:
     def has_ended(self) -> bool:
         return self._following.done()
 
-    async def join(self, stream_id: int, write_delta: WriteDelta | None) -> _Stream:
+    async def join(
+        self, stream_id: int, resumer: Resumer, write_delta: WriteDelta | None
+    ) -> _Stream:
         """Waits for the feed to open, and returns a new stream on it."""
         await self._opened_or_failed.wait()
         if self._failure and self._failure.code() in _CHANNEL_FAILURES:
             # A shared error would keep the frames, and the requests, of all who raised it.
             raise _rpc_error(self._failure.code(), self._failure.details())
-        if not self.name:
-            cause = self._failure.code().name if self._failure else "closed"
+        if not self._failure and not self.name:
+            raise _broken_feed()
+        if self._failure:
+            cause = self._failure.code().name
             raise UnavailableError(f"The router has no feed open for streamed replies ({cause}).")
-        self._streams[stream_id] = _Stream(stream_id, self._credits, write_delta)
+        self._streams[stream_id] = _Stream(stream_id, self._credits, resumer, write_delta)
         return self._streams[stream_id]
 
     def leave(self, stream_id: int) -> None:
@@ -135,10 +147,17 @@ class _Feed:
 
     def _hand_out(self, batch: feed_pb2.Batch) -> None:
         deltas = batch.deltas
-        columns = (deltas.stream_ids, deltas.indices, deltas.texts, deltas.reasonings)
-        for stream_id, index, text, reasoning in zip(*columns, strict=True):
+        rows = zip(
+            deltas.stream_ids,
+            deltas.indices,
+            deltas.token_ids,
+            deltas.texts,
+            deltas.reasonings,
+            strict=True,
+        )
+        for stream_id, index, token_id, text, reasoning in rows:
             if stream := self._streams.get(stream_id):
-                stream.on_delta(index, text, reasoning)
+                stream.on_delta(index, token_id, text, reasoning)
         for entry in batch.entries:
             if stream := self._streams.get(entry.stream_id):
                 stream.entries.put_nowait(entry)
@@ -159,9 +178,10 @@ class GenerateCalls:
         self._feed: _Feed | None = None
 
     async def generate(
-        self, request: OutgoingRequest, write_delta: WriteDelta | None = None
+        self, attempt: Attempt, resumer: Resumer, write_delta: WriteDelta | None = None
     ) -> AsyncGenerator[GenerateResponse, None]:
-        """Makes one attempt at what `Upstream.generate` describes."""
+        """Makes one call for `Upstream.generate`. `resumer` gets all that the reader does."""
+        request = attempt.request
         stream_id = next(self._stream_ids)
         feed = self._current_feed() if request.uses_feed else None
         metadata: Metadata = (*request.metadata, RECEIPT)
@@ -170,35 +190,35 @@ class GenerateCalls:
         self._open_count += 1
         try:
             if feed:
-                stream = await feed.join(stream_id, write_delta)
+                stream = await feed.join(stream_id, resumer, write_delta)
                 metadata = (*metadata, (FEED_KEY, f"{feed.name} {stream_id}"))
                 if write_delta:
                     metadata = (*metadata, TAKES_DELTAS)
-            if request.is_small:
-                call = self._unary_generate(request.serialized, metadata=metadata)
+            if len(attempt.message) <= SMALL_BYTES:
+                call = self._unary_generate(attempt.message, metadata=metadata)
                 request.release_memory()
             else:
                 # This is the same on the wire, but the call does not keep the request, which may
                 # wait in the router's queue for minutes.
                 call = self._writable_generate(metadata=metadata)
-                await _write_only_message(call, request.serialized)
+                await _write_only_message(call, attempt.message)
             if RECEIPT in tuple(await call.initial_metadata()):
-                request.mark_taken_up()
+                attempt.mark_taken_up()
 
             responses = aiter(call)
             async for serialized in responses:
                 # gRPC may drop the receipt, and a reply that has begun must never be repeated.
-                if not request.is_taken_up:
-                    request.mark_taken_up()
-                yield GenerateResponse.FromString(serialized)
+                if not attempt.is_taken_up:
+                    attempt.mark_taken_up()
+                yield _added(resumer, GenerateResponse.FromString(serialized))
                 # The next outputs come through the feed, until an entry points back to the call.
                 while feed:
                     entry = await stream.next_entry()
                     if entry is None:
-                        return  # Outputs may have been lost, so the reader must see an early end.
+                        raise _broken_feed()  # Outputs may have been lost, so the call must end.
                     if not entry.HasField("output"):
                         break
-                    yield entry.output
+                    yield _added(resumer, entry.output)
         finally:
             if call:
                 call.cancel()
@@ -233,6 +253,16 @@ async def _write_only_message(call: Any, message: bytes) -> None:
             raise
         with suppress(grpc.aio.BaseError):
             await call.done_writing()
+
+
+def _added(resumer: Resumer, output: GenerateResponse) -> GenerateResponse:
+    """Passes an output through, so that the generator has no name that keeps it in memory."""
+    resumer.add_output(output)
+    return output
+
+
+def _broken_feed() -> grpc.aio.AioRpcError:
+    return _rpc_error(grpc.StatusCode.UNAVAILABLE, "The router's feed has ended.")
 
 
 def _rpc_error(code: grpc.StatusCode, details: str | None) -> grpc.aio.AioRpcError:

@@ -17,6 +17,7 @@ _HTTP_STATUSES = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.CANCELLED: 503,  # Every router that was tried was stopping.
     grpc.StatusCode.DEADLINE_EXCEEDED: 503,
+    grpc.StatusCode.ABORTED: 503,  # The request could not be resumed.
 }
 _OVERLOADED_CODE = "rate_limit_exceeded"
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from kvrelay.config.api import GatewayOptions
+from kvrelay.config.faults import ResumeOptions
 from kvrelay.directory import schema
 from kvrelay.directory.records import RecordStore
 from kvrelay.services.gateway.app import create_app
@@ -75,19 +76,20 @@ async def run_gateway(
     reporter: Reporter,
     listening: socket.socket,
     options: GatewayOptions,
+    resume_options: ResumeOptions,
     *,
     host: str,
-    router: str | None,
+    routers: Sequence[str],
     redis_url: str | None,
     grace_s: float,
 ) -> None:
     """Serves until SIGTERM, and then gives open requests and detached work `grace_s` to finish."""
     return_freed_memory()
     redis = await schema.connect(redis_url) if redis_url else None
-    directory = None if router else redis
+    directory = None if routers else redis
     if router_socket := policy().tls.router_socket:
-        router = f"unix:{router_socket}"
-    upstream = Upstream(router, directory)
+        routers = [f"unix:{router_socket}"]
+    upstream = Upstream(routers, directory, resume_options)
     access = GrpcRouterAccess(upstream, options, await _open_records(redis, options))
     config = _uvicorn_config(_app_with_middleware(upstream, access, host))
     warn_if_open(host)

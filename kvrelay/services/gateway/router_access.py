@@ -80,7 +80,7 @@ class GrpcRouterAccess(RouterAccess):
     ) -> Response:
         request.few_messages = not formatter.stream
         outgoing = _outgoing(http, request, formatter.reply_id)
-        send = partial(relay, self._upstream, outgoing, formatter, _choice_count(request))
+        send = partial(relay, self._upstream, outgoing, formatter, outgoing.choice_count)
         return WrittenResponse(send, self._reply_budget)
 
     def generate_detached(
@@ -171,12 +171,6 @@ def _unique_id(http: Request, reply_id: str) -> str:
     request_id = request_id_of(http.scope)
     is_random = not request_id.is_from_client and reply_id.endswith(request_id.text)
     return reply_id if is_random else f"{reply_id}-{secrets.token_hex(4)}"
-
-
-def _choice_count(request: GenerateRequest) -> int:
-    prompt_count = len(request.prompts.prompts) if request.HasField("prompts") else 1
-    choices_per_prompt = request.sampling.n if request.sampling.HasField("n") else 1
-    return prompt_count * choices_per_prompt
 
 
 def _trace_context(http: Request) -> Metadata:

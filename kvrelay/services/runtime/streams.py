@@ -10,8 +10,8 @@ import grpc
 # The feed is one call on which a router sends a gateway the replies of many requests.
 FEED_KEY = "kvrelay-feed"  # the metadata key with which a Generate call joins a feed
 FEED_WINDOW = 256  # how many entries of one reply may wait in a gateway
-# A Generate call with this metadata may get just the text of an output, as feed.proto describes.
-TAKES_DELTAS = ("kvrelay-deltas", "1")
+# A Generate call with this metadata may get deltas, which feed.proto describes.
+TAKES_DELTAS = ("kvrelay-deltas", "2")
 # A Generate call with this metadata gets it back as soon as the router has taken up its request.
 RECEIPT = ("kvrelay-receipt", "1")
 # A router's own errors carry this trailer. Those that gRPC gives for a lost router do not.
@@ -20,6 +20,17 @@ ROUTER_ERROR_TRAILER = "kvrelay-error"
 STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 Message = TypeVar("Message")
+
+
+def is_lost_router(error: Any) -> bool:
+    """Returns whether a failed call's status comes from gRPC, and is not the router's answer."""
+    trailers = {name for name, _ in error.trailing_metadata() or ()}
+    return error.code() in STATUSES_OF_A_LOST_ROUTER and ROUTER_ERROR_TRAILER not in trailers
+
+
+def is_overloaded_router(error: Any) -> bool:
+    """Returns whether the router has refused a call that it may take after a pause."""
+    return any(name == "retry-after" for name, _ in error.trailing_metadata() or ())
 
 
 class Outbox(Generic[Message]):

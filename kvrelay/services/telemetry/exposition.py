@@ -29,6 +29,7 @@ class _FieldMetric(NamedTuple):
 _ROUTER_METRICS = (
     _FieldMetric("requests_open", "open", "Replies that have not ended."),
     _FieldMetric("requests_queued", "queued", "Open replies without a token so far."),
+    _FieldMetric("resumes_total", "resumed", "Requests that came here from a lost router."),
     _FieldMetric("migrations_total", "migrations", "Moves from one decode worker to another."),
     _FieldMetric(
         "prefill_retries_total", "prefill_retries", "Prompts started again after a failed handoff."

@@ -19,6 +19,7 @@ _OUTCOME_BY_ERROR: dict[type[Exception], str] = {
     errors.RequestError: "invalid",
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
+    errors.CannotResumeError: "unavailable",
     errors.DeadlineError: "timed_out",
 }
 _SERVER_FAILURES = ("unavailable", "timed_out", "error")

@@ -31,7 +31,9 @@ class Timeline:
     token counts as queue: input processing, the wait for pages, the network, a failed attempt.
     """
 
-    def __init__(self, prompt_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, *, is_resumed: bool = False) -> None:
+        """A resumed reply began on another router, which has counted its prompt and first token."""
+        self._is_resumed = is_resumed
         self.stages: list[Stage] = []
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
@@ -86,6 +88,8 @@ class Timeline:
     def _note_first_token(self, cached_tokens: int, now_s: float) -> None:
         self.first_token_s = now_s - self.began_s
         self.cached_tokens = cached_tokens
+        if self._is_resumed:
+            return
         metrics.first_token.observe(self.first_token_s)
         metrics.prompt_tokens.inc(self.prompt_tokens)
         metrics.cached_tokens.inc(self.cached_tokens)

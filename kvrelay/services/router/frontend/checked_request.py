@@ -5,7 +5,9 @@ message, so the type checker keeps unchecked input away from routing, workers an
 """
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 
 from kvrelay.proto.v1 import generation_pb2
 from kvrelay.services.router.frontend.model import ServedModel
@@ -41,6 +43,39 @@ class OutputOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a router has added to a request. With the same origin, another gives the same reply."""
+
+    seed: int
+    local_time: datetime  # what the chat template is told
+    digest: bytes  # covers the model, the prompts' tokens and the sampling parameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumedChoice:
+    """What the client has already received of one choice."""
+
+    is_finished: bool
+    token_ids: Sequence[int]
+    output_chars: int | None  # None if the client has not counted them
+    cached_tokens: int
+    arithmetic: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedResume:
+    """What happened to a request on other routers. The defaults describe a new request."""
+
+    attempt: int = 0
+    elapsed_s: float = 0.0
+    choices: Mapping[int, ResumedChoice] = field(default_factory=dict)  # those that have begun
+
+    @property
+    def finished_count(self) -> int:
+        return sum(choice.is_finished for choice in self.choices.values())
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckedRequest:
     """A client's request. It has `n` choices for each prompt, numbered prompt by prompt."""
 
@@ -51,6 +86,8 @@ class CheckedRequest:
     n: int
     structure: ReplyStructure
     output: OutputOptions
+    origin: Origin
+    resume: CheckedResume
 
     @property
     def choice_count(self) -> int:

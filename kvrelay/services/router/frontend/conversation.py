@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
@@ -46,15 +47,23 @@ class Conversation:
 
     With `guard_controls`, control tokens that are spelled in untrusted text are marked, so that
     they cannot forge a turn. Only the model's escaper can then encode `text`.
+
+    `now` is the time for a template that writes the date. A resumed request keeps its first one.
     """
 
     def __init__(
-        self, chat: inference_pb2.Chat, model: ServedModel, *, guard_controls: bool
+        self,
+        chat: inference_pb2.Chat,
+        model: ServedModel,
+        *,
+        guard_controls: bool,
+        now: datetime | None = None,
     ) -> None:
         _check_sizes(chat, model)
         self.chat = chat
         self._model = model
         self._guard_controls = guard_controls
+        self._now = now or datetime.now()
         self._knows_developer_role = bool(_MENTIONS_DEVELOPER.search(model.files.chat_template))
         self._functions = [_function_of(tool) for tool in chat.tools]
         self.tool_schemas = {
@@ -95,6 +104,7 @@ class Conversation:
         kwargs = limits.parse_json_object("chat_template_kwargs", chat.template_kwargs_json or "{}")
         variables = {
             "add_generation_prompt": add_generation_prompt,
+            "strftime_now": self._now.strftime,
             **self._model.template_defaults,
             **kwargs,
         }

@@ -5,14 +5,17 @@ grammar is then probed in a child process, because compiling it can take any amo
 """
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
-from kvrelay.services.router.frontend import limits, text_queues
+from kvrelay.services.router.frontend import limits, resuming, text_queues
 from kvrelay.services.router.frontend.checked_request import (
     CheckedPrompt,
     CheckedRequest,
+    CheckedResume,
+    Origin,
     OutputOptions,
     random_id,
 )
@@ -33,12 +36,13 @@ async def process_request(
     options: RouterApiOptions,
     *,
     tenant: str = "",
+    identity: bytes = b"",
 ) -> CheckedRequest:
     """Returns the checked request, or raises the error that the client should see.
 
-    `tenant` stands for the client's API key, if it has one.
+    `tenant` stands for the client's API key, if it has one. `identity` is that of the model.
     """
-    processor = _InputProcessor(request, model, max_model_len, options, tenant)
+    processor = _InputProcessor(request, model, max_model_len, options, tenant, identity)
     request_bytes = request.ByteSize()
     checked = await text_queues.run_or_refuse(processor.check_all_but_grammar, request_bytes)
     if checked.structure.has_grammar:
@@ -56,6 +60,7 @@ class _InputProcessor:
         max_model_len: int,
         options: RouterApiOptions,
         tenant: str,
+        identity: bytes,
     ) -> None:
         self._request = request
         self._params = request.sampling
@@ -63,6 +68,7 @@ class _InputProcessor:
         self._max_model_len = max_model_len
         self._options = options
         self._tenant = tenant
+        self._identity = identity
         self._guard_controls = not options.allow_control_tokens
         self._n = self._params.n if self._params.HasField("n") else 1
         self._choice_count = self._n * max(1, len(request.prompts.prompts))
@@ -74,12 +80,24 @@ class _InputProcessor:
         limits.check_size("cache_salt", len(request.cache_salt), limits.NAME_CHARS, "characters")
         sampling = check_sampling(self._params, model, self._options.max_logprobs)
         self._check_counts()
-        conversation = self._render_chat()
+        earlier_origin = resuming.earlier_origin(request.resume)
+        if earlier_origin:
+            sampling.seed = earlier_origin.seed
+        local_time = earlier_origin.local_time if earlier_origin else datetime.now()
+        conversation = self._render_chat(local_time)
         structure = choose_structure(
             self._params.structured_output, conversation, model, self._options
         )
         shared = self._shared_fields(sampling, structure)
         prompts = tuple(self._check_prompts(conversation, shared))
+        digest = resuming.reply_digest(
+            self._identity, model, prompts, is_chat=request.HasField("chat")
+        )
+        origin = Origin(seed=sampling.seed, local_time=local_time, digest=digest)
+        resuming.check_same_reply(earlier_origin, origin)
+        resume = CheckedResume()
+        if request.HasField("resume"):
+            resume = resuming.check_resume(request, prompts, self._n, model.info.vocab_size)
         return CheckedRequest(
             id=request.request_id or prompts[0].first_choice.id,
             model=model,
@@ -88,6 +106,8 @@ class _InputProcessor:
             n=self._n,
             structure=structure,
             output=_output_options(request, structure),
+            origin=origin,
+            resume=resume,
         )
 
     def _check_counts(self) -> None:
@@ -99,12 +119,14 @@ class _InputProcessor:
         limits.check_range("n", self._n, 1, limits.N)
         limits.check_size("prompt", self._choice_count, limits.CHOICES, "choices in all")
 
-    def _render_chat(self) -> Conversation | None:
+    def _render_chat(self, local_time: datetime) -> Conversation | None:
         if not self._request.HasField("chat"):
             return None
         if self._request.echo:
             raise RequestError("echo is for text and token ids, not for a chat.", "echo")
-        return Conversation(self._request.chat, self._model, guard_controls=self._guard_controls)
+        return Conversation(
+            self._request.chat, self._model, guard_controls=self._guard_controls, now=local_time
+        )
 
     def _shared_fields(
         self, sampling: generation_pb2.CheckedSampling, structure: ReplyStructure

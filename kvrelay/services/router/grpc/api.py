@@ -80,8 +80,11 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         check = partial(self._check, request, tenant, arrived_at_s=self._dispatcher.now_s)
         # No local name holds the result, which is to be freed if the request is checked again.
         stream = RequestStream(*await check(), self._dispatcher, self._slow_readers, call, deltas)
-        if self._open_stream(tenant, stream.id):
-            raise errors.DuplicateRequestError(f"The request_id {stream.id!r} is in use.")
+        if earlier := self._open_stream(tenant, stream.id):
+            if not stream.replaces(earlier):
+                raise errors.DuplicateRequestError(f"The request_id {stream.id!r} is in use.")
+            earlier.abort()  # Its connection has broken, which this router has yet to notice.
+        del earlier  # This frees it as soon as it ends.
         self._streams[tenant, stream.id] = stream
         try:
             await stream.run(send, check_again=check)
@@ -93,16 +96,27 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         self, request: inference_pb2.GenerateRequest, tenant: str, *, arrived_at_s: float
     ) -> tuple[CheckedRequest, ParentRequest]:
         """Checks a request against the model that is served now, and notes which one that is."""
+        is_resumed = request.HasField("resume")
+        if is_resumed and self._registry.identity is None:
+            # This router may have only just started, so the client is told to try again.
+            raise errors.OverloadedError("No decode worker is connected yet.")
         leader = self._registry.resolve(request.model)
         checked = await process_request(
-            request, self.model(request.model), self.max_model_len, self._options, tenant=tenant
+            request,
+            self.model(request.model),
+            self.max_model_len,
+            self._options,
+            tenant=tenant,
+            identity=leader.identity,
         )
         parent = ParentRequest(
             model_name=request.model,
             identity=leader.identity,
             settings=leader.settings,
-            arrived_at_s=arrived_at_s,
+            arrived_at_s=arrived_at_s - checked.resume.elapsed_s,
             has_max_tokens=request.sampling.HasField("max_tokens"),
+            has_begun=bool(checked.resume.choices),
+            is_resumed=is_resumed,
         )
         return checked, parent
 

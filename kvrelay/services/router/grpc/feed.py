@@ -22,8 +22,8 @@ MAX_DELTA_CHARS = _MAX_ENTRY_BYTES // 4  # A character takes at most four bytes.
 _MAX_BATCH_ENTRIES = 1024  # Deltas count too.
 _MAX_STREAM_ID_DIGITS = 18  # Any such number fits in 64 bits.
 
-# A delta is a stream's id, the index of its choice, its text and its reasoning.
-_Delta = tuple[int, int, str, str]
+# A delta is a stream's id, the index of its choice, its token, its text and its reasoning.
+_Delta = tuple[int, int, int, str, str]
 
 
 class _Batch:
@@ -37,10 +37,11 @@ class _Batch:
 
     def finish(self) -> feed_pb2.Batch:
         if self.deltas:
-            stream_ids, indices, texts, reasonings = zip(*self.deltas, strict=True)
+            stream_ids, indices, token_ids, texts, reasonings = zip(*self.deltas, strict=True)
             arrays = self.message.deltas
             arrays.stream_ids.extend(stream_ids)
             arrays.indices.extend(indices)
+            arrays.token_ids.extend(token_ids)
             arrays.texts.extend(texts)
             arrays.reasonings.extend(reasonings)
         return self.message
@@ -63,11 +64,13 @@ class _Feed:
         batch.streams_with_entries.add(stream_id)
         batch.room -= 1
 
-    def put_delta(self, stream_id: int, index: int, text: str, reasoning: str) -> None:
+    def put_delta(
+        self, stream_id: int, index: int, token_id: int, text: str, reasoning: str
+    ) -> None:
         batch = self._batch_with_room()
         if stream_id in batch.streams_with_entries:  # The gateway reads a batch's deltas first.
             batch = self._new_batch()
-        batch.deltas.append((stream_id, index, text, reasoning))
+        batch.deltas.append((stream_id, index, token_id, text, reasoning))
         batch.room -= 1
 
     def _batch_with_room(self) -> _Batch:
@@ -109,10 +112,10 @@ class FeedStream:
         self.credit += entries
         self._got_credit.set()
 
-    def send_delta(self, index: int, text: str, reasoning: str) -> None:
+    def send_delta(self, index: int, token_id: int, text: str, reasoning: str) -> None:
         """Sends at once. The caller must have checked that there is credit."""
         self.credit -= 1
-        self._feed.put_delta(self._id, index, text, reasoning)
+        self._feed.put_delta(self._id, index, token_id, text, reasoning)
 
     async def send(self, output: GenerateResponse) -> None:
         if not self._has_begun:

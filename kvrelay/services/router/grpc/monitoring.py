@@ -68,4 +68,5 @@ def _request_counts(dispatcher: ChoiceDispatcher) -> inference_pb2.RequestCounts
         prefill_retries=dispatcher.counts.prefill_retries,
         refused=dispatcher.counts.refused,
         timed_out=dispatcher.counts.timed_out,
+        resumed=dispatcher.counts.resumed,
     )

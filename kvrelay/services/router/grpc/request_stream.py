@@ -19,6 +19,7 @@ from kvrelay.services.telemetry.monitor import RequestRecord
 CheckAgain = Callable[[], Awaitable[tuple[CheckedRequest, ParentRequest]]]
 
 _ABORT = inference_pb2.FINISH_REASON_ABORT
+_LENGTH = inference_pb2.FINISH_REASON_LENGTH
 _MAX_CHOICES_IN_FLIGHT = 128  # One batch of prompts must not fill every queue.
 
 
@@ -36,7 +37,7 @@ class RequestStream:
     ) -> None:
         """`deltas` is the call's stream on a feed, if its gateway takes deltas."""
         self.id = request.id
-        self.open_choices = request.choice_count
+        self.open_choices = request.choice_count - request.resume.finished_count
         self._request = request
         self._parent = parent
         self._dispatcher = dispatcher
@@ -46,8 +47,14 @@ class RequestStream:
         self._in_flight: set[Choice] = set()
         self._choice_ended = asyncio.Event()
         self._aborted = False
+        self._is_uncounted_resume = parent.is_resumed
         call.request_id = self.id
         call.unfinished = self.open_choices
+
+    def replaces(self, other: "RequestStream") -> bool:
+        """Returns whether this is a later call for the same request, whose client has moved on."""
+        is_later = self._request.resume.attempt > other._request.resume.attempt
+        return is_later and self._request.origin.digest == other._request.origin.digest
 
     def abort(self) -> None:
         self._aborted = True
@@ -105,11 +112,20 @@ class RequestStream:
     async def _run_choice(
         self, index: int, send: Send, on_started: Callable[[], None] = lambda: None
     ) -> None:
+        resumed = self._request.resume.choices.get(index)
+        if resumed and resumed.is_finished:
+            on_started()
+            return
         writer = ChoiceWriter(self.id, self._request, index, send, self._deltas)
-        choice = await self._submit(index)
+        is_at_length = False
+        if resumed:
+            await writer.replay(resumed)
+            max_tokens = self._request.prompt_of(index).first_choice.sampling.max_tokens
+            is_at_length = len(resumed.token_ids) >= max_tokens
+        choice = None if is_at_length else await self._submit(index)
         if choice is None:
-            on_started()  # The siblings have to report the abort too.
-            writer.add(_ABORT)
+            on_started()  # The siblings have to go on, if only to report the abort.
+            writer.add(_LENGTH if is_at_length else _ABORT)
         else:
             try:
                 first_event = await choice.next_event()
@@ -142,6 +158,9 @@ class RequestStream:
                 else:
                     self._in_flight.add(choice)
                     self._call.follow(choice.timeline)
+                    if self._is_uncounted_resume:
+                        self._is_uncounted_resume = False
+                        self._dispatcher.counts.resumed += 1
                     return choice
             self._choice_ended.clear()
             await self._choice_ended.wait()

@@ -16,6 +16,7 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.DuplicateRequestError: grpc.StatusCode.ALREADY_EXISTS,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.BrokenFeedError: grpc.StatusCode.UNAVAILABLE,
+    errors.CannotResumeError: grpc.StatusCode.ABORTED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.ModelError: grpc.StatusCode.INTERNAL,

@@ -26,6 +26,9 @@ _MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prom
 # that request is blamed. So a request that kills workers fails without its neighbours failing too.
 _SUSPECT_LOSSES = 2
 _ISOLATION_TOKENS = 8
+# Requests from a lost router find room in a queue that is full for new ones. They have a limit too,
+# because any client can claim to be resuming.
+_RESUMED_QUEUE_FACTOR = 2
 _MODEL_CHANGED = (
     "The model changed while this request was open, and no worker has the earlier one. "
     "Send the request again."
@@ -61,6 +64,7 @@ class Counts:
     prefill_retries: int = 0
     refused: int = 0  # The caller counts these, because it may submit a refused choice again.
     timed_out: int = 0
+    resumed: int = 0  # The caller counts these too, once for all choices of a request.
 
 
 class Dispatcher(Generic[WorkerT, RequestT]):
@@ -97,7 +101,10 @@ class Dispatcher(Generic[WorkerT, RequestT]):
     def submit(self, request: RequestT) -> None:
         """Starts a request, or keeps it until a worker can take it."""
         decoder_count = max(1, len(self.registry.served_pool.decoders))
-        if len(self.queued) >= self._options.max_queued_requests * decoder_count:
+        limit = self._options.max_queued_requests * decoder_count
+        if request.parent.is_resumed:
+            limit *= _RESUMED_QUEUE_FACTOR
+        if len(self.queued) >= limit:
             raise OverloadedError(
                 f"{len(self.queued)} requests are waiting already, which is this server's limit "
                 "(--max-queued-requests). Try again shortly."

@@ -25,6 +25,7 @@ class ParentRequest:
     has_max_tokens: bool = False  # Otherwise the client takes as long a reply as there is room for.
     last_progress_s: float = 0.0  # Choices wait for each other, so a token of any one counts.
     has_begun: bool = False  # Once a choice has had a token, all are bound to this model.
+    is_resumed: bool = False  # It has lost another router.
     is_outdated: bool = False  # The settings have changed, so it must be checked again.
     choices: dict[Any, None] = field(default_factory=dict)  # an ordered set of those in flight
 

@@ -44,8 +44,12 @@ class Choice(InFlightRequest[WorkerClient]):
             max_tokens=message.sampling.max_tokens,
             cache_salt=message.cache_salt,
         )
+        resumed = request.resume.choices.get(index)
+        if resumed:
+            self.tokens.extend(resumed.token_ids)
+            self.arithmetic = resumed.arithmetic
         self.events = asyncio.Queue[Event | Exception]()
-        self.timeline = Timeline(len(message.prompt))
+        self.timeline = Timeline(len(message.prompt), is_resumed=resumed is not None)
         self._message = message
         self._take_tokens: TakeTokens | None = None  # This is set while the next event is awaited.
 
