@@ -4,6 +4,7 @@ import json
 import logging
 import math
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -146,6 +147,13 @@ def test_messages_become_the_same_chat_as_in_openais_form(name):
     if messages[-1]["role"] == "assistant":
         ending = [QUESTION]
     assert_same_request({"messages": messages + ending}, {"messages": expected + ending})
+
+
+def test_the_published_schema_takes_every_kind_of_message():
+    messages = [message for given_messages, _ in CHATS.values() for message in given_messages]
+    messages.append(turn("user", [tool_result("1", [IMAGE, PDF])]))
+    body = {"max_tokens": 1, "system": "a", "messages": messages, "tools": [WEATHER, SEARCH]}
+    jsonschema.validate(body, MessagesRequest.model_json_schema())
 
 
 @pytest.mark.parametrize(

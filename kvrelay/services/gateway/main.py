@@ -127,7 +127,7 @@ def _app_with_middleware(upstream: Upstream, access: RouterAccess, host: str) ->
         allow_methods=json.loads(options.allowed_methods),
         allow_headers=json.loads(options.allowed_headers),
         allow_credentials=options.allow_credentials,
-        expose_headers=["x-request-id", "retry-after"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
     )
     return releasing_uploads(with_cors)
 

@@ -1,6 +1,7 @@
 """The content blocks that a request's messages may hold."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
@@ -11,6 +12,7 @@ from kvrelay.services.gateway.apis.anthropic.tool_input import INVALID_JSON_KEY
 from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolDefinition
 from kvrelay.services.gateway.bodies import Items, JsonObject
 
+_OPAQUE_TYPE = re.compile("^(redacted_thinking|(server|mcp)_tool_use|[a-z_]+_tool_result)$")
 _ERROR_PREFIX = "Error: "  # Chat templates have no field for a result's failure.
 
 
@@ -19,10 +21,15 @@ class TextBlock(JsonObject):
     text: str
 
 
+class BinarySource(JsonObject):
+    type: Literal["base64", "url", "file"]
+
+
 class UnreadableBlock(JsonObject):
     """An image, or a document that is not text."""
 
     type: Literal["image", "document"]
+    source: BinarySource
 
     @property
     def text(self) -> str:
@@ -99,7 +106,7 @@ class ThinkingBlock(JsonObject):
 class OpaqueBlock(JsonObject):
     """Redacted thinking, or the call or result of a server tool. It is left out of the prompt."""
 
-    type: Annotated[str, Field(max_length=64)]
+    type: Annotated[str, Field(max_length=64, pattern=_OPAQUE_TYPE.pattern)]
 
 
 class ToolUseBlock(JsonObject):
@@ -151,12 +158,10 @@ def _kind_of(block: Any) -> str | None:
             return "document"
         case {"type": "image" | "document"}:
             return "image"
-        case {"type": "redacted_thinking" | "server_tool_use" | "mcp_tool_use"}:
-            return "opaque"
         case {"type": "tool_addition" | "tool_removal"}:
             return "tool_change"
         case {"type": str(block_type)}:
-            return "opaque" if block_type.endswith("_tool_result") else block_type
+            return "opaque" if _OPAQUE_TYPE.match(block_type) else block_type
         case _:
             return None
 
