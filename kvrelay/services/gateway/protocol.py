@@ -45,6 +45,7 @@ from kvrelay.proto.v1.inference_pb2 import (
     Usage,
 )
 from kvrelay.services.gateway.bodies import RequestBody
+from kvrelay.services.gateway.budget import MemoryBudget
 from kvrelay.services.gateway.buffered import BufferedChoice
 from kvrelay.services.gateway.detached import DetachedTasks, EventQueue
 from kvrelay.services.gateway.encoding import Json, JsonEncoder
@@ -136,6 +137,7 @@ class RouterAccess(ABC):
     options: GatewayOptions
     records: RecordStore | None  # It is None without --response-store-ttl.
     detached: DetachedTasks
+    reply_budget: MemoryBudget  # Detached work counts its own memory against this.
 
     @abstractmethod
     def request_id(self, http: Request, id_in_body: str = "") -> str:
@@ -167,16 +169,16 @@ class RouterAccess(ABC):
         """
 
     @abstractmethod
-    def event_queue(self) -> EventQueue:
-        """Returns a queue for `stream_events`. Abandon it if it is not given to that method."""
+    def send_json(self, body: bytes) -> Response:
+        """Returns a response with JSON that may be large, and is counted until it has been read."""
 
     @abstractmethod
     def stream_events(self, events: EventQueue) -> Response:
         """Returns a response that streams what detached work puts into the queue."""
 
     @abstractmethod
-    def enlarge_body(self, http: Request, size_bytes: int) -> None:
-        """Counts input that came from elsewhere as part of the body. Raises if there is no room."""
+    def enlarge_body(self, http: Request, size_bytes: int) -> int:
+        """Counts input from elsewhere as part of the body, and returns the request's new size."""
 
     @abstractmethod
     def tokenize(

@@ -60,7 +60,7 @@ class GrpcRouterAccess(RouterAccess):
         self.records = records
         self.detached = DetachedTasks()
         self._upstream = upstream
-        self._reply_budget = MemoryBudget(options.reply_buffer_mib << 20)
+        self.reply_budget = MemoryBudget(options.reply_buffer_mib << 20)
         self._large_tokenizer_call = asyncio.Lock()
 
     def request_id(self, http: Request, id_in_body: str = "") -> str:
@@ -81,15 +81,19 @@ class GrpcRouterAccess(RouterAccess):
         request.few_messages = not formatter.stream
         outgoing = _outgoing(http, request, formatter.reply_id)
         send = partial(relay, self._upstream, outgoing, formatter, outgoing.choice_count)
-        return WrittenResponse(send, self._reply_budget)
+        return WrittenResponse(send, self.reply_budget)
 
     def generate_detached(
         self, http: Request, request: GenerateRequest, reply_id: str
     ) -> AsyncGenerator[GenerateResponse, None]:
         return self._upstream.generate(_outgoing(http, request, reply_id))
 
-    def event_queue(self) -> EventQueue:
-        return EventQueue(self._reply_budget)
+    def send_json(self, body: bytes) -> Response:
+        async def send(writer: ReplyWriter) -> None:
+            writer.reserve(len(body))
+            await writer.write_json([body])
+
+        return WrittenResponse(send, self.reply_budget)
 
     def stream_events(self, events: EventQueue) -> Response:
         content_type = (b"content-type", ResponseFormatter.stream_content_type.encode())
@@ -103,11 +107,13 @@ class GrpcRouterAccess(RouterAccess):
             finally:
                 events.abandon()
 
-        return WrittenResponse(send, self._reply_budget)
+        return WrittenResponse(send, self.reply_budget)
 
-    def enlarge_body(self, http: Request, size_bytes: int) -> None:
-        if not upload_of(http.scope).claim.grow(size_bytes):
+    def enlarge_body(self, http: Request, size_bytes: int) -> int:
+        claim = upload_of(http.scope).claim
+        if not claim.grow(size_bytes):
             raise buffer_full()
+        return claim.size_bytes
 
     def tokenize(
         self,
@@ -125,7 +131,7 @@ class GrpcRouterAccess(RouterAccess):
                 writer.reserve(id_bytes + string_bytes)
             await writer.write_json(encoding.in_parts(format_reply(reply)))
 
-        return WrittenResponse(send, self._reply_budget)
+        return WrittenResponse(send, self.reply_budget)
 
     def detokenize(
         self,
@@ -143,7 +149,7 @@ class GrpcRouterAccess(RouterAccess):
                 writer.reserve(len(body))
             await writer.write_json([body])
 
-        return WrittenResponse(send, self._reply_budget)
+        return WrittenResponse(send, self.reply_budget)
 
     async def model_info(self) -> ModelInfo:
         return await self._upstream.model_info()

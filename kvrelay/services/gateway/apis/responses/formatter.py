@@ -77,6 +77,7 @@ class ResponsesFormatter(ResponseFormatter):
         # A client may reuse its request ids, and the ids of responses and items must be unique.
         self.response_id = f"resp_{secrets.token_hex(16)}"
         self.status = "in_progress"
+        self.is_stored = False
         self.model = ""  # The first output names it.
         self._options = options
         self._created_at = int(time.time())
@@ -154,6 +155,7 @@ class ResponsesFormatter(ResponseFormatter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            "store": self.is_stored,
         }
         parts = encode(response | self._ending)
         last_part = next(parts)
@@ -164,7 +166,7 @@ class ResponsesFormatter(ResponseFormatter):
         yield self._options.echoed_json.removeprefix(b"{")
 
     def _add_output(self, output: GenerateResponse) -> None:
-        self.model = self.model or output.model
+        self.model = output.model or self.model
         self._begin()
         for part in parts_of(output):
             match part.WhichOneof("kind"):

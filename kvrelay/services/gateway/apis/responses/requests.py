@@ -236,8 +236,8 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
             warn_once("A request has text.verbosity, which has no effect on this model.")
         return request
 
-    def reply_options(self, *, is_stored: bool = False) -> ReplyOptions:
-        echoed = self._echoed_fields() | {"store": is_stored}
+    def reply_options(self) -> ReplyOptions:
+        echoed = self._echoed_fields()
         return ReplyOptions(
             stream=self.stream,
             logprobs=self._wants_logprobs,
