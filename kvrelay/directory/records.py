@@ -217,12 +217,16 @@ class RecordStore:
             try:
                 return await _in_time(self._scripts[script](keys, [self._ttl_ms, *arguments]))
             except failures.expected() as error:
+                if failures.is_read_only(error):
+                    # After a failover, a new connection to the same name reaches the new primary.
+                    with suppress(*failures.expected()):
+                        await self._redis.connection_pool.disconnect(inuse_connections=False)
                 if not failures.is_outage(error):
                     cause = failures.explain(error)
                     raise self._failure(f"The response store cannot use Redis: {cause}") from None
                 if self._recovering is None or self._recovering.done():
                     self._recovering = asyncio.create_task(self._wait_for_redis())
-                raise self._failure(unreachable) from None
+                raise self._failure(unreachable, detail=str(error)) from None
 
     async def _wait_for_redis(self) -> None:
         while True:
@@ -231,11 +235,11 @@ class RecordStore:
                 return
             await asyncio.sleep(_RECOVERY_POLL_S)
 
-    def _failure(self, message: str) -> UnavailableError:
-        """Also logs the message, once for as long as the trouble lasts."""
+    def _failure(self, message: str, detail: str = "") -> UnavailableError:
+        """Also logs it, once while the trouble lasts. Only the log gets `detail`."""
         if message != self._last_warning:
             self._last_warning = message
-            logger.warning(message)
+            logger.warning("%s", f"{message} {detail}".rstrip())
         return UnavailableError(message)
 
 

@@ -131,6 +131,15 @@ def test_only_requests_that_need_the_store_fail_while_redis_is_out(redis, start_
     eventually(lambda: post(gateway).json()["store"])
 
 
+def test_the_first_request_after_a_restart_of_redis_is_stored(redis, start_gateway):
+    gateway = start_gateway()
+    earlier = post(gateway).json()["id"]
+    redis.stop()
+    redis.start()
+    assert post(gateway, store=True).status_code == 200
+    assert get(gateway, earlier).status_code == 404
+
+
 @pytest.mark.parametrize("must_store", [False, True])
 def test_a_stream_says_if_its_end_could_not_be_stored(redis, start_gateway, must_store):
     gateway = start_gateway()
@@ -178,7 +187,7 @@ def test_a_background_response_fails_if_its_gateway_dies_and_only_then(start_gat
     lost = ended(living, lost_id)
     assert lost["status"] == "failed"
     assert "gateway" in lost["error"]["message"]
-    assert get(living, older_id).json()["error"] is None
+    assert get(living, older_id).json()["status"] == "queued"
 
 
 def test_a_draining_gateway_finishes_its_background_responses(start_gateway):

@@ -131,7 +131,7 @@ class InstantGateway(ExitStack):
     def __init__(self, *flags, command=KVRELAY, launch=subprocess.Popen, env=None):
         super().__init__()
         self.router = InstantRouter()
-        options = [("grpc.max_receive_message_length", -1)]
+        options = [("grpc.max_receive_message_length", -1), ("grpc.http2.max_ping_strikes", 0)]
         server = grpc.server(ThreadPoolExecutor(256), options=options)
         inference_pb2_grpc.add_InferenceServicer_to_server(self.router, server)
         feed_pb2_grpc.add_FeedServicer_to_server(self.router, server)
