@@ -162,3 +162,20 @@ def test_past_calls_reach_the_prompt_though_the_template_ignores_them():
 def test_a_part_that_cannot_reach_the_prompt_is_refused(template, messages, chat, cause):
     with pytest.raises(RequestError, match=cause):
         prompt(template, messages, **chat)
+
+
+@pytest.mark.parametrize(
+    "without_later_system_messages",
+    [
+        "{{ raise_exception('No.') if 'system' in messages[1:] | map(attribute='role') }}",
+        "{% set messages = messages[:1] + "
+        "messages[1:] | rejectattr('role', 'eq', 'system') | list %}",
+    ],
+    ids=["refused", "left out"],
+)
+def test_an_agents_reminder_leaves_the_prompt_before_it_unchanged(without_later_system_messages):
+    template = (
+        without_later_system_messages + "{% for m in messages %}({{ m.content }}){% endfor %}"
+    )
+    messages = [SYSTEM, ASK, SECOND_SYSTEM, BEGUN, ASK, {"role": "system", "content": "Hurry."}]
+    assert prompt(template, messages) == "(Be brief.\n\nBe kind.)(Rain?)(It is)(Rain?\n\nHurry.)"

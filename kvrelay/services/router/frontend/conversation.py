@@ -7,7 +7,7 @@ part is written into a message that the template does render, or else the reques
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum, auto
@@ -169,6 +169,8 @@ class Conversation:
         """
         # A template that knows the user's role and still skips a turn does so on purpose.
         moved = [index for index in omitted if messages[index]["role"] != "user"]
+        placed = _append_reminders(messages, moved, unusable=set(omitted))
+        moved = [index for index in moved if index not in placed]
         if not moved:
             return
         for index in moved:
@@ -296,9 +298,37 @@ def _check_sizes(chat: inference_pb2.Chat, model: ServedModel) -> None:
             )
 
 
+def _append_reminders(
+    messages: list[Message], candidates: Iterable[int], unusable: set[int]
+) -> set[int]:
+    """Adds each reminder among `candidates` to the message before it, and returns their indices.
+
+    A reminder is a system message that an agent adds to a user's or a tool's, after the first
+    reply. At the chat's start, each new one would cost the prefix cache the whole chat.
+    """
+    wanted = set(candidates)
+    placed = set()
+    has_reply = False
+    target = None
+    for index, message in enumerate(messages):
+        role = message["role"]
+        has_reply |= role == "assistant"
+        if role not in _SYSTEM_ROLES:
+            is_usable = has_reply and role != "assistant" and index not in unusable
+            target = message if is_usable else None
+        elif target and index in wanted:
+            target["content"] = _paragraphs(target["content"], message["content"])
+            placed.add(index)
+    return placed
+
+
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
     """Joins all system texts at the start, which is the only place that Qwen3.5 allows them."""
+    placed = _append_reminders(messages, range(len(messages)), unusable=set())
+    messages = [message for index, message in enumerate(messages) if index not in placed]
     system_messages = [message for message in messages if message["role"] in _SYSTEM_ROLES]
+    if not system_messages:
+        return messages
     first = system_messages[0]
     first["role"] = "system"
     first["content"] = _paragraphs(*(message["content"] for message in system_messages))
