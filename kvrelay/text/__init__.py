@@ -2,6 +2,6 @@
 
 At the start, a worker reads the model's files (tokenizer_files.py, assets.py).
 A prompt passes through chat.py, control_tokens.py and encoder.py.
-A reply passes through detokenizer.py, stops.py and reply_parser.py, which runs the parsers
-of reasoning.py and tools/. grammar.py and grammar_probe.py serve structured output.
+A reply passes through detokenizer.py and reply_parser.py, which runs reasoning.py or harmony.py,
+then stops.py, and then tools/. grammar.py and grammar_probe.py serve structured output.
 """

@@ -11,11 +11,12 @@ reply, and <|end|> ends only a message.
 """
 
 import re
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kvrelay.text.parts import Reasoning, Recipient, Segment, Text
 from kvrelay.text.stops import StopMatcher
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, skip
+from kvrelay.text.tools import addressed
+from kvrelay.text.tools.format import ToolSchemas
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -43,20 +44,15 @@ _HEADER_MARKUP = re.compile(
     r"(?:\s|<\|start\|>(?:assistant)?|<\|channel\|>(?:analysis|commentary|final)?)*"
 )
 
-TOOL_FORMAT = ToolFormat(opener="", closer=None, parse=None, turn_enders=(_CALL, _RETURN))
-
-
-def _parse_call(header: str, arguments: str, schemas: ToolSchemas) -> ToolCall:
-    recipient = _recipient(header)
-    # The model was trained with tools of its own, such as "python", which no client has offered.
-    if not (recipient.startswith(_FUNCTIONS) or recipient in schemas):
-        raise ValueError("not a function")
-    return ToolCall(recipient.removeprefix(_FUNCTIONS), arguments)
+# Each call is read in the format for the tool that its header names.
+TOOL_FORMAT = replace(addressed.format_for(""), turn_enders=(_CALL, _RETURN))
 
 
 def _after(optional: re.Pattern[str], text: str) -> str:
     """Returns the text after a pattern that also matches the empty string."""
-    return text[skip(optional, text, 0) :]
+    match = optional.match(text)
+    assert match
+    return text[match.end() :]
 
 
 def _may_begin_header(text: str) -> bool:
@@ -97,85 +93,50 @@ class ExpectedMessages:
     returns_analysis: bool = True  # Without a reasoning parser, the analysis is dropped.
 
 
-class _Output:
-    """Collects the texts of messages, with a line end between two of them."""
-
-    def __init__(self) -> None:
-        self._unsent: list[str] = []
-        self._has_text = False
-        self._separator = ""
-
-    def begin_message(self) -> None:
-        self._separator = "\n" if self._has_text else ""
-
-    def add(self, text: str) -> None:
-        if text:
-            self._unsent += (self._separator, text)
-            self._separator = ""
-            self._has_text = True
-
-    def take(self) -> str:
-        text = "".join(self._unsent)
-        self._unsent.clear()
-        return text
-
-
 class HarmonyParser:
-    """Sorts one reply's messages into reasoning, content and tool calls.
+    """Splits one reply into its messages' texts, with a line end between two of the same kind.
 
     `schemas` are those of the tools that the model may call, or None if it may call none. A message
-    to any other recipient, and a call that is malformed or cut off, count as their channel's text.
-
-    `stop_matcher` has the client's stop strings. It sees only the messages' texts.
+    to any other recipient counts as its channel's text.
     """
 
-    def __init__(
-        self,
-        expected: ExpectedMessages,
-        schemas: ToolSchemas | None,
-        stop_matcher: StopMatcher | None = None,
-    ) -> None:
+    stays_in_content = False
+
+    def __init__(self, expected: ExpectedMessages, schemas: ToolSchemas | None) -> None:
         self._returns_analysis = expected.returns_analysis
         self._schemas = schemas
-        self._stop_matcher = stop_matcher or StopMatcher([])
         self._is_analysis = expected.open_channel == ANALYSIS
+        self._tool = ""  # that the message calls
         # This is what has come of the next header, or None inside a message's text.
         self._header: str | None = None if expected.open_channel else ""
         self._last_end = ""  # the marker that preceded the header
         self._end_matcher = StopMatcher(MESSAGE_ENDS)
-        self._addressed: list[str] = []  # the header and the text of a message with a recipient
-        self._calls: list[ToolCall] = []
-        self._reasoning = _Output()
-        self._content = _Output()
+        self._segments: list[Segment] = []
+        self._kinds_with_text: set[type[Reasoning | Text]] = set()
+        self._message_has_text = False
 
     @property
     def in_reasoning(self) -> bool:
-        return self._is_analysis and self._header is None and not self._addressed
+        return self._is_analysis and self._header is None and not self._tool
 
-    def push(self, text: str) -> tuple[str, str]:
-        """Returns the new reasoning and the new content, and keeps any calls for `take_calls`."""
+    def push(self, text: str) -> list[Segment]:
         self._read(text)
-        return self._reasoning.take(), self._content.take()
+        return self._take_segments()
 
-    def take_calls(self) -> list[ToolCall]:
-        calls = self._calls
-        self._calls = []
-        return calls
-
-    def finish(self, *, cut_off: bool, stop: str = "") -> tuple[str, str]:
-        """Returns the reasoning and the content that were held back.
-
-        `cut_off` and `stop` are those of `ReplyParser.finish`.
-        """
+    def finish(self, *, cut_off: bool) -> list[Segment]:
+        """Returns what was held back. `cut_off` says that the model did not end its own turn."""
         while self._header is not None and not self._is_unused_header(self._header, cut_off):
             self._read(self._go_on_without_header(self._header))
-        if self._header is not None:
-            self._end_message()
-        else:
+        if self._header is None:
             self._add_text(self._end_matcher.flush())
-            stop = stop or self._stop_matcher.matched_stop
-            self._end_message(cut_off=cut_off or bool(stop), stop=stop)
-        return self._reasoning.take(), self._content.take()
+        else:  # The last message has ended, even if the reply is cut off.
+            self._segments.append(Recipient())
+        return self._take_segments()
+
+    def _take_segments(self) -> list[Segment]:
+        segments = self._segments
+        self._segments = []
+        return segments
 
     def _is_unused_header(self, text: str, cut_off: bool) -> bool:
         """Returns whether the text with which the reply ends is the beginning of a header."""
@@ -184,7 +145,7 @@ class HarmonyParser:
         return self._last_end != ASSISTANT_START and not _after(_HEADER_MARKUP, text)
 
     def _read(self, text: str) -> None:
-        while text and not self._stop_matcher.matched_stop:
+        while text:
             if self._header is None:
                 text = self._push_message(text)
             else:
@@ -197,8 +158,6 @@ class HarmonyParser:
             return self._go_on_with_message(text)
         if marker and _has_only_fields(header):
             self._begin_message(header)
-            if _recipient(header):
-                self._addressed = [header]
             return text[len(header + marker) :]
         if marker or len(text) >= _MAX_HEADER_CHARS:
             return self._go_on_without_header(text)
@@ -224,47 +183,38 @@ class HarmonyParser:
         return text.removeprefix(ASSISTANT_START) if self._last_end == ASSISTANT_START else text
 
     def _begin_message(self, header: str) -> None:
-        self._end_message()
         self._header = None
         self._is_analysis = _channel(header) == ANALYSIS
-        self._output.begin_message()
+        self._tool = self._called_tool(_recipient(header))
+        self._message_has_text = False
+        self._segments.append(Recipient(self._tool))
+
+    def _called_tool(self, recipient: str) -> str:
+        """The model was trained with tools of its own, such as "python", that no client offers."""
+        if self._schemas is None or not recipient.isprintable():
+            return ""
+        is_function = recipient.startswith(_FUNCTIONS) or recipient in self._schemas
+        return recipient.removeprefix(_FUNCTIONS) if is_function else ""
 
     def _push_message(self, text: str) -> str:
         """Returns the text that follows a marker of the message's end, if one has come."""
         matcher = self._end_matcher
         self._add_text(matcher.push(text))
-        if not matcher.matched_stop or self._stop_matcher.matched_stop:
+        if not matcher.matched_stop:
             return ""
         self._end_matcher = StopMatcher(MESSAGE_ENDS)
         self._last_end = matcher.matched_stop
         self._header = ASSISTANT_START if matcher.matched_stop == ASSISTANT_START else ""
         return matcher.text_after_stop
 
-    def _end_message(self, *, cut_off: bool = False, stop: str = "") -> None:
-        self._keep_text(self._stop_matcher.flush())
-        if not self._addressed:
-            return
-        header, *pieces = self._addressed
-        text = "".join(pieces)
-        self._addressed = []
-        if self._schemas is not None and (stop or not cut_off):
-            # Only the model's own end shows that a call without text has no arguments.
-            arguments = text.strip() or ("" if cut_off else "{}")
-            with suppress(ValueError, RecursionError):
-                self._calls.append(_parse_call(header, arguments, self._schemas))
-                return
-        self._keep_text(text)
-
     def _add_text(self, text: str) -> None:
-        if not self._stop_matcher.matched_stop:
-            self._keep_text(self._stop_matcher.push(text))
-
-    def _keep_text(self, text: str) -> None:
-        if self._addressed:
-            self._addressed.append(text)
+        if not text:
+            return
+        if self._tool:
+            self._segments.append(Text(text))
         elif self._returns_analysis or not self._is_analysis:
-            self._output.add(text)
-
-    @property
-    def _output(self) -> _Output:
-        return self._reasoning if self._is_analysis else self._content
+            kind = Reasoning if self._is_analysis else Text
+            follows_message = kind in self._kinds_with_text and not self._message_has_text
+            self._segments.append(kind("\n" + text if follows_message else text))
+            self._kinds_with_text.add(kind)
+            self._message_has_text = True

@@ -49,8 +49,10 @@ class TemplateNeeds:
             tools_in_system_message="<|/tool|>" in template and "message['tools']" in template,
         )
 
-    def new_call_id(self) -> str:
-        """Returns an id for a call to which the model has given none."""
+    def new_call_id(self, name: str, earlier_calls: int) -> str:
+        """Returns an id in the template's style. `earlier_calls` counts those of the whole chat."""
+        if self.is_kimi:
+            return _kimi_id("", name, earlier_calls)
         if self.is_mistral:
             alphabet = string.ascii_letters + string.digits
             return "".join(secrets.choice(alphabet) for _ in range(_MISTRAL_ID_CHARS))

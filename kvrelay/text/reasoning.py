@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.text import harmony
+from kvrelay.text.parts import Reasoning, Segment, Text
 from kvrelay.text.stops import PrefixMatcher, StopMatcher
 from kvrelay.text.tools import gemma, kimi, xml_formats
 
@@ -123,7 +124,26 @@ class ReasoningParser:
         # This precedes the next reasoning: an opener that stays, or a line end between two blocks.
         self._lead = format.opener if format.stays_in_content else ""
 
-    def push(self, text: str) -> tuple[str, str]:
+    def push(self, text: str) -> list[Segment]:
+        segments: list[Segment] = []
+        rest: str | None = text
+        while rest is not None:
+            reasoning, content = self._push_until_reopened(rest)
+            if reasoning:
+                segments.append(Reasoning(reasoning))
+            if not self.in_reasoning:  # Even without content, this shows that the reasoning ended.
+                segments.append(Text(content))
+            rest = self._reopen() if self._reopening else None
+        return segments
+
+    def finish(self, *, cut_off: bool) -> list[Segment]:
+        """Returns what was held back."""
+        held = (self._prefix_matcher or self._label_matcher or self._closer_matcher).flush()
+        if self.in_reasoning:
+            return [Reasoning(self._with_lead(held))]
+        return [Text(held + (self._reopening.flush() if self._reopening else ""))]
+
+    def _push_until_reopened(self, text: str) -> tuple[str, str]:
         """Returns the new reasoning and the new content. It stops where the reasoning reopens."""
         if self._prefix_matcher:
             if not self._prefix_matcher.push(text):
@@ -153,8 +173,8 @@ class ReasoningParser:
             self._has_content = self._has_content or bool(content)
         return reasoning, content
 
-    def reopen(self) -> str | None:
-        """If `push` has stopped at a reopener, returns the text after it, to be pushed again."""
+    def _reopen(self) -> str | None:
+        """If a reopener has come, returns the text after it, to be pushed again."""
         if self._reopening is None or self._reopening.text_after is None:
             return None
         text = self._reopening.text_after
@@ -164,13 +184,6 @@ class ReasoningParser:
         self._strips_newlines = True
         self.in_reasoning = True
         return text
-
-    def finish(self) -> tuple[str, str]:
-        """Returns the reasoning and the content that were held back."""
-        held = (self._prefix_matcher or self._label_matcher or self._closer_matcher).flush()
-        if self.in_reasoning:
-            return self._with_lead(held), ""
-        return "", held + (self._reopening.flush() if self._reopening else "")
 
     def _begin(self, prefix: PrefixMatcher) -> str:
         """Returns the reply so far, without any opener that it begins with."""

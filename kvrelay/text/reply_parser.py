@@ -1,136 +1,207 @@
-"""Sorts a chat reply's text into reasoning, content and tool calls, as it streams."""
+"""Sorts a chat reply's text into reasoning, text and tool calls, as it streams."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
-from kvrelay.text.harmony import HarmonyParser
-from kvrelay.text.reasoning import ReasoningParser
+from kvrelay.text.parts import (
+    CallEnd,
+    CallStart,
+    Part,
+    Reasoning,
+    Recipient,
+    Segment,
+    Text,
+    WholeCalls,
+)
 from kvrelay.text.stops import StopMatcher
-from kvrelay.text.tools.format import ToolCall
+from kvrelay.text.tools import addressed
 from kvrelay.text.tools.parser import ToolParser
 
 # Each marker that is found costs a copy of the text after it, so a long text goes in slices.
 _SLICE_CHARS = 512
 
 
-@dataclass
-class DeltaMessage:
-    """What some more text adds to the assistant's message."""
+class Splitter(Protocol):
+    """Tells a reply's reasoning from its answer."""
 
-    reasoning: str = ""
-    content: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    @property
+    def in_reasoning(self) -> bool: ...
 
+    @property
+    def stays_in_content(self) -> bool:
+        """Whether the client gets the reasoning as text."""
 
-def _joined(deltas: list[DeltaMessage]) -> DeltaMessage:
-    return DeltaMessage(
-        reasoning="".join(delta.reasoning for delta in deltas),
-        content="".join(delta.content for delta in deltas),
-        tool_calls=[call for delta in deltas for call in delta.tool_calls],
-    )
+    def push(self, text: str) -> list[Segment]: ...
+
+    def finish(self, *, cut_off: bool) -> list[Segment]: ...
 
 
 class _CallsInReasoning:
-    """Holds reasoning back from where a tool call begins in it.
+    """Holds one block of reasoning back from where a tool call starts in it.
 
     If the reasoning is closed later, the call was a draft. If the model ends its turn first, it has
     forgotten to close the reasoning, and means the call. All else stays reasoning.
     """
 
-    def __init__(self, openers: Sequence[str]) -> None:
-        self._openers = openers
-        self._matcher = StopMatcher(openers)
-        self._held: list[str] = []
+    def __init__(self, parser: ToolParser) -> None:
+        self._parser = parser
+        self._texts: list[str] = []
+        self._sent_chars = 0
+        self._held: list[Part] = []
 
     def push(self, reasoning: str) -> str:
         """Returns the reasoning that precedes any call."""
-        if self._held:
-            self._held.append(reasoning)
-            return ""
-        before_call = self._matcher.push(reasoning)
-        if self._matcher.matched_stop:
-            self._held = [self._matcher.matched_stop, self._matcher.text_after_stop]
+        self._texts.append(reasoning)
+        before_call = ""
+        for part in self._parser.push(reasoning):
+            if isinstance(part, Text) and not self._held:
+                before_call += part.text
+            else:
+                self._held.append(part)
+        self._sent_chars += len(before_call)
         return before_call
 
-    def flush(self) -> str:
-        """Returns what was held back, and is then ready for another block of reasoning."""
-        held = "".join(self._held) + self._matcher.flush()
-        if self._held:
-            self._held = []
-            self._matcher = StopMatcher(self._openers)
-        return held
+    def as_draft(self) -> str:
+        """Returns all that was held back."""
+        return "".join(self._texts)[self._sent_chars :]
+
+    def as_calls(self) -> list[Part]:
+        """Returns the whole calls that were held back, and the reasoning around them."""
+        parts = list(WholeCalls().filter(self._held + self._parser.finish(cut_off=False)))
+        if not any(isinstance(part, CallStart) for part in parts):
+            return [Reasoning(self.as_draft())]
+        return [Reasoning(part.text) if isinstance(part, Text) else part for part in parts]
 
 
 class ReplyParser:
-    """Runs the reasoning parser, and then the tool parser on what is not reasoning.
+    """Splits off the reasoning, looks for stop strings in the answer, and then for tool calls.
 
-    Harmony's parser takes the reasoning parser's place, and finds Harmony's own calls too.
+    The parts depend only on the text so far, and not on how it was cut. Without
+    `calls_in_reasoning`, the reasoning is not searched for calls.
     """
 
     def __init__(
         self,
-        reasoning_parser: ReasoningParser | HarmonyParser | None,
-        tool_parser: ToolParser | None,
+        splitter: Splitter | None,
+        new_tool_parser: Callable[[], ToolParser] | None,
+        stop_matcher: StopMatcher,
+        *,
+        calls_in_reasoning: bool = True,
     ) -> None:
-        self._reasoning_parser = reasoning_parser
-        self._tool_parser = tool_parser
+        self._splitter = splitter
+        self._stop_matcher = stop_matcher
+        self._new_tool_parser = new_tool_parser
+        self._searches_reasoning = calls_in_reasoning
+        self._tool_parser: ToolParser | None = None  # is made when the answer begins
+        self._addressed_call: ToolParser | None = None  # reads a message that has a Recipient
         self._calls_in_reasoning: _CallsInReasoning | None = None
-        if isinstance(reasoning_parser, ReasoningParser) and tool_parser and tool_parser.openers:
-            self._calls_in_reasoning = _CallsInReasoning(tool_parser.openers)
+        self._parts: list[Part] = []
+        # Reasoning that interrupts a call waits here for the call's end. It is None outside calls.
+        self._after_call: list[Part] | None = None
 
     @property
     def in_reasoning(self) -> bool:
         """Whether the text so far ends inside the reasoning."""
-        return self._reasoning_parser is not None and self._reasoning_parser.in_reasoning
+        return self._splitter is not None and self._splitter.in_reasoning
 
-    def push(self, text: str) -> DeltaMessage:
-        if len(text) <= _SLICE_CHARS:
-            return self._push_slice(text)
-        starts = range(0, len(text), _SLICE_CHARS)
-        return _joined([self._push_slice(text[start : start + _SLICE_CHARS]) for start in starts])
+    def push(self, text: str) -> list[Part]:
+        if self._stop_matcher.matched_stop:
+            return []
+        if self._splitter is None:
+            self._add_answer(self._stop_matcher.push(text))
+        elif len(text) <= _SLICE_CHARS:
+            self._add_segments(self._splitter.push(text))
+        else:
+            for start in range(0, len(text), _SLICE_CHARS):
+                self._add_segments(self._splitter.push(text[start : start + _SLICE_CHARS]))
+        return self._take_parts()
 
-    def finish(self, *, cut_off: bool, stop: str = "") -> DeltaMessage:
+    def finish(self, *, cut_off: bool, stop: str = "") -> list[Part]:
         """Returns what was held back.
 
-        `cut_off` says that the model did not end its own turn. If one of the client's stops ended
-        it, `stop` is that stop's text. A call that is plainly complete then still counts.
+        `cut_off` says that the model did not end its own turn. If one of the client's stop tokens
+        ended it, `stop` is that token's text.
         """
-        reasoning = text = ""
-        if isinstance(self._reasoning_parser, HarmonyParser):
-            reasoning, text = self._reasoning_parser.finish(cut_off=cut_off, stop=stop)
-        elif self._reasoning_parser:
-            reasoning, text = self._reasoning_parser.finish()
-        if parser := self._tool_parser:
-            text = parser.push(text) + parser.finish(cut_off=cut_off, stop=stop)
-            if held := self._calls_in_reasoning:
-                reasoning = held.push(reasoning)
-                reasoning += held.flush() if cut_off else parser.extract_calls(held.flush())
-        return self._delta(reasoning, text)
+        if self._splitter:
+            self._add_segments(self._splitter.finish(cut_off=cut_off))
+        self._add_answer(self._stop_matcher.flush())
+        stop = self._stop_matcher.matched_stop or stop
+        cut_off = cut_off or bool(stop)
+        for parser in (self._addressed_call, self._tool_parser):
+            if parser:
+                self._send(parser.finish(cut_off=cut_off, stop=stop))
+        if self._calls_in_reasoning and not cut_off:
+            for part in self._calls_in_reasoning.as_calls():
+                if isinstance(part, Reasoning):
+                    self._send_reasoning(part.text)
+                else:
+                    self._send([part])
+        else:
+            self._close_reasoning()
+        return self._take_parts()
 
-    def _push_slice(self, text: str) -> DeltaMessage:
-        delta = self._push_until_reopened(text)
-        parser = self._reasoning_parser
-        while isinstance(parser, ReasoningParser) and (rest := parser.reopen()) is not None:
-            delta = _joined([delta, self._push_until_reopened(rest)])
-        return delta
+    def _add_segments(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            if self._stop_matcher.matched_stop:
+                return
+            if isinstance(segment, Reasoning):
+                self._add_reasoning(segment.text)
+                continue
+            self._close_reasoning()
+            if isinstance(segment, Recipient):
+                self._change_recipient(segment.tool)
+            else:
+                self._add_answer(self._stop_matcher.push(segment.text))
 
-    def _push_until_reopened(self, text: str) -> DeltaMessage:
-        reasoning = ""
-        if self._reasoning_parser:
-            reasoning, text = self._reasoning_parser.push(text)
-        if held := self._calls_in_reasoning:
-            reasoning = held.push(reasoning)
-            if not self.in_reasoning:
-                reasoning += held.flush()
-        if self._tool_parser:
-            text = self._tool_parser.push(text)
-        return self._delta(reasoning, text)
+    def _add_reasoning(self, text: str) -> None:
+        if self._searches_reasoning and self._new_tool_parser:
+            if self._calls_in_reasoning is None:
+                self._calls_in_reasoning = _CallsInReasoning(self._new_tool_parser())
+            text = self._calls_in_reasoning.push(text)
+        self._send_reasoning(text)
 
-    def _delta(self, reasoning: str, content: str) -> DeltaMessage:
-        parser = self._reasoning_parser
-        calls = parser.take_calls() if isinstance(parser, HarmonyParser) else []
-        if self._tool_parser:
-            calls += self._tool_parser.take_calls()
-        if isinstance(parser, ReasoningParser) and parser.stays_in_content:
-            return DeltaMessage("", reasoning + content, calls)
-        return DeltaMessage(reasoning, content, calls)
+    def _close_reasoning(self) -> None:
+        if self._calls_in_reasoning:
+            self._send_reasoning(self._calls_in_reasoning.as_draft())
+            self._calls_in_reasoning = None
+
+    def _change_recipient(self, tool: str) -> None:
+        self._add_answer(self._stop_matcher.flush())
+        if self._addressed_call:
+            self._send(self._addressed_call.finish(cut_off=False))
+            self._addressed_call = None
+        if tool:
+            self._addressed_call = ToolParser(addressed.format_for(tool), {})
+            self._send(self._addressed_call.push(""))
+
+    def _add_answer(self, text: str) -> None:
+        if not text:
+            return
+        if self._addressed_call:
+            self._send(self._addressed_call.push(text))
+        elif self._new_tool_parser:
+            if self._tool_parser is None:
+                self._tool_parser = self._new_tool_parser()
+            self._send(self._tool_parser.push(text))
+        else:
+            self._parts.append(Text(text))
+
+    def _send_reasoning(self, text: str) -> None:
+        if text:
+            assert self._splitter
+            parts = self._parts if self._after_call is None else self._after_call
+            parts.append(Text(text) if self._splitter.stays_in_content else Reasoning(text))
+
+    def _send(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            self._parts.append(part)
+            if isinstance(part, CallStart):
+                self._after_call = []
+            elif isinstance(part, CallEnd):
+                self._parts += self._after_call or []
+                self._after_call = None
+
+    def _take_parts(self) -> list[Part]:
+        parts = self._parts
+        self._parts = []
+        return parts

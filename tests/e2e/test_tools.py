@@ -203,7 +203,8 @@ def test_a_stream_of_deltas_says_what_a_stream_of_whole_outputs_says(scripted):
             deltas = [choice.delta for choice in own]
             said.append("".join(getattr(delta, "reasoning", "") for delta in deltas))
             said.append("".join(delta.content for delta in deltas))
-            said += [call.function.arguments for delta in deltas for call in delta.tool_calls or []]
+            calls = [call for delta in deltas for call in delta.tool_calls or []]
+            said.append("".join(call.function.arguments for call in calls))
         return said, last.usage.completion_tokens
 
     said, completion_tokens = streamed()

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import pytest
 import tiktoken
 from llguidance import LLMatcher, LLTokenizer
-from test_separate_calls import DSML, WRITERS
 
 from kvrelay.config.api import TextOptions
 from kvrelay.errors import RequestError, StartError
@@ -24,6 +23,7 @@ from kvrelay.text.assets import read_assets
 from kvrelay.text.parser_names import unknown_parser_causes
 from kvrelay.text.tokenizer_files import read_tokenizer
 from support.frontend import check_request, prompt_ids, served_model
+from support.replies import DSML, WRITERS
 from support.tiny import byte_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -265,8 +265,6 @@ def test_a_clients_stop_does_not_make_a_call_of_a_draft_in_the_reasoning(tmp_pat
     model = load(family.save(tmp_path))
     draft = f"Hm. {family.call} but no."
     text = family.reasoning.partition("Hm.")[0] + draft
-    by_string = request(model, stops={"stop": ["Seen:"]}, tools=TOOLS)
-    assert summary(reply_until_stop(by_string, text + "Seen:")) == (draft, "", [])
     by_token = request(model, stops={"stop_token_ids": encode(model, "~")}, tools=TOOLS)
     assert summary(reply_to(by_token, text + "~")) == (draft, "", [])
 

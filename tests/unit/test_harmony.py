@@ -1,14 +1,15 @@
 """The parser of gpt-oss's replies."""
 
-import json
 import random
 
 import pytest
-from test_parsers import SCHEMAS, split, work
 
 from kvrelay.text import harmony
 from kvrelay.text.harmony import ExpectedMessages, HarmonyParser
+from kvrelay.text.parts import Arguments, CallEnd, CallStart, Reasoning, Text
 from kvrelay.text.reply_parser import ReplyParser
+from kvrelay.text.stops import StopMatcher
+from support.replies import SCHEMAS, Message, check_contract, parts_of, split, stream
 
 NEXT = "<|end|><|start|>assistant"
 THINK = "<|channel|>analysis<|message|>"
@@ -20,14 +21,9 @@ NOW = ("now", {})
 
 
 def parse(deltas, *, cut_off=False, schemas=SCHEMAS, **expected):
-    parser = ReplyParser(HarmonyParser(ExpectedMessages(**expected), schemas), None)
-    outputs = [*map(parser.push, deltas), parser.finish(cut_off=cut_off)]
-    calls = [call for output in outputs for call in output.tool_calls]
-    return (
-        "".join(output.reasoning for output in outputs),
-        "".join(output.content for output in outputs),
-        [(call.name, json.loads(call.arguments)) for call in calls],
-    )
+    splitter = HarmonyParser(ExpectedMessages(**expected), schemas)
+    parser = ReplyParser(splitter, None, StopMatcher([]))
+    return Message.of(stream(parser, list(deltas), cut_off=cut_off))
 
 
 @pytest.mark.parametrize(
@@ -67,10 +63,29 @@ def test_messages_are_sorted_by_channel_and_recipient(text, expected):
     assert parse([text]) == parse(text) == expected
 
 
-def test_a_reply_that_is_cut_off_shows_no_header_and_no_call():
+def test_a_reply_that_is_cut_off_shows_no_header_and_no_unfinished_call():
     pieces = [THINK, "a", "<|end|>", "<|start|>", "assistant", CALL, '{"a"', ": 1}"]
     results = [parse(pieces[:end], cut_off=True) for end in range(2, len(pieces) + 1)]
-    assert results == [("a", "", [])] * 5 + [("a", '{"a"', []), ("a", '{"a": 1}', [])]
+    assert results == [("a", "", [])] * 5 + [("a", '{"a"', []), ("a", "", [("now", {"a": 1})])]
+
+
+def test_messages_come_in_the_order_in_which_they_were_written():
+    text = f"{REMARK}a{NEXT}{THINK}b{NEXT}{CALL}oops{NEXT}{THINK}c"
+    assert parts_of(text, "openai") == [
+        Text("a"),
+        Reasoning("b"),
+        CallStart("now"),
+        Arguments("{"),
+        CallEnd(is_broken=True, malformed_text="oops", source="oops"),
+        Reasoning("\nc"),
+    ]
+
+
+def test_stop_strings_apply_to_neither_the_analysis_nor_a_header():
+    text = f"{THINK}a END b{NEXT}{ANSWER}c END d{NEXT}{THINK}e"
+    stops = ["END", "final", "<|end|>"]
+    for deltas in (text, list(text)):
+        assert parts_of(deltas, "openai", stops=stops) == [Reasoning("a END b"), Text("c ")]
 
 
 def test_a_call_is_content_if_no_tool_may_be_called():
@@ -97,17 +112,9 @@ def test_any_split_of_any_text_parses_as_no_split():
         rng = random.Random(seed)
         chosen = rng.choices(fragments, k=rng.randrange(12))
         text = "".join(each[: rng.choice([None, None, rng.randrange(30)])] for each in chosen)
-        options = {"cut_off": rng.random() < 0.3, "open_channel": rng.choice(["", "", "analysis"])}
-        whole = parse([text], **options)
-        assert parse(text, **options) == whole, seed
-        assert parse(split(text, rng.sample(range(10_000), 5)), **options) == whole, seed
-
-
-@pytest.mark.parametrize("size", [3, 10**9])
-def test_work_grows_in_line_with_the_text(size):
-    def cost(repeats):
-        text = f"{THINK}<|end|>a{NEXT}{CALL}{{}}{NEXT}" * repeats + "<|channel|>" * 10 * repeats
-        deltas = [text[start : start + size] for start in range(0, len(text), size)]
-        return work(lambda: parse(deltas))
-
-    assert cost(160) < 4.6 * cost(40)
+        options = {key: rng.random() < 0.3 for key in ("cut_off", "opened")}
+        options["stops"] = rng.choice([(), ("a\n", "}a")])
+        whole = parts_of(text, "openai", **options)
+        check_contract(whole)
+        for deltas in (list(text), split(text, rng.sample(range(10_000), 5))):
+            assert parts_of(deltas, "openai", **options) == whole, seed

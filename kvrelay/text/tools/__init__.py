@@ -1,5 +1,10 @@
-"""Parses tool calls. A model family's format is a ToolFormat, which registry.py lists.
+"""Reads tool calls from a reply as it streams.
 
-parser.py does the streaming for all of them, so a format parses only complete text. It parses
-either a whole section of calls, or one call at a time, which separate.py drives.
+A reader is a generator that takes text from a Scanner (scanner.py), and is suspended whenever that
+runs out. So it is written as if the whole text were there, and no cut into tokens can change what
+it finds.
+
+parser.py finds where calls may begin, and carries on after a broken one. A model family's
+ToolFormat (format.py) names its markers and reads a single call, and registry.py lists the
+formats. values.py and tagged.py turn a call's arguments into JSON.
 """

@@ -6,7 +6,9 @@ V3.1 writes the name, the separator and plain JSON.
 
 import re
 
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas, split_section
+from kvrelay.text.tools.format import Call, ToolFormat
+from kvrelay.text.tools.json_formats import read_json_arguments
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
 
 
 def _marker(name: str) -> str:
@@ -16,26 +18,37 @@ def _marker(name: str) -> str:
 
 _CALL_BEGIN = _marker("tool_call_begin")
 _SEPARATOR = _marker("tool_sep")
-_CALL_END = _marker("tool_call_end")
-_HEADER_END = re.compile(r"(?=```|\{)")
+_NAME = re.compile(r"[^\s<`{]*")
 
 
-def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-    calls = []
-    for header, arguments in split_section(
-        text, call_begin=_CALL_BEGIN, header_end=_HEADER_END, call_end=_CALL_END
-    ):
-        before, separator, after = header.partition(_SEPARATOR)
-        if not separator:
-            raise ValueError("no separator")
-        name = after.strip() or before.strip()
-        calls.append(ToolCall(name, arguments))
-    return calls
+def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
+    yield from scanner.accept(_CALL_BEGIN)
+    yield from scanner.blanks()
+    name = yield from scanner.take(_NAME)
+    has_separator = yield from scanner.accept_after_blanks(_SEPARATOR)
+    if has_separator and name == "function":
+        yield from scanner.blanks()
+        name = (yield from scanner.take(_NAME)) or name
+    elif not has_separator and name not in call.schemas:
+        name = name.removeprefix("function")
+
+    yield from scanner.blanks()
+    has_arguments = yield from scanner.looking_at("{", "```")
+    if name in call.schemas:
+        is_call = has_separator or has_arguments
+    else:
+        is_call = has_separator and has_arguments
+    if not is_call:
+        raise MalformedError
+    call.begin(name)
+    yield from read_json_arguments(scanner, call)
 
 
 FORMAT = ToolFormat(
-    opener=_marker("tool_calls_begin"),
+    read_call=_read_call,
+    openers=(_marker("tool_calls_begin"),),
     closer=_marker("tool_calls_end"),
-    parse=_parse,
-    inner_markers=(_CALL_BEGIN, _SEPARATOR, _CALL_END),
+    call_opener=_CALL_BEGIN,
+    call_closer=_marker("tool_call_end"),
+    inner_markers=(_SEPARATOR,),
 )

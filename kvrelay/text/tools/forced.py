@@ -1,25 +1,13 @@
-"""The formats of calls that tool_choice forces. A grammar makes any model write plain JSON."""
+"""The format of calls that tool_choice "required" forces. A grammar makes any model write it."""
 
 from collections.abc import Mapping
 
 from kvrelay.text.grammar import literal
-from kvrelay.text.tools.format import (
-    ToolCall,
-    ToolFormat,
-    ToolSchemas,
-    parse_json_call,
-    split_json_values,
-)
+from kvrelay.text.tools.format import ToolFormat
+from kvrelay.text.tools.json_formats import JSON_CALL, read_json_call
 
-
-def _parse_list(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-    if not text.endswith("]"):
-        raise ValueError("cut off")
-    return [parse_json_call(value) for value in split_json_values(text[1:-1], separators=",")]
-
-
-# With tool_choice "required", the reply is [{"name": "f", "arguments": {...}}, ...].
-LIST_FORMAT = ToolFormat(opener="", closer=None, parse=_parse_list, bare_prefix="[")
+# The reply is [{"name": "f", "arguments": {...}}, ...].
+LIST_FORMAT = ToolFormat(read_call=read_json_call, list_element=JSON_CALL, is_forced=True)
 
 
 def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
@@ -35,12 +23,3 @@ def list_grammar(rules: Mapping[str, str], *, several: bool) -> str:
         name_to_arguments = literal(name).removeprefix('"') + ', "arguments": '
         lines.append(f"call_{index}: {literal(name_to_arguments)} {rule}")
     return "\n".join(lines)
-
-
-def single_format(name: str) -> ToolFormat:
-    """Returns the format for a named tool, in which the whole reply is the arguments."""
-
-    def parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-        return [ToolCall(name, text.strip())]
-
-    return ToolFormat(opener="", closer=None, parse=parse, bare_prefix="{")

@@ -1,176 +1,163 @@
-"""Defines a tool-call format, and the JSON parsing that most formats share.
-
-Every function here raises ValueError for text that is malformed.
-"""
+"""Defines a tool-call format, and the call that a format's reader fills in."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kvrelay.text.parts import Arguments, CallEnd, CallStart, Part
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner, discard
 
 # This has the JSON schema of each offered tool's parameters, by the tool's name.
 ToolSchemas = Mapping[str, Any]
 
-_WHITESPACE = re.compile(r"[ \t\r\n]*")
-_OPTIONAL_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
-_KEYS_OF_A_CALL = {"name", "arguments", "parameters", "id", "type"}
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A valid call. Making an invalid one raises ValueError."""
-
-    name: str
-    arguments: str  # a JSON object
-    id: str = ""  # empty unless the model writes an id, and expects it back
-    # It was JSON that lacks arguments or has other keys, such as a description of the tool.
-    may_be_data: bool = field(default=False, compare=False)
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
-            raise ValueError("not a name")
-        # An escape can spell half of a surrogate pair, which cannot be sent. Encoding refuses it.
-        self.arguments.encode()
-        begins_as_object = self.arguments.startswith("{")
-        if not begins_as_object or json_value_end(self.arguments) < len(self.arguments):
-            raise ValueError("not a JSON object")
-
-    def counts_without_marker(self, schemas: ToolSchemas) -> bool:
-        """Returns whether this is a call, and no answer, even though no marker announced it."""
-        return self.name in schemas and not self.may_be_data
-
-
-# This reads the call that begins at a position, and returns it with the position after it.
-CallReader = Callable[[str, int, ToolSchemas], tuple[ToolCall, int]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SeparateCalls:
-    """A syntax in which each call is read alone, so that a broken one spoils no other."""
-
-    start: re.Pattern[str]  # matches where a call begins, with any opener that precedes it
-    read: CallReader
-    # This gets a call that `read` has refused, cut at the start of the next. None reads it again.
-    repair: CallReader | None = None
-    closer: str = ""  # is dropped if it follows a call
-    # This matches those starts that open a JSON list of calls. Its later elements need no start.
-    list_start: re.Pattern[str] | None = None
+_MAX_REMAINDER_CHARS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """How a model writes a section of one or more tool calls."""
+    """How a model writes tool calls. A section is an opener, one or more calls, and the closer."""
 
-    opener: str  # empty if a section has no marker
-    closer: str | None  # None if a section runs to the end of the reply
-    # This parses the text between the opener and the closer, or raises ValueError. It is None for
-    # Harmony, whose calls are whole messages, and have a parser of their own.
-    parse: Callable[[str, ToolSchemas], list[ToolCall]] | SeparateCalls | None
-    # The beginning of a call parses as a call too, so only the closer shows that it is complete.
-    is_open_ended: bool = False
-    # If there are any, these begin a section in place of the opener.
-    section_starts: tuple[str, ...] = ()
-    # A closer between these two is part of an argument, and does not end the section.
-    quotes: tuple[str, str] = ('"', '"')
-    # A reply that begins with this may be calls without an opener. It may also be an answer, so
-    # such calls count only if they name tools that were offered.
-    bare_prefix: str | None = None
+    # This reads one call, from its `call_opener` up to its `call_closer`, or raises MalformedError.
+    read_call: Callable[[Scanner, "Call"], Reading[None]]
+    openers: tuple[str, ...] = ()
+    closer: str = ""
+    # These surround each call of a section, if calls have markers of their own.
+    call_opener: str = ""
+    call_closer: str = ""
+    # If a section may be a list in square brackets, this matches the beginning of a call in it.
+    list_element: re.Pattern[str] | None = None
+    # A section without an opener begins with one of these. So may prose, or an answer in JSON.
+    bare_starts: tuple[str, ...] = ()
+    # A call that has lost its opener begins with this. It counts only if the closer follows it.
+    stray_start: str = ""
+    is_forced: bool = False  # The text is known to be a section, from its first character on.
     # The tokenizer may have these as special tokens, which the detokenizer must then not skip.
     inner_markers: tuple[str, ...] = ()
     # These tokens end the model's turn, even if its files do not list them as EOS tokens.
     turn_enders: tuple[str, ...] = ()
 
     @property
-    def openers(self) -> tuple[str, ...]:
-        """The strings that begin a section."""
-        return self.section_starts or tuple(filter(None, [self.opener]))
+    def opener(self) -> str:
+        """The opener that the model's chat template writes."""
+        return self.openers[0]
+
+    @cached_property
+    def boundaries(self) -> tuple[str, ...]:
+        """The markers that stand between calls."""
+        return tuple(filter(None, (*self.openers, self.closer, self.call_opener, self.call_closer)))
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
+        return self.boundaries + self.inner_markers
 
 
-def _refuse_constant(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+class Call:
+    """A call that is being read. It sends nothing until it has started, which cannot be undone.
 
-
-# Values are passed on as the model spelled them, so numbers need no converting.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse_constant)
-
-
-def json_value_end(text: str, start: int = 0) -> int:
-    """Returns the position after the JSON value that begins at `start`."""
-    _, end = _DECODER.raw_decode(text, start)
-    return end
-
-
-def skip_whitespace(text: str, start: int) -> int:
-    return skip(_WHITESPACE, text, start)
-
-
-def expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
-    match = pattern.match(text, position)
-    if match is None:
-        raise ValueError("not a call")
-    return match
-
-
-def skip(optional: re.Pattern[str], text: str, start: int) -> int:
-    """Returns the position after a pattern that also matches the empty string."""
-    match = optional.match(text, start)
-    assert match
-    return match.end()
-
-
-def split_json_values(text: str, separators: str) -> Iterator[str]:
-    """Yields the text of each JSON value in a run. One of the `separators` may follow each."""
-    position = skip_whitespace(text, 0)
-    while position < len(text):
-        end = json_value_end(text, position)
-        yield text[position:end]
-        position = skip_whitespace(text, end)
-        if text.startswith(tuple(separators), position):
-            position = skip_whitespace(text, position + 1)
-
-
-def parse_json_call(text: str) -> ToolCall:
-    """Parses one JSON value, {"name": ..., "arguments": ...}. Llama writes "parameters"."""
-    if not text.startswith("{"):
-        raise ValueError("not a JSON object")
-    # The members are kept as text, so that the arguments keep the model's own spelling.
-    keys_and_values = list(split_json_values(text[1:-1], separators=":,"))
-    keys = map(json.loads, keys_and_values[::2])
-    members = dict(zip(keys, keys_and_values[1::2], strict=True))
-    arguments = members.get("arguments", members.get("parameters", "{}"))
-    if arguments.startswith('"'):  # Some models put them in a string, as OpenAI's API does.
-        arguments = json.loads(arguments).strip()
-    has_arguments = "arguments" in members or "parameters" in members
-    may_be_data = not has_arguments or not members.keys() <= _KEYS_OF_A_CALL
-    return ToolCall(json.loads(members.get("name", "null")), arguments, may_be_data=may_be_data)
-
-
-def split_section(
-    text: str, *, call_begin: str, header_end: re.Pattern[str], call_end: str
-) -> Iterator[tuple[str, str]]:
-    """Yields each call's header and arguments, from a run of calls that have their own markers.
-
-    A call is `call_begin`, a header, `header_end`, JSON and `call_end`. The JSON may be in a
-    Markdown fence.
+    A reader gives it the name, and writes the members of the arguments' JSON object. The call adds
+    the braces, and the closing one only when the reader has found nothing wrong.
     """
-    position = skip_whitespace(text, 0)
-    while position < len(text):
-        if not text.startswith(call_begin, position):
-            raise ValueError("text between the calls")
-        header_start = position + len(call_begin)
-        delimiter = header_end.search(text, header_start)
-        if delimiter is None:
-            raise ValueError("no arguments")
-        header = text[header_start : delimiter.start()].strip()
-        json_start = skip(_OPTIONAL_FENCE, text, delimiter.end())
-        json_end = json_value_end(text, json_start)
-        yield header, text[json_start:json_end]
-        position = skip(_OPTIONAL_FENCE, text, json_end)
-        if not text.startswith(call_end, position):
-            raise ValueError("text after the arguments")
-        position = skip_whitespace(text, position + len(call_end))
+
+    def __init__(
+        self,
+        format: ToolFormat,
+        schemas: ToolSchemas,
+        *,
+        is_marked: bool,
+        send: Callable[[Part], object] = discard,
+    ) -> None:
+        self.format = format
+        self.schemas = schemas
+        self.is_marked = is_marked  # An opener has announced the call, so it is no prose.
+        self.name = ""
+        self.has_started = False
+        # If the call breaks now, the next may have begun from here on: a string that lacks its
+        # closing quote runs on into it, and a list that lacks its bracket takes its comma.
+        self.unsure_since: int | None = None
+        self._send = send
+        self._members: list[str] = []
+
+    @property
+    def schema(self) -> Any:
+        return self.schemas.get(self.name)
+
+    @property
+    def written(self) -> str:
+        return "".join(self._members)
+
+    def draft(self) -> "Call":
+        """Returns a call that sends nothing, for reading a value that may not be wanted."""
+        return Call(self.format, self.schemas, is_marked=False)
+
+    def begin(self, name: str, call_id: str = "") -> None:
+        """Names the call, and starts it. Without a marker, only an offered tool's name does so."""
+        if not name or not name.isprintable():
+            raise MalformedError
+        self.name = name
+        if self.is_marked or name in self.schemas:
+            self.has_started = True
+            self._send(CallStart(name, call_id))
+            self._send(Arguments("{" + self.written))
+
+    def write(self, json_text: str) -> None:
+        self._members.append(json_text)
+        if self.has_started and json_text:
+            self._send(Arguments(json_text))
+
+    def write_escaped(self, text: str) -> None:
+        """Writes more of a string's text."""
+        self.write(json_string(text)[1:-1])
+
+    def end(self) -> None:
+        if not self.has_started:
+            raise MalformedError
+        self._send(Arguments("}"))
+        self._send(CallEnd())
+
+    def end_broken(self, malformed_text: str, source: str) -> None:
+        # A client may append the malformed text to the arguments, and must not get a call to run.
+        if is_json("{" + self.written + malformed_text):
+            malformed_text = ""
+        self._send(CallEnd(is_broken=True, malformed_text=malformed_text, source=source))
+
+    def is_at_boundary(self, scanner: Scanner) -> Reading[bool]:
+        """Reads any blanks, and returns whether a boundary or the model's own end follows."""
+        yield from scanner.blanks()
+        if (yield from scanner.looking_at(*self.format.boundaries)):
+            return True
+        return not (yield from scanner.peek()) and not scanner.is_cut_off
+
+    def expect_end(self, scanner: Scanner) -> Reading[None]:
+        """Checks that only a boundary follows the closed arguments, if anything does.
+
+        Any other text may be the rest of the arguments, which a stray quote has closed too early.
+        """
+        start = scanner.position
+        is_at_boundary = yield from self.is_at_boundary(scanner)
+        if not is_at_boundary and not (yield from scanner.ends_within(*self.format.boundaries)):
+            raise MalformedError(since=start)
+        scanner.rewind(start)
+
+    def expect_no_remainder(self, scanner: Scanner) -> Reading[None]:
+        """Is for calls that prose may follow. That must not close a brace on the same line."""
+        start = scanner.position
+        stops = ("{", "}", "\n", *self.format.boundaries)
+        if (yield from scanner.copy_until(stops, discard, max_chars=_MAX_REMAINDER_CHARS)) == "}":
+            raise MalformedError(since=start)
+        scanner.rewind(start)
+
+
+def json_string(text: str) -> str:
+    return json.encoder.encode_basestring(text)
+
+
+def is_json(text: str) -> bool:
+    """Returns whether Python's parser takes the text, which also takes NaN and raw line ends."""
+    try:
+        json.loads(text, strict=False, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True

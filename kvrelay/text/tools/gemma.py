@@ -6,98 +6,100 @@ no escapes. FunctionGemma writes the same with other tokens.
 
 import json
 import re
-from typing import Any
+from contextlib import suppress
 
-from kvrelay.text.tools.format import (
-    SeparateCalls,
-    ToolCall,
-    ToolFormat,
-    ToolSchemas,
-    expect,
-    json_value_end,
-    skip_whitespace,
-)
-from kvrelay.text.tools.typed_values import (
-    argument_types,
-    json_object,
-    json_string,
-    typed_json_or_constant,
-)
+from kvrelay.text.tools.format import Call, ToolFormat, json_string
+from kvrelay.text.tools.json_formats import EXTRA_BRACES
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
+from kvrelay.text.tools.schemas import argument_types
+from kvrelay.text.tools.values import CONSTANTS, JSON, NUMBER, ForeignSyntax, type_of
 
 GEMMA4_QUOTE = '<|"|>'
 
-_BARE_KEY = re.compile(r"[^:,{}<]+")
-_BARE_VALUE = re.compile(r"[^,{}\[\]<]+")
-_COLON = re.compile(r"\s*:\s*")
-_AFTER_ITEM = re.compile(r"\s*(?:,\s*|(?=[}\]]))")
+_NAME = re.compile(r"[^\s{}<]*")
+_BARE_KEY = re.compile(r"[^:,{}<]*")
+_BARE_VALUE = re.compile(r"[^,{}\[\]<]*")
 
 
-class _Reader:
-    """Reads calls. Each method returns what it has read, and the position after that."""
-
-    def __init__(self, opener: str, quote: str) -> None:
+class _GemmaSyntax(ForeignSyntax):
+    def __init__(self, quote: str) -> None:
         self._quote = quote
-        self.call_start = re.compile(rf"{re.escape(opener)}\s*(?:call)?:([^\s{{}}<]+)\s*(?=\{{)")
 
-    def call(self, text: str, start: int, schemas: ToolSchemas) -> tuple[ToolCall, int]:
-        head = expect(self.call_start, text, start)
-        arguments, end = self._object(text, head.end(), schemas.get(head[1]))
-        return ToolCall(head[1], arguments), end
+    def read_call(self, scanner: Scanner, call: Call) -> Reading[None]:
+        has_prefix = yield from scanner.accept("call:", ":")
+        name = yield from scanner.take(_NAME)
+        yield from scanner.blanks()
+        yield from scanner.expect("{")
+        if not has_prefix and name not in call.schemas:
+            raise MalformedError
+        call.begin(name)
+        yield from self.copy_arguments(scanner, call)
+        yield from scanner.take(EXTRA_BRACES)
+        if (yield from scanner.looking_at(",", self._quote)):  # The object has closed too early.
+            raise MalformedError
+        yield from call.expect_no_remainder(scanner)
 
-    def _object(self, text: str, start: int, schema: Any = None) -> tuple[str, int]:
-        members = {}
-        position = skip_whitespace(text, start + 1)
-        while not text.startswith("}", position):
-            key, position = self._key(text, position)
-            position = expect(_COLON, text, position).end()
-            members[key], position = self._value(text, position, argument_types(schema, key))
-            position = expect(_AFTER_ITEM, text, position).end()
-        return json_object(members), position + 1
+    def read_key(
+        self, scanner: Scanner, call: Call, *, is_argument: bool
+    ) -> Reading[tuple[str, str]]:
+        start = scanner.position
+        if (yield from scanner.looking_at(self._quote, '"')):
+            key = yield from self.read_string(scanner, call)
+        elif not (key := (yield from scanner.take(_BARE_KEY)).strip()):
+            raise MalformedError(since=start)
+        if not (yield from scanner.accept_after_blanks(":")):
+            raise MalformedError(since=start)
+        return key, json.dumps(key, ensure_ascii=not key.isprintable()) + ": "
 
-    def _array(self, text: str, start: int) -> tuple[str, int]:
-        items = []
-        position = skip_whitespace(text, start + 1)
-        while not text.startswith("]", position):
-            item, position = self._value(text, position, set())
-            items.append(item)
-            position = expect(_AFTER_ITEM, text, position).end()
-        return "[" + ", ".join(items) + "]", position + 1
+    def copy_scalar(self, scanner: Scanner, call: Call, argument: str | None) -> Reading[None]:
+        types = set() if argument is None else argument_types(call.schema, argument)
+        if not (yield from scanner.looking_at(self._quote, '"')):
+            text = (yield from scanner.take(_BARE_VALUE)).strip()
+            if not text:
+                raise MalformedError
+            call.write(_typed(text, types))
+        elif "string" in types or not types:
+            yield from self.copy_string(scanner, call)
+        else:  # The model has quoted a value that the schema says is no string.
+            text = yield from self.read_string(scanner, call)
+            call.write((yield from _unquoted(text, call)))
 
-    def _key(self, text: str, start: int) -> tuple[str, int]:
-        if text.startswith((self._quote, '"'), start):
-            return self._string(text, start)
-        key = expect(_BARE_KEY, text, start)
-        return key[0].strip(), key.end()
+    def copy_string(self, scanner: Scanner, call: Call) -> Reading[None]:
+        if not (yield from scanner.accept(self._quote)):  # A model may fall back on JSON's quotes.
+            return (yield from super().copy_string(scanner, call))
+        call.unsure_since = scanner.position
+        call.write('"')
+        yield from scanner.copy_until((self._quote,), call.write_escaped)
+        yield from scanner.expect(self._quote)
+        call.write('"')
 
-    def _value(self, text: str, start: int, types: set[str]) -> tuple[str, int]:
-        if text.startswith("{", start):
-            return self._object(text, start)
-        if text.startswith("[", start):
-            return self._array(text, start)
-        if text.startswith((self._quote, '"'), start):
-            string, end = self._string(text, start)
-            # A model may quote a number, which the schema then shows.
-            is_string = "string" in types or not types
-            return json_string(string) if is_string else typed_json_or_constant(string, types), end
-        bare = expect(_BARE_VALUE, text, start)
-        return typed_json_or_constant(bare[0].strip(), types), bare.end()
 
-    def _string(self, text: str, start: int) -> tuple[str, int]:
-        if not text.startswith(self._quote, start):  # A model may fall back on JSON's quotes.
-            end = json_value_end(text, start)
-            return json.loads(text[start:end]), end
-        first = start + len(self._quote)
-        end = text.index(self._quote, first)
-        return text[first:end], end + len(self._quote)
+def _typed(text: str, types: set[str]) -> str:
+    """Returns the JSON for a value that has no quotes."""
+    literal = text if NUMBER.fullmatch(text) else CONSTANTS.get(text)
+    if literal and ("string" not in types or type_of(literal) in types):
+        return literal
+    return json_string(text)
+
+
+def _unquoted(text: str, call: Call) -> Reading[str]:
+    """Returns the JSON value that a string holds, or else the string as JSON."""
+    scanner = Scanner.of(text.strip())
+    draft = call.draft()
+    with suppress(MalformedError):
+        yield from JSON.copy_value(scanner, draft)
+        if not (yield from scanner.peek()):
+            return draft.written
+    return json.dumps(text)
 
 
 def _format(opener: str, closer: str, quote: str, turn_enders: tuple[str, ...]) -> ToolFormat:
-    reader = _Reader(opener, quote)
     return ToolFormat(
-        opener=opener,
-        closer=None,  # A string may hold the closer, so only the reader can tell the end.
-        parse=SeparateCalls(start=reader.call_start, read=reader.call, closer=closer),
-        inner_markers=(closer, quote),
+        read_call=_GemmaSyntax(quote).read_call,
+        openers=(opener,),
+        closer=closer,
+        stray_start="call:",
+        inner_markers=(quote,),
         turn_enders=turn_enders,
     )
 

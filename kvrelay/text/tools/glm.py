@@ -1,43 +1,58 @@
 """GLM's format: <tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
 
-GLM-4.5 puts line ends between the tags, and 4.7 does not. A string has no quotes, so only the
-tool's schema can tell "1" from 1.
+GLM-4.5 puts line ends between the tags, and 4.7 does not.
 """
 
 import re
 
-from kvrelay.text.tools.format import ToolCall, ToolFormat, ToolSchemas
-from kvrelay.text.tools.typed_values import argument_types, json_string, typed_json
+from kvrelay.text.tools.format import Call, ToolFormat
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
+from kvrelay.text.tools.tagged import Key, TaggedArguments
 
-_NAME = re.compile(r"[\w.:/-]+")
-_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL)
+_KEY_START = "<arg_key>"
+_KEY_END = "</arg_key>"
+_VALUE_START = "<arg_value>"
+_VALUE_END = "</arg_value>"
+_UP_TO_TAG = re.compile(r"[^<\n]*")
+_NAME = re.compile(r"[^\s<]*")
+_PLAUSIBLE_NAME = re.compile(r"[\w.:/-]+")
 
 
-def _parse(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-    before_tags, _, _ = text.partition("<")
-    name = before_tags.strip()
-    if not _NAME.fullmatch(name) and name not in schemas:
-        raise ValueError("not a name")
-    tool_schema = schemas.get(name)
+class _GlmArguments(TaggedArguments):
+    def read_key(self, scanner: Scanner) -> Reading[Key]:
+        """Any one of the three tags may be missing."""
+        has_start = yield from scanner.accept(_KEY_START)
+        name = (yield from scanner.take(_UP_TO_TAG)).strip()
+        has_end = yield from scanner.accept_after_blanks(_KEY_END)
+        has_value_start = yield from scanner.accept_after_blanks(_VALUE_START)
+        if not name or [has_start, has_end, has_value_start].count("") > 1:
+            raise MalformedError
+        if not has_value_start:
+            yield from scanner.accept("\n")
+        return Key(name)
 
-    members = []
-    position = len(before_tags)
-    while position < len(text):
-        match = _ARGUMENT.match(text, position)
-        if match is None:
-            raise ValueError("not an argument")
-        key = match[1].strip()
-        types = argument_types(tool_schema, key)
-        members.append(f"{json_string(key)}: {typed_json(match[2], types)}")
-        position = match.end()
-    return [ToolCall(name, "{" + ", ".join(members) + "}")]
+
+_ARGUMENTS = _GlmArguments(_KEY_START, _VALUE_END)
+
+
+def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
+    name = yield from scanner.take(_NAME)
+    yield from scanner.blanks()
+    if (yield from scanner.looking_at(_KEY_START)):
+        is_call = name in call.schemas or bool(_PLAUSIBLE_NAME.fullmatch(name))
+    else:  # Only an offered name tells a call from "<tool_call> and </tool_call>".
+        is_call = name in call.schemas and (
+            yield from _ARGUMENTS.is_at_argument_or_end(scanner, call)
+        )
+    if not is_call:
+        raise MalformedError
+    call.begin(name)
+    yield from _ARGUMENTS.copy_arguments(scanner, call)
 
 
 FORMAT = ToolFormat(
-    opener="<tool_call>",
+    read_call=_read_call,
+    openers=("<tool_call>",),
     closer="</tool_call>",
-    parse=_parse,
-    is_open_ended=True,
-    quotes=("<arg_value>", "</arg_value>"),
-    inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    inner_markers=(_KEY_START, _KEY_END, _VALUE_START, _VALUE_END),
 )

@@ -7,59 +7,151 @@ Phi-4-mini: [{"name": "f", "arguments": {"a": 1}}, ...], perhaps after functools
 
 import re
 
-from kvrelay.text.tools.format import (
-    SeparateCalls,
-    ToolCall,
-    ToolFormat,
-    ToolSchemas,
-    json_value_end,
-    parse_json_call,
-    split_json_values,
+from kvrelay.text.tools.format import Call, ToolFormat
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
+from kvrelay.text.tools.schemas import lists_argument
+from kvrelay.text.tools.values import JSON
+
+JSON_CALL = re.compile(
+    r'\{\s*+(?:"(?:type|id)"\s*+:\s*+"[^"]*+"\s*+,\s*+)*+'
+    r'"name"\s*+:\s*+"[^"]*+"\s*+,\s*+"(?:arguments|parameters|id|type)"'
 )
 
-_AFTER_LISTED_CALL = re.compile(r"\s*[,\]]")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_IGNORED_KEYS = ("id", "type")
+_SCHEMA_KEYWORDS = ("type", "properties", "required", "additionalProperties", "title", "$schema")
+EXTRA_BRACES = re.compile(r"\}*")
+_BACKTICKS = re.compile("`*")
 
-_PHI_OPENER = "functools["
-_PHI_TOKEN = "<|tool_call|>"
-_PHI_CLOSER = "<|/tool_call|>"
-# A run of blanks gives none back, or two runs in a row would take quadratic time.
-_PHI_LIST_START = re.compile(
-    rf"(?:{re.escape(_PHI_OPENER)}|{re.escape(_PHI_TOKEN)}\s*+\[?|\A\[)\s*+\{{"
+
+def read_json_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
+    """Reads arguments that stand alone between markers, and returns their keys."""
+    fence = yield from scanner.accept_after_blanks("```", "```json")
+    yield from scanner.blanks()
+    keys: set[str] = set()
+    if not (yield from call.is_at_boundary(scanner)):  # A model may write nothing for no arguments.
+        yield from scanner.expect("{")
+        keys = yield from JSON.copy_arguments(scanner, call)
+        yield from scanner.take(EXTRA_BRACES)
+    if fence:
+        yield from scanner.blanks()
+        yield from scanner.take(_BACKTICKS)
+    yield from call.expect_end(scanner)
+    return keys
+
+
+def read_json_call(scanner: Scanner, call: Call) -> Reading[None]:
+    """Reads {"name": ..., "arguments": ...}, whose members may come in any order."""
+    yield from scanner.expect("{")
+    name = ""
+    arguments: set[str] | None = None
+    while True:
+        yield from scanner.blanks()
+        key, _ = yield from JSON.read_key(scanner, call, is_argument=False)
+        yield from scanner.blanks()
+        if key == "name" and not name:
+            name = yield from JSON.read_string(scanner, call)
+            if call.is_marked and name in call.schemas:
+                call.begin(name)
+        elif key in _ARGUMENT_KEYS and arguments is None:
+            if name and not call.name and (yield from _are_surely_arguments(scanner, call, name)):
+                call.begin(name)
+            arguments = yield from _read_arguments(scanner, call)
+        elif key in _IGNORED_KEYS or _is_remark(call, name, key):
+            yield from JSON.copy_value(scanner, call.draft())
+        else:
+            raise MalformedError
+        if not (yield from _has_another_member(scanner, call, has_arguments=arguments is not None)):
+            break
+
+    if not call.name:
+        may_be_data = arguments is None or _describes_tool(call, name, arguments)
+        if may_be_data and not call.is_marked:
+            raise MalformedError
+        call.begin(name)
+
+
+def _is_remark(call: Call, name: str, key: str) -> bool:
+    """Returns whether a further member can be left out. It may not be a misplaced argument."""
+    is_repeated = key == "name" or key in _ARGUMENT_KEYS
+    return call.is_marked and not is_repeated and not lists_argument(call.schemas.get(name), key)
+
+
+def _has_another_member(scanner: Scanner, call: Call, *, has_arguments: bool) -> Reading[bool]:
+    """Reads the comma or the brace after a member. After the arguments, the brace may be absent."""
+    end = scanner.position
+    has_comma = yield from scanner.accept_after_blanks(",")
+    yield from scanner.blanks()
+    if has_comma and (yield from scanner.peek()) == '"':
+        return True
+    if (yield from scanner.accept("}")):
+        yield from scanner.take(EXTRA_BRACES)
+        yield from call.expect_no_remainder(scanner)
+        return False
+    if not has_arguments:
+        raise MalformedError
+    if not (yield from scanner.looking_at("]", ";", "{")):
+        yield from call.expect_end(scanner)
+    scanner.rewind(end)
+    return False
+
+
+def _are_surely_arguments(scanner: Scanner, call: Call, name: str) -> Reading[bool]:
+    """Looks at the first key, since a tool's description also has a name and "parameters"."""
+    start = scanner.position
+    is_sure = bool((yield from scanner.accept("{")))
+    if is_sure and not call.is_marked:
+        yield from scanner.blanks()
+        first = yield from scanner.accept("}", *(f'"{key}"' for key in _SCHEMA_KEYWORDS))
+        if first:
+            yield from scanner.accept_after_blanks(":")
+            is_schema = yield from scanner.accept_after_blanks('"object"')
+            is_sure = not is_schema and lists_argument(call.schemas.get(name), first.strip('"'))
+    scanner.rewind(start)
+    return is_sure
+
+
+def _describes_tool(call: Call, name: str, keys: set[str]) -> bool:
+    schema = call.schemas.get(name)
+    return any(key in keys and not lists_argument(schema, key) for key in ("type", "properties"))
+
+
+def _read_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
+    if (yield from scanner.accept("{")):
+        return (yield from JSON.copy_arguments(scanner, call))
+    # Some models put the arguments in a string, as OpenAI's API does.
+    start = scanner.position
+    text = yield from JSON.read_string(scanner, call)
+    inner = Scanner.of(text.strip())
+    draft = call.draft()
+    try:
+        yield from inner.expect("{")
+        keys = yield from JSON.copy_arguments(inner, draft)
+    except MalformedError:
+        raise MalformedError(since=start) from None
+    if (yield from inner.peek()):
+        raise MalformedError(since=start)
+    call.write(draft.written)
+    return keys
+
+
+HERMES = ToolFormat(
+    read_call=read_json_call,
+    openers=("<tool_call>",),
+    closer="</tool_call>",
+    list_element=JSON_CALL,
+    stray_start='{"name"',
 )
-
-
-def read_listed_call(text: str, start: int, schemas: ToolSchemas) -> tuple[ToolCall, int]:
-    """Reads the next object of a JSON list, and the comma or the bracket after it."""
-    object_start = text.index("{", start)
-    end = json_value_end(text, object_start)
-    call = parse_json_call(text[object_start:end])
-    if separator := _AFTER_LISTED_CALL.match(text, end):
-        return call, separator.end()
-    if call.may_be_data:  # Its arguments may be in the text that follows.
-        raise ValueError("not an element of a list")
-    return call, end
-
-
-def _parse_hermes(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-    return [parse_json_call(value) for value in split_json_values(text, separators=",")]
-
-
-def _parse_llama3(text: str, schemas: ToolSchemas) -> list[ToolCall]:
-    return [parse_json_call(value) for value in split_json_values(text, separators=";,")]
-
-
-HERMES = ToolFormat(opener="<tool_call>", closer="</tool_call>", parse=_parse_hermes)
-LLAMA3 = ToolFormat(opener="<|python_tag|>", closer=None, parse=_parse_llama3, bare_prefix="{")
+LLAMA3 = ToolFormat(
+    read_call=read_json_call,
+    openers=("<|python_tag|>",),
+    list_element=JSON_CALL,
+    bare_starts=("{", "["),
+)
 PHI4_MINI = ToolFormat(
-    opener=_PHI_OPENER,
-    closer=None,
-    parse=SeparateCalls(
-        start=_PHI_LIST_START,
-        list_start=_PHI_LIST_START,
-        read=read_listed_call,
-        closer=_PHI_CLOSER,
-    ),
-    section_starts=(_PHI_OPENER, _PHI_TOKEN),
-    bare_prefix="[",
-    inner_markers=(_PHI_TOKEN, _PHI_CLOSER),
+    read_call=read_json_call,
+    openers=("functools[", "<|tool_call|>"),
+    closer="<|/tool_call|>",
+    list_element=JSON_CALL,
+    bare_starts=("[",),
 )

@@ -8,37 +8,42 @@ The ids that a model writes are not kept, because it repeats them.
 
 import re
 
-from kvrelay.text.tools.format import (
-    SeparateCalls,
-    ToolCall,
-    ToolFormat,
-    ToolSchemas,
-    json_value_end,
-)
-from kvrelay.text.tools.json_formats import read_listed_call
+from kvrelay.text.tools.format import Call, ToolFormat
+from kvrelay.text.tools.json_formats import EXTRA_BRACES, JSON_CALL, read_json_call
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
+from kvrelay.text.tools.values import JSON
 
-_OPENER = "[TOOL_CALLS]"
-_NAMED_CALL = re.compile(
-    r"\[TOOL_CALLS\]\s*([^\s\[{]+)\s*+(?:\[CALL_ID\][^\[{]*+)?(?:\[ARGS\]\s*)?(?=\{)"
-)
-_LIST_START = re.compile(r"\[TOOL_CALLS\]\s*+\[?\s*\{")
+_CALL_ID = "[CALL_ID]"
+_ARGUMENTS = "[ARGS]"
+_NAME = re.compile(r"[^\s\[{]*")
+_ID = re.compile(r"[^\[{\n]*")
 
 
-def _read(text: str, start: int, schemas: ToolSchemas) -> tuple[ToolCall, int]:
-    head = _NAMED_CALL.match(text, start)
-    if head is None:
-        return read_listed_call(text, start, schemas)
-    end = json_value_end(text, head.end())
-    return ToolCall(head[1], text[head.end() : end]), end
+def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
+    if (yield from scanner.peek()) == "{":
+        return (yield from read_json_call(scanner, call))
+    name = yield from scanner.take(_NAME)
+    if (yield from scanner.accept_after_blanks(_CALL_ID)):
+        yield from scanner.take(_ID)
+    has_marker = yield from scanner.accept_after_blanks(_ARGUMENTS)
+    is_offered = name in call.schemas
+    if has_marker and is_offered:
+        call.begin(name)
+    if has_marker or is_offered:
+        yield from scanner.blanks()
+    yield from scanner.expect("{")
+    if not call.name:
+        call.begin(name)
+    yield from JSON.copy_arguments(scanner, call)
+    yield from scanner.take(EXTRA_BRACES)
+    if (yield from scanner.looking_at('"', ',"', ', "')):  # The object has closed too early.
+        raise MalformedError
+    yield from call.expect_no_remainder(scanner)
 
 
 FORMAT = ToolFormat(
-    opener=_OPENER,
-    closer=None,
-    parse=SeparateCalls(
-        start=re.compile(f"{_NAMED_CALL.pattern}|{_LIST_START.pattern}"),
-        list_start=_LIST_START,
-        read=_read,
-    ),
-    inner_markers=("[CALL_ID]", "[ARGS]"),
+    read_call=_read_call,
+    openers=("[TOOL_CALLS]",),
+    list_element=JSON_CALL,
+    inner_markers=(_CALL_ID, _ARGUMENTS),
 )

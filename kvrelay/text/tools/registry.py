@@ -24,7 +24,7 @@ FORMATS = {
     "deepseek_v31": deepseek.FORMAT,
     "deepseek_v32": xml_formats.DEEPSEEK_V32,
     "llama3_json": json_formats.LLAMA3,
-    "llama4_json": json_formats.LLAMA3,
+    "llama4_json": pythonic.FORMAT,
     "llama4_pythonic": pythonic.FORMAT,
     "pythonic": pythonic.FORMAT,
     "openai": harmony.TOOL_FORMAT,
@@ -78,6 +78,8 @@ def pick_format(model_type: str, template: str) -> str:
     if json_formats.PHI4_MINI.opener in template or "<|/tool|>" in template:
         return "phi4_mini_json"
     writes_json_parameters = '"parameters": ' in template.replace("\\", "")
-    if writes_json_parameters and pythonic.FORMAT.opener not in template:
+    if writes_json_parameters and pythonic.FORMAT.opener in template:
+        return "llama4_json"
+    if writes_json_parameters:
         return "llama3_json" if "ipython" in template else ""
     return _BY_MODEL_TYPE.get(model_type, "")

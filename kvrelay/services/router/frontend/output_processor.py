@@ -6,7 +6,8 @@ from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.router.frontend.checked_request import CheckedRequest
 from kvrelay.text.detokenizer import Detokenizer
-from kvrelay.text.reply_parser import DeltaMessage, ReplyParser
+from kvrelay.text.parts import Arguments, CallEnd, CallStart, Part, Reasoning, Text, WholeCalls
+from kvrelay.text.reply_parser import ReplyParser
 from kvrelay.text.stops import StopMatcher
 
 FinishReason: TypeAlias = inference_pb2.FinishReason.ValueType
@@ -18,8 +19,8 @@ _STOP = inference_pb2.FINISH_REASON_STOP
 class OutputProcessor:
     """Holds the state of one choice. Its methods add to what the client will be sent next.
 
-    A token passes through the detokenizer, the stop matcher, and the parsers of reasoning and tool
-    calls. Each of them may hold text back until later tokens show what it is.
+    A token passes through the detokenizer, the parser of reasoning, the stop matcher and the parser
+    of tool calls. Each of them may hold text back until later tokens show what it is.
     """
 
     def __init__(self, request: CheckedRequest, choice_index: int) -> None:
@@ -41,19 +42,22 @@ class OutputProcessor:
             options.stop_strings, keep_stop=options.include_stop_str_in_output
         )
         self._parser = request.structure.new_parser(self._stop_matcher)
-        self._parser_finds_stops = request.structure.parser_finds_stops
+        self._whole_calls = None if options.return_parts else WholeCalls()
         self._eos_token_ids = request.model.info.eos_token_ids
         self._completion_tokens = 0
         self._reasoning_tokens = 0
         self._cached_tokens = 0
-        self._has_called_tool = False
+        self._call_ids: set[str] = set()
+        self._has_whole_call = False
+        self._has_broken_call = False
         self.finish_reason: FinishReason = _UNFINISHED
 
         # What every token adds is kept outside the response, where each access would be slow.
         self.unsent_token_ids: list[int] = []
         self._unsent_text = ""
         self._unsent_reasoning = ""
-        self._has_unsent_call = False
+        self._unsent_arguments: list[str] = []
+        self._has_unsent_parts = False  # The response has parts or calls.
         self._response = GenerateResponse(model=request.model_name)
 
     def add_prompt(self, first_token: generation_pb2.Token) -> None:
@@ -109,7 +113,7 @@ class OutputProcessor:
         """
         text = self._unsent_text
         reasoning = self._unsent_reasoning
-        if self.finish_reason or self._has_unsent_call or len(text) + len(reasoning) > max_chars:
+        if self.finish_reason or self._has_unsent_parts or len(text) + len(reasoning) > max_chars:
             return None
         self.unsent_token_ids.clear()
         self._unsent_text = ""
@@ -120,10 +124,11 @@ class OutputProcessor:
         """Returns all that has been added since the last response or delta."""
         response = self._response
         response.token_ids.extend(self.unsent_token_ids)
-        response.text = self._unsent_text
-        response.reasoning = self._unsent_reasoning
         if self._options.return_parts:
-            _move_into_parts(response)
+            self._move_into_parts()
+        else:
+            response.text = self._unsent_text
+            response.reasoning = self._unsent_reasoning
         response.finish_reason = self.finish_reason
         usage = response.usage
         usage.prompt_tokens = len(self._prompt_ids)
@@ -134,7 +139,7 @@ class OutputProcessor:
         self.unsent_token_ids.clear()
         self._unsent_text = ""
         self._unsent_reasoning = ""
-        self._has_unsent_call = False
+        self._has_unsent_parts = False
         self._response = GenerateResponse()
         return response
 
@@ -145,50 +150,102 @@ class OutputProcessor:
 
         stop_matcher = self._stop_matcher
         stop_matcher.armed = self._completion_tokens > self._options.min_tokens
-        if not self._parser_finds_stops:
-            text = stop_matcher.push(text)
-            if finish_reason:
-                text += stop_matcher.flush()
-
         if self._parser is None:
-            self._unsent_text += text
+            self._unsent_text += stop_matcher.push(text)
+            if finish_reason:
+                self._unsent_text += stop_matcher.flush()
         else:
             self._parse(self._parser, text)
             if finish_reason or stop_matcher.matched_stop:
-                stop = stop_matcher.matched_stop or stop_token
-                model_ended_turn = finish_reason == _STOP and not stop
-                self._add_delta(self._parser.finish(cut_off=not model_ended_turn, stop=stop))
+                cut_off = finish_reason != _STOP
+                self._add_parts(self._parser.finish(cut_off=cut_off, stop=stop_token))
 
         if stop_matcher.matched_stop:
             finish_reason = _STOP
             self._response.stop_string = stop_matcher.matched_stop
         if finish_reason:
-            self.finish_reason = self._public_finish_reason(finish_reason)
+            is_clients_stop = bool(stop_matcher.matched_stop or stop_token)
+            self.finish_reason = self._public_finish_reason(finish_reason, is_clients_stop)
 
-    def _public_finish_reason(self, finish_reason: FinishReason) -> FinishReason:
-        """Returns `tool_calls` for `stop` if the model chose the tool, as OpenAI's API does."""
-        model_chose_tool = self._has_called_tool and not self._structure.tool_is_named
-        if finish_reason == _STOP and model_chose_tool:
+    def _public_finish_reason(
+        self, finish_reason: FinishReason, is_clients_stop: bool
+    ) -> FinishReason:
+        """Returns `tool_calls` for `stop` if the model chose the tool, as OpenAI's API does.
+
+        That includes a call that the model itself broke, so that an agent tells it and goes on.
+        """
+        has_call = self._has_whole_call or (self._has_broken_call and not is_clients_stop)
+        if finish_reason == _STOP and has_call and not self._structure.tool_is_named:
             return inference_pb2.FINISH_REASON_TOOL_CALLS
         return finish_reason
 
     def _parse(self, parser: ReplyParser, text: str) -> None:
         was_reasoning = parser.in_reasoning
-        self._add_delta(parser.push(text))
+        self._add_parts(parser.push(text))
         if was_reasoning or parser.in_reasoning:
             # The bound matters when the reply ends without a further token.
             self._reasoning_tokens = min(self._reasoning_tokens + 1, self._completion_tokens)
 
-    def _add_delta(self, delta: DeltaMessage) -> None:
-        self._unsent_text += delta.content
-        self._unsent_reasoning += delta.reasoning
-        for call in delta.tool_calls:
-            if self._has_called_tool and not self._structure.parallel_tool_calls:
-                break
-            self._has_called_tool = True
-            self._has_unsent_call = True
-            call_id = call.id or self._new_call_id()
-            self._response.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
+    def _add_parts(self, parts: list[Part]) -> None:
+        for part in self._whole_calls.filter(parts) if self._whole_calls else parts:
+            if isinstance(part, Text):
+                self._unsent_text += part.text
+            elif isinstance(part, Reasoning):
+                if self._unsent_text and self._options.return_parts:
+                    self._move_into_parts()  # Unsent reasoning counts as coming before unsent text.
+                self._unsent_reasoning += part.text
+            elif self._structure.parallel_tool_calls or not self._has_whole_call:
+                self._add_to_call(part)
+
+    def _add_to_call(self, part: CallStart | Arguments | CallEnd) -> None:
+        self._has_unsent_parts = True
+        if isinstance(part, Arguments):
+            self._unsent_arguments.append(part.text)
+            return
+        if isinstance(part, CallEnd):
+            self._has_broken_call |= part.is_broken
+            self._has_whole_call |= not part.is_broken
+
+        response = self._response
+        if self._options.return_parts:
+            self._move_into_parts()
+            if isinstance(part, CallStart):
+                start = inference_pb2.CallStart(id=self._id_for(part), name=part.name)
+                response.parts.add(call_start=start)
+            else:
+                end = inference_pb2.CallEnd(
+                    is_broken=part.is_broken, malformed_text=part.malformed_text
+                )
+                response.parts.add(call_end=end)
+        elif isinstance(part, CallStart):
+            response.tool_calls.add(id=self._id_for(part), name=part.name)
+        else:
+            response.tool_calls[-1].arguments = "".join(self._unsent_arguments)
+            self._unsent_arguments.clear()
+
+    def _id_for(self, call: CallStart) -> str:
+        """Returns the model's own id, unless it has written none, or has used it in this reply."""
+        call_id = call.id
+        earlier_calls = self._structure.past_calls + len(self._call_ids)
+        while not call_id or call_id in self._call_ids:
+            call_id = self._new_call_id(call.name, earlier_calls)
+            earlier_calls += 1
+        self._call_ids.add(call_id)
+        return call_id
+
+    def _move_into_parts(self) -> None:
+        """Moves the unsent reasoning, text or arguments to the end of the response's parts."""
+        parts = self._response.parts
+        if self._unsent_reasoning:
+            parts.add(reasoning=self._unsent_reasoning)
+            self._unsent_reasoning = ""
+        if self._unsent_text:
+            parts.add(text=self._unsent_text)
+            self._unsent_text = ""
+        if self._unsent_arguments:
+            parts.add(arguments="".join(self._unsent_arguments))
+            self._unsent_arguments.clear()
+        self._has_unsent_parts = True
 
     def _fill_logprobs(
         self, token: generation_pb2.Token, entry: inference_pb2.TokenLogprobs
@@ -204,16 +261,3 @@ class OutputProcessor:
             entry.top.add(
                 token_id=token_id, logprob=logprob, token_bytes=token_bytes(token_id), rank=rank
             )
-
-
-def _move_into_parts(response: GenerateResponse) -> None:
-    if response.reasoning:
-        response.parts.add(reasoning=response.reasoning)
-    if response.text:
-        response.parts.add(text=response.text)
-    for call in response.tool_calls:
-        response.parts.add(call_start=inference_pb2.CallStart(id=call.id, name=call.name))
-        response.parts.add(arguments=call.arguments)
-        response.parts.add(call_end=inference_pb2.CallEnd())
-    for name in ("reasoning", "text", "tool_calls"):
-        response.ClearField(name)

@@ -4,6 +4,7 @@ That gives both the grammar that constrains the model, and the parsers that read
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
@@ -16,9 +17,9 @@ from kvrelay.text.grammar import ExpectedReasoning
 from kvrelay.text.grammar_probe import CompileResult, GrammarSpec
 from kvrelay.text.harmony import ExpectedMessages, HarmonyParser
 from kvrelay.text.reasoning import ReasoningParser
-from kvrelay.text.reply_parser import ReplyParser
+from kvrelay.text.reply_parser import ReplyParser, Splitter
 from kvrelay.text.stops import StopMatcher
-from kvrelay.text.tools import forced
+from kvrelay.text.tools import addressed, forced
 from kvrelay.text.tools.format import ToolFormat, ToolSchemas
 from kvrelay.text.tools.parser import ToolParser
 
@@ -38,6 +39,7 @@ class ReplyStructure:
     tool_format: ToolFormat | None = None  # None if no tool may be called
     tool_schemas: ToolSchemas = field(default_factory=dict)
     parallel_tool_calls: bool = True
+    past_calls: int = 0  # in the chat's history
     tool_is_named: bool = False  # the request chose the tool, and the model only writes arguments
     calls_or_answer: bool = False  # the reply is either tool calls or the structured output
 
@@ -57,34 +59,33 @@ class ReplyStructure:
             markers += self.tool_format.markers
         return markers
 
-    @property
-    def parser_finds_stops(self) -> bool:
-        """Harmony's headers hold plain words that the client never sees, and cannot mean."""
-        return self.harmony_messages is not None
-
     def new_parser(self, stop_matcher: StopMatcher) -> ReplyParser | None:
         """Returns a parser for one choice, or None if the reply is plain text.
 
-        The parser runs the client's `stop_matcher` only if `parser_finds_stops`.
+        The parser runs the client's `stop_matcher` on the answer.
         """
         calls_are_messages = self.tool_format is harmony.TOOL_FORMAT
-        reasoning_parser: ReasoningParser | HarmonyParser | None = None
+        splitter: Splitter | None = None
         if self.harmony_messages:
             schemas = self.tool_schemas if calls_are_messages else None
-            reasoning_parser = HarmonyParser(self.harmony_messages, schemas, stop_matcher)
+            splitter = HarmonyParser(self.harmony_messages, schemas)
         elif self.reasoning:
-            reasoning_parser = ReasoningParser(
+            splitter = ReasoningParser(
                 self.reasoning.format,
                 opened=self.reasoning.opened,
                 may_reopen=not self.has_grammar,  # A grammar lets the model reason only once.
             )
-        tool_parser = None
+        new_tool_parser = None
         if self.tool_format and not calls_are_messages:
-            tool_parser = ToolParser(
-                self.tool_format, self.tool_schemas, only_at_start=self.calls_or_answer
+            new_tool_parser = partial(
+                ToolParser, self.tool_format, self.tool_schemas, only_at_start=self.calls_or_answer
             )
-        return (
-            ReplyParser(reasoning_parser, tool_parser) if reasoning_parser or tool_parser else None
+        if splitter is None and new_tool_parser is None:
+            return None
+        # A grammar does not let the model end its turn inside the reasoning.
+        calls_in_reasoning = self.reasoning is not None and not self.has_grammar
+        return ReplyParser(
+            splitter, new_tool_parser, stop_matcher, calls_in_reasoning=calls_in_reasoning
         )
 
     def whole_grammar(self, compiled: CompileResult, model: ServedModel) -> str:
@@ -139,6 +140,7 @@ def _chat_structure(
         reasoning=_reasoning(conversation, model),
         harmony_messages=_harmony_messages(conversation, model),
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        past_calls=sum(len(message.tool_calls) for message in chat.messages),
     )
     if chat.tool_name or chat.tool_choice == inference_pb2.TOOL_CHOICE_REQUIRED:
         return _with_forced_call(structure, conversation)
@@ -187,7 +189,7 @@ def _with_forced_call(structure: ReplyStructure, conversation: Conversation) -> 
         description = f"The schema of the tool {name!r}"
         grammars.append(GrammarSpec(f"start: {rules[name]}", description, strict=tool.strict))
     if chat.tool_name:
-        tool_format = forced.single_format(chat.tool_name)
+        tool_format = addressed.format_for(chat.tool_name)
     else:
         tool_format = forced.LIST_FORMAT
         body = forced.list_grammar(rules, several=structure.parallel_tool_calls)

@@ -1,43 +1,22 @@
-"""Turns arguments that a model writes without a type into JSON, as the tool's schema says."""
+"""Looks up what a tool's JSON schema says about its arguments."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from kvrelay.text.tools.format import json_value_end
-
-_TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean"}
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MAX_SUBSCHEMAS = 64  # A schema's references may run in a circle.
 
 
-def typed_json(text: str, allowed_types: set[str]) -> str:
-    """Returns the text if it is JSON and is not meant as a string, and otherwise quotes it."""
-    stripped = text.strip()
-    if "string" in allowed_types:
-        fits_another_type = _apparent_type(stripped) in allowed_types
-        if not fits_another_type or stripped.startswith('"'):
-            return json_string(text)
-    try:
-        is_json = json_value_end(stripped) == len(stripped)
-    except ValueError:
-        is_json = False
-    return stripped if is_json else json_string(text)
+def lists_argument(tool_schema: Any, key: str) -> bool:
+    """Returns whether the schema names this argument among its properties."""
+    objects = _subschemas(tool_schema, [tool_schema])
+    return any(_look_up(schema, "properties", key) is not None for schema in objects)
 
 
-def typed_json_or_constant(text: str, allowed_types: set[str]) -> str:
-    """Also takes Python's True, False and None, which some chat templates teach their model."""
-    constant = _PYTHON_CONSTANTS.get(text.strip())
-    if constant and ("string" not in allowed_types or _apparent_type(constant) in allowed_types):
-        return constant
-    return typed_json(text, allowed_types)
-
-
-def _apparent_type(text: str) -> str:
-    """Returns the type that the text has if it is JSON, and not a string."""
-    if text == "null":
-        return "null"
-    return _TYPE_BY_FIRST_CHARACTER.get(text[:1], "number")
+def fits_arguments(tool_schema: Any, keys: Collection[str]) -> bool:
+    """Returns whether the schema lists all of these arguments, and requires no other."""
+    required = _list_under(tool_schema, "required") if isinstance(tool_schema, dict) else []
+    has_required = all(isinstance(key, str) and key in keys for key in required)
+    return has_required and all(lists_argument(tool_schema, key) for key in keys)
 
 
 def may_have_argument(tool_schema: Any, key: str) -> bool:
@@ -106,13 +85,3 @@ def _look_up(value: Any, *path: str) -> Any:
 def _list_under(schema: dict[str, Any], keyword: str) -> list[Any]:
     value = schema.get(keyword)
     return value if isinstance(value, list) else []
-
-
-def json_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def json_object(members: Mapping[str, str]) -> str:
-    """Joins values that are JSON already, so that numbers keep the model's own spelling."""
-    written = (f"{json_string(key)}: {value}" for key, value in members.items())
-    return "{" + ", ".join(written) + "}"

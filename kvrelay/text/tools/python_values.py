@@ -1,0 +1,112 @@
+"""Copies Python's literals into a call as JSON. Models mix the two, so JSON is taken as well."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import ClassVar
+
+from kvrelay.text.tools.format import Call, json_string
+from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
+from kvrelay.text.tools.values import CONSTANTS, NUMBER, ForeignSyntax
+
+KEYWORD = re.compile(r"[\w-]*")  # Unlike Python's, an argument's name may hold a hyphen.
+
+_QUOTES = ('"', "'", '"""', "'''")
+_STRING_STARTS = (*_QUOTES, *(prefix + quote for prefix in "rR" for quote in _QUOTES))
+LITERAL_STARTS = (*_STRING_STARTS, *CONSTANTS, *"{[(+-.0123456789")
+
+_NUMBER_CHARACTERS = re.compile(r"[\w.+-]*")
+_ESCAPED = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/", strict=True)) | {"\n": ""}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_HEX = re.compile(r"[0-9a-fA-F]+")
+_OCTAL = re.compile(r"[0-7]{1,3}")
+_CHARACTER_NAME = re.compile(r"[A-Za-z0-9 -]*")
+
+
+class _PythonSyntax(ForeignSyntax):
+    brackets: ClassVar[Mapping[str, str]] = {"{": "}", "[": "]", "(": ")"}
+
+    def read_key(
+        self, scanner: Scanner, call: Call, *, is_argument: bool
+    ) -> Reading[tuple[str, str]]:
+        start = scanner.position
+        if is_argument:
+            key = yield from scanner.take(KEYWORD)
+        elif (yield from scanner.looking_at(*_STRING_STARTS)):
+            key = yield from self.read_string(scanner, call)
+        else:
+            key = yield from _read_number(scanner)
+        yield from scanner.blanks()
+        separator = yield from scanner.accept("=" if is_argument else ":")
+        if not separator or (is_argument and not key):
+            raise MalformedError(since=start)
+        return key, json.dumps(key, ensure_ascii=not key.isprintable()) + ": "
+
+    def copy_scalar(self, scanner: Scanner, call: Call, argument: str | None) -> Reading[None]:
+        if (yield from scanner.looking_at(*_STRING_STARTS)):
+            yield from self.copy_string(scanner, call)
+        elif constant := (yield from scanner.accept(*CONSTANTS)):
+            call.write(CONSTANTS[constant])
+        else:
+            call.write((yield from _read_number(scanner)))
+
+    def copy_string(self, scanner: Scanner, call: Call) -> Reading[None]:
+        start = yield from scanner.expect(*_STRING_STARTS)
+        quote = start.lstrip("rR")
+        call.unsure_since = scanner.position
+        call.write('"')
+        while (yield from scanner.copy_until((quote, "\\"), call.write_escaped)) == "\\":
+            if start == quote:
+                call.write((yield from _read_escape(scanner)))
+            else:  # In a raw string, a backslash stays, but still keeps a quote from closing it.
+                pair = yield from scanner.peek(2)
+                scanner.skip(pair)
+                call.write_escaped(pair)
+        yield from scanner.expect(quote)
+        call.write('"')
+
+
+def _read_number(scanner: Scanner) -> Reading[str]:
+    start = scanner.position
+    text = yield from scanner.take(_NUMBER_CHARACTERS)
+    if NUMBER.fullmatch(text):
+        return text
+    try:  # These are the likes of 1_000, 0xff and .5.
+        is_float = "x" not in text.lower() and any(mark in text for mark in ".eE")
+        return json.dumps(float(text) if is_float else int(text, 0), allow_nan=False)
+    except ValueError:
+        raise MalformedError(since=start) from None
+
+
+def _read_escape(scanner: Scanner) -> Reading[str]:
+    """Reads a backslash and what it escapes, and returns that as a part of a JSON string."""
+    start = scanner.position
+    scanner.skip("\\")
+    letter = yield from scanner.peek()
+    try:
+        if letter in _ESCAPED:
+            scanner.skip(letter)
+            return json_string(_ESCAPED[letter])[1:-1]
+        if letter in _HEX_DIGITS:
+            scanner.skip(letter)
+            digits = yield from scanner.peek(_HEX_DIGITS[letter])
+            if len(digits) < _HEX_DIGITS[letter] or not _HEX.fullmatch(digits):
+                raise MalformedError(since=start)
+            scanner.skip(digits)
+            character = chr(int(digits, 16))
+        elif octal := _OCTAL.match((yield from scanner.peek(3))):
+            scanner.skip(octal[0])
+            character = chr(int(octal[0], 8))
+        elif (yield from scanner.accept("N{")):
+            character = unicodedata.lookup((yield from scanner.take(_CHARACTER_NAME)))
+            yield from scanner.expect("}")
+        else:  # Python keeps the backslash of an escape that it does not know.
+            character = "\\"
+    except (KeyError, ValueError, OverflowError):
+        raise MalformedError(since=start) from None
+    # The character may be half of a surrogate pair, which can be sent only as an escape.
+    return json.dumps(character)[1:-1]
+
+
+PYTHON = _PythonSyntax()
