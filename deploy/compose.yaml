@@ -112,14 +112,14 @@ services:
       decode "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host=0.0.0.0 --grpc-port=50052
       --log-format=${LOG_FORMAT:-text} ${WORKER_ARGS:-} ${DECODE_ARGS:-}
 
-  router:
+  router: &router
     <<: *service
     command: router --host=0.0.0.0 --log-format=${LOG_FORMAT:-text} ${ROUTER_ARGS:-}
     environment:
       <<: *environment
       KVRELAY_API_KEY:
     ports: ["127.0.0.1:${GRPC_PORTS:-50051}:50051"]
-    depends_on: # With these, `down` drains the router before it stops the workers.
+    depends_on: # With these, `down` drains a router before it stops the workers.
       redis:
         condition: service_healthy
       decode:
@@ -128,18 +128,25 @@ services:
       <<: *health
       test: [CMD, kvrelay, probe, "127.0.0.1:50051"]
 
+  # If either router stops, the gateway resumes its streams on the other. This is not a replica of
+  # `router`, because only one container can have the host's port 50051.
+  second-router:
+    <<: *router
+    ports: ["127.0.0.1:${SECOND_GRPC_PORT:-}:50051"] # With no number, Docker picks a free port.
+
   gateway:
     <<: *service
     # Prometheus needs the host name `gateway`. Once one name is allowed, the gateway refuses
     # others, as a gateway on loopback does.
     command: >-
       gateway --host=0.0.0.0 --allowed-hosts=gateway,${ALLOWED_HOSTS:-localhost}
+      ${RESPONSE_STORE_TTL:+--response-store-ttl=${RESPONSE_STORE_TTL}}
       --log-format=${LOG_FORMAT:-text} ${GATEWAY_ARGS:-}
     environment:
       <<: *environment
       KVRELAY_API_KEY:
     ports: ["127.0.0.1:${HTTP_PORTS:-8000}:8000"]
-    depends_on: [router]
+    depends_on: [router, second-router]
     healthcheck:
       <<: *health
       test: [CMD, kvrelay, probe, "http://127.0.0.1:8000"]

@@ -18,9 +18,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay.cli import flags
 from support.containers import Network
-from support.faults import sampled
+from support.faults import held_http_stream, router_info, sampled
 from support.forks import forked, forked_with_torch
 from support.front import Front, eventually
+from support.holding import Hold
 from support.metrics import Scrape
 from support.tools import ROOT, output_of, tool
 
@@ -33,6 +34,7 @@ LARGE = {
     "modelVolume": {"size": "2Ti", "storageClass": "shared"},
     "secrets": {"redisUrl": "redis://elsewhere", "hfToken": "hf"},
     "redis": {"enabled": False},
+    "responseStore": {"ttlSeconds": 2_592_000},
     "gateway": SCALED | {"serviceType": "LoadBalancer", "podAnnotations": {"a": "b"}},
     "prefill": SCALED | {"gpu": True, "tensorParallelSize": 4, "pod": {"nodeSelector": {"a": "b"}}},
     "decode": SCALED | {"gpu": True, "tensorParallelSize": 16, "hosts": 2, "securityContext": RDMA},
@@ -222,6 +224,50 @@ def test_every_role_surges_unless_told_otherwise_and_has_a_disruption_budget():
                 assert container[kind]["grpc"]["service"] == "loaded"
 
 
+def test_two_routers_prefer_different_nodes_unless_told_otherwise():
+    def routers(values):
+        deployments = of_kind(render(values), "Deployment")
+        (found,) = [each for each in deployments if each["metadata"]["name"].endswith("router")]
+        return found["spec"]
+
+    spec = routers({})
+    assert spec["replicas"] == 2
+    (spread,) = spec["template"]["spec"]["topologySpreadConstraints"]
+    assert spread["labelSelector"] == spec["selector"]
+    assert spread["topologyKey"] == "kubernetes.io/hostname"
+    assert spread["whenUnsatisfiable"] == "ScheduleAnyway"  # A cluster may have only one node.
+
+    own = [spread | {"topologyKey": "topology.kubernetes.io/zone"}]
+    spec = routers({"router": {"pod": {"topologySpreadConstraints": own}}})
+    assert spec["template"]["spec"]["topologySpreadConstraints"] == own
+
+
+def options_by_role(values):
+    objects = render(values)
+    options = {}
+    for _, index, template in pods(objects):
+        (container,) = template["spec"]["containers"]
+        if container["name"] != "redis":
+            command, _ = as_kubelet(container, objects, "10.0.0.1", index, "leader")
+            options[container["name"]] = flags.parse([*command[1:], "--redis-url=redis://redis"])
+    return options
+
+
+@pytest.mark.parametrize(
+    ("values", "gateway_s", "others_s"), [({}, 600, 60), ({"drainSeconds": 900}, 900, 900)]
+)
+def test_a_gateway_may_drain_for_longest(values, gateway_s, others_s):
+    timeouts = {role: each.shutdown_timeout for role, each in options_by_role(values).items()}
+    assert timeouts.pop("gateway") == gateway_s
+    assert set(timeouts.values()) == {others_s}
+
+
+def test_responses_are_stored_only_if_that_is_asked_for():
+    assert not options_by_role({})["gateway"].response_store_ttl
+    gateway = options_by_role({"responseStore": {"ttlSeconds": 2_592_000}})["gateway"]
+    assert (gateway.response_store_ttl, gateway.response_store_mib) == (2_592_000, 200)
+
+
 def test_an_upgrade_keeps_the_secrets_that_were_made_up(tmp_path, monkeypatch):
     """Against a stand-in for the API server, which knows no kind of object but the Secret."""
     monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "cache"))
@@ -261,20 +307,41 @@ def test_an_upgrade_keeps_the_secrets_that_were_made_up(tmp_path, monkeypatch):
     assert not set(fresh["data"].values()) & set(installed["data"].values())
 
 
-def test_no_request_fails_while_the_router_and_the_workers_are_replaced(tiny, tmp_path):
+def test_no_request_fails_while_routers_and_workers_crash_or_are_replaced(tiny, tmp_path):
     """As the Deployments would: each new pod starts, and the old one stops once that is ready."""
-    objects = render({"model": str(tiny("llama")), "workerArgs": ["--kv-cache-tokens=2048"]})
-    containers = {name: template["spec"]["containers"][0] for name, _, template in pods(objects)}
-    redis = "llm-kvrelay-redis"
-    gateway = "llm-kvrelay-gateway"
-    replaced = [name for name in containers if name not in (redis, gateway)]
+    values = {"model": str(tiny("llama")), "workerArgs": ["--kv-cache-tokens=2048"]}
+    objects = render(values | {"drainSeconds": 1})
+    containers = {
+        name.rpartition("-")[2]: template["spec"]["containers"][0]
+        for name, _, template in pods(objects)
+    }
+    key = b64decode(of_kind(objects, "Secret")[0]["data"]["api-key"]).decode()
+    hold = Hold(tmp_path)
     finished = threading.Event()
+    processes = {}
     with Network(tmp_path) as network, ThreadPoolExecutor() as pool:
 
-        def start(group, name):
+        def start(role, name):
             network.add(name)
             address = network.addresses[name]
-            return network.start(name, *as_kubelet(containers[group], objects, address, 0, ""))
+            command, environment = as_kubelet(containers[role], objects, address, 0, "")
+            if name == "decode":
+                command[:1] = hold.program
+            processes[name] = network.start(name, command, environment)
+            return processes[name]
+
+        def start_until_ready(role, name):
+            assert start(role, name).address
+            eventually(lambda: passes(containers[role]["readinessProbe"], network, name))
+
+        def drain(name):
+            network.terminate(name)
+            assert processes[name].popen.wait(100) == 0
+
+        def carrier(*routers):
+            infos = {name: router_info(network.publish(name, 50051), key) for name in routers}
+            (name,) = [name for name in routers if infos[name].requests.open]
+            return name
 
         def keep_asking():
             body = {"prompt": list(range(100)), "max_tokens": 20, "ignore_eos": True}
@@ -283,23 +350,32 @@ def test_no_request_fails_while_the_router_and_the_workers_are_replaced(tiny, tm
                 replies.append(front.http.post("/v1/completions", json=body))
             return replies
 
-        start(redis, redis).expect("Ready to accept")
-        old = {name: start(name, name) for name in (*replaced, gateway)}
-        assert all(process.address for process in old.values())
-        key = b64decode(of_kind(objects, "Secret")[0]["data"]["api-key"]).decode()
-        address = network.publish(gateway, 8000)
+        start("redis", "llm-kvrelay-redis").expect("Ready to accept")
+        first_pods = [start(role, role) for role in ("prefill", "decode", "router", "gateway")]
+        assert all(process.address for process in first_pods)
+        address = network.publish("gateway", 8000)
         front = network.enter_context(Front(address, f"http://{address}", key))
         eventually(lambda: front.http.get("/ready").is_success)
+        start_until_ready("router", "router-2")
+
+        # A router crashes under a stream, and then the other's drain ends under a stream.
+        routers = {"router", "router-2"}
+        with held_http_stream(front, hold):
+            crashed = carrier(*routers)
+            network.kill(crashed)
+        start_until_ready("router", "router-3")
+        with held_http_stream(front, hold):
+            (survivor,) = routers - {crashed}
+            assert carrier(survivor, "router-3") == survivor
+            drain(survivor)
+        front.settle()
+
         clients = [pool.submit(keep_asking) for _ in range(3)]
         try:
-            new = {name: start(name, f"{name}-new") for name in replaced}
-            for name in replaced:
-                assert new[name].address
-                probe = containers[name]["readinessProbe"]
-                eventually(lambda: passes(probe, network, f"{name}-new"))  # noqa: B023
-            for name in replaced:
-                network.terminate(name)
-            assert [old[name].popen.wait(100) for name in replaced] == [0, 0, 0]
+            for role in ("router", "prefill", "decode"):
+                start_until_ready(role, f"{role}-new")
+            for name in ("router-3", "prefill", "decode"):
+                drain(name)
             eventually(lambda: sum(w["prompt_tokens_computed"] for w in front.ready(None)))
         finally:
             finished.set()

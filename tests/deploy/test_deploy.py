@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import sys
 import tomllib
 import venv
@@ -20,16 +21,19 @@ import redis
 import yaml
 
 from kvrelay.cli import flags
+from kvrelay.client import Client
 from kvrelay.launch.host import find_redis_server
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from support.containers import Network
-from support.faults import sampled
+from support.faults import held_http_stream, router_info, sampled
 from support.front import Front, eventually
+from support.holding import Hold
 from support.processes import Process, free_port
 from support.tools import ROOT, output_of, tool
 
 DEPLOY = ROOT / "deploy"
-ROLES = ("prefill", "decode", "router", "gateway")
+ROUTERS = ("router", "second-router")
+KVRELAY_SERVICES = ("prefill", "decode", *ROUTERS, "gateway")
 KEY = "it's:a\"key#"
 POOL = ["--kv-cache-tokens=2048", "--max-num-batched-tokens=64"]
 
@@ -57,7 +61,7 @@ def make_secrets(config, volume):
 
 @pytest.fixture(scope="module")
 def up(tiny, tmp_path_factory):
-    """`docker compose up --scale decode=2`, with an API key and Prometheus, and no other secret."""
+    """`docker compose up --scale decode=2`, with an API key, stored responses and Prometheus."""
     folder = tmp_path_factory.mktemp("compose")
     config = compose(
         "compose.yaml",
@@ -65,9 +69,15 @@ def up(tiny, tmp_path_factory):
         WORKER_ARGS=" ".join(POOL),
         ROUTER_ARGS="--disaggregate always",
         KVRELAY_API_KEY=KEY,
+        RESPONSE_STORE_TTL="600",
     )
     make_secrets(config, volume := folder / "volume")
-    services = {name: config["services"][name] for name in ("redis", *ROLES)}
+    services = {name: config["services"][name] for name in ("redis", *KVRELAY_SERVICES)}
+    hold = Hold(folder)
+    services["decode"]["entrypoint"] = [
+        word.replace("exec kvrelay", f"exec {shlex.join(hold.program)}")
+        for word in services["decode"]["entrypoint"]
+    ]
     services["decode-2"] = services["decode"]
     with Network(folder) as network:
         for name in (*services, "prometheus"):
@@ -75,18 +85,26 @@ def up(tiny, tmp_path_factory):
         network.start("redis", *as_engine(services["redis"], volume))
         network.config = config
         network.folder = folder
+        network.hold = hold
         network.services = services
         eventually(lambda: healthy(network, "redis"))
         processes = []
         for name, service in list(services.items())[1:]:
             processes.append(network.start(name, *as_engine(service, volume)))
         assert all(process.address for process in processes)
-        grpc_address, http_address = (
-            network.publish(name, services[name]["ports"][0]["target"]) for name in ROLES[2:]
-        )
-        network.front = network.enter_context(Front(grpc_address, f"http://{http_address}", KEY))
-        eventually(lambda: len(network.front.ready(None)) == 3)
+        network.published = {
+            name: network.publish(name, services[name]["ports"][0]["target"])
+            for name in (*ROUTERS, "gateway")
+        }
+        front = Front(network.published["router"], f"http://{network.published['gateway']}", KEY)
+        network.front = network.enter_context(front)
+        eventually(lambda: all(ready_workers(network, router) == 3 for router in ROUTERS))
         yield network
+
+
+def ready_workers(network, router):
+    workers = router_info(network.published[router], KEY).workers
+    return [worker.state for worker in workers].count("ready")
 
 
 def healthy(network, name):
@@ -107,12 +125,45 @@ def test_hosts_that_share_only_tcp_give_the_replies_of_one_host(up, keyed):
 
 
 def test_every_service_passes_its_health_check_and_the_key_is_needed(up):
-    assert [name for name in ("redis", *ROLES) if not healthy(up, name)] == []
+    assert [name for name in ("redis", *KVRELAY_SERVICES) if not healthy(up, name)] == []
     assert not up.check("prometheus", up.services["decode"]["healthcheck"]["test"][1:])
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
     assert up.front.http.post("/v1/chat/completions", json=body).json()["choices"]
     for path, status in (("/metrics", 401), ("/cluster", 401), ("/", 200)):
         assert httpx.get(up.front.url + path).status_code == status
+
+
+def test_a_stream_outlives_the_router_that_carries_it(up):
+    with held_http_stream(up.front, up.hold):
+        (carrier,) = [
+            name for name in ROUTERS if router_info(up.published[name], KEY).requests.open
+        ]
+        up.kill(carrier)
+    up.front.settle()
+
+    # An engine would have restarted it sooner, but the stream was to need the other router.
+    assert up.start(carrier, *as_engine(up.services[carrier], up.folder / "volume")).address
+    eventually(lambda: ready_workers(up, carrier) == 3)
+    up.front.client.close()  # Its channel may be waiting to connect again.
+    up.front.client = Client(up.front.grpc_address, api_key=KEY)
+
+
+def test_responses_are_stored_only_if_that_is_asked_for(up):
+    body = {"input": "Hi", "max_output_tokens": 16}
+    made = up.front.http.post("/v1/responses", json=body).raise_for_status().json()
+    assert up.front.http.get(f"/v1/responses/{made['id']}").json() == made
+    by_default = compose("compose.yaml")["services"]["gateway"]["command"]
+    assert not flags.parse([*by_default, "--redis-url=redis://redis"]).response_store_ttl
+
+
+def test_only_the_first_router_takes_a_fixed_port_unless_the_second_is_given_one():
+    def host_ports(**variables):
+        services = compose("compose.yaml", **variables)["services"]
+        return [services[name]["ports"][0].get("published") for name in (*ROUTERS, "gateway")]
+
+    assert host_ports() == ["50051", None, "8000"]
+    assert host_ports(GRPC_PORTS="50051-50054") == ["50051-50054", None, "8000"]
+    assert host_ports(SECOND_GRPC_PORT="50061") == ["50051", "50061", "8000"]
 
 
 def test_secrets_that_were_made_up_keep_strangers_from_workers_and_redis(up):
@@ -195,14 +246,15 @@ def test_every_query_of_the_dashboard_finds_data_in_prometheus(up):
 
 def test_the_gpu_override_gives_each_worker_its_own_gpus_and_ports_stay_on_loopback():
     services = compose("compose.yaml", "compose.gpu.yaml", DECODE_GPUS="2,3")["services"]
-    assert [services[role]["build"]["target"] for role in ROLES] == ["cuda", "cuda", "cpu", "cpu"]
+    targets = [services[name]["build"]["target"] for name in KVRELAY_SERVICES]
+    assert targets == ["cuda", "cuda", "cpu", "cpu", "cpu"]
     for role, gpus in (("prefill", "0"), ("decode", "2,3")):
         assert services[role]["environment"]["CUDA_VISIBLE_DEVICES"] == gpus
         assert services[role]["deploy"]["resources"]["reservations"]["devices"]
         assert "ports" not in services[role]
-    for role in ROLES:
-        args = flags.parse([*services[role]["command"], "--redis-url=redis://redis"])
-        assert args.shutdown_timeout < int(services[role]["stop_grace_period"].rstrip("s"))
+    for name in KVRELAY_SERVICES:
+        args = flags.parse([*services[name]["command"], "--redis-url=redis://redis"])
+        assert args.shutdown_timeout < int(services[name]["stop_grace_period"].rstrip("s"))
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
 

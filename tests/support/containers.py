@@ -72,6 +72,12 @@ class Network(ExitStack):
         (first,) = psutil.Process(self._processes[name].popen.pid).children()
         first.terminate()
 
+    def kill(self, name):
+        """Ends a container as a crash would. Its host stays, so it can be started again."""
+        (first,) = psutil.Process(self._processes[name].popen.pid).children()
+        first.kill()
+        self._processes[name].popen.wait()
+
     def publish(self, name, port):
         """Returns an address on this machine's loopback."""
         relay = [sys.executable, "-I", Path(__file__).with_name("port_relay.py")]

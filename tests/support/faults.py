@@ -1,10 +1,15 @@
 """A cluster to break, and streams to break it under."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+import grpc
+
+from kvrelay.proto.v1.inference_pb2 import GetClusterInfoRequest
+from kvrelay.proto.v1.inference_pb2_grpc import InferenceStub
 from support.forks import forked
 from support.front import Reply, eventually
 from support.processes import Services, free_port
@@ -93,6 +98,35 @@ def mid_stream(front, requests, tokens=5):
         replies = [pool.submit(read, *pair) for pair in zip(requests, received, strict=True)]
         eventually(lambda: all(map(has_begun, received)))
         yield lambda: [reply.result() for reply in replies]
+
+
+@contextmanager
+def held_http_stream(front, hold):
+    """Enters while a support.holding.Hold holds a stream, which must end as an undisturbed one."""
+    body = {"prompt": [5] * 8, "max_tokens": 40, "ignore_eos": True, "seed": 1}
+    body["return_token_ids"] = True
+    (expected,) = front.http.post("/v1/completions", json=body).json()["choices"]
+    with ExitStack() as stack:
+        with hold.at(tokens=10) as held_count:
+            request = front.http.stream("POST", "/v1/completions", json=body | {"stream": True})
+            events = filter(None, stack.enter_context(request).iter_lines())
+            first_event = next(events)
+            eventually(held_count)
+        yield
+        *chunks, last = [event.removeprefix("data: ") for event in (first_event, *events)]
+    assert last == "[DONE]"
+    assert [chunk for chunk in chunks if "error" in json.loads(chunk)] == []
+    choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
+    assert [token for choice in choices for token in choice["token_ids"]] == expected["token_ids"]
+    assert "".join(choice["text"] for choice in choices) == expected["text"]
+
+
+def router_info(router_address, key=""):
+    """Returns one router's ClusterInfo. Through a gateway, it is not known which router answers."""
+    metadata = [("authorization", f"Bearer {key}")] if key else []
+    with grpc.insecure_channel(router_address) as channel:
+        get_info = InferenceStub(channel).GetClusterInfo
+        return get_info(GetClusterInfoRequest(), metadata=metadata, timeout=30)
 
 
 def busy(front, role):

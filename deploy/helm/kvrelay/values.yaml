@@ -25,12 +25,21 @@ secrets:
   hfToken: ""
   redisUrl: "" # for a Redis of your own
 
+# Keeps the Responses API's responses in Redis, for previous_response_id and background.
+responseStore:
+  ttlSeconds: 0 # With 0, no prompt or reply is stored.
+  # Nothing more is stored while Redis uses this much. Give redis.resources a quarter more.
+  sizeMib: 200
+
 logFormat: json
 drainSeconds: 60 # how long a stopping pod has to finish its requests
 startupSeconds: 3600 # how long a worker may take to download and load the model
 
 gateway:
   replicas: 1
+  # No other pod can take over a gateway's connections, so it gets longer to finish them. It exits
+  # as soon as they have ended. If drainSeconds above is higher, that applies.
+  drainSeconds: 600
   args: []
   env: []
   resources: {requests: {cpu: 500m, memory: 256Mi}}
@@ -42,11 +51,11 @@ gateway:
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 200} # open requests per pod
 
 router:
-  replicas: 1
+  replicas: 2 # If one stops, gateways resume its streams on the other.
   args: []
   env: []
   resources: {requests: {cpu: 500m, memory: 512Mi}}
-  pod: {}
+  pod: {} # Routers prefer different nodes, unless you give topologySpreadConstraints here.
   podAnnotations: {}
   securityContext: {}
   disruptionBudget: {enabled: true, maxUnavailable: 1}

@@ -1,4 +1,18 @@
 {{/*
+Prefers a node of its own for each of a role's pods, so that a lost node takes only one. It takes
+(list $ ROLE). Only pods of one revision count, or a rollout could leave the new ones on one node.
+*/}}
+{{- define "kvrelay.spread" -}}
+- topologyKey: kubernetes.io/hostname
+  maxSkew: 1
+  whenUnsatisfiable: ScheduleAnyway
+  matchLabelKeys: [pod-template-hash]
+  labelSelector:
+    matchLabels:
+      {{- include "kvrelay.selector" . | nindent 6 }}
+{{- end }}
+
+{{/*
 The pod of any kvrelay service. Takes (list $ ROLE FOLLOWER), where a follower is a pod of a
 multi-host worker other than its first, and serves nothing itself.
 */}}
@@ -10,6 +24,7 @@ multi-host worker other than its first, and serves nothing itself.
 {{- $own := get $all $role -}}
 {{- $worker := has $role (list "prefill" "decode") -}}
 {{- $port := ternary 8000 50051 (eq $role "gateway") -}}
+{{- $drainSeconds := max $all.drainSeconds ($own.drainSeconds | default 0) -}}
 {{- $resources := deepCopy $own.resources -}}
 {{- if $own.gpu -}}
 {{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" (div $own.tensorParallelSize $own.hosts))) -}}
@@ -21,8 +36,11 @@ metadata:
     {{- toYaml $own.podAnnotations | nindent 4 }}
 spec:
   {{- $spec := dict "automountServiceAccountToken" false "enableServiceLinks" false "imagePullSecrets" $all.image.pullSecrets }}
-  {{- $_ := set $spec "terminationGracePeriodSeconds" (add $all.drainSeconds 15) }}
+  {{- $_ := set $spec "terminationGracePeriodSeconds" (add $drainSeconds 15) }}
   {{- $_ := set $spec "securityContext" (dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault")) }}
+  {{- if eq $role "router" }}
+  {{- $_ := set $spec "topologySpreadConstraints" (include "kvrelay.spread" (list $root $role) | fromYamlArray) }}
+  {{- end }}
   {{- range $field, $value := $own.pod }}{{ $_ := set $spec $field $value }}{{ end }}
   {{- toYaml $spec | nindent 2 }}
   containers:
@@ -37,7 +55,13 @@ spec:
         - --grpc-port={{ $port }}
         {{- end }}
         - --log-format={{ $all.logFormat }}
-        - --shutdown-timeout={{ int $all.drainSeconds }}
+        - --shutdown-timeout={{ $drainSeconds }}
+        {{- if and (eq $role "gateway") ($all.responseStore).ttlSeconds }}
+        - --response-store-ttl={{ int $all.responseStore.ttlSeconds }}
+        {{- with $all.responseStore.sizeMib }}
+        - --response-store-mib={{ int . }}
+        {{- end }}
+        {{- end }}
         {{- if $worker }}
         - {{ printf "--model=%s" $all.model | quote }}
         {{- if $own.gpu }}
@@ -86,7 +110,7 @@ spec:
         {{- end }}
       {{- if $follower }}
       lifecycle: # The first pod drains, and this one exits with it.
-        preStop: {exec: {command: [sleep, "{{ add $all.drainSeconds 5 }}"]}}
+        preStop: {exec: {command: [sleep, "{{ add $drainSeconds 5 }}"]}}
       {{- else }}
       ports:
         - {name: {{ ternary "http" "grpc" (eq $role "gateway") }}, containerPort: {{ $port }}}
