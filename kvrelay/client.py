@@ -10,7 +10,12 @@ import grpc
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.resume import ResumeLimits, Resumer, count_choices
-from kvrelay.services.runtime.streams import RECEIPT, is_lost_router, is_overloaded_router
+from kvrelay.services.runtime.streams import (
+    RECEIPT,
+    is_lost_router,
+    is_overloaded_router,
+    is_stopping_router,
+)
 
 __all__ = ["Client"]
 
@@ -154,7 +159,7 @@ class _ResumableRequest:
         resumer = self.resumer
         is_lost = is_lost_router(error)
         if is_lost and is_taken_up:
-            resumer.on_router_lost(monotonic())
+            resumer.on_router_lost(monotonic(), was_stopped=is_stopping_router(error))
             return 0.0
         if resumer.lost_routers and (is_lost or is_overloaded_router(error)):
             return resumer.pause_s(monotonic(), error.details() or "")

@@ -48,6 +48,10 @@ class BrokenFeedError(UnavailableError):
     """A gateway's call named a feed that this router does not have, so it was not taken up."""
 
 
+class RouterStoppingError(UnavailableError):
+    """A router has drained for as long as it may. The request should be resumed on another."""
+
+
 class CannotResumeError(Exception):
     """A router would continue a resumed request with another reply than the one that has begun."""
 

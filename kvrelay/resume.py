@@ -63,6 +63,7 @@ class Resumer:
         self._choice_count = choice_count
         self._limits = limits
         self._choices: dict[int, _Choice] = {}
+        self._blamed_losses = 0
         self._attempts = 0
         self._began_at_s = now_s
         self._waiting_since_s = now_s
@@ -113,11 +114,16 @@ class Resumer:
 
     # What goes wrong.
 
-    def on_router_lost(self, now_s: float) -> None:
-        """Counts the loss of a router that had taken the request up, and may have died of it."""
+    def on_router_lost(self, now_s: float, *, was_stopped: bool = False) -> None:
+        """Counts the loss of a router that had taken the request up.
+
+        The request may have killed that router, unless the router was told to stop.
+        """
         limits = self._limits
         self.lost_routers += 1
-        if self.lost_routers > limits.max_resumes:
+        if not was_stopped:
+            self._blamed_losses += 1
+        if self._blamed_losses > limits.max_resumes or limits.max_resumes == 0:
             routers = "its router" if self.lost_routers == 1 else f"{self.lost_routers} routers"
             raise UnavailableError(
                 f"The request lost {routers}, and {limits.max_resumes_name} is "

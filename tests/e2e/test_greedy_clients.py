@@ -113,7 +113,7 @@ def test_a_burst_of_long_prompts_takes_turns(gateway):
     assert Counter(answer.status for answer in answers) == {200: 600}
 
 
-def test_a_request_that_waits_for_the_router_holds_no_memory(gateway):
+def test_a_request_that_waits_for_the_router_holds_little_memory(gateway):
     gateway.router.answering.clear()
     request = post(COMPLETIONS, {"model": "slow", "prompt": "a" * 10_000_000})
     with ExitStack() as stack:
@@ -123,6 +123,22 @@ def test_a_request_that_waits_for_the_router_holds_no_memory(gateway):
             eventually(lambda calls=calls: gateway.router.calls == calls)
         gateway.router.answering.set()
         assert {read_answer(client).status for client in clients} == {200}
+
+
+def test_hundreds_of_long_prompts_are_all_kept_and_resumed(gateway):
+    sources = sorted((CHART_VALUES.parents[3] / "kvrelay/services").rglob("*.py"))
+    prompt = "".join(source.read_text() for source in sources)[:400_000]
+    assert len(prompt) == 400_000
+    count = 240  # Together they are half as large again as the memory for their copies.
+    request = post(COMPLETIONS, {"model": "slow", "prompt": prompt})
+    gateway.router.answering.clear()
+    calls = gateway.router.calls
+    with ThreadPoolExecutor(1) as pool:
+        answers = pool.submit(all_at_once, gateway.url, [request] * count)
+        eventually(lambda: gateway.router.calls == calls + count)
+        gateway.replace_router()
+        assert Counter(answer.status for answer in answers.result()) == {200: count}
+    assert gateway.router.calls == count
 
 
 def test_bodies_that_would_swell_when_parsed_are_refused(gateway):

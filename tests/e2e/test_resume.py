@@ -45,16 +45,16 @@ def router_flags(cluster):
     return [f"--worker={cluster.worker.address}", "--crash-timeout=600", "--hang-timeout=600"]
 
 
-def start_router(cluster, port=0):
-    flags = [f"--grpc-port={port}", "--shutdown-timeout=0.2", *router_flags(cluster)]
+def start_router(cluster, *flags, port=0):
+    flags = [f"--grpc-port={port}", "--shutdown-timeout=0.2", *router_flags(cluster), *flags]
     router = cluster.start("router", *flags, redis=False)
     assert router.address
     return router
 
 
-def restart(cluster, router):
+def restart(cluster, router, *flags):
     router.popen.wait(20)
-    return start_router(cluster, port=router.address.rpartition(":")[2])
+    return start_router(cluster, *flags, port=router.address.rpartition(":")[2])
 
 
 def start_gateway(cluster, addresses, *flags):
@@ -149,6 +149,56 @@ def test_requests_without_a_token_and_new_ones_wait_for_their_router_to_restart(
         restart(cluster, router)
         assert [content(post.result()) for post in posts] == undisturbed
     cluster.front.settle()
+
+
+def test_routers_that_are_told_to_stop_do_not_count_against_a_request(cluster, undisturbed):
+    routers = [start_router(cluster) for _ in range(3)]
+    gateway = start_gateway(cluster, [router.address for router in routers], "--max-resumes=1")
+    with ThreadPoolExecutor(1) as pool:
+        with worker_stopped(cluster):
+            post = pool.submit(gateway.http.post, COMPLETIONS, json=BODIES[0])
+            while len(routers) > 1:
+                (busy,) = eventually(lambda: list(filter(open_requests, routers)))
+                routers.remove(busy)
+                busy.popen.terminate()
+            eventually(lambda: open_requests(routers[0]))
+        assert content(post.result()) == undisturbed[0]
+
+
+def test_more_requests_than_the_next_routers_queue_holds_all_resume(cluster):
+    router = start_router(cluster)
+    gateway = start_gateway(cluster, [router.address])
+    body = BODY | {"max_tokens": 2}
+    expected = content(cluster.front.http.post(COMPLETIONS, json=body))
+    count = 8
+    with ThreadPoolExecutor(count) as pool:
+        with worker_stopped(cluster):
+            posts = [pool.submit(gateway.http.post, COMPLETIONS, json=body) for _ in range(count)]
+            eventually(lambda: open_requests(router) == count)
+            router.popen.kill()
+        router = restart(cluster, router, "--max-queued-requests=1")
+        assert [content(post.result()) for post in posts] == [expected] * count
+
+
+def test_a_gateway_finds_a_later_router_while_redis_is_down(cluster, undisturbed):
+    def start_registered_router():
+        router = cluster.start("router", "--grpc-port=0", *router_flags(cluster))
+        assert router.address
+        return router
+
+    def directory_reads():
+        return cluster.redis.client.info("commandstats")["cmdstat_smembers"]["calls"]
+
+    first = start_registered_router()
+    gateway = cluster.start("gateway", "--port=0")
+    with httpx.Client(base_url=f"http://{gateway.address}", timeout=120) as http:
+        eventually(lambda: http.get("/ready").is_success)
+        start_registered_router()
+        reads = directory_reads()
+        eventually(lambda: directory_reads() > reads + 1)
+        with signalled({"pid": cluster.redis.client.info()["process_id"]}, signal.SIGSTOP):
+            first.popen.kill()
+            assert content(http.post(COMPLETIONS, json=BODIES[0])) == undisturbed[0]
 
 
 @pytest.mark.parametrize("limit", ["--max-resumes", "--resume-timeout"])

@@ -131,16 +131,27 @@ class InstantGateway(ExitStack):
     def __init__(self, *flags, command=KVRELAY, launch=subprocess.Popen, env=None):
         super().__init__()
         self.router = InstantRouter()
-        options = [("grpc.max_receive_message_length", -1), ("grpc.http2.max_ping_strikes", 0)]
-        server = grpc.server(ThreadPoolExecutor(256), options=options)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self.router, server)
-        feed_pb2_grpc.add_FeedServicer_to_server(self.router, server)
-        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        server.start()
-        self.callback(server.stop, None)
-        self.callback(self.router.answering.set)
-        arguments = ["gateway", "--port", 0, "--router", address, *flags]
+        self._start_server(port=0)
+        arguments = ["gateway", "--port", 0, "--router", f"127.0.0.1:{self._port}", *flags]
         self.process = self.enter_context(Process([*command, *arguments], env=env, launch=launch))
         self.pid = self.process.popen.pid
         self.url = f"http://{self.process.address}"
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120))
+
+    def replace_router(self):
+        """Cuts off the router's calls, and starts a new router at the same address."""
+        self._server.stop(None)
+        self.router.answering.set()
+        self._server.wait_for_termination()
+        self.router = InstantRouter()
+        self._start_server(self._port)
+
+    def _start_server(self, port):
+        options = [("grpc.max_receive_message_length", -1), ("grpc.http2.max_ping_strikes", 0)]
+        self._server = grpc.server(ThreadPoolExecutor(256), options=options)
+        inference_pb2_grpc.add_InferenceServicer_to_server(self.router, self._server)
+        feed_pb2_grpc.add_FeedServicer_to_server(self.router, self._server)
+        self._port = self._server.add_insecure_port(f"127.0.0.1:{port}")
+        self._server.start()
+        self.callback(self._server.stop, None)
+        self.callback(self.router.answering.set)

@@ -57,6 +57,16 @@ def test_only_masks_that_stay_expensive_fail_their_request(masks, monkeypatch, c
     assert follows(masks, constraint_of("start: /a+/"), "a" * 100) == passes
 
 
+@pytest.mark.parametrize(("slice_s", "passes"), [(0.01, True), (0.5, False)])
+def test_catching_up_on_a_long_reply_has_a_ceiling(masks, monkeypatch, slice_s, passes):
+    clock = itertools.count(0, slice_s)
+    monkeypatch.setattr(masks_module, "time", SimpleNamespace(thread_time=clock.__next__))
+    ids = tuple(TOKENIZER.encode("a" * 6400).ids)
+    sampling = Sampling(max_tokens=9999, constraint=constraint_of("start: /a+/"))
+    assert masks.allowed(SamplingMetadata(sampling, 0, len(ids), ids)).any() == passes
+    assert next(clock) < 6
+
+
 def test_a_long_json_reply_is_within_the_budget(masks):
     reply = json.dumps([{"a": [n, "text"]} for n in range(100)])
     assert follows(masks, constraint_of(grammar.from_json({"type": "array"})), reply)
@@ -86,12 +96,13 @@ class RouterWithoutWorkers:
         self.counts = self.dispatcher.counts
         self.slow_readers = readers.SlowReaders(options.reader_timeout, self.counts)
 
-    async def start(self, prompt_count, send):
+    async def start(self, prompt_count, send, *, is_resumed=False):
         prompts = {"prompts": [{"text": "Go"}] * prompt_count}
         request = await check_request_async(served_model(), prompts=prompts)
         parent = ParentRequest(
             model_name="", identity=b"model", settings=ModelSettings(("m",), ""), arrived_at_s=0
         )
+        parent.is_resumed = is_resumed
         stream = RequestStream(
             request, parent, self.dispatcher, self.slow_readers, RequestRecord("r")
         )
@@ -153,6 +164,18 @@ def test_a_reader_that_falls_far_behind_is_ended_before_any_timeout(monkeypatch)
         with pytest.raises(errors.DeadlineError, match="more than 10 tokens behind"):
             await call
         assert not router.dispatcher.open
+
+    asyncio.run(scenario())
+
+
+def test_resumed_requests_have_as_much_room_again_in_a_full_queue():
+    async def scenario():
+        router = RouterWithoutWorkers(max_queued_requests=2)
+        calls = [await router.start(1, never_read) for _ in range(3)]
+        calls += [await router.start(1, never_read, is_resumed=True) for _ in range(3)]
+        refused = [call.done() and call.exception() is not None for call in calls]
+        assert refused == [False, False, True] * 2
+        assert router.counts.resumed == 2
 
     asyncio.run(scenario())
 

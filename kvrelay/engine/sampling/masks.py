@@ -33,6 +33,10 @@ _STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thre
 _ALLOWANCE_S = 0.01
 _ALLOWANCE_VOCABULARY = 100_000  # A larger vocabulary gets more time, in proportion.
 _OVERDRAFT_S = 0.25
+# A resumed request catches up on its whole reply within one step, and a client may have made that
+# reply up. So this allowance has a ceiling, and is looked at after each slice of tokens.
+_MAX_CATCH_UP_S = 4.0
+_CATCH_UP_SLICE_TOKENS = 64
 
 logger = logging.getLogger(__name__)
 
@@ -138,14 +142,18 @@ class Masks:
             state.matcher = initial_matcher.deep_copy()
             state.num_consumed_tokens = 0
         new_tokens = metadata.history[metadata.prompt_length + state.num_consumed_tokens :]
+        allowance_s = min(self._allowance_s * max(1, len(new_tokens)), _MAX_CATCH_UP_S)
 
         began_s = time.thread_time()  # Other work on the machine does not advance this clock.
-        state.matcher.consume_tokens(list(new_tokens))
+        for start in range(0, len(new_tokens), _CATCH_UP_SLICE_TOKENS):
+            if start and time.thread_time() - began_s > _MAX_CATCH_UP_S:
+                state.overdrawn_s = math.inf
+                return b""
+            state.matcher.consume_tokens(list(new_tokens[start : start + _CATCH_UP_SLICE_TOKENS]))
         state.num_consumed_tokens = metadata.num_output_tokens
         bits = state.matcher.compute_bitmask()
         spent_s = time.thread_time() - began_s
 
-        allowance_s = self._allowance_s * max(1, len(new_tokens))
         state.overdrawn_s = max(0.0, state.overdrawn_s + spent_s - allowance_s)
         return b"" if state.matcher.is_error() else bits
 

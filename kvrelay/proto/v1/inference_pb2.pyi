@@ -170,6 +170,7 @@ class Resume(_message.Message):
 
     RESOURCE_EXHAUSTED means that the router has no room or no decode worker yet. Try again after a
     random pause. Give up after a few lost routers, because the request may be what kills them.
+    A router that was told to stop need not count: its status has the trailer "kvrelay-stopping".
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -23,9 +23,14 @@ from kvrelay.services.gateway.feed import GenerateCalls, method_path
 from kvrelay.services.gateway.outgoing import Attempt, OutgoingRequest, WriteDelta
 from kvrelay.services.runtime.credentials import client_key
 from kvrelay.services.runtime.network import open_channel
-from kvrelay.services.runtime.streams import is_lost_router, is_overloaded_router
+from kvrelay.services.runtime.streams import (
+    is_lost_router,
+    is_overloaded_router,
+    is_stopping_router,
+)
 
 _CONNECT_TIMEOUT_S = 1.0
+_REFRESH_INTERVAL_S = 2.0
 # A query may wait behind a burst of requests. The channel's pings find out sooner than this that a
 # router is frozen or cut off.
 _QUERY_TIMEOUT_S = 60.0
@@ -95,6 +100,7 @@ class Upstream:
         self._last_resume_s = -math.inf
         # Connecting starts now, so that the first burst of requests does not wait for it.
         self._connecting = asyncio.create_task(self._connect())
+        self._refreshing = asyncio.create_task(self._keep_addresses_fresh()) if redis else None
         self._running_queries: dict[object, asyncio.Task[Any]] = {}
 
     async def generate(
@@ -178,7 +184,7 @@ class Upstream:
         if is_lost_router(error):
             self._leave(router)
             if attempt.is_taken_up:
-                resumer.on_router_lost(monotonic())
+                resumer.on_router_lost(monotonic(), was_stopped=is_stopping_router(error))
                 return 0.0
         elif resumer.lost_routers and is_overloaded_router(error):
             # A lost router's requests may be many. They wait for as long as some are getting in.
@@ -271,6 +277,12 @@ class Upstream:
                 return self._router
             await channel.close()
         return None
+
+    async def _keep_addresses_fresh(self) -> None:
+        """Learns of new routers in good time, since Redis may be down when one is needed."""
+        while True:
+            await asyncio.sleep(_REFRESH_INTERVAL_S)
+            await self._refresh_addresses()
 
     async def _refresh_addresses(self) -> None:
         """Reads the routers from the directory. If that gives none, the last list stays."""

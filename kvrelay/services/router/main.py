@@ -27,6 +27,8 @@ from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.monitor import Monitor
 from kvrelay.services.telemetry.tracing import open_tracer
 
+_LAST_STATUS_S = 0.5  # how long a stopping router may take to tell clients that their requests end
+
 
 async def run_router(
     reporter: Reporter,
@@ -93,7 +95,9 @@ async def run_router(
         if publishing:
             publishing.cancel()
             await asyncio.wait([publishing])
-        await server.stop(grace_s)  # This refuses new calls, and waits for the open ones.
+        asyncio.get_running_loop().call_later(grace_s, inference.give_up_requests)
+        # This refuses new calls, and waits for the open ones.
+        await server.stop(grace_s + _LAST_STATUS_S)
         await monitor.flush()
         reporter.finish()
 

@@ -16,6 +16,8 @@ TAKES_DELTAS = ("kvrelay-deltas", "2")
 RECEIPT = ("kvrelay-receipt", "1")
 # A router's own errors carry this trailer. Those that gRPC gives for a lost router do not.
 ROUTER_ERROR_TRAILER = "kvrelay-error"
+# A router gives this trailer instead when it ends a call because its drain has timed out.
+ROUTER_STOPPING_TRAILER = "kvrelay-stopping"
 # A gRPC server that stops gives CANCELLED to the calls that it has received and not yet taken up.
 STATUSES_OF_A_LOST_ROUTER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
@@ -23,14 +25,23 @@ Message = TypeVar("Message")
 
 
 def is_lost_router(error: Any) -> bool:
-    """Returns whether a failed call's status comes from gRPC, and is not the router's answer."""
-    trailers = {name for name, _ in error.trailing_metadata() or ()}
-    return error.code() in STATUSES_OF_A_LOST_ROUTER and ROUTER_ERROR_TRAILER not in trailers
+    """Returns whether a call has failed because its router is gone, and not by its answer."""
+    is_routers_answer = _has_trailer(error, ROUTER_ERROR_TRAILER)
+    return error.code() in STATUSES_OF_A_LOST_ROUTER and not is_routers_answer
+
+
+def is_stopping_router(error: Any) -> bool:
+    """Returns whether a lost router has said that it was told to stop."""
+    return _has_trailer(error, ROUTER_STOPPING_TRAILER)
 
 
 def is_overloaded_router(error: Any) -> bool:
     """Returns whether the router has refused a call that it may take after a pause."""
-    return any(name == "retry-after" for name, _ in error.trailing_metadata() or ())
+    return _has_trailer(error, "retry-after")
+
+
+def _has_trailer(error: Any, wanted: str) -> bool:
+    return any(name == wanted for name, _ in error.trailing_metadata() or ())
 
 
 class Outbox(Generic[Message]):

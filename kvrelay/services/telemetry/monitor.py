@@ -18,6 +18,7 @@ from kvrelay.services.telemetry.timeline import TIME_DECIMALS, Timeline
 _OUTCOME_BY_ERROR: dict[type[Exception], str] = {
     errors.RequestError: "invalid",
     errors.OverloadedError: "overloaded",
+    errors.RouterStoppingError: "cancelled",
     errors.UnavailableError: "unavailable",
     errors.CannotResumeError: "unavailable",
     errors.DeadlineError: "timed_out",

@@ -127,6 +127,11 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             stream.abort()
         return stream is not None
 
+    def give_up_requests(self) -> None:
+        """Tells the clients of all open requests to resume them on another router."""
+        for stream in self._streams.values():
+            stream.fail(errors.RouterStoppingError("The router has stopped (--shutdown-timeout)."))
+
     def _open_stream(self, tenant: str, request_id: str) -> RequestStream | None:
         """Counts a stream as closed as soon as its client can have seen the last response."""
         stream = self._streams.get((tenant, request_id))

@@ -47,6 +47,7 @@ class RequestStream:
         self._in_flight: set[Choice] = set()
         self._choice_ended = asyncio.Event()
         self._aborted = False
+        self._error: Exception | None = None  # why the router has ended the request
         self._is_uncounted_resume = parent.is_resumed
         call.request_id = self.id
         call.unfinished = self.open_choices
@@ -62,6 +63,14 @@ class RequestStream:
         for choice in self._in_flight:
             self._dispatcher.finish(choice)
             choice.events.put_nowait(_ABORT)
+
+    def fail(self, error: Exception) -> None:
+        """Ends the request with an error, after the tokens that have already come."""
+        self._error = error
+        self._choice_ended.set()
+        for choice in self._in_flight:
+            self._dispatcher.finish(choice)
+            choice.events.put_nowait(error)
 
     async def run(self, send: Send, check_again: CheckAgain) -> None:
         """Returns when every choice has ended. The failure of one choice ends them all.
@@ -148,6 +157,8 @@ class RequestStream:
     async def _submit(self, index: int) -> Choice | None:
         """Waits until the dispatcher takes the choice. Returns None if the request is aborted."""
         while not self._aborted:
+            if self._error:
+                raise self._error
             if len(self._in_flight) < _MAX_CHOICES_IN_FLIGHT:
                 choice = Choice(self._request, index, self._parent)
                 try:

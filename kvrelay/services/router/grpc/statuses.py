@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from kvrelay import errors
-from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER
+from kvrelay.services.runtime.streams import ROUTER_ERROR_TRAILER, ROUTER_STOPPING_TRAILER
 
 _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -16,6 +16,7 @@ _STATUSES: dict[type[Exception], grpc.StatusCode] = {
     errors.DuplicateRequestError: grpc.StatusCode.ALREADY_EXISTS,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.BrokenFeedError: grpc.StatusCode.UNAVAILABLE,
+    errors.RouterStoppingError: grpc.StatusCode.UNAVAILABLE,
     errors.CannotResumeError: grpc.StatusCode.ABORTED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -42,6 +43,8 @@ def _trailers(error: Exception) -> tuple[tuple[str, str], ...]:
     """Returns the metadata from which a gateway builds its HTTP error."""
     if isinstance(error, errors.BrokenFeedError):
         return ()  # To the gateway this looks like a lost router, so it sends the call again.
+    if isinstance(error, errors.RouterStoppingError):
+        return ((ROUTER_STOPPING_TRAILER, "1"),)
     is_unknown_model = isinstance(error, errors.UnknownModelError)
     trailers = {
         ROUTER_ERROR_TRAILER: 1,
