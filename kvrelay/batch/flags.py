@@ -1,7 +1,6 @@
 """The flags of `kvrelay run-batch`."""
 
 import re
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -15,25 +14,6 @@ _DEFAULT_MAX_INFLIGHT = 1024
 _RETRY_TIMEOUT_S = 30.0
 # A private cluster restarts a worker that has died, which then has to load the model again.
 _PRIVATE_RETRY_TIMEOUT_S = 600.0
-# With another value for one of these, the same request may get another reply.
-_FLAGS_THAT_SHAPE_REPLIES = {
-    "revision",
-    "tokenizer",
-    "tokenizer_revision",
-    "hf_overrides",
-    "load_format",
-    "dtype",
-    "kv_cache_dtype",
-    "quantization",
-    "chat_template",
-    "default_chat_template_kwargs",
-    "generation_config",
-    "override_generation_config",
-    "tool_call_parser",
-    "reasoning_parser",
-    "allow_control_tokens",
-    "return_tokens_as_token_ids",
-}
 
 
 def _check_file_name(text: str) -> str:
@@ -102,10 +82,3 @@ class BatchConfig(BatchOptions, RunningServerOptions, ServeConfig):
         if self.retry_timeout is not None:
             return self.retry_timeout
         return _PRIVATE_RETRY_TIMEOUT_S if self.model else _RETRY_TIMEOUT_S
-
-    @property
-    def model_identity(self) -> str:
-        """The private cluster's model, with the flags that make its replies differ."""
-        name = str(Path(self.model))  # A folder may be spelled with a slash at its end.
-        settings = self.model_dump(include=_FLAGS_THAT_SHAPE_REPLIES, exclude_defaults=True)
-        return " ".join([name, *(f"{key}={value}" for key, value in sorted(settings.items()))])

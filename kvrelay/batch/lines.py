@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import TextIOWrapper
 from typing import Any, BinaryIO
 
 # A line's `url` must be exactly one of these, so no line can choose where the key is sent.
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
-_MAX_LINE_MIB = 64
-_MAX_LINE_BYTES = _MAX_LINE_MIB << 20
+_MAX_LINE_CHARS = 1 << 26
 _MAX_QUOTED_CHARS = 80
 
 
@@ -38,16 +38,22 @@ class _LineError(Exception):
 
 
 def read_lines(file: BinaryIO) -> Iterator[Request | BadLine]:
-    """Splits at line feeds alone. Other line breaks, such as U+2028, may occur within strings."""
+    """Splits at LF, CRLF and CR. Other line breaks, such as U+2028, may occur within strings."""
+    # A byte that is not UTF-8 becomes a lone surrogate, and so spoils only its own line.
+    lines = TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
     number = 0
-    while data := file.readline(_MAX_LINE_BYTES):
+    while text := lines.readline(_MAX_LINE_CHARS):
         number += 1
-        if _is_cut_off(data):
-            while _is_cut_off(data):
-                data = file.readline(_MAX_LINE_BYTES)
-            yield BadLine(number, None, "line_too_long", f"It is longer than {_MAX_LINE_MIB} MiB.")
-        elif entry := _read_line(number, data):
-            yield entry
+        if _is_cut_off(text):
+            while _is_cut_off(text):
+                text = lines.readline(_MAX_LINE_CHARS)
+            cause = f"It is longer than {_MAX_LINE_CHARS:,} characters."
+            yield BadLine(number, None, "line_too_long", cause)
+            continue
+        # Files that were joined have a byte-order mark on later lines too.
+        text = text.removeprefix("\ufeff").rstrip()
+        if text:
+            yield _read_line(number, text)
 
 
 def duplicate(request: Request, first_line: int) -> BadLine:
@@ -61,17 +67,14 @@ def quoted(value: object) -> str:
     return text if len(text) <= _MAX_QUOTED_CHARS else text[:_MAX_QUOTED_CHARS] + "..."
 
 
-def _is_cut_off(data: bytes) -> bool:
-    return len(data) == _MAX_LINE_BYTES and not data.endswith(b"\n")
+def _is_cut_off(text: str) -> bool:
+    return len(text) == _MAX_LINE_CHARS and not text.endswith("\n")
 
 
-def _read_line(number: int, data: bytes) -> Request | BadLine | None:
-    """Returns None for a blank line."""
+def _read_line(number: int, text: str) -> Request | BadLine:
     custom_id = None
     try:
-        text = _decode(data)
-        if not text.strip():
-            return None
+        _check_encoding(text)
         fields = _parse(text)
         custom_id = _read_custom_id(fields)
         _check_method(fields)
@@ -82,17 +85,17 @@ def _read_line(number: int, data: bytes) -> Request | BadLine | None:
         return BadLine(number, custom_id, "invalid_json_line", "Its JSON is nested too deeply.")
 
 
-def _decode(data: bytes) -> str:
+def _check_encoding(text: str) -> None:
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        cause = f"It is not UTF-8 ({error.reason} at byte {error.start + 1})."
-        raise _LineError("invalid_encoding", f"{cause} Save the file as UTF-8.") from None
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"It is not UTF-8, at column {error.start + 1}. Save the file as UTF-8."
+        raise _LineError("invalid_encoding", cause) from None
 
 
 def _parse(text: str) -> dict[str, Any]:
     try:
-        fields = json.loads(text.rstrip())
+        fields = json.loads(text)
     except json.JSONDecodeError as error:
         cause = f"It is not JSON ({error.msg}: column {error.colno})."
         raise _LineError("invalid_json_line", cause) from None

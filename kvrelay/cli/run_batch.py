@@ -5,6 +5,7 @@ import sqlite3
 import sys
 
 from kvrelay.batch.flags import BatchConfig
+from kvrelay.batch.identity import model_identity
 from kvrelay.batch.interrupts import Interrupts
 from kvrelay.batch.progress import Progress
 from kvrelay.batch.run import Batch, open_batch
@@ -45,7 +46,7 @@ def _answer(config: BatchConfig, batch: Batch, interrupts: Interrupts) -> None:
         interrupts.run(batch.answer(server))
         return
 
-    batch.resume(config.model_identity)
+    batch.resume(model_identity(config))
     if not batch.needs_server:
         interrupts.run(batch.answer(None))
         return

@@ -202,9 +202,10 @@ def test_each_bad_line_gets_a_row_that_names_it_and_costs_its_neighbours_nothing
     assert sorted(echo.prompts) == ["moved", "refused"]
 
 
-def test_a_file_saved_on_windows_reads_as_a_clean_one(echo, files):
+@pytest.mark.parametrize("between", [b"\r\n \r\n", b"\r", b"\n\xef\xbb\xbf"])
+def test_byte_order_marks_blank_lines_and_other_line_ends_change_nothing(echo, files, between):
     prompts = ["a\u2028b\x85c", "Zürich", "z"]
-    files.input.write_bytes(b"\xef\xbb\xbf" + b"\r\n \r\n".join(map(line, prompts)))
+    files.input.write_bytes(b"\xef\xbb\xbf" + between.join(map(line, prompts)))
     files.run("--url", echo.url)
     assert files.texts == prompts
 
@@ -450,7 +451,8 @@ def test_a_private_cluster_is_started_only_while_there_are_lines_to_send(agent_f
 def test_a_private_cluster_admits_nobody_else_and_ends_with_its_batch(agent_folder, files, signum):
     long = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True}
     files.write(line("a", prompt="Hi", max_tokens=1), *(line(str(n), **long) for n in range(500)))
-    with files.start(*private_flags(agent_folder), "--max-inflight", 2) as run:
+    env = {"TMPDIR": str(files.input.parent)}  # A cluster that is killed leaves its logs.
+    with files.start(*private_flags(agent_folder), "--max-inflight", 2, env=env) as run:
         files.wait_for_rows(1)
         batch = psutil.Process(run.popen.pid)
         children = batch.children(recursive=True)

@@ -1,4 +1,4 @@
-"""The flags of `kvrelay run-batch`, and the memory that its input takes."""
+"""The flags of `kvrelay run-batch`, how it knows a model, and the memory that its input takes."""
 
 import io
 import json
@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from kvrelay.batch import lines
+from kvrelay.batch.identity import model_identity
 from kvrelay.batch.ledger import Ledger
 from kvrelay.cli import flags
 
@@ -48,13 +49,28 @@ def test_a_large_private_cluster_gets_twice_the_requests_that_it_runs():
     assert large.inflight_limit == 2 * 512 * 2 * 3
 
 
+def test_a_model_is_known_by_its_weights_and_by_the_flags_that_shape_replies(tmp_path):
+    def identity(folder_name, weights, *words):
+        folder = tmp_path / folder_name
+        folder.mkdir(exist_ok=True)
+        (folder / "model.safetensors").write_bytes(weights)
+        return model_identity(flags.parse([*FILES, str(folder), *words]))
+
+    weights = bytes(1 << 20)
+    trained = weights[:900_000] + b"1" * 20_000 + weights[920_000:]
+    original = identity("a", weights)
+    assert identity("moved", weights, "--max-num-seqs=2") == original
+    assert identity("a", trained) != original
+    assert identity("a", weights, "--quantization=int8") != original
+
+
 def request_line(custom_id, prompt):
     fields = {"custom_id": custom_id, "method": "POST", "url": "/v1/completions"}
     return json.dumps(fields | {"body": {"prompt": prompt}}).encode() + b"\n"
 
 
 def test_a_line_that_is_too_long_is_skipped_whole(monkeypatch):
-    monkeypatch.setattr(lines, "_MAX_LINE_BYTES", 200)
+    monkeypatch.setattr(lines, "_MAX_LINE_CHARS", 200)
     file = io.BytesIO(request_line("a", "x" * 1000) + request_line("b", "x"))
     too_long, following = lines.read_lines(file)
     assert too_long.code == "line_too_long"
