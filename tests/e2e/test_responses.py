@@ -189,3 +189,19 @@ def test_a_malformed_body_gets_a_400(agent, body, words):
 def test_deep_nesting_that_the_parser_allows_is_no_server_error(agent, depth):
     body = with_parameters("[" * depth + "]" * depth)
     assert httpx.post(f"{agent.url}/v1/responses", content=body).status_code in (200, 400)
+
+
+@pytest.mark.parametrize("tool", [WEATHER, {"type": "custom", "name": "weather"}])
+def test_a_call_that_is_cut_off_is_incomplete_and_can_be_sent_back(agent, tool):
+    fields = {"input": [{"role": "user", "content": "Hi"}], "tools": [tool]}
+    whole_tokens = post(agent, **fields).json()["usage"]["output_tokens"]
+    response = response_to(agent, max_output_tokens=whole_tokens - 6, **fields)
+    call = response["output"][-1]
+    assert (response["status"], call["status"], call["name"]) == (*["incomplete"] * 2, "weather")
+    assert text_of(call).startswith('{"city"')
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(text_of(call))
+
+    result = {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "Bad call."}
+    fields["input"] += [*response["output"], result]
+    assert response_to(agent, **fields)["status"] == "completed"
