@@ -140,6 +140,24 @@ def test_claude_codes_billing_header_leaves_the_prefix_cache_intact(agent, strea
     assert warm["input_tokens"] + warm["cache_read_input_tokens"] == cold["input_tokens"]
 
 
+def test_a_tool_that_a_search_has_found_can_be_called_and_leaves_the_prefix_cache_intact(agent):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    question = {"role": "user", "content": secrets.token_hex(200)}
+    before = create(agent, messages=[question], tools=[search])
+
+    call = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    messages = [
+        question,
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [result]},
+    ]
+    after = create(agent, messages=messages, tools=[WEATHER | {"defer_loading": True}, search])
+    assert [call["name"] for call in calls_in(after)] == ["weather", "weather"]
+    assert after["usage"]["cache_read_input_tokens"] > 0.9 * prompt_tokens(before)
+
+
 def test_a_request_with_claude_codes_defaults_is_served(agent):
     with sdk_for(agent) as sdk:
         events = sdk.beta.messages.create(
@@ -206,6 +224,31 @@ def test_tool_choice_can_allow_one_call_or_none(agent):
     only_one = {"type": "auto", "disable_parallel_tool_use": True}
     assert len(calls_in(create(agent, messages=SECOND_TURN, tool_choice=only_one))) == 1
     assert not calls_in(create(agent, messages=SECOND_TURN, tool_choice={"type": "none"}))
+
+
+@both_ways
+def test_a_call_that_is_cut_off_cannot_be_run_and_the_chat_goes_on(agent, stream):
+    length = create(agent, messages=SECOND_TURN)["usage"]["output_tokens"]
+    broken_inputs = []
+    for max_tokens in range(length - 8, length):  # These all end within the second call.
+        message = create(agent, messages=SECOND_TURN, max_tokens=max_tokens, stream=stream)
+        first, *others = [call["input"] for call in calls_in(message)]
+        assert first == {"city": "Bern"}
+        if others and others != [{"city": "Basel"}]:
+            broken_inputs += others
+            broken_message = message
+    assert broken_inputs
+    for tool_input in broken_inputs:
+        assert tool_input["INVALID_JSON"].startswith("{")
+        assert not isinstance(tool_input.get("city"), str)
+
+    results = [
+        {"type": "tool_result", "tool_use_id": call["id"], "is_error": True}
+        for call in calls_in(broken_message)
+    ]
+    reply = {"role": "assistant", "content": broken_message["content"]}
+    messages = [*SECOND_TURN, reply, {"role": "user", "content": results}]
+    assert joined(create(agent, messages=messages), "text") == "It is dry everywhere."
 
 
 def test_output_config_enforces_a_schema(agent):
@@ -292,6 +335,20 @@ def test_a_wrong_key_is_refused_in_anthropics_form(gateway):
         assert problem["type"] == "authentication_error"
         assert "x-api-key" in problem["message"]
     assert gateway.http.get("/cluster", headers={"x-api-key": "second"}).status_code == 401
+
+
+def test_the_sdk_raises_for_overload_and_for_a_failure_within_a_stream(gateway):
+    request = {"max_tokens": 1000, "messages": [QUESTION], "stream": True}
+    with sdk_for(gateway, api_key="first") as sdk:
+        with pytest.raises(anthropic.RateLimitError) as refusal:
+            sdk.messages.create(model="overloaded", **request)
+        events = sdk.messages.create(model="failing", **request)
+        assert next(events).type == "message_start"
+        with pytest.raises(anthropic.APIStatusError, match="worker was lost") as failure:
+            list(events)
+    assert failure.value.body["error"]["type"] == "overloaded_error"
+    assert problem_in(refusal.value.response, 429)["type"] == "rate_limit_error"
+    assert refusal.value.response.headers["retry-after"] == "1"
 
 
 def test_x_api_key_opens_the_model_list(keyed):

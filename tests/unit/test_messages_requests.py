@@ -240,6 +240,31 @@ def test_system_messages_add_and_remove_tools():
     assert offered_after(("removal", weather), ("addition", weather)) == ["weather"]
 
 
+DEFERRED = WEATHER | {"defer_loading": True}
+OWN_SEARCH = {"name": "search", "input_schema": {}}
+
+
+def test_a_deferred_tool_is_described_once_where_it_is_first_found():
+    found = tool_result("1", [{"type": "tool_reference", "tool_name": "weather"}])
+    chat = translated(tools=[DEFERRED, OWN_SEARCH], messages=[turn("user", [found, found])]).chat
+    first, second = (message.content.split("\n") for message in chat.messages)
+    assert json.loads(first.pop()) == FUNCTION["function"]
+    assert first == second
+    assert [tool.is_unlisted for tool in chat.tools] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [DEFERRED]},
+        {"tools": [DEFERRED, OWN_SEARCH, {"type": "tool_search_tool_regex", "name": "find"}]},
+        {"tools": [DEFERRED, OWN_SEARCH], "tool_choice": {"type": "tool", "name": "weather"}},
+    ],
+)
+def test_a_deferred_tool_is_listed_if_the_model_could_not_find_it(fields):
+    assert not translated(**fields).chat.tools[0].is_unlisted
+
+
 def test_the_model_is_told_of_what_a_tool_returned_that_is_not_text():
     found = {"type": "tool_reference", "tool_name": "tides"}
     blocks = [tool_result("1", [IMAGE, found]), PDF]

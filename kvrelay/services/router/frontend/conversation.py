@@ -65,10 +65,10 @@ class Conversation:
         self._guard_controls = guard_controls
         self._now = now or datetime.now()
         self._knows_developer_role = bool(_MENTIONS_DEVELOPER.search(model.files.chat_template))
-        self._functions = [_function_of(tool) for tool in chat.tools]
-        self.tool_schemas = {
-            function["name"]: function.get("parameters") for function in self._functions
-        }
+        functions = [_function_of(tool) for tool in chat.tools]
+        self.tool_schemas = {function["name"]: function.get("parameters") for function in functions}
+        is_listed = (not tool.is_unlisted for tool in chat.tools)
+        self._functions = list(itertools.compress(functions, is_listed))
         self._template = model.tool_template if chat.tools else model.template
         self._variables = self._template_variables()
         self._messages: list[Message] = []

@@ -13,7 +13,6 @@ from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolDefi
 from kvrelay.services.gateway.bodies import Items, JsonObject
 
 _OPAQUE_TYPE = re.compile("^(redacted_thinking|(server|mcp)_tool_use|[a-z_]+_tool_result)$")
-_ERROR_PREFIX = "Error: "  # Chat templates have no field for a result's failure.
 
 
 class TextBlock(JsonObject):
@@ -83,7 +82,7 @@ def _warn_of_citations(citations: dict[str, Any]) -> None:
 
 
 class ToolReferenceBlock(JsonObject):
-    """A tool that a search has found. The prompt lists every tool from the start."""
+    """A tool that a search has found."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -146,9 +145,13 @@ class ToolChangeBlock(JsonObject):
     tool: Annotated[NamedTool | InlineTool, Discriminator("type")]
 
     @property
+    def tool_name(self) -> str:
+        return self.tool.name
+
+    @property
     def text(self) -> str:
         state = "now" if self.type == "tool_addition" else "no longer"
-        return f"The tool {self.tool.name} is {state} available."
+        return f"The tool {self.tool_name} is {state} available."
 
 
 def _kind_of(block: Any) -> str | None:
@@ -198,10 +201,8 @@ class ToolResultBlock(JsonObject):
     status: Literal["completed", "failed"] = "completed"
 
     @property
-    def result(self) -> str:
-        text = "\n".join(block.text for block in self.content)
-        has_failed = self.is_error or self.status == "failed"
-        return _ERROR_PREFIX + text if has_failed else text
+    def has_failed(self) -> bool:
+        return self.is_error or self.status == "failed"
 
 
 Block = Annotated[

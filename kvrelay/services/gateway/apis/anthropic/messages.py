@@ -1,7 +1,7 @@
 """Translates Anthropic's messages, which are lists of blocks, into the router's chat."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain, groupby
 from typing import Literal, Self
 
@@ -17,6 +17,7 @@ from kvrelay.services.gateway.apis.anthropic.blocks import (
     TextBlock,
     ThinkingBlock,
     ToolChangeBlock,
+    ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
     UnreadableBlock,
@@ -28,8 +29,9 @@ from kvrelay.services.gateway.bodies import JsonObject
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 # Claude Code begins its system prompt with this line, whose value differs in every request.
-_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\n*")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _BLOCK_SEPARATOR = "\n"  # as between the text parts of a chat completion's message
+_ERROR_PREFIX = "Error: "  # Chat templates have no field for a result's failure.
 _ASSISTANTS_BLOCKS = (ThinkingBlock, ToolUseBlock, OpaqueBlock)
 
 
@@ -79,30 +81,66 @@ def tools_on_offer(
         if not isinstance(block, ToolChangeBlock):
             continue
         if block.type == "tool_removal":
-            removed.add(block.tool.name)
+            removed.add(block.tool_name)
         else:
-            removed.discard(block.tool.name)
+            removed.discard(block.tool_name)
             if isinstance(block.tool, InlineTool):
-                inline[block.tool.name] = block.tool.definition
+                inline[block.tool_name] = block.tool.definition
     tools = [*(tool for tool in declared if tool.name not in inline), *inline.values()]
     return [tool for tool in tools if tool.name not in removed]
 
 
-def add_messages(
-    chat: inference_pb2.Chat, system: list[TextBlock], messages: list[InputMessage]
-) -> None:
-    """Adds a turn for each run of messages that have one role."""
-    _add_system_turn(chat, system)
-    for role, run in groupby(_without_cleared(messages), key=lambda message: message.role):
-        blocks = [block for message in run for block in message.content]
-        if role == "system":
-            _add_system_turn(chat, blocks)
-        elif role == "user":
-            _add_user_turn(chat, blocks)
-        else:
-            _add_assistant_turn(chat, blocks)
-    if chat.messages and chat.messages[-1].role == "assistant":
-        _continue_final_turn(chat)
+class ChatWriter:
+    """Adds a request's system prompt and messages to the router's chat."""
+
+    def __init__(self, chat: inference_pb2.Chat, deferred: Mapping[str, ToolDefinition]) -> None:
+        self._chat = chat
+        self._undescribed_tools = dict(deferred)
+
+    def write(self, system: list[TextBlock], messages: list[InputMessage]) -> None:
+        """Adds a turn for each run of messages that have one role."""
+        chat = self._chat
+        self._add_system_turn(system)
+        for role, run in groupby(_without_cleared(messages), key=lambda message: message.role):
+            blocks = [block for message in run for block in message.content]
+            if role == "system":
+                self._add_system_turn(blocks)
+            elif role == "user":
+                self._add_user_turn(blocks)
+            else:
+                _add_assistant_turn(chat, blocks)
+        if chat.messages and chat.messages[-1].role == "assistant":
+            _continue_final_turn(chat)
+
+    def _add_system_turn(self, blocks: Iterable[Block]) -> None:
+        texts = (_BILLING_HEADER.sub("", self._text_of(block)) for block in blocks)
+        if content := _BLOCK_SEPARATOR.join(filter(None, texts)):
+            self._chat.messages.add(role="system", content=content)
+
+    def _add_user_turn(self, blocks: list[Block]) -> None:
+        """Adds the tools' results first, because templates expect them right after the calls."""
+        texts = []
+        for block in blocks:
+            if isinstance(block, ToolResultBlock):
+                self._add_result(block)
+            else:
+                texts.append(self._text_of(block))
+        if texts or not blocks:
+            self._chat.messages.add(role="user", content=_BLOCK_SEPARATOR.join(texts))
+
+    def _add_result(self, result: ToolResultBlock) -> None:
+        text = _BLOCK_SEPARATOR.join(map(self._text_of, result.content))
+        content = _ERROR_PREFIX + text if result.has_failed else text
+        self._chat.messages.add(role="tool", tool_call_id=result.tool_use_id, content=content)
+
+    def _text_of(self, block: Block) -> str:
+        """The first block that offers a deferred tool also gets the tool's definition."""
+        assert not isinstance(block, (*_ASSISTANTS_BLOCKS, ToolResultBlock))
+        if isinstance(block, ToolReferenceBlock | ToolChangeBlock):
+            tool = self._undescribed_tools.pop(block.tool_name, None)
+            if tool is not None:
+                return f"{block.text}\n{tool.as_text()}"
+        return block.text
 
 
 def _without_cleared(messages: list[InputMessage]) -> list[InputMessage]:
@@ -114,30 +152,6 @@ def _without_cleared(messages: list[InputMessage]) -> list[InputMessage]:
         for index, message in enumerate(messages)
         if message.role != "system" or message.clear_at == "never" or index > last_user_index
     ]
-
-
-def _add_system_turn(chat: inference_pb2.Chat, blocks: Iterable[Block]) -> None:
-    texts = []
-    for block in blocks:
-        assert isinstance(block, TextBlock | ToolChangeBlock)
-        header = _BILLING_HEADER.match(block.text)
-        if text := block.text[header.end() :] if header else block.text:
-            texts.append(text)
-    if texts:
-        chat.messages.add(role="system", content=_BLOCK_SEPARATOR.join(texts))
-
-
-def _add_user_turn(chat: inference_pb2.Chat, blocks: list[Block]) -> None:
-    """Adds the tools' results first, because templates expect them right after the calls."""
-    texts = []
-    for block in blocks:
-        assert not isinstance(block, _ASSISTANTS_BLOCKS)
-        if isinstance(block, ToolResultBlock):
-            chat.messages.add(role="tool", tool_call_id=block.tool_use_id, content=block.result)
-        else:
-            texts.append(block.text)
-    if texts or not blocks:
-        chat.messages.add(role="user", content=_BLOCK_SEPARATOR.join(texts))
 
 
 def _add_assistant_turn(chat: inference_pb2.Chat, blocks: list[Block]) -> None:

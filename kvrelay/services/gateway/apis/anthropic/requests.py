@@ -11,13 +11,18 @@ from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.anthropic.blocks import TextContent
 from kvrelay.services.gateway.apis.anthropic.messages import (
+    ChatWriter,
     InputMessage,
     TurnConfig,
-    add_messages,
     tools_on_offer,
 )
 from kvrelay.services.gateway.apis.anthropic.notices import warn_once
-from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolChoice, ToolDefinition
+from kvrelay.services.gateway.apis.anthropic.tools import (
+    FiniteObject,
+    ToolChoice,
+    ToolDefinition,
+    deferred_tools,
+)
 from kvrelay.services.gateway.apis.openai.requests import SamplingRequest
 from kvrelay.services.gateway.apis.openai.structured_outputs import (
     Constraint,
@@ -96,10 +101,11 @@ class PromptFields(RequestBody):
 
     def fill_chat(self, chat: inference_pb2.Chat) -> None:
         """Writes into the request's own message, which saves a copy of a long chat."""
-        add_messages(chat, self.system, self.messages)
         tools = tools_on_offer(self.tools, self.messages)
+        deferred = deferred_tools(tools, self.tool_choice)
+        ChatWriter(chat, deferred).write(self.system, self.messages)
         for tool in tools:
-            tool.add_to(chat)
+            tool.add_to(chat, is_deferred=tool.name in deferred)
         self.tool_choice.add_to(chat, tools)
         if variables := self._template_variables():
             chat.template_kwargs_json = compact_json(variables)

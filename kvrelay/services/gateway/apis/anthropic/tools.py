@@ -40,6 +40,7 @@ class ToolDefinition(JsonObject):
     input_schema: FiniteObject | None = None
     input_examples: Items[FiniteObject] = Field(default=[])
     strict: bool = False
+    defer_loading: bool = False
     allowed_callers: Items[str] = Field(default=["direct"])
 
     @model_validator(mode="after")
@@ -55,7 +56,7 @@ class ToolDefinition(JsonObject):
             raise ValueError('a tool needs a name, an input_schema, and no type but "custom"')
         return self
 
-    def add_to(self, chat: inference_pb2.Chat) -> None:
+    def add_to(self, chat: inference_pb2.Chat, *, is_deferred: bool) -> None:
         if self.type != "custom":
             warn_once(f"A request has Anthropic's server tool {self.type!r}, which is left out.")
         elif "direct" not in self.allowed_callers:
@@ -66,7 +67,14 @@ class ToolDefinition(JsonObject):
                 description=self._description_with_examples(),
                 parameters_json=compact_json(self.input_schema),
                 strict=self.strict,
+                is_unlisted=is_deferred,
             )
+
+    def as_text(self) -> str:
+        """Returns the definition as most chat templates write it."""
+        description = self._description_with_examples() or ""
+        function = {"name": self.name, "description": description, "parameters": self.input_schema}
+        return json.dumps(function, ensure_ascii=False)
 
     def _description_with_examples(self) -> str | None:
         if not self.input_examples:
@@ -103,3 +111,18 @@ class ToolChoice(JsonObject):
 
     def _allows_any(self, tools: Iterable[ToolDefinition | inference_pb2.Tool]) -> bool:
         return any(self.name in ("", tool.name) for tool in tools)
+
+
+def deferred_tools(tools: list[ToolDefinition], choice: ToolChoice) -> dict[str, ToolDefinition]:
+    """Returns the tools that the prompt describes only where a message refers to them.
+
+    A client adds such tools during a chat. In the list at the prompt's start, each one would cost
+    the prefix cache the whole chat.
+    """
+    own_tools = [tool for tool in tools if tool.type == "custom"]
+    has_server_search = any(tool.type.startswith("tool_search_") for tool in tools)
+    if has_server_search or all(tool.defer_loading for tool in own_tools):
+        return {}  # The model would have no tool with which to find the others.
+    return {
+        tool.name: tool for tool in own_tools if tool.defer_loading and tool.name != choice.name
+    }
