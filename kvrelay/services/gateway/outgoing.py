@@ -18,12 +18,15 @@ WriteDelta = Callable[[int, str, str], bool]
 # Compressing costs more than all else that a gateway does with a request. So it begins only when
 # the copies fill this share of their budget.
 _UNCOMPRESSED_SHARE = 0.25
+_HUGE_BYTES = 1 << 20
 _NOT_KEPT = (
     "The request lost its router, and the gateway had no room to keep a copy of it "
     "(--resume-buffer-mib). Send the request again."
 )
 
-_compressing_thread = ThreadPoolExecutor(1, "request-copies")
+# Huge requests are compressed on their own thread, so that they do not hold up an ordinary one.
+_large_copy_thread = ThreadPoolExecutor(1, "large-copies")
+_huge_copy_thread = ThreadPoolExecutor(1, "huge-copies")
 
 
 class OutgoingRequest:
@@ -82,9 +85,9 @@ class OutgoingRequest:
         self.release_memory()
 
     async def _compress(self, claim: MemoryClaim, serialized: bytes) -> None:
-        loop = asyncio.get_running_loop()
-        compressed = await loop.run_in_executor(
-            _compressing_thread, zlib.compress, serialized, zlib.Z_BEST_SPEED
+        thread = _huge_copy_thread if len(serialized) > _HUGE_BYTES else _large_copy_thread
+        compressed = await asyncio.get_running_loop().run_in_executor(
+            thread, zlib.compress, serialized, zlib.Z_BEST_SPEED
         )
         self._compressing = None
         self._is_compressed = True
