@@ -13,6 +13,8 @@ from kvrelay.errors import RequestError
 from kvrelay.services.gateway.apis.anthropic import notices, signatures
 from kvrelay.services.gateway.apis.anthropic.requests import CountTokensRequest, MessagesRequest
 from kvrelay.services.gateway.apis.openai.requests import ChatRequest
+from kvrelay.services.router.frontend.conversation import Conversation
+from support.frontend import served_model
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"name": "weather", "description": "Tells it.", "input_schema": SCHEMA}
@@ -196,12 +198,6 @@ PREFILLED = [QUESTION, turn("assistant", "It is")]
             {"thinking": {"type": "enabled"}} | template_variables(enable_thinking=False),
             template_variables(enable_thinking=False),
         ),
-        ({"output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
-        ({"output_config": {"effort": "max"}}, {"reasoning_effort": "high"}),
-        (
-            {"messages": [QUESTION, {"role": "system", "output_config": {"effort": "low"}}]},
-            {"reasoning_effort": "low"},
-        ),
         ({"output_config": {"format": FORMAT}}, {"guided_json": SCHEMA}),
         ({"output_format": FORMAT}, {"guided_json": SCHEMA}),
         ({"tools": [SEARCH, WEATHER | {"type": "custom"}]}, {"tools": [FUNCTION]}),
@@ -218,6 +214,36 @@ PREFILLED = [QUESTION, turn("assistant", "It is")]
 )
 def test_a_field_has_the_effect_of_its_counterpart_in_openais_form(fields, openai_fields):
     assert_same_request(fields, openai_fields)
+
+
+def effort_in_prompt(accepted, **fields):
+    template = (
+        f"{{{{ raise_exception('No.') if reasoning_effort not in {accepted} }}}}"
+        "{{ reasoning_effort if enable_thinking }} {{ messages[0].content }}"
+    )
+    chat = translated(**fields).chat
+    return Conversation(chat, served_model(template), guard_controls=True).text.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "accepted", "expected"),
+    [
+        ("medium", ["low", "medium", "high"], "medium"),
+        ("max", ["low", "medium", "high"], "high"),
+        ("high", ["low", "medium", "xhigh"], "xhigh"),
+        ("low", ["none", "high"], "high"),
+    ],
+)
+def test_the_effort_is_the_nearest_one_that_the_template_accepts(wanted, accepted, expected):
+    assert effort_in_prompt(accepted, output_config={"effort": wanted}) == expected
+
+
+def test_a_message_overrides_the_effort_and_a_template_variable_is_never_adjusted():
+    messages = [QUESTION, {"role": "system", "output_config": {"effort": "low"}}]
+    fields = {"output_config": {"effort": "high"}, "messages": messages}
+    assert effort_in_prompt(["low", "high"], **fields) == "low"
+    with pytest.raises(RequestError, match="refused"):
+        effort_in_prompt(["low", "high"], **fields, **template_variables(reasoning_effort="max"))
 
 
 def test_a_tools_examples_and_strictness_reach_the_router():

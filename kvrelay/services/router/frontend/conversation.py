@@ -18,6 +18,7 @@ from pydantic_core import from_json
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.router.frontend import limits
+from kvrelay.services.router.frontend.efforts import nearest_effort
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.frontend.omissions import find_omissions
 from kvrelay.text.history import Message
@@ -113,7 +114,11 @@ class Conversation:
         if self._functions:
             tools = [{"type": "function", "function": function} for function in self._functions]
             variables["tools"] = self._mark_untrusted(tools)
-        return self._model.template_needs.adapt_variables(variables)
+        needs = self._model.template_needs
+        if chat.effort_hint and "reasoning_effort" not in kwargs:
+            effort = nearest_effort(chat.effort_hint, self._template, needs, variables)
+            variables["reasoning_effort"] = effort
+        return needs.adapt_variables(variables)
 
     def _render(self) -> str:
         """Renders the chat as it is, or else in the first other form that the template accepts."""

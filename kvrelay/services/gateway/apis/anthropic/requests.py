@@ -38,8 +38,6 @@ from kvrelay.services.gateway.bodies import (
     compact_json,
 )
 
-# Open models' templates know no level above "high", and gpt-oss refuses one.
-_EFFORTS_FOR_TEMPLATES = {"xhigh": "high", "max": "high"}
 _FORMAT_FIELDS = ("output_config.format", "output_format")
 
 
@@ -107,6 +105,8 @@ class PromptFields(RequestBody):
         for tool in tools:
             tool.add_to(chat, is_deferred=tool.name in deferred)
         self.tool_choice.add_to(chat, tools)
+        # Claude Code sends a level whatever the model is, so a level must not be refused.
+        chat.effort_hint = self._effort() or ""
         if variables := self._template_variables():
             chat.template_kwargs_json = compact_json(variables)
         if not all(edit.changes_nothing for edit in self.context_management.edits):
@@ -114,8 +114,7 @@ class PromptFields(RequestBody):
 
     def _template_variables(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}
-        if effort := self._effort():
-            variables["reasoning_effort"] = _EFFORTS_FOR_TEMPLATES.get(effort, effort)
+        if self._effort():
             variables["enable_thinking"] = True
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
