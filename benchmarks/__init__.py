@@ -12,6 +12,7 @@ Speed and memory:
     perplexity  A model's perplexity on a text, which shows what quantization costs.
     relay       The CPU time that the router and the gateway spend on a token and on a request.
     pace        How busy the host keeps a back end that only waits, and its CPU time a token.
+    tool_calls  The CPU time to parse long tool calls, and hostile text, in every format.
     handoff     The latency and the bandwidth of a KV handoff.
     preflight   The time and memory of `kvrelay plan`, and what the checks add to a start.
 

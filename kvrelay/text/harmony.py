@@ -33,6 +33,8 @@ ANALYSIS_HEADER = CHANNEL + ANALYSIS + MESSAGE
 ASSISTANT_START = START + "assistant"
 MESSAGE_ENDS = (END, _CALL, _RETURN, ASSISTANT_START)  # The model may leave out <|end|>.
 
+_CALL_HEADER = CHANNEL + "commentary to="  # The model may begin a call without ending its analysis.
+_HEADER_STARTS = (ASSISTANT_START, _CALL_HEADER)
 _FUNCTIONS = "functions."
 _HEADER_FIELDS = (CHANNEL, CONSTRAIN, MESSAGE, "to=")
 _MAX_HEADER_CHARS = 1024
@@ -110,7 +112,7 @@ class HarmonyParser:
         # This is what has come of the next header, or None inside a message's text.
         self._header: str | None = None if expected.open_channel else ""
         self._last_end = ""  # the marker that preceded the header
-        self._end_matcher = StopMatcher(MESSAGE_ENDS)
+        self._end_matcher = self._new_end_matcher()
         self._segments: list[Segment] = []
         self._kinds_with_text: set[type[Reasoning | Text]] = set()
         self._message_has_text = False
@@ -142,7 +144,7 @@ class HarmonyParser:
         """Returns whether the text with which the reply ends is the beginning of a header."""
         if cut_off:
             return _has_only_fields(text)
-        return self._last_end != ASSISTANT_START and not _after(_HEADER_MARKUP, text)
+        return self._last_end not in _HEADER_STARTS and not _after(_HEADER_MARKUP, text)
 
     def _read(self, text: str) -> None:
         while text:
@@ -156,6 +158,11 @@ class HarmonyParser:
         header, marker, _ = text[:_MAX_HEADER_CHARS].partition(MESSAGE)
         if not _may_begin_header(header + marker):
             return self._go_on_with_message(text)
+        before_arguments, brace, _ = header.partition("{")
+        is_call = brace and self._called_tool(_recipient(before_arguments))
+        if is_call and _has_only_fields(before_arguments):  # The model has left out <|message|>.
+            self._begin_message(before_arguments)
+            return text[len(before_arguments) :]
         if marker and _has_only_fields(header):
             self._begin_message(header)
             return text[len(header + marker) :]
@@ -171,7 +178,7 @@ class HarmonyParser:
         """
         beginning = text[:_MAX_HEADER_CHARS]
         markup = beginning.removesuffix(_after(_HEADER_MARKUP, beginning))
-        if self._last_end == ASSISTANT_START or not _channel(markup):
+        if self._last_end in _HEADER_STARTS or not _channel(markup):
             return self._go_on_with_message(text)
         self._begin_message(markup)
         return text[len(markup) :]
@@ -180,14 +187,19 @@ class HarmonyParser:
         """Treats the marker of the last message's end as text, because no header has followed."""
         self._header = None
         self._add_text(self._last_end)
-        return text.removeprefix(ASSISTANT_START) if self._last_end == ASSISTANT_START else text
+        return text.removeprefix(self._last_end) if self._last_end in _HEADER_STARTS else text
 
     def _begin_message(self, header: str) -> None:
         self._header = None
         self._is_analysis = _channel(header) == ANALYSIS
         self._tool = self._called_tool(_recipient(header))
         self._message_has_text = False
+        self._end_matcher = self._new_end_matcher()
         self._segments.append(Recipient(self._tool))
+
+    def _new_end_matcher(self) -> StopMatcher:
+        may_call = self._schemas is not None and self._is_analysis and not self._tool
+        return StopMatcher((*MESSAGE_ENDS, _CALL_HEADER) if may_call else MESSAGE_ENDS)
 
     def _called_tool(self, recipient: str) -> str:
         """The model was trained with tools of its own, such as "python", that no client offers."""
@@ -202,9 +214,9 @@ class HarmonyParser:
         self._add_text(matcher.push(text))
         if not matcher.matched_stop:
             return ""
-        self._end_matcher = StopMatcher(MESSAGE_ENDS)
+        self._end_matcher = self._new_end_matcher()
         self._last_end = matcher.matched_stop
-        self._header = ASSISTANT_START if matcher.matched_stop == ASSISTANT_START else ""
+        self._header = self._last_end if self._last_end in _HEADER_STARTS else ""
         return matcher.text_after_stop
 
     def _add_text(self, text: str) -> None:

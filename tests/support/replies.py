@@ -314,6 +314,43 @@ def begins_json(text):
     """Asks pydantic's parser. Unlike JSON itself, that refuses half of a surrogate pair."""
     try:
         from_json(re.sub(r"(?i)\\ud", r"\\u0", text), allow_partial=True, allow_inf_nan=False)
-    except ValueError as error:
-        return "recursion limit" in str(error)
+    except ValueError:
+        return False
     return True
+
+
+def long_texts(key):
+    """Returns functions that each write a kind of long text, given about how long it should be."""
+    name, write = WRITERS[key]
+    before, _, after = write([("get-weather", {"city": "HERE"})]).partition("HERE")
+    markers = "".join(FORMATS[name].markers)
+    deep = []
+    for _ in range(60):
+        deep = [{"a": deep}]
+
+    def repeated(unit, before="", after=""):
+        return lambda chars: before + unit * (chars // len(unit)) + after
+
+    def call_with(arguments):
+        def write_text(chars):
+            unit_chars = len(write([("get-weather", arguments(20))])) // 20
+            return write([("get-weather", arguments(chars // max(unit_chars, 1)))])
+
+        return write_text
+
+    return {
+        "one long string": repeated("A line of some words. ", before, after),
+        "many arguments": call_with(lambda count: {f"a{index:05}": 1 for index in range(count)}),
+        "many small values": call_with(lambda count: {"stops": [1, "a", None] * count}),
+        "deep nesting": call_with(lambda count: {"stops": [deep] * count}),
+        "many calls": repeated(write([("now", {})]) + "\n"),
+        "endless nesting": repeated(
+            "[", write([("now", {"a": ["HERE"]})]).partition("HERE")[0][:-1]
+        ),
+        "unfinished calls": repeated(before + "x: "),
+        "unclosed values": repeated(f"So: {before}x\n"),
+        "many markers": repeated(markers or "{"),
+        "markers in a string": repeated(markers or "{", before, after),
+        "many quotes": repeated("\"', \\", before, after),
+        "many blanks": repeated(" \n", before[: before.index("city")], "x"),
+    }

@@ -3,6 +3,7 @@
 import ast
 import json
 import random
+import sys
 
 import pytest
 
@@ -15,6 +16,7 @@ from support.replies import (
     check_contract,
     dumps,
     in_pieces,
+    long_texts,
     merged,
     new_parser,
     parse,
@@ -410,6 +412,7 @@ def test_a_value_is_held_back_only_while_its_type_is_unknown(name, write, schema
         ("kimi_k2", write_kimi([WEATHER]).replace("<|tool_call_argument_begin|>", "")),
         ("kimi_k2", write_kimi([WEATHER]).removeprefix("<|tool_calls_section_begin|>")),
         ("llama4_json", f"<|python_start|>{WRITERS['llama3'][1]([WEATHER])}<|python_end|>"),
+        ("pythonic", "<|python_tag|>" + WRITERS["pythonic"][1]([WEATHER])),
         ("llama4_pythonic", '{"type": "function", ' + WRITERS["llama3"][1]([WEATHER])[1:]),
     ],
 )
@@ -477,7 +480,7 @@ def test_kimis_id_names_the_tool_however_it_is_spelled(call_id, arguments, expec
         ("glm45", "<tool_call>now<arg_key>a</arg_key></tool_call>", '{"a": "', ""),
         ("pythonic", "[now(a=1, b=open('x'))]", '{"a": 1, "b": ', "open('x'))]"),
         ("pythonic", "[now(a=('x'))]", '{"a": ["x"', "))]"),
-        ("gemma4", "<|tool_call>call:now{a:" + "[" * 999, '{"a": ' + "[" * 256, "[" * 743),
+        ("gemma4", "<|tool_call>call:now{a:" + "[" * 999, '{"a": ' + "[" * 128, "[" * 871),
     ],
     ids=lambda value: value[-20:],
 )
@@ -507,6 +510,9 @@ def test_a_call_that_breaks_after_its_start_ends_as_broken(name, text, arguments
         ("hermes", '<tool_call>{"name": <function-name>, "arguments": <args>}</tool_call>'),
         ("hermes", "<tool_call>" + "[" * 5000 + "</tool_call>"),
         ("qwen3_coder", "Write <function=now> first."),
+        ("qwen3_coder", "Write <tool_call><function=name> first."),
+        ("qwen3_coder", "Write `<tool_call><function=now>` first."),
+        ("hermes", f"Write `<tool_call>{NESTED}</tool_call>` first."),
         ("glm45", "<tool_call>I would call it, but no</tool_call>"),
         ("gemma4", "The first call:now{} is free."),
         ("pythonic", "[1, 2] is a list."),
@@ -538,3 +544,38 @@ def test_an_answer_that_begins_like_a_call_goes_on_streaming(name, write, text):
 def test_prose_goes_on_streaming_after_it_mentions_the_opener(name, write):
     text = f"The {FORMATS[name].opener} tag" + " goes on" * 20
     assert merged(new_parser(name).push(text)) == [Text(text)]
+
+
+@formats_but(*MARKERLESS, "named", "required", "harmony")
+def test_a_marked_call_counts_after_a_fence_that_was_never_closed(name, write):
+    assert streamed_alike(f"```\nls\n{write([WEATHER])}", name) == ("", "```\nls", [WEATHER])
+
+
+def steps_to_parse(name, text):
+    """Counts the calls and resumptions of functions. A clock would vary."""
+    steps = 0
+
+    def count(frame, event, argument):
+        nonlocal steps
+        steps += 1
+
+    deltas = in_pieces(text, 4)
+    parser = new_parser(name)
+    sys.settrace(count)
+    try:
+        for delta in deltas:
+            parser.push(delta)
+        parser.finish(cut_off=False)
+    finally:
+        sys.settrace(None)
+    return steps
+
+
+@pytest.mark.parametrize("key", ["hermes", "qwen", "glm47", "gemma4", "pythonic", "mistral-v3"])
+def test_work_grows_in_line_with_the_text(key):
+    name, _ = WRITERS[key]
+    for case, write_text in long_texts(key).items():
+        short, long = (
+            steps_to_parse(name, text) / len(text) for text in map(write_text, (2000, 8000))
+        )
+        assert long < 1.5 * short, case

@@ -44,6 +44,15 @@ class ToolFormat:
         """The opener that the model's chat template writes."""
         return self.openers[0]
 
+    @property
+    def has_lists(self) -> bool:
+        return self.list_element is not None
+
+    @property
+    def call_start(self) -> str:
+        """What a call in a section begins with, or "" if that is not fixed."""
+        return self.call_opener or ("{" if self.has_lists else "")
+
     @cached_property
     def boundaries(self) -> tuple[str, ...]:
         """The markers that stand between calls."""

@@ -1,6 +1,7 @@
 """Llama 4's format: [f(a=1, b="x"), g()], perhaps between <|python_start|> and <|python_end|>
 
-Depending on its prompt, the model writes Llama 3's JSON instead, so both are read.
+Depending on its prompt, the model writes Llama 3's JSON instead, so both are read. Llama 3.2 writes
+such lists too, perhaps after <|python_tag|>.
 """
 
 import re
@@ -50,7 +51,7 @@ def _begins_with_literal_argument(scanner: Scanner) -> Reading[bool]:
 
 FORMAT = ToolFormat(
     read_call=_read_call,
-    openers=("<|python_start|>",),
+    openers=("<|python_start|>", "<|python_tag|>"),
     closer="<|python_end|>",
     list_element=re.compile(f"{_PYTHON_CALL}|{JSON_CALL.pattern}"),
     bare_starts=("{", "["),

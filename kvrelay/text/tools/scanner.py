@@ -62,6 +62,8 @@ class Scanner:
         self._index = 0  # in the window
         self._furthest = 0
         self._reread_chars = 0
+        # While `copy_until` waits for text, these are its search for a literal and its `write`.
+        self._copying: tuple[re.Pattern[str], Write] | None = None
 
     @classmethod
     def of(cls, text: str) -> "Scanner":
@@ -71,11 +73,23 @@ class Scanner:
         scanner.end(cut_off=False)
         return scanner
 
-    def feed(self, text: str) -> None:
+    def feed(self, text: str) -> bool:
+        """Adds text, and returns whether the reader has to be resumed.
+
+        Most tokens are plain text that is being copied, and need no more than that.
+        """
         self._history.write(text)
+        if self._copying and text and not self._copying[0].search(text):
+            self._window_start += self._index + len(text)
+            self._window = ""
+            self._index = 0
+            self._copying[1](text)
+            return False
+        self._copying = None
         self._window = self._window[self._index :] + text
         self._window_start += self._index
         self._index = 0
+        return True
 
     def end(self, *, cut_off: bool) -> None:
         self.has_ended = True
@@ -176,14 +190,14 @@ class Scanner:
 
         Returns "" at the text's end, or once it has passed `max_chars`.
         """
-        search = _prepared(literals).first_character.search
+        first_character = _prepared(literals).first_character
         limit = None if max_chars is None else self.position + max_chars
         while True:
             start = self._index
             end = len(self._window)
             if limit is not None:
                 end = min(end, limit - self._window_start)
-            match = search(self._window, start, end)
+            match = first_character.search(self._window, start, end)
             self._index = match.start() if match else end
             if self._index > start:
                 write(self._window[start : self._index])
@@ -195,7 +209,20 @@ class Scanner:
             elif self.has_ended or (limit is not None and self.position == limit):
                 return ""
             else:
+                self._copying = (first_character, write) if limit is None else None
                 yield
+
+    def look_ahead(self, check: Reading[bool]) -> Reading[bool]:
+        """Runs a check that may read far, and goes back. Malformed text does not pass it."""
+        if not self.may_reread:
+            return False
+        start = self.position
+        try:
+            has_passed = yield from check
+        except MalformedError:
+            has_passed = False
+        self.rewind(start)
+        return has_passed
 
     def echo(self, reading: Reading[object], write: Write) -> Reading[None]:
         """Runs a reader that never rewinds as far as it gets, and passes on the text it reads."""
@@ -204,6 +231,7 @@ class Scanner:
             for _ in reading:
                 write(self.text_since(start))
                 start = self.position
+                self._copying = None  # The text that the reader copies has to be echoed too.
                 yield
         except MalformedError:
             pass

@@ -21,8 +21,8 @@ NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _NUMBER_CHARACTERS = re.compile(r"[0-9eE.+-]*")
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _TYPES = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
-# Clients' parsers are recursive, and Python's runs out of stack at about 1,000 levels.
-_MAX_DEPTH = 256
+# Clients' parsers are recursive. Rust's serde_json stops at 128 levels, and pydantic's at 200.
+_MAX_DEPTH = 128
 
 
 def type_of(json_text: str) -> str:

@@ -38,7 +38,8 @@ class _XmlCalls(TaggedArguments):
         yield from scanner.expect(call.format.call_opener)
         name = yield from _read_name(scanner)
         yield from scanner.expect(">")
-        if not call.is_marked:  # Prose may mention the tag, but then no other tag follows it.
+        if not (call.is_marked and name in call.schemas):
+            # Prose may mention the tag, but then no other tag follows it.
             yield from scanner.blanks()
             if not (yield from scanner.looking_at(self._key_start, call.format.call_closer)):
                 raise MalformedError
