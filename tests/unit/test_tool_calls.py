@@ -412,6 +412,7 @@ def test_a_value_is_held_back_only_while_its_type_is_unknown(name, write, schema
         ("kimi_k2", write_kimi([WEATHER]).replace("<|tool_call_argument_begin|>", "")),
         ("kimi_k2", write_kimi([WEATHER]).removeprefix("<|tool_calls_section_begin|>")),
         ("llama4_json", f"<|python_start|>{WRITERS['llama3'][1]([WEATHER])}<|python_end|>"),
+        ("pythonic", "[\n    get-weather(city='Oslo', days=2,),\n]"),
         ("pythonic", "<|python_tag|>" + WRITERS["pythonic"][1]([WEATHER])),
         ("llama4_pythonic", '{"type": "function", ' + WRITERS["llama3"][1]([WEATHER])[1:]),
     ],
@@ -526,6 +527,29 @@ def test_a_call_that_breaks_after_its_start_ends_as_broken(name, text, arguments
 )
 def test_what_only_resembles_a_call_is_text(name, text):
     assert parts_of(text, name) == parts_of(list(text), name) == [Text(text)]
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "instead"),
+    [
+        ("hermes", '"arguments"', '"input"'),
+        ("hermes", ' "arguments"', '}"arguments"'),
+        ("phi-bare", '"arguments"', '"input"'),
+        ("qwen", "<parameter=city>", "<function="),
+        ("glm47", "<arg_key>days</arg_key>", "<key>days</key>"),
+        ("deepseek-v3", '"Bern"', "<\uff5ctool\u2581call\u2581end\uff5c>"),
+        ("deepseek-v31", "{", "<\uff5ctool\u2581call\u2581begin\uff5c>"),
+    ],
+)
+def test_a_call_whose_arguments_have_gone_astray_is_not_whole(key, given, instead):
+    name, write = WRITERS[key]
+    text = write([MIDDLE, OTHER_WEATHER]).replace(given, instead, 1)
+    assert streamed_alike(text, name).calls == [OTHER_WEATHER]
+
+
+def test_an_item_that_is_no_call_costs_the_rest_of_its_list_nothing():
+    message = streamed_alike("[now(), *more, get-weather(city='Rome')]", "pythonic")
+    assert message == ("", ", *more", [NOW, OTHER_WEATHER])
 
 
 def test_text_streams_as_it_comes():

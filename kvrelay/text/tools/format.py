@@ -83,6 +83,8 @@ class Call:
         self.is_marked = is_marked  # An opener has announced the call, so it is no prose.
         self.name = ""
         self.has_started = False
+        # If it never starts, it was a broken call rather than prose, and its neighbours may count.
+        self.resembles_call = False
         # If the call breaks now, the next may have begun from here on: a string that lacks its
         # closing quote runs on into it, and a list that lacks its bracket takes its comma.
         self.unsure_since: int | None = None
@@ -106,6 +108,7 @@ class Call:
         if not name or not name.isprintable():
             raise MalformedError
         self.name = name
+        self.resembles_call = True
         if self.is_marked or name in self.schemas:
             self.has_started = True
             self._send(CallStart(name, call_id))
@@ -138,6 +141,12 @@ class Call:
         if (yield from scanner.looking_at(*self.format.boundaries)):
             return True
         return not (yield from scanner.peek()) and not scanner.is_cut_off
+
+    def is_at_closer(self, scanner: Scanner) -> Reading[bool]:
+        """Is like `is_at_boundary`, but not if another call begins before this one is closed."""
+        if not (yield from self.is_at_boundary(scanner)):
+            return False
+        return not (yield from scanner.looking_at(*self.format.openers, self.format.call_opener))
 
     def expect_end(self, scanner: Scanner) -> Reading[None]:
         """Checks that only a boundary follows the closed arguments, if anything does.

@@ -19,6 +19,8 @@ _PLAUSIBLE_NAME = re.compile(r"[\w.:/-]+")
 
 
 class _GlmArguments(TaggedArguments):
+    may_hold_end_tag = False  # Its tags are tokens of their own, which no ordinary text has.
+
     def read_key(self, scanner: Scanner) -> Reading[Key]:
         """Any one of the three tags may be missing."""
         has_start = yield from scanner.accept(_KEY_START)

@@ -29,7 +29,8 @@ def read_json_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
     fence = yield from scanner.accept_after_blanks("```", "```json")
     yield from scanner.blanks()
     keys: set[str] = set()
-    if not (yield from call.is_at_boundary(scanner)):  # A model may write nothing for no arguments.
+    # A model may write nothing for no arguments.
+    if fence or not (yield from call.is_at_closer(scanner)):
         yield from scanner.expect("{")
         keys = yield from JSON.copy_arguments(scanner, call)
         yield from scanner.take(EXTRA_BRACES)
@@ -45,12 +46,14 @@ def read_json_call(scanner: Scanner, call: Call) -> Reading[None]:
     yield from scanner.expect("{")
     name = ""
     arguments: set[str] | None = None
+    has_remark = False
     while True:
         yield from scanner.blanks()
         key, _ = yield from JSON.read_key(scanner, call, is_argument=False)
         yield from scanner.blanks()
         if key == "name" and not name:
             name = yield from JSON.read_string(scanner, call)
+            call.resembles_call = name in call.schemas
             if call.is_marked and name in call.schemas:
                 call.begin(name)
         elif key in _ARGUMENT_KEYS and arguments is None:
@@ -58,12 +61,15 @@ def read_json_call(scanner: Scanner, call: Call) -> Reading[None]:
                 call.begin(name)
             arguments = yield from _read_arguments(scanner, call)
         elif key in _IGNORED_KEYS or _is_remark(call, name, key):
+            has_remark |= key not in _IGNORED_KEYS
             yield from JSON.copy_value(scanner, call.draft())
         else:
             raise MalformedError
         if not (yield from _has_another_member(scanner, call, has_arguments=arguments is not None)):
             break
 
+    if arguments is None and has_remark:  # That may have been the arguments, under another key.
+        raise MalformedError
     if not call.name:
         may_be_data = arguments is None or _describes_tool(call, name, arguments)
         if may_be_data and not call.is_marked:
@@ -84,7 +90,7 @@ def _has_another_member(scanner: Scanner, call: Call, *, has_arguments: bool) ->
     yield from scanner.blanks()
     if has_comma and (yield from scanner.peek()) == '"':
         return True
-    if (yield from scanner.accept("}")):
+    if (has_arguments or not has_comma) and (yield from scanner.accept("}")):
         yield from scanner.take(EXTRA_BRACES)
         yield from call.expect_no_remainder(scanner)
         return False

@@ -15,7 +15,7 @@ from kvrelay.text.tools.values import JSON
 
 _CALL_ID = "[CALL_ID]"
 _ARGUMENTS = "[ARGS]"
-_NAME = re.compile(r"[^\s\[{]*")
+_NAME = re.compile(r"[^\s\[\]{]*")
 _ID = re.compile(r"[^\[{\n]*")
 
 

@@ -5,7 +5,7 @@ is held back:
 
 - After an opener, it starts as soon as its name is known.
 - Without one, it has to name an offered tool, and must not stand in code.
-- In the middle of a sentence, after other words in a section, or after an opener in code, it is
+- In the middle of a sentence, after other words in a section, or after a marker in code, it is
   first read on trial. It counts only if it is whole, and ends as a call would.
 """
 
@@ -80,11 +80,14 @@ class ToolParser:
     def _may_begin_section(self, trigger: str) -> Reading[bool]:
         format = self._format
         place = self._prose.place
-        if trigger in format.openers:
-            # A model may forget to close a fence, or put a call that it means into one.
-            return place != Place.CODE or (yield from self._is_at_calls_that_end_a_line())
-        if trigger == format.closer or place == Place.CODE:
+        if trigger == format.closer:
             return False
+        if place == Place.CODE:
+            # A model may forget to close a fence, or put a call that it means into one.
+            is_marker = trigger in format.boundaries
+            return is_marker and (yield from self._is_at_calls_that_end_a_line())
+        if trigger in format.openers:
+            return True
         if trigger == format.stray_start:
             return (yield from self._silent_section().is_at_closed_call())
         if place == Place.BETWEEN_SENTENCES:
@@ -111,7 +114,9 @@ class ToolParser:
         yield from section.read()
         if not section.ends_with_whole_call:
             return False
-        return "\n" in (yield from scanner.blanks()) or not (yield from scanner.peek())
+        if "\n" in (yield from scanner.blanks()) or not (yield from scanner.peek()):
+            return True
+        return bool((yield from scanner.looking_at(*self._format.openers)))
 
     def _silent_section(self) -> Section:
         return Section(self._scanner, self._format, self._schemas, Prose(discard), discard)

@@ -21,11 +21,10 @@ def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
     name = yield from scanner.take(_NAME)
     yield from scanner.blanks()
     yield from scanner.expect("(")
+    call.resembles_call = name in call.schemas
     is_announced = call.is_marked and name in call.schemas
     if is_announced or (yield from _begins_with_literal_argument(scanner)):
         call.begin(name)
-    elif name in call.schemas:
-        call.name = name  # It may yet be a broken call, whose neighbours count.
     yield from PYTHON.copy_arguments(scanner, call, closer=")")
     # Anything else after the call makes it a part of an expression, such as a comprehension.
     end = scanner.position

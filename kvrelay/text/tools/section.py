@@ -37,6 +37,7 @@ class Section:
         self._send = send
         self._is_marked = format.is_forced
         self._is_fenced = False
+        self._is_list = False
         self._is_closed = False  # by the closer, or by a list's bracket
         self._unsent = scanner.position  # The text from here on is neither sent nor dropped yet.
         self._blanks_before_call = ""
@@ -64,7 +65,7 @@ class Section:
             self._is_marked = True
         if self._format.has_lists:
             self._is_fenced = bool((yield from scanner.accept_after_blanks(_FENCE, "```json")))
-            yield from scanner.accept_after_blanks("[")
+            self._is_list = bool((yield from scanner.accept_after_blanks("[")))
 
     def _read_call(self, *, may_be_prose: bool) -> Reading[bool]:
         """Reads a call and the closers after it. If nothing resembles one, it reads nothing."""
@@ -79,8 +80,9 @@ class Section:
             yield from format.read_call(scanner, call)
             call.end()
         except MalformedError as error:
-            is_element = not may_be_prose and format.has_lists and scanner.position > call_start
-            if not (call.name or is_element or (self._is_marked and begins_like_call)):
+            has_read_some = scanner.position > call_start
+            is_element = not may_be_prose and format.has_lists and (self._is_list or has_read_some)
+            if not (call.resembles_call or is_element or (self._is_marked and begins_like_call)):
                 scanner.rewind(start)
                 return False
             self.ends_with_whole_call = False
@@ -117,6 +119,8 @@ class Section:
             _FENCE if self._is_fenced else "",
             format.closer,
         )
+        if format.has_lists:
+            yield from self._accept_trailing_comma()
         while closer := (yield from scanner.accept_after_blanks(*closers)):
             if closer in (list_closer, format.closer):
                 self._is_closed = True
@@ -133,6 +137,14 @@ class Section:
         else:
             scanner.rewind(end)
 
+    def _accept_trailing_comma(self) -> Reading[None]:
+        scanner = self._scanner
+        start = scanner.position
+        yield from scanner.accept_after_blanks(",")
+        yield from scanner.blanks()
+        if not (yield from scanner.looking_at("]", self._format.closer)):
+            scanner.rewind(start)
+
     def _accept_separator(self) -> Reading[bool]:
         """Reads what stands between two calls, if another may follow."""
         scanner = self._scanner
@@ -147,10 +159,11 @@ class Section:
         return False
 
     def _pass_words(self) -> Reading[bool]:
-        """Passes on words inside a marked section as prose, if a closed call follows them."""
+        """Passes on words inside a marked section or a list as prose, if a closed call follows them."""
         scanner = self._scanner
         format = self._format
-        if not (self._is_marked and format.call_start):
+        is_in_section = self._is_marked or (self._is_list and self.has_call)
+        if not (is_in_section and format.call_start):
             return False
         start = scanner.position
         stops = (format.call_start, *format.boundaries)
@@ -169,8 +182,9 @@ class Section:
         yield from format.read_call(self._scanner, call)
         call.end()
         closers = (format.call_closer, format.closer)
-        # Without an opener, a comma or a bracket would only show that the text is JSON.
-        in_list = (",", "]") if format.has_lists and self._is_marked else ()
+        # Outside a section, a comma or a bracket would only show that the text is JSON.
+        is_in_section = self._is_marked or self.has_call
+        in_list = (",", "]") if format.has_lists and is_in_section else ()
         return bool((yield from self._scanner.accept_after_blanks(*closers, *in_list)))
 
     def _send_part(self, part: Part) -> None:

@@ -23,6 +23,9 @@ class Key:
 class TaggedArguments(ABC):
     """Reads one format's arguments. A subclass reads the tags that come before a value."""
 
+    # An end tag that closes nothing is a part of the value. Otherwise it breaks the call.
+    may_hold_end_tag = True
+
     def __init__(self, key_start: str, value_end: str, *, own_lines: bool = False) -> None:
         self._key_start = key_start
         self._value_end = value_end
@@ -47,6 +50,8 @@ class TaggedArguments(ABC):
             types = key.types or argument_types(call.schema, key.name)
             if not (yield from self._copy_unless_string(scanner, call, types)):
                 yield from self._copy_string(scanner, call, seen)
+        if not seen and not (yield from call.is_at_closer(scanner)):  # The model has begun anew.
+            raise MalformedError
 
     def is_at_argument_or_end(self, scanner: Scanner, call: Call) -> Reading[bool]:
         start = scanner.position
@@ -134,8 +139,11 @@ class TaggedArguments(ABC):
             scanner.skip(tag)
             if tag == self._value_end and depth:
                 depth -= 1
-            elif tag == self._value_end and (yield from self.is_at_argument_or_end(scanner, call)):
-                return scanner.text_since(start).removesuffix(tag)
+            elif tag == self._value_end:
+                if (yield from self.is_at_argument_or_end(scanner, call)):
+                    return scanner.text_since(start).removesuffix(tag)
+                if not self.may_hold_end_tag:
+                    break
         return None
 
     def _read_to_next_argument(self, scanner: Scanner, call: Call, seen: set[str]) -> Reading[str]:
