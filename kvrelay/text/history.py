@@ -79,7 +79,7 @@ class TemplateNeeds:
             _move_remarks_into_reasoning(messages)
         # In many templates, only its place tells to which call a result belongs.
         rewrite = _one_call_a_message if self.is_harmony else _results_in_order
-        return list(_rewrite_calls(messages, rewrite))
+        return list(rewrite_calls(messages, rewrite))
 
 
 def _replace_call_ids(messages: list[Message], new_id: Callable[[str, str, int], str]) -> None:
@@ -185,7 +185,7 @@ def _with_text_default(schema: Any) -> Any:
     return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
-def _rewrite_calls(
+def rewrite_calls(
     messages: list[Message], rewrite: Callable[[Message, list[list[Message]]], Iterator[Message]]
 ) -> Iterator[Message]:
     """Passes each message that has calls through `rewrite`, with the results of each call."""

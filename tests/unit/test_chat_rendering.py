@@ -179,3 +179,26 @@ def test_an_agents_reminder_leaves_the_prompt_before_it_unchanged(without_later_
     )
     messages = [SYSTEM, ASK, SECOND_SYSTEM, BEGUN, ASK, {"role": "system", "content": "Hurry."}]
     assert prompt(template, messages) == "(Be brief.\n\nBe kind.)(Rain?)(It is)(Rain?\n\nHurry.)"
+
+
+def test_users_messages_are_joined_and_calls_parted_only_for_a_template_that_insists():
+    writes = (
+        "{% for m in messages %}({{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}){% endfor %}"
+    )
+    alternates = "{{ raise_exception('No.') if messages[1].role == 'user' }}"
+    one_call = (
+        "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('No.') }}"
+        "{% endfor %}"
+    )
+    messages = [
+        ASK,
+        ASK,
+        {"role": "assistant", "tool_calls": [{"id": "1", "name": "f"}, {"id": "2", "name": "g"}]},
+        {"role": "tool", "tool_call_id": "2", "content": "G"},
+        {"role": "tool", "tool_call_id": "1", "content": "F"},
+    ]
+    assert prompt(writes, messages) == "(Rain?)(Rain?)(fg)(F)(G)"
+    assert prompt(alternates + writes, messages) == "(Rain?\n\nRain?)(fg)(F)(G)"
+    assert prompt(one_call + writes, messages) == "(Rain?)(Rain?)(f)(F)(g)(G)"
+    assert prompt(alternates + one_call + writes, messages) == "(Rain?\n\nRain?)(f)(F)(g)(G)"

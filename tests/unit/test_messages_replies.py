@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse
 from kvrelay.services.gateway import encoding
-from kvrelay.services.gateway.apis.anthropic import signatures
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.errors import error_body
 from kvrelay.services.gateway.apis.anthropic.formatter import MessageFormatter
 from kvrelay.services.gateway.apis.anthropic.tool_input import ToolInput
@@ -174,8 +174,8 @@ def test_omitted_thinking_travels_in_the_signature_and_pings_fill_the_silence():
     outputs = outputs_of([*[{"reasoning": "Zürich? "}] * 100, {"text": "a"}, {"reasoning": "b"}])
     first, _, second = message_of(outputs, omit_thinking=True)["content"]
     assert first["thinking"] == second["thinking"] == ""
-    assert signatures.reasoning_in(first["signature"]) == "Zürich? " * 100
-    assert signatures.reasoning_in(second["signature"]) == "b"
+    assert carried_reasoning.decode(first["signature"]) == "Zürich? " * 100
+    assert carried_reasoning.decode(second["signature"]) == "b"
     assert events_in(streamed(outputs, omit_thinking=True)).count({"type": "ping"}) == 3
 
 

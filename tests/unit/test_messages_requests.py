@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.errors import RequestError
-from kvrelay.services.gateway.apis.anthropic import notices, signatures
+from kvrelay.services.gateway import notices
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.requests import CountTokensRequest, MessagesRequest
 from kvrelay.services.gateway.apis.openai.requests import ChatRequest
 from kvrelay.services.router.frontend.conversation import Conversation
@@ -111,11 +112,11 @@ CHATS = {
         [turn("assistant", "", tool_calls=[tool_call("1", '{"city": "Z')])],
     ),
     "reasoning that only a signature holds": (
-        [turn("assistant", [thinking("", signatures.carrying("Zürich?")), text("a")])],
+        [turn("assistant", [thinking("", carried_reasoning.encode("Zürich?")), text("a")])],
         [turn("assistant", "a", reasoning="Zürich?")],
     ),
     "signatures that hold nothing": (
-        [turn("assistant", [thinking("", "EqQB"), thinking("", "kvrelay:é"), text("a")])],
+        [turn("assistant", [thinking("", "EqQB"), thinking("", "kvrelay.v1.é"), text("a")])],
         [turn("assistant", "a")],
     ),
     "system messages in their places": (

@@ -6,9 +6,11 @@ import logging
 import pytest
 
 from kvrelay.errors import RequestError
+from kvrelay.services.gateway import notices
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.openai.requests import ChatRequest
-from kvrelay.services.gateway.apis.responses import encrypted_content, notices
 from kvrelay.services.gateway.apis.responses.requests import ResponsesRequest
+from support.frontend import check_request, served_model
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"name": "weather", "description": "Tells it.", "parameters": SCHEMA, "strict": True}
@@ -95,12 +97,11 @@ VLLM_FIELDS = {
     "structured_outputs": {"regex": "a+"},
 }
 JSON_SCHEMA = {"name": "city", "schema": SCHEMA}
-ENCRYPTED = {"type": "reasoning", "encrypted_content": encrypted_content.encode("Hm é")}
+ENCRYPTED = {"type": "reasoning", "encrypted_content": carried_reasoning.encode("Hm é")}
 BROKEN = {"type": "custom_tool_call", "call_id": "c", "name": "shell", "status": "incomplete"}
 SAME_REQUESTS = {
     "vLLM's fields": (VLLM_FIELDS, VLLM_FIELDS),
     "the limit": ({"max_output_tokens": 5}, {"max_tokens": 5}),
-    "effort": ({"reasoning": {"effort": "none"}}, {"reasoning_effort": "none"}),
     "truncation": ({"truncation": "auto"}, {"truncate_prompt_tokens": -1}),
     "logprobs": ({"include": ["message.output_text.logprobs"]}, {"logprobs": True}),
     "top logprobs": ({"top_logprobs": 2}, {"logprobs": True, "top_logprobs": 2}),
@@ -253,3 +254,13 @@ def test_a_bad_request_is_refused_by_the_name_of_its_field(fields, param, words)
         translated(**fields)
     assert raised.value.param == param
     assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(("effort", "prompt"), [("none", "none False"), ("medium", "high True")])
+def test_an_effort_becomes_the_nearest_that_the_template_takes(effort, prompt):
+    model = served_model(
+        "{{ raise_exception('No.') if reasoning_effort not in ('none', 'high') }}"
+        "{{ reasoning_effort }} {{ enable_thinking }}"
+    )
+    checked = check_request(model, chat=translated(reasoning={"effort": effort}).chat)
+    assert model.vocabulary.decode_long(checked.worker_request(0).prompt) == prompt

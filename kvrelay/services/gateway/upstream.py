@@ -27,6 +27,9 @@ from kvrelay.services.runtime.streams import (
 _MAX_QUERY_ATTEMPTS = 3  # A query may meet more than one router that is being stopped.
 # A request that is sent again is unpacked and copied outside any budget, so few are sent at once.
 _LARGE_RESENDS_AT_ONCE = 4
+# A new request waits this long for a router's restart. After that, a prompt 503 serves it better,
+# because its client can still go elsewhere.
+_RESTART_S = 5.0
 
 Answer = TypeVar("Answer")
 
@@ -120,8 +123,8 @@ class Upstream:
             try:
                 return await self._routers.connected()
             except UnavailableError as error:
-                was_lost_lately = monotonic() - self._routers.lost_at_s < self._limits.timeout_s
-                if not (resumer.is_waiting or was_lost_lately):
+                was_lost_lately = monotonic() - self._routers.lost_at_s < _RESTART_S
+                if not (resumer.lost_routers or was_lost_lately):
                     raise
                 problem = str(error)
             await asyncio.sleep(resumer.pause_s(monotonic(), problem))

@@ -21,12 +21,18 @@ from kvrelay.services.router.frontend import limits
 from kvrelay.services.router.frontend.efforts import nearest_effort
 from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.frontend.omissions import find_omissions
+from kvrelay.services.router.frontend.repairs import (
+    SYSTEM_ROLES,
+    Repair,
+    append_reminders,
+    paragraphs,
+    repairs_to_try,
+)
 from kvrelay.text.history import Message
 
 _REQUIRED = inference_pb2.TOOL_CHOICE_REQUIRED
-_SYSTEM_ROLES = ("system", "developer")
 # The application writes these messages itself, and may use control tokens in them on purpose.
-_TRUSTED_ROLES = (*_SYSTEM_ROLES, "assistant")
+_TRUSTED_ROLES = (*SYSTEM_ROLES, "assistant")
 _MENTIONS_DEVELOPER = re.compile("['\"]developer['\"]")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates disagree on the name.
 _END_OF_MESSAGE = "kvrelayEndOfFinalMessage"  # This shows where a continued prompt must be cut.
@@ -124,30 +130,22 @@ class Conversation:
         """Renders the chat as it is, or else in the first other form that the template accepts."""
         has_calls = any(message.tool_calls for message in self.chat.messages)
         argument_forms = list(_Arguments) if has_calls else [_Arguments.PARSED]
-        merges = [False, True] if self._may_merge_system_messages else [False]
-        _, *other_forms = itertools.product(merges, argument_forms)
+        _, *other_forms = itertools.product(repairs_to_try(self.chat), argument_forms)
         try:
-            return self._render_every_part(_Arguments.PARSED, merge_system_messages=False)
+            return self._render_every_part(_Arguments.PARSED, repairs=())
         except RequestError:
-            for merge, arguments in other_forms:
+            for repairs, arguments in other_forms:
                 with suppress(RequestError):
-                    return self._render_every_part(arguments, merge_system_messages=merge)
+                    return self._render_every_part(arguments, repairs)
             raise
 
-    @property
-    def _may_merge_system_messages(self) -> bool:
-        messages = self.chat.messages
-        if self.chat.continue_final_message and messages[-1].role in _SYSTEM_ROLES:
-            return False
-        return any(message.role in _SYSTEM_ROLES for message in messages[1:])
-
-    def _render_every_part(self, arguments: _Arguments, *, merge_system_messages: bool) -> str:
+    def _render_every_part(self, arguments: _Arguments, repairs: Iterable[Repair]) -> str:
         chat = self.chat
         # These are in the client's order, which the messages for the template need not keep.
         self._messages = [self._template_message(message, arguments) for message in chat.messages]
         messages = self._messages
-        if merge_system_messages:
-            messages = _with_one_system_message(messages)
+        for repair in repairs:
+            messages = repair(messages)
         messages = self._model.template_needs.adapt_messages(messages)
         omitted = find_omissions(self._template, messages, self._variables)
         if omitted.documents:
@@ -159,7 +157,7 @@ class Conversation:
         for index in omitted.tool_calls:
             message = messages[index]
             calls = _calls_as_text(message["tool_calls"])
-            message["content"] = _paragraphs(message["content"], calls)
+            message["content"] = paragraphs(message["content"], calls)
         may_call_tools = chat.tool_name or chat.tool_choice != inference_pb2.TOOL_CHOICE_NONE
         if omitted.tools and chat.tools and may_call_tools:
             return self._render_with_tools_as_text(messages, omitted.contents)
@@ -174,21 +172,21 @@ class Conversation:
         """
         # A template that knows the user's role and still skips a turn does so on purpose.
         moved = [index for index in omitted if messages[index]["role"] != "user"]
-        placed = _append_reminders(messages, moved, unusable=set(omitted))
+        placed = append_reminders(messages, moved, unusable=set(omitted))
         moved = [index for index in moved if index not in placed]
         if not moved:
             return
         for index in moved:
-            if messages[index]["role"] not in _SYSTEM_ROLES:
+            if messages[index]["role"] not in SYSTEM_ROLES:
                 raise self._omitted_message_error(messages[index])
         target = _target_for_system_text(messages, set(omitted))
         if target is None:
             raise self._omitted_message_error(messages[moved[0]])
         # System texts keep their order among themselves, and come before a user's text.
         order = [*moved, target]
-        if messages[target]["role"] in _SYSTEM_ROLES:
+        if messages[target]["role"] in SYSTEM_ROLES:
             order.sort()
-        messages[target]["content"] = _paragraphs(*(messages[index]["content"] for index in order))
+        messages[target]["content"] = paragraphs(*(messages[index]["content"] for index in order))
 
     def _omitted_message_error(self, message: Message) -> RequestError:
         index = next(index for index, given in enumerate(self._messages) if given is message)
@@ -303,56 +301,19 @@ def _check_sizes(chat: inference_pb2.Chat, model: ServedModel) -> None:
             )
 
 
-def _append_reminders(
-    messages: list[Message], candidates: Iterable[int], unusable: set[int]
-) -> set[int]:
-    """Adds each reminder among `candidates` to the message before it, and returns their indices.
-
-    A reminder is a system message that an agent adds to a user's or a tool's, after the first
-    reply. At the chat's start, each new one would cost the prefix cache the whole chat.
-    """
-    wanted = set(candidates)
-    placed = set()
-    has_reply = False
-    target = None
-    for index, message in enumerate(messages):
-        role = message["role"]
-        has_reply |= role == "assistant"
-        if role not in _SYSTEM_ROLES:
-            is_usable = has_reply and role != "assistant" and index not in unusable
-            target = message if is_usable else None
-        elif target and index in wanted:
-            target["content"] = _paragraphs(target["content"], message["content"])
-            placed.add(index)
-    return placed
-
-
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Joins all system texts at the start, which is the only place that Qwen3.5 allows them."""
-    placed = _append_reminders(messages, range(len(messages)), unusable=set())
-    messages = [message for index, message in enumerate(messages) if index not in placed]
-    system_messages = [message for message in messages if message["role"] in _SYSTEM_ROLES]
-    if not system_messages:
-        return messages
-    first = system_messages[0]
-    first["role"] = "system"
-    first["content"] = _paragraphs(*(message["content"] for message in system_messages))
-    return [first, *(message for message in messages if message["role"] not in _SYSTEM_ROLES)]
-
-
 def _variants_with_text(
     messages: list[Message], text: str, omitted: set[int]
 ) -> Iterator[list[Message]]:
     """Yields copies of the chat that have `text` in different places, with the best one first."""
     first, *rest = messages
-    if first["role"] in _SYSTEM_ROLES:
-        yield [first | {"content": _paragraphs(first["content"], text)}, *rest]
+    if first["role"] in SYSTEM_ROLES:
+        yield [first | {"content": paragraphs(first["content"], text)}, *rest]
     else:
         yield [{"role": "system", "content": text}, *messages]
-        yield [first | {"content": _paragraphs(text, first["content"])}, *rest]
+        yield [first | {"content": paragraphs(text, first["content"])}, *rest]
     target = _target_for_system_text(messages, omitted)
     if target is not None and target > 0:  # The first message has been tried above.
-        changed = messages[target] | {"content": _paragraphs(text, messages[target]["content"])}
+        changed = messages[target] | {"content": paragraphs(text, messages[target]["content"])}
         yield [*messages[:target], changed, *messages[target + 1 :]]
 
 
@@ -363,15 +324,11 @@ def _target_for_system_text(messages: list[Message], omitted: set[int]) -> int |
         for index, message in enumerate(messages)
         if index not in omitted and message["content"].strip()
     ]
-    for roles in (_SYSTEM_ROLES, ("user",)):
+    for roles in (SYSTEM_ROLES, ("user",)):
         for index in reversed(rendered):
             if messages[index]["role"] in roles:
                 return index
     return None
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text)
 
 
 def _calls_as_text(calls: list[dict[str, Any]]) -> str:

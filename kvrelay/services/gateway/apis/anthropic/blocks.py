@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from kvrelay.services.gateway.apis.anthropic import signatures
-from kvrelay.services.gateway.apis.anthropic.notices import warn_once
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.tool_input import INVALID_JSON_KEY
 from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolDefinition
 from kvrelay.services.gateway.bodies import Items, JsonObject
+from kvrelay.services.gateway.notices import warn_once
 
 _OPAQUE_TYPE = re.compile("^(redacted_thinking|(server|mcp)_tool_use|[a-z_]+_tool_result)$")
 
@@ -99,7 +99,10 @@ class ThinkingBlock(JsonObject):
 
     @property
     def reasoning(self) -> str:
-        return self.thinking or signatures.reasoning_in(self.signature)
+        try:
+            return self.thinking or carried_reasoning.decode(self.signature)
+        except ValueError:  # A signature proves nothing here, so a damaged one is no error.
+            return ""
 
 
 class OpaqueBlock(JsonObject):

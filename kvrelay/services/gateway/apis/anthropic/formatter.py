@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse, ReplyPart, Usage
-from kvrelay.services.gateway.apis.anthropic import signatures
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.errors import error_body
 from kvrelay.services.gateway.apis.anthropic.tool_input import ToolInput
 from kvrelay.services.gateway.buffered import BufferedChoice
@@ -20,6 +20,7 @@ from kvrelay.services.gateway.protocol import ResponseFormatter
 BlockType = Literal["text", "thinking", "tool_use"]
 
 # Nearly every token becomes one of these events, so all but its index and text is encoded here.
+_PLAIN_SIGNATURE = "kvrelay"  # Clients send a thinking block back only if it has a signature.
 _DELTA_EVENT = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%s","%s":%s}}\n\n'
@@ -147,8 +148,9 @@ class MessageFormatter(ResponseFormatter):
 
     def _thinking_block(self, reasoning: str) -> Json:
         if self._omit_thinking:
-            return {"type": "thinking", "thinking": "", "signature": signatures.carrying(reasoning)}
-        return {"type": "thinking", "thinking": reasoning, "signature": signatures.PLAIN}
+            signature = carried_reasoning.encode(reasoning)
+            return {"type": "thinking", "thinking": "", "signature": signature}
+        return {"type": "thinking", "thinking": reasoning, "signature": _PLAIN_SIGNATURE}
 
     def _part_events(self, part: ReplyPart) -> bytes:
         match part.WhichOneof("kind"):

@@ -22,9 +22,9 @@ from kvrelay.services.gateway.apis.anthropic.blocks import (
     ToolUseBlock,
     UnreadableBlock,
 )
-from kvrelay.services.gateway.apis.anthropic.notices import warn_once
 from kvrelay.services.gateway.apis.anthropic.tools import ToolDefinition
 from kvrelay.services.gateway.bodies import JsonObject
+from kvrelay.services.gateway.notices import warn_once
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 

@@ -16,7 +16,6 @@ from kvrelay.services.gateway.apis.anthropic.messages import (
     TurnConfig,
     tools_on_offer,
 )
-from kvrelay.services.gateway.apis.anthropic.notices import warn_once
 from kvrelay.services.gateway.apis.anthropic.tools import (
     FiniteObject,
     ToolChoice,
@@ -37,6 +36,7 @@ from kvrelay.services.gateway.bodies import (
     UnsupportedFields,
     compact_json,
 )
+from kvrelay.services.gateway.notices import warn_once
 
 _FORMAT_FIELDS = ("output_config.format", "output_format")
 

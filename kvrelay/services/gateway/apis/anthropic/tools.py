@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.apis.anthropic.notices import warn_once
 from kvrelay.services.gateway.bodies import Items, JsonObject, compact_json
+from kvrelay.services.gateway.notices import warn_once
 
 # The client runs tools of these types, but only Anthropic's models know their schemas.
 _BUILT_IN_CLIENT_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")

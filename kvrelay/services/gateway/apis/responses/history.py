@@ -17,7 +17,6 @@ from kvrelay.services.gateway.apis.responses.input_items import (
     MessageItem,
     ReasoningItem,
 )
-from kvrelay.services.gateway.apis.responses.notices import warn_once
 from kvrelay.services.gateway.apis.responses.requests import PromptFields
 from kvrelay.services.gateway.apis.responses.store import (
     ResponseRecord,
@@ -27,6 +26,7 @@ from kvrelay.services.gateway.apis.responses.store import (
     run_sized,
 )
 from kvrelay.services.gateway.http_errors import HttpError
+from kvrelay.services.gateway.notices import warn_once
 from kvrelay.services.gateway.protocol import RouterAccess, Translated
 from kvrelay.services.gateway.uploads import MAX_BODY_BYTES
 

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.gateway.apis.responses import custom_input, encrypted_content
+from kvrelay.services.gateway.apis import carried_reasoning
+from kvrelay.services.gateway.apis.responses import custom_input
 from kvrelay.services.gateway.apis.responses.tools import AnyTool, NamespaceName, function_name
 from kvrelay.services.gateway.bodies import Items, JsonObject, compact_json
 
@@ -54,7 +55,7 @@ def _text_of(part: Any) -> str:
 
 
 def _check_encrypted_content(content: str) -> str:
-    encrypted_content.decode(content)
+    carried_reasoning.decode(content)
     return content
 
 
@@ -79,7 +80,7 @@ class ReasoningItem(JsonObject):
     @property
     def text(self) -> str:
         """Clients differ in which of the three fields they keep."""
-        return self.content or encrypted_content.decode(self.encrypted_content) or self.summary
+        return self.content or carried_reasoning.decode(self.encrypted_content) or self.summary
 
 
 class FunctionCallItem(JsonObject):

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from io import StringIO
 from typing import ClassVar, Literal, NamedTuple
 
-from kvrelay.services.gateway.apis.responses import encrypted_content
+from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.responses.custom_input import InputDecoder
 from kvrelay.services.gateway.apis.responses.logprobs import ReplyTokens
 from kvrelay.services.gateway.apis.responses.tools import ToolIdentity
@@ -115,7 +115,7 @@ class Reasoning(OutputItem):
             item["content"].append(self._content_part())
             if self._has_summary:
                 item["summary"].append(self._summary_part())
-            item["encrypted_content"] = encrypted_content.encode(self.text)
+            item["encrypted_content"] = carried_reasoning.encode(self.text)
         return item
 
     def opening_events(self) -> list[Event]:

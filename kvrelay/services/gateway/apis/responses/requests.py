@@ -23,7 +23,6 @@ from kvrelay.services.gateway.apis.responses.input_items import (
     MessageItem,
     add_messages,
 )
-from kvrelay.services.gateway.apis.responses.notices import warn_once
 from kvrelay.services.gateway.apis.responses.tools import (
     AnyTool,
     HostedTool,
@@ -35,6 +34,7 @@ from kvrelay.services.gateway.apis.responses.tools import (
 from kvrelay.services.gateway.apis.sampling import SamplingFields
 from kvrelay.services.gateway.bodies import Int64, Items, JsonObject, RequestBody, UnsupportedFields
 from kvrelay.services.gateway.encoding import Json
+from kvrelay.services.gateway.notices import warn_once
 
 # A response repeats these strings, and the formatter holds them until then.
 _Label = Annotated[str, Field(max_length=512)]
@@ -159,10 +159,16 @@ class PromptFields(RequestBody):
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             continue_final_message=self._ends_unfinished and not chat.messages[-1].tool_calls,
-            chat_template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            chat_template_kwargs=self._template_variables(),
         )
         conversation.fill_chat(chat)
+        # Codex sends a level whatever the model is, so a level must not be refused.
+        chat.effort_hint = self.reasoning.effort or ""
+
+    def _template_variables(self) -> dict[str, Any]:
+        if not self.reasoning.effort:
+            return self.chat_template_kwargs
+        return {"enable_thinking": self.reasoning.effort != "none"} | self.chat_template_kwargs
 
     @property
     def _ends_unfinished(self) -> bool:

@@ -15,7 +15,6 @@ from kvrelay.services.gateway.apis.responses.input_items import (
     MessageItem,
     ReasoningItem,
 )
-from kvrelay.services.gateway.apis.responses.notices import warn_once
 from kvrelay.services.gateway.apis.responses.store import (
     ResponseRecord,
     StoredResponse,
@@ -23,6 +22,7 @@ from kvrelay.services.gateway.apis.responses.store import (
     run_sized,
 )
 from kvrelay.services.gateway.encoding import Json
+from kvrelay.services.gateway.notices import warn_once
 from kvrelay.services.gateway.protocol import RouterAccess, Translated
 
 _MAX_PAGE_ITEMS = 100

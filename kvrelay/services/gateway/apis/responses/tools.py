@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapV
 from kvrelay.errors import RequestError
 from kvrelay.services.gateway.apis.openai import messages as chat
 from kvrelay.services.gateway.apis.responses import custom_input
-from kvrelay.services.gateway.apis.responses.notices import warn_once
 from kvrelay.services.gateway.bodies import Items, JsonObject
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.http_errors import MAX_QUOTED_CHARS
+from kvrelay.services.gateway.notices import warn_once
 
 TypeName = Annotated[str, Field(max_length=64)]
 NamespaceName = Annotated[str, Field(max_length=128)]  # It is repeated in each of its tools' names.
