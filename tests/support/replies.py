@@ -1,7 +1,6 @@
 """Writes tool calls as each model's chat template does, and streams texts through the parsers."""
 
 import json
-import re
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -311,9 +310,9 @@ def check_contract(parts):
 
 
 def begins_json(text):
-    """Asks pydantic's parser. Unlike JSON itself, that refuses half of a surrogate pair."""
+    """Asks pydantic's parser, which is stricter than Python's."""
     try:
-        from_json(re.sub(r"(?i)\\ud", r"\\u0", text), allow_partial=True, allow_inf_nan=False)
+        from_json(text, allow_partial=True, allow_inf_nan=False)
     except ValueError:
         return False
     return True

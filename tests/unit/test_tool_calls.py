@@ -473,9 +473,11 @@ def test_kimis_id_names_the_tool_however_it_is_spelled(call_id, arguments, expec
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a": }}</tool_call>', '{"a": ', "}}"),
         ("hermes", '<tool_call>{"name": "now", "arguments": [1]}</tool_call>', "{", "[1]}"),
         ("hermes", '<tool_call>{"name": "get-weather", "city": "Oslo"}', "{", '"Oslo"}'),
-        # In these two, the malformed text would have completed the arguments for some clients.
         ("mistral", '[TOOL_CALLS]now[ARGS]{"a": NaN}', '{"a": ', ""),
         ("mistral", '[TOOL_CALLS]now[ARGS]{"a": [1]}, "b": 2}', '{"a": [1]', ""),
+        ("named", r'{"a": "\ud83d\ude42\ud83d"}', r'{"a": "\ud83d\ude42', ""),
+        ("pythonic", r"[now(a='\U0000d83d')]", '{"a": "', r"\U0000d83d')]"),
+        ("named", '{"a": ' + "1" * 5000 + "}", '{"a": ', ""),
         ("named", '{"a": "5" nail"}', '{"a": "5"', 'nail"}'),
         ("named", '{"a": "\\d"}', '{"a": "', '\\d"}'),
         ("glm45", "<tool_call>now<arg_key>a</arg_key></tool_call>", '{"a": "', ""),
@@ -486,6 +488,7 @@ def test_kimis_id_names_the_tool_however_it_is_spelled(call_id, arguments, expec
     ids=lambda value: value[-20:],
 )
 def test_a_call_that_breaks_after_its_start_ends_as_broken(name, text, arguments, malformed_text):
+    """The malformed text is left out if Python would parse the arguments with it."""
     _, sent, end = parts_of(list(text), name)
     assert (sent.text, end) == (arguments, CallEnd(True, malformed_text, source=text))
 

@@ -4,7 +4,6 @@ The arguments are like JSON, but keys have no quotes, and a string is between tw
 no escapes. FunctionGemma writes the same with other tokens.
 """
 
-import json
 import re
 from contextlib import suppress
 
@@ -49,7 +48,7 @@ class _GemmaSyntax(ForeignSyntax):
             raise MalformedError(since=start)
         if not (yield from scanner.accept_after_blanks(":")):
             raise MalformedError(since=start)
-        return key, json.dumps(key, ensure_ascii=not key.isprintable()) + ": "
+        return key, json_string(key) + ": "
 
     def copy_scalar(self, scanner: Scanner, call: Call, argument: str | None) -> Reading[None]:
         types = set() if argument is None else argument_types(call.schema, argument)
@@ -90,7 +89,7 @@ def _unquoted(text: str, call: Call) -> Reading[str]:
         yield from JSON.copy_value(scanner, draft)
         if not (yield from scanner.peek()):
             return draft.written
-    return json.dumps(text)
+    return json_string(text)
 
 
 def _format(opener: str, closer: str, quote: str, turn_enders: tuple[str, ...]) -> ToolFormat:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from kvrelay.text.tools.format import Call, json_string
 from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
-from kvrelay.text.tools.values import CONSTANTS, NUMBER, ForeignSyntax
+from kvrelay.text.tools.values import CONSTANTS, NUMBER, ForeignSyntax, read_json_escape
 
 KEYWORD = re.compile(r"[\w-]*")  # Unlike Python's, an argument's name may hold a hyphen.
 
@@ -18,7 +18,7 @@ LITERAL_STARTS = (*_STRING_STARTS, *CONSTANTS, *"{[(+-.0123456789")
 
 _NUMBER_CHARACTERS = re.compile(r"[\w.+-]*")
 _ESCAPED = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/", strict=True)) | {"\n": ""}
-_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_HEX_DIGITS = {"x": 2, "U": 8}
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _OCTAL = re.compile(r"[0-7]{1,3}")
 _CHARACTER_NAME = re.compile(r"[A-Za-z0-9 -]*")
@@ -41,7 +41,7 @@ class _PythonSyntax(ForeignSyntax):
         separator = yield from scanner.accept("=" if is_argument else ":")
         if not separator or (is_argument and not key):
             raise MalformedError(since=start)
-        return key, json.dumps(key, ensure_ascii=not key.isprintable()) + ": "
+        return key, json_string(key) + ": "
 
     def copy_scalar(self, scanner: Scanner, call: Call, argument: str | None) -> Reading[None]:
         if (yield from scanner.looking_at(*_STRING_STARTS)):
@@ -81,14 +81,16 @@ def _read_number(scanner: Scanner) -> Reading[str]:
 
 def _read_escape(scanner: Scanner) -> Reading[str]:
     """Reads a backslash and what it escapes, and returns that as a part of a JSON string."""
+    if (yield from scanner.peek(2)) == "\\u":
+        return (yield from read_json_escape(scanner))
     start = scanner.position
     scanner.skip("\\")
     letter = yield from scanner.peek()
     try:
         if letter in _ESCAPED:
             scanner.skip(letter)
-            return json_string(_ESCAPED[letter])[1:-1]
-        if letter in _HEX_DIGITS:
+            character = _ESCAPED[letter]
+        elif letter in _HEX_DIGITS:
             scanner.skip(letter)
             digits = yield from scanner.peek(_HEX_DIGITS[letter])
             if len(digits) < _HEX_DIGITS[letter] or not _HEX.fullmatch(digits):
@@ -103,10 +105,10 @@ def _read_escape(scanner: Scanner) -> Reading[str]:
             yield from scanner.expect("}")
         else:  # Python keeps the backslash of an escape that it does not know.
             character = "\\"
+        character.encode()  # This refuses half of a surrogate pair.
     except (KeyError, ValueError, OverflowError):
         raise MalformedError(since=start) from None
-    # The character may be half of a surrogate pair, which can be sent only as an escape.
-    return json.dumps(character)[1:-1]
+    return json_string(character)[1:-1]
 
 
 PYTHON = _PythonSyntax()

@@ -67,9 +67,9 @@ class Scanner:
 
     @classmethod
     def of(cls, text: str) -> "Scanner":
-        """Returns a scanner of a string's whole text. Half a surrogate pair becomes an escape."""
+        """Returns a scanner of a text that is all there."""
         scanner = cls()
-        scanner.feed(text.encode(errors="backslashreplace").decode())
+        scanner.feed(text)
         scanner.end(cut_off=False)
         return scanner
 

@@ -159,7 +159,7 @@ class Section:
         return False
 
     def _pass_words(self) -> Reading[bool]:
-        """Passes on words inside a marked section or a list as prose, if a closed call follows them."""
+        """Passes on words inside a section or a list as prose, if a closed call follows them."""
         scanner = self._scanner
         format = self._format
         is_in_section = self._is_marked or (self._is_list and self.has_call)

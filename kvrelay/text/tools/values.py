@@ -16,10 +16,16 @@ from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
 
 CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
-NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+# Python refuses to convert an integer of more than 4,300 digits.
+NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,4000})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 _NUMBER_CHARACTERS = re.compile(r"[0-9eE.+-]*")
-_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
+_ESCAPE = re.compile(
+    r'\\["\\/bfnrt]'
+    r"|\\u(?i:(?!d[89a-f])[0-9a-f]{4})"
+    r"|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+)
+_HIGH_SURROGATE = re.compile(r"\\u[dD][89abAB]..")
 _TYPES = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 # Clients' parsers are recursive. Rust's serde_json stops at 128 levels, and pydantic's at 200.
 _MAX_DEPTH = 128
@@ -28,6 +34,19 @@ _MAX_DEPTH = 128
 def type_of(json_text: str) -> str:
     """Returns the type of the JSON value that begins so, as a schema names it."""
     return _TYPES.get(json_text[:1], "number")
+
+
+def read_json_escape(scanner: Scanner) -> Reading[str]:
+    """Reads a backslash and what it escapes. Many parsers refuse half of a surrogate pair."""
+    escape = yield from scanner.peek(2)
+    if escape == "\\u":
+        escape = yield from scanner.peek(6)
+    if _HIGH_SURROGATE.fullmatch(escape):
+        escape = yield from scanner.peek(12)
+    if not _ESCAPE.fullmatch(escape):
+        raise MalformedError
+    scanner.skip(escape)
+    return escape
 
 
 @dataclass
@@ -90,13 +109,7 @@ class JsonSyntax:
         call.unsure_since = scanner.position
         call.write('"')
         while (yield from scanner.copy_until(('"', "\\"), call.write_escaped)) == "\\":
-            escape = yield from scanner.peek(2)
-            if escape == "\\u":
-                escape = yield from scanner.peek(6)
-            if not _ESCAPE.fullmatch(escape):
-                raise MalformedError
-            scanner.skip(escape)
-            call.write(escape)
+            call.write((yield from read_json_escape(scanner)))
         yield from scanner.expect('"')
         call.write('"')
 
