@@ -26,7 +26,7 @@ Routing and faults:
     placement   The time of a routing decision among 1,000 simulated workers.
     hit_rate    The prefix cache's hit rate on a trace, under each routing policy.
     neighbours  How much a greedy client slows another client down.
-    recovery    How long a stream pauses when its decode worker fails.
+    recovery    How long a stream pauses when its decode worker or its router fails.
     chaos       Whether replies stay right, and nothing leaks, under random faults.
 
 `gpu_speed` measures a GPU's steps, and is run by `make gpu-check`. The other modules are shared.

@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import httpx
 from google.protobuf.json_format import MessageToDict
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
@@ -104,13 +105,15 @@ class HttpCall:
             self._body["stream_options"] = {"include_usage": True}
 
     def run(self):
-        """Returns the reply in its comparable form. A status other than 200 raises."""
+        """Returns the reply in its comparable form. Any error raises httpx.HTTPError."""
         with self._http.stream("POST", PATHS[self.protocol], json=self._body) as response:
             if not (self.stream and response.is_success):
                 response.read()
                 return _without_chance(response.raise_for_status().json(), {})
             # httpx's own lines would also end at the separators that Unicode has.
             for event in _server_sent_events(response.iter_bytes()):
+                if error := _error_in(event):
+                    raise httpx.HTTPError(f"The stream ended with an error: {error}")
                 self.events.append(event)
         return self.so_far()
 
@@ -151,6 +154,12 @@ def _server_sent_events(blocks):
         for event in events:
             for data in re.findall(rb"(?m)^data: (.*)", event):
                 yield {"done": True} if data == b"[DONE]" else json.loads(data)
+
+
+def _error_in(event):
+    if event.get("type") == "error":
+        return event.get("error") or event["message"]
+    return event.get("error") or event.get("response", {}).get("error")
 
 
 def _join_runs(pieces):
