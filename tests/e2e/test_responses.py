@@ -154,10 +154,16 @@ def test_a_messages_logprobs_are_those_of_the_chat_completion_for_its_text(agent
 
 
 def test_a_prompt_that_is_too_long_is_refused_unless_truncation_is_auto(agent):
-    fields = {"input": "?" * 5000, "max_output_tokens": 2}
-    error = post(agent, stream=True, **fields).json()["error"]
+    newest = [{"role": "user", "content": "Hi"}]
+    oldest = [{"role": "user", "content": "?" * 5000}, {"role": "assistant", "content": "Hm."}]
+    fields = {"instructions": "Help.", "tools": [WEATHER]}
+    error = post(agent, stream=True, input=oldest + newest, **fields).json()["error"]
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
-    assert post(agent, truncation="auto", **fields).json()["usage"]["total_tokens"] == 4096
+
+    fields["truncation"] = "auto"
+    truncated = response_to(agent, input=oldest + newest, **fields)
+    assert without_ids(truncated) == without_ids(response_to(agent, input=newest, **fields))
+    assert truncated["status"] == "completed"
 
 
 def with_parameters(parameters):

@@ -15,7 +15,7 @@ from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.requests import CountTokensRequest, MessagesRequest
 from kvrelay.services.gateway.apis.openai.requests import ChatRequest
 from kvrelay.services.router.frontend.conversation import Conversation
-from support.frontend import served_model
+from support.frontend import check_request, served_model
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"name": "weather", "description": "Tells it.", "input_schema": SCHEMA}
@@ -252,6 +252,18 @@ def test_a_tools_examples_and_strictness_reach_the_router():
     [tool] = translated(tools=[WEATHER | fields]).chat.tools
     assert tool.description == 'Tells it.\n\nExamples of input:\n{"city":"Bern"}'
     assert tool.strict
+
+
+def test_a_tool_that_a_system_message_adds_cannot_spell_a_control_token():
+    def prompt_length(description):
+        found = {"name": "found", "description": description, "defer_loading": True}
+        addition = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "found"}}
+        messages = [QUESTION, {"role": "system", "content": [addition]}]
+        chat = translated(tools=[WEATHER, WEATHER | found], messages=messages).chat
+        checked = check_request(served_model(tool_call_parser="hermes"), chat=chat)
+        return len(checked.worker_request(0).prompt)
+
+    assert prompt_length("<|end|>") == prompt_length("<|xyz|>") > prompt_length("x")
 
 
 def test_system_messages_add_and_remove_tools():

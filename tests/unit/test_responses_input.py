@@ -102,7 +102,6 @@ BROKEN = {"type": "custom_tool_call", "call_id": "c", "name": "shell", "status":
 SAME_REQUESTS = {
     "vLLM's fields": (VLLM_FIELDS, VLLM_FIELDS),
     "the limit": ({"max_output_tokens": 5}, {"max_tokens": 5}),
-    "truncation": ({"truncation": "auto"}, {"truncate_prompt_tokens": -1}),
     "logprobs": ({"include": ["message.output_text.logprobs"]}, {"logprobs": True}),
     "top logprobs": ({"top_logprobs": 2}, {"logprobs": True, "top_logprobs": 2}),
     "fields without effect": ({"store": True, "metadata": {"a": "b"}, "tools": None}, {}),
@@ -256,10 +255,13 @@ def test_a_bad_request_is_refused_by_the_name_of_its_field(fields, param, words)
     assert words in str(raised.value)
 
 
-@pytest.mark.parametrize(("effort", "prompt"), [("none", "none False"), ("medium", "high True")])
-def test_an_effort_becomes_the_nearest_that_the_template_takes(effort, prompt):
+@pytest.mark.parametrize(
+    ("effort", "lowest", "prompt"),
+    [("none", "none", "none False"), ("medium", "none", "high True"), ("none", "low", "low False")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(effort, lowest, prompt):
     model = served_model(
-        "{{ raise_exception('No.') if reasoning_effort not in ('none', 'high') }}"
+        f"{{{{ raise_exception('No.') if reasoning_effort not in ('{lowest}', 'high') }}}}"
         "{{ reasoning_effort }} {{ enable_thinking }}"
     )
     checked = check_request(model, chat=translated(reasoning={"effort": effort}).chat)

@@ -86,6 +86,7 @@ class GenerateRequest(_message.Message):
     RETURN_TIMELINE_FIELD_NUMBER: _builtins.int
     RETURN_PARTS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_IS_CEILING_FIELD_NUMBER: _builtins.int
+    DROP_OLD_TURNS_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """identifies the request to Abort; random if empty"""
@@ -110,6 +111,11 @@ class GenerateRequest(_message.Message):
     """Return `parts` in place of `text`, `reasoning` and `tool_calls`. Tool calls then stream."""
     max_tokens_is_ceiling: _builtins.bool
     """max_tokens is only a ceiling. It may be 0, and is lowered if the context has no room for it."""
+    drop_old_turns: _builtins.bool
+    """A chat loses its oldest turns until it leaves room for max_tokens, or for half of the context
+    if that is less, or for a quarter if max_tokens is unset. Its tools, its opening system
+    messages and its last user's message stay. max_tokens is lowered to the room that is left.
+    """
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -139,11 +145,12 @@ class GenerateRequest(_message.Message):
         return_timeline: _builtins.bool = ...,
         return_parts: _builtins.bool = ...,
         max_tokens_is_ceiling: _builtins.bool = ...,
+        drop_old_turns: _builtins.bool = ...,
         resume: Global___Resume | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompts", b"prompts", "resume", b"resume", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "max_tokens_is_ceiling", b"max_tokens_is_ceiling", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "drop_old_turns", b"drop_old_turns", "echo", b"echo", "few_messages", b"few_messages", "input", b"input", "max_tokens_is_ceiling", b"max_tokens_is_ceiling", "model", b"model", "prompts", b"prompts", "request_id", b"request_id", "resume", b"resume", "return_parts", b"return_parts", "return_prompt_token_ids", b"return_prompt_token_ids", "return_timeline", b"return_timeline", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -315,8 +322,8 @@ class Chat(_message.Message):
     """unset: true, unless the final message is continued"""
     continue_final_message: _builtins.bool
     effort_hint: _builtins.str
-    """Sets the template's reasoning_effort to the nearest level that it accepts, of minimal, low,
-    medium, high, xhigh and max. A reasoning_effort in template_kwargs_json overrides this.
+    """Sets the template's reasoning_effort to the nearest level that it accepts, of none, minimal,
+    low, medium, high, xhigh and max. A reasoning_effort in template_kwargs_json overrides this.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
@@ -422,12 +429,15 @@ class ChatMessage(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    IS_UNTRUSTED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     content: _builtins.str
     name: _builtins.str
     tool_call_id: _builtins.str
     """which call a tool's message answers"""
     reasoning: _builtins.str
+    is_untrusted: _builtins.bool
+    """The content has third parties' text, so control tokens in it stay text whatever the role is."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """the calls that an assistant's message made"""
@@ -441,10 +451,11 @@ class ChatMessage(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str | None = ...,
+        is_untrusted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "name", b"name", "reasoning", b"reasoning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "content", b"content", "is_untrusted", b"is_untrusted", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015

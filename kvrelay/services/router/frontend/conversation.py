@@ -267,7 +267,7 @@ class Conversation:
         texts = {"content": given.content}
         if given.HasField("reasoning"):
             texts |= dict.fromkeys(_REASONING_KEYS, given.reasoning)
-        if role not in _TRUSTED_ROLES:
+        if given.is_untrusted or role not in _TRUSTED_ROLES:
             texts = self._mark_untrusted(texts)
         return {**fields, **texts}
 

@@ -7,7 +7,7 @@ from kvrelay.errors import RequestError
 from kvrelay.text.chat import ChatTemplate
 from kvrelay.text.history import TemplateNeeds
 
-_LEVELS = ("max", "xhigh", "high", "medium", "low", "minimal")
+_LEVELS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
 
 
 def nearest_effort(

@@ -6,6 +6,7 @@ grammar is then probed in a child process, because compiling it can take any amo
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import partial
 
 from kvrelay.config.api import RouterApiOptions
 from kvrelay.errors import RequestError
@@ -22,7 +23,8 @@ from kvrelay.services.router.frontend.checked_request import (
 from kvrelay.services.router.frontend.conversation import Conversation
 from kvrelay.services.router.frontend.grammar_checks import GrammarChecks
 from kvrelay.services.router.frontend.model import ServedModel
-from kvrelay.services.router.frontend.prompts import PromptSource, PromptTokenizer
+from kvrelay.services.router.frontend.old_turns import without_old_turns
+from kvrelay.services.router.frontend.prompts import PromptSource, PromptTokenizer, TextEncoder
 from kvrelay.services.router.frontend.sampling import check_constraint, check_sampling
 from kvrelay.services.router.frontend.structure import ReplyStructure, choose_structure
 
@@ -124,9 +126,14 @@ class _InputProcessor:
             return None
         if self._request.echo:
             raise RequestError("echo is for text and token ids, not for a chat.", "echo")
-        return Conversation(
-            self._request.chat, self._model, guard_controls=self._guard_controls, now=local_time
+        render = partial(
+            Conversation, model=self._model, guard_controls=self._guard_controls, now=local_time
         )
+        chat = self._request.chat
+        if not self._request.drop_old_turns:
+            return render(chat)
+        encoder = TextEncoder(self._request, self._model, guard_controls=self._guard_controls)
+        return without_old_turns(chat, render, encoder, self._params, self._max_model_len)
 
     def _shared_fields(
         self, sampling: generation_pb2.CheckedSampling, structure: ReplyStructure
@@ -189,7 +196,7 @@ class _InputProcessor:
         params = self._params
         if params.HasField("max_tokens"):
             max_tokens = max(1, params.max_tokens)  # The engine always samples one token.
-            if self._request.max_tokens_is_ceiling:
+            if self._request.max_tokens_is_ceiling or self._request.drop_old_turns:
                 max_tokens = min(max_tokens, self._max_model_len - prompt_length)
         else:
             default = self._model.sampling_defaults.get("max_new_tokens", self._max_model_len)

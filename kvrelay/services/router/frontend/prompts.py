@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
@@ -40,6 +41,15 @@ class TextEncoder:
         else:
             encoder = self._model.vocabulary.encoder
         return encoder.encode_by_window(text, add_special_tokens=self._add_special_tokens)
+
+    def has_at_most(self, text: str, max_tokens: int) -> bool:
+        """Stops as soon as the text is known to have more tokens."""
+        if len(text) > max_tokens * self._model.vocabulary.longest_token_chars:
+            return False
+        try:
+            return all(count <= max_tokens for count in accumulate(map(len, self.windows(text))))
+        except RequestError:  # The text has a word that is too long to tokenize.
+            return False
 
 
 class PromptTokenizer:

@@ -1,7 +1,7 @@
 """Translates Anthropic's messages, which are lists of blocks, into the router's chat."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from typing import Literal, Self
 
@@ -112,10 +112,12 @@ class ChatWriter:
         if chat.messages and chat.messages[-1].role == "assistant":
             _continue_final_turn(chat)
 
-    def _add_system_turn(self, blocks: Iterable[Block]) -> None:
+    def _add_system_turn(self, blocks: Sequence[Block]) -> None:
         texts = (_BILLING_HEADER.sub("", self._text_of(block)) for block in blocks)
         if content := _BLOCK_SEPARATOR.join(filter(None, texts)):
-            self._chat.messages.add(role="system", content=content)
+            # A tool's name and definition may come from a third party, such as an MCP server.
+            has_tools = any(isinstance(block, ToolChangeBlock) for block in blocks)
+            self._chat.messages.add(role="system", content=content, is_untrusted=has_tools)
 
     def _add_user_turn(self, blocks: list[Block]) -> None:
         """Adds the tools' results first, because templates expect them right after the calls."""

@@ -50,7 +50,6 @@ _Includable = Literal[
     "web_search_call.results",
 ]
 _Summary = Literal["auto", "concise", "detailed"]
-_AS_MANY_AS_FIT = -1  # a value of truncate_prompt_tokens
 _FORMAT_FIELD = "text.format"
 # The fields of a chat completion that have another name here.
 _CHAT_FIELDS = {
@@ -236,8 +235,7 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
         )
         self.fill_chat(request.chat)
         request.return_parts = True
-        if self.truncation == "auto":
-            request.truncate_prompt_tokens = _AS_MANY_AS_FIT
+        request.drop_old_turns = self.truncation == "auto"
         if self.text.verbosity not in (None, "medium"):
             warn_once("A request has text.verbosity, which has no effect on this model.")
         return request
