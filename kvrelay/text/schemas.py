@@ -15,15 +15,17 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
+# llguidance does not enforce these, but the keys that they name have to stay possible.
+_CONDITIONALS = ("if", "then", "else")
+_DEPENDENCIES = ("dependencies", "dependentSchemas", "dependentRequired")
 # These keywords hold schemas of an object's members, of an array's items, or of definitions.
 _MAPS_OF_MEMBERS = ("properties", "patternProperties")
 _OTHER_MEMBERS = ("additionalProperties", "items", "prefixItems", "additionalItems")
 _DEFINITIONS = ("$defs", "definitions")
 _SHAPE_KEYWORDS = frozenset({*_MAPS_OF_MEMBERS, *_OTHER_MEMBERS, "required", "minProperties"})
+_FIXED_VALUES = frozenset({"const", "enum"})
 # With any of these, the schema's author has said which keys there may be.
-_DECIDES_KEYS = frozenset(
-    {"additionalProperties", "unevaluatedProperties", "propertyNames", "const", "enum"}
-)
+_DECIDES_KEYS = _FIXED_VALUES | {"additionalProperties", "propertyNames"}
 # Each keyword rules nothing out if it has one of these values.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
@@ -86,6 +88,9 @@ class _ObjectCloser:
         self._visits_left = _MAX_VISITS
 
     def close(self, schemas: list[Schema]) -> None:
+        # A reference by `$id` or `$anchor` is not followed, so its target's keys are unknown.
+        if any("$ref" in schema and _target_of(schema, self._root) is None for schema in schemas):
+            return
         groups = [self._group_of(schema) for schema in schemas]
         for group in groups:
             self._keep_parts_open(group)
@@ -93,15 +98,16 @@ class _ObjectCloser:
             return
         # All keys are found first, because closing one schema changes what it says about its keys.
         closing = [
-            (group[0], _listed_keys(group))
-            for group in groups
-            if id(group[0]) not in self._stay_open
+            (group, _listed_keys(group)) for group in groups if id(group[0]) not in self._stay_open
         ]
-        for schema, keys in closing:
-            if keys:
-                own = _map_at(schema, "properties")
-                schema["properties"] = {key: own.get(key, True) for key in keys}
-                schema["additionalProperties"] = False
+        for (schema, *parts), keys in closing:
+            if not keys:
+                continue
+            if parts and "allOf" not in schema and "patternProperties" not in schema:
+                # llguidance orders keys as it meets them, and each branch has to keep its order.
+                schema["allOf"] = [_closed({}, keys)]
+            else:
+                schema.update(_closed(schema, keys))
 
     def _group_of(self, schema: Schema) -> list[Schema]:
         """Returns the schema, followed by the parts that it joins, if it joins any."""
@@ -116,26 +122,27 @@ class _ObjectCloser:
             *(keyword for keyword in ("$ref", "anyOf", "oneOf") if keyword in schema),
         ]
         has_own_shape = not _SHAPE_KEYWORDS.isdisjoint(schema)
-        if len(constraints) > (0 if has_own_shape else 1):
+        if len(constraints) > (0 if has_own_shape else 1) or any(_conditional_parts(schema)):
             return True
         # A value must fit only one branch of a oneOf. Closed branches may seem not to overlap,
         # though the client's do, unless a tag tells them apart.
         branches = [
-            self._target_of(branch) or branch for branch in _schemas_in(schema.get("oneOf"))
+            _target_of(branch, self._root) or branch for branch in _schemas_in(schema.get("oneOf"))
         ]
         objects = [branch for branch in branches if _map_at(branch, "properties")]
-        return len(objects) > 1 and not all(map(_has_tag, objects))
+        return len(objects) > 1 and not _have_distinct_tags(objects)
 
     def _keep_parts_open(self, group: list[Schema]) -> None:
         self._stay_open.update(id(part) for part in group[1:])
-        # Two parts may also describe the same member, and then all below it is in parts too.
+        # Two parts may also describe the same member, and then all below it is in parts too. So it
+        # is beside a `const` or an `enum`, whose values may have any keys.
         seen_keys: set[str] = set()
         overlap = False
         for part in group:
             keys = _map_at(part, "properties").keys() | (part.keys() & {"items", "prefixItems"})
             overlap = overlap or not seen_keys.isdisjoint(keys)
             seen_keys |= keys
-        if overlap:
+        if overlap or not _FIXED_VALUES.isdisjoint(group[0]):
             members = [member for part in group for member in _members_of(part)]
             self._stay_open.update(map(id, self._reachable(members, through_members=True)))
 
@@ -148,27 +155,34 @@ class _ObjectCloser:
             if id(schema) in found:
                 continue
             found[id(schema)] = schema
-            following = [*_schemas_in(self._target_of(schema)), *_branches_of(schema)]
+            following = [*_schemas_in(_target_of(schema, self._root)), *_branches_of(schema)]
             if through_members:
                 following += _members_of(schema)
             pending += reversed(following)
         return list(found.values()) or starts
 
-    def _target_of(self, schema: Schema) -> Schema | None:
-        """Follows a `$ref` that is a JSON pointer into the root."""
-        reference = schema.get("$ref")
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            try:
-                if isinstance(target, list):
-                    target = target[int(step)]
-                else:
-                    target = target[step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                return None  # llguidance names the bad reference.
-        return target if isinstance(target, dict) else None
+
+def _target_of(schema: Schema, root: Schema) -> Schema | None:
+    """Follows a `$ref` that is a JSON pointer into the root."""
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        try:
+            if isinstance(target, list):
+                target = target[int(step)]
+            else:
+                target = target[step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None  # llguidance names the bad reference.
+    return target if isinstance(target, dict) else None
+
+
+def _closed(schema: Schema, keys: list[str]) -> Schema:
+    """Returns the keywords with which the schema takes only these keys."""
+    own = _map_at(schema, "properties")
+    return {"properties": {key: own.get(key, True) for key in keys}, "additionalProperties": False}
 
 
 def _listed_keys(group: list[Schema]) -> list[str]:
@@ -180,29 +194,46 @@ def _listed_keys(group: list[Schema]) -> list[str]:
         fewest = part.get("minProperties")
         needs_more_keys = isinstance(fewest, int) and fewest > len(set(keys))
         part_has_patterns = part is not group[0] and "patternProperties" in part
-        if needs_more_keys or part_has_patterns or not _DECIDES_KEYS.isdisjoint(part):
+        allows_unevaluated = part.get("unevaluatedProperties", False) is not False
+        decides_keys = allows_unevaluated or not _DECIDES_KEYS.isdisjoint(part)
+        if needs_more_keys or part_has_patterns or decides_keys:
             return []
-    keys += [key for part in group for key in _required_keys(part)]
+    for part in group:
+        keys += _strings_in(part.get("required"))
+        for keyword in _DEPENDENCIES:
+            for needed in _map_at(part, keyword).values():
+                keys += _strings_in(needed)
     return list(dict.fromkeys(keys))
 
 
-def _has_tag(schema: Schema) -> bool:
-    """Returns whether a required property has fixed values, as in a discriminated union."""
-    properties = _map_at(schema, "properties")
-    required = _schemas_in([properties.get(key) for key in _required_keys(schema)])
-    return any("const" in member or "enum" in member for member in required)
+def _have_distinct_tags(objects: list[Schema]) -> bool:
+    """Returns whether a key that all require tells them apart, as in a discriminated union."""
+    required = [set(_strings_in(schema.get("required"))) for schema in objects]
+    for key in set.intersection(*required):
+        tags = [_fixed_values(_map_at(schema, "properties").get(key)) for schema in objects]
+        if all(tags) and len(set().union(*tags)) == sum(map(len, tags)):
+            return True
+    return False
 
 
-def _required_keys(schema: Schema) -> list[str]:
-    required = schema.get("required")
-    return [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+def _fixed_values(schema: Any) -> set[str]:
+    """Returns the values of a `const` or an `enum`, as JSON."""
+    if not isinstance(schema, dict):
+        return set()
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return set(map(json.dumps, values)) if isinstance(values, list) else set()
 
 
 def _all_schemas(root: Schema) -> Iterator[Schema]:
     pending = [root]
+    seen: set[int] = set()  # by `id`
     while pending:
         schema = pending.pop()
+        if id(schema) in seen:
+            continue
+        seen.add(id(schema))
         yield schema
+        pending += _schemas_in(_target_of(schema, root))  # OpenAPI's are under `components`.
         pending += _branches_of(schema)
         pending += _members_of(schema)
         for keyword in _DEFINITIONS:
@@ -212,6 +243,14 @@ def _all_schemas(root: Schema) -> Iterator[Schema]:
 def _branches_of(schema: Schema) -> Iterator[Schema]:
     for keyword in _COMBINATORS:
         yield from _schemas_in(schema.get(keyword))
+    yield from _conditional_parts(schema)
+
+
+def _conditional_parts(schema: Schema) -> Iterator[Schema]:
+    for keyword in _CONDITIONALS:
+        yield from _schemas_in(schema.get(keyword))
+    for keyword in _DEPENDENCIES:
+        yield from _schemas_in(list(_map_at(schema, keyword).values()))
 
 
 def _members_of(schema: Schema) -> Iterator[Schema]:
@@ -224,6 +263,10 @@ def _members_of(schema: Schema) -> Iterator[Schema]:
 def _map_at(schema: Schema, keyword: str) -> dict[str, Any]:
     value = schema.get(keyword)
     return value if isinstance(value, dict) else {}
+
+
+def _strings_in(value: Any) -> list[str]:
+    return [each for each in value if isinstance(each, str)] if isinstance(value, list) else []
 
 
 def _schemas_in(value: Any) -> list[Schema]:

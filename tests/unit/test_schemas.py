@@ -105,6 +105,29 @@ CASES = {
         [{"a": 1}, {"r": 1}],
         [{}, {"a": 1, "x": 1}],
     ),
+    "each branch keeps its order": (
+        {
+            "properties": {"k": NUMBER},
+            "anyOf": [A, {"properties": {"b": NUMBER, "a": NUMBER}}],
+            "type": "object",
+        },
+        [{"k": 1, "a": 1}, {"k": 1, "b": 1, "a": 1}],
+        [{"x": 1}],
+    ),
+    "a base is found by its anchor": (
+        {"$defs": {"base": member(NUMBER) | {"$anchor": "base"}}, "allOf": [{"$ref": "#base"}, B]},
+        [{"a": 1, "b": 2}],
+        [{"b": 2}],
+    ),
+    "OpenAPI's components": (
+        {
+            "$ref": "#/components/schemas/Id",
+            "components": {"schemas": {"Id": member(NUMBER | {"maximum": 2**64 - 1})}},
+        },
+        [{"a": 1}],
+        [{"a": 1, "x": 1}],
+    ),
+    "an enum has other keys": (member(B) | {"enum": [{"a": {"x": 1}}]}, [{"a": {"x": 1}}], []),
     "a recursive union with tags": (
         Home.model_json_schema(),
         [{"pet": {"kind": "dog", "pups": [{"kind": "dog"}]}}],
@@ -142,10 +165,30 @@ def test_a_schema_allows_what_its_author_means(schema, allowed, ruled_out):
         jsonschema.validate(json.loads(sample(grammar, rng)), schema)
 
 
-def test_closing_does_not_hide_that_the_branches_of_a_one_of_overlap():
-    schema = {"oneOf": [A | {"required": ["a"]}, B]}  # {"a": 1} fits both.
+@pytest.mark.parametrize("tag", [{}, {"k": {"const": 1}}])
+def test_closing_does_not_hide_that_the_branches_of_a_one_of_overlap(tag):
+    first = {"type": "object", "properties": {**tag, "a": NUMBER}, "required": [*tag, "a"]}
+    second = {"type": "object", "properties": {**tag, "b": NUMBER}, "required": [*tag]}
+    schema = {"oneOf": [first, second]}  # {"k": 1, "a": 1} fits both.
     with pytest.raises(RequestError, match="oneOf"):
         output_grammar(json_schema=json.dumps(schema))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"if": {"required": ["a"]}, "then": B},
+        {"allOf": [{"if": {"required": ["a"]}, "else": {"required": ["b"]}}]},
+        {"dependencies": {"a": B}},
+        {"dependentRequired": {"a": ["b"]}},
+        {"allOf": [B], "unevaluatedProperties": False},
+    ],
+)
+def test_a_keyword_that_is_left_to_the_model_keeps_its_keys_possible(keywords):
+    tools = [{"name": "f", "parameters_json": json.dumps(A | keywords)}]
+    grammar = grammar_of(chat={"messages": ASK, "tools": tools, "tool_name": "f"})
+    assert accepts(grammar, '{"a": 1, "b": 2}')
+    assert not accepts(grammar, '{"a": 1, "x": 2}')
 
 
 def tool(name, *, strict):
