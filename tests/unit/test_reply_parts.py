@@ -104,10 +104,11 @@ def test_the_finish_reason_says_who_has_broken_a_call(text, end, stop, with_part
     assert play(text, end, sampling={"stop": stop})[-1].finish_reason == without_parts
 
 
-def test_without_parallel_calls_the_first_whole_call_is_the_last():
+def test_without_parallel_calls_a_client_gets_at_most_one():
     chat = {"parallel_tool_calls": False}
-    responses = play(BROKEN + GOOD + GOOD + BROKEN, chat=chat, return_parts=True)
-    assert merged_parts(responses) == BROKEN_PARTS + GOOD_PARTS
+    assert merged_parts(play(GOOD + GOOD + BROKEN, chat=chat, return_parts=True)) == GOOD_PARTS
+    assert merged_parts(play(BROKEN + GOOD, chat=chat, return_parts=True)) == BROKEN_PARTS
+    assert len(whole_calls(play(BROKEN + GOOD + GOOD, chat=chat))) == 1
 
 
 def test_a_stop_string_in_the_reasoning_does_not_end_the_reply():

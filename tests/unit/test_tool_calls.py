@@ -3,6 +3,7 @@
 import ast
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -256,6 +257,7 @@ def test_prose_that_mentions_a_marker_stays_prose(name, write):
         "Write `CALL` for that.",
         "You could send CALL to it.",
         "calls = CALL",
+        "For example:\n\n    CALL\n\nSee?",
     ],
 )
 def test_a_quoted_call_without_a_marker_stays_prose(name, write, frame):
@@ -394,7 +396,9 @@ def test_a_value_is_held_back_only_while_its_type_is_unknown(name, write, schema
         ("gemma4", '<|tool_call>:get-weather{ "city": Oslo, days: <|"|>2<|"|>, }'),
         ("mistral", f"[TOOL_CALLS]get-weather{dumps(WEATHER[1])}"),
         ("mistral", write_list([WEATHER], "[TOOL_CALLS] ")),
+        ("mistral", write_list([WEATHER], "")),
         ("phi4_mini_json", write_list([WEATHER], "")),
+        ("hermes", WRITERS["hermes"][1]([WEATHER]).replace("\n{", "\n{{").replace("}\n", "}}\n")),
         ("hermes", '<tool_call>{"arguments": {"city": "Oslo", "days": 2,}, "name": "get-weather"}'),
         ("hermes", "<tool_call>" + dumps({"name": "get-weather", "arguments": dumps(WEATHER[1])})),
         ("hermes", WRITERS["hermes"][1]([WEATHER]).replace("}}", "}")),
@@ -507,6 +511,8 @@ def test_a_call_that_breaks_after_its_start_ends_as_broken(name, text, arguments
         ("llama3_json", '{"name": "now", "parameters": {}, "description": "Asks."}'),
         ("llama3_json", '{"name": "now", "parameters": {"type": "object", "properties": {}}}'),
         ("llama3_json", json.dumps({"examples": [json.loads(NESTED)] * 2}, indent=2)),
+        ("phi4_mini_json", json.dumps({"examples": [json.loads(NESTED)] * 2}, indent=2)),
+        ("mistral", '[now{"a": 1}] and [now]'),
         ("hermes", NESTED),
         ("hermes", f"Write <tool_call> and then {NESTED} to call it."),
         ("hermes", '<tool_call>{"name": 5}</tool_call><tool_call></tool_call>'),
@@ -553,6 +559,68 @@ def test_a_call_whose_arguments_have_gone_astray_is_not_whole(key, given, instea
 def test_an_item_that_is_no_call_costs_the_rest_of_its_list_nothing():
     message = streamed_alike("[now(), *more, get-weather(city='Rome')]", "pythonic")
     assert message == ("", ", *more", [NOW, OTHER_WEATHER])
+
+
+@formats_but("named", "harmony", "required")
+def test_damage_to_the_beginning_costs_the_later_calls_nothing(name, write):
+    """This includes the opener, the bracket of a list and the first call's name."""
+    text = write([WEATHER, MIDDLE, OTHER_WEATHER])
+    for start in range(text.index("Oslo")):
+        for inserted, length in [("", 1), ("", 4), ("x", 0), (" ", 0)]:
+            damaged = text[:start] + inserted + text[start + length :]
+            # Without its bracket, or after a word, a list of Python's calls is only code.
+            is_code = "(" in text and not re.search(r"(^|[> ])\[", damaged)
+            if not is_code:
+                assert parse(damaged, name).calls[-2:] == [MIDDLE, OTHER_WEATHER], damaged
+
+
+@formats(["mistral-v3", "functools", "phi", "phi-bare", "llama3"])
+def test_a_call_that_lacks_its_closing_braces_costs_the_next_nothing(name, write):
+    text = re.sub(r"2}[^{]*}", "2", write([WEATHER, NOW, OTHER_WEATHER]), count=1)
+    assert streamed_alike(text, name).calls == [NOW, OTHER_WEATHER]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pythonic", "[now()\n get-weather(city='Rome')]"),
+        ("mistral", '[TOOL_CALLS]now[ARGS]{}get-weather[ARGS]{"city": "Rome"}'),
+        ("mistral", '[TOOL_CALLS]now[ARGS][TOOL_CALLS]get-weather[ARGS]{"city": "Rome"}'),
+    ],
+)
+def test_calls_need_nothing_between_them(name, text):
+    assert streamed_alike(text, name) == ("", "", [NOW, OTHER_WEATHER])
+
+
+@pytest.mark.parametrize("arguments", ["null", "None", "[]", '""'])
+@formats(["hermes", "mistral-v3", "phi", "llama3-tag"])
+def test_no_arguments_may_be_spelled_as_any_empty_value(name, write, arguments):
+    assert streamed_alike(write([NOW]).replace("{}", arguments), name) == ("", "", [NOW])
+
+
+@formats(["qwen", "minimax", "dsml", "glm47", "kimi", "deepseek-v31", "mistral-v13"])
+def test_a_call_that_is_given_up_before_its_required_arguments_is_not_whole(name, write):
+    text = write([OTHER_WEATHER])
+    head = re.split("<[^<{]*city|{", text)[0]
+    assert parse(head, name).calls == [("get-weather", {})]
+    assert parse(head, name, schemas={"get-weather": {"required": ["city"]}}).calls == []
+
+
+@each_format_among_prose
+@pytest.mark.parametrize(
+    "frame", ["As in:\n```\nCALL\n```\nSee?", "````md\n```\nCALL\n```\n````\nSo."]
+)
+def test_an_example_in_a_fence_stays_prose(name, write, frame):
+    prose = frame.replace("CALL", write([WEATHER, NOW]))
+    assert parts_of(list(prose), name) == [Text(prose)]
+    assert streamed_alike(f"{prose}\n{write([NOW])}", name) == ("", prose, [NOW])
+
+
+@formats_but(*MARKERLESS, "named", "required", "harmony")
+def test_marked_calls_in_a_fence_count_if_the_reply_ends_with_them(name, write):
+    calls = [WEATHER] * 40
+    assert parse(f"```xml\n{write(calls)}\n```\n", name).calls == calls
+    assert streamed_alike(f"```\n{write([NOW])}\n```\n" * 2, name).calls == [NOW, NOW]
 
 
 def test_text_streams_as_it_comes():

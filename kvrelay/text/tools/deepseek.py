@@ -26,7 +26,7 @@ def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
     yield from scanner.blanks()
     name = yield from scanner.take(_NAME)
     has_separator = yield from scanner.accept_after_blanks(_SEPARATOR)
-    if has_separator and name == "function":
+    if has_separator and (name == "function" or name not in call.schemas):
         yield from scanner.blanks()
         name = (yield from scanner.take(_NAME)) or name
     elif not has_separator and name not in call.schemas:

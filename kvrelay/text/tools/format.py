@@ -9,6 +9,7 @@ from typing import Any
 
 from kvrelay.text.parts import Arguments, CallEnd, CallStart, Part
 from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner, discard
+from kvrelay.text.tools.schemas import fits_arguments
 
 # This has the JSON schema of each offered tool's parameters, by the tool's name.
 ToolSchemas = Mapping[str, Any]
@@ -142,11 +143,19 @@ class Call:
             return True
         return not (yield from scanner.peek()) and not scanner.is_cut_off
 
-    def is_at_closer(self, scanner: Scanner) -> Reading[bool]:
-        """Is like `is_at_boundary`, but not if another call begins before this one is closed."""
+    def ends_without_arguments(self, scanner: Scanner) -> Reading[bool]:
+        """Reads any blanks after the name, and returns whether the model means no arguments.
+
+        Without a closer it may have given the call up, so the tool must then require none.
+        """
         if not (yield from self.is_at_boundary(scanner)):
             return False
-        return not (yield from scanner.looking_at(*self.format.openers, self.format.call_opener))
+        if (yield from scanner.looking_at(self.format.call_closer, self.format.closer)):
+            return True
+        begins_anew = (yield from scanner.peek()) and (
+            self.format.call_closer or self.format.closer
+        )
+        return not begins_anew and fits_arguments(self.schema, ())
 
     def expect_end(self, scanner: Scanner) -> Reading[None]:
         """Checks that only a boundary follows the closed arguments, if anything does.

@@ -19,6 +19,7 @@ JSON_CALL = re.compile(
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
+_NO_ARGUMENTS = ("null", "None", "[]", '""')
 _SCHEMA_KEYWORDS = ("type", "properties", "required", "additionalProperties", "title", "$schema")
 EXTRA_BRACES = re.compile(r"\}*")
 _BACKTICKS = re.compile("`*")
@@ -29,8 +30,7 @@ def read_json_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
     fence = yield from scanner.accept_after_blanks("```", "```json")
     yield from scanner.blanks()
     keys: set[str] = set()
-    # A model may write nothing for no arguments.
-    if fence or not (yield from call.is_at_closer(scanner)):
+    if fence or not (yield from call.ends_without_arguments(scanner)):
         yield from scanner.expect("{")
         keys = yield from JSON.copy_arguments(scanner, call)
         yield from scanner.take(EXTRA_BRACES)
@@ -44,6 +44,8 @@ def read_json_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
 def read_json_call(scanner: Scanner, call: Call) -> Reading[None]:
     """Reads {"name": ..., "arguments": ...}, whose members may come in any order."""
     yield from scanner.expect("{")
+    if call.is_marked:  # Some of Qwen2.5's templates show the model a call in doubled braces.
+        yield from scanner.accept("{")
     name = ""
     arguments: set[str] | None = None
     has_remark = False
@@ -125,6 +127,8 @@ def _describes_tool(call: Call, name: str, keys: set[str]) -> bool:
 def _read_arguments(scanner: Scanner, call: Call) -> Reading[set[str]]:
     if (yield from scanner.accept("{")):
         return (yield from JSON.copy_arguments(scanner, call))
+    if call.is_marked and (yield from scanner.accept(*_NO_ARGUMENTS)):
+        return set()
     # Some models put the arguments in a string, as OpenAI's API does.
     start = scanner.position
     text = yield from JSON.read_string(scanner, call)
@@ -159,5 +163,5 @@ PHI4_MINI = ToolFormat(
     openers=("functools[", "<|tool_call|>"),
     closer="<|/tool_call|>",
     list_element=JSON_CALL,
-    bare_starts=("[",),
+    bare_starts=("{", "["),
 )

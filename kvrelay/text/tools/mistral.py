@@ -3,7 +3,8 @@
 Before: [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}, ...]
 Since: [TOOL_CALLS]f[ARGS]{"a": 1} for each call. Version 11 has [CALL_ID] and an id after the name.
 
-The ids that a model writes are not kept, because it repeats them.
+The older models often leave [TOOL_CALLS] out. The ids that a model writes are not kept, because it
+repeats them.
 """
 
 import re
@@ -26,9 +27,13 @@ def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
     if (yield from scanner.accept_after_blanks(_CALL_ID)):
         yield from scanner.take(_ID)
     has_marker = yield from scanner.accept_after_blanks(_ARGUMENTS)
+    if not (has_marker or call.is_marked):
+        raise MalformedError
     is_offered = name in call.schemas
     if has_marker and is_offered:
         call.begin(name)
+        if (yield from call.ends_without_arguments(scanner)):
+            return None
     if has_marker or is_offered:
         yield from scanner.blanks()
     yield from scanner.expect("{")
@@ -45,5 +50,6 @@ FORMAT = ToolFormat(
     read_call=_read_call,
     openers=("[TOOL_CALLS]",),
     list_element=JSON_CALL,
+    bare_starts=("{", "["),
     inner_markers=(_CALL_ID, _ARGUMENTS),
 )

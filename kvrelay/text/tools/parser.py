@@ -9,12 +9,17 @@ is held back:
   first read on trial. It counts only if it is whole, and ends as a call would.
 """
 
+import re
+
 from kvrelay.text.parts import Part
 from kvrelay.text.tools.format import Call, ToolFormat, ToolSchemas
-from kvrelay.text.tools.prose import CODE_MARKS, Place, Prose
+from kvrelay.text.tools.prose import CODE_MARKS, FENCES, Place, Prose
 from kvrelay.text.tools.scanner import Reading, Scanner, discard
 from kvrelay.text.tools.section import Section
 from kvrelay.text.tools.values import JSON
+
+_RUNS = {"`": re.compile("`*"), "~": re.compile("~*")}
+_FENCE_AND_LANGUAGE = re.compile(r"[`~a-z]*")
 
 
 class ToolParser:
@@ -32,6 +37,7 @@ class ToolParser:
         self._parts: list[Part] = []
         self._prose = Prose(self._parts.append)
         self._awaits_closer = False  # Prose has interrupted a section, whose closer may still come.
+        self._has_call = False
         self._reading = self._read_reply(only_at_start)
 
     def push(self, text: str) -> list[Part]:
@@ -66,8 +72,7 @@ class ToolParser:
 
         while trigger := (yield from scanner.copy_until(triggers, self._prose.add)):
             if trigger in CODE_MARKS:
-                scanner.skip(trigger)
-                self._prose.add_code_mark(trigger)
+                self._prose.add_code_mark((yield from scanner.take(_RUNS[trigger[0]])))
             elif trigger == format.closer and self._awaits_closer:
                 scanner.skip(trigger)
                 self._awaits_closer = False
@@ -83,18 +88,23 @@ class ToolParser:
         if trigger == format.closer:
             return False
         if place == Place.CODE:
-            # A model may forget to close a fence, or put a call that it means into one.
             is_marker = trigger in format.boundaries
-            return is_marker and (yield from self._is_at_calls_that_end_a_line())
+            # A reply that has made a call gives no examples. That also keeps the time linear.
+            check = self._read_calls_that_end_a_line if self._has_call else self._read_calls_in_code
+            return is_marker and (yield from self._scanner.look_ahead(check()))
         if trigger in format.openers:
             return True
         if trigger == format.stray_start:
             return (yield from self._silent_section().is_at_closed_call())
         if place == Place.BETWEEN_SENTENCES:
             return True
-        if place == Place.EXPRESSION and trigger in format.bare_starts:
-            return False
-        return (yield from self._is_at_calls_that_end_a_line())
+        if trigger in format.bare_starts:
+            if place == Place.EXPRESSION:
+                return False
+            # No index is an object, so the word before one may be a misspelled opener.
+            if place == Place.WORD and not (yield from self._scanner.looking_at("{", "[{")):
+                return False
+        return (yield from self._scanner.look_ahead(self._read_calls_that_end_a_line()))
 
     def _read_section(self) -> Reading[bool]:
         section = Section(
@@ -103,10 +113,26 @@ class ToolParser:
         has_found = yield from section.read()
         if section.has_call:
             self._awaits_closer = not section.has_closer
+            self._has_call = True
         return has_found
 
-    def _is_at_calls_that_end_a_line(self) -> Reading[bool]:
-        return self._scanner.look_ahead(self._read_calls_that_end_a_line())
+    def _read_calls_in_code(self) -> Reading[bool]:
+        """Tells calls from an example of one, after which the fence closes and the reply goes on.
+
+        A model may forget to close a fence, or put the calls that it means into one.
+        """
+        scanner = self._scanner
+        if not (yield from self._read_calls_that_end_a_line()):
+            return False
+        has_closed_fence = False
+        while mark := (yield from scanner.looking_at(*FENCES, *self._format.openers)):
+            if mark in FENCES:  # Each call may have a fence of its own.
+                has_closed_fence = True
+                yield from scanner.take(_FENCE_AND_LANGUAGE)
+                yield from scanner.blanks()
+            elif not (yield from self._read_calls_that_end_a_line()):
+                break
+        return not has_closed_fence or not ((yield from scanner.peek()) or scanner.is_cut_off)
 
     def _read_calls_that_end_a_line(self) -> Reading[bool]:
         scanner = self._scanner

@@ -5,17 +5,20 @@ from enum import Enum, auto
 
 from kvrelay.text.parts import Part, Text
 
-CODE_MARKS = ("`", "```", "~~~")
+FENCES = ("```", "~~~")
+CODE_MARKS = ("`", *FENCES)  # Each may go on with more of the same character.
 
 _SENTENCE_ENDS = ".!?\u2026\u3002\uff01\uff1f"
 _BEFORE_OPERAND = "=([{"
+_INDENTED_CODE = "\n\n    "
 
 
 class Place(Enum):
     """Where the text so far ends."""
 
     CODE = auto()  # in a Markdown fence, or between backticks
-    EXPRESSION = auto()  # as after "x = " or "items"
+    EXPRESSION = auto()  # as after "x = ", or in a block of code that is indented
+    WORD = auto()  # as after "items", where a bracket begins an index
     SENTENCE = auto()
     BETWEEN_SENTENCES = auto()
 
@@ -37,14 +40,16 @@ class Prose:
         last = self._last_character
         self._blanks = ["".join(self._blanks)]
         blanks = self._blanks[0]
-        if not last or last in _SENTENCE_ENDS:
+        if not last:
             return Place.BETWEEN_SENTENCES
-        if last in _BEFORE_OPERAND or (last.isascii() and last.isalnum() and not blanks):
+        if last in _BEFORE_OPERAND or blanks.endswith(_INDENTED_CODE):
             return Place.EXPRESSION
-        return Place.BETWEEN_SENTENCES if "\n" in blanks else Place.SENTENCE
+        if last in _SENTENCE_ENDS or "\n" in blanks:
+            return Place.BETWEEN_SENTENCES
+        return Place.WORD if last.isascii() and last.isalnum() and not blanks else Place.SENTENCE
 
     def add(self, text: str) -> None:
-        if self._code_mark == "`" and "\n" in text:
+        if "\n" in text and not self._code_mark.startswith(FENCES):
             self._code_mark = ""
         visible = text.rstrip()
         if not visible:
@@ -59,7 +64,7 @@ class Prose:
         self.add(mark)
         if not self._code_mark:
             self._code_mark = mark
-        elif mark == self._code_mark:
+        elif mark.startswith(self._code_mark):
             self._code_mark = ""
 
     def give_way_to_call(self) -> str:

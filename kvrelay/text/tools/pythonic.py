@@ -28,11 +28,21 @@ def _read_call(scanner: Scanner, call: Call) -> Reading[None]:
     yield from PYTHON.copy_arguments(scanner, call, closer=")")
     # Anything else after the call makes it a part of an expression, such as a comprehension.
     end = scanner.position
-    if not (yield from scanner.accept_after_blanks(",", "]", ";")):
+    is_followed = (yield from scanner.accept_after_blanks(",", "]", ";")) or (
+        yield from scanner.look_ahead(_read_head_of_next_call(scanner, call))
+    )
+    if not is_followed:
         yield from call.expect_end(scanner)
     scanner.rewind(end)
     if not call.has_started:
         call.begin(name)
+
+
+def _read_head_of_next_call(scanner: Scanner, call: Call) -> Reading[bool]:
+    """Is for a list that lacks a comma."""
+    yield from scanner.blanks()
+    name = yield from scanner.take(_NAME)
+    return name in call.schemas and (yield from scanner.peek()) == "("
 
 
 def _begins_with_literal_argument(scanner: Scanner) -> Reading[bool]:

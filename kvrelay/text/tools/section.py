@@ -46,7 +46,9 @@ class Section:
         """Returns whether anything has resembled a call. If not, it has read nothing."""
         yield from self._read_opening()
         has_found = yield from self._read_call(may_be_prose=True)
-        if not has_found and (yield from self._pass_words()):
+        if not has_found and (
+            (yield from self._pass_mangled_element()) or (yield from self._pass_words())
+        ):
             has_found = yield from self._read_call(may_be_prose=False)
         may_go_on = has_found
         while may_go_on and not self._is_closed:
@@ -156,6 +158,27 @@ class Section:
         if (yield from scanner.looking_at(self._format.call_start)):
             return True
         scanner.rewind(start)
+        may_lack_separator = self._format.has_lists and self.ends_with_whole_call
+        return may_lack_separator and (yield from scanner.look_ahead(self._read_whole_call()))
+
+    def _pass_mangled_element(self) -> Reading[bool]:
+        """Passes on a list's first element as prose, if it has arguments and a call follows it."""
+        scanner = self._scanner
+        if not self._is_list or not scanner.may_reread:
+            return False
+        start = scanner.position
+        yield from scanner.blanks()
+        is_json = (yield from scanner.peek()) == "{"
+        signs = ('"arguments"',) if is_json else ("(", "=")
+        ends = ("}",) if is_json else ("[", "]", ",", "\n")
+        stops = (*signs, *ends, *self._format.boundaries)
+        if (yield from scanner.copy_until(stops, discard, max_chars=_MAX_WORDS_CHARS)) in signs:
+            yield from skip_broken_call(scanner, self._format, start)
+            if (yield from scanner.accept(",")) and (yield from self.is_at_closed_call()):
+                self._prose.add(scanner.text_since(self._unsent))
+                self._unsent = scanner.position
+                return True
+        scanner.rewind(start)
         return False
 
     def _pass_words(self) -> Reading[bool]:
@@ -176,14 +199,20 @@ class Section:
         self._unsent = scanner.position
         return True
 
+    def _read_whole_call(self) -> Reading[bool]:
+        """Reads a call to an offered tool without sending it, or raises MalformedError."""
+        call = Call(self._format, self._schemas, is_marked=False)
+        yield from self._scanner.blanks()
+        yield from self._format.read_call(self._scanner, call)
+        call.end()
+        return True
+
     def _read_closed_call(self) -> Reading[bool]:
         format = self._format
-        call = Call(format, self._schemas, is_marked=False)
-        yield from format.read_call(self._scanner, call)
-        call.end()
+        yield from self._read_whole_call()
         closers = (format.call_closer, format.closer)
         # Outside a section, a comma or a bracket would only show that the text is JSON.
-        is_in_section = self._is_marked or self.has_call
+        is_in_section = self._is_marked or self._is_list or self.has_call
         in_list = (",", "]") if format.has_lists and is_in_section else ()
         return bool((yield from self._scanner.accept_after_blanks(*closers, *in_list)))
 

@@ -50,7 +50,7 @@ class TaggedArguments(ABC):
             types = key.types or argument_types(call.schema, key.name)
             if not (yield from self._copy_unless_string(scanner, call, types)):
                 yield from self._copy_string(scanner, call, seen)
-        if not seen and not (yield from call.is_at_closer(scanner)):  # The model has begun anew.
+        if not seen and not (yield from call.ends_without_arguments(scanner)):
             raise MalformedError
 
     def is_at_argument_or_end(self, scanner: Scanner, call: Call) -> Reading[bool]:

@@ -125,7 +125,8 @@ class JsonSyntax:
         except MalformedError:
             raise MalformedError(since=start) from None
         finally:
-            call.unsure_since = draft.unsure_since
+            if draft.unsure_since is not None:
+                call.unsure_since = draft.unsure_since
         return json.loads(draft.written), draft.written
 
     def _begin_value(

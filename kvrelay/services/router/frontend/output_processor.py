@@ -194,8 +194,14 @@ class OutputProcessor:
                 if self._unsent_text and self._options.return_parts:
                     self._move_into_parts()  # Unsent reasoning counts as coming before unsent text.
                 self._unsent_reasoning += part.text
-            elif self._structure.parallel_tool_calls or not self._has_whole_call:
+            elif self._may_send_call:
                 self._add_to_call(part)
+
+    @property
+    def _may_send_call(self) -> bool:
+        """A client that has asked for at most one call gets the first, even if that is broken."""
+        has_ended_call = self._has_whole_call or self._has_broken_call
+        return self._structure.parallel_tool_calls or not has_ended_call
 
     def _add_to_call(self, part: CallStart | Arguments | CallEnd) -> None:
         self._has_unsent_parts = True
