@@ -112,7 +112,7 @@ class GatewayOptions(Options):
         48, "memory for requests that are arriving", ge=17, le=_MAX_BUFFER_MIB
     )
     reply_buffer_mib: int = flag(
-        64, "memory for replies that are not streamed", ge=1, le=_MAX_BUFFER_MIB
+        64, "memory for replies that are held until they end", ge=1, le=_MAX_BUFFER_MIB
     )
     response_store_ttl: float | None = seconds_flag(
         None, "keep the replies of /v1/responses in Redis for this long (default off)", ge=1

@@ -38,6 +38,7 @@ from support.processes import KVRELAY, Process
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 MANY_LOGPROBS = HELLO | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 390}
 CHART_VALUES = Path(__file__).parents[2] / "deploy/helm/kvrelay/values.yaml"
@@ -245,6 +246,23 @@ def test_a_reply_that_can_never_fit_is_refused_and_an_unread_one_is_evicted():
             with pytest.raises(ConnectionError):
                 read_answer(unread)
         assert "went unread" in gateway.process.output
+
+
+def test_what_a_response_repeats_is_counted_while_it_waits_and_while_it_streams():
+    body = {"input": "Hi", "max_output_tokens": 1, "instructions": "a" * 300_000}
+    waiting = post(RESPONSES, body | {"model": "slow"})
+    with InstantGateway("--reply-buffer-mib=1", launch=forked) as gateway, ExitStack() as stack:
+        gateway.router.answering.clear()
+        clients = [stack.enter_context(connect(gateway.url, waiting)) for _ in range(5)]
+        eventually(lambda: sum(map(has_answer, clients)) == 2)
+        assert_serves(gateway.url)
+        gateway.router.answering.set()
+        assert Counter(read_answer(client).status for client in clients) == {200: 3, 429: 2}
+
+        endless = {"input": "Hi", "max_output_tokens": 400_000, "stream": True}
+        *_, error, failed, _ = gateway.http.post(RESPONSES, json=endless).text.split("\n\n")
+        assert "--reply-buffer-mib" in error
+        assert failed.startswith("event: response.failed")
 
 
 def test_with_few_files_idle_sockets_are_closed_and_excess_requests_are_told_to_wait():

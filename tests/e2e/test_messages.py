@@ -8,6 +8,7 @@ import httpx
 import pytest
 from anthropic.types import ErrorResponse, Message, MessageTokensCount, ModelInfo
 
+from kvrelay.services.gateway.parts import BROKEN_CALL_ENDING
 from support.anthropic_events import accumulated, checked
 from support.instant_router import InstantGateway
 
@@ -61,6 +62,7 @@ def prompt_tokens(message):
 def problem_in(response, status):
     assert response.status_code == status
     assert response.headers["request-id"] == response.headers["x-request-id"]
+    assert response.json()["request_id"] == response.headers["request-id"]
     return checked(ErrorResponse, response.json())["error"]
 
 
@@ -110,7 +112,7 @@ def test_a_seed_gives_the_same_reply_as_in_chat_completions(agent, messages, ign
     for call, function in zip(calls_in(message), expected_calls, strict=True):
         assert call["name"] == function["name"]
         if "INVALID_JSON" in call["input"]:
-            assert call["input"]["INVALID_JSON"] == function["arguments"]
+            assert call["input"]["INVALID_JSON"] + BROKEN_CALL_ENDING == function["arguments"]
         else:
             assert call["input"] == json.loads(function["arguments"])
     assert prompt_tokens(message) == chat["usage"]["prompt_tokens"]
@@ -290,6 +292,12 @@ def test_refusals_have_anthropics_form(agent):
     # The SDK's types lack this one, which Anthropic's documentation lists.
     too_large = agent.http.post(MESSAGES, content=b" " * (17 << 20))
     assert (too_large.status_code, too_large.json()["error"]["type"]) == (413, "request_too_large")
+
+
+def test_a_prompt_that_is_refused_by_its_length_alone_has_anthropics_wording(agent):
+    messages = [{"role": "user", "content": "a" * 1_000_000}]
+    response = agent.http.post(MESSAGES, json=BODY | {"messages": messages})
+    assert problem_in(response, 400)["message"].startswith("prompt is too long: ")
 
 
 def test_the_openapi_document_describes_both_routes(agent):

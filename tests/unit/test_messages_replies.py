@@ -217,5 +217,5 @@ def test_an_aborted_reply_is_not_passed_off_as_finished(format_reply):
 )
 def test_a_failure_has_one_form_before_and_within_a_stream(error, error_type):
     [event] = events_in(new_formatter().error_events(error).decode())
-    assert checked(anthropic.types.ErrorResponse, event) == error_body(error)
+    assert checked(anthropic.types.ErrorResponse, event) == error_body(error) | {"request_id": "1"}
     assert event["error"] == {"type": error_type, "message": error.message}

@@ -368,6 +368,9 @@ def test_an_edit_that_keeps_everything_is_no_cause_for_a_warning(warnings):
         ({"stop_sequence": ["a"]}, "Did you mean stop_sequences"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
         ({"n": 2}, "n is not supported"),
+        ({"truncate_prompt_tokens": 9}, "truncate_prompt_tokens is not supported"),
+        ({"parallel_tool_calls": False}, "parallel_tool_calls is not supported"),
+        ({"reasoning_effort": "low"}, "Use output_config.effort"),
     ],
 )
 def test_a_bad_body_is_refused_with_the_cause(fields, words):

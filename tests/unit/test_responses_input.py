@@ -10,6 +10,7 @@ from kvrelay.services.gateway import notices
 from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.openai.requests import ChatRequest
 from kvrelay.services.gateway.apis.responses.requests import ResponsesRequest
+from kvrelay.services.gateway.apis.responses.tools import AllowedToolsChoice, NamespaceTool, Toolbox
 from support.frontend import check_request, served_model
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -159,6 +160,10 @@ SAME_REQUESTS = {
         {"input": [USER, assistant("Once", status="incomplete")]},
         {"messages": [USER, assistant("Once")], "continue_final_message": True},
     ),
+    "a broken function call": (
+        {"input": [USER, function_call("c", arguments='{"city": "Be {]"{]')]},
+        {"messages": [USER, assistant("", tool_calls=[chat_call("c", arguments='{"city": "Be')])]},
+    ),
     "a broken custom call": (
         {"input": [USER, BROKEN | {"input": '{"input": "l'}]},
         {"messages": [USER, assistant("", tool_calls=[chat_call("c", "shell", '{"input": "l')])]},
@@ -207,6 +212,24 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
 FILE = {"type": "input_file", "file_id": "file_1"}
 HOSTED = [{"type": "web_search"}]
 DAMAGED = ENCRYPTED | {"encrypted_content": ENCRYPTED["encrypted_content"] + "!"}
+RESULT = {"type": "function_call_output", "call_id": "a"}
+
+
+def test_a_tools_image_or_file_becomes_a_note_so_that_the_session_goes_on():
+    [message] = translated(input=[RESULT | {"output": [IMAGE, "A map.", FILE]}]).chat.messages
+    assert message.content.splitlines() == [
+        "[The image was left out, because this model reads only text.]",
+        "A map.",
+        "[The file was left out, because this model reads only text.]",
+    ]
+
+
+def test_a_namespace_that_is_allowed_many_times_is_listed_once():
+    """Listing it for each entry would cost the product of two lengths that the client chooses."""
+    entries = [{"type": "namespace", "name": "sky", "namespace": str(n)} for n in range(3)]
+    toolbox = Toolbox([NamespaceTool(type="namespace", name="sky", tools=TOOLS)])
+    choice = AllowedToolsChoice(type="allowed_tools", tools=entries)
+    assert list(toolbox._allowed_names(choice)) == ["sky__weather", "sky__clock"]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +242,8 @@ DAMAGED = ENCRYPTED | {"encrypted_content": ENCRYPTED["encrypted_content"] + "!"
         ({"input": [{"role": "tool", "content": ""}]}, "input.0.role", "'assistant'"),
         ({"input": [USER | {"content": [IMAGE]}]}, "input.0.content", "input_image"),
         ({"input": [USER | {"content": [{"text": 1}]}]}, "input.0.content", "needs a string"),
-        ({"input": [{"type": "function_call_output", "output": [FILE]}]}, "input.0.output", "file"),
+        ({"input": [USER | {"content": [FILE]}]}, "input.0.content", "input_file"),
+        ({"input": [RESULT | {"output": [{"type": []}]}]}, "input.0.output", "a part must be"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.call_id", "required"),
         ({"input": [{"type": "web_search_call"}]}, "input.0", "web_search_call"),
         ({"input": [assistant("", tool_calls=[chat_call("a")])]}, "input.0", "function_call"),
@@ -245,6 +269,8 @@ DAMAGED = ENCRYPTED | {"encrypted_content": ENCRYPTED["encrypted_content"] + "!"
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"max_tokens": 5}, "max_output_tokens", "no field max_tokens"),
+        ({"documents": [{"text": "Rain."}]}, "documents", "not supported"),
+        ({"use_beam_search": True}, "use_beam_search", "not supported"),
         ({"instruction": "Help."}, "instruction", "Did you mean instructions?"),
     ],
 )

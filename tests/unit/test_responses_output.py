@@ -154,7 +154,7 @@ def test_a_broken_call_is_incomplete_and_its_neighbour_is_not():
     response = response_to(outputs_of([*broken, *call("weather", "{}")]))
     assert response["status"] == "completed"
     assert summary_of(response) == [
-        ("function_call", "incomplete", '{"city": Bern}'),
+        ("function_call", "incomplete", '{"city": Bern} {]"{]'),
         ("function_call", "completed", "{}"),
     ]
 

@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from google.protobuf.message import Message
 
 from kvrelay.services.gateway import apis, http_errors, metrics, openapi, page
+from kvrelay.services.gateway.auth import request_id_of
 from kvrelay.services.gateway.encoding import Json
 from kvrelay.services.gateway.protocol import RouterAccess
 from kvrelay.services.gateway.upstream import Upstream
@@ -64,7 +65,7 @@ def _add_operator_routes(app: FastAPI, upstream: Upstream) -> None:
 
 
 async def _handle_error(http: Request, error: Exception) -> Response:
-    return apis.error_response(http.scope["path"], error)
+    return apis.error_response(http.scope["path"], error, request_id_of(http.scope).text)
 
 
 def _to_plain_json(value: Any) -> Any:

@@ -58,7 +58,9 @@ class AuthMiddleware:
         key = _accepted_key(protocol, headers)
         client_key.set(key)
         refusal = self._origins.refusal(headers) or self._key_refusal(path, protocol, key)
-        respond: ASGIApp = protocol.error_response(refusal) if refusal else self._app
+        respond: ASGIApp = (
+            protocol.error_response(refusal, request_id.text) if refusal else self._app
+        )
         await respond(scope, receive, send_with_id)
 
     def _key_refusal(self, path: str, protocol: HttpProtocol, key: str) -> HttpError | None:

@@ -91,6 +91,16 @@ class RequestBody(JsonObject, extra="allow"):
 
     # Fields that are known to have no bearing on the reply, and so are not worth a warning.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    # Fields of another protocol, each with its name in this one. They are refused with that name.
+    renamed_fields: ClassVar[Mapping[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_renamed_fields(cls, raw: Any) -> Any:
+        for name, own_name in cls.renamed_fields.items():
+            if isinstance(raw, dict) and raw.get(name):
+                raise RequestError(f"This API has no field {name}. Use {own_name}.", own_name)
+        return raw
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:

@@ -68,8 +68,8 @@ class ResponseFormatter(ABC):
 
     For a reply that is not streamed, the gateway calls `whole_reply` once.
 
-    A formatter lives as long as its request, and no budget counts it. It should keep only the few
-    fields of the request body that it needs.
+    A formatter lives as long as its request. It should keep only the few fields of the request body
+    that it needs, and count in `held_bytes` whatever may be large.
     """
 
     stream_content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
@@ -81,6 +81,7 @@ class ResponseFormatter(ABC):
         # A formatter sets this if it needs no `token_ids`, and `usage` only at a choice's end.
         # Outputs that add nothing but text or reasoning may then lack those, and cost far less.
         self.takes_deltas = False
+        self.held_bytes = 0  # of the request and of the reply so far; the reply budget counts it
 
     @abstractmethod
     def events(self, output: GenerateResponse) -> bytes:
@@ -234,6 +235,9 @@ class HttpProtocol(ABC):
         That includes failures before a handler runs, such as 401, 403, 408, 429 and 431.
         """
 
-    def error_response(self, error: HttpError) -> Response:
-        """Returns the whole response. A protocol with statuses of its own overrides this."""
+    def error_response(self, error: HttpError, request_id: str | None) -> Response:
+        """Returns the whole response. A protocol with statuses of its own overrides this.
+
+        A request has no id if it is refused before its headers have been read.
+        """
         return JSONResponse(self.error_body(error), error.status, error.headers)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1.inference_pb2 import GenerateResponse, Usage
 from kvrelay.services.gateway import encoding, http_errors
-from kvrelay.services.gateway.budget import SMALL_BYTES
+from kvrelay.services.gateway.budget import SMALL_BYTES, ClaimState
 from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
 from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.gateway.protocol import ResponseFormatter
@@ -18,6 +18,8 @@ NO_BUFFERING_HEADERS = [
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
 _PARSED_SIZE_FACTOR = 4  # about how much larger logprobs are when parsed than in the wire format
+_HELD_STEP_BYTES = 4 << 10  # A formatter's memory is reserved this far ahead.
+_MAX_PROTECTED_STREAM_BYTES = 256 << 10
 _ENDED_EARLY = "The router ended the stream early."
 
 
@@ -31,7 +33,7 @@ async def relay(
     """Sends the whole response. Its status waits for a token, so a refusal is never a 200."""
 
     def write_delta(index: int, text: str, reasoning: str) -> bool:
-        if writer.chunks.would_wait():
+        if writer.chunks.would_wait() or formatter.held_bytes > writer.claim.size_bytes:
             return False
         writer.chunks.write(formatter.delta_events(index, text, reasoning))
         return True
@@ -39,10 +41,23 @@ async def relay(
     outputs = upstream.generate(request, write_delta if formatter.takes_deltas else None)
     send = _send_stream if formatter.stream else _send_whole
     try:
+        _reserve_held_memory(formatter, writer)
         await send(outputs, formatter, choice_count, writer)
     finally:
         formatter.close()
         await outputs.aclose()
+
+
+def _reserve_held_memory(formatter: ResponseFormatter, writer: ReplyWriter) -> None:
+    unreserved_bytes = formatter.held_bytes - writer.claim.size_bytes
+    if unreserved_bytes > 0:
+        writer.reserve(unreserved_bytes + _HELD_STEP_BYTES)
+
+
+def _protect_running_stream(writer: ReplyWriter) -> None:
+    """An eviction cuts a stream off, so an ordinary one makes new requests wait instead."""
+    is_ordinary = writer.claim.size_bytes <= _MAX_PROTECTED_STREAM_BYTES
+    writer.claim.state = ClaimState.PROTECTED if is_ordinary else ClaimState.ACTIVE
 
 
 async def _send_stream(
@@ -54,6 +69,9 @@ async def _send_stream(
     usages: dict[int, Usage] = {}  # of the choices that have finished
     try:
         async for output in outputs:
+            if formatter.held_bytes:
+                _reserve_held_memory(formatter, writer)
+                _protect_running_stream(writer)
             is_large = bool(output.prompt_logprobs) and output.ByteSize() > SMALL_BYTES
             if is_large:
                 writer.reserve((1 + _PARSED_SIZE_FACTOR) * output.ByteSize())

@@ -9,6 +9,7 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.services.gateway import apis, http_errors
+from kvrelay.services.gateway.auth import request_id_of
 from kvrelay.services.gateway.budget import SMALL_BYTES, ClaimState, MemoryBudget, MemoryClaim
 from kvrelay.services.gateway.chunks import chunk_writer_of
 from kvrelay.services.gateway.encoding import in_chunks
@@ -114,7 +115,7 @@ class WrittenResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = ReplyWriter(scope, send, self._budget)
-        writing = asyncio.create_task(self._write_or_fail(writer, scope["path"]))
+        writing = asyncio.create_task(self._write_or_fail(writer, scope))
         disconnecting = asyncio.create_task(_wait_for_disconnect(receive))
         writer.claim.on_eviction = writing.cancel
         try:
@@ -135,16 +136,20 @@ class WrittenResponse(Response):
         else:
             await error_response(scope, receive, send)
 
-    async def _write_or_fail(self, writer: ReplyWriter, path: str) -> Response | None:
+    async def _write_or_fail(self, writer: ReplyWriter, scope: Scope) -> Response | None:
         """Returns a failure as a response, because a traceback would keep the reply in memory."""
         try:
             await self._write(writer)
         except http_errors.EXPECTED as error:
-            return apis.error_response(path, error)
+            return _error_response(scope, error)
         except asyncio.CancelledError:
             # The reply was evicted, or else its client has left and will not see this.
-            return apis.error_response(path, _buffer_full())
+            return _error_response(scope, _buffer_full())
         return None
+
+
+def _error_response(scope: Scope, error: Exception) -> Response:
+    return apis.error_response(scope["path"], error, request_id_of(scope).text)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -26,6 +26,6 @@ def protocol_at(path: str) -> HttpProtocol:
     return PROTOCOLS[0]
 
 
-def error_response(path: str, error: Exception) -> Response:
+def error_response(path: str, error: Exception, request_id: str | None = None) -> Response:
     """Returns the response to a failed request, in the shape of its protocol."""
-    return protocol_at(path).error_response(as_http_error(error))
+    return protocol_at(path).error_response(as_http_error(error), request_id)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest, TokenizeResponse
 from kvrelay.services.gateway.apis.anthropic import errors, models
@@ -55,6 +56,10 @@ class AnthropicProtocol(HttpProtocol):
 
     def error_body(self, error: HttpError) -> Json:
         return errors.error_body(error)
+
+    def error_response(self, error: HttpError, request_id: str | None) -> Response:
+        body = self.error_body(error) | {"request_id": request_id}
+        return JSONResponse(body, error.status, error.headers)
 
 
 def _format_count(reply: TokenizeResponse) -> Json:

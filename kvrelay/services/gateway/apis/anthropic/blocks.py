@@ -10,7 +10,7 @@ from kvrelay.services.gateway.apis import carried_reasoning
 from kvrelay.services.gateway.apis.anthropic.tool_input import INVALID_JSON_KEY
 from kvrelay.services.gateway.apis.anthropic.tools import FiniteObject, ToolDefinition
 from kvrelay.services.gateway.bodies import Items, JsonObject
-from kvrelay.services.gateway.notices import warn_once
+from kvrelay.services.gateway.notices import left_out_of_result, warn_once
 
 _OPAQUE_TYPE = re.compile("^(redacted_thinking|(server|mcp)_tool_use|[a-z_]+_tool_result)$")
 
@@ -33,8 +33,7 @@ class UnreadableBlock(JsonObject):
     @property
     def text(self) -> str:
         """What the model reads in its place, if a tool has returned it."""
-        warn_once(f"A tool's result has a block of type {self.type!r}, which is left out.")
-        return f"[The {self.type} was left out, because this model reads only text.]"
+        return left_out_of_result(self.type)
 
 
 class PlainTextSource(JsonObject):

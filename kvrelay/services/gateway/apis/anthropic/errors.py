@@ -30,6 +30,7 @@ class AnthropicProblem(BaseModel):
 class AnthropicError(BaseModel):
     type: Literal["error"]
     error: AnthropicProblem
+    request_id: str | None = None
 
 
 def error_body(error: HttpError) -> Json:
@@ -41,9 +42,11 @@ def error_body(error: HttpError) -> Json:
 
 def _message(error: HttpError) -> str:
     """Gives a prompt that is too long Anthropic's wording, at which clients compact their chat."""
-    figures = _PROMPT_AND_CONTEXT_LENGTH.search(error.message)
-    if error.code != "context_length_exceeded" or figures is None:
+    if error.code != "context_length_exceeded":
         return error.message
+    figures = _PROMPT_AND_CONTEXT_LENGTH.search(error.message)
+    if figures is None:  # It was refused before its tokens were counted.
+        return error.message.replace("The prompt is too long", "prompt is too long")
     prompt_length, context_length = figures.groups()
     longest_prompt = int(context_length) - 1  # The reply needs room for a token.
     return f"prompt is too long: {prompt_length} tokens > {longest_prompt} maximum"

@@ -19,8 +19,8 @@ from kvrelay.services.gateway.protocol import ResponseFormatter
 
 BlockType = Literal["text", "thinking", "tool_use"]
 
-# Nearly every token becomes one of these events, so all but its index and text is encoded here.
 _PLAIN_SIGNATURE = "kvrelay"  # Clients send a thinking block back only if it has a signature.
+# Nearly every token becomes one of these events, so all but its index and text is encoded here.
 _DELTA_EVENT = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%s","%s":%s}}\n\n'
@@ -41,6 +41,7 @@ class MessageFormatter(ResponseFormatter):
     ) -> None:
         super().__init__(f"msg_{request_id}", stream=stream)
         self.takes_deltas = stream
+        self._request_id = request_id
         self._max_tokens = max_tokens
         self._omit_thinking = omit_thinking
         self._has_started = False
@@ -77,7 +78,7 @@ class MessageFormatter(ResponseFormatter):
         return ending + _event("message_stop")
 
     def error_events(self, error: HttpError) -> bytes:
-        return _event("error", error=error_body(error)["error"])
+        return _event("error", error=error_body(error)["error"], request_id=self._request_id)
 
     def whole_reply(
         self, choices: Mapping[int, BufferedChoice], encode: JsonEncoder
@@ -161,6 +162,7 @@ class MessageFormatter(ResponseFormatter):
             case "call_start":
                 return self._begin_block(_tool_use_block(part.call_start))
             case "arguments":
+                self.held_bytes += len(part.arguments)  # They are repeated if the call breaks.
                 return self._delta(b"input_json_delta", self._tool_input.push(part.arguments))
             case "call_end":
                 rest = self._end_call(part.call_end)
@@ -181,6 +183,7 @@ class MessageFormatter(ResponseFormatter):
         if not self._omit_thinking:
             return opening + self._delta(b"thinking_delta", reasoning)
         self._omitted_reasoning.append(reasoning)
+        self.held_bytes += len(reasoning)
         ping_count, self._omitted_chars = divmod(
             self._omitted_chars + len(reasoning), _OMITTED_CHARS_PER_PING
         )

@@ -26,7 +26,7 @@ class _RouteForAnthropicClients(Route):
 
 
 def add_routes(
-    app: FastAPI, router: RouterAccess, error_response: Callable[[HttpError], Response]
+    app: FastAPI, router: RouterAccess, error_response: Callable[[HttpError, str], Response]
 ) -> None:
     started_at = datetime.now(UTC).isoformat(timespec="seconds")
 
@@ -36,7 +36,7 @@ def add_routes(
             cards = await _model_cards(router, started_at)
             return JSONResponse(_page(cards) if name is None else _card_named(name, cards))
         except http_errors.EXPECTED as error:  # The path would give it OpenAI's shape.
-            return error_response(http_errors.as_http_error(error))
+            return error_response(http_errors.as_http_error(error), router.request_id(http))
 
     # The first route that matches is taken, so these go in front of OpenAI's.
     for path in (PATH, PATH + "/{name:path}"):

@@ -3,11 +3,11 @@
 Only types are checked here. The router checks ranges, for HTTP and gRPC alike.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.anthropic.blocks import TextContent
 from kvrelay.services.gateway.apis.anthropic.messages import (
@@ -22,7 +22,7 @@ from kvrelay.services.gateway.apis.anthropic.tools import (
     ToolDefinition,
     deferred_tools,
 )
-from kvrelay.services.gateway.apis.openai.requests import SamplingRequest
+from kvrelay.services.gateway.apis.openai.requests import UNSUPPORTED_IN_OTHER_PROTOCOLS
 from kvrelay.services.gateway.apis.openai.structured_outputs import (
     Constraint,
     StructuredOutputFields,
@@ -37,8 +37,6 @@ from kvrelay.services.gateway.bodies import (
     compact_json,
 )
 from kvrelay.services.gateway.notices import warn_once
-
-_FORMAT_FIELDS = ("output_config.format", "output_format")
 
 
 class ThinkingConfig(JsonObject):
@@ -74,12 +72,17 @@ class PromptFields(RequestBody):
     """The fields that go into the chat template, which both routes take."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
+        **UNSUPPORTED_IN_OTHER_PROTOCOLS,
         "chat_template": (),  # A client's template would run on the server.
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
         "resumption": (),
         "thread": (),
+    }
+    renamed_fields: ClassVar[Mapping[str, str]] = {
+        "max_completion_tokens": "max_tokens",
+        "reasoning_effort": "output_config.effort",
     }
     ignored_fields = frozenset(
         "metadata cache_control service_tier speed inference_geo diagnostics billing_policy "
@@ -142,12 +145,11 @@ class CountTokensRequest(PromptFields):
 
 class MessagesRequest(PromptFields, SamplingFields, StructuredOutputFields):
     unsupported_fields: ClassVar[UnsupportedFields] = {
-        **SamplingRequest.unsupported_fields,
         **PromptFields.unsupported_fields,
-        # A message has no place for what these would return.
-        "n": (1,),
         "logprobs": (False,),
-        "prompt_logprobs": (),
+        "top_logprobs": (0,),
+        "include_reasoning": (True,),
+        "parallel_tool_calls": (True,),
     }
 
     max_tokens: Int64
@@ -163,7 +165,7 @@ class MessagesRequest(PromptFields, SamplingFields, StructuredOutputFields):
             self.model,
             max_tokens=self.max_tokens,
             stop=[*self.stop_sequences, *(self.stop or ())],
-            structured_output=self.structured_output(),
+            structured_output=self.structured_output(forces_call=self.tool_choice.forces_call),
         )
         # The field is required, so clients fill in what Anthropic's models allow.
         request.max_tokens_is_ceiling = True
@@ -176,18 +178,13 @@ class MessagesRequest(PromptFields, SamplingFields, StructuredOutputFields):
         return request
 
     def constraints(self) -> list[Constraint]:
-        formats = zip(_FORMAT_FIELDS, (self.output_config.format, self.output_format), strict=True)
-        own = [Constraint(field, "json_schema", given.content) for field, given in formats if given]
+        formats = {
+            "output_config.format": self.output_config.format,
+            "output_format": self.output_format,
+        }
+        own = [
+            Constraint(field, "json_schema", given.content, is_for_text=True)
+            for field, given in formats.items()
+            if given
+        ]
         return own + super().constraints()
-
-    def structured_output(self) -> inference_pb2.StructuredOutput | None:
-        structured_output = super().structured_output()
-        if not self.tool_choice.forces_call:
-            return structured_output
-        # Anthropic's format describes a message's text, and a forced call has none.
-        # vLLM's fields describe all that is generated, so they conflict with the call's grammar.
-        for constraint in self.constraints():
-            if constraint.field not in _FORMAT_FIELDS:
-                message = f"{constraint.field} cannot go with a tool_choice that forces a call."
-                raise RequestError(message, "tool_choice")
-        return None

@@ -22,7 +22,7 @@ from kvrelay.services.gateway.apis.openai.requests import ReplyOptions
 from kvrelay.services.gateway.buffered import BufferedChoice, copy_usage
 from kvrelay.services.gateway.encoding import Json, JsonEncoder
 from kvrelay.services.gateway.http_errors import HttpError
-from kvrelay.services.gateway.parts import parts_of
+from kvrelay.services.gateway.parts import BROKEN_CALL_ENDING, parts_of
 from kvrelay.services.gateway.protocol import ResponseFormatter
 
 # A streamed output carries its own logprobs. Those of a whole choice stay in its buffer.
@@ -32,6 +32,7 @@ _EVENT_START = b"data: "
 _EVENT_END = b"\n\n"
 _DONE_EVENT = b"data: [DONE]\n\n"
 _SAMPLE_TEXT = "sample text"
+_SILENT_OUTPUTS_PER_CHUNK = 64  # Clients and proxies give up on a stream that stays silent.
 _STAGE_FIELDS = tuple(inference_pb2.Stage.DESCRIPTOR.fields_by_name)
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
@@ -196,6 +197,31 @@ class ChatFormatter(OpenAiFormatter):
     def __init__(self, request_id: str, options: ReplyOptions, *, tokens_as_ids: bool) -> None:
         super().__init__(request_id, options, tokens_as_ids=tokens_as_ids)
         self._tool_call_counts: dict[int, int] = {}  # for each choice that has begun
+        self._silent_outputs = 0
+        self.held_bytes = len(options.echoed_message)
+
+    def events(self, output: GenerateResponse) -> bytes:
+        if self._adds_nothing(output):
+            self._silent_outputs += 1
+            if self._silent_outputs < _SILENT_OUTPUTS_PER_CHUNK:
+                return b""
+        self._silent_outputs = 0
+        return super().events(output)
+
+    def delta_events(self, index: int, text: str, reasoning: str) -> bytes:
+        if not text:
+            return self.events(GenerateResponse(index=index, reasoning=reasoning))
+        self._silent_outputs = 0
+        return super().delta_events(index, text, reasoning)
+
+    def _adds_nothing(self, output: GenerateResponse) -> bool:
+        """Returns whether its chunk would be empty, as while a parser holds text back."""
+        is_first = output.index not in self._tool_call_counts
+        if is_first or output.finish_reason or not self.takes_deltas:
+            return False
+        delta = _ChatDelta(parts_of(output), earlier_call_count=0)
+        shows_reasoning = bool(delta.reasonings) and self._options.include_reasoning
+        return not (delta.texts or delta.calls or shows_reasoning)
 
     def _add_content(self, output: GenerateResponse, source: LogprobsSource, choice: Json) -> None:
         options = self._options
@@ -259,8 +285,8 @@ class _ChatDelta:
                     self.call_count += 1
                 case "arguments":
                     self._add_arguments(part.arguments)
-                case "call_end" if part.call_end.malformed_text:
-                    self._add_arguments(part.call_end.malformed_text)
+                case "call_end" if part.call_end.is_broken:
+                    self._add_arguments(part.call_end.malformed_text + BROKEN_CALL_ENDING)
 
     def _add_arguments(self, arguments: str) -> None:
         if not self.calls:

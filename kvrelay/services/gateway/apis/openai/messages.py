@@ -8,6 +8,7 @@ from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.bodies import Items, JsonObject, UnsupportedFields, compact_json
+from kvrelay.services.gateway.parts import BROKEN_CALL_ENDING
 
 # Each type of content part that holds text, with the field that holds it.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -75,10 +76,15 @@ class Message(JsonObject):
             reasoning=self.reasoning_content if self.reasoning is None else self.reasoning,
         )
         for call in self.tool_calls:
-            arguments = call.function.arguments
-            if not isinstance(arguments, str):
-                arguments = compact_json(arguments)
+            arguments = past_arguments(call.function.arguments)
             message.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)
+
+
+def past_arguments(arguments: str | dict[str, Any]) -> str:
+    """Returns the arguments of a call that a client sends back, as the model wrote them."""
+    if isinstance(arguments, str):
+        return arguments.removesuffix(BROKEN_CALL_ENDING)
+    return compact_json(arguments)
 
 
 def _is_thinking(part: Any) -> bool:

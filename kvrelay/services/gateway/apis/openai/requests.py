@@ -25,6 +25,35 @@ from kvrelay.services.gateway.bodies import (
 
 _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(Items[str | Items[TokenId]])
 
+# These are vLLM's fields that no protocol implements.
+_UNSUPPORTED_FIELDS: UnsupportedFields = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "priority": (0,),
+    "truncation_side": ("left",),
+    "kv_transfer_params": (),  # It would let a client name workers' addresses.
+    "prompt_embeds": (),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "thinking_token_budget": (),
+}
+# The other protocols take a chat completion's sampling fields, so their users will try these too.
+# Each bears on the reply, and must not be ignored as an unknown field is.
+UNSUPPORTED_IN_OTHER_PROTOCOLS: UnsupportedFields = {
+    **_UNSUPPORTED_FIELDS,
+    "n": (1,),
+    "echo": (False,),
+    "documents": ([],),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "add_special_tokens": (False,),
+    "truncate_prompt_tokens": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_timeline": (False,),
+}
+
 
 class StreamOptions(JsonObject):
     include_usage: bool = False
@@ -50,17 +79,7 @@ class ReplyOptions:
 class SamplingRequest(SamplingFields, StructuredOutputFields, RequestBody):
     """The fields that completions and chats share."""
 
-    unsupported_fields: ClassVar[UnsupportedFields] = {
-        "best_of": (1,),
-        "use_beam_search": (False,),
-        "priority": (0,),
-        "truncation_side": ("left",),
-        "kv_transfer_params": (),  # It would let a client name workers' addresses.
-        "prompt_embeds": (),
-        "logits_processors": ([],),
-        "logprob_token_ids": ([],),
-        "thinking_token_budget": (),
-    }
+    unsupported_fields: ClassVar[UnsupportedFields] = _UNSUPPORTED_FIELDS
     ignored_fields = frozenset(
         "user metadata store service_tier safety_identifier prompt_cache_key prediction "
         "prompt_cache_retention length_penalty spaces_between_special_tokens stream_interval "
@@ -80,6 +99,11 @@ class SamplingRequest(SamplingFields, StructuredOutputFields, RequestBody):
     n: Int64 = 1
     max_tokens: Int64 | None = None
     prompt_logprobs: Int64 | None = None
+
+    @property
+    def forces_tool_call(self) -> bool:
+        """A chat's `Conversation` overrides this."""
+        return False
 
     @abstractmethod
     def reply_options(self) -> ReplyOptions: ...
@@ -104,7 +128,7 @@ class SamplingRequest(SamplingFields, StructuredOutputFields, RequestBody):
             n=self.n,
             max_tokens=self.max_tokens,
             prompt_logprobs=self.prompt_logprobs,
-            structured_output=self.structured_output(),
+            structured_output=self.structured_output(forces_call=self.forces_tool_call),
         )
         request.return_prompt_token_ids = self.return_token_ids
         request.return_timeline = self.return_timeline
@@ -177,18 +201,6 @@ class ChatRequest(Conversation, SamplingRequest):
             echoed_message=self.messages[-1].content if self.echo and ends_with_assistant else "",
             include_reasoning=self.include_reasoning,
         )
-
-    def structured_output(self) -> inference_pb2.StructuredOutput | None:
-        structured_output = super().structured_output()
-        if not self.forces_tool_call:
-            return structured_output
-        # OpenAI's response_format describes a message's text, and a forced call has none.
-        # vLLM's fields describe all that is generated, so they conflict with the call's grammar.
-        for constraint in self.constraints():
-            if constraint.field != "response_format":
-                message = f"{constraint.field} cannot go with a tool_choice that forces a call."
-                raise RequestError(message, "tool_choice")
-        return None
 
     def to_proto(self) -> inference_pb2.GenerateRequest:
         request = super().to_proto()

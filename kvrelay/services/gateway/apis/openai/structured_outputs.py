@@ -1,5 +1,6 @@
 """The three ways to ask for structured output: OpenAI's, vLLM's, and vLLM's guided_ fields."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
@@ -51,6 +52,9 @@ class Constraint(NamedTuple):
     field: str  # the name that the client used
     kind: str  # the field of the router's StructuredOutput
     value: Any
+    # OpenAI's and Anthropic's formats describe a message's text. vLLM's fields describe all that
+    # is generated.
+    is_for_text: bool = False
 
 
 class StructuredOutputFields(JsonObject):
@@ -64,7 +68,7 @@ class StructuredOutputFields(JsonObject):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    def structured_output(self) -> inference_pb2.StructuredOutput | None:
+    def structured_output(self, *, forces_call: bool) -> inference_pb2.StructuredOutput | None:
         """Returns the request's one constraint. Raises if there are several, to drop none."""
         constraints = self.constraints()
         if not constraints:
@@ -75,22 +79,32 @@ class StructuredOutputFields(JsonObject):
             message = f"Ask for one kind of structured output, not for {fields}."
             raise RequestError(message, "structured_outputs")
 
-        _, kind, value = constraints[0]
+        whitespace_pattern = self._whitespace_pattern()
+        if forces_call:
+            for constraint in constraints:
+                if not constraint.is_for_text:
+                    message = f"{constraint.field} cannot go with a tool_choice that forces a call."
+                    raise RequestError(message, "tool_choice")
+            return None  # A message with a forced call has no text.
+
+        kind = constraints[0].kind
+        value = constraints[0].value
         if kind == "choice":
             value = inference_pb2.Choices(choices=value)
         elif isinstance(value, dict):
             value = compact_json(value)
         return inference_pb2.StructuredOutput(
-            whitespace_pattern=self._whitespace_pattern(), **{kind: value}
+            whitespace_pattern=whitespace_pattern, **{kind: value}
         )
 
     def constraints(self) -> list[Constraint]:
         """Returns every constraint that the request gives, in any of the three ways."""
         openai = self.response_format
         vllm = self.structured_outputs
+        response_format = partial(Constraint, "response_format", is_for_text=True)
         possible = [
-            Constraint("response_format", "json_schema", openai.schema_to_enforce()),
-            Constraint("response_format", "json_object", openai.type == "json_object" or None),
+            response_format("json_schema", openai.schema_to_enforce()),
+            response_format("json_object", openai.type == "json_object" or None),
             Constraint("structured_outputs.json", "json_schema", vllm.json_schema),
             Constraint("structured_outputs.json_object", "json_object", vllm.json_object or None),
             Constraint("structured_outputs.regex", "regex", vllm.regex),

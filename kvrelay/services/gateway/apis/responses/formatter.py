@@ -36,6 +36,8 @@ from kvrelay.services.gateway.protocol import ResponseFormatter
 # A stream's last events repeat all of its logprobs four times, and are made in one go.
 MAX_STREAMED_LOGPROBS = 1 << 16
 
+_SOCKET_BUFFER_BYTES = 64 << 10
+_BYTES_PER_TOOL = 256  # about what a tool's identity takes
 _SAMPLE_DELTA = "sample delta"
 # The finish reasons that leave a response incomplete, each with the API's name for it.
 _INCOMPLETE_REASONS = {
@@ -79,6 +81,7 @@ class ResponsesFormatter(ResponseFormatter):
         self.status = "in_progress"
         self.is_stored = False
         self.model = ""  # The first output names it.
+        self.held_bytes = _bytes_held_for(options)
         self._options = options
         self._created_at = int(time.time())
         self._ending: Json = {}  # the fields that only a finished response has
@@ -93,6 +96,7 @@ class ResponsesFormatter(ResponseFormatter):
         self._delta_cursor = TokenCursor(self._tokens)
 
     def events(self, output: GenerateResponse) -> bytes:
+        self.held_bytes += sum(kept.ByteSize() for kept in (*parts_of(output), *output.logprobs))
         self._tokens.extend(output.logprobs)
         self._add_output(output)
         if self._tokens.logprob_count > MAX_STREAMED_LOGPROBS and not output.finish_reason:
@@ -105,6 +109,7 @@ class ResponsesFormatter(ResponseFormatter):
         return self._writer.take()
 
     def delta_events(self, index: int, text: str, reasoning: str) -> bytes:
+        self.held_bytes += len(text) + len(reasoning)
         self._begin()
         self._add_reasoning(reasoning)
         self._add_text(text)
@@ -227,7 +232,8 @@ class ResponsesFormatter(ResponseFormatter):
         self._open(call_class(self.response_id, len(self._items), start.id, tool))
 
     def _end_call(self, end: CallEnd) -> None:
-        self._send_delta(self._open_call.append_malformed(end.malformed_text))
+        if end.is_broken:
+            self._send_delta(self._open_call.append_malformed(end.malformed_text))
         self._close("incomplete" if end.is_broken else "completed")
 
     @property
@@ -289,6 +295,13 @@ class ResponsesFormatter(ResponseFormatter):
         if self.stream:
             opening = self._writer.encode(Event(event_type, {}))
             self._writer.write_encoded(b'%b,"response":%b' % (opening, self.response_json()))
+
+
+def _bytes_held_for(options: ReplyOptions) -> int:
+    """The two opening events repeat the request, and wait in memory if the socket is full."""
+    echoed_bytes = len(options.echoed_json)
+    unsent_bytes = max(0, 2 * echoed_bytes - _SOCKET_BUFFER_BYTES) if options.stream else 0
+    return echoed_bytes + unsent_bytes + _BYTES_PER_TOOL * len(options.tools)
 
 
 def _encode_as_ascii(value: Json) -> Iterator[bytes]:

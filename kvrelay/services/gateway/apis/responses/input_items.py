@@ -9,9 +9,11 @@ from pydantic import AfterValidator, BeforeValidator
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis import carried_reasoning
+from kvrelay.services.gateway.apis.openai.messages import past_arguments
 from kvrelay.services.gateway.apis.responses import custom_input
 from kvrelay.services.gateway.apis.responses.tools import AnyTool, NamespaceName, function_name
-from kvrelay.services.gateway.bodies import Items, JsonObject, compact_json
+from kvrelay.services.gateway.bodies import Items, JsonObject
+from kvrelay.services.gateway.notices import left_out_of_result
 
 # Each type of content part that holds text, with the field that holds it.
 _TEXT_FIELDS = {
@@ -22,6 +24,7 @@ _TEXT_FIELDS = {
     "text": "text",
     "refusal": "refusal",
 }
+_MEDIA_TYPES = ("input_image", "input_file")
 _MAX_QUOTED_TYPE_CHARS = 64
 
 
@@ -54,6 +57,16 @@ def _text_of(part: Any) -> str:
     return text
 
 
+def _with_notes_for_media(output: Any) -> Any:
+    """A client sends a tool's image again in every turn, so a refusal would end its session."""
+
+    def readable(part: Any) -> Any:
+        is_media = isinstance(part, dict) and part.get("type") in _MEDIA_TYPES
+        return left_out_of_result(part["type"].removeprefix("input_")) if is_media else part
+
+    return list(map(readable, output)) if isinstance(output, list) else output
+
+
 def _check_encrypted_content(content: str) -> str:
     carried_reasoning.decode(content)
     return content
@@ -61,6 +74,9 @@ def _check_encrypted_content(content: str) -> str:
 
 Text = Annotated[
     str, BeforeValidator(_join_parts, json_schema_input_type=str | list[InputTextPart])
+]
+ToolOutput = Annotated[
+    Text, BeforeValidator(_with_notes_for_media, json_schema_input_type=str | list[InputTextPart])
 ]
 
 
@@ -92,7 +108,7 @@ class FunctionCallItem(JsonObject):
 
     @property
     def arguments_json(self) -> str:
-        return self.arguments if isinstance(self.arguments, str) else compact_json(self.arguments)
+        return past_arguments(self.arguments)
 
 
 class CustomToolCallItem(JsonObject):
@@ -112,7 +128,7 @@ class CustomToolCallItem(JsonObject):
 class CallOutputItem(JsonObject):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Text
+    output: ToolOutput
 
 
 class AdditionalToolsItem(JsonObject):

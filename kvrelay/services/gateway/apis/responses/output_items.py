@@ -13,6 +13,7 @@ from kvrelay.services.gateway.apis.responses.custom_input import InputDecoder
 from kvrelay.services.gateway.apis.responses.logprobs import ReplyTokens
 from kvrelay.services.gateway.apis.responses.tools import ToolIdentity
 from kvrelay.services.gateway.encoding import Json
+from kvrelay.services.gateway.parts import BROKEN_CALL_ENDING
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -159,9 +160,9 @@ class Call(OutputItem):
         self._call_id = call_id
         self._tool = tool
 
+    @abstractmethod
     def append_malformed(self, piece: str) -> str:
-        """Is like `append`, for what the model wrote after it broke the call's syntax."""
-        return self.append(piece)
+        """Is like `append`, for the last piece of a broken call, which may be empty."""
 
     def _call_json(self, item_type: str) -> Json:
         item = {
@@ -181,6 +182,9 @@ class FunctionCall(Call):
 
     def to_json(self) -> Json:
         return self._call_json("function_call") | {"arguments": self.text}
+
+    def append_malformed(self, piece: str) -> str:
+        return self.append(piece + BROKEN_CALL_ENDING)
 
     def delta_events(self, delta: str) -> list[Event]:
         return [self._event("function_call_arguments.delta", delta=delta)]

@@ -3,6 +3,7 @@
 Only types are checked here. The router checks ranges, for HTTP and gRPC alike.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,6 +14,7 @@ from pydantic_core import to_json
 from kvrelay.errors import RequestError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.apis.openai.messages import Conversation
+from kvrelay.services.gateway.apis.openai.requests import UNSUPPORTED_IN_OTHER_PROTOCOLS
 from kvrelay.services.gateway.apis.openai.structured_outputs import (
     Constraint,
     StructuredOutputFields,
@@ -50,15 +52,6 @@ _Includable = Literal[
     "web_search_call.results",
 ]
 _Summary = Literal["auto", "concise", "detailed"]
-_FORMAT_FIELD = "text.format"
-# The fields of a chat completion that have another name here.
-_CHAT_FIELDS = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "max_completion_tokens": "max_output_tokens",
-    "reasoning_effort": "reasoning.effort",
-    "logprobs": "include",
-}
 
 
 class ReasoningOptions(JsonObject):
@@ -109,11 +102,19 @@ class PromptFields(RequestBody):
     """The fields that decide the prompt."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
+        **UNSUPPORTED_IN_OTHER_PROTOCOLS,
         "conversation": (),
         "prompt": (),
         "personality": (),
         "chat_template": (),  # A client's template would run on the server.
         "previous_input_messages": ([],),
+    }
+    renamed_fields: ClassVar[Mapping[str, str]] = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "max_completion_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "logprobs": "include",
     }
 
     model: str = ""
@@ -190,12 +191,7 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
         **PromptFields.unsupported_fields,
         "context_management": ([],),
         "moderation": (),
-        "n": (1,),
-        "priority": (0,),
         "enable_response_messages": (False,),
-        "kv_transfer_params": (),  # It would let a client name workers' addresses.
-        "logits_processors": ([],),
-        "thinking_token_budget": (),
     }
     # max_tool_calls limits only the calls of hosted tools.
     ignored_fields = frozenset(
@@ -216,22 +212,12 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
     safety_identifier: _Label | None = None
     prompt_cache_key: _Label | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_chat_fields(cls, raw: Any) -> Any:
-        """These would otherwise be ignored as unknown, which would change the reply."""
-        for name, counterpart in _CHAT_FIELDS.items():
-            if isinstance(raw, dict) and raw.get(name):
-                message = f"The Responses API has no field {name}. Use {counterpart}."
-                raise RequestError(message, counterpart)
-        return raw
-
     def to_proto(self) -> inference_pb2.GenerateRequest:
         request = self.new_request(
             self.model,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if self._wants_logprobs else None,
-            structured_output=self.structured_output(),
+            structured_output=self.structured_output(forces_call=self._forces_call),
         )
         self.fill_chat(request.chat)
         request.return_parts = True
@@ -254,23 +240,10 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
     def constraints(self) -> list[Constraint]:
         constraints = super().constraints()
         text_format = self.text.format
-        if text_format.type == "json_schema":
-            constraints.append(Constraint(_FORMAT_FIELD, "json_schema", text_format.content))
-        elif text_format.type == "json_object":
-            constraints.append(Constraint(_FORMAT_FIELD, "json_object", True))
+        if text_format.type != "text":
+            value = text_format.content if text_format.type == "json_schema" else True
+            constraints.append(Constraint("text.format", text_format.type, value, is_for_text=True))
         return constraints
-
-    def structured_output(self) -> inference_pb2.StructuredOutput | None:
-        structured_output = super().structured_output()
-        if not self._forces_call:
-            return structured_output
-        # text.format describes a message's text, and a forced call has none. vLLM's fields
-        # describe all that is generated, so they conflict with the call's grammar.
-        for constraint in self.constraints():
-            if constraint.field != _FORMAT_FIELD:
-                message = f"{constraint.field} cannot go with a tool_choice that forces a call."
-                raise RequestError(message, "tool_choice")
-        return None
 
     @property
     def _forces_call(self) -> bool:

@@ -196,12 +196,14 @@ class Toolbox:
         return name
 
     def _allowed_names(self, choice: AllowedToolsChoice) -> Iterator[str]:
-        for reference in dict.fromkeys(choice.tools):
+        namespaces = set()  # A body may name a large one any number of times.
+        for reference in choice.tools:
             if reference.type in _CALLABLE_TYPES:
                 yield self._name_of(reference)
-            elif reference.type == "namespace":
+            elif reference.type == "namespace" and reference.name not in namespaces:
                 if reference.name not in self._namespaces:
                     raise _missing_tool(reference.name)
+                namespaces.add(reference.name)
                 yield from self._namespaces[reference.name]
 
     def _name_of(self, reference: ToolReference) -> str:
