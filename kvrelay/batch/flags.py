@@ -39,7 +39,7 @@ class BatchOptions(Options):
         metavar="FILE",
         aliases=["-o"],
     )
-    drop_stale: bool = flag(False, "remove the output's answers to other requests or other models")
+    drop_stale: bool = flag(False, "remove answers whose line or model has changed")
     max_inflight: int | None = flag(
         None,
         f"most requests at the server at once (default {_DEFAULT_MAX_INFLIGHT}, or twice what the "
@@ -49,8 +49,8 @@ class BatchOptions(Options):
     )
     retry_timeout: float | None = seconds_flag(
         None,
-        f"how long to wait for a server that has gone away (default {_RETRY_TIMEOUT_S:g}, or "
-        f"{_PRIVATE_RETRY_TIMEOUT_S:g} for the private cluster)",
+        "how long to wait for a server that has gone away or stays full "
+        f"(default {_RETRY_TIMEOUT_S:g}, or {_PRIVATE_RETRY_TIMEOUT_S:g} for the private cluster)",
     )
     model: str = flag(
         "",

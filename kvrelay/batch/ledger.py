@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvrelay.batch.lines import BadLine, Request, duplicate
-from kvrelay.batch.rows import answer_id
 
 # A custom_id and a cause are stored as JSON, since SQLite refuses a string with a lone surrogate.
 _SCHEMA = """
@@ -40,7 +39,7 @@ class Ledger:
             self.line_count += 1
             if isinstance(entry, BadLine):
                 self._add_bad_line(entry)
-            elif first := self._find(entry.custom_id):
+            elif first := self.find(entry.custom_id):
                 self._add_bad_line(duplicate(entry, first.line))
             else:
                 self._add_request(entry)
@@ -48,9 +47,11 @@ class Ledger:
     def close(self) -> None:
         self._database.close()
 
-    def line_answered_by(self, row_id: str, custom_id: object, model: str) -> int | None:
-        request = self._find(custom_id)
-        return request.line if request and answer_id(request, model) == row_id else None
+    def find(self, custom_id: object) -> Request | None:
+        query = "SELECT line, url, body FROM lines WHERE custom_id = ? AND code IS NULL"
+        for line, url, body in self._database.execute(query, (json.dumps(custom_id),)).fetchall():
+            return Request(line, str(custom_id), url, body)
+        return None
 
     def line_numbers(self) -> Iterator[int]:
         for (line,) in self._database.execute("SELECT line FROM lines ORDER BY line"):
@@ -99,12 +100,6 @@ class Ledger:
     def all_held(self) -> Iterator[bytes]:
         for (data,) in self._database.execute("SELECT data FROM held_rows ORDER BY line"):
             yield data
-
-    def _find(self, custom_id: object) -> Request | None:
-        query = "SELECT line, url, body FROM lines WHERE custom_id = ? AND code IS NULL"
-        for line, url, body in self._database.execute(query, (json.dumps(custom_id),)).fetchall():
-            return Request(line, str(custom_id), url, body)
-        return None
 
     def _add_request(self, request: Request) -> None:
         self._database.execute(

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Protocol
 
 from kvrelay.batch.ledger import Ledger, Place
-from kvrelay.batch.lines import quoted
 from kvrelay.batch.rows import Row, begins_like_a_row, read_saved_row
 from kvrelay.errors import StartError
 
@@ -26,7 +25,7 @@ class Earlier:
     answers: int = 0
     # These answer a request that the input no longer has, or come from another model.
     stale_answers: int = 0
-    first_stale: str = ""
+    first_stale: str = ""  # a sentence that says why
 
 
 class Output(Protocol):
@@ -102,14 +101,15 @@ class FileOutput:
             has_rows = True
             if not row.is_answer:
                 continue  # Its line is tried again: the line or the server may have been mended.
-            if line := self._ledger.line_answered_by(row.id, row.custom_id, model):
+            request = self._ledger.find(row.custom_id)
+            if request and row.answers(request, model):
                 if not data.endswith(b"\n"):
                     self._lacks_line_feed = True
                     place = Place(place.start, place.size + 1)
-                self._ledger.place(line, place)
+                self._ledger.place(request.line, place)
             else:
                 earlier.stale_answers += 1
-                earlier.first_stale = earlier.first_stale or quoted(row.custom_id)
+                earlier.first_stale = earlier.first_stale or row.why_stale(request, model)
         earlier.answers = self._ledger.placed_count()
         return earlier
 

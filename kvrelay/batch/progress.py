@@ -81,7 +81,8 @@ class Progress:
             self.new_answers += 1
         else:
             self.errors += 1
-            if row.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            was_full = row.status == HTTPStatus.TOO_MANY_REQUESTS
+            if was_full or row.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 self.server_failures += 1
             shown = (row.line, row.error[:_MAX_SHOWN_CHARS])
             self._first_errors = sorted([*self._first_errors, shown])[:_MAX_SHOWN_ERRORS]

@@ -1,7 +1,7 @@
 """The rows of a batch's output, in the shape that OpenAI and vLLM give them.
 
-An answer's `id` is a hash of its request and of the model. So the output file alone says which
-requests it has answered, and an answer to a request that has changed since is never taken for one.
+An answer's `id` is a hash of the model, and then one of its request. So the output file alone says
+which requests it has answered, and shows when a request or the model has changed since.
 """
 
 import hashlib
@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from kvrelay.batch.lines import BadLine, Request
+from kvrelay.batch.lines import BadLine, Request, quoted
 
 _ID_PREFIX = "kvrelay-"
-_HASH_BYTES = 16
+_MODEL_HASH_BYTES = 6
+_HASH_BYTES = 12
 _ROW_START = b'{"id":"' + _ID_PREFIX.encode()
 
 
@@ -25,6 +26,21 @@ class Reply:
     body: dict[str, Any] | None
     request_id: str | None = None
     cause: str = ""  # This explains a failure that has no body.
+
+    @property
+    def error_message(self) -> str:
+        """OpenAI's and Anthropic's errors both have this shape."""
+        match self.body:
+            case {"error": {"message": str(message)}}:
+                return message
+        return self.cause or f"The server answered {self.status}."
+
+    @property
+    def error_code(self) -> str:
+        match self.body:
+            case {"error": dict(error)}:
+                return str(error.get("code") or error.get("type") or self.status)
+        return "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "refused"
 
 
 @dataclass(frozen=True)
@@ -43,16 +59,24 @@ class SavedRow:
     custom_id: object
     is_answer: bool
 
+    def answers(self, request: Request, model: str) -> bool:
+        return self.id == _answer_id(request, model)
 
-def answer_id(request: Request, model: str) -> str:
-    return _hashed_id(json.dumps([model, request.custom_id, request.url]).encode() + request.body)
+    def why_stale(self, request: Request | None, model: str) -> str:
+        """`request` is the input's line with this row's custom_id."""
+        custom_id = f"the custom_id {quoted(self.custom_id)}"
+        if not self.id.startswith(_model_prefix(model)):
+            return f"Another model, or other flags that shape replies, answered {custom_id}."
+        if request is None:
+            return f"The input no longer has a valid line with {custom_id}."
+        return f"Line {request.line}, with {custom_id}, has changed since it was answered."
 
 
 def row_of_reply(request: Request, reply: Reply, model: str) -> Row:
     if reply.status != HTTPStatus.OK:
-        code, cause = _read_error(reply)
-        return _error_row(BadLine(request.line, request.custom_id, code, cause), reply)
-    row_id = answer_id(request, model)
+        bad = BadLine(request.line, request.custom_id, reply.error_code, reply.error_message)
+        return _error_row(bad, reply)
+    row_id = _answer_id(request, model)
     data = _encode(row_id, request.custom_id, reply, reply.request_id or row_id, error=None)
     return Row(request.line, data, reply.status, error=None)
 
@@ -81,20 +105,10 @@ def begins_like_a_row(data: bytes) -> bool:
 def _error_row(bad: BadLine, reply: Reply) -> Row:
     """The same failure gets the same bytes, so repeating a finished run changes no file."""
     message = f"Line {bad.line}: {bad.cause}"
-    row_id = _hashed_id(json.dumps(message).encode())
+    row_id = _ID_PREFIX + _hash(json.dumps(message).encode())
     error = {"code": bad.code, "message": message, "line": bad.line}
     data = _encode(row_id, bad.custom_id, reply, request_id=row_id, error=error)
     return Row(bad.line, data, reply.status, message)
-
-
-def _read_error(reply: Reply) -> tuple[str, str]:
-    """Returns the code and the cause. OpenAI's and Anthropic's errors both have this shape."""
-    match reply.body:
-        case {"error": {"message": str(cause)} as error}:
-            code = error.get("code") or error.get("type") or reply.status
-            return str(code), cause
-    code = "server_error" if reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "refused"
-    return code, reply.cause or f"The server answered {reply.status}."
 
 
 def _encode(
@@ -106,5 +120,14 @@ def _encode(
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def _hashed_id(data: bytes) -> str:
-    return _ID_PREFIX + hashlib.blake2b(data, digest_size=_HASH_BYTES).hexdigest()
+def _answer_id(request: Request, model: str) -> str:
+    head = json.dumps([request.custom_id, request.url]).encode()
+    return _model_prefix(model) + _hash(head + request.body)
+
+
+def _model_prefix(model: str) -> str:
+    return _ID_PREFIX + _hash(json.dumps(model).encode(), _MODEL_HASH_BYTES)
+
+
+def _hash(data: bytes, size_bytes: int = _HASH_BYTES) -> str:
+    return hashlib.blake2b(data, digest_size=size_bytes).hexdigest()

@@ -60,11 +60,11 @@ class Batch:
         output_name = self._config.output_file
         earlier = self._output.read_earlier(model)
         self._progress.earlier_answers = earlier.answers
-        stale = f"{counted(earlier.stale_answers, 'answer')} to other requests or of another model"
+        stale = counted(earlier.stale_answers, "stale answer")
         if earlier.stale_answers and not self._config.drop_stale:
             raise StartError(
-                f"{output_name} has {stale}, the first with the custom_id {earlier.first_stale}. "
-                "Give another -o, or add --drop-stale to remove such answers and keep the rest."
+                f"{output_name} has {stale} from an earlier run. {earlier.first_stale} "
+                "Add --drop-stale to remove such answers and go on, or give another -o."
             )
 
         say = self._progress.say
@@ -73,7 +73,8 @@ class Batch:
             count = self._ledger.bad_count
             say(f"{count:,} of them cannot be sent. The first is line {bad.line}: {bad.cause}")
         if earlier.answers:
-            say(f"Keeping {counted(earlier.answers, 'answer')} that {output_name} has already.")
+            kept = counted(earlier.answers, "answer")
+            say(f"Keeping {kept} that {output_name} has already. To start afresh, remove it.")
         if earlier.stale_answers:
             say(f"Dropping {stale}.")
 
@@ -112,10 +113,10 @@ class Batch:
     async def _answer_with(self, endpoint: Endpoint) -> None:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         max_inflight = min(self._config.inflight_limit, open_files // 2)
-        server = Server(endpoint, max_inflight, self._progress.say)
+        server = Server(endpoint, max_inflight, self._config.patience_s, self._progress.say)
         try:
             async with asyncio.TaskGroup() as background:
-                watching = background.create_task(server.watch(self._config.patience_s))
+                watching = background.create_task(server.watch())
                 ticking = background.create_task(self._keep_ticking())
                 await self._send_all(server, max_inflight)
                 watching.cancel()

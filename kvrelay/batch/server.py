@@ -22,6 +22,8 @@ _MAX_RETRY_AFTER_S = 60
 _MAX_QUOTED_CHARS = 300
 # A request that fails this often, although the server was ready each time, may be the cause.
 _MAX_ATTEMPTS = 4
+# After this many lines in a row were given up for 429s, the server is to blame and not the lines.
+_MAX_LINES_GIVEN_UP = 64
 _WORTH_RETRYING = (
     HTTPStatus.REQUEST_TIMEOUT,
     HTTPStatus.BAD_GATEWAY,
@@ -68,8 +70,11 @@ def served_model(endpoint: Endpoint) -> str:
 class Server:
     """`watch` must run beside the calls of `send`."""
 
-    def __init__(self, endpoint: Endpoint, max_inflight: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, max_inflight: int, patience_s: float, say: Callable[[str], None]
+    ) -> None:
         self._endpoint = endpoint
+        self._patience_s = patience_s
         self._say = say
         self._throttle = Throttle(max_inflight)
         self._tls = httpx.create_ssl_context()
@@ -79,6 +84,9 @@ class Server:
         self._next_probe_succeeded = asyncio.Event()
         self._heard_at_s = time.monotonic()
         self._has_been_overloaded = False
+        # These two start again with each request that the server takes.
+        self._full_since_s: float | None = None
+        self._lines_given_up = 0
 
     async def send(self, request: Request) -> Reply:
         """Raises StartError if the server would take no request of this client's."""
@@ -88,11 +96,15 @@ class Server:
                 reply, retry_after_s = await self._post(request)
                 if reply.status == HTTPStatus.TOO_MANY_REQUESTS:
                     self._note_overload()
+                    if self._stays_full:
+                        return self._give_up(reply)
                     self._throttle.slow_down(turn)
                     await asyncio.sleep(retry_after_s)  # Meanwhile no other request gets the turn.
                     continue
                 if reply.status not in _WORTH_RETRYING:
                     self._heard_at_s = time.monotonic()
+                    self._full_since_s = None
+                    self._lines_given_up = 0
                     self._throttle.speed_up()
                     return reply
                 self._throttle.slow_down(turn)
@@ -101,11 +113,12 @@ class Server:
             if attempts == _MAX_ATTEMPTS:
                 return reply
 
-    async def watch(self, patience_s: float) -> NoReturn:
-        """Raises StartError once the server has been away for `patience_s`.
+    async def watch(self) -> NoReturn:
+        """Raises StartError once the server has been away for too long.
 
         Requests have no timeout, since a reply may take any time. This notices a server that hangs.
         """
+        patience_s = self._patience_s
         was_ready = True
         while True:
             await asyncio.sleep(_PROBE_INTERVAL_S)
@@ -158,7 +171,26 @@ class Server:
         finally:
             self._idle_clients.append(client)
 
+    @property
+    def _stays_full(self) -> bool:
+        """Whether it has taken nothing for too long, and is not busy with this batch either."""
+        assert self._full_since_s is not None
+        is_overdue = time.monotonic() - self._full_since_s >= self._patience_s
+        return is_overdue and self._throttle.in_flight == 1
+
+    def _give_up(self, reply: Reply) -> Reply:
+        self._lines_given_up += 1
+        if self._lines_given_up > _MAX_LINES_GIVEN_UP:
+            raise StartError(
+                f"{self._endpoint.url} answers every request with 429. To wait longer than "
+                f"{self._patience_s:g} s for it, raise --retry-timeout. "
+                f"It says: {reply.error_message}"
+            )
+        return reply
+
     def _note_overload(self) -> None:
+        if self._full_since_s is None:
+            self._full_since_s = time.monotonic()
         if not self._has_been_overloaded:
             self._has_been_overloaded = True
             self._say("The server is full (429), so fewer requests are sent at once.")

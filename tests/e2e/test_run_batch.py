@@ -336,15 +336,36 @@ def test_after_429_fewer_requests_are_sent_at_once_and_none_is_lost(echo, files)
     assert files.texts == prompts
 
 
+def test_a_line_that_only_gets_429_has_an_error_row_once_the_others_are_answered(echo, files):
+    files.write("refused", "b", "c")
+    echo.decide = lambda prompt: 429 if prompt == "refused" else 200
+    said = files.run("--url", echo.url, "--retry-timeout", 1, status=1)
+    assert "The server failed on 1 line" in said
+    assert files.texts == [429, "b", "c"] and echo.prompts.count("refused") > 1
+
+
+def test_a_server_that_answers_everything_with_429_ends_the_run(echo, files):
+    files.write(*(f"p{index}" for index in range(1000)))
+    echo.decide = lambda prompt: 429
+    said = files.run("--url", echo.url, "--retry-timeout", 0, "--max-inflight", 2, status=1)
+    assert "every request with 429" in said and "--retry-timeout" in said and "No p" in said
+    assert len(echo.prompts) < 100
+
+
 def test_an_answer_to_a_changed_line_or_of_another_model_is_neither_used_nor_lost(echo, files):
     files.write("a", "b")
     files.run("--url", echo.url)
     before = files.output.read_bytes()
     echo.model = "other"
-    assert "has 2 answers to other requests" in files.run("--url", echo.url, status=1)
+    said = files.run("--url", echo.url, status=1)
+    assert "has 2 stale answers from an earlier run. Another model" in said
     echo.model = "m"
+    files.write("a")
+    assert 'no longer has a valid line with the custom_id "b"' in files.run(
+        "--url", echo.url, status=1
+    )
     files.write(line("a", prompt="changed"), "b")
-    assert 'custom_id "a"' in files.run("--url", echo.url, status=1)
+    assert 'Line 1, with the custom_id "a", has changed' in files.run("--url", echo.url, status=1)
     assert files.output.read_bytes() == before
 
     echo.prompts.clear()
@@ -444,7 +465,7 @@ def test_a_private_cluster_is_started_only_while_there_are_lines_to_send(agent_f
 
     assert "Loading the model" not in files.run(*flags)
     assert len(files.rows) == 2
-    assert "another model" in files.run(*flags, "--dtype", "float32", status=1)
+    assert "other flags that shape replies" in files.run(*flags, "--dtype", "float32", status=1)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])

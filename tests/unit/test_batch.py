@@ -62,6 +62,18 @@ def test_a_model_is_known_by_its_weights_and_by_the_flags_that_shape_replies(tmp
     assert identity("moved", weights, "--max-num-seqs=2") == original
     assert identity("a", trained) != original
     assert identity("a", weights, "--quantization=int8") != original
+    (tmp_path / "a/results.json").write_text("{}")
+    assert identity("a", weights) == original
+
+
+@pytest.mark.parametrize("name", ["m/chat_template.jinja", "m/generation_config.json", "given"])
+def test_a_model_is_another_once_its_template_or_its_defaults_are_edited(tmp_path, name):
+    (tmp_path / "m").mkdir()
+    config = flags.parse([*FILES, str(tmp_path / "m"), f"--chat-template={tmp_path}/given"])
+    (tmp_path / name).write_text("before")
+    original = model_identity(config)
+    (tmp_path / name).write_text("edited")
+    assert model_identity(config) != original
 
 
 def request_line(custom_id, prompt):
