@@ -50,9 +50,10 @@ local function stop(key, state)
     redis.call('PEXPIRE', key, ttl)
 end
 
+-- A lost record keeps the expiry of its last renewal, however late the loss is noticed.
 local function stop_if_lost(key)
     if is_running(key) and tonumber(redis.call('HGET', key, 'lease')) < now then
-        stop(key, 'lost')
+        redis.call('HSET', key, 'state', 'lost')
     end
 end
 """
@@ -125,7 +126,7 @@ class Record(NamedTuple):
 
 
 class RecordStore:
-    """Every call raises UnavailableError, with a message for the client, if Redis fails it."""
+    """A call raises UnavailableError, with a message for the client, if Redis fails it."""
 
     def __init__(self, redis: Any, ttl_s: float, limit_mib: int) -> None:
         self._redis = redis
@@ -139,6 +140,7 @@ class RecordStore:
         self._leases: dict[str, Callable[[State], object]] = {}
         self._renewing: asyncio.Task[None] | None = None
         self._recovering: asyncio.Task[None] | None = None  # It runs while Redis is unreachable.
+        self._discarded: set[str] = set()  # These are deleted as soon as Redis is back.
         self._last_warning = ""
 
     async def check(self) -> None:
@@ -157,7 +159,13 @@ class RecordStore:
 
         `on_stop` is called if the record is cancelled, lost or deleted meanwhile.
         """
-        outcome = await self._run(_BEGIN, [name], self._limit_mib << 20, *_flat(fields))
+        may_be_sent = not self._is_unreachable
+        try:
+            outcome = await self._run(_BEGIN, [name], self._limit_mib << 20, *_flat(fields))
+        except UnavailableError:
+            if may_be_sent:  # A Redis that was only slow will still run the command.
+                await self.discard(name)
+            raise
         if outcome != b"begun":
             limit = f"{self._limit_mib} MiB (--response-store-mib)"
             if outcome == b"maxmemory":
@@ -194,6 +202,18 @@ class RecordStore:
         """Returns whether the record existed."""
         return bool(await self._run(_DELETE, [name]))
 
+    async def discard(self, name: str) -> None:
+        """Deletes a record now, or after an outage. It never raises UnavailableError."""
+        try:
+            await self.delete(name)
+        except UnavailableError:
+            if self._is_unreachable:
+                self._discarded.add(name)
+
+    @property
+    def _is_unreachable(self) -> bool:
+        return self._recovering is not None and not self._recovering.done()
+
     async def _renew_leases(self) -> None:
         while True:
             await asyncio.sleep(_RENEWAL_S)
@@ -212,7 +232,7 @@ class RecordStore:
         unreachable = "The response store is unavailable: Redis does not answer."
         async with self._connections:
             # During an outage, only the first calls wait for the timeout.
-            if self._recovering and not self._recovering.done():
+            if self._is_unreachable:
                 raise UnavailableError(unreachable)
             try:
                 return await _in_time(self._scripts[script](keys, [self._ttl_ms, *arguments]))
@@ -224,7 +244,7 @@ class RecordStore:
                 if not failures.is_outage(error):
                     cause = failures.explain(error)
                     raise self._failure(f"The response store cannot use Redis: {cause}") from None
-                if self._recovering is None or self._recovering.done():
+                if not self._is_unreachable:
                     self._recovering = asyncio.create_task(self._wait_for_redis())
                 raise self._failure(unreachable, detail=str(error)) from None
 
@@ -232,6 +252,8 @@ class RecordStore:
         while True:
             with suppress(*failures.expected()):
                 await _in_time(self._redis.ping())
+                while self._discarded:
+                    await _in_time(self._redis.delete(KEY_PREFIX + self._discarded.pop()))
                 return
             await asyncio.sleep(_RECOVERY_POLL_S)
 

@@ -1,6 +1,7 @@
 """What `kvrelay serve` makes sure of before it starts anything. `plan` shares the checks."""
 
 import asyncio
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from kvrelay.config.api import TextOptions
 from kvrelay.config.commands import ServeConfig
 from kvrelay.config.engine import EngineOptions
 from kvrelay.directory import schema
+from kvrelay.directory.records import RecordStore
 from kvrelay.errors import StartError
 from kvrelay.kernels import choice
 from kvrelay.launch.display import Display
@@ -148,8 +150,9 @@ def check_ports_differ(config: ServeConfig) -> None:
 
 def check_redis(config: ServeConfig) -> None:
     async def connect_and_close(url: str) -> None:
-        client = await schema.connect(url)
-        await client.aclose()
+        async with aclosing(await schema.connect(url)) as client:
+            if ttl_s := config.response_store_ttl:
+                await RecordStore(client, ttl_s, config.response_store_mib).check()
 
     if config.redis_url:
         asyncio.run(connect_and_close(config.redis_url))

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import json
 import random
 import signal
@@ -91,6 +92,20 @@ def test_a_record_of_the_first_format_opens_whole(redis, start_gateway):
     assert listed["data"] == saved["input_and_output"]
 
 
+def test_what_is_stored_today_is_still_the_first_format(redis, start_gateway):
+    """If this fails, raise FORMAT_VERSION, and save a record of the new format beside the old."""
+    saved = json.loads(STORED_V1.read_text())
+    expected = {name: base64.b64decode(value) for name, value in saved["fields_in_base64"].items()}
+    post(start_gateway(), **saved["request"]).raise_for_status()
+    (key,) = redis.client.keys("kvrelay:response:*")
+    written = {name.decode(): value for name, value in redis.client.hgetall(key).items()}
+    assert written.keys() == expected.keys()
+    assert (written["version"], written["state"]) == (expected["version"], expected["state"])
+    for name in ("input", "output"):
+        items = json.loads(gzip.decompress(written[name]))
+        assert items == json.loads(gzip.decompress(expected[name]))
+
+
 def test_a_record_of_a_newer_format_is_refused_by_its_version(redis, start_gateway):
     saved = load_record(redis)
     redis.client.hset(saved["key"], mapping={"version": 2, "state": "archived"})
@@ -105,6 +120,28 @@ def test_a_response_is_gone_after_its_ttl(start_gateway):
     gateway = start_gateway("--response-store-ttl", 1)
     response = post(gateway, store=True).json()
     eventually(lambda: get(gateway, response["id"]).status_code == 404)
+
+
+def test_reading_a_lost_response_does_not_lengthen_its_life(redis, start_gateway):
+    saved = load_record(redis)
+    redis.client.hset(saved["key"], mapping={"state": "running", "lease": 0})
+    redis.client.expire(saved["key"], 300)
+    assert get(start_gateway(), saved["response"]["id"]).json()["status"] == "failed"
+    assert 0 < redis.client.ttl(saved["key"]) <= 300
+
+
+def test_a_response_that_a_slow_redis_stored_too_late_is_removed(redis, start_gateway):
+    gateway = start_gateway()
+    earlier = post(gateway).json()["id"]
+    redis.signal(signal.SIGSTOP)
+    try:
+        unstored = post(gateway).json()
+    finally:
+        redis.signal(signal.SIGCONT)
+    assert unstored["store"] is False
+    eventually(lambda: get(gateway, earlier).is_success)
+    assert get(gateway, unstored["id"]).status_code == 404
+    assert len(redis.client.keys("kvrelay:response:*")) == 1
 
 
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
@@ -253,6 +290,13 @@ def test_a_gateway_does_not_start_without_a_redis_that_it_can_use(redis):
         with Process([*KVRELAY, *command], launch=forked) as process:
             assert process.popen.wait(60) != 0
             assert advice in process.output
+
+
+def test_serve_tries_the_stores_commands_before_it_loads_a_model(redis):
+    redis.client.execute_command("ACL", "SETUSER", "default", "-time")
+    checks.check_redis(ServeConfig(model="m", redis_url=redis.url))
+    with pytest.raises(StartError, match=r"\+time"):
+        checks.check_redis(ServeConfig(model="m", redis_url=redis.url, response_store_ttl=9))
 
 
 def test_serve_does_not_start_without_a_redis_server(monkeypatch):

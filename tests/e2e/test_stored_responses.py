@@ -112,6 +112,14 @@ def test_a_chain_through_several_gateways_has_the_prompts_of_a_stateless_loop(cl
     assert stored.store is True
 
 
+def test_a_chain_keeps_a_number_that_is_too_large_for_a_float(cluster):
+    call = '{"type": "function_call", "call_id": "c", "name": "f", "arguments": {"most": 1e999}}'
+    body = f'{{"input": [{{"role": "user", "content": "Hi"}}, {call}], "max_output_tokens": 1}}'
+    first = cluster.front.http.post("/v1/responses", content=body).json()
+    (listed,) = cluster.second.input_items.list(first["id"], limit=1).data
+    assert listed.arguments == '{"most":Infinity}'  # This is what the first prompt had.
+
+
 def test_instructions_are_not_inherited(cluster):
     with_them = respond(cluster.first, input=QUESTION, instructions="Be brief.")
     without = respond(cluster.first, input=QUESTION)

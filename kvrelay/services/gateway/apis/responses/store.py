@@ -74,6 +74,7 @@ class ResponseRecord:
     def __init__(self, records: RecordStore, response_id: str) -> None:
         self.response_id = response_id
         self._records = records
+        self._has_begun = False
         # Another API key arrives at another name, and so finds nothing. No key is stored.
         self._name = hmac.new(client_key.get().encode(), response_id.encode(), "sha256").hexdigest()
 
@@ -83,6 +84,7 @@ class ResponseRecord:
         fields = await _compress(response=response_json, input=input_json)
         fields["version"] = b"%d" % FORMAT_VERSION
         await self._records.begin(self._name, fields, on_stop)
+        self._has_begun = True
 
     async def update(self, response_json: bytes) -> None:
         """Shows progress, if Redis takes it."""
@@ -97,9 +99,9 @@ class ResponseRecord:
         self._records.release(self._name)
 
     async def discard(self) -> None:
-        """Deletes a record that will not be finished. If Redis fails, it is left to expire."""
-        with suppress(UnavailableError):
-            await self._records.delete(self._name)
+        """Deletes a record that will not be finished."""
+        if self._has_begun:
+            await self._records.discard(self._name)
 
     async def read(self, *field_names: str) -> StoredResponse | None:
         state, fields = await self._records.read(self._name, ["version", *field_names])
@@ -133,7 +135,8 @@ def not_found(
 
 
 def items_json(items: Sequence[InputItem]) -> bytes:
-    return ITEMS.dump_json(list(items), by_alias=True, exclude_none=True)
+    # `dump_json` would turn an infinite number into null, and so change the next turn's prompt.
+    return to_json(ITEMS.dump_python(list(items), by_alias=True, exclude_none=True))
 
 
 async def run_sized(size_bytes: int, work: Callable[[], Result]) -> Result:

@@ -97,7 +97,8 @@ def add_stored_routes(app: FastAPI, router: RouterAccess) -> None:
 
         def page_json(stored: StoredResponse) -> bytes:
             items = _with_ids(response_id, stored.items("input"))
-            return to_json(_page(items if order == "asc" else items[::-1], after, page_size))
+            page = _page(items if order == "asc" else items[::-1], after, page_size)
+            return to_json(page, inf_nan_mode="null")
 
         return router.send_json(await read(http, record, "input", page_json))
 
