@@ -266,6 +266,8 @@ def test_a_namespace_that_is_allowed_many_times_is_listed_once():
         ),
         ({"include": ["everything"]}, "include.0", "should be"),
         ({"metadata": {"a": 1}}, "metadata.a", "string"),
+        ({"metadata": dict.fromkeys(range(2000), 1)}, None, "metadata has more than 1024"),
+        ({"tools": [{"name": f"t{n}"} for n in range(4097)]}, "tools", "at most 4096"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"max_tokens": 5}, "max_output_tokens", "no field max_tokens"),

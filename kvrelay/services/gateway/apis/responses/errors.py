@@ -13,7 +13,6 @@ _FIELD_NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
     "logprobs": "top_logprobs",
-    "json_schema": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
 # "messages" is left as it is in a sentence, where it means the chat that the input became.

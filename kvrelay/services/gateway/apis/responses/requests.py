@@ -193,6 +193,7 @@ class ResponsesRequest(SamplingFields, StructuredOutputFields, PromptFields):
         "moderation": (),
         "enable_response_messages": (False,),
     }
+    map_fields: ClassVar[tuple[str, ...]] = (*SamplingFields.map_fields, "metadata")
     # max_tool_calls limits only the calls of hosted tools.
     ignored_fields = frozenset(
         "service_tier stream_options prompt_cache_retention prompt_cache_options max_tool_calls "

@@ -17,6 +17,9 @@ from kvrelay.services.gateway.notices import warn_once
 TypeName = Annotated[str, Field(max_length=64)]
 NamespaceName = Annotated[str, Field(max_length=128)]  # It is repeated in each of its tools' names.
 
+# The router takes fewer, but allowed_tools may pick those from more. Each one is copied several
+# times before the router could refuse it.
+_MAX_DECLARED_TOOLS = 4096
 _CALLABLE_TYPES = ("function", "custom")
 _DEFAULT_NAMESPACE = "functions"  # where OpenAI's models see the tools that have no other
 _FREE_TEXT = "The tool's input, as plain text."
@@ -147,6 +150,7 @@ class Toolbox:
         self.identities: dict[str, ToolIdentity] = {}  # by the function's name
         self.functions: dict[str, chat.Function] = {}
         self._namespaces: dict[str, list[str]] = {}  # the names of each one's functions
+        self._declared_count = 0
         for tool in tools:
             if isinstance(tool, HostedTool):
                 warn_once(f"A request has the hosted tool {tool.type!r}, which is left out.")
@@ -183,6 +187,11 @@ class Toolbox:
     def _add(
         self, tool: FunctionTool | CustomTool, namespace: str | None, description: str | None
     ) -> str:
+        self._declared_count += 1
+        if self._declared_count > _MAX_DECLARED_TOOLS:
+            raise RequestError(
+                f"A request may declare at most {_MAX_DECLARED_TOOLS} tools.", "tools"
+            )
         name = function_name(namespace, tool.name)
         identity = ToolIdentity(tool.name, namespace, isinstance(tool, CustomTool))
         if self.identities.setdefault(name, identity) != identity:
