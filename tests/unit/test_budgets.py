@@ -13,7 +13,7 @@ from kvrelay.config.faults import RoutingOptions
 from kvrelay.directory.index import BlockIndex
 from kvrelay.engine.request import Constraint, Sampling
 from kvrelay.engine.sampling import masks as masks_module
-from kvrelay.engine.sampling.masks import Masks
+from kvrelay.engine.sampling.masks import GrammarState, Masks
 from kvrelay.engine.sampling.metadata import SamplingMetadata
 from kvrelay.proto.v1 import generation_pb2, inference_pb2
 from kvrelay.services.router.grpc import readers
@@ -57,14 +57,24 @@ def test_only_masks_that_stay_expensive_fail_their_request(masks, monkeypatch, c
     assert follows(masks, constraint_of("start: /a+/"), "a" * 100) == passes
 
 
-@pytest.mark.parametrize(("slice_s", "passes"), [(0.01, True), (0.5, False)])
-def test_catching_up_on_a_long_reply_has_a_ceiling(masks, monkeypatch, slice_s, passes):
-    clock = itertools.count(0, slice_s)
+@pytest.mark.parametrize(("token_s", "passes"), [(0.009, True), (0.05, False)])
+def test_a_resumed_reply_is_followed_in_slices_with_the_same_allowance(
+    masks, monkeypatch, token_s, passes
+):
+    clock = itertools.count(0, token_s)
     monkeypatch.setattr(masks_module, "time", SimpleNamespace(thread_time=clock.__next__))
-    ids = tuple(TOKENIZER.encode("a" * 6400).ids)
-    sampling = Sampling(max_tokens=9999, constraint=constraint_of("start: /a+/"))
+    ids = tuple(TOKENIZER.encode("a" * 1000).ids)
+    constraint = constraint_of("start: /a+/")
+    state = GrammarState(masks.prepare(constraint.grammar))
+    assert not masks.catch_up(state, ids, for_s=0.1)
+    assert 0 < state.num_consumed_tokens < 20
+    while not masks.catch_up(state, ids, for_s=0.1):
+        pass
+    assert (state.num_consumed_tokens == len(ids)) == passes
+
+    masks.keep(constraint, state)
+    sampling = Sampling(max_tokens=9999, constraint=constraint)
     assert masks.allowed(SamplingMetadata(sampling, 0, len(ids), ids)).any() == passes
-    assert next(clock) < 6
 
 
 def test_a_long_json_reply_is_within_the_budget(masks):

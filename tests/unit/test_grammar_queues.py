@@ -13,6 +13,7 @@ from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.router.frontend.grammar_checks import GrammarChecks, Tier
 from kvrelay.services.runtime.work_queue import Capacity, WorkQueue
+from kvrelay.services.worker import grammars
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.text import grammar, grammar_probe
 from kvrelay.text.grammar_probe import CompileResult, GrammarSpec, ProbeServer
@@ -167,7 +168,7 @@ def test_a_worker_compiles_a_cheap_grammar_while_expensive_ones_wait(monkeypatch
 
     async def scenario():
         passed_on = asyncio.Queue()
-        gate = GrammarGate(masks, passed_on.put_nowait)
+        gate = GrammarGate(masks, lambda command, _: passed_on.put_nowait(command))
         for command in (*slow, quick):
             gate.handle(command)
         try:
@@ -176,6 +177,29 @@ def test_a_worker_compiles_a_cheap_grammar_while_expensive_ones_wait(monkeypatch
             may_finish.set()
         names = {(await passed_on.get()).submit.request.id for _ in slow}
         assert names == {f"slow{n}" for n in range(3)}
+
+    asyncio.run(scenario())
+
+
+def test_a_worker_follows_a_resumed_reply_before_any_step_and_a_short_one_first(monkeypatch):
+    masks = Masks(byte_tokenizer().to_str(), 258, [257])
+    monkeypatch.setattr(grammars, "_SLICE_S", 1e-5)
+    (letter,) = byte_tokenizer().encode("a").ids
+    constraint = {"grammar": grammar.assemble("start: /a+/", {})}
+
+    def submit(name, length):
+        request = {"id": name, "constraint": constraint, "resumed": [letter] * length}
+        return worker_pb2.Command(submit={"request": request})
+
+    async def scenario():
+        passed_on = asyncio.Queue()
+        gate = GrammarGate(masks, lambda *forwarded: passed_on.put_nowait(forwarded))
+        gate.handle(submit("endless", 1_000_000))
+        gate.handle(submit("short", 50))
+        command, state = await asyncio.wait_for(passed_on.get(), 60)
+        gate.close()
+        assert command.submit.request.id == "short"
+        assert state.num_consumed_tokens == 50
 
     asyncio.run(scenario())
 

@@ -33,10 +33,6 @@ _STACK_BYTES = 16 << 20  # llguidance recurses, and `ulimit -s` may leave a thre
 _ALLOWANCE_S = 0.01
 _ALLOWANCE_VOCABULARY = 100_000  # A larger vocabulary gets more time, in proportion.
 _OVERDRAFT_S = 0.25
-# A resumed request catches up on its whole reply within one step, and a client may have made that
-# reply up. So this allowance has a ceiling, and is looked at after each slice of tokens.
-_MAX_CATCH_UP_S = 4.0
-_CATCH_UP_SLICE_TOKENS = 64
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +44,20 @@ class CompiledGrammar:
 
 
 @dataclass
-class _GrammarState:
+class GrammarState:
     """How far one request has come in its grammar."""
 
     compiled: CompiledGrammar
     matcher: LLMatcher | None = None
     num_consumed_tokens: int = 0
     overdrawn_s: float = 0.0
+
+    @property
+    def is_too_slow(self) -> bool:
+        return self.overdrawn_s > _OVERDRAFT_S
+
+    def charge(self, spent_s: float, allowance_s: float) -> None:
+        self.overdrawn_s = max(0.0, self.overdrawn_s + spent_s - allowance_s)
 
 
 class Masks:
@@ -73,7 +76,7 @@ class Masks:
         thread.shutdown(wait=False)
 
         # A request's state ends with its Constraint, and a grammar is in use while a state has it.
-        self._states = WeakKeyDictionary[Constraint, _GrammarState]()
+        self._states = WeakKeyDictionary[Constraint, GrammarState]()
         self._in_use = WeakValueDictionary[str, CompiledGrammar]()
         self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
@@ -88,10 +91,35 @@ class Masks:
         """Returns what `prepare` would, if that takes no compiling."""
         return self._in_use.get(grammar)
 
-    def keep(self, constraint: Constraint | None) -> None:
-        """Holds a prepared grammar for as long as its request lives."""
+    def catch_up(self, state: GrammarState, reply: Sequence[int], for_s: float) -> bool:
+        """Follows a resumed reply for about this long, and returns whether nothing is left to do.
+
+        This runs on any thread, before the state is kept. A reply that breaks the grammar, or is
+        too slow to follow, leaves a state that allows no token.
+        """
+        initial_matcher = state.compiled.initial_matcher
+        if initial_matcher is None:
+            return True
+        if state.matcher is None:
+            state.matcher = initial_matcher.deep_copy()
+        now_s = time.thread_time()
+        deadline_s = now_s + for_s
+        while state.num_consumed_tokens < len(reply):
+            if state.is_too_slow or state.matcher.is_error():
+                break
+            if now_s > deadline_s:
+                return False
+            state.matcher.consume_token(reply[state.num_consumed_tokens])
+            state.num_consumed_tokens += 1
+            began_s = now_s
+            now_s = time.thread_time()
+            state.charge(now_s - began_s, self._allowance_s)
+        return True
+
+    def keep(self, constraint: Constraint | None, state: GrammarState | None = None) -> None:
+        """Holds a prepared grammar, or a state that has caught up, while its request lives."""
         if constraint and constraint.grammar and constraint not in self._states:
-            self._states[constraint] = _GrammarState(self.prepare(constraint.grammar))
+            self._states[constraint] = state or GrammarState(self.prepare(constraint.grammar))
 
     def allowed(self, metadata: SamplingMetadata) -> Mask | None:
         """Returns the tokens that may be sampled at this position. None allows every token."""
@@ -136,25 +164,20 @@ class Masks:
         self.keep(constraint)
         state = self._states[constraint]
         initial_matcher = state.compiled.initial_matcher
-        if initial_matcher is None or state.overdrawn_s > _OVERDRAFT_S:
+        if initial_matcher is None or state.is_too_slow:
             return b""
         if state.matcher is None or state.num_consumed_tokens > metadata.num_output_tokens:
             state.matcher = initial_matcher.deep_copy()
             state.num_consumed_tokens = 0
         new_tokens = metadata.history[metadata.prompt_length + state.num_consumed_tokens :]
-        allowance_s = min(self._allowance_s * max(1, len(new_tokens)), _MAX_CATCH_UP_S)
 
         began_s = time.thread_time()  # Other work on the machine does not advance this clock.
-        for start in range(0, len(new_tokens), _CATCH_UP_SLICE_TOKENS):
-            if start and time.thread_time() - began_s > _MAX_CATCH_UP_S:
-                state.overdrawn_s = math.inf
-                return b""
-            state.matcher.consume_tokens(list(new_tokens[start : start + _CATCH_UP_SLICE_TOKENS]))
+        state.matcher.consume_tokens(list(new_tokens))
         state.num_consumed_tokens = metadata.num_output_tokens
         bits = state.matcher.compute_bitmask()
         spent_s = time.thread_time() - began_s
 
-        state.overdrawn_s = max(0.0, state.overdrawn_s + spent_s - allowance_s)
+        state.charge(spent_s, self._allowance_s * max(1, len(new_tokens)))
         return b"" if state.matcher.is_error() else bits
 
     def _compile(self, grammar: str) -> CompiledGrammar:

@@ -18,6 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from kvrelay.directory import schema
 from kvrelay.directory.publisher import Publisher
 from kvrelay.engine.request import StepOutputs
+from kvrelay.engine.sampling.masks import GrammarState
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import ALIVE, LOADED, Reporter
@@ -171,10 +172,12 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._cancel(request_id)
             self.changed()
 
-    def _handle_command(self, session: RouterSession, command: worker_pb2.Command) -> None:
+    def _handle_command(
+        self, session: RouterSession, command: worker_pb2.Command, grammar: GrammarState | None
+    ) -> None:
         match command.WhichOneof("kind"):
             case "submit":
-                self._submit(session, command.submit)
+                self._submit(session, command.submit, grammar)
                 self.changed()
             case "cancel":
                 self._cancel(command.cancel)
@@ -182,9 +185,11 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             case "refusal":
                 self._note_refusal(session, command.refusal)
 
-    def _submit(self, session: RouterSession, command: worker_pb2.Submit) -> None:
+    def _submit(
+        self, session: RouterSession, command: worker_pb2.Submit, grammar: GrammarState | None
+    ) -> None:
         request = wire.decode_request(command.request)
-        self.engine.masks.keep(request.sampling.constraint)
+        self.engine.masks.keep(request.sampling.constraint, grammar)
         self.requests.open(request.id, session, command.load)
         for component in self.components:
             if component.submit(request, command, session):
