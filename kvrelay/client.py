@@ -94,7 +94,6 @@ class _ResumableRequest:
         self._call: Any = None
         self._must_end = threading.Event()
         self._is_closed = False
-        self._unreached_routers = 0
 
     def responses(self) -> Iterator[inference_pb2.GenerateResponse]:
         resumer = self.resumer
@@ -164,8 +163,8 @@ class _ResumableRequest:
         if resumer.lost_routers and (is_lost or is_overloaded_router(error)):
             return resumer.pause_s(monotonic(), error.details() or "")
         if is_lost:  # A new request tries each address once, so that a wrong one fails quickly.
-            self._unreached_routers += 1
-            if self._unreached_routers < len(self._routers.stubs):
+            resumer.unanswered_calls += 1
+            if resumer.unanswered_calls < len(self._routers.stubs):
                 return 0.0
         return None
 

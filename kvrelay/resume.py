@@ -57,6 +57,7 @@ class Resumer:
     ) -> None:
         self.request_id = request_id
         self.lost_routers = 0
+        self.unanswered_calls = 0  # The caller counts those that no router has taken up.
         self.is_waiting = False  # It has lost a router or been refused, and had no output since.
         self.is_aborted = False
         self._open_choices = choice_count
@@ -199,9 +200,8 @@ class Resumer:
 
 
 def count_choices(request: GenerateRequest) -> int:
-    prompt_count = len(request.prompts.prompts) if request.HasField("prompts") else 1
-    choices_per_prompt = request.sampling.n if request.sampling.HasField("n") else 1
-    return prompt_count * choices_per_prompt
+    """Returns at least 1, so that a request that asks for none is still sent, and refused."""
+    return max(1, len(request.prompts.prompts)) * max(1, request.sampling.n)
 
 
 def output_chars(output: GenerateResponse) -> int:

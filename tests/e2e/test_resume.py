@@ -14,11 +14,13 @@ from kvrelay.proto.v1.inference_pb2 import FINISH_REASON_ABORT
 from support.faults import signalled
 from support.forks import forked
 from support.front import Reply, eventually
+from support.holding import Hold
 from support.metrics import Scrape
 from support.processes import Services
 
 COMPLETIONS = "/v1/completions"
-TOKENS = 600  # A reply takes long enough for a test to stop the worker in the middle of it.
+TOKENS = 24
+HELD_AT = 8  # A reply that the worker holds at this token can end only by being resumed.
 SAMPLING = {"max_tokens": TOKENS, "ignore_eos": True, "temperature": 1, "seed": 5}
 BODY = {"prompt": "Go on", **SAMPLING}  # The prompt is shorter than a page, so it is never cached.
 BODIES = [
@@ -31,11 +33,13 @@ FAULTS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
+def cluster(tiny, tmp_path_factory):
     """One worker, and a router that is never disturbed, with its gateway as `front`."""
     with Services(launch=forked) as services:
         flags = ["--colocated", "--kv-cache-tokens=8192", "--hang-timeout=600"]
-        (services.worker,) = services.start_workers(["decode", tiny("llama"), *flags])
+        services.hold = Hold(tmp_path_factory.mktemp("hold"))
+        command = ["decode", tiny("llama"), *flags]
+        (services.worker,) = services.start_workers(command, program=services.hold.program)
         services.front = services.start_front(*router_flags(services), redis=False)
         yield services
 
@@ -113,19 +117,17 @@ def test_replies_outlive_their_router(cluster, undisturbed, fault):
     heir = restart(cluster, heir)
     expected = cluster.front.generate("Go", logprobs=2, **SAMPLING)
 
-    with Client(addresses) as client, ThreadPoolExecutor(len(BODIES) + 1) as pool:
-        with worker_stopped(cluster):
+    with Client(addresses) as client, ThreadPoolExecutor(len(BODIES)) as pool:
+        with cluster.hold.at(HELD_AT) as held_count:
             posts = [pool.submit(gateway.http.post, COMPLETIONS, json=body) for body in BODIES]
-            eventually(lambda: open_requests(doomed) == len(BODIES))
-        stream = client.generate("Go", logprobs=2, **SAMPLING)
-        beginning = [next(stream) for _ in range(5)]
-        with worker_stopped(cluster):
-            doomed.popen.send_signal(fault)
-            rest = pool.submit(list, stream)
-            eventually(lambda: open_requests(heir) == len(BODIES) + 1)
-            doomed.popen.kill()
+            stream = client.generate("Go", logprobs=2, timeout_s=120, **SAMPLING)
+            first = next(stream)
+            choice_count = sum(body.get("n", 1) for body in BODIES) + 1
+            eventually(lambda: held_count() == choice_count)
+        doomed.popen.send_signal(fault)
+        assert Reply.of([first, *stream]) == expected
         assert [content(post.result()) for post in posts] == undisturbed
-        assert Reply.of(beginning + rest.result()) == expected
+    doomed.popen.kill()
 
     assert gateway.output.count(f"Lost the router at {doomed.address}") == 1
     assert Scrape.of(gateway).total("resumes_total") == len(BODIES) + 1
@@ -218,7 +220,7 @@ def test_a_client_stops_waiting_for_a_router(cluster, ending):
     router = start_router(cluster)
     patience_s = 0.1 if ending == "resume_timeout_s" else 600
     timeout_s = 3 if ending == "timeout_s" else 600
-    with Client([router.address], resume_timeout_s=patience_s) as client:
+    with Client([router.address], resume_timeout_s=patience_s) as client, cluster.hold.at(HELD_AT):
         stream = client.generate("Go", timeout_s=timeout_s, **SAMPLING)
         first = next(stream)
         router.popen.kill()
@@ -246,3 +248,10 @@ def test_a_client_skips_an_address_that_does_not_answer(cluster):
         assert not client.abort("unknown")
     with Client([gone.address]) as client, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
         next(client.generate("Go"))
+
+
+def test_a_client_is_refused_a_request_for_no_choice(cluster):
+    with Client([cluster.front.grpc_address]) as client:
+        for n in (0, -1):
+            with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
+                list(client.generate("Go", n=n))

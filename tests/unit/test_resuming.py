@@ -65,6 +65,13 @@ def test_a_router_with_another_context_length_resumes():
     assert check_request(model, 200, resume=resume, **CHAT).resume.choices[0].token_ids == [65]
 
 
+def test_a_reply_that_is_longer_than_the_context_is_refused_before_it_is_replayed():
+    model = served_model()
+    resume = resume_of(check_request(model, text="Go"), token_ids=[65] * 100)
+    with pytest.raises(CannotResumeError, match="longer than"):
+        check_request(model, 100, text="Go", resume=resume)
+
+
 @pytest.mark.parametrize(
     ("choice", "fields", "message"),
     [

@@ -20,6 +20,10 @@ from kvrelay.services.runtime.network import open_channel
 
 _CONNECT_TIMEOUT_S = 1.0
 _REFRESH_INTERVAL_S = 2.0
+# A new request waits this long for a router's restart. After that, a prompt 503 serves it better,
+# because its client can still go elsewhere.
+_RESTART_S = 5.0
+_RECONNECT_PAUSE_S = 0.1
 # A query may wait behind a burst of requests. The channel's pings find out sooner than this that a
 # router is frozen or cut off.
 _QUERY_TIMEOUT_S = 60.0
@@ -61,11 +65,11 @@ class Routers:
     """Stays with one router while it answers. The addresses come from `redis`, if there is one."""
 
     def __init__(self, addresses: Sequence[str], redis: Any) -> None:
-        self.lost_at_s = -math.inf  # when the last loss of a router was noticed
         self._redis = redis
         self._addresses = addresses
         self._router: Router | None = None
         self._lost_address = ""
+        self._lost_at_s = -math.inf  # when the last loss of a router was noticed
         # Connecting starts now, so that the first burst of requests does not wait for it.
         self._connecting = asyncio.create_task(self._connect())
         self._refreshing = asyncio.create_task(self._keep_addresses_fresh()) if redis else None
@@ -77,11 +81,14 @@ class Routers:
         # The channel is dropped and not closed, because calls may still be ending on it.
         self._router = None
         self._lost_address = router.address
-        self.lost_at_s = monotonic()
+        self._lost_at_s = monotonic()
         logger.warning(
             "Lost the router at %s. Requests that it does not finish move to the next one.",
             router.address,
         )
+
+    def is_in_use(self, router: Router) -> bool:
+        return self._router is router
 
     async def connected(self) -> Router:
         """Raises UnavailableError if no router answers at the first try."""
@@ -96,6 +103,16 @@ class Routers:
             tried = ", ".join(self._addresses)
             raise UnavailableError(f"No router answers at {tried}." if tried else "No router yet.")
         return router
+
+    async def connected_or_restarted(self) -> Router:
+        """Is `connected`, but keeps trying if a router was lost lately, since it may come back."""
+        while True:
+            try:
+                return await self.connected()
+            except UnavailableError:
+                if monotonic() - self._lost_at_s >= _RESTART_S:
+                    raise
+            await asyncio.sleep(_RECONNECT_PAUSE_S)
 
     async def _connect(self) -> Router | None:
         if self._redis is not None:

@@ -27,9 +27,9 @@ from kvrelay.services.runtime.streams import (
 _MAX_QUERY_ATTEMPTS = 3  # A query may meet more than one router that is being stopped.
 # A request that is sent again is unpacked and copied outside any budget, so few are sent at once.
 _LARGE_RESENDS_AT_ONCE = 4
-# A new request waits this long for a router's restart. After that, a prompt 503 serves it better,
-# because its client can still go elsewhere.
-_RESTART_S = 5.0
+# A proxy with no router behind it accepts connections and fails every call. A new request gives up
+# after this many such calls, whose pauses add up to about as long as it waits for a restart.
+_MAX_UNANSWERED_CALLS = 8
 
 Answer = TypeVar("Answer")
 
@@ -94,12 +94,15 @@ class Upstream:
     async def _next_attempt(
         self, request: OutgoingRequest, resumer: Resumer
     ) -> AsyncIterator[tuple[Router, Attempt]]:
-        """Waits for the request's turn, and for a router. The turn ends at the router's receipt."""
+        """Waits for a router, and for the request's turn. The turn ends at the router's receipt."""
         with ExitStack() as turn:
-            if resumer.lost_routers and not request.is_small:
-                await self._resend_turns.acquire()
+            if not resumer.lost_routers:
+                router = await self._routers.connected_or_restarted()
+            elif request.is_small:
+                router = await self._wait_for_router(resumer)
+            else:
+                router = await self._wait_for_router_and_turn(resumer)
                 turn.callback(self._resend_turns.release)
-            router = await self._wait_for_router(resumer)
 
             def on_taken_up() -> None:
                 turn.close()
@@ -118,16 +121,21 @@ class Upstream:
                 attempt.message = b""
 
     async def _wait_for_router(self, resumer: Resumer) -> Router:
-        """A new request waits too if a router was lost lately, since that may be restarting."""
         while True:
             try:
                 return await self._routers.connected()
             except UnavailableError as error:
-                was_lost_lately = monotonic() - self._routers.lost_at_s < _RESTART_S
-                if not (resumer.lost_routers or was_lost_lately):
-                    raise
                 problem = str(error)
             await asyncio.sleep(resumer.pause_s(monotonic(), problem))
+
+    async def _wait_for_router_and_turn(self, resumer: Resumer) -> Router:
+        """No request holds a turn while there is no router, or the others could not time out."""
+        while True:
+            router = await self._wait_for_router(resumer)
+            await self._resend_turns.acquire()
+            if self._routers.is_in_use(router):
+                return router
+            self._resend_turns.release()
 
     def _pause_after(
         self, error: grpc.aio.AioRpcError, router: Router, attempt: Attempt, resumer: Resumer
@@ -138,6 +146,9 @@ class Upstream:
             if attempt.is_taken_up:
                 resumer.on_router_lost(monotonic(), was_stopped=is_stopping_router(error))
                 return 0.0
+            resumer.unanswered_calls += 1
+            if not resumer.lost_routers and resumer.unanswered_calls >= _MAX_UNANSWERED_CALLS:
+                return None
         elif resumer.lost_routers and is_overloaded_router(error):
             # A lost router's requests may be many. They wait for as long as some are getting in.
             resumer.count_wait_from(self._last_resume_s)
@@ -147,7 +158,9 @@ class Upstream:
 
     async def call_serialized(self, method: str, request: bytes) -> bytes:
         """Calls a method of the Inference service that has one request and one reply."""
-        return await self._ask(lambda router: router.call_serialized(method, request))
+        return await self._ask(
+            lambda router: router.call_serialized(method, request), waits_for_restart=True
+        )
 
     async def metrics_text(self) -> str:
         return await self._ask(lambda router: metrics.collect(router.channel))
@@ -156,30 +169,35 @@ class Upstream:
         return await self._ask(Router.cluster_info)
 
     async def model_info(self) -> inference_pb2.ModelInfo:
-        return await self._ask_coalesced(Router.model_info)
+        return await self._ask_coalesced(Router.model_info, waits_for_restart=True)
 
     async def check_serving(self) -> None:
         """Raises unless a request would succeed now."""
         await self._ask_coalesced(Router.check_serving)
 
-    async def _ask(self, query: _Query[Answer]) -> Answer:
+    async def _ask(self, query: _Query[Answer], *, waits_for_restart: bool = False) -> Answer:
+        """A client's query waits for a router's restart. A monitor's must learn of the loss."""
+        routers = self._routers
+        find_router = routers.connected_or_restarted if waits_for_restart else routers.connected
         attempt = 1
         while True:
-            router = await self._routers.connected()
+            router = await find_router()
             try:
                 return await query(router)
             except grpc.aio.AioRpcError as error:
                 if not is_lost_router(error) or attempt == _MAX_QUERY_ATTEMPTS:
                     raise
-            self._routers.leave(router)
+            routers.leave(router)
             attempt += 1
 
-    async def _ask_coalesced(self, query: _Query[Answer]) -> Answer:
+    async def _ask_coalesced(
+        self, query: _Query[Answer], *, waits_for_restart: bool = False
+    ) -> Answer:
         """Runs a query once for all who ask it at the same time with one key. It caches nothing."""
         query_id = (query, client_key.get())
         task = self._running_queries.get(query_id)
         if task is None:
-            task = asyncio.create_task(self._ask(query))
+            task = asyncio.create_task(self._ask(query, waits_for_restart=waits_for_restart))
             task.add_done_callback(lambda _: self._running_queries.pop(query_id))
             self._running_queries[query_id] = task
         await asyncio.wait([task])

@@ -29,6 +29,10 @@ _OTHER_REPLY = (
     "The request lost its router, and cannot be resumed, because the model, its chat template, "
     "its parsers or its sampling defaults have changed. Send the request again."
 )
+_NO_ROOM = (
+    "The request lost its router, and cannot be resumed, because its reply so far is longer than "
+    "this router allows. Send the request again."
+)
 
 
 def earlier_origin(resume: inference_pb2.Resume) -> Origin | None:
@@ -134,6 +138,8 @@ def _check_tokens(
         raise RequestError(f"resume has no token for the open choice {choice.index}.", "resume")
     if params.HasField("max_tokens"):
         limits.check_size("resume", len(token_ids), params.max_tokens, "tokens in one choice")
+    if len(token_ids) > prompt.sampling.max_tokens:  # This is bounded by the context's length.
+        raise CannotResumeError(_NO_ROOM)
     limits.check_token_ids("resume", token_ids, vocab_size)
     if not set(prompt.sampling.stop_token_ids).isdisjoint(token_ids):
         raise ended_already(choice.index)
