@@ -24,7 +24,8 @@ from support.front import eventually
 
 FAULTS = (WorkerFaults, RouterFaults, RedisFaults)
 CLIENTS = 6
-MEMORY_SAMPLES = 5
+MEMORY_SAMPLES = 5  # One more is taken after the first burst, before any fault.
+BASELINE_SAMPLES = 3
 MAX_MEMORY_GROWTH = 1.1
 # The faults end a service with one of these statuses, so any other is its own failure.
 UNEXPECTED_EXIT = re.compile(r"exit status (?!(0|1|-9|-15)\n)")
@@ -44,6 +45,7 @@ class Chaos:
     def run(self, duration_s: float, burst_size: int) -> None:
         # The memory that a burst takes is not a leak, so it is taken first.
         self.clients.burst(burst_size)
+        self.memory_samples.append(self.cluster.memory_mb())
         self.cluster.start_other_routers()
         faults = [kind(self.cluster, self._new_rng(), self.events, self.ended) for kind in FAULTS]
         with ThreadPoolExecutor(len(faults) + 1 + CLIENTS) as pool:
@@ -82,10 +84,10 @@ class Chaos:
         except AssertionError:
             problems.append(f"pages are still held: {front.workers()}")
 
-        # What a burst leaves behind varies, so the higher of two samples is the baseline.
-        first, second, *_, last = self.memory_samples
-        for name, last_mb in last.items():
-            if last_mb > max(first[name], second[name]) * MAX_MEMORY_GROWTH:
+        # What a burst leaves behind varies, so the highest early sample is the baseline.
+        early_samples = self.memory_samples[:BASELINE_SAMPLES]
+        for name, last_mb in self.memory_samples[-1].items():
+            if last_mb > max(sample[name] for sample in early_samples) * MAX_MEMORY_GROWTH:
                 problems.append(f"the {name}'s memory grew")
 
         logs = self.cluster.logs()
