@@ -84,9 +84,12 @@ class Chaos:
         except AssertionError:
             problems.append(f"pages are still held: {front.workers()}")
 
-        # What a burst leaves behind varies, so the highest early sample is the baseline.
+        # What a burst leaves behind varies, so the highest early sample is the baseline. The last
+        # is taken only now, because a router that is frozen still holds its requests.
         early_samples = self.memory_samples[:BASELINE_SAMPLES]
-        for name, last_mb in self.memory_samples[-1].items():
+        last_sample = self.cluster.memory_mb()
+        say(f"At the end, MB: {last_sample}")
+        for name, last_mb in last_sample.items():
             if last_mb > max(sample[name] for sample in early_samples) * MAX_MEMORY_GROWTH:
                 problems.append(f"the {name}'s memory grew")
 

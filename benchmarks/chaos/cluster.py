@@ -20,7 +20,9 @@ ROLES = ("prefill", "decode")
 WORKERS_PER_ROLE = 3
 ROUTERS = 4
 POOL_SIZES = (960, 2048, 4096)  # The smallest holds every request, but not the model's context.
-MAX_RESUMES = 30  # A reply that other faults delay may lose many more routers than the default.
+# A router is lost every few seconds, so a request that is delayed needs more than the defaults.
+MAX_RESUMES = 30
+RESUME_TIMEOUT_S = 300
 SERVICE_FLAGS = ("--hang-timeout=3", "--shutdown-timeout=0.3")
 ROUTER_COUNTERS = ("resumes", "migrations", "prefill_retries")
 
@@ -89,7 +91,8 @@ class Cluster(Services):
             self.start_worker(worker)
         assert all(worker.restarter.address for worker in self.workers)  # This waits for each.
         self._start_router(self.routers[0])
-        self.gateway = self.start("gateway", "--port=0", f"--max-resumes={MAX_RESUMES}")
+        limits = [f"--max-resumes={MAX_RESUMES}", f"--resume-timeout={RESUME_TIMEOUT_S}"]
+        self.gateway = self.start("gateway", "--port=0", *limits)
         url = f"http://{self.gateway.address}"
         self.front = self.enter_context(Front(self.routers[0].address, url))
 
@@ -98,7 +101,9 @@ class Cluster(Services):
             self._start_router(router)
         self.front.client.close()
         addresses = [router.address for router in self.routers]
-        self.front.client = Client(addresses, max_resumes=MAX_RESUMES)
+        self.front.client = Client(
+            addresses, max_resumes=MAX_RESUMES, resume_timeout_s=RESUME_TIMEOUT_S
+        )
 
     def _start_router(self, router: Service) -> None:
         flags = [f"--grpc-port={router.port}", *SERVICE_FLAGS]
