@@ -14,7 +14,8 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_COMBINATORS = ("allOf", "anyOf", "oneOf")
+_CHOICES = ("anyOf", "oneOf")
+_COMBINATORS = ("allOf", *_CHOICES)
 # llguidance does not enforce these, but the keys that they name have to stay possible.
 _CONDITIONALS = ("if", "then", "else")
 _DEPENDENCIES = ("dependencies", "dependentSchemas", "dependentRequired")
@@ -40,6 +41,8 @@ _LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, which has
 _LARGEST_LENGTH = 2**31 - 1
 # Many schemas may join the same many parts. Past this much work, all objects stay open.
 _MAX_VISITS = 100_000
+# llguidance repeats a closed object's keys in each of its branches. Past this many, it stays open.
+_MAX_REPEATED_KEYS = 1000
 
 
 def enforceable(given: Mapping[str, Any]) -> Schema:
@@ -119,7 +122,7 @@ class _ObjectCloser:
         """Returns False for a plain reference or choice, each of whose targets stands alone."""
         constraints = [
             *_schemas_in(schema.get("allOf")),
-            *(keyword for keyword in ("$ref", "anyOf", "oneOf") if keyword in schema),
+            *(keyword for keyword in ("$ref", *_CHOICES) if keyword in schema),
         ]
         has_own_shape = not _SHAPE_KEYWORDS.isdisjoint(schema)
         if len(constraints) > (0 if has_own_shape else 1) or any(_conditional_parts(schema)):
@@ -203,7 +206,9 @@ def _listed_keys(group: list[Schema]) -> list[str]:
         for keyword in _DEPENDENCIES:
             for needed in _map_at(part, keyword).values():
                 keys += _strings_in(needed)
-    return list(dict.fromkeys(keys))
+    keys = list(dict.fromkeys(keys))
+    branches = sum(len(_schemas_in(part.get(each))) for part in group for each in _CHOICES)
+    return keys if branches * len(keys) <= _MAX_REPEATED_KEYS else []
 
 
 def _have_distinct_tags(objects: list[Schema]) -> bool:

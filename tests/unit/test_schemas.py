@@ -105,6 +105,11 @@ CASES = {
         [{"a": 1}, {"r": 1}],
         [{}, {"a": 1, "x": 1}],
     ),
+    "many branches share a key": (
+        A | {"anyOf": [{"required": [f"p{index}"]} for index in range(150)]},
+        [{"a": 1, "p3": 1}],
+        [{"a": ""}],
+    ),
     "each branch keeps its order": (
         {
             "properties": {"k": NUMBER},

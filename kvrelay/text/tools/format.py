@@ -150,12 +150,12 @@ class Call:
         """
         if not (yield from self.is_at_boundary(scanner)):
             return False
-        if (yield from scanner.looking_at(self.format.call_closer, self.format.closer)):
-            return True
-        begins_anew = (yield from scanner.peek()) and (
-            self.format.call_closer or self.format.closer
-        )
-        return not begins_anew and fits_arguments(self.schema, ())
+        closers = (self.format.call_closer, self.format.closer)
+        if not (yield from scanner.peek()):
+            return scanner.ends_at_closer or fits_arguments(self.schema, ())
+        if any(closers):  # Any other boundary shows that the model has begun anew.
+            return bool((yield from scanner.looking_at(*closers)))
+        return fits_arguments(self.schema, ())
 
     def expect_end(self, scanner: Scanner) -> Reading[None]:
         """Checks that only a boundary follows the closed arguments, if anything does.

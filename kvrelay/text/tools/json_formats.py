@@ -51,7 +51,10 @@ def read_json_call(scanner: Scanner, call: Call) -> Reading[None]:
     has_remark = False
     while True:
         yield from scanner.blanks()
-        key, _ = yield from JSON.read_key(scanner, call, is_argument=False)
+        try:
+            key, _ = yield from JSON.read_key(scanner, call, is_argument=False)
+        except MalformedError:  # What has been read of this key is no part of the arguments.
+            raise MalformedError from None
         yield from scanner.blanks()
         if key == "name" and not name:
             name = yield from JSON.read_string(scanner, call)

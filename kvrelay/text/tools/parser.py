@@ -49,7 +49,7 @@ class ToolParser:
         """Returns what was held back. `cut_off` and `stop` are those of `ReplyParser.finish`."""
         closers = (self._format.closer, self._format.call_closer)
         replaces_closer = bool(stop.strip()) and stop.strip() in closers
-        self._scanner.end(cut_off=cut_off and not replaces_closer)
+        self._scanner.end(cut_off=cut_off, at_closer=replaces_closer)
         next(self._reading, None)
         return self._take_parts()
 

@@ -56,6 +56,7 @@ class Scanner:
     def __init__(self) -> None:
         self.has_ended = False
         self.is_cut_off = False  # The text has ended, and the model had more to write.
+        self.ends_at_closer = False  # The client's stop has removed a closer from the text's end.
         self._history = io.StringIO()
         self._window = ""  # the end of the text, which includes all that is unread
         self._window_start = 0
@@ -91,9 +92,10 @@ class Scanner:
         self._index = 0
         return True
 
-    def end(self, *, cut_off: bool) -> None:
+    def end(self, *, cut_off: bool, at_closer: bool = False) -> None:
         self.has_ended = True
-        self.is_cut_off = cut_off
+        self.is_cut_off = cut_off and not at_closer
+        self.ends_at_closer = at_closer
 
     @property
     def position(self) -> int:

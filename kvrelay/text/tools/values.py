@@ -151,6 +151,7 @@ class JsonSyntax:
         stack = [outermost]
         while stack:
             container = stack[-1]
+            gap_start = scanner.position
             gap = yield from self._read_gap(scanner, call, container)
             if gap is None:
                 stack.pop()
@@ -161,7 +162,10 @@ class JsonSyntax:
             argument = None
             if container.is_object:
                 is_argument = is_call and container is outermost
-                key, spelled = yield from self.read_key(scanner, call, is_argument=is_argument)
+                try:
+                    key, spelled = yield from self.read_key(scanner, call, is_argument=is_argument)
+                except MalformedError:  # The gap has not been written either.
+                    raise MalformedError(since=gap_start) from None
                 call.unsure_since = None
                 gap += spelled + self.spell((yield from scanner.blanks()))
                 if is_argument:
@@ -177,8 +181,9 @@ class JsonSyntax:
 
     def _read_gap(self, scanner: Scanner, call: Call, container: _Container) -> Reading[str | None]:
         """Returns the JSON before the container's next item, or reads its closing bracket."""
+        start = scanner.position
         if call.unsure_since is None:
-            call.unsure_since = scanner.position
+            call.unsure_since = start
         gap = yield from scanner.blanks()
         has_comma = container.items > 0 and (yield from scanner.peek()) == ","
         blanks = gap
@@ -197,7 +202,7 @@ class JsonSyntax:
             call.write(self.spell(blanks))
             return None
         if container.items and not has_comma:
-            raise MalformedError
+            raise MalformedError(since=start)
         return self.spell(gap)
 
 
