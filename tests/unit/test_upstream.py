@@ -11,6 +11,7 @@ from kvrelay.config.faults import ResumeOptions
 from kvrelay.errors import UnavailableError
 from kvrelay.proto.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.services.gateway import routers
+from kvrelay.services.gateway import upstream as upstream_module
 from kvrelay.services.gateway.budget import SMALL_BYTES
 from kvrelay.services.gateway.outgoing import OutgoingRequest
 from kvrelay.services.gateway.upstream import Upstream
@@ -97,6 +98,24 @@ def test_a_new_request_that_no_router_takes_up_fails_after_a_few_calls(monkeypat
     with pytest.raises(grpc.aio.AioRpcError, match="no healthy upstream"):
         asyncio.run(scenario())
     assert 1 < proxy.calls < 10
+
+
+def test_time_spent_on_routers_that_were_lost_before_their_receipt_is_no_timeout(monkeypatch):
+    class BusyRouter(HoldingRouter):
+        async def Generate(self, request, context):
+            self.calls += 1
+            if self.calls <= 3:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "lost")
+            await context.write(inference_pb2.GenerateResponse(text="At last."))
+
+    router = BusyRouter()
+    monkeypatch.setattr(upstream_module, "monotonic", lambda: 40.0 * router.calls)
+
+    async def scenario():
+        async with serving(router) as address:
+            return await first_output(Upstream([address], None, ResumeOptions(resume_timeout=60)))
+
+    assert asyncio.run(scenario()).text == "At last."
 
 
 def test_a_clients_queries_wait_for_a_restart_and_a_readiness_probe_does_not(monkeypatch):

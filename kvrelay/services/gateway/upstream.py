@@ -28,7 +28,8 @@ _MAX_QUERY_ATTEMPTS = 3  # A query may meet more than one router that is being s
 # A request that is sent again is unpacked and copied outside any budget, so few are sent at once.
 _LARGE_RESENDS_AT_ONCE = 4
 # A proxy with no router behind it accepts connections and fails every call. A new request gives up
-# after this many such calls, whose pauses add up to about as long as it waits for a restart.
+# after this many such calls, whose pauses add up to about as long as it waits for a restart. A
+# request that has lost a router goes on calling for --resume-timeout.
 _MAX_UNANSWERED_CALLS = 8
 
 Answer = TypeVar("Answer")
@@ -136,6 +137,7 @@ class Upstream:
             if self._routers.is_in_use(router):
                 return router
             self._resend_turns.release()
+            resumer.count_wait_from(self._last_resume_s)  # Until then, the queue was moving.
 
     def _pause_after(
         self, error: grpc.aio.AioRpcError, router: Router, attempt: Attempt, resumer: Resumer
@@ -147,7 +149,9 @@ class Upstream:
                 resumer.on_router_lost(monotonic(), was_stopped=is_stopping_router(error))
                 return 0.0
             resumer.unanswered_calls += 1
-            if not resumer.lost_routers and resumer.unanswered_calls >= _MAX_UNANSWERED_CALLS:
+            if resumer.unanswered_calls < _MAX_UNANSWERED_CALLS:
+                resumer.count_wait_from(monotonic())  # The call may have waited behind a burst.
+            elif not resumer.lost_routers:
                 return None
         elif resumer.lost_routers and is_overloaded_router(error):
             # A lost router's requests may be many. They wait for as long as some are getting in.
