@@ -442,6 +442,9 @@ def test_a_raw_line_end_in_a_string_is_escaped(name, write):
         "(1, -2.50, .5, 1_000, 0xff, +1e3,)",
         "[(), (1,), {'a': {\"b\": None}}, True]",
         "{1: 2}",
+        r"""u'\x41' "b" r'\d'""",
+        "(\n  'one '\n  'line'\n)",
+        "[('a',), ('a', 'b'), ('a')]",
     ],
 )
 def test_a_python_literal_means_what_it_means_to_python(literal):
@@ -488,7 +491,7 @@ def test_kimis_id_names_the_tool_however_it_is_spelled(call_id, arguments, expec
         ("named", '{"a": "\\d"}', '{"a": "', '\\d"}'),
         ("glm45", "<tool_call>now<arg_key>a</arg_key></tool_call>", '{"a": "', ""),
         ("pythonic", "[now(a=1, b=open('x'))]", '{"a": 1, "b": ', "open('x'))]"),
-        ("pythonic", "[now(a=('x'))]", '{"a": ["x"', "))]"),
+        ("pythonic", "[now(a=(1))]", '{"a": [1', "))]"),
         ("gemma4", "<|tool_call>call:now{a:" + "[" * 999, '{"a": ' + "[" * 128, "[" * 871),
     ],
     ids=lambda value: value[-20:],

@@ -8,12 +8,12 @@ from typing import ClassVar
 
 from kvrelay.text.tools.format import Call, json_string
 from kvrelay.text.tools.scanner import MalformedError, Reading, Scanner
-from kvrelay.text.tools.values import CONSTANTS, NUMBER, ForeignSyntax, read_json_escape
+from kvrelay.text.tools.values import CONSTANTS, NUMBER, Container, ForeignSyntax, read_json_escape
 
 KEYWORD = re.compile(r"[\w-]*")  # Unlike Python's, an argument's name may hold a hyphen.
 
 _QUOTES = ('"', "'", '"""', "'''")
-_STRING_STARTS = (*_QUOTES, *(prefix + quote for prefix in "rR" for quote in _QUOTES))
+_STRING_STARTS = (*_QUOTES, *(prefix + quote for prefix in "rRuU" for quote in _QUOTES))
 LITERAL_STARTS = (*_STRING_STARTS, *CONSTANTS, *"{[(+-.0123456789")
 
 _NUMBER_CHARACTERS = re.compile(r"[\w.+-]*")
@@ -52,19 +52,45 @@ class _PythonSyntax(ForeignSyntax):
             call.write((yield from _read_number(scanner)))
 
     def copy_string(self, scanner: Scanner, call: Call) -> Reading[None]:
+        """Copies a run of string literals as one string, as Python joins them."""
         start = yield from scanner.expect(*_STRING_STARTS)
-        quote = start.lstrip("rR")
         call.unsure_since = scanner.position
         call.write('"')
-        while (yield from scanner.copy_until((quote, "\\"), call.write_escaped)) == "\\":
-            if start == quote:
-                call.write((yield from _read_escape(scanner)))
-            else:  # In a raw string, a backslash stays, but still keeps a quote from closing it.
-                pair = yield from scanner.peek(2)
-                scanner.skip(pair)
-                call.write_escaped(pair)
-        yield from scanner.expect(quote)
+        while start:
+            yield from _copy_rest_of_string(scanner, call, start)
+            start = yield from scanner.accept_after_blanks(*_STRING_STARTS)
         call.write('"')
+
+    def _begin_value(
+        self, scanner: Scanner, call: Call, argument: str | None
+    ) -> Reading[Container | None]:
+        """Parentheses around a string make no tuple. They let it go over several lines."""
+        if (yield from scanner.peek()) == "(":
+            trial = self._copy_grouped(scanner, call.draft())
+            if (yield from scanner.look_ahead(trial)):
+                yield from self._copy_grouped(scanner, call)
+                return None
+        return (yield from super()._begin_value(scanner, call, argument))
+
+    def _copy_grouped(self, scanner: Scanner, call: Call) -> Reading[bool]:
+        yield from scanner.expect("(")
+        yield from scanner.blanks()
+        yield from self.copy_string(scanner, call)
+        return bool((yield from scanner.accept_after_blanks(")")))
+
+
+def _copy_rest_of_string(scanner: Scanner, call: Call, start: str) -> Reading[None]:
+    """`start` is the literal's prefix and opening quote, which have been read."""
+    quote = start.lstrip("rRuU")
+    is_raw = start[0] in "rR"
+    while (yield from scanner.copy_until((quote, "\\"), call.write_escaped)) == "\\":
+        if is_raw:  # The backslash stays, but still keeps a quote from closing the string.
+            pair = yield from scanner.peek(2)
+            scanner.skip(pair)
+            call.write_escaped(pair)
+        else:
+            call.write((yield from _read_escape(scanner)))
+    yield from scanner.expect(quote)
 
 
 def _read_number(scanner: Scanner) -> Reading[str]:

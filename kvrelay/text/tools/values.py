@@ -50,7 +50,7 @@ def read_json_escape(scanner: Scanner) -> Reading[str]:
 
 
 @dataclass
-class _Container:
+class Container:
     """An object or an array that is still open."""
 
     closer: str
@@ -70,7 +70,7 @@ class JsonSyntax:
 
         It reads the closing bracket, but does not write it.
         """
-        return self._copy_items(scanner, call, _Container(closer, is_object=True), is_call=True)
+        return self._copy_items(scanner, call, Container(closer, is_object=True), is_call=True)
 
     def copy_value(self, scanner: Scanner, call: Call) -> Reading[None]:
         container = yield from self._begin_value(scanner, call, argument=None)
@@ -131,7 +131,7 @@ class JsonSyntax:
 
     def _begin_value(
         self, scanner: Scanner, call: Call, argument: str | None
-    ) -> Reading[_Container | None]:
+    ) -> Reading[Container | None]:
         """Copies a whole scalar, or only the bracket that opens a container."""
         bracket = yield from scanner.peek()
         if bracket not in self.brackets:
@@ -141,10 +141,10 @@ class JsonSyntax:
             raise MalformedError
         scanner.skip(bracket)
         call.write("{" if bracket == "{" else "[")
-        return _Container(self.brackets[bracket], is_object=bracket == "{")
+        return Container(self.brackets[bracket], is_object=bracket == "{")
 
     def _copy_items(
-        self, scanner: Scanner, call: Call, outermost: _Container, *, is_call: bool
+        self, scanner: Scanner, call: Call, outermost: Container, *, is_call: bool
     ) -> Reading[set[str]]:
         """Has a stack of its own, since each token would have to resume every recursive call."""
         arguments: set[str] = set()
@@ -179,7 +179,7 @@ class JsonSyntax:
                 raise MalformedError
         return arguments
 
-    def _read_gap(self, scanner: Scanner, call: Call, container: _Container) -> Reading[str | None]:
+    def _read_gap(self, scanner: Scanner, call: Call, container: Container) -> Reading[str | None]:
         """Returns the JSON before the container's next item, or reads its closing bracket."""
         start = scanner.position
         if call.unsure_since is None:
