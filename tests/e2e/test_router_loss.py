@@ -11,7 +11,10 @@ import pytest
 from kvrelay.proto.v1.inference_pb2 import GenerateRequest
 from kvrelay.proto.v1.inference_pb2_grpc import InferenceStub
 from kvrelay.services.runtime.streams import FEED_KEY, RECEIPT, ROUTER_ERROR_TRAILER
+from support.faults import HANG_TIMEOUT_S, held_http_stream, signalled
 from support.forks import forked
+from support.front import eventually
+from support.holding import Hold
 from support.metrics import Scrape
 from support.processes import Services
 
@@ -115,3 +118,19 @@ def test_a_call_with_another_routers_feed_is_not_taken_up(workerless):
     call = refused_call(workerless, [RECEIPT, (FEED_KEY, "another-routers-feed 0")])
     assert RECEIPT not in call.initial_metadata()
     assert ROUTER_ERROR_TRAILER not in dict(call.trailing_metadata())
+
+
+def test_a_router_that_was_frozen_blames_no_request_for_the_workers_that_it_lost(tiny, tmp_path):
+    hold = Hold(tmp_path)
+    hang_flag = f"--hang-timeout={HANG_TIMEOUT_S}"
+    command = ["decode", tiny("llama"), "--colocated", "--kv-cache-tokens=2048", hang_flag]
+    with Services(launch=forked) as services:
+        (worker,) = services.start_workers(command, program=hold.program)
+        front = services.start_front(hang_flag, "--max-migrations=0")
+        # The worker gives up on the router before the gateway does.
+        with (
+            held_http_stream(front, hold),
+            signalled({"pid": front.router.popen.pid}, signal.SIGSTOP),
+        ):
+            eventually(lambda: "Released 1 requests" in worker.output)
+        assert front.counts()["migrations"] == 1

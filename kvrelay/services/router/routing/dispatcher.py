@@ -194,13 +194,17 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._review_workers()
         self._place_waiting()
 
-    def on_worker_lost(self, worker: WorkerT, reason: str) -> int:
-        """Migrates or fails the worker's requests, and returns how many there were."""
+    def on_worker_lost(self, worker: WorkerT, reason: str, *, may_blame: bool = True) -> int:
+        """Migrates or fails the worker's requests, and returns how many there were.
+
+        `may_blame` is False if the cause is known, and is none of the requests.
+        """
         self.registry.remove(worker)
         self.placer.recent.forget(worker.id)
         affected = [request for request in self.open if _runs_on(request, worker)]
-        for request in self._suspects(worker, affected):
-            request.blamed_losses += 1
+        if may_blame:
+            for request in self._suspects(worker, affected):
+                request.blamed_losses += 1
         for request in affected:
             if request.blamed_losses > self._options.max_migrations:
                 message = (

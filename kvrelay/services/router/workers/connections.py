@@ -18,6 +18,7 @@ from kvrelay.services.router.frontend.model import ServedModel
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, read_report
 from kvrelay.services.runtime.network import open_channel
+from kvrelay.services.runtime.ticks import PauseWatch
 
 _RECONNECT_S = 0.5
 _DESCRIBE_TIMEOUT_S = 5.0
@@ -62,6 +63,7 @@ class WorkerConnections:
         self._session_timeouts: dict[WorkerClient, asyncio.Timeout] = {}
         self._models = WeakValueDictionary[tuple[bytes, str], ServedModel]()
         self._models_lock = asyncio.Lock()
+        self._own_pauses = PauseWatch(shortest_pause_s=hang_timeout_s / 2)
         self._logged_model: ServedModel | None = None
         self._logged_mixed_arithmetic = False
 
@@ -194,7 +196,10 @@ class WorkerConnections:
             logger.warning("Lost %s at %s: %s", worker.id, worker.address, reason)
             worker.lost_reason = reason
         worker.connected = False
-        affected = self.dispatcher.on_worker_lost(worker, worker.lost_reason)
+        # A router that was frozen finds all its sessions ended, one after another. A request would
+        # be moved from each to the next, and be blamed for them all.
+        may_blame = not self._own_pauses.has_just_woken()
+        affected = self.dispatcher.on_worker_lost(worker, worker.lost_reason, may_blame=may_blame)
         if affected:
             logger.info("Moving %d requests from %s", affected, worker.id)
         self._announce()
@@ -207,6 +212,7 @@ class WorkerConnections:
 
     def tick(self, now_s: float) -> None:
         """Advances the dispatcher's clock, and looks for workers that have stopped."""
+        self._own_pauses.note_running()
         was_serving = self._registry.is_serving
         self.dispatcher.tick(now_s)
         fell_silent = self._check_heartbeats(now_s)
