@@ -20,10 +20,12 @@ from kvrelay.kernels.memory import host_pool
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.sender import Sender
+from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import KvEndpoints
+from support.namespaces import in_namespaces
 
 PAGE_BYTES = 1 << 16
 # Its source page cannot be read, so it crashes just as it copies that into the receiver's queue.
@@ -131,3 +133,16 @@ def test_a_worker_drains_when_a_writers_crash_has_blocked_the_shared_queue():
         timeout=100,
     )
     assert "The writer was lost in the middle of a write" in said
+
+
+@pytest.mark.slow
+def test_a_writers_exit_counts_only_if_no_link_can_hold_its_bytes_back():
+    script = "from kvrelay.services.worker.handoff_wire import exit_scope; print(exit_scope())"
+
+    def process_of_writer(*prefix):
+        scope = subprocess.check_output([*prefix, sys.executable, "-c", script], text=True)
+        hello = worker_pb2.Hello(pid=os.getpid(), exit_scope=scope.strip())
+        return RemoteWriter.from_hello(hello).process
+
+    assert process_of_writer().pid == os.getpid()
+    assert process_of_writer(*in_namespaces("--net")) is None

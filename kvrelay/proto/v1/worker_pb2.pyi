@@ -439,13 +439,13 @@ class Hello(_message.Message):
     RECEIVER_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
-    PROCESS_TABLE_FIELD_NUMBER: _builtins.int
+    EXIT_SCOPE_FIELD_NUMBER: _builtins.int
     GPU_ACCESS_FIELD_NUMBER: _builtins.int
     sender_id: _builtins.str
     receiver_id: _builtins.str
     pid: _builtins.int
-    """With these, a receiver that shares the sender's process table can confirm its exit."""
-    process_table: _builtins.str
+    """With these, a receiver that shares the sender's process table and network can confirm its exit."""
+    exit_scope: _builtins.str
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -459,12 +459,12 @@ class Hello(_message.Message):
         receiver_id: _builtins.str = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         pid: _builtins.int = ...,
-        process_table: _builtins.str = ...,
+        exit_scope: _builtins.str = ...,
         gpu_access: Global___GpuAccess | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu_access", b"gpu_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "gpu_access", b"gpu_access", "pid", b"pid", "process_table", b"process_table", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_scope", b"exit_scope", "fingerprint", b"fingerprint", "gpu_access", b"gpu_access", "pid", b"pid", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,13 +27,13 @@ class RemoteWriter:
     """A sending worker, as one of its links showed it."""
 
     id: str
-    process: psutil.Process | None  # This is None if its exit cannot be seen from here.
+    process: psutil.Process | None  # This is None if its exit is not seen, or proves nothing.
 
     @classmethod
     def from_hello(cls, hello: worker_pb2.Hello) -> "RemoteWriter":
-        shares_pids = hello.process_table and hello.process_table == handoff_wire.process_table()
+        is_local = hello.exit_scope and hello.exit_scope == handoff_wire.exit_scope()
         try:
-            return cls(hello.sender_id, psutil.Process(hello.pid) if shares_pids else None)
+            return cls(hello.sender_id, psutil.Process(hello.pid) if is_local else None)
         except psutil.Error:
             return cls(hello.sender_id, None)
 

@@ -145,7 +145,7 @@ class SendingComponent(Component):
             fingerprint=description.fingerprint,
             pid=os.getpid(),
             # With several ranks, this process's exit would not show that all writes have ended.
-            process_table=handoff_wire.process_table() if description.ranks == 1 else "",
+            exit_scope=handoff_wire.exit_scope() if description.ranks == 1 else "",
             gpu_access=handoff_wire.encode_gpu_access(self._outbound.gpu_access),
         )
         self._outboxes[target] = Outbox()

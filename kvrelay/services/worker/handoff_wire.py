@@ -139,7 +139,7 @@ def _decode_region(region: worker_pb2.Region) -> Region:
 
 
 def process_table() -> str:
-    """Returns a name that two processes share if a pid means the same to both, for a Hello.
+    """Returns a name that two processes share if a pid means the same to both.
 
     The name is empty if the kernel will not say.
     """
@@ -149,3 +149,13 @@ def process_table() -> str:
     except OSError:
         return ""
     return f"{boot_id} {pid_namespace}"
+
+
+def exit_scope() -> str:
+    """Returns a name that two processes share if the exit of one ends its writes to the other.
+
+    They must share the network as well as the process table. The kernel goes on sending a dead
+    process's bytes, so over a link that is down for a while they may arrive minutes late.
+    """
+    table = process_table()
+    return table and f"{table} {Path('/proc/self/ns/net').readlink()}"
