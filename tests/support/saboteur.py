@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 SABOTEUR = [sys.executable, "-P", __file__]
 SLOWED = [*SABOTEUR, "--no-restart"]  # a worker that stays away once it has ended
@@ -55,13 +56,18 @@ def _sabotage():
             time.sleep(_STEP_S)
         if STOP_MID_PUSH not in armed:
             return begin(self, write, transfer)
-        held.append((write, transfer))
-        if len({write.request_id for write, _ in held}) == 2:
+        held.append((write, transfer, dict(self._receivers)))
+        if len({write.request_id for write, *_ in held}) == 2:
             armed.remove(STOP_MID_PUSH)
             signal.raise_signal(signal.SIGSTOP)
             while held:
-                begin(self, *held.pop())
+                begin_late(self, *held.pop())
         return None
+
+    def begin_late(self, write, transfer, receivers_then):
+        """A real write keeps the window of its own link, even if a new link has opened since."""
+        with mock.patch.dict(self._receivers, receivers_then):
+            begin(self, write, transfer)
 
     NativeBackend.forward = faulty_forward
     KvWriter._begin = faulty_begin
