@@ -10,8 +10,10 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
+
+import psutil
 
 from benchmarks.chaos.clients import FAILED, RIGHT, WRONG, Clients
 from benchmarks.chaos.cluster import Cluster
@@ -72,11 +74,10 @@ class Chaos:
     def find_problems(self) -> list[str]:
         """Waits until every worker is back, and returns all that went wrong."""
         front = self.cluster.front
-        eventually(lambda: len(front.ready(None)) == len(self.cluster.workers))
         problems = [event for event in (WRONG, FAILED) if self.events[event]]
 
         salts = (str(self.rng.random()) for _ in range(5))
-        if not any(map(self.clients.every_worker_hands_off, salts)):
+        if not any(map(self._all_return_and_hand_off, salts)):
             problems.append("some workers no longer hand off")
 
         try:
@@ -97,6 +98,15 @@ class Chaos:
         if "Traceback" in logs or UNEXPECTED_EXIT.search(logs):
             problems.append("a process failed by itself")
         return problems
+
+    def _all_return_and_hand_off(self, cache_salt: str) -> bool:
+        """A worker that was told to pause at its next write may do so only after the run's end."""
+        workers = self.cluster.workers
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.process().resume()
+        eventually(lambda: len(self.cluster.front.ready(None)) == len(workers))
+        return self.clients.every_worker_hands_off(cache_salt)
 
     def counts(self) -> dict[str, int]:
         return {
