@@ -128,12 +128,13 @@ class Conversation:
 
     def _render(self) -> str:
         """Renders the chat as it is, or else in the first other form that the template accepts."""
-        has_calls = any(message.tool_calls for message in self.chat.messages)
-        argument_forms = list(_Arguments) if has_calls else [_Arguments.PARSED]
-        _, *other_forms = itertools.product(repairs_to_try(self.chat), argument_forms)
         try:
             return self._render_every_part(_Arguments.PARSED, repairs=())
         except RequestError:
+            has_calls = any(message.tool_calls for message in self.chat.messages)
+            argument_forms = list(_Arguments) if has_calls else [_Arguments.PARSED]
+            # The first form is the chat as it is, which has just been refused.
+            _, *other_forms = itertools.product(repairs_to_try(self.chat), argument_forms)
             for repairs, arguments in other_forms:
                 with suppress(RequestError):
                     return self._render_every_part(arguments, repairs)

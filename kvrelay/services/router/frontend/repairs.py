@@ -40,8 +40,8 @@ def append_reminders(
 ) -> set[int]:
     """Adds each reminder among `candidates` to the message before it, and returns their indices.
 
-    A reminder is a system message that an agent adds to a user's or a tool's, after the first
-    reply. At the chat's start, each new one would cost the prefix cache the whole chat.
+    A reminder is a system message that an agent puts after a user or tool message, once the model
+    has replied. Moved to the chat's start, each new reminder would invalidate the cached prefix.
     """
     wanted = set(candidates)
     placed = set()
@@ -49,7 +49,8 @@ def append_reminders(
     target = None
     for index, message in enumerate(messages):
         role = message["role"]
-        has_reply |= role == "assistant"
+        if role == "assistant":
+            has_reply = True
         if role not in SYSTEM_ROLES:
             is_usable = has_reply and role != "assistant" and index not in unusable
             target = message if is_usable else None
@@ -73,7 +74,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_users_messages_joined(messages: list[Message]) -> list[Message]:
-    """Codex begins with two user's messages, and Gemma's and Mistral's roles must alternate."""
+    """Codex begins with two user messages, and Gemma's and Mistral's roles must alternate."""
     joined = []
     for is_user, group in itertools.groupby(messages, lambda message: message["role"] == "user"):
         run = list(group)
