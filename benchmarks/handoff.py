@@ -22,7 +22,7 @@ from benchmarks.probes import probed
 from benchmarks.results import rounded
 from benchmarks.servers import kvrelay_server, running
 from kvrelay.config.engine import EngineOptions
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.errors import StartError
 from kvrelay.graph.cache_specs import PAGE_TOKENS, page_bytes
 from kvrelay.kernels.memory import Pool, host_pool

@@ -173,7 +173,6 @@ VLLM_FLAGS: dict[str, Rule] = {
     # The cache
     "--block-size N": ByValue({"16": Same()}, NoEffect("a page holds 16 tokens")),
     "--swap-space N": NoEffect("a preempted request is computed again"),
-    "--kv-offloading-size N": _NO_KV_OFFLOAD,
     "--kv-offloading-backend NAME": _NO_KV_OFFLOAD,
     "--prefix-caching-hash-algo NAME": NoEffect("pages always have the same kind of hash"),
     "--disable-hybrid-kv-cache-manager": NoEffect("each kind of layer has a pool of its own"),

@@ -15,6 +15,9 @@ _GPU_STEP_TOKENS = 2048
 _CPU_STEP_TOKENS = 256
 _DTYPE_ALIASES = {"auto": "bfloat16", "float": "float32", "half": "float16"}
 _MAX_BYTES = 2**50
+_GIB = 2**30
+_MAX_GIB = _MAX_BYTES // _GIB
+_DISK_CACHE_GIB = 20
 # The tokenizer and the stop tokens are read from the model's files, where no override reaches.
 _FIXED_CONFIG_KEYS = {"model_type", "eos_token_id"}
 
@@ -91,6 +94,23 @@ class EngineOptions(Options):
         le=MAX_INT,
     )
     enable_prefix_caching: bool = flag(True, "reuse the KV of prompts that begin alike")
+    kv_offloading_size: float = flag(
+        0.0,
+        "GiB of host memory in which each worker keeps KV, over all its ranks",
+        ge=0,
+        le=_MAX_GIB,
+        metavar="GIB",
+    )
+    kv_disk_cache: str | None = flag(
+        None, "a folder in which the workers of a host keep KV across restarts", metavar="DIR"
+    )
+    kv_disk_cache_size: float | None = flag(
+        None,
+        f"most GiB in that folder (default {_DISK_CACHE_GIB})",
+        ge=0.001,
+        le=_MAX_GIB,
+        metavar="GIB",
+    )
     speculative_config: SpeculativeConfig | None = flag(
         None,
         'draft tokens by n-gram lookup: {"method": "ngram", "num_speculative_tokens": 5}',
@@ -164,6 +184,16 @@ class EngineOptions(Options):
                 f"--kv-cache-dtype {self.kv_cache_dtype} differs from the model's "
                 f"{self._requested_dtype}. Leave it out, or give --dtype {self.kv_cache_dtype} too."
             )
+
+    @property
+    def host_tier_bytes(self) -> int:
+        return int(self.kv_offloading_size * _GIB)
+
+    @property
+    def disk_tier_bytes(self) -> int:
+        if self.kv_disk_cache is None:
+            return 0
+        return int((self.kv_disk_cache_size or _DISK_CACHE_GIB) * _GIB)
 
     @property
     def config_overrides(self) -> dict[str, Any]:

@@ -29,6 +29,13 @@ class RoutingOptions(Options):
     reader_timeout: float = seconds_flag(
         30, "a reply that goes unread this long is cancelled", ge=0.1
     )
+    audit_fraction: float = flag(
+        0.001,
+        "the share of replies that another worker replays with no cache, to compare the bits",
+        ge=0,
+        le=1,
+        metavar="SHARE",
+    )
 
 
 class ResumeOptions(Options):

@@ -27,6 +27,9 @@ class KvConnector:
     def step_computed(self, batch: ScheduledBatch) -> None:
         """Is called before the step's sequences give up any page, so that it can retain them."""
 
+    def sequence_ending(self, sequence: Sequence) -> None:
+        """Is called before a finished or cancelled sequence gives up the pages that it has."""
+
     def take_output(self, output: Output) -> bool:
         """Returns True if this output belongs to the connector, and is not to go to a router.
 

@@ -3,6 +3,7 @@
 A request with `n` above 1, or with a list of prompts, is many sequences with one parent id. Alone,
 it may fill the batch. Beside other requests, only one of its sequences has a full claim to a batch
 slot, to pages and to a row in each step. The rest are its further choices, and they give way.
+An audit's replay gives way even before those.
 """
 
 from collections import Counter, defaultdict
@@ -27,8 +28,15 @@ def count_choices(sequences: Iterable[Sequence]) -> Counter[str]:
     return Counter(filter(None, map(_parent_id, sequences)))
 
 
+def youngest_replay(running: Collection[Sequence]) -> Sequence | None:
+    replays = [sequence for sequence in running if sequence.request.is_replay]
+    return replays[-1] if replays else None
+
+
 def choice_to_preempt(running: Collection[Sequence]) -> Sequence | None:
-    """Returns the youngest choice of the request that runs the most, if any runs more than one."""
+    """Returns a replay, or the youngest choice of the request that runs the most, if it has two."""
+    if replay := youngest_replay(running):
+        return replay
     for parent_id, count in count_choices(running).most_common(1):
         if count > 1:
             return [sequence for sequence in running if sequence.parent_id == parent_id][-1]

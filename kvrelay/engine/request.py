@@ -93,6 +93,8 @@ class Request:
     cache_salt: str = ""
     resumed: tuple[int, ...] = ()  # This is the reply so far, if the request has moved.
     parent_id: str = ""  # The choices of one client's request share this. A lone choice has none.
+    # An audit's replay neither reads nor fills any cache, and gives way to all other requests.
+    is_replay: bool = False
 
     @cached_property
     def max_length(self) -> int:

@@ -14,16 +14,22 @@ import itertools
 import math
 from collections import abc
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kvrelay.engine import fairness
 from kvrelay.engine.batch import NO_TOKEN, ScheduledBatch, ScheduledSequence, StepResults
-from kvrelay.engine.cache.kv_cache import KvCache, PageRef
+from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.queue_policy import QueuePolicy
 from kvrelay.engine.request import Finish, Output, Request, StepOutputs, Token
 from kvrelay.engine.sequence import NO_SLOT, Sequence
 from kvrelay.engine.spec_decode.proposer import Speculation, verify
 from kvrelay.graph.cache_specs import MAX_PROMPT_LOGPROB_ROWS
+
+_REPLAY_PRIORITY = 1 << 62
+# Beside other requests, a replay's prompt gets so few tokens that a step takes little longer.
+_REPLAY_STEP_TOKENS = 16
 
 
 @dataclass
@@ -60,8 +66,9 @@ class Scheduler:
         self.max_sequences = min(max_sequences, max_step_tokens)
         self.max_step_tokens = max_step_tokens
 
-        # Both are keyed by request id. The running sequences are in the order of their starts.
+        # These are keyed by request id. The running sequences are in the order of their starts.
         self.running: dict[str, Sequence] = {}
+        self.loading: dict[str, Sequence] = {}  # Sources are filling the pages of their hits.
         self.waiting: dict[str, Sequence] = {}
 
         self.prompt_tokens_computed = 0
@@ -104,6 +111,9 @@ class Scheduler:
             is_sent=is_sent,
             speculation=Speculation(tokens) if self.max_draft_tokens else None,
         )
+        if request.is_replay:
+            sequence.priority = _REPLAY_PRIORITY
+            return sequence
         sequence.priority = self.queue_policy.priority(
             sequence,
             cache=self.cache,
@@ -133,9 +143,11 @@ class Scheduler:
         return self._append(sequence, token)
 
     def cancel(self, request_id: str) -> None:
-        sequence = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
-        if sequence:
-            self._free(sequence)
+        for sequences in (self.running, self.loading, self.waiting):
+            if sequence := sequences.pop(request_id, None):
+                for connector in self.connectors:
+                    connector.sequence_ending(sequence)
+                self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
         """A slot can be reused at once, because the runner takes the steps in their order."""
@@ -150,18 +162,24 @@ class Scheduler:
     def next_in_line(self) -> Sequence | None:
         """Returns the sequence that gets room next, whether it waits here or in a connector.
 
-        Requests that have no choice in a batch slot go before those that have one.
+        Requests that have no choice in a batch slot go before those that have one, and replays
+        go last.
         """
         awaiting_pages = [connector.awaiting_pages() for connector in self.connectors]
         if not self.waiting and not any(awaiting_pages):
             return None
         served = self._served_parents()
         first_unserved = self._first_in_line(awaiting_pages, skipped_parents=served)
-        return first_unserved or self._first_in_line(awaiting_pages, skipped_parents=())
+        first = first_unserved or self._first_in_line(awaiting_pages, skipped_parents=())
+        replays = (each for each in self.waiting.values() if each.request.is_replay)
+        return first or next(replays, None)
 
     def make_way_for(self, newcomer: Sequence) -> bool:
-        """Preempts another request's further choice. Returns whether that has happened already."""
-        if newcomer.parent_id in self._served_parents():
+        """Preempts a replay or another request's further choice. Returns whether that is done."""
+        if newcomer.request.is_replay:
+            return False
+        has_replay = fairness.youngest_replay(self.running.values()) is not None
+        if newcomer.parent_id in self._served_parents() and not has_replay:
             return False
         return self._preempt_further_choice()
 
@@ -169,15 +187,22 @@ class Scheduler:
         self, awaiting_pages: list[abc.Collection[Sequence]], skipped_parents: abc.Collection[str]
     ) -> Sequence | None:
         """Returns the earliest arrival among the heads of the queues."""
-        startable = (each for each in self.waiting.values() if not self.cache.is_shut_out(each))
+        startable = filter(self._is_in_line, self.waiting.values())
         heads: list[Sequence] = []
         for queue in (startable, *awaiting_pages):
             eligible = (each for each in queue if each.parent_id not in skipped_parents)
             heads += itertools.islice(eligible, 1)
         return min(heads, key=lambda head: head.arrival, default=None)
 
+    def _is_in_line(self, sequence: Sequence) -> bool:
+        if sequence.request.is_replay:
+            return False
+        return not self.cache.is_shut_out(sequence) and not self.cache.is_delayed(sequence)
+
     def _receiving(self) -> list[Sequence]:
-        return [sequence for connector in self.connectors for sequence in connector.receiving()]
+        """Returns the sequences whose KV is on its way, from a source or through a connector."""
+        handed_off = [each for connector in self.connectors for each in connector.receiving()]
+        return [*self.loading.values(), *handed_off]
 
     def _served_parents(self) -> abc.Collection[str]:
         return fairness.count_choices([*self.running.values(), *self._receiving()])
@@ -243,6 +268,8 @@ class Scheduler:
         is_in_reply = sequence.num_scheduled_tokens >= sequence.prompt_length
         if is_in_reply:
             return budget
+        if sequence.request.is_replay and self._has_other_work():
+            budget = min(budget, max(_REPLAY_STEP_TOKENS, self.cache.prompt_chunk_tokens))
         if sequence.needs_prompt_logprobs:
             budget = min(budget, MAX_PROMPT_LOGPROB_ROWS - step.batch.num_prompt_logprob_rows)
         return budget if budget >= self.cache.fewest_step_tokens(sequence) else 0
@@ -255,20 +282,47 @@ class Scheduler:
                 return  # If a connector's sequence is first, nothing may overtake it.
             if not self._budget(first, step) or first.priority >= more_urgent_than:
                 return
-            if self._has_free_batch_slot() and self._allocate(first):
-                self._start(first, step)
-            elif not self.make_way_for(first):
+            if not self._try_to_start(first, step) and not self.make_way_for(first):
                 return
 
-    def _allocate(self, sequence: Sequence) -> bool:
-        return self.cache.allocate(sequence, self._watermark(), self.max_step_tokens)
+    def _has_other_work(self) -> bool:
+        return any(not each.request.is_replay for each in self.running.values())
 
-    def _start(self, sequence: Sequence, step: _Step) -> None:
+    def _try_to_start(self, sequence: Sequence, step: _Step) -> bool:
+        """Returns False if there is no room. It joins a later step if it has pages to load."""
+        if not self._has_free_batch_slot():
+            return False
+        watermark = self._watermark() + len(self.loading)
+        pages_to_load = self.cache.allocate(sequence, watermark, self.max_step_tokens)
+        if pages_to_load is None:
+            return False
+        del self.waiting[sequence.request_id]
+        if pages_to_load:
+            self.loading[sequence.request_id] = sequence
+            self.cache.loads.begin(pages_to_load, sequence, partial(self._loads_ended, sequence))
+        else:
+            self._run(sequence)
+            self._schedule_tokens(sequence, step, self._budget(sequence, step))
+        return True
+
+    def _loads_ended(self, sequence: Sequence, is_whole: bool) -> None:
+        """If a page did not come, the sequence starts again from whatever the cache has now."""
+        if self.loading.pop(sequence.request_id, None) is None:
+            return  # It has been cancelled.
+        if is_whole:
+            self._run(sequence)
+        else:
+            self._start_over(sequence)
+
+    def _run(self, sequence: Sequence) -> None:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        del self.waiting[sequence.request_id]
         self.running[sequence.request_id] = sequence
-        self._schedule_tokens(sequence, step, self._budget(sequence, step))
+
+    def _start_over(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages, and puts it at the head of the waiting ones."""
+        self._free(sequence)
+        self.waiting = {sequence.request_id: sequence} | self.waiting
 
     def _schedule_tokens(self, sequence: Sequence, step: _Step, budget: int) -> None:
         """Adds as many of a sequence's tokens to the step as its budget allows."""
@@ -382,14 +436,13 @@ class Scheduler:
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Frees a sequence's pages, and puts it at the head of the waiting ones."""
         del self.running[sequence.request_id]
         if sequence is self._pending_preemption:
             self._pending_preemption = None
         self.cache.keep_reply(sequence)
-        self._free(sequence)
-        self.waiting = {sequence.request_id: sequence} | self.waiting
-        self.preemptions += 1
+        self._start_over(sequence)
+        if not sequence.request.is_replay:
+            self.preemptions += 1
 
     # A step completes.
 
@@ -429,7 +482,7 @@ class Scheduler:
         start = sequence.num_computed_tokens
         end = start + scheduled.end - scheduled.start
         prompt_length = sequence.prompt_length
-        if start < prompt_length:
+        if start < prompt_length and not sequence.request.is_replay:
             self.prompt_tokens_computed += min(end, prompt_length) - start
         self.cache.advance(sequence, end, scheduled.written_states)
 

@@ -8,7 +8,7 @@ gives up all its handoffs on both sides, so no grant or commit outlives its link
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.request import Token
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.request import Finish, Output, Request
 from kvrelay.engine.scheduler import Scheduler

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.engine.batch import StepResults
-from kvrelay.engine.cache.kv_cache import KvCache, PageRef
+from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
@@ -31,7 +32,7 @@ PAGE_BYTES = 1 << 16
 # Its source page cannot be read, so it crashes just as it copies that into the receiver's queue.
 CRASHING_WRITER = f"""
 import ctypes, pickle, resource, sys
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.kernels.memory import host_pool
 from kvrelay.kvtransfer.nixl.writer import KvWriter
 from kvrelay.kvtransfer.reshard import Heads

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.kernels.cuda import staging_sizes
 from kvrelay.kvtransfer.reshard import Heads
 from kvrelay.kvtransfer.sender import Write

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from kvrelay.engine.batch import ScheduledSequence
 from kvrelay.engine.cache.block_hash import BlockHasher
-from kvrelay.engine.cache.pages import PageCounts, PagePool
+from kvrelay.engine.cache.loads import Loads
+from kvrelay.engine.cache.pages import NULL_PAGE, PageCounts, PageKey, PagePool, PageRef
 from kvrelay.engine.cache.pins import StepPins
 from kvrelay.engine.cache.tables import (
     BlockHashes,
@@ -18,14 +19,6 @@ from kvrelay.engine.cache.windows import WindowTableManager, likely_starts
 from kvrelay.engine.request import Request
 from kvrelay.engine.sequence import Sequence
 from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, CacheGroup, KvGroup
-
-
-class PageRef(NamedTuple):
-    """A page of one group's pool, and where it stands in a sequence's page table."""
-
-    group: int
-    table_index: int
-    page: int
 
 
 class _PrefixHit(NamedTuple):
@@ -55,6 +48,9 @@ class KvCache:
         """
         self.pools = [PagePool(count) for count in pages]
         self.page_tokens = groups[0].page_tokens
+        self.loads = Loads(self.pools)
+        self.hit_pages = 0  # Sequences have found this many pages in the pools.
+        self._drops = 0
         self._pins = StepPins()
         self._fingerprint = fingerprint
         self._prefix_caching = prefix_caching
@@ -99,7 +95,17 @@ class KvCache:
 
     def block_hasher(self, request: Request) -> BlockHasher:
         reply_start = len(request.prompt) if self._separates_replies else None
-        return BlockHasher(self._fingerprint, request.cache_salt, self.page_tokens, reply_start)
+        # A replay's hashes are its own, so it finds no page anywhere.
+        seed = b"replay" if request.is_replay else self._fingerprint
+        return BlockHasher(seed, request.cache_salt, self.page_tokens, reply_start)
+
+    def block_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Returns the hashes of its full pages, or none without prefix caching."""
+        return sequence.block_hasher.extend(sequence.tokens) if self._prefix_caching else []
+
+    def is_delayed(self, sequence: Sequence) -> bool:
+        """Says whether it will soon have a longer prefix hit than it would have now."""
+        return bool(self.loads.sources) and self.loads.delays(sequence, self.block_hashes(sequence))
 
     def is_shut_out(self, sequence: Sequence) -> bool:
         """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
@@ -112,27 +118,36 @@ class KvCache:
 
     def block_hash_after(self, sequence: Sequence, num_tokens: int) -> bytes | None:
         """Returns the hash of the page that follows so many tokens, if that page can be shared."""
-        hashes = self._block_hashes(sequence)
+        hashes = self.block_hashes(sequence)
         index = num_tokens // self.page_tokens
         return hashes[index] if index < len(hashes) else None
 
-    def allocate(self, sequence: Sequence, watermark: int, step_tokens: int) -> bool:
-        """Takes the longest prefix hit and new pages, if there is room to compute the rest.
+    def allocate(
+        self, sequence: Sequence, watermark: int, step_tokens: int
+    ) -> dict[PageKey, PageRef] | None:
+        """Takes the longest prefix hit and new pages, or nothing if the rest would not fit.
 
+        Returns the pages of the hit that the pool lacks, which sources must fill before any step.
         A windowed group gives only the first pages now, and more for each step of `step_tokens`.
         """
         hit = self._find_prefix(sequence)
         sequence.num_shared_tokens = hit.shared_tokens
-        hashes = self._block_hashes(sequence)[: hit.usable_tokens // self.page_tokens]
+        hashes = self.block_hashes(sequence)[: hit.usable_tokens // self.page_tokens]
         new_pages = self._take_pages(sequence, hit.usable_tokens, hashes, watermark, step_tokens)
-        return new_pages is not None
+        if new_pages is None:
+            return None
+        return {
+            PageKey(ref.group, block_hash): ref
+            for ref in new_pages
+            if (block_hash := self._managers[ref.group].hash_in_hit(ref.table_index, hashes))
+        }
 
     def reserve(self, sequence: Sequence, watermark: int) -> list[PageRef] | None:
         """Takes the pages that are needed to go on after the prompt, or nothing if they do not fit.
 
         Returns those of them that a transfer must fill.
         """
-        hashes = self._block_hashes(sequence)
+        hashes = self.block_hashes(sequence)
         return self._take_pages(sequence, len(sequence.tokens), hashes, watermark, step_tokens=0)
 
     def can_grow(self, sequence: Sequence, length: int) -> bool:
@@ -184,7 +199,7 @@ class KvCache:
         written_states: abc.Sequence[int] = ()
         if self._state_managers:
             end = min(manager.step_end(sequence, end) for manager in self._state_managers)
-            hashes = self._block_hashes(sequence)
+            hashes = self.block_hashes(sequence)
             written_states = [
                 each.begin_step(sequence, end, hashes) for each in self._state_managers
             ]
@@ -251,7 +266,9 @@ class KvCache:
             self._publish(sequence, sequence.num_computed_tokens, written_states=())
 
     def _publish(self, sequence: Sequence, end: int, written_states: abc.Sequence[int]) -> None:
-        hashes = self._block_hashes(sequence)
+        if sequence.request.is_replay or sequence.drops_before != self._drops:
+            return
+        hashes = self.block_hashes(sequence)
         for manager in self._kv_managers:
             manager.publish(sequence, end, hashes)
         for state_manager, written in zip(self._state_managers, written_states, strict=False):
@@ -265,8 +282,13 @@ class KvCache:
     def free(self, sequence: Sequence) -> None:
         """Gives up a sequence's pages. If it runs again, it starts from the prefix cache."""
         if sequence.page_tables:
-            for manager in self._window_managers:
-                manager.end(sequence, self._block_hashes(sequence))
+            hashes = self.block_hashes(sequence)
+            for window_manager in self._window_managers:
+                window_manager.end(sequence, hashes)
+            for state_manager in self._state_managers:
+                state_manager.end(sequence, hashes)
+            for source in self.loads.sources:
+                source.prefix_used(hashes[: sequence.num_published_pages])
         # The last page is released first, so that a prefix is evicted after its continuations.
         for pool, table in zip(self.pools, sequence.page_tables, strict=False):
             self._pins.release(sequence, pool, reversed(table))
@@ -279,6 +301,26 @@ class KvCache:
         sequence.num_published_pages = 0
         sequence.num_hidden_tokens = 0
 
+    def full_pages(self, sequence: Sequence) -> list[PageRef]:
+        """Returns the pages that it holds, and whose every byte follows from its tokens."""
+        return [
+            PageRef(manager.index, table_index, table[table_index])
+            for manager, table in zip(self._managers, sequence.page_tables, strict=False)
+            for table_index in manager.full_entries(sequence)
+            if table[table_index] != NULL_PAGE
+        ]
+
+    def drop_all(self) -> None:
+        """Empties the prefix cache and every source, because some page is known to be wrong.
+
+        The sequences that hold pages now may have read it, so they publish no more.
+        """
+        self._drops += 1
+        for pool in self.pools:
+            for block_hash in list(pool.block_hashes()):
+                pool.unpublish(block_hash)
+        self.loads.drop_all()
+
     def retain(self, pages: abc.Iterable[PageRef]) -> None:
         for ref in pages:
             self.pools[ref.group].retain([ref.page])
@@ -287,16 +329,16 @@ class KvCache:
         for ref in reversed(pages):
             self.pools[ref.group].release([ref.page])
 
-    def _block_hashes(self, sequence: Sequence) -> list[bytes]:
-        return sequence.block_hasher.extend(sequence.tokens) if self._prefix_caching else []
-
     def _find_prefix(self, sequence: Sequence) -> _PrefixHit:
         if sequence.needs_prompt_logprobs:
             return _PrefixHit(usable_tokens=0, shared_tokens=0)
         # The last token is always computed, because its logits are needed.
         reusable_pages = (len(sequence.tokens) - 1) // self.page_tokens
-        hashes = self._block_hashes(sequence)[:reusable_pages]
-        ends_by_group = [manager.hit_ends(sequence, hashes) | {0} for manager in self._managers]
+        hashes = self.block_hashes(sequence)[:reusable_pages]
+        ends_by_group = [
+            manager.hit_ends(sequence, hashes, self.loads.holdings(manager.index, sequence)) | {0}
+            for manager in self._managers
+        ]
         return _PrefixHit(
             usable_tokens=max(set.intersection(*ends_by_group)) * self.page_tokens,
             shared_tokens=max(ends_by_group[0]) * self.page_tokens,
@@ -323,6 +365,8 @@ class KvCache:
         for group, (claim, manager) in enumerate(zip(claims, self._managers, strict=True)):
             # The cached pages are retained first, because allocating could evict them.
             manager.pool.retain(claim.table)
+            self.hit_pages += len(claim.table) - claim.table.count(NULL_PAGE)
+            sequence.is_mixed |= not manager.pool.mixed.isdisjoint(claim.table)
             for index in claim.missing:
                 claim.table[index] = manager.pool.allocate()
                 new_pages.append(PageRef(group, index, claim.table[index]))
@@ -332,6 +376,7 @@ class KvCache:
             (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
             default=math.ceil(length / self.page_tokens),
         )
+        sequence.drops_before = self._drops
         sequence.num_covered_tokens = covered_pages * self.page_tokens
         sequence.num_scheduled_tokens = computed
         sequence.num_computed_tokens = computed

@@ -6,10 +6,26 @@ references of its sequences (`pins.py`).
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 NULL_PAGE = 0  # This stands in a page table where no page is needed. It is never handed out.
+
+
+class PageRef(NamedTuple):
+    """A page of one group's pool, and where it stands in a sequence's page table."""
+
+    group: int
+    table_index: int
+    page: int
+
+
+class PageKey(NamedTuple):
+    """Names a page's content, in the pool and in every source."""
+
+    group: int
+    block_hash: bytes
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,10 @@ class PagePool:
         self.quarantined: set[int] = set()
         # This is told of each block hash that enters the prefix cache (True) or leaves it (False).
         self.on_block_change: Callable[[bytes, bool], None] = lambda block_hash, is_present: None
+        # This is told the hash of each cached page on which a later hit is likely.
+        self.on_lasting_page: Callable[[bytes], None] = lambda block_hash: None
+        # A worker of another arithmetic has shaped these pages, or some that came before them.
+        self.mixed: set[int] = set()
         self._references = [0] * (total + 1)
         self._free = list(range(total, NULL_PAGE, -1))
         # These pages have content and no holder. The least recently released comes first.
@@ -62,7 +82,7 @@ class PagePool:
             quarantined=len(self.quarantined),
         )
 
-    def block_hashes(self) -> Iterable[bytes]:
+    def block_hashes(self) -> Collection[bytes]:
         return self._page_by_hash.keys()
 
     def find(self, block_hash: bytes) -> int | None:
@@ -78,6 +98,7 @@ class PagePool:
         """Returns a page with one reference. The caller has checked that one is available."""
         page = self._free.pop() if self._free else self._evict()
         self._references[page] = 1
+        self.mixed.discard(page)
         return page
 
     def retain(self, pages: Iterable[int]) -> None:
@@ -102,15 +123,32 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, block_hash: bytes, *, is_expendable: bool = False) -> None:
-        """Offers a full page for reuse. Of two pages with the same content, the first is kept."""
-        if page == NULL_PAGE or block_hash in self._page_by_hash:
+    def publish(
+        self,
+        page: int,
+        block_hash: bytes,
+        *,
+        is_expendable: bool = False,
+        is_short_lived: bool = False,
+        is_mixed: bool = False,
+    ) -> None:
+        """Offers a full page for reuse. Of two pages with the same content, the first is kept.
+
+        A page that is expendable, or that will soon be unpublished, is not announced as lasting.
+        """
+        if page == NULL_PAGE or page in self._hash_by_page:
+            return
+        if is_mixed:
+            self.mixed.add(page)
+        if block_hash in self._page_by_hash:
             return
         self._page_by_hash[block_hash] = page
         self._hash_by_page[page] = block_hash
+        self.on_block_change(block_hash, True)
         if is_expendable:
             self._expendable.add(page)
-        self.on_block_change(block_hash, True)
+        elif not is_short_lived:
+            self.on_lasting_page(block_hash)
 
     def keep(self, block_hash: bytes) -> None:
         """Makes the page with this content, if there is one, the last to be evicted."""
@@ -121,6 +159,7 @@ class PagePool:
             del self._queue_of(page)[page]
             self._cached[page] = None
         self._expendable.discard(page)
+        self.on_lasting_page(block_hash)
 
     def unpublish(self, block_hash: bytes) -> None:
         page = self._page_by_hash.pop(block_hash, None)

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass
 
+from kvrelay.engine.cache.loads import Holdings
 from kvrelay.engine.cache.pages import NULL_PAGE, PagePool
 from kvrelay.engine.cache.pins import StepPins
 from kvrelay.engine.sequence import Sequence
@@ -35,6 +36,13 @@ class Claim:
         return self.pages_taken_from(pool) + self.watermark <= pool.available
 
 
+def _missing(hashes: BlockHashes, holdings: Holdings) -> set[bytes]:
+    missing = set(hashes)
+    for held in holdings:
+        missing = {block_hash for block_hash in missing if block_hash not in held}
+    return missing
+
+
 class TableManager(ABC):
     """Keeps the page tables of one cache group."""
 
@@ -49,8 +57,16 @@ class TableManager(ABC):
         """Returns how many pages a sequence of this length needs, to be able to run."""
 
     @abstractmethod
-    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
-        """Returns each count of pages after which the prefix cache has all that is needed."""
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes, holdings: Holdings) -> set[int]:
+        """Returns each count of pages after which the holdings have all that is needed."""
+
+    @abstractmethod
+    def hash_in_hit(self, table_index: int, hashes: BlockHashes) -> bytes | None:
+        """Returns the hash of an entry's content, if the hit with these hashes supplies it."""
+
+    @abstractmethod
+    def full_entries(self, sequence: Sequence) -> range:
+        """Returns the entries whose every byte follows from the computed tokens."""
 
     @abstractmethod
     def claim(
@@ -91,15 +107,22 @@ class KvTableManager(TableManager):
     def least_pages(self, length: int) -> int:
         return self.pages_for(length)
 
-    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes, holdings: Holdings) -> set[int]:
+        missing = _missing(hashes, holdings)
         ends = set()
         run_start = 0  # The current unbroken run of cached pages begins here.
         for end, block_hash in enumerate(hashes, start=1):
-            if self.pool.find(block_hash) is None:
+            if block_hash in missing:
                 run_start = end
             if run_start <= self._first_needed(sequence, end * self._page_tokens):
                 ends.add(end)
         return ends
+
+    def hash_in_hit(self, table_index: int, hashes: BlockHashes) -> bytes | None:
+        return hashes[table_index] if table_index < len(hashes) else None
+
+    def full_entries(self, sequence: Sequence) -> range:
+        return range(sequence.num_computed_tokens // self._page_tokens)
 
     def claim(
         self,
@@ -151,7 +174,7 @@ class KvTableManager(TableManager):
         table = sequence.page_tables[self.index]
         full_pages = min(computed // self._page_tokens, len(hashes))
         for table_index in range(sequence.num_published_pages, full_pages):
-            self.pool.publish(table[table_index], hashes[table_index])
+            self.pool.publish(table[table_index], hashes[table_index], is_mixed=sequence.is_mixed)
 
 
 # These are the two entries of a recurrent state's page table.
@@ -190,8 +213,16 @@ class StateTableManager(TableManager):
     def least_pages(self, length: int) -> int:
         return 2  # It needs its own page, and the snapshot that it may start from.
 
-    def hit_ends(self, sequence: Sequence, hashes: BlockHashes) -> set[int]:
-        return {end for end, block_hash in enumerate(hashes, start=1) if self.pool.find(block_hash)}
+    def hit_ends(self, sequence: Sequence, hashes: BlockHashes, holdings: Holdings) -> set[int]:
+        missing = _missing(hashes, holdings)
+        return {end for end, block_hash in enumerate(hashes, start=1) if block_hash not in missing}
+
+    def hash_in_hit(self, table_index: int, hashes: BlockHashes) -> bytes | None:
+        return hashes[-1] if table_index == _CURRENT else None
+
+    def full_entries(self, sequence: Sequence) -> range:
+        """A step in flight is about to change the state."""
+        return range(0) if sequence.is_in_flight else range(_CURRENT, _CURRENT + 1)
 
     def claim(
         self,
@@ -203,8 +234,9 @@ class StateTableManager(TableManager):
     ) -> Claim:
         starts_from_snapshot = 0 < computed < len(sequence.tokens)
         snapshot = self.pool.find(hashes[-1]) if starts_from_snapshot else None
+        missing = [_CURRENT, _OWN] if starts_from_snapshot and snapshot is None else [_OWN]
         # A state never grows, so it needs no watermark.
-        return Claim(table=[snapshot or NULL_PAGE, NULL_PAGE], missing=[_OWN], watermark=0)
+        return Claim(table=[snapshot or NULL_PAGE, NULL_PAGE], missing=missing, watermark=0)
 
     def begin(self, sequence: Sequence, *, is_transferred: bool) -> None:
         if is_transferred:
@@ -247,8 +279,18 @@ class StateTableManager(TableManager):
     ) -> None:
         """Offers the prefix cache the snapshot that a step has left, if it has left one."""
         if written != sequence.page_tables[self.index][_OWN]:
-            self.pool.publish(written, self._hash_at(computed, hashes))
+            self.pool.publish(
+                written,
+                self._hash_at(computed, hashes),
+                is_short_lived=self._is_passing_snapshot(sequence, computed),
+                is_mixed=sequence.is_mixed,
+            )
             self._drop_previous_snapshot(sequence, computed, hashes)
+
+    def end(self, sequence: Sequence, hashes: BlockHashes) -> None:
+        """Keeps a sequence's last snapshot cached, for its next turn or for when it resumes."""
+        for block_hash in hashes[: sequence.num_published_pages][-1:]:
+            self.pool.keep(block_hash)
 
     def _branch_points(self, sequence: Sequence) -> tuple[int, int]:
         """Returns where the same prompt would start again, and where another parted from it."""
@@ -283,9 +325,12 @@ class StateTableManager(TableManager):
         So does a chat's next turn, unless replies are hashed apart from prompts.
         """
         previous = end - self._page_tokens
-        is_in_reply = previous > sequence.prompt_length
-        if is_in_reply and not self._keeps_snapshot_at(sequence, previous):
+        if self._is_passing_snapshot(sequence, previous):
             self.pool.unpublish(self._hash_at(previous, hashes))
+
+    def _is_passing_snapshot(self, sequence: Sequence, position: int) -> bool:
+        is_in_reply = position > sequence.prompt_length
+        return is_in_reply and not self._keeps_snapshot_at(sequence, position)
 
     def _hash_at(self, end: int, hashes: BlockHashes) -> bytes:
         return hashes[end // self._page_tokens - 1]

@@ -157,7 +157,12 @@ class WindowTableManager(KvTableManager):
         first_new = sequence.num_published_pages
         full_pages = min(computed // self._page_tokens, len(hashes))
         for table_index in range(first_new, full_pages):
-            self.pool.publish(table[table_index], hashes[table_index], is_expendable=True)
+            self.pool.publish(
+                table[table_index],
+                hashes[table_index],
+                is_expendable=True,
+                is_mixed=sequence.is_mixed,
+            )
         for earliest, latest in sequence.likely_starts:
             first_kept = max(first_new, self._first_held(earliest))
             for block_hash in hashes[first_kept : min(full_pages, latest // self._page_tokens)]:

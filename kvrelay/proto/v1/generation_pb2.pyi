@@ -111,10 +111,13 @@ class Request(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
+    IS_REPLAY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cache_salt: _builtins.str
     parent_id: _builtins.str
     """shared by the choices of one client's request; empty if it has only one"""
+    is_replay: _builtins.bool
+    """an audit's replay, which uses no cache and has the lowest priority"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -137,10 +140,11 @@ class Request(_message.Message):
         resumed: _abc.Iterable[_builtins.int] | None = ...,
         constraint: Global___Constraint | None = ...,
         parent_id: _builtins.str = ...,
+        is_replay: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "id", b"id", "parent_id", b"parent_id", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "constraint", b"constraint", "id", b"id", "is_replay", b"is_replay", "parent_id", b"parent_id", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1265,6 +1265,7 @@ class ClusterInfo(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     MIXED_ARITHMETIC_FIELD_NUMBER: _builtins.int
+    AUDITS_FIELD_NUMBER: _builtins.int
     redis: _builtins.str
     """connected, down or none"""
     mixed_arithmetic: _builtins.bool
@@ -1273,6 +1274,8 @@ class ClusterInfo(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerInfo]: ...
     @_builtins.property
     def requests(self) -> Global___RequestCounts: ...
+    @_builtins.property
+    def audits(self) -> Global___AuditCounts: ...
     def __init__(
         self,
         *,
@@ -1280,14 +1283,103 @@ class ClusterInfo(_message.Message):
         workers: _abc.Iterable[Global___WorkerInfo] | None = ...,
         requests: Global___RequestCounts | None = ...,
         mixed_arithmetic: _builtins.bool = ...,
+        audits: Global___AuditCounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audits", b"audits", "requests", b"requests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mixed_arithmetic", b"mixed_arithmetic", "redis", b"redis", "requests", b"requests", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audits", b"audits", "mixed_arithmetic", b"mixed_arithmetic", "redis", b"redis", "requests", b"requests", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterInfo: _TypeAlias = ClusterInfo  # noqa: Y015
+
+@_typing.final
+class AuditCounts(_message.Message):
+    """The audits of the router that answers, since its start."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRACTION_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    MATCHED_FIELD_NUMBER: _builtins.int
+    MISMATCHED_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    RECENT_MISMATCHES_FIELD_NUMBER: _builtins.int
+    fraction: _builtins.float
+    """--audit-fraction"""
+    open: _builtins.int
+    """waiting for a replay, or for a third run"""
+    matched: _builtins.int
+    mismatched: _builtins.int
+    skipped: _builtins.int
+    """chosen, but not compared, as when a worker was lost"""
+    @_builtins.property
+    def recent_mismatches(self) -> _containers.RepeatedCompositeFieldContainer[Global___AuditMismatch]:
+        """the newest comes last"""
+
+    def __init__(
+        self,
+        *,
+        fraction: _builtins.float = ...,
+        open: _builtins.int = ...,
+        matched: _builtins.int = ...,
+        mismatched: _builtins.int = ...,
+        skipped: _builtins.int = ...,
+        recent_mismatches: _abc.Iterable[Global___AuditMismatch] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fraction", b"fraction", "matched", b"matched", "mismatched", b"mismatched", "open", b"open", "recent_mismatches", b"recent_mismatches", "skipped", b"skipped"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuditCounts: _TypeAlias = AuditCounts  # noqa: Y015
+
+@_typing.final
+class AuditMismatch(_message.Message):
+    """A reply whose replay differed from it. This holds nothing of the prompt or of the reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    SERVED_BY_FIELD_NUMBER: _builtins.int
+    REPLAYED_BY_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
+    WRONG_SIDE_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    time: _builtins.str
+    """in ISO 8601"""
+    replayed_by: _builtins.str
+    difference: _builtins.str
+    """where the two first differ, in words"""
+    wrong_side: _builtins.str
+    """served, replay or unknown"""
+    @_builtins.property
+    def served_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the workers whose cached pages were dropped"""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        time: _builtins.str = ...,
+        served_by: _abc.Iterable[_builtins.str] | None = ...,
+        replayed_by: _builtins.str = ...,
+        difference: _builtins.str = ...,
+        wrong_side: _builtins.str = ...,
+        dropped: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "dropped", b"dropped", "replayed_by", b"replayed_by", "request_id", b"request_id", "served_by", b"served_by", "time", b"time", "wrong_side", b"wrong_side"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuditMismatch: _TypeAlias = AuditMismatch  # noqa: Y015
 
 @_typing.final
 class RequestCounts(_message.Message):
@@ -1337,6 +1429,27 @@ Global___RequestCounts: _TypeAlias = RequestCounts  # noqa: Y015
 class WorkerInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TiersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___TierInfo: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___TierInfo | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
@@ -1355,6 +1468,7 @@ class WorkerInfo(_message.Message):
     ARITHMETIC_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """prefill or decode"""
@@ -1383,6 +1497,10 @@ class WorkerInfo(_message.Message):
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
     def transfer(self) -> Global___TransferInfo: ...
+    @_builtins.property
+    def tiers(self) -> _containers.MessageMap[_builtins.str, Global___TierInfo]:
+        """The keys are pool and peer, and host and disk if the worker has those tiers."""
+
     def __init__(
         self,
         *,
@@ -1404,14 +1522,62 @@ class WorkerInfo(_message.Message):
         arithmetic: _builtins.str = ...,
         exact: _builtins.bool = ...,
         kv_cache_usage: _builtins.float = ...,
+        tiers: _abc.Mapping[_builtins.str, Global___TierInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "exact", b"exact", "id", b"id", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "arithmetic", b"arithmetic", "blocks", b"blocks", "drafted_tokens", b"drafted_tokens", "exact", b"exact", "id", b"id", "kernels", b"kernels", "kv_cache_usage", b"kv_cache_usage", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "problem", b"problem", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "tiers", b"tiers", "transfer", b"transfer", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class TierInfo(_message.Message):
+    """One place where a worker finds pages. Pages of all cache groups count, and bytes of all ranks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGES_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    BYTES_READ_FIELD_NUMBER: _builtins.int
+    BYTES_WRITTEN_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    pages: _builtins.int
+    """held now; always 0 for peer"""
+    bytes: _builtins.int
+    """held now"""
+    capacity_bytes: _builtins.int
+    hits: _builtins.int
+    """The rest are totals since the worker's start.
+    pages that were found here, and so were not computed
+    """
+    bytes_read: _builtins.int
+    """copied from here into the pool"""
+    bytes_written: _builtins.int
+    """copied here from the pool; for peer, given to other workers"""
+    failures: _builtins.int
+    """reads and writes that failed or were late"""
+    def __init__(
+        self,
+        *,
+        pages: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        capacity_bytes: _builtins.int = ...,
+        hits: _builtins.int = ...,
+        bytes_read: _builtins.int = ...,
+        bytes_written: _builtins.int = ...,
+        failures: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "bytes_read", b"bytes_read", "bytes_written", b"bytes_written", "capacity_bytes", b"capacity_bytes", "failures", b"failures", "hits", b"hits", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierInfo: _TypeAlias = TierInfo  # noqa: Y015
 
 @_typing.final
 class BlockCounts(_message.Message):

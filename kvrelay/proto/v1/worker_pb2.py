@@ -26,7 +26,7 @@ from kvrelay.proto.v1 import generation_pb2 as kvrelay_dot_proto_dot_v1_dot_gene
 from kvrelay.proto.v1 import inference_pb2 as kvrelay_dot_proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvrelay/proto/v1/worker.proto\x12\x13kvrelay.internal.v1\x1a!kvrelay/proto/v1/generation.proto\x1a kvrelay/proto/v1/inference.proto\"\x07\n\x05\x45mpty\"\xb6\x02\n\x0b\x44\x65scription\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x46\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32\x31.kvrelay.internal.v1.Description.FingerprintEntry\x12$\n\x05model\x18\x05 \x01(\x0b\x32\x15.kvrelay.v1.ModelInfo\x12\x13\n\x0b\x63\x61\x63he_pages\x18\x06 \x01(\x03\x12\r\n\x05ranks\x18\x07 \x01(\x05\x12\x17\n\x0fsettings_digest\x18\x08 \x01(\t\x12\x12\n\narithmetic\x18\t \x01(\t\x12\r\n\x05\x65xact\x18\n \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x86\x01\n\x06Submit\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.kvrelay.internal.v1.Request\x12\x0f\n\x07peer_id\x18\x02 \x01(\t\x12\x14\n\x0cpeer_address\x18\x03 \x01(\t\x12\x18\n\x10max_local_tokens\x18\x04 \x01(\x05\x12\x0c\n\x04load\x18\x05 \x01(\x05\".\n\x04Open\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"\x90\x01\n\x07\x43ommand\x12)\n\x04open\x18\x01 \x01(\x0b\x32\x19.kvrelay.internal.v1.OpenH\x00\x12-\n\x06submit\x18\x02 \x01(\x0b\x32\x1b.kvrelay.internal.v1.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\xe9\x01\n\x06Report\x12\x13\n\x0brequest_ids\x18\x08 \x03(\t\x12\x11\n\ttoken_ids\x18\t \x03(\x05\x12,\n\x07outputs\x18\x01 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Output\x12\x11\n\texpecting\x18\x02 \x03(\t\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x11\n\tabandoned\x18\x04 \x03(\t\x12\x11\n\theartbeat\x18\x05 \x01(\x08\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12,\n\x07timings\x18\x07 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Timing\"u\n\x06Timing\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x11\n\tcompute_s\x18\x03 \x01(\x01\x12\x0f\n\x07\x66lush_s\x18\x04 \x01(\x01\x12\x0f\n\x07write_s\x18\x05 \x01(\x01\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\"\xe9\x02\n\nToReceiver\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12+\n\x05hello\x18\x02 \x01(\x0b\x32\x1a.kvrelay.internal.v1.HelloH\x00\x12-\n\x07reserve\x18\x03 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12\x16\n\x0cpushed_bytes\x18\x04 \x01(\x03H\x00\x12-\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x1b.kvrelay.internal.v1.CommitH\x00\x12-\n\x07\x64rained\x18\x06 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12,\n\x06\x66\x61iled\x18\x07 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12\x10\n\x06\x62orrow\x18\x08 \x01(\x03H\x00\x12-\n\x06\x66illed\x18\t \x01(\x0b\x32\x1b.kvrelay.internal.v1.FilledH\x00\x42\x06\n\x04kind\"\xee\x01\n\x08ToSender\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12/\n\x07welcome\x18\x02 \x01(\x0b\x32\x1c.kvrelay.internal.v1.WelcomeH\x00\x12+\n\x05grant\x18\x03 \x01(\x0b\x32\x1a.kvrelay.internal.v1.GrantH\x00\x12+\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12)\n\x04loan\x18\x05 \x01(\x0b\x32\x19.kvrelay.internal.v1.LoanH\x00\x12\x10\n\x06stored\x18\x06 \x01(\x03H\x00\x42\x06\n\x04kind\"\xfa\x01\n\x05Hello\x12\x11\n\tsender_id\x18\x01 \x01(\t\x12\x13\n\x0breceiver_id\x18\x02 \x01(\t\x12@\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32+.kvrelay.internal.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x12\n\nexit_scope\x18\x05 \x01(\t\x12\x32\n\ngpu_access\x18\x06 \x01(\x0b\x32\x1e.kvrelay.internal.v1.GpuAccess\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"t\n\tGpuAccess\x12\x19\n\x11why_unregistrable\x18\x01 \x01(\t\x12\x13\n\x0bwhy_no_rdma\x18\x02 \x01(\t\x12\x12\n\nwhy_no_ipc\x18\x03 \x01(\t\x12\x15\n\rprocess_table\x18\x04 \x01(\t\x12\x0c\n\x04gpus\x18\x05 \x03(\t\"b\n\x07Welcome\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.kvrelay.internal.v1.RemoteEndpoint\x12\x0e\n\x06staged\x18\x02 \x01(\x08\x12\x13\n\x0bpath_reason\x18\x03 \x01(\t\"c\n\x0eRemoteEndpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rnixl_metadata\x18\x02 \x01(\x0c\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Region\"V\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\r\n\x05pages\x18\x03 \x01(\x04\x12\x10\n\x03gpu\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"=\n\x05Grant\x12\x0e\n\x06groups\x18\x01 \x03(\x05\x12\x15\n\rtable_indices\x18\x02 \x03(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\"$\n\x04Loan\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0c\n\x04slot\x18\x02 \x01(\x05\"Z\n\x06\x46illed\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nhead_bytes\x18\x05 \x01(\x03\"w\n\x06\x43ommit\x12)\n\x05token\x18\x01 \x01(\x0b\x32\x1a.kvrelay.internal.v1.Token\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12+\n\x06timing\x18\x03 \x01(\x0b\x32\x1b.kvrelay.internal.v1.Timing2\xa9\x02\n\x06Worker\x12H\n\x08\x44\x65scribe\x12\x1a.kvrelay.internal.v1.Empty\x1a .kvrelay.internal.v1.Description\x12J\n\x0cGetTextFiles\x12\x1a.kvrelay.internal.v1.Empty\x1a\x1e.kvrelay.internal.v1.TextFiles\x12?\n\tGetStatus\x12\x1a.kvrelay.internal.v1.Empty\x1a\x16.kvrelay.v1.WorkerInfo\x12H\n\x07Session\x12\x1c.kvrelay.internal.v1.Command\x1a\x1b.kvrelay.internal.v1.Report(\x01\x30\x01\x32U\n\x07Handoff\x12J\n\x04Link\x12\x1f.kvrelay.internal.v1.ToReceiver\x1a\x1d.kvrelay.internal.v1.ToSender(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvrelay/proto/v1/worker.proto\x12\x13kvrelay.internal.v1\x1a!kvrelay/proto/v1/generation.proto\x1a kvrelay/proto/v1/inference.proto\"\x07\n\x05\x45mpty\"\xb6\x02\n\x0b\x44\x65scription\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x46\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32\x31.kvrelay.internal.v1.Description.FingerprintEntry\x12$\n\x05model\x18\x05 \x01(\x0b\x32\x15.kvrelay.v1.ModelInfo\x12\x13\n\x0b\x63\x61\x63he_pages\x18\x06 \x01(\x03\x12\r\n\x05ranks\x18\x07 \x01(\x05\x12\x17\n\x0fsettings_digest\x18\x08 \x01(\t\x12\x12\n\narithmetic\x18\t \x01(\t\x12\r\n\x05\x65xact\x18\n \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc7\x01\n\x06Submit\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.kvrelay.internal.v1.Request\x12\x0f\n\x07peer_id\x18\x02 \x01(\t\x12\x14\n\x0cpeer_address\x18\x03 \x01(\t\x12\x18\n\x10max_local_tokens\x18\x04 \x01(\x05\x12\x0c\n\x04load\x18\x05 \x01(\x05\x12+\n\x06holder\x18\x06 \x01(\x0b\x32\x1b.kvrelay.internal.v1.Holder\x12\x12\n\nis_audited\x18\x07 \x01(\x08\"%\n\x06Holder\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\".\n\x04Open\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"\x90\x01\n\x07\x43ommand\x12)\n\x04open\x18\x01 \x01(\x0b\x32\x19.kvrelay.internal.v1.OpenH\x00\x12-\n\x06submit\x18\x02 \x01(\x0b\x32\x1b.kvrelay.internal.v1.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x94\x02\n\x06Report\x12\x13\n\x0brequest_ids\x18\x08 \x03(\t\x12\x11\n\ttoken_ids\x18\t \x03(\x05\x12,\n\x07outputs\x18\x01 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Output\x12\x11\n\texpecting\x18\x02 \x03(\t\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x11\n\tabandoned\x18\x04 \x03(\t\x12\x11\n\theartbeat\x18\x05 \x01(\x08\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12,\n\x07timings\x18\x07 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Timing\x12)\n\x05rates\x18\n \x01(\x0b\x32\x1a.kvrelay.internal.v1.Rates\"S\n\x05Rates\x12\x10\n\x08\x63omputed\x18\x01 \x01(\x01\x12\x11\n\tfrom_host\x18\x02 \x01(\x01\x12\x11\n\tfrom_disk\x18\x03 \x01(\x01\x12\x12\n\nfrom_peers\x18\x04 \x01(\x01\"u\n\x06Timing\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x11\n\tcompute_s\x18\x03 \x01(\x01\x12\x0f\n\x07\x66lush_s\x18\x04 \x01(\x01\x12\x0f\n\x07write_s\x18\x05 \x01(\x01\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\"\xe9\x02\n\nToReceiver\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12+\n\x05hello\x18\x02 \x01(\x0b\x32\x1a.kvrelay.internal.v1.HelloH\x00\x12-\n\x07reserve\x18\x03 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12\x16\n\x0cpushed_bytes\x18\x04 \x01(\x03H\x00\x12-\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x1b.kvrelay.internal.v1.CommitH\x00\x12-\n\x07\x64rained\x18\x06 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12,\n\x06\x66\x61iled\x18\x07 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12\x10\n\x06\x62orrow\x18\x08 \x01(\x03H\x00\x12-\n\x06\x66illed\x18\t \x01(\x0b\x32\x1b.kvrelay.internal.v1.FilledH\x00\x42\x06\n\x04kind\"\xee\x01\n\x08ToSender\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12/\n\x07welcome\x18\x02 \x01(\x0b\x32\x1c.kvrelay.internal.v1.WelcomeH\x00\x12+\n\x05grant\x18\x03 \x01(\x0b\x32\x1a.kvrelay.internal.v1.GrantH\x00\x12+\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x1a.kvrelay.internal.v1.EmptyH\x00\x12)\n\x04loan\x18\x05 \x01(\x0b\x32\x19.kvrelay.internal.v1.LoanH\x00\x12\x10\n\x06stored\x18\x06 \x01(\x03H\x00\x42\x06\n\x04kind\"\xfa\x01\n\x05Hello\x12\x11\n\tsender_id\x18\x01 \x01(\t\x12\x13\n\x0breceiver_id\x18\x02 \x01(\t\x12@\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32+.kvrelay.internal.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x12\n\nexit_scope\x18\x05 \x01(\t\x12\x32\n\ngpu_access\x18\x06 \x01(\x0b\x32\x1e.kvrelay.internal.v1.GpuAccess\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"t\n\tGpuAccess\x12\x19\n\x11why_unregistrable\x18\x01 \x01(\t\x12\x13\n\x0bwhy_no_rdma\x18\x02 \x01(\t\x12\x12\n\nwhy_no_ipc\x18\x03 \x01(\t\x12\x15\n\rprocess_table\x18\x04 \x01(\t\x12\x0c\n\x04gpus\x18\x05 \x03(\t\"b\n\x07Welcome\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.kvrelay.internal.v1.RemoteEndpoint\x12\x0e\n\x06staged\x18\x02 \x01(\x08\x12\x13\n\x0bpath_reason\x18\x03 \x01(\t\"c\n\x0eRemoteEndpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rnixl_metadata\x18\x02 \x01(\x0c\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvrelay.internal.v1.Region\"V\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\r\n\x05pages\x18\x03 \x01(\x04\x12\x10\n\x03gpu\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"=\n\x05Grant\x12\x0e\n\x06groups\x18\x01 \x03(\x05\x12\x15\n\rtable_indices\x18\x02 \x03(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\"$\n\x04Loan\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0c\n\x04slot\x18\x02 \x01(\x05\"Z\n\x06\x46illed\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nhead_bytes\x18\x05 \x01(\x03\"w\n\x06\x43ommit\x12)\n\x05token\x18\x01 \x01(\x0b\x32\x1a.kvrelay.internal.v1.Token\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12+\n\x06timing\x18\x03 \x01(\x0b\x32\x1b.kvrelay.internal.v1.Timing2\xa9\x02\n\x06Worker\x12H\n\x08\x44\x65scribe\x12\x1a.kvrelay.internal.v1.Empty\x1a .kvrelay.internal.v1.Description\x12J\n\x0cGetTextFiles\x12\x1a.kvrelay.internal.v1.Empty\x1a\x1e.kvrelay.internal.v1.TextFiles\x12?\n\tGetStatus\x12\x1a.kvrelay.internal.v1.Empty\x1a\x16.kvrelay.v1.WorkerInfo\x12H\n\x07Session\x12\x1c.kvrelay.internal.v1.Command\x1a\x1b.kvrelay.internal.v1.Report(\x01\x30\x01\x32U\n\x07Handoff\x12J\n\x04Link\x12\x1f.kvrelay.internal.v1.ToReceiver\x1a\x1d.kvrelay.internal.v1.ToSender(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,41 +44,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIPTION_FINGERPRINTENTRY']._serialized_start=393
   _globals['_DESCRIPTION_FINGERPRINTENTRY']._serialized_end=443
   _globals['_SUBMIT']._serialized_start=446
-  _globals['_SUBMIT']._serialized_end=580
-  _globals['_OPEN']._serialized_start=582
-  _globals['_OPEN']._serialized_end=628
-  _globals['_COMMAND']._serialized_start=631
-  _globals['_COMMAND']._serialized_end=775
-  _globals['_REPORT']._serialized_start=778
-  _globals['_REPORT']._serialized_end=1011
-  _globals['_TIMING']._serialized_start=1013
-  _globals['_TIMING']._serialized_end=1130
-  _globals['_TORECEIVER']._serialized_start=1133
-  _globals['_TORECEIVER']._serialized_end=1494
-  _globals['_TOSENDER']._serialized_start=1497
-  _globals['_TOSENDER']._serialized_end=1735
-  _globals['_HELLO']._serialized_start=1738
-  _globals['_HELLO']._serialized_end=1988
+  _globals['_SUBMIT']._serialized_end=645
+  _globals['_HOLDER']._serialized_start=647
+  _globals['_HOLDER']._serialized_end=684
+  _globals['_OPEN']._serialized_start=686
+  _globals['_OPEN']._serialized_end=732
+  _globals['_COMMAND']._serialized_start=735
+  _globals['_COMMAND']._serialized_end=879
+  _globals['_REPORT']._serialized_start=882
+  _globals['_REPORT']._serialized_end=1158
+  _globals['_RATES']._serialized_start=1160
+  _globals['_RATES']._serialized_end=1243
+  _globals['_TIMING']._serialized_start=1245
+  _globals['_TIMING']._serialized_end=1362
+  _globals['_TORECEIVER']._serialized_start=1365
+  _globals['_TORECEIVER']._serialized_end=1726
+  _globals['_TOSENDER']._serialized_start=1729
+  _globals['_TOSENDER']._serialized_end=1967
+  _globals['_HELLO']._serialized_start=1970
+  _globals['_HELLO']._serialized_end=2220
   _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=393
   _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=443
-  _globals['_GPUACCESS']._serialized_start=1990
-  _globals['_GPUACCESS']._serialized_end=2106
-  _globals['_WELCOME']._serialized_start=2108
-  _globals['_WELCOME']._serialized_end=2206
-  _globals['_REMOTEENDPOINT']._serialized_start=2208
-  _globals['_REMOTEENDPOINT']._serialized_end=2307
-  _globals['_REGION']._serialized_start=2309
-  _globals['_REGION']._serialized_end=2395
-  _globals['_GRANT']._serialized_start=2397
-  _globals['_GRANT']._serialized_end=2458
-  _globals['_LOAN']._serialized_start=2460
-  _globals['_LOAN']._serialized_end=2496
-  _globals['_FILLED']._serialized_start=2498
-  _globals['_FILLED']._serialized_end=2588
-  _globals['_COMMIT']._serialized_start=2590
-  _globals['_COMMIT']._serialized_end=2709
-  _globals['_WORKER']._serialized_start=2712
-  _globals['_WORKER']._serialized_end=3009
-  _globals['_HANDOFF']._serialized_start=3011
-  _globals['_HANDOFF']._serialized_end=3096
+  _globals['_GPUACCESS']._serialized_start=2222
+  _globals['_GPUACCESS']._serialized_end=2338
+  _globals['_WELCOME']._serialized_start=2340
+  _globals['_WELCOME']._serialized_end=2438
+  _globals['_REMOTEENDPOINT']._serialized_start=2440
+  _globals['_REMOTEENDPOINT']._serialized_end=2539
+  _globals['_REGION']._serialized_start=2541
+  _globals['_REGION']._serialized_end=2627
+  _globals['_GRANT']._serialized_start=2629
+  _globals['_GRANT']._serialized_end=2690
+  _globals['_LOAN']._serialized_start=2692
+  _globals['_LOAN']._serialized_end=2728
+  _globals['_FILLED']._serialized_start=2730
+  _globals['_FILLED']._serialized_end=2820
+  _globals['_COMMIT']._serialized_start=2822
+  _globals['_COMMIT']._serialized_end=2941
+  _globals['_WORKER']._serialized_start=2944
+  _globals['_WORKER']._serialized_end=3241
+  _globals['_HANDOFF']._serialized_start=3243
+  _globals['_HANDOFF']._serialized_end=3328
 # @@protoc_insertion_point(module_scope)

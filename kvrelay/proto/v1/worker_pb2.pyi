@@ -120,6 +120,8 @@ class Submit(_message.Message):
     PEER_ADDRESS_FIELD_NUMBER: _builtins.int
     MAX_LOCAL_TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    IS_AUDITED_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     """This is the other worker of the handoff. Without one, the worker computes the whole request."""
     peer_address: _builtins.str
@@ -128,8 +130,14 @@ class Submit(_message.Message):
     """A receiver computes the prompt itself after all, if it lacks no more than this many tokens."""
     load: _builtins.int
     """The request adds this much to the worker's load in the directory."""
+    is_audited: _builtins.bool
+    """The worker keeps the evidence that an audit will compare."""
     @_builtins.property
     def request(self) -> _generation_pb2.Request: ...
+    @_builtins.property
+    def holder(self) -> Global___Holder:
+        """If this worker computes the prompt, it first fetches what it lacks from this one."""
+
     def __init__(
         self,
         *,
@@ -138,14 +146,40 @@ class Submit(_message.Message):
         peer_address: _builtins.str = ...,
         max_local_tokens: _builtins.int = ...,
         load: _builtins.int = ...,
+        holder: Global___Holder | None = ...,
+        is_audited: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "is_audited", b"is_audited", "load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submit: _TypeAlias = Submit  # noqa: Y015
+
+@_typing.final
+class Holder(_message.Message):
+    """A worker that is believed to hold more of a prompt's pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    address: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holder: _TypeAlias = Holder  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -224,6 +258,7 @@ class Report(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    RATES_FIELD_NUMBER: _builtins.int
     heartbeat: _builtins.bool
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
@@ -254,6 +289,10 @@ class Report(_message.Message):
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]:
         """There is one for each request whose first output is in this report."""
 
+    @_builtins.property
+    def rates(self) -> Global___Rates:
+        """This comes with each heartbeat."""
+
     def __init__(
         self,
         *,
@@ -266,14 +305,45 @@ class Report(_message.Message):
         heartbeat: _builtins.bool = ...,
         draining: _builtins.bool = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
+        rates: Global___Rates | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Rates(_message.Message):
+    """How many prompt tokens a second the worker has lately got in each way. 0 is not yet measured."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTED_FIELD_NUMBER: _builtins.int
+    FROM_HOST_FIELD_NUMBER: _builtins.int
+    FROM_DISK_FIELD_NUMBER: _builtins.int
+    FROM_PEERS_FIELD_NUMBER: _builtins.int
+    computed: _builtins.float
+    from_host: _builtins.float
+    from_disk: _builtins.float
+    from_peers: _builtins.float
+    def __init__(
+        self,
+        *,
+        computed: _builtins.float = ...,
+        from_host: _builtins.float = ...,
+        from_disk: _builtins.float = ...,
+        from_peers: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed", b"computed", "from_disk", b"from_disk", "from_host", b"from_host", "from_peers", b"from_peers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rates: _TypeAlias = Rates  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):

@@ -6,7 +6,7 @@ A fingerprint maps names such as "weights", "tokenizer" and "protocol" to short 
 import hashlib
 from collections.abc import Mapping
 
-PROTOCOL_VERSION = "7"
+PROTOCOL_VERSION = "8"
 _SHORT_HASH_CHARS = 32
 
 

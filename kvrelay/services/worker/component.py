@@ -39,6 +39,9 @@ class Component(ABC):
     def describe(self, status: inference_pb2.WorkerInfo) -> None:
         """Adds this component's counts to the worker's status."""
 
+    def add_rates(self, rates: worker_pb2.Rates) -> None:  # noqa: B027
+        """Fills in the rates that this component measures."""
+
     def handoff_owners(self) -> dict[str, str]:
         """Returns, for the directory, the worker that owns each open handoff's pages now."""
         return {}

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import assert_never
 
-from kvrelay.engine.cache.kv_cache import PageRef
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.agent import Region, RemoteEndpoint
 from kvrelay.kvtransfer.paths import Choice, GpuAccess, KvPath

@@ -42,6 +42,7 @@ def decode_request(message: generation_pb2.Request) -> Request:
         cache_salt=message.cache_salt,
         resumed=tuple(message.resumed),
         parent_id=message.parent_id,
+        is_replay=message.is_replay,
     )
 
 

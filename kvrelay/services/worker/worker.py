@@ -133,7 +133,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         scheduler = self.engine.scheduler
         status = inference_pb2.WorkerInfo(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.loading),
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted_tokens,

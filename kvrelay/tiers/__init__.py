@@ -1,0 +1,1 @@
+"""Keeps pages in host memory and on disk, behind the pool."""
