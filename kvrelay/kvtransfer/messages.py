@@ -42,6 +42,7 @@ class Commit:
     request_id: str
     token: Token
     cached_tokens: int
+    is_mixed: bool = False  # Another arithmetic than the sender's has shaped some of the KV.
 
 
 @dataclass(frozen=True)

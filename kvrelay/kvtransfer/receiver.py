@@ -97,6 +97,7 @@ class Receiver(KvConnector):
         self._drain_timeout_s = drain_timeout_s
         self._epochs = itertools.count(1)
         self._epoch_of_writer: dict[str, int] = {}  # It has only the writers that are linked now.
+        self._writers_of_other_arithmetic: set[str] = set()
         self._queued: dict[Sequence, Handoff] = {}
         self._being_written: set[Sequence] = set()
         self._shut_out_since_s: dict[str, float] = {}
@@ -144,10 +145,12 @@ class Receiver(KvConnector):
         elif isinstance(message, messages.Reserve):
             self._io.send(writer, messages.Abort(message.request_id))
 
-    def link_opened(self, writer: str) -> int:
+    def link_opened(self, writer: str, *, has_same_arithmetic: bool = True) -> int:
         """Asks again about what the last link left in quarantine. Returns the new link's epoch."""
         epoch = next(self._epochs)
         self._epoch_of_writer[writer] = epoch
+        if not has_same_arithmetic:
+            self._writers_of_other_arithmetic.add(writer)
         for handoff in self._handoffs_from(writer):
             if handoff.state is State.QUARANTINED:
                 self._abort(handoff)
@@ -155,6 +158,7 @@ class Receiver(KvConnector):
 
     def link_lost(self, writer: str) -> None:
         del self._epoch_of_writer[writer]
+        self._writers_of_other_arithmetic.discard(writer)
         for handoff in self._handoffs_from(writer):
             self._fire(handoff, Event.UNSURE)
 
@@ -247,6 +251,8 @@ class Receiver(KvConnector):
         commit = handoff.commit
         assert commit is not None
         self._being_written.remove(handoff.sequence)
+        if commit.is_mixed or handoff.writer in self._writers_of_other_arithmetic:
+            handoff.sequence.is_mixed = True
         output = self._scheduler.adopt(handoff.sequence, commit.token, commit.cached_tokens)
         self._io.deliver(output)
 

@@ -274,7 +274,8 @@ class Sender(KvConnector):
         output = handoff.output
         assert output is not None and output.token is not None
         assert not handoff.unsent
-        commit = messages.Commit(output.request_id, output.token, output.cached_tokens)
+        is_mixed = handoff.sequence.is_mixed
+        commit = messages.Commit(output.request_id, output.token, output.cached_tokens, is_mixed)
         self._io.send(handoff.target, commit)
         self._io.done(handoff.request.id, committed=True)
 

@@ -71,6 +71,7 @@ class Description(_message.Message):
     SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
+    TRANSFERS_KV_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -85,6 +86,8 @@ class Description(_message.Message):
     """This names the kernels and the parallel layout, which decide a token's bits."""
     exact: _builtins.bool
     """as in WorkerInfo"""
+    transfers_kv: _builtins.bool
+    """It can send, receive and fetch KV. With --colocated it cannot."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -102,10 +105,11 @@ class Description(_message.Message):
         settings_digest: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
         exact: _builtins.bool = ...,
+        transfers_kv: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "exact", b"exact", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "exact", b"exact", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest", "transfers_kv", b"transfers_kv"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -122,6 +126,7 @@ class Submit(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
     IS_AUDITED_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
     """This is the other worker of the handoff. Without one, the worker computes the whole request."""
     peer_address: _builtins.str
@@ -132,6 +137,8 @@ class Submit(_message.Message):
     """The request adds this much to the worker's load in the directory."""
     is_audited: _builtins.bool
     """The worker keeps the evidence that an audit will compare."""
+    replaces: _builtins.str
+    """This paused request is closed, and the new one goes on from its pages."""
     @_builtins.property
     def request(self) -> _generation_pb2.Request: ...
     @_builtins.property
@@ -148,10 +155,11 @@ class Submit(_message.Message):
         load: _builtins.int = ...,
         holder: Global___Holder | None = ...,
         is_audited: _builtins.bool = ...,
+        replaces: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "is_audited", b"is_audited", "load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "is_audited", b"is_audited", "load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "replaces", b"replaces", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -212,11 +220,14 @@ class Command(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
     cancel: _builtins.str
     refusal: _builtins.str
     """Why the router sends this worker no new requests, or empty if it does send them. A worker of
     another protocol version is told too, so this field and Open must never change.
     """
+    pause: _builtins.str
+    """The worker stops generating this reply, and keeps its pages for a request that replaces it."""
     @_builtins.property
     def open(self) -> Global___Open:
         """This is the first command, and comes only once."""
@@ -230,12 +241,13 @@ class Command(_message.Message):
         submit: Global___Submit | None = ...,
         cancel: _builtins.str = ...,
         refusal: _builtins.str = ...,
+        pause: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "pause", b"pause", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "pause", b"pause", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "submit", "cancel", "refusal"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "submit", "cancel", "refusal", "pause"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -259,6 +271,7 @@ class Report(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     RATES_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     heartbeat: _builtins.bool
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
@@ -293,6 +306,10 @@ class Report(_message.Message):
     def rates(self) -> Global___Rates:
         """This comes with each heartbeat."""
 
+    @_builtins.property
+    def paused(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These requests are paused now. Their last tokens are in this report or in earlier ones."""
+
     def __init__(
         self,
         *,
@@ -306,10 +323,11 @@ class Report(_message.Message):
         draining: _builtins.bool = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
         rates: Global___Rates | None = ...,
+        paused: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,6 +419,8 @@ class ToReceiver(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     BORROW_FIELD_NUMBER: _builtins.int
     FILLED_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    DELIVERED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     pushed_bytes: _builtins.int
     borrow: _builtins.int
@@ -417,6 +437,10 @@ class ToReceiver(_message.Message):
     def failed(self) -> Global___Empty: ...
     @_builtins.property
     def filled(self) -> Global___Filled: ...
+    @_builtins.property
+    def offer(self) -> Global___Offer: ...
+    @_builtins.property
+    def delivered(self) -> Global___Delivered: ...
     def __init__(
         self,
         *,
@@ -429,12 +453,14 @@ class ToReceiver(_message.Message):
         failed: Global___Empty | None = ...,
         borrow: _builtins.int = ...,
         filled: Global___Filled | None = ...,
+        offer: Global___Offer | None = ...,
+        delivered: Global___Delivered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "reserve", b"reserve"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "delivered", b"delivered", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "offer", b"offer", "pushed_bytes", b"pushed_bytes", "reserve", b"reserve"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "pushed_bytes", b"pushed_bytes", "request_id", b"request_id", "reserve", b"reserve"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrow", b"borrow", "commit", b"commit", "delivered", b"delivered", "drained", b"drained", "failed", b"failed", "filled", b"filled", "hello", b"hello", "kind", b"kind", "offer", b"offer", "pushed_bytes", b"pushed_bytes", "request_id", b"request_id", "reserve", b"reserve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "reserve", "pushed_bytes", "commit", "drained", "failed", "borrow", "filled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "reserve", "pushed_bytes", "commit", "drained", "failed", "borrow", "filled", "offer", "delivered"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -511,11 +537,14 @@ class Hello(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     EXIT_SCOPE_FIELD_NUMBER: _builtins.int
     GPU_ACCESS_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
     sender_id: _builtins.str
     receiver_id: _builtins.str
     pid: _builtins.int
     """With these, a receiver that shares the sender's process table and network can confirm its exit."""
     exit_scope: _builtins.str
+    arithmetic: _builtins.str
+    """as in Description"""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -531,10 +560,11 @@ class Hello(_message.Message):
         pid: _builtins.int = ...,
         exit_scope: _builtins.str = ...,
         gpu_access: Global___GpuAccess | None = ...,
+        arithmetic: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu_access", b"gpu_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_scope", b"exit_scope", "fingerprint", b"fingerprint", "gpu_access", b"gpu_access", "pid", b"pid", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "exit_scope", b"exit_scope", "fingerprint", b"fingerprint", "gpu_access", b"gpu_access", "pid", b"pid", "receiver_id", b"receiver_id", "sender_id", b"sender_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -749,7 +779,9 @@ class Commit(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    IS_MIXED_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
+    is_mixed: _builtins.bool
     @_builtins.property
     def token(self) -> _generation_pb2.Token: ...
     @_builtins.property
@@ -760,11 +792,105 @@ class Commit(_message.Message):
         token: _generation_pb2.Token | None = ...,
         cached_tokens: _builtins.int = ...,
         timing: Global___Timing | None = ...,
+        is_mixed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "timing", b"timing", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "is_mixed", b"is_mixed", "timing", b"timing", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Commit: _TypeAlias = Commit  # noqa: Y015
+
+@_typing.final
+class FetchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FETCH_ID_FIELD_NUMBER: _builtins.int
+    HOLDER_ID_FIELD_NUMBER: _builtins.int
+    FETCHER_ID_FIELD_NUMBER: _builtins.int
+    FETCHER_ADDRESS_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    fetch_id: _builtins.str
+    holder_id: _builtins.str
+    fetcher_id: _builtins.str
+    fetcher_address: _builtins.str
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        fetch_id: _builtins.str = ...,
+        holder_id: _builtins.str = ...,
+        fetcher_id: _builtins.str = ...,
+        fetcher_address: _builtins.str = ...,
+        block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fetch_id", b"fetch_id", "fetcher_address", b"fetcher_address", "fetcher_id", b"fetcher_id", "holder_id", b"holder_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Group(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        POSITIONS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            positions: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer.Group]: ...
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___Offer.Group] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Delivered(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_PAGES_FIELD_NUMBER: _builtins.int
+    MIXED_FIELD_NUMBER: _builtins.int
+    num_pages: _builtins.int
+    @_builtins.property
+    def mixed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        num_pages: _builtins.int = ...,
+        mixed: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mixed", b"mixed", "num_pages", b"num_pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Delivered: _TypeAlias = Delivered  # noqa: Y015

@@ -244,6 +244,11 @@ class HandoffStub:
                 request_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToReceiver.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToSender.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_unary(
+                '/kvrelay.internal.v1.Handoff/Fetch',
+                request_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class HandoffServicer:
@@ -258,6 +263,13 @@ class HandoffServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HandoffServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -265,6 +277,11 @@ def add_HandoffServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToReceiver.FromString,
                     response_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToSender.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -294,6 +311,33 @@ class Handoff:
             '/kvrelay.internal.v1.Handoff/Link',
             kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToReceiver.SerializeToString,
             kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToSender.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.internal.v1.Handoff/Fetch',
+            kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
+            kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -95,6 +95,8 @@ class HandoffStub:
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
+    Fetch: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]
+    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
 @_typing.type_check_only
 class HandoffAsyncStub(HandoffStub):
@@ -104,6 +106,8 @@ class HandoffAsyncStub(HandoffStub):
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
+    Fetch: _aio.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]  # type: ignore[assignment]
+    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
 class HandoffServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -116,5 +120,13 @@ class HandoffServicer(metaclass=_abc_1.ABCMeta):
         A call is one epoch of the writer: its grants are good for its own window only, and a fence
         ends it.
         """
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _worker_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Empty, _abc.Awaitable[_worker_pb2.Empty]]:
+        """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
 def add_HandoffServicer_to_server(servicer: HandoffServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

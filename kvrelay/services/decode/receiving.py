@@ -33,6 +33,7 @@ class _Link:
 
     writer: RemoteWriter
     choice: Choice
+    has_same_arithmetic: bool
     epoch: int = 0
     outbox: Outbox[worker_pb2.ToSender] = field(default_factory=Outbox)
     ending: asyncio.Event = field(default_factory=asyncio.Event)
@@ -173,7 +174,8 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         except NoPathError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         announce(first.hello.sender_id, self._worker.id, choice)
-        link = _Link(RemoteWriter.from_hello(first.hello), choice)
+        has_same_arithmetic = first.hello.arithmetic == self._worker.engine.description.arithmetic
+        link = _Link(RemoteWriter.from_hello(first.hello), choice, has_same_arithmetic)
         # The link gets a task of its own, because gRPC may cancel this one before the fence is up.
         self._worker.tasks.create_task(self._serve_link(link, incoming, context))
         try:
@@ -206,7 +208,9 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         if previous := self._links.get(writer.id):
             self._end_link(previous)  # It broke, but that had not been seen at this end.
         self._links[writer.id] = link
-        link.epoch = self._receiver.link_opened(writer.id)
+        link.epoch = self._receiver.link_opened(
+            writer.id, has_same_arithmetic=link.has_same_arithmetic
+        )
         endpoints = await self._endpoints[path].open(link.epoch)
         welcome = handoff_wire.encode_welcome(link.choice, endpoints)
         await self._finish_copies()  # The writer may call the last link's handoffs drained.

@@ -143,6 +143,7 @@ class SendingComponent(Component):
             sender_id=self._worker.id,
             receiver_id=target,
             fingerprint=description.fingerprint,
+            arithmetic=description.arithmetic,
             pid=os.getpid(),
             # With several ranks, this process's exit would not show that all writes have ended.
             exit_scope=handoff_wire.exit_scope() if description.ranks == 1 else "",

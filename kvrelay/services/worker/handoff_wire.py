@@ -25,6 +25,7 @@ def encode_to_receiver(message: messages.ToReceiver) -> worker_pb2.ToReceiver:
         case messages.Commit():
             encoded.commit.token.CopyFrom(encode_token(message.token))
             encoded.commit.cached_tokens = message.cached_tokens
+            encoded.commit.is_mixed = message.is_mixed
         case messages.Drained():
             encoded.drained.SetInParent()
         case messages.Failed():
@@ -48,8 +49,9 @@ def decode_to_receiver(message: worker_pb2.ToReceiver) -> messages.ToReceiver | 
         case "pushed_bytes":
             return messages.Pushed(message.request_id, message.pushed_bytes)
         case "commit":
-            token = decode_token(message.commit.token)
-            return messages.Commit(message.request_id, token, message.commit.cached_tokens)
+            commit = message.commit
+            token = decode_token(commit.token)
+            return messages.Commit(message.request_id, token, commit.cached_tokens, commit.is_mixed)
         case "drained":
             return messages.Drained(message.request_id)
         case "failed":
