@@ -5,7 +5,9 @@ import pytest
 from kvrelay.engine.cache.pins import StepPins
 from kvrelay.engine.cache.windows import WindowTableManager
 from kvrelay.kvtransfer import receiver, sender
-from support.simulator import ForeignReadError, Link, OutOfReachError, World
+from support.simulator.model import ForeignReadError, OutOfReachError
+from support.simulator.network import Link
+from support.simulator.world import World
 
 
 class Watched(dict):
