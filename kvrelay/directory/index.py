@@ -1,15 +1,26 @@
-"""A router's index of which workers hold which blocks."""
+"""A router's indexes of which workers hold which blocks, in their pools and in their tiers."""
 
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from itertools import compress
+
+# A tier's blocks are known by this much of their hashes. A false match only misleads a router.
+SHORT_HASH_BYTES = 8
 
 _FREE_BIT = ""
 _SHRINK_FACTOR = 4
 _DIGITS_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
+class Tier(StrEnum):
+    """The places in which a worker keeps blocks outside its pool, with the fastest first."""
+
+    HOST = "host"
+    DISK = "disk"
+
+
 class BlockIndex:
-    """Maps each block hash to the workers that hold that block.
+    """Maps each block hash to the workers that hold that block in their pools.
 
     Each worker has a bit, and a block's holders are one integer of those bits. So a look-up costs
     the same for any number of workers, and the garbage collector has no set per block to visit.

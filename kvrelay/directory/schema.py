@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from kvrelay.directory import failures
+from kvrelay.directory.index import Tier
 from kvrelay.errors import StartError
 
 MEMBERS = "kvrelay:members"  # a set of member ids
@@ -50,6 +51,8 @@ class Member:
     address: str
     # By router id: open requests on a decode worker, and tokens to compute on a prefill worker.
     load: dict[str, int] = field(default_factory=dict)
+    # By tier: the id of the last entry in that tier's log.
+    tiers: dict[str, str] = field(default_factory=dict)
 
 
 def member_key(member_id: str) -> str:
@@ -58,8 +61,13 @@ def member_key(member_id: str) -> str:
 
 
 def blocks_key(member_id: str) -> str:
-    """Names the set of the block hashes that a worker holds."""
+    """Names the set of the block hashes that a worker holds in its pool."""
     return f"kvrelay:blocks:{member_id}"
+
+
+def tier_key(member_id: str, tier: Tier) -> str:
+    """Names the stream that lists the blocks of a worker's tier, as tier_log.py describes."""
+    return f"kvrelay:{tier}:{member_id}"
 
 
 def handoffs_key(member_id: str) -> str:
@@ -68,7 +76,7 @@ def handoffs_key(member_id: str) -> str:
 
 
 class MemberKeys(NamedTuple):
-    """All the Redis keys that belong to one member."""
+    """The Redis keys that belong to any member. A worker also has a key for each of its tiers."""
 
     member: str
     blocks: str
@@ -185,7 +193,10 @@ async def _try_every_command(client: Any) -> None:
     transaction.hget(keys.member, "seq")
     transaction.hmget(keys.member, "seq")
     transaction.smembers(keys.blocks)
-    transaction.delete(*keys)
+    tier_keys = [tier_key(member_id, tier) for tier in Tier]
+    for key in tier_keys:
+        transaction.xadd(key, {"whole": 1}, id="1-1")
+    transaction.delete(*keys, *tier_keys)
     transaction.sadd(MEMBERS, member_id)
     transaction.srem(MEMBERS, member_id)
     transaction.xadd(EVENTS, {"id": member_id, "seq": 1}, nomkstream=True)

@@ -1394,6 +1394,7 @@ class RequestCounts(_message.Message):
     REFUSED_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    HANDOVERS_FIELD_NUMBER: _builtins.int
     open: _builtins.int
     queued: _builtins.int
     """open, and without a token so far"""
@@ -1406,6 +1407,8 @@ class RequestCounts(_message.Message):
     timed_out: _builtins.int
     resumed: _builtins.int
     """requests that went on here after they had lost a router"""
+    handovers: _builtins.int
+    """streams that a draining worker gave to another, with their KV"""
     def __init__(
         self,
         *,
@@ -1416,10 +1419,11 @@ class RequestCounts(_message.Message):
         refused: _builtins.int = ...,
         timed_out: _builtins.int = ...,
         resumed: _builtins.int = ...,
+        handovers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["migrations", b"migrations", "open", b"open", "prefill_retries", b"prefill_retries", "queued", b"queued", "refused", b"refused", "resumed", b"resumed", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handovers", b"handovers", "migrations", b"migrations", "open", b"open", "prefill_retries", b"prefill_retries", "queued", b"queued", "refused", b"refused", "resumed", b"resumed", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -67,6 +67,7 @@ class Description(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_PAGES_FIELD_NUMBER: _builtins.int
+    TIER_PAGES_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
@@ -77,6 +78,8 @@ class Description(_message.Message):
     pid: _builtins.int
     cache_pages: _builtins.int
     """It can keep this many pages for reuse. Without prefix caching, that is 0."""
+    tier_pages: _builtins.int
+    """The larger of its host and disk tiers can keep this many."""
     ranks: _builtins.int
     settings_digest: _builtins.str
     """A hash of `model` and the TextFiles, without the context length. When it changes, routers
@@ -101,6 +104,7 @@ class Description(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         model: _inference_pb2.ModelInfo | None = ...,
         cache_pages: _builtins.int = ...,
+        tier_pages: _builtins.int = ...,
         ranks: _builtins.int = ...,
         settings_digest: _builtins.str = ...,
         arithmetic: _builtins.str = ...,
@@ -109,7 +113,7 @@ class Description(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "exact", b"exact", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest", "transfers_kv", b"transfers_kv"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache_pages", b"cache_pages", "exact", b"exact", "fingerprint", b"fingerprint", "id", b"id", "model", b"model", "pid", b"pid", "ranks", b"ranks", "role", b"role", "settings_digest", b"settings_digest", "tier_pages", b"tier_pages", "transfers_kv", b"transfers_kv"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,7 +272,9 @@ class Report(_message.Message):
     RELEASED_FIELD_NUMBER: _builtins.int
     ABANDONED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    GRACE_S_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     RATES_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
@@ -276,6 +282,8 @@ class Report(_message.Message):
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
     """The worker will exit, and wants no more requests."""
+    grace_s: _builtins.float
+    """This comes with `draining`: it exits after so long at the latest."""
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Entry i of these two lists is a plain token: one that has no logprobs, and is neither the first
@@ -299,6 +307,10 @@ class Report(_message.Message):
         """The handoffs of these requests have failed, and the router is to try again."""
 
     @_builtins.property
+    def room(self) -> Global___Room:
+        """This comes with each heartbeat."""
+
+    @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]:
         """There is one for each request whose first output is in this report."""
 
@@ -320,18 +332,44 @@ class Report(_message.Message):
         released: _abc.Iterable[_builtins.str] | None = ...,
         abandoned: _abc.Iterable[_builtins.str] | None = ...,
         heartbeat: _builtins.bool = ...,
+        room: Global___Room | None = ...,
         draining: _builtins.bool = ...,
+        grace_s: _builtins.float = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
         rates: Global___Rates | None = ...,
         paused: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "room", b"room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "grace_s", b"grace_s", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "room", b"room", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Room(_message.Message):
+    """What more a worker could take on now, without making anything wait."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    requests: _builtins.int
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Room: _TypeAlias = Room  # noqa: Y015
 
 @_typing.final
 class Rates(_message.Message):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import grpc
 
+from kvrelay.directory.publisher import Publisher
 from kvrelay.engine.request import Request
 from kvrelay.proto.v1 import inference_pb2, worker_pb2
 from kvrelay.services.worker.sessions import RouterSession
@@ -41,6 +42,9 @@ class Component(ABC):
 
     def add_rates(self, rates: worker_pb2.Rates) -> None:  # noqa: B027
         """Fills in the rates that this component measures."""
+
+    def join_directory(self, publisher: Publisher) -> None:  # noqa: B027
+        """Adds this component's tiers to what the worker lists in Redis, if there is a Redis."""
 
     def handoff_owners(self) -> dict[str, str]:
         """Returns, for the directory, the worker that owns each open handoff's pages now."""

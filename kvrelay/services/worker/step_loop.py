@@ -4,9 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from time import monotonic
 
 from kvrelay.engine.batch import ScheduledBatch, StepResults
 from kvrelay.engine.request import StepOutputs
+from kvrelay.services.telemetry.rates import ComputeRate
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker.load import Engine
 
@@ -20,12 +22,14 @@ class StepLoop:
         self, engine: Engine, stopwatch: Stopwatch, on_outputs: Callable[[StepOutputs], None]
     ) -> None:
         """`on_outputs` is called after every step, even one that has no outputs."""
+        self.prompt_rate = ComputeRate()
         self._scheduler = engine.scheduler
         self._runner = engine.runner
         self._stopwatch = stopwatch
         self._on_outputs = on_outputs
         self._in_flight: deque[tuple[ScheduledBatch, Future[StepResults]]] = deque()
         self._steps_done = 0
+        self._oldest_began_at_s = 0.0  # A step that was submitted behind another begins at its end.
         self._may_have_work = asyncio.Event()
 
     def wake(self) -> None:
@@ -56,6 +60,8 @@ class StepLoop:
             if not batch:
                 return
             self._stopwatch.step_began(batch)
+            if not self._in_flight:
+                self._oldest_began_at_s = monotonic()
             self._in_flight.append((batch, self._runner.submit(batch)))
 
     async def _complete_oldest_step(self) -> None:
@@ -64,4 +70,15 @@ class StepLoop:
         self._in_flight.popleft()
         self._steps_done += 1
         self._stopwatch.step_ended(batch)
+        self._measure(batch)
         self._on_outputs(self._scheduler.complete(batch, results))
+
+    def _measure(self, batch: ScheduledBatch) -> None:
+        now_s = monotonic()
+        prompt_tokens = sum(
+            scheduled.end - scheduled.start
+            for scheduled in batch
+            if not scheduled.is_decode and scheduled.start < scheduled.sequence.prompt_length
+        )
+        self.prompt_rate.add(prompt_tokens, now_s - self._oldest_began_at_s)
+        self._oldest_began_at_s = now_s

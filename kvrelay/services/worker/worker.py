@@ -56,12 +56,14 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._health = health.aio.HealthServicer()
         self._health_changed = asyncio.Event()
         self._draining = asyncio.Event()
+        self._grace_s = 0.0
         self._failure = ""  # This says why the worker drains, unless it was asked to.
 
     async def serve(
         self, server: grpc.aio.Server, address: str, redis: Any, reporter: Reporter, grace_s: float
     ) -> None:
         """Serves until the worker has drained, and then ends the process."""
+        self._grace_s = grace_s
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for component in self.components:
@@ -95,6 +97,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._health_changed.set()
         for session in self._sessions:
             session.report().draining = True
+            session.report().grace_s = self._grace_s
 
     def changed(self) -> None:
         """Must be called after anything but a step has changed the engine's state."""
@@ -235,8 +238,19 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             progress = self._steps.progress()
             if progress is None or progress != last_progress:
                 last_progress = progress
-                session.report().heartbeat = True
+                self._write_heartbeat(session.report())
             await asyncio.sleep(interval_s)
+
+    def _write_heartbeat(self, report: worker_pb2.Report) -> None:
+        report.heartbeat = True
+        report.rates.computed = self._steps.prompt_rate.per_second()
+        for component in self.components:
+            component.add_rates(report.rates)
+        scheduler = self.engine.scheduler
+        pool_tokens = scheduler.cache.pools[0].total * scheduler.cache.page_tokens
+        capacity = max(pool_tokens, self.engine.description.model.max_model_len)
+        report.room.tokens = int(capacity * (1 - scheduler.cache.usage()))
+        report.room.requests = max(0, scheduler.max_sequences - len(self.requests))
 
     async def _report_health_forever(self) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -264,6 +278,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         pool = self.engine.scheduler.cache.pools[0]
         self._publisher = Publisher(redis, member, pool.block_hashes, self._handoff_owners)
         pool.on_block_change = self._publisher.block_changed
+        for component in self.components:
+            component.join_directory(self._publisher)
         await self._publisher.publish()
         return self.tasks.create_task(self._publisher.run())
 
