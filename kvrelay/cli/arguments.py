@@ -140,4 +140,6 @@ def _describe_range(field: FieldInfo) -> str:
     (most,) = (bound.le for bound in field.metadata if hasattr(bound, "le"))
     if int in _type_parts(field.annotation):
         return f"a whole number in {least}..{most}"
+    if Spelling.of(field).metavar == "GIB":
+        return f"a number of GiB from {least:g} to {most:,}"
     return f"a number from {least:g} to {most:g}"

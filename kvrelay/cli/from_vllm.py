@@ -26,6 +26,7 @@ from kvrelay.config.speculation import method_without_proposer
 
 # The flags whose JSON may name the reasoning parser.
 _REASONING_PARSER_HOLDERS = ("--reasoning-config", "--structured-outputs-config")
+_TIER_FIELDS = ("kv_offloading_size", "kv_disk_cache", "kv_disk_cache_size")
 _PLAIN_WORD = re.compile(r"[\w.-]{1,40}")
 _INVERSE_PREFIXES = {"--disable-": "--no-enable-", "--enable-": "--no-disable-"}
 
@@ -129,18 +130,33 @@ def translate(given: dict[str, Any], kind: type[Options]) -> list[str]:
             f"--speculative-config has no effect here: there is no {method} drafting, so replies "
             "are generated without speculation. The only method is ngram."
         )
-    return notices
+    return notices + _drop_tiers_without_prefix_caching(given, kind)
 
 
 def variable_notices(names: Collection[str]) -> list[str]:
     """Returns a notice if any of these environment variables is vLLM's, and is not read here."""
-    unread = [name for name in names if name.startswith("VLLM_") and name not in API_KEY_VARIABLES]
+    of_vllm = [name for name in names if name.startswith(("VLLM_", "LMCACHE_"))]
+    unread = [name for name in of_vllm if name not in API_KEY_VARIABLES]
     if not unread:
         return []
     notice = f"These variables of vLLM's have no effect here: {', '.join(sorted(unread))}."
     if "VLLM_ENABLE_RESPONSES_API_STORE" in unread:
         notice += " To store responses, give --response-store-ttl."
+    if any(name.startswith("LMCACHE_") for name in unread):
+        notice += " In place of LMCache, give --kv-offloading-size or --kv-disk-cache."
     return [notice]
+
+
+def _drop_tiers_without_prefix_caching(given: dict[str, Any], kind: type[Options]) -> list[str]:
+    """vLLM starts with this combination, so it is not refused."""
+    if given.get("enable_prefix_caching") is not False:
+        return []
+    dropped = [name for name in _TIER_FIELDS if given.pop(name, None) is not None]
+    return [
+        f"{kind.flag_name(name)} has no effect here: the tiers are part of the prefix cache, "
+        "which --no-enable-prefix-caching turns off."
+        for name in dropped
+    ]
 
 
 def _move_reasoning_parser(given: dict[str, Any]) -> None:

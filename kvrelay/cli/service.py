@@ -6,13 +6,7 @@ Each function imports its own service, so that a router or a gateway never impor
 from typing import NoReturn
 
 from kvrelay.config.api import GatewayOptions, RouterApiOptions, TextOptions
-from kvrelay.config.commands import (
-    DecodeConfig,
-    GatewayConfig,
-    RouterConfig,
-    ServiceConfig,
-    WorkerConfig,
-)
+from kvrelay.config.commands import GatewayConfig, RouterConfig, ServiceConfig, WorkerConfig
 from kvrelay.config.engine import EngineOptions
 from kvrelay.config.faults import FenceOptions, ResumeOptions, RoutingOptions
 from kvrelay.config.telemetry import MonitorOptions
@@ -78,7 +72,6 @@ def worker(config: WorkerConfig) -> NoReturn:
 
         from kvrelay.services.worker.main import run_worker
 
-        receives_kv = isinstance(config, DecodeConfig) and config.transfers_kv
         await run_worker(
             reporter,
             config.command,
@@ -90,7 +83,7 @@ def worker(config: WorkerConfig) -> NoReturn:
             rank_info,
             hang_timeout_s=config.hang_timeout,
             grace_s=config.shutdown_timeout,
-            receiving=config.extract(FenceOptions) if receives_kv else None,
+            receiving=config.extract(FenceOptions) if config.transfers_kv else None,
         )
 
     _configure_process(config)

@@ -59,7 +59,6 @@ _OWN_SCHEDULER = NoEffect("it tunes vLLM's scheduler")
 _STATIC_EXPERTS = NoEffect("each expert stays on the rank that loaded it")
 _OWN_COLLECTIVES = NoEffect("it tunes how vLLM's ranks communicate")
 _STATE_SNAPSHOTS = NoEffect("recurrent states are cached at positions of kvrelay's choosing")
-_NO_KV_OFFLOAD = NoEffect("KV that leaves a pool is computed again")
 _OWN_GRAMMARS = NoEffect("structured outputs always use llguidance")
 _OWN_METRICS = NoEffect("/metrics always has all metrics")
 _OWN_CHAT_FORMAT = NoEffect("the tokenizer and the chat format are picked from the model's files")
@@ -172,8 +171,11 @@ VLLM_FLAGS: dict[str, Rule] = {
     "--max-lora-rank N": _MERGE_ADAPTER,
     # The cache
     "--block-size N": ByValue({"16": Same()}, NoEffect("a page holds 16 tokens")),
-    "--swap-space N": NoEffect("a preempted request is computed again"),
-    "--kv-offloading-backend NAME": _NO_KV_OFFLOAD,
+    "--swap-space N": NoEffect("to keep KV in host memory, give --kv-offloading-size"),
+    "--kv-offloading-backend NAME": ByValue(
+        {"native": Same()},
+        NoEffect("--kv-offloading-size and --kv-disk-cache use kvrelay's own tiers"),
+    ),
     "--prefix-caching-hash-algo NAME": NoEffect("pages always have the same kind of hash"),
     "--disable-hybrid-kv-cache-manager": NoEffect("each kind of layer has a pool of its own"),
     "--mamba-cache-mode NAME": _STATE_SNAPSHOTS,
@@ -183,7 +185,8 @@ VLLM_FLAGS: dict[str, Rule] = {
     "--num-gpu-blocks-override N": Refused("give the pool's size with --kv-cache-tokens"),
     "--calculate-kv-scales": Refused("use a checkpoint with KV scales, or leave it out for 1.0"),
     "--kv-transfer-config JSON": Refused(
-        "use --prefill-workers, or `kvrelay prefill` and `decode`"
+        "to disaggregate, use --prefill-workers, or `kvrelay prefill` and `decode`. In place of an "
+        "offloading or LMCache connector, use --kv-offloading-size GIB and --kv-disk-cache DIR"
     ),
     "--kv-events-config JSON": Refused("routers learn from Redis which worker has which pages"),
     # Scheduling and sampling

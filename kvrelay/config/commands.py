@@ -71,6 +71,7 @@ class WorkerConfig(
     NodeOptions,
     TextOptions,
     HangOptions,
+    FenceOptions,
     ClusterSecurity,
     ServiceConfig,
 ):
@@ -87,10 +88,10 @@ class PrefillConfig(WorkerConfig):
     command = "prefill"
 
 
-class DecodeConfig(WorkerConfig, FenceOptions):
+class DecodeConfig(WorkerConfig):
     command = "decode"
 
-    colocated: bool = flag(False, "take no KV from prefill workers, and do not start NIXL")
+    colocated: bool = flag(False, "exchange no KV with other workers, and do not start NIXL")
 
     @property
     def transfers_kv(self) -> bool:

@@ -1,6 +1,7 @@
 """How a worker loads and runs its model."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, field_validator, model_validator
@@ -32,7 +33,20 @@ def _check_config_overrides(text: str) -> str:
     return json.dumps(overrides)
 
 
+def _absolute_folder(text: str) -> str:
+    """Workers and their ranks may have another working directory, and another home."""
+    if not text.strip():
+        raise ValueError("the folder's name is empty. Name a folder, or leave the flag out")
+    if "://" in text or "\0" in text:
+        raise ValueError(f"{text!r} is not the path of a folder")
+    try:
+        return str(Path(text).expanduser().absolute())
+    except RuntimeError:
+        raise ValueError(f"{text!r} begins with a home folder that is not known") from None
+
+
 ConfigOverrides = Annotated[str, AfterValidator(_check_config_overrides)]
+Folder = Annotated[str, AfterValidator(_absolute_folder)]
 Dtype = Literal["auto", "bfloat16", "float32", "float", "float16", "half"]
 Quantization = Literal[
     "int8",
@@ -101,12 +115,12 @@ class EngineOptions(Options):
         le=_MAX_GIB,
         metavar="GIB",
     )
-    kv_disk_cache: str | None = flag(
+    kv_disk_cache: Folder | None = flag(
         None, "a folder in which the workers of a host keep KV across restarts", metavar="DIR"
     )
     kv_disk_cache_size: float | None = flag(
         None,
-        f"most GiB in that folder (default {_DISK_CACHE_GIB})",
+        f"most GiB in that folder, for all its workers together (default {_DISK_CACHE_GIB})",
         ge=0.001,
         le=_MAX_GIB,
         metavar="GIB",
@@ -156,6 +170,25 @@ class EngineOptions(Options):
     def _accept_auto_length(cls, value: object) -> object:
         """Takes vLLM's two ways to ask for the longest context that fits, which is the default."""
         return None if str(value).lower() in ("-1", "auto") else value
+
+    @field_validator("kv_offloading_size", "kv_disk_cache_size", mode="before")
+    @classmethod
+    def _read_gib(cls, value: object) -> object:
+        """A plain number is in GiB. A size with a unit, such as 512M, is converted."""
+        size_bytes = read_size(str(value))
+        return value if size_bytes is None else size_bytes / _GIB
+
+    @field_validator("kv_offloading_size", mode="before")
+    @classmethod
+    def _accept_no_offloading(cls, value: object) -> object:
+        """Takes vLLM's way to spell out the default."""
+        return 0 if value == "None" else value
+
+    @model_validator(mode="after")
+    def _check_disk_cache_has_folder(self) -> Self:
+        if self.kv_disk_cache_size and not self.kv_disk_cache:
+            raise ValueError("--kv-disk-cache-size needs a folder: give --kv-disk-cache DIR too")
+        return self
 
     @model_validator(mode="after")
     def _check_one_pool_size(self) -> Self:

@@ -57,7 +57,7 @@ class HangOptions(Options):
 
 
 class FenceOptions(Options):
-    """How a decode worker treats a prefill worker that stalls."""
+    """How a worker treats another that stalls while it sends KV."""
 
     fence: bool = flag(True, "cut off a stalled writer where that is sound, and reuse its pages")
     max_quarantine: float = flag(

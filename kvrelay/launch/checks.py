@@ -25,7 +25,14 @@ from kvrelay.models.files import (
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
 from kvrelay.models.registry import Model, describe_model
-from kvrelay.preflight.environment.imports import NIXL, TORCH, TRITON, ImportProbes, Library
+from kvrelay.preflight.environment.imports import (
+    NIXL,
+    NIXL_AGENT,
+    TORCH,
+    TRITON,
+    ImportProbes,
+    Library,
+)
 from kvrelay.preflight.memory.advice import refusal
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
@@ -52,6 +59,7 @@ class CheckedModel:
     has_chat_template: bool
     plan: MemoryPlan
     kernels: str
+    transfers_kv: bool  # False for a lone worker, and for colocated ones where NIXL is missing.
     slow_imports: ImportProbes  # This probe goes on while the workers start.
 
     def options_for(self, role: str) -> EngineOptions:
@@ -130,6 +138,7 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
         plan, remarks = _plan_memory(model, inputs, display, from_config=False)
     for line in [*revision_notes(config.model, model, engine), *tokenizer.notes(engine), *remarks]:
         display.say(line)
+    transfers_kv = _transfers_kv(plan, config, display)
     return CheckedModel(
         name=info.name,
         folder=model.folder,
@@ -139,6 +148,7 @@ def check(config: ServeConfig, display: Display, hardware: Hardware | None = Non
         has_chat_template=bool(text_files.chat_template),
         plan=plan,
         kernels=kernels,
+        transfers_kv=transfers_kv,
         slow_imports=slow_imports,
     )
 
@@ -206,6 +216,21 @@ def check_number_formats(engine: EngineOptions, weights: WeightLoader) -> None:
         choice.check_interpreter_dtype(engine.storage_dtype)
     if engine.kv_dtype == "fp8":
         weights.all_kv_scales()  # Reading them checks them.
+
+
+def _transfers_kv(plan: MemoryPlan, config: ServeConfig, display: Display) -> bool:
+    """Colocated workers fetch KV from each other where NIXL works, and do without it elsewhere."""
+    if not plan.colocated:
+        return True
+    if not plan.transfers_kv:
+        return False
+    if ImportProbes([NIXL_AGENT], config.import_timeout).outcome(NIXL_AGENT).failure:
+        display.say(
+            "NIXL does not work here, so the workers will not fetch KV from each other. "
+            "`kvrelay doctor` says why."
+        )
+        return False
+    return True
 
 
 def _kernel_libraries(kernels: str) -> list[Library]:

@@ -193,7 +193,8 @@ class Cluster:
         }
         if role == "prefill":
             return self._config.extract(PrefillConfig, **settled)
-        return self._config.extract(DecodeConfig, **settled, colocated=self._checked.plan.colocated)
+        colocated = not self._checked.transfers_kv
+        return self._config.extract(DecodeConfig, **settled, colocated=colocated)
 
     def _model_for_workers(self) -> str:
         is_from_hub = not Path(self._config.model).expanduser().is_dir()

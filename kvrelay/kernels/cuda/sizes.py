@@ -11,7 +11,7 @@ from kvrelay.kernels.cuda.attention_sizes import scratch_bytes
 from kvrelay.kernels.cuda.delta_sizes import delta_net_scratch_bytes
 from kvrelay.kernels.cuda.fp4_sizes import fp4_row_bytes
 from kvrelay.kernels.cuda.sampling.sizes import sampler_bytes
-from kvrelay.kernels.cuda.staging_sizes import STAGING_SLOT_BYTES
+from kvrelay.kernels.cuda.staging_sizes import STAGING_BUFFERS, STAGING_SLOT_BYTES
 from kvrelay.kernels.cuda.tiles import cdiv
 
 CODE_BLOCK = 128  # A row of codes is padded to whole blocks of this many inputs.
@@ -124,7 +124,8 @@ def working_bytes(
     sampled_rows = min(max_tokens, reply_rows + MAX_PROMPT_LOGPROB_ROWS)
     vocabulary = graph.widths[graph.logits]
 
-    total = CONTEXT_BYTES + STAGING_SLOT_BYTES  # A staged handoff packs one slot on the GPU.
+    # Each staging buffer packs one slot on the GPU.
+    total = CONTEXT_BYTES + STAGING_BUFFERS * STAGING_SLOT_BYTES
     peak_bytes = step_bytes(
         graph, item_bytes, rows=max_tokens, sampled_rows=sampled_rows, prompts=sequences
     )

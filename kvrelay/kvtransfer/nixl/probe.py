@@ -49,6 +49,11 @@ def load() -> None:
         raise
 
 
+def start_agent() -> None:
+    """Starts an agent, which may fail where the import does not."""
+    Agent("probe", [], loopback=True)
+
+
 def transfer() -> dict[str, Any]:
     """Writes pages of host memory into another process, which checks every byte.
 

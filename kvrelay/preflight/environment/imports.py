@@ -58,6 +58,7 @@ CORE = (
 TORCH = Library("torch", "torch")
 TRITON = Library("triton", "triton")
 NIXL = Library("nixl", "kvrelay.kvtransfer.nixl.probe", function="load", doing="Importing nixl")
+NIXL_AGENT = Library("nixl", NIXL.module, function="start_agent", doing="Starting NIXL")
 
 
 @dataclass(frozen=True)

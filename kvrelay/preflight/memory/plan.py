@@ -10,7 +10,7 @@ from kvrelay.config.engine import EngineOptions
 from kvrelay.config.parallel import ParallelOptions
 from kvrelay.errors import StartError
 from kvrelay.kernels.choice import NATIVE, choose_kernels
-from kvrelay.kernels.cuda.staging_sizes import STAGING_BYTES
+from kvrelay.kernels.cuda.staging_sizes import STAGING_BUFFERS, STAGING_BYTES
 from kvrelay.kernels.op_support import BackendName
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.source import WeightLoader
@@ -125,6 +125,11 @@ class MemoryPlan:
     @property
     def colocated(self) -> bool:
         return "prefill" not in self.roles
+
+    @property
+    def transfers_kv(self) -> bool:
+        """Whether a worker has another to exchange KV with. Colocated workers fetch prefixes."""
+        return len(self.roles) > 1
 
     @property
     def context_tokens(self) -> int:
@@ -354,7 +359,7 @@ class _Devices:
     def _with_host_of_gpus(self, plan: MemoryPlan) -> MemoryPlan:
         """Adds the host memory that workers on GPUs need: processes, staging, offloaded weights."""
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
-        staging_bytes = 0 if plan.colocated else STAGING_BYTES
+        staging_bytes = STAGING_BUFFERS * STAGING_BYTES if plan.transfers_kv else 0
         worker_bytes = len(self._rank_roles) * (PROCESS_BYTES["cuda"] + staging_bytes)
         process_bytes = worker_bytes + self._inputs.other_services_bytes
         plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
