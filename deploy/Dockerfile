@@ -35,7 +35,7 @@ RUN pip install '.[cuda]'
 FROM ${BASE} AS runtime
 RUN useradd --create-home --uid 10001 --user-group kvrelay \
     && install -d -o kvrelay /models \
-    && install -d -o kvrelay -m 700 /secrets
+    && install -d -o kvrelay -m 700 /secrets /kv-cache
 ENV PATH=/opt/kvrelay/bin:$PATH HF_HOME=/models
 EXPOSE 8000 50051
 ENTRYPOINT ["kvrelay"]

@@ -1,8 +1,8 @@
 # Puts the workers on NVIDIA GPUs:
 #   docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up --build
 #
-# Containers with pid namespaces of their own have no CUDA IPC. So KV goes over TCP, through 256 MiB
-# of pinned host memory on each rank.
+# Containers with pid namespaces of their own have no CUDA IPC. So KV goes over TCP, through pinned
+# host memory on each rank.
 
 x-worker: &worker
   build:

@@ -37,7 +37,8 @@ x-worker: &worker
     <<: *environment
     HF_TOKEN:
     UCX_TLS: tcp # Containers cannot reach each other's memory.
-  volumes: ["secrets:/secrets:ro", "models:/models"]
+  volumes: ["secrets:/secrets:ro", "models:/models", "kv-cache:/kv-cache"]
+  mem_limit: ${WORKER_MEMORY:-0} # With 0, there is no limit.
   healthcheck:
     <<: *health
     test: [CMD, kvrelay, probe, "127.0.0.1:50052"]
@@ -103,6 +104,8 @@ services:
     cpuset: ${PREFILL_CPUS:-}
     command: >-
       prefill "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host=0.0.0.0 --grpc-port=50052
+      ${KV_OFFLOADING_SIZE:+--kv-offloading-size=${KV_OFFLOADING_SIZE}}
+      ${KV_DISK_CACHE_SIZE:+--kv-disk-cache=/kv-cache --kv-disk-cache-size=${KV_DISK_CACHE_SIZE}}
       --log-format=${LOG_FORMAT:-text} ${WORKER_ARGS:-} ${PREFILL_ARGS:-}
 
   decode:
@@ -110,6 +113,8 @@ services:
     cpuset: ${DECODE_CPUS:-}
     command: >-
       decode "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host=0.0.0.0 --grpc-port=50052
+      ${KV_OFFLOADING_SIZE:+--kv-offloading-size=${KV_OFFLOADING_SIZE}}
+      ${KV_DISK_CACHE_SIZE:+--kv-disk-cache=/kv-cache --kv-disk-cache-size=${KV_DISK_CACHE_SIZE}}
       --log-format=${LOG_FORMAT:-text} ${WORKER_ARGS:-} ${DECODE_ARGS:-}
 
   router: &router
@@ -202,5 +207,6 @@ configs:
             path: /etc/grafana/dashboards
 
 volumes:
+  kv-cache: # All workers share it. It stays empty unless KV_DISK_CACHE_SIZE is set.
   models:
   secrets:

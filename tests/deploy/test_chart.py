@@ -32,6 +32,7 @@ RDMA = {"runAsUser": 0, "runAsNonRoot": False, "capabilities": {"add": ["IPC_LOC
 LARGE = {
     "workerArgs": ["--max-model-len", "32768"],
     "modelVolume": {"size": "2Ti", "storageClass": "shared"},
+    "kvDiskCache": {"sizeGib": 500, "hostPath": "/mnt/nvme/kvrelay"},
     "secrets": {"redisUrl": "redis://elsewhere", "hfToken": "hf"},
     "redis": {"enabled": False},
     "responseStore": {"ttlSeconds": 2_592_000},
@@ -44,7 +45,9 @@ LARGE = {
 OWN = {
     "secrets": {"existingSecret": "mine"},
     "modelVolume": {"source": {"hostPath": {"path": "/data"}}},
+    "kvDiskCache": {"sizeGib": 0.5, "source": {"persistentVolumeClaim": {"claimName": "kv"}}},
     "prefill": {"replicas": 0},
+    "decode": {"kvOffloadingGib": 1.5},
     "networkPolicy": {"enabled": False},
 }
 
@@ -128,6 +131,8 @@ def test_helm_and_kubernetes_accept_the_chart(values):
         ("image.repository=", "Set image.repository"),
         ("decode.hosts=2", "must divide decode.tensorParallelSize"),
         ("decode.replica=2", "replica"),
+        ("kvDiskCache.hostPath=/kv", "Set kvDiskCache.sizeGib"),
+        ("kvDiskCache.sizeGib=1,kvDiskCache.hostPath=/kv,kvDiskCache.source.a=b", "Give either"),
         ("redis.enabled=false", "secrets.redisUrl"),
         ("secrets.existingSecret=mine,secrets.apiKey=k", "belong in that Secret"),
     ],
@@ -266,6 +271,48 @@ def test_responses_are_stored_only_if_that_is_asked_for():
     assert not options_by_role({})["gateway"].response_store_ttl
     gateway = options_by_role({"responseStore": {"ttlSeconds": 2_592_000}})["gateway"]
     assert (gateway.response_store_ttl, gateway.response_store_mib) == (2_592_000, 200)
+
+
+def test_the_tiers_are_off_unless_they_are_given_a_size():
+    worker = options_by_role({})["decode"]
+    assert (worker.host_tier_bytes, worker.disk_tier_bytes) == (0, 0)
+    worker = options_by_role({key: OWN[key] for key in ("kvDiskCache", "decode")})["decode"]
+    assert (worker.host_tier_bytes, worker.disk_tier_bytes) == (1536 << 20, 512 << 20)
+
+
+def test_a_pods_share_of_the_host_tier_is_added_to_its_memory():
+    memory = {"requests": {"memory": "1.5Gi"}, "limits": {"memory": 2 << 30}}
+    decode = {"kvOffloadingGib": 8, "tensorParallelSize": 2, "hosts": 2, "resources": memory}
+    found = [
+        {bound: amounts["memory"] for bound, amounts in container["resources"].items()}
+        for _, _, template in pods(render({"decode": decode, "prefill": {"kvOffloadingGib": 1}}))
+        for container in template["spec"]["containers"]
+        if container["name"] in ("prefill", "decode")
+    ]
+    assert found == [{"requests": "4096Mi"}, *[{"requests": "5632Mi", "limits": "6144Mi"}] * 2]
+
+
+def test_a_nodes_disk_cache_is_given_to_the_user_that_each_worker_runs_as():
+    own_step = {"name": "mine", "image": "busybox"}
+    values = LARGE | {"prefill": {"pod": {"initContainers": [own_step]}}}
+    workers = options_by_role(values)
+    for name, _, template in pods(render(values)):
+        role = name.rpartition("-")[2]
+        spec = template["spec"]
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        if role not in ("prefill", "decode"):
+            assert "kv-cache" not in volumes and "initContainers" not in spec
+            continue
+        assert volumes["kv-cache"]["hostPath"]["path"] == "/mnt/nvme/kvrelay"
+        (container,) = spec["containers"]
+        *others, preparation = spec["initContainers"]
+        assert others == ([own_step] if role == "prefill" else [])
+        (mount,) = preparation["volumeMounts"]
+        assert mount in container["volumeMounts"]
+        folder = workers[role].kv_disk_cache
+        assert folder.startswith(mount["mountPath"] + "/")
+        user = (spec["securityContext"] | container["securityContext"])["runAsUser"]
+        assert f"chown {user} {folder}" in preparation["command"][-1]
 
 
 def test_an_upgrade_keeps_the_secrets_that_were_made_up(tmp_path, monkeypatch):

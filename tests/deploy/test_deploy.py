@@ -45,10 +45,11 @@ def compose(*files, **variables):
 
 
 def as_engine(service, volume):
-    """The container's command and environment, with a folder in place of the volume of secrets."""
+    """The container's command and environment, with folders in place of its volumes."""
     assert "/secrets" in [mount["target"] for mount in service["volumes"]]
     words = [*(service.get("entrypoint") or []), *service["command"]]
     command = [word.replace("$$", "$").replace("/secrets", str(volume)) for word in words]
+    command = [word.replace("=/kv-cache", f"={volume.with_name('kv-cache')}") for word in command]
     given = {name: value for name, value in service["environment"].items() if value is not None}
     return command, given | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
@@ -61,7 +62,7 @@ def make_secrets(config, volume):
 
 @pytest.fixture(scope="module")
 def up(tiny, tmp_path_factory):
-    """`docker compose up --scale decode=2`, with an API key, stored responses and Prometheus."""
+    """`docker compose up --scale decode=2`, with a key, tiers, stored responses and Prometheus."""
     folder = tmp_path_factory.mktemp("compose")
     config = compose(
         "compose.yaml",
@@ -70,6 +71,8 @@ def up(tiny, tmp_path_factory):
         ROUTER_ARGS="--disaggregate always",
         KVRELAY_API_KEY=KEY,
         RESPONSE_STORE_TTL="600",
+        KV_OFFLOADING_SIZE="0.01",
+        KV_DISK_CACHE_SIZE="0.02",
     )
     make_secrets(config, volume := folder / "volume")
     services = {name: config["services"][name] for name in ("redis", *KVRELAY_SERVICES)}
@@ -154,6 +157,26 @@ def test_responses_are_stored_only_if_that_is_asked_for(up):
     assert up.front.http.get(f"/v1/responses/{made['id']}").json() == made
     by_default = compose("compose.yaml")["services"]["gateway"]["command"]
     assert not flags.parse([*by_default, "--redis-url=redis://redis"]).response_store_ttl
+
+
+def test_the_tiers_and_the_memory_limit_are_off_unless_they_are_given_a_size():
+    def workers(**variables):
+        services = compose("compose.yaml", **variables)["services"]
+        for role in ("prefill", "decode"):
+            yield services[role], flags.parse(services[role]["command"])
+
+    for service, options in workers():
+        assert (options.host_tier_bytes, options.disk_tier_bytes) == (0, 0)
+        assert not int(service.get("mem_limit", 0))
+    sizes = {"KV_OFFLOADING_SIZE": "2", "KV_DISK_CACHE_SIZE": "3", "WORKER_MEMORY": "8g"}
+    for service, options in workers(**sizes):
+        assert (options.host_tier_bytes, options.disk_tier_bytes) == (2 << 30, 3 << 30)
+        assert int(service["mem_limit"]) == 8 << 30
+        (mount,) = [each for each in service["volumes"] if each["target"] == options.kv_disk_cache]
+        assert mount["source"] == "kv-cache" and not mount.get("read_only")
+        # A new volume takes its owner and its mode from the image's folder.
+        made_private = rf"install -d -o kvrelay -m 700 .*{options.kv_disk_cache}\b"
+        assert re.search(made_private, (DEPLOY / "Dockerfile").read_text())
 
 
 def test_only_the_first_router_takes_a_fixed_port_unless_the_second_is_given_one():

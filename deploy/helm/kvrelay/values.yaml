@@ -17,6 +17,13 @@ modelVolume:
   size: "" # or make a ReadWriteMany claim of this size, such as 500Gi
   storageClass: ""
 
+# The disk tier of the KV cache. Its files reveal prompts to whoever can read them. With neither
+# `hostPath` nor `source`, each pod has a folder of its own, which is deleted with the pod.
+kvDiskCache:
+  sizeGib: 0 # for all the workers that share a folder; 0 turns the tier off
+  hostPath: "" # a folder on each node, which the node's workers share, such as /mnt/nvme/kvrelay
+  source: {} # or any volume, such as {persistentVolumeClaim: {claimName: kv}}
+
 secrets:
   # A Secret of your own, in place of the chart's. It needs api-key, cluster-token and
   # redis-password (or redis-url, without the built-in Redis), and may have hf-token.
@@ -66,6 +73,8 @@ prefill:
   tensorParallelSize: 1
   hosts: 1 # pods that share one worker's ranks; more than 1 needs LeaderWorkerSet
   gpu: false # asks for one GPU per rank
+  # The host tier of each worker's KV cache. It is added to the memory in `resources`.
+  kvOffloadingGib: 0
   # An upgrade starts a new worker before it stops an old one, which needs spare GPUs for one worker.
   # If there are none, set this to false, and the old worker is stopped first.
   surge: true
@@ -83,6 +92,7 @@ decode:
   tensorParallelSize: 1
   hosts: 1
   gpu: false
+  kvOffloadingGib: 0
   surge: true
   args: []
   env: []

@@ -29,6 +29,21 @@ multi-host worker other than its first, and serves nothing itself.
 {{- if $own.gpu -}}
 {{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" (div $own.tensorParallelSize $own.hosts))) -}}
 {{- end -}}
+{{- if $own.kvOffloadingGib -}}
+{{- range $bound := list $resources.requests $resources.limits -}}
+{{- if ($bound).memory -}}
+{{- $_ := set $bound "memory" (include "kvrelay.addGib" (list $bound.memory (divf $own.kvOffloadingGib $own.hosts))) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- $disk := $all.kvDiskCache | default dict -}}
+{{- if and (or $disk.hostPath $disk.source) (not $disk.sizeGib) -}}
+{{- fail "kvDiskCache has a volume and no size. Set kvDiskCache.sizeGib." -}}
+{{- end -}}
+{{- $hasDiskCache := and $worker $disk.sizeGib -}}
+{{- /* Only its owner can read the disk cache, so each user has a folder of its own. */ -}}
+{{- $user := dig "runAsUser" (dig "securityContext" "runAsUser" 10001 $own.pod) ($own.securityContext | default dict) | int -}}
+{{- $diskFolder := printf "/kv-cache/user-%d" $user -}}
 metadata:
   labels:
     {{- include "kvrelay.selector" (list $root $role) | nindent 4 }}
@@ -42,7 +57,26 @@ spec:
   {{- $_ := set $spec "topologySpreadConstraints" (include "kvrelay.spread" (list $root $role) | fromYamlArray) }}
   {{- end }}
   {{- range $field, $value := $own.pod }}{{ $_ := set $spec $field $value }}{{ end }}
+  {{- if and $hasDiskCache $disk.hostPath }}{{ $_ := unset $spec "initContainers" }}{{ end }}
   {{- toYaml $spec | nindent 2 }}
+  {{- if and $hasDiskCache $disk.hostPath }}
+  initContainers:
+    {{- with $own.pod.initContainers }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+    - name: make-disk-cache # Kubernetes gives a node's folder to root, whatever fsGroup says.
+      image: {{ $all.image.repository }}:{{ $all.image.tag }}
+      imagePullPolicy: {{ $all.image.pullPolicy }}
+      # A read-only or full disk must not keep the worker from starting, which logs the cause.
+      command: [sh, -c, 'mkdir -p -m 700 {{ $diskFolder }} && chown {{ $user }} {{ $diskFolder }} || true']
+      securityContext:
+        runAsUser: 0
+        runAsNonRoot: false
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL], add: [CHOWN]}
+      volumeMounts: [{name: kv-cache, mountPath: /kv-cache}]
+  {{- end }}
   containers:
     - name: {{ $role }}
       image: {{ required "Set image.repository to where you pushed the image of deploy/Dockerfile." $all.image.repository }}:{{ $all.image.tag }}
@@ -69,6 +103,13 @@ spec:
         {{- end }}
         {{- if gt (int $own.tensorParallelSize) 1 }}
         - --tensor-parallel-size={{ $own.tensorParallelSize }}
+        {{- end }}
+        {{- with $own.kvOffloadingGib }}
+        - --kv-offloading-size={{ . }}
+        {{- end }}
+        {{- if $hasDiskCache }}
+        - --kv-disk-cache={{ $diskFolder }}
+        - --kv-disk-cache-size={{ $disk.sizeGib }}
         {{- end }}
         {{- if gt (int $own.hosts) 1 }}
         - --nnodes={{ $own.hosts }}
@@ -146,6 +187,9 @@ spec:
         - {name: shm, mountPath: /dev/shm}
         - {name: models, mountPath: /models}
         {{- end }}
+        {{- if $hasDiskCache }}
+        - {name: kv-cache, mountPath: /kv-cache}
+        {{- end }}
   volumes:
     - {name: tmp, emptyDir: {}}
     {{- if $worker }}
@@ -158,5 +202,9 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- end }}
+    {{- if $hasDiskCache }}
+    - name: kv-cache
+      {{- include "kvrelay.diskCacheVolume" $disk | nindent 6 }}
     {{- end }}
 {{- end }}
