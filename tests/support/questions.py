@@ -15,6 +15,7 @@ from google.protobuf.json_format import MessageToDict
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 _TOOL_NAME = "note"
+_FIELD_RANKS = {"reasoning": 0, "content": 1}  # The calls follow these.
 _ID_FIELDS = ("id", "call_id", "item_id")
 _TIME_FIELDS = ("created", "created_at", "completed_at")
 
@@ -180,8 +181,22 @@ def _join_chat(chunks):
             pieces[choice.pop("index")] += _chat_pieces(choice)
         if chunk not in envelopes:
             envelopes.append(chunk)
-    choices = [_join_runs(pieces[index]) for index in sorted(pieces)]
+    choices = [_join_runs(_by_field(pieces[index])) for index in sorted(pieces)]
     return {"envelopes": envelopes, "choices": choices}
+
+
+def _by_field(pieces):
+    """Chat's fields have no order among them, and a chunk that catches up may add to several.
+
+    So each field's pieces are put together. The role and the end keep their places.
+    """
+    ordered = []
+    for is_boundary, run in groupby(pieces, lambda pair: pair[0] in ("role", "end")):
+        run_pieces = list(run)
+        if not is_boundary:
+            run_pieces.sort(key=lambda pair: _FIELD_RANKS.get(pair[0], len(_FIELD_RANKS)))
+        ordered += run_pieces
+    return ordered
 
 
 def _chat_pieces(choice):
