@@ -92,7 +92,7 @@ class _ObjectCloser:
 
     def close(self, schemas: list[Schema]) -> None:
         # A reference by `$id` or `$anchor` is not followed, so its target's keys are unknown.
-        if any("$ref" in schema and _target_of(schema, self._root) is None for schema in schemas):
+        if any("$ref" in schema and target_of(schema, self._root) is None for schema in schemas):
             return
         groups = [self._group_of(schema) for schema in schemas]
         for group in groups:
@@ -130,7 +130,7 @@ class _ObjectCloser:
         # A value must fit only one branch of a oneOf. Closed branches may seem not to overlap,
         # though the client's do, unless a tag tells them apart.
         branches = [
-            _target_of(branch, self._root) or branch for branch in _schemas_in(schema.get("oneOf"))
+            target_of(branch, self._root) or branch for branch in _schemas_in(schema.get("oneOf"))
         ]
         objects = [branch for branch in branches if _map_at(branch, "properties")]
         return len(objects) > 1 and not _have_distinct_tags(objects)
@@ -158,14 +158,14 @@ class _ObjectCloser:
             if id(schema) in found:
                 continue
             found[id(schema)] = schema
-            following = [*_schemas_in(_target_of(schema, self._root)), *_branches_of(schema)]
+            following = [*_schemas_in(target_of(schema, self._root)), *_branches_of(schema)]
             if through_members:
                 following += _members_of(schema)
             pending += reversed(following)
         return list(found.values()) or starts
 
 
-def _target_of(schema: Schema, root: Schema) -> Schema | None:
+def target_of(schema: Schema, root: Schema) -> Schema | None:
     """Follows a `$ref` that is a JSON pointer into the root."""
     reference = schema.get("$ref")
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -238,7 +238,7 @@ def _all_schemas(root: Schema) -> Iterator[Schema]:
             continue
         seen.add(id(schema))
         yield schema
-        pending += _schemas_in(_target_of(schema, root))  # OpenAPI's are under `components`.
+        pending += _schemas_in(target_of(schema, root))  # OpenAPI's are under `components`.
         pending += _branches_of(schema)
         pending += _members_of(schema)
         for keyword in _DEFINITIONS:

@@ -354,6 +354,7 @@ LISTS_A = {"properties": {"a": STRING}}
     ("tool", "expected"),
     [
         ({"$ref": "#/$defs/A", "$defs": {"A": LISTS_A}}, "12"),
+        ({"$ref": "#/$defs/A~1b%5Bint%5D", "$defs": {"A/b[int]": LISTS_A}}, "12"),
         ({"anyOf": [{"$ref": "#"}, LISTS_A, {"properties": {"b": {}}}]}, "12"),
         ({"allOf": [LISTS_A]}, "12"),
         ({"additionalProperties": STRING}, "12"),

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from kvrelay.text.schemas import target_of
+
 _MAX_SUBSCHEMAS = 64  # A schema's references may run in a circle.
 
 
@@ -69,10 +71,7 @@ def _subschemas(tool_schema: Any, schemas: list[Any]) -> Iterator[dict[str, Any]
         yield schema
         for keyword in ("anyOf", "oneOf", "allOf"):
             pending += _list_under(schema, keyword)
-        reference = schema.get("$ref")
-        if isinstance(reference, str):
-            path = reference.split("/")[1:]  # as in #/$defs/City
-            pending.append(_look_up(tool_schema, *path))
+        pending.append(target_of(schema, tool_schema))
 
 
 def _look_up(value: Any, *path: str) -> Any:
