@@ -307,8 +307,9 @@ class Scheduler:
 
     def _loads_ended(self, sequence: Sequence, is_whole: bool) -> None:
         """If a page did not come, the sequence starts again from whatever the cache has now."""
-        if self.loading.pop(sequence.request_id, None) is None:
+        if self.loading.get(sequence.request_id) is not sequence:
             return  # It has been cancelled.
+        del self.loading[sequence.request_id]
         if is_whole:
             self._run(sequence)
         else:
@@ -402,6 +403,8 @@ class Scheduler:
                 return False
             if self.cache.is_shut_out(sequence):
                 self._preempt(sequence)
+                return False
+            if self.cache.is_about_to_gain_pages():
                 return False
             further_choice = fairness.choice_to_preempt(self.running.values())
             if further_choice:

@@ -116,6 +116,10 @@ class KvCache:
         """Returns how many of its tokens would not have to be computed, if it started now."""
         return self._find_prefix(sequence).usable_tokens
 
+    def is_about_to_gain_pages(self) -> bool:
+        """Says whether pages will come free in a moment, when their copies to a tier have ended."""
+        return any(pool.is_about_to_gain_pages() for pool in self.pools)
+
     def block_hash_after(self, sequence: Sequence, num_tokens: int) -> bytes | None:
         """Returns the hash of the page that follows so many tokens, if that page can be shared."""
         hashes = self.block_hashes(sequence)
@@ -287,8 +291,7 @@ class KvCache:
                 window_manager.end(sequence, hashes)
             for state_manager in self._state_managers:
                 state_manager.end(sequence, hashes)
-            for source in self.loads.sources:
-                source.prefix_used(hashes[: sequence.num_published_pages])
+            self.loads.prefix_used(hashes[: sequence.num_published_pages])
         # The last page is released first, so that a prefix is evicted after its continuations.
         for pool, table in zip(self.pools, sequence.page_tables, strict=False):
             self._pins.release(sequence, pool, reversed(table))

@@ -40,7 +40,7 @@ class Loads:
 
     def delays(self, sequence: Sequence, block_hashes: abc.Sequence[bytes]) -> bool:
         """A sequence waits for pages that are on their way, so that they are loaded only once."""
-        if not self._hashes_in_flight.keys().isdisjoint(block_hashes):
+        if self._hashes_in_flight and not self._hashes_in_flight.keys().isdisjoint(block_hashes):
             return True
         return any(source.delays(sequence) for source in self.sources)
 
@@ -107,6 +107,22 @@ class Loads:
         else:
             on_end(True)
         return True
+
+    def prefix_used(self, block_hashes: abc.Sequence[bytes]) -> None:
+        """Tells the sources of the pages that a sequence leaves behind, and that are worth keeping.
+
+        The windows and snapshots of a chat's early turns have left the pool, and so grow old.
+        """
+        if not self.sources:
+            return
+        keys = [
+            PageKey(group, block_hash)
+            for block_hash in block_hashes
+            for group, pool in enumerate(self._pools)
+            if pool.has_lasting(block_hash)
+        ]
+        for source in self.sources:
+            source.prefix_used(keys)
 
     def drop_all(self) -> None:
         """Empties the sources. A load in flight counts as failed, whatever it brings."""

@@ -5,7 +5,7 @@ transfers hold plain references here, and nothing else frees a page. A step hold
 references of its sequences (`pins.py`).
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -54,6 +54,7 @@ class PagePool:
         # A worker of another arithmetic has shaped these pages, or some that came before them.
         self.mixed: set[int] = set()
         self._references = [0] * (total + 1)
+        self._copies = Counter[int]()  # This many of a page's references are those of copies.
         self._free = list(range(total, NULL_PAGE, -1))
         # These pages have content and no holder. The least recently released comes first.
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -94,6 +95,15 @@ class PagePool:
     def has_one_holder(self, page: int) -> bool:
         return self._references[page] == 1
 
+    def has_lasting(self, block_hash: bytes) -> bool:
+        """Says whether it has this content, in a page that is not expendable."""
+        page = self._page_by_hash.get(block_hash)
+        return page is not None and page not in self._expendable
+
+    def is_about_to_gain_pages(self) -> bool:
+        """Says whether some page is held only by copies."""
+        return any(self._references[page] == count for page, count in self._copies.items())
+
     def allocate(self) -> int:
         """Returns a page with one reference. The caller has checked that one is available."""
         page = self._free.pop() if self._free else self._evict()
@@ -122,6 +132,17 @@ class PagePool:
                 self._queue_of(page)[page] = None
             else:
                 self._free.append(page)
+
+    def retain_for_copy(self, page: int) -> None:
+        """Holds a page for a copy within this worker's memory, which ends in a moment."""
+        self.retain([page])
+        self._copies[page] += 1
+
+    def release_after_copy(self, page: int) -> None:
+        self._copies[page] -= 1
+        if not self._copies[page]:
+            del self._copies[page]
+        self.release([page])
 
     def publish(
         self,

@@ -57,8 +57,8 @@ class PageSource(ABC):
         This is called in the middle of the cache's work, so the source must only take note.
         """
 
-    def prefix_used(self, block_hashes: abc.Sequence[bytes]) -> None:  # noqa: B027
-        """Is told the hashes of a sequence that has given up its pages, from its first page on."""
+    def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:  # noqa: B027
+        """Is told the lasting pages of a sequence that has given them up, from its first on."""
 
     def drop_all(self) -> None:  # noqa: B027
         """Forgets every page, including those that it is still storing, because some are wrong."""

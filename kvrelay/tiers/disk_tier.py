@@ -1,0 +1,370 @@
+"""The worker's side of the disk tier: decides what is read and written next.
+
+The store in `disk/` is the authority on what the folder holds, because other workers write and
+evict there too. It is polled for changes at every tick, and for each request before it starts.
+
+The disk touches only bounce buffers, and a page crosses between those and the pool by a plain
+copy. A disk that hangs therefore holds no page of the pool or of the host tier, and what it reads
+late goes nowhere. A buffer is reused only when its read or write has ended, however late.
+"""
+
+import itertools
+import logging
+import math
+from collections import OrderedDict, abc, deque
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.pages import PageKey
+from kvrelay.engine.cache.sources import Load
+from kvrelay.engine.sequence import Sequence
+from kvrelay.tiers.host import HostPage, HostTier
+from kvrelay.tiers.io import BufferedPage, CopyIo, DiskIo, DiskNews, PageCopy
+from kvrelay.tiers.sizes import BATCH_BYTES, READ_BUFFERS, WRITE_BUFFERS, TierSizes
+from kvrelay.tiers.tier import Tier
+
+# A call of the disk is late after this long. A page larger than a batch gets more time.
+TIMEOUT_S = 3.0
+POLL_WAIT_S = 0.4  # Requests stop waiting for a poll after this long, unless it is the first.
+_MOST_QUEUED_WRITES = 1 << 16
+_MOST_OPEN_TOUCHES = 256
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Call:
+    """Something that the disk has been asked to do."""
+
+    timeout_s: float
+    is_awaited: bool  # Requests may have to wait for it.
+    first_tick_s: float | None = None
+    is_late: bool = False
+
+
+@dataclass(eq=False)
+class _OpenLoad:
+    load: Load
+    unread: deque[PageKey]
+    filled: list[PageKey] = field(default_factory=list)
+    reads: int = 0  # It waits for this many. A load that is given up waits for none.
+    copies: int = 0
+    is_given_up: bool = False
+
+
+class DiskTier(Tier):
+    """Writes the pool's pages to a folder, and reads them back."""
+
+    def __init__(
+        self, cache: KvCache, sizes: TierSizes, copier: CopyIo, io: DiskIo, host: HostTier | None
+    ) -> None:
+        super().__init__(cache, sizes, copier)
+        # Each buffer is named by its first cell.
+        first_cells = itertools.count(sizes.host_cells, sizes.batch_cells)
+        self.free_read_buffers = list(itertools.islice(first_cells, READ_BUFFERS))
+        self.free_write_buffers = list(itertools.islice(first_cells, WRITE_BUFFERS))
+        self._io = io
+        self._host = host
+        self._all_ranks = set(range(sizes.ranks))
+        # Only some ranks have each of these pages, as while it is being written or evicted.
+        self._ranks_of_partial: dict[PageKey, set[int]] = {}
+        self._calls: set[_Call] = set()
+        self._late_calls = 0
+        self._is_stalled = False  # An awaited call has been late, and some have yet to end.
+        self._has_logged_stall = False
+
+        self._poll: _Call | None = None
+        self._is_poll_slow = False
+        self._has_listed = False
+        # Sequences are numbered as they arrive. Each waits for a poll that began after it came.
+        self._newest_arrival = -1
+        self._polled_arrival = -1
+
+        self._loads: list[_OpenLoad] = []
+        # A queued page is held by nothing. At its turn it is taken from the pool or the host tier.
+        self._queued_writes: OrderedDict[PageKey, None] = OrderedDict()
+        self._being_written: set[PageKey] = set()
+        self._is_writable = True
+        self._open_touches = 0
+        self._drops = 0
+        self._open_drops = 0
+
+    @property
+    def has_unsaved_pages(self) -> bool:
+        """Says whether waiting would get more onto the disk."""
+        if any(call.is_late for call in self._calls):
+            return False
+        has_queued_writes = bool(self._queued_writes) and self._is_writable
+        return has_queued_writes or bool(self._being_written or self._open_drops)
+
+    # The cache calls these.
+
+    def holdings(self, group: int, sequence: Sequence | None) -> abc.Container[bytes]:
+        return () if self._is_stalled or self._open_drops else self._held[group]
+
+    def delays(self, sequence: Sequence) -> bool:
+        if sequence.arrival <= self._polled_arrival or self._is_stalled or self._is_poll_slow:
+            return False
+        self._newest_arrival = max(self._newest_arrival, sequence.arrival)
+        self._start_poll()
+        return True
+
+    def load(self, load: Load) -> None:
+        self._begin_load()
+        self._loads.append(_OpenLoad(load, deque(load.pages)))
+        self._start_reads()
+
+    def page_cached(self, key: PageKey) -> None:
+        is_wanted = not self.holds(key) and key not in self._being_written
+        if is_wanted and len(self._queued_writes) < _MOST_QUEUED_WRITES:
+            self._queued_writes[key] = None
+
+    def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:
+        for key in keys:
+            self.page_cached(key)
+        if keys and self._open_touches < _MOST_OPEN_TOUCHES:
+            self._open_touches += 1
+            self._io.touch(keys, self._touched)
+
+    def drop_all(self) -> None:
+        self._drops += 1
+        self._open_drops += 1
+        for group, block_hashes in enumerate(self._held):
+            for block_hash in list(block_hashes):
+                self._discard(PageKey(group, block_hash))
+        self._ranks_of_partial.clear()
+        self._queued_writes.clear()
+        self._being_written.clear()
+        self._io.drop_all(partial(self._dropped, self._begin_call(is_awaited=False)))
+
+    def is_dropping(self) -> bool:
+        return bool(self._open_drops)
+
+    # The worker calls these.
+
+    def advance(self) -> None:
+        while self._queued_writes and self.free_write_buffers and self._is_writable:
+            self._start_write()
+
+    def tick(self, now_s: float) -> None:
+        self._start_poll()
+        for call in list(self._calls):
+            if call.first_tick_s is None:
+                call.first_tick_s = now_s
+            waited_s = now_s - call.first_tick_s
+            if call is self._poll and self._has_listed and waited_s >= POLL_WAIT_S:
+                self._is_poll_slow = True
+            if waited_s >= call.timeout_s and not call.is_late:
+                call.is_late = True
+                self._late_calls += 1
+                self.failures += 1
+                if call.is_awaited:
+                    self._stall(call)
+
+    # The store is asked what it holds.
+
+    def _start_poll(self) -> None:
+        if self._poll is None:
+            self._poll = self._begin_call(is_awaited=True)
+            self._io.poll(partial(self._polled, self._poll, self._newest_arrival))
+
+    def _polled(self, call: _Call, arrival: int, news_by_rank: abc.Sequence[DiskNews]) -> None:
+        self._end_call(call)
+        self._poll = None
+        self._is_poll_slow = False
+        self._has_listed = True
+        self._polled_arrival = arrival
+        self._is_writable = all(news.is_writable for news in news_by_rank)
+        self.failures = self._late_calls + sum(news.failures for news in news_by_rank)
+        for rank, news in enumerate(news_by_rank):
+            for key in news.removed:
+                self._note_ranks(key, self._ranks_with(key) - {rank})
+            for key in news.added:
+                self._note_ranks(key, self._ranks_with(key) | {rank})
+        if self._newest_arrival > arrival:
+            self._start_poll()
+
+    def _ranks_with(self, key: PageKey) -> set[int]:
+        return self._all_ranks if self.holds(key) else self._ranks_of_partial.get(key, set())
+
+    def _note_ranks(self, key: PageKey, ranks: set[int]) -> None:
+        """A page is held only if every rank has it."""
+        self._ranks_of_partial.pop(key, None)
+        if ranks == self._all_ranks:
+            self._add(key)
+            return
+        self._discard(key)
+        if ranks:
+            self._ranks_of_partial[key] = ranks
+
+    # Pages are read.
+
+    def _start_reads(self) -> None:
+        for open_load in self._loads:
+            while open_load.unread and self.free_read_buffers:
+                buffer = self.free_read_buffers.pop()
+                pages: list[BufferedPage] = []
+                while open_load.unread and self._pack(open_load.unread[0], buffer, pages):
+                    open_load.unread.popleft()
+                open_load.reads += 1
+                call = self._begin_call(pages, is_awaited=True)
+                self._io.read(pages, partial(self._read_ended, call, open_load, buffer, pages))
+
+    def _read_ended(
+        self,
+        call: _Call,
+        open_load: _OpenLoad,
+        buffer: int,
+        pages: abc.Sequence[BufferedPage],
+        intact: abc.Collection[PageKey],
+    ) -> None:
+        self._end_call(call)
+        if open_load.is_given_up:
+            self._free_read_buffer(buffer)
+            return
+        open_load.reads -= 1
+        open_load.copies += 1
+        targets = open_load.load.pages
+        copies = []
+        for key, cells in pages:
+            if key in intact:
+                copies.append(PageCopy(key.group, cells, targets[key].page))
+                open_load.filled.append(key)
+            else:
+                self._discard(key)
+        self._copier.copy(copies, partial(self._copied_in, open_load, buffer), is_urgent=True)
+
+    def _copied_in(self, open_load: _OpenLoad, buffer: int) -> None:
+        open_load.copies -= 1
+        self._end_if_done(open_load)
+        self._free_read_buffer(buffer)
+
+    def _free_read_buffer(self, buffer: int) -> None:
+        self.free_read_buffers.append(buffer)
+        self._start_reads()
+
+    def _end_if_done(self, open_load: _OpenLoad) -> None:
+        if not open_load.unread and not open_load.reads and not open_load.copies:
+            self._loads.remove(open_load)
+            self._end_load(open_load.load, open_load.filled)
+
+    def _stall(self, call: _Call) -> None:
+        """Lets every request go on without the disk, until the late calls have ended."""
+        if not self._has_logged_stall:
+            self._has_logged_stall = True
+            logger.warning(
+                "The disk cache has not answered within %g s. Prompts are computed again "
+                "whenever it is this slow.",
+                call.timeout_s,
+            )
+        self._is_stalled = True
+        for open_load in list(self._loads):
+            open_load.is_given_up = True
+            open_load.unread.clear()
+            open_load.reads = 0
+            self._end_if_done(open_load)
+
+    # Pages are written.
+
+    def _start_write(self) -> None:
+        buffer = self.free_write_buffers[-1]
+        pages: list[BufferedPage] = []
+        copies = []
+        sources = []
+        while self._queued_writes:
+            key = next(iter(self._queued_writes))
+            if self._can_write(key):
+                if not self._pack(key, buffer, pages):
+                    break
+                source = self._hold_source(key)
+                place = source.cells if isinstance(source, HostPage) else source
+                sources.append(source)
+                copies.append(PageCopy(key.group, place, pages[-1].cells))
+                self._being_written.add(key)
+            del self._queued_writes[key]
+        if pages:
+            self.free_write_buffers.pop()
+            on_end = partial(self._copied_out, self._drops, buffer, pages, sources)
+            self._copier.copy(copies, on_end, is_urgent=False)
+
+    def _can_write(self, key: PageKey) -> bool:
+        """A mixed page is not what this worker's arithmetic gives, so it stays off the disk."""
+        if self.holds(key):
+            return False
+        pool = self._pools[key.group]
+        if page := pool.find(key.block_hash):
+            return page not in pool.mixed
+        return self._host is not None and self._host.holds(key) and not self._host.is_mixed(key)
+
+    def _hold_source(self, key: PageKey) -> int | HostPage:
+        pool = self._pools[key.group]
+        if page := pool.find(key.block_hash):
+            pool.retain_for_copy(page)
+            return page
+        assert self._host is not None
+        return self._host.pin(key)
+
+    def _copied_out(
+        self,
+        drops_before: int,
+        buffer: int,
+        pages: abc.Sequence[BufferedPage],
+        sources: abc.Sequence[int | HostPage],
+    ) -> None:
+        for page, source in zip(reversed(pages), reversed(sources), strict=True):
+            if isinstance(source, HostPage):
+                assert self._host is not None
+                self._host.unpin(source)
+            else:
+                self._pools[page.key.group].release_after_copy(source)
+        if drops_before == self._drops:
+            call = self._begin_call(pages, is_awaited=False)
+            self._io.write(pages, partial(self._written, call, drops_before, buffer, pages))
+        else:
+            self.free_write_buffers.append(buffer)
+
+    def _written(
+        self,
+        call: _Call,
+        drops_before: int,
+        buffer: int,
+        pages: abc.Sequence[BufferedPage],
+        stored: abc.Collection[PageKey],
+    ) -> None:
+        self._end_call(call)
+        self.free_write_buffers.append(buffer)
+        self.bytes_written += self._bytes_of(stored)
+        if drops_before == self._drops:
+            self._being_written.difference_update(page.key for page in pages)
+            for key in stored:
+                self._note_ranks(key, self._all_ranks)
+
+    def _touched(self) -> None:
+        self._open_touches -= 1
+
+    def _dropped(self, call: _Call) -> None:
+        self._end_call(call)
+        self._open_drops -= 1
+
+    # These keep the books.
+
+    def _pack(self, key: PageKey, buffer: int, pages: list[BufferedPage]) -> bool:
+        """Adds a page to those of a buffer. Returns False if there is no room for it."""
+        start = pages[-1].cells[-1] + 1 if pages else buffer
+        end = start + self._sizes.page_cells[key.group]
+        if end > buffer + self._sizes.batch_cells:
+            return False
+        pages.append(BufferedPage(key, tuple(range(start, end))))
+        return True
+
+    def _begin_call(self, pages: abc.Sequence[BufferedPage] = (), *, is_awaited: bool) -> _Call:
+        size_bytes = sum(self._sizes.page_bytes[page.key.group] for page in pages)
+        call = _Call(TIMEOUT_S * max(1, math.ceil(size_bytes / BATCH_BYTES)), is_awaited)
+        self._calls.add(call)
+        return call
+
+    def _end_call(self, call: _Call) -> None:
+        self._calls.remove(call)
+        if self._is_stalled:
+            self._is_stalled = any(each.is_awaited for each in self._calls)
