@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -211,3 +212,23 @@ def test_a_closed_stream_frees_its_call_without_the_garbage_collector():
         asyncio.run(check())
     finally:
         gc.enable()
+
+
+def test_a_feed_that_ends_as_it_begins_logs_no_error(caplog):
+    async def scenario():
+        server = grpc.aio.server()
+        feed_pb2_grpc.add_FeedServicer_to_server(FeedService(), server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            stub = feed_pb2_grpc.FeedStub(channel)
+            calls = [stub.Follow(iter(()), timeout=30) for _ in range(10)]
+            # The router is frozen, and finds each call ended when it wakes.
+            time.sleep(0.2)  # noqa: ASYNC251
+            await asyncio.to_thread(lambda: [list(call) for call in calls])
+            codes = {call.code() for call in calls}
+        await server.stop(None)
+        return codes
+
+    assert asyncio.run(scenario()) == {grpc.StatusCode.OK}
+    assert "ExecuteBatchError" not in caplog.text

@@ -78,6 +78,12 @@ async def serve_stream(
             async for message in outgoing:
                 await context.write(message)
 
+    # Otherwise the first write sends the headers. If the call ended during that write, gRPC would
+    # try to send them again with the status, and log a traceback.
+    try:
+        await context.send_initial_metadata(())
+    except grpc.aio.BaseError:
+        raise asyncio.CancelledError from None  # The caller has gone.
     sending = asyncio.create_task(send())
     try:
         async for message in incoming:
