@@ -24,6 +24,9 @@ class KvConnector:
         """Returns the sequences whose KV is on its way. Each holds a batch slot."""
         return ()
 
+    def sequence_queued(self, sequence: Sequence) -> None:
+        """Is called once for each sequence whose prompt is to be computed here."""
+
     def step_computed(self, batch: ScheduledBatch) -> None:
         """Is called before the step's sequences give up any page, so that it can retain them."""
 

@@ -84,6 +84,14 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """Another worker, which is believed to have more of a prompt's pages."""
+
+    id: str
+    address: str = ""
+
+
+@dataclass(frozen=True)
 class Request:
     """One attempt at one choice of a client's request."""
 
@@ -95,6 +103,8 @@ class Request:
     parent_id: str = ""  # The choices of one client's request share this. A lone choice has none.
     # An audit's replay neither reads nor fills any cache, and gives way to all other requests.
     is_replay: bool = False
+    holder: Holder | None = None  # If the prompt is computed here, pages are first fetched from it.
+    replaces: str = ""  # It goes on from the pages of this paused request.
 
     @cached_property
     def max_length(self) -> int:

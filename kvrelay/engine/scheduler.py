@@ -70,6 +70,7 @@ class Scheduler:
         self.running: dict[str, Sequence] = {}
         self.loading: dict[str, Sequence] = {}  # Sources are filling the pages of their hits.
         self.waiting: dict[str, Sequence] = {}
+        self.paused: dict[str, Sequence] = {}  # These keep their pages, and get no step.
 
         self.prompt_tokens_computed = 0
         self.preemptions = 0
@@ -78,6 +79,7 @@ class Scheduler:
 
         self._shares = fairness.StepShares(least_share)
         self._pending_preemption: Sequence | None = None  # Its step in flight must end first.
+        self._pausing: list[Sequence] = []  # Their pauses are yet to be reported.
         self._free_slots = list(reversed(range(self.max_sequences)))
         self._vacated_slots: list[int] = []  # The runner has yet to be told of these.
         self._arrivals = itertools.count()
@@ -103,6 +105,9 @@ class Scheduler:
         `others` and `siblings` are passed on to the queue policy.
         """
         tokens = [*request.prompt, *request.resumed]
+        if taken_over := self._take_over(request, tokens):
+            taken_over.is_sent = is_sent
+            return taken_over
         sequence = Sequence(
             request=request,
             tokens=tokens,
@@ -124,7 +129,13 @@ class Scheduler:
         return sequence
 
     def enqueue(self, sequence: Sequence) -> None:
+        if self.paused.pop(sequence.request_id, None):
+            # As the oldest of the running sequences, it is the last to be preempted.
+            self.running = {sequence.request_id: sequence} | self.running
+            return
         self.queue_policy.insert(self.waiting, sequence)
+        for connector in self.connectors:
+            connector.sequence_queued(sequence)
 
     def reserve(self, sequence: Sequence) -> list[PageRef] | None:
         """Takes the pages for a prompt that is computed elsewhere, if there is room for it.
@@ -133,7 +144,7 @@ class Scheduler:
         """
         if not self._has_free_batch_slot():
             return None
-        return self.cache.reserve(sequence, self._watermark() + len(self._receiving()))
+        return self.cache.reserve(sequence, self.pages_for_growth())
 
     def adopt(self, sequence: Sequence, token: Token, cached_tokens: int) -> Output:
         """Goes on with a sequence whose prompt and first token were computed elsewhere."""
@@ -143,19 +154,72 @@ class Scheduler:
         return self._append(sequence, token)
 
     def cancel(self, request_id: str) -> None:
-        for sequences in (self.running, self.loading, self.waiting):
+        for sequences in (self.running, self.loading, self.waiting, self.paused):
             if sequence := sequences.pop(request_id, None):
                 for connector in self.connectors:
                     connector.sequence_ending(sequence)
                 self._free(sequence)
 
+    def fail(self, request_id: str, finish: Finish) -> Output | None:
+        """Ends a request with no token. Returns the output, unless a connector has taken it."""
+        self.cancel(request_id)
+        output = Output(request_id, token=None, finish=finish, cached_tokens=0)
+        is_taken = any(connector.take_output(output) for connector in self.connectors)
+        return None if is_taken else output
+
     def _free(self, sequence: Sequence) -> None:
-        """A slot can be reused at once, because the runner takes the steps in their order."""
         self.cache.free(sequence)
+        self._vacate_slot(sequence)
+
+    def _vacate_slot(self, sequence: Sequence) -> None:
+        """A slot can be reused at once, because the runner takes the steps in their order."""
         if sequence.slot != NO_SLOT:
             self._free_slots.append(sequence.slot)
             self._vacated_slots.append(sequence.slot)
             sequence.slot = NO_SLOT
+
+    # A reply is paused, so that another request can go on from its pages.
+
+    def pause(self, request_id: str) -> None:
+        """Gives a reply no further step. Does nothing if no reply is being generated for the id."""
+        for sequences in (self.running, self.loading, self.waiting):
+            sequence = sequences.get(request_id)
+            if sequence is None or sequence.is_sent or not sequence.num_output_tokens:
+                continue
+            del sequences[request_id]
+            if sequences is self.loading:
+                self._free(sequence)  # Its pages are not filled yet.
+            self.paused[request_id] = sequence
+            self._pausing.append(sequence)
+
+    def take_paused(self) -> list[str]:
+        """Returns each paused request once, as soon as its last step has given its tokens."""
+        if not self._pausing:
+            return []
+        still_open = [each for each in self._pausing if each.request_id in self.paused]
+        self._pausing = [each for each in still_open if each.is_in_flight]
+        return [each.request_id for each in still_open if not each.is_in_flight]
+
+    def _take_over(self, request: Request, tokens: list[int]) -> Sequence | None:
+        """Gives a request the paused sequence that it replaces, if that has its KV.
+
+        The sequence stays paused, under the new id, until it is queued.
+        """
+        sequence = self.paused.get(request.replaces)
+        if sequence is None:
+            return None
+        has_kv = bool(sequence.page_tables) and not self.cache.may_have_read_wrong_page(sequence)
+        if not has_kv or sequence in self._pausing or sequence.tokens != tokens:
+            self.cancel(request.replaces)
+            return None
+        for connector in self.connectors:
+            connector.sequence_ending(sequence)
+        self.paused[request.id] = self.paused.pop(request.replaces)
+        sequence.serve(request)
+        # The runner knows the old request's sampling parameters, so it is told of it afresh.
+        self._vacate_slot(sequence)
+        self.cache.describe_tables(sequence)
+        return sequence
 
     # Waiting sequences and connectors take turns for batch slots and pages.
 
@@ -208,7 +272,12 @@ class Scheduler:
         return fairness.count_choices([*self.running.values(), *self._receiving()])
 
     def _has_free_batch_slot(self) -> bool:
-        return len(self.running) + len(self._receiving()) < self.max_sequences
+        taken = len(self.running) + len(self.paused) + len(self._receiving())
+        return taken < self.max_sequences
+
+    def pages_for_growth(self) -> int:
+        """Returns how many pages let every sequence here, or on its way here, take one more."""
+        return self._watermark() + len(self._receiving())
 
     def _watermark(self) -> int:
         """Returns the pages that a newcomer must leave free, or it would be preempted at once."""

@@ -54,7 +54,12 @@ class Sequence:
     wants_logprobs: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        request = self.request
+        self.serve(self.request)
+
+    def serve(self, request: Request) -> None:
+        """Makes it the sequence of this request, which must have the same tokens so far."""
+        self.request = request
+        self.has_output = False
         self.request_id = request.id
         self.parent_id = request.parent_id
         self.prompt_length = len(request.prompt)

@@ -3,6 +3,9 @@
 A handoff is named by its request's id, which is new for each attempt, and by the link that it is
 on, which joins one incarnation of each worker. A link delivers in order, until it breaks. Its end
 gives up all its handoffs on both sides, so no grant or commit outlives its link.
+
+A fetch is a handoff of cached pages, with an id of its own. It begins with Offer in place of
+Reserve, and ends with Delivered in place of Commit.
 """
 
 from dataclasses import dataclass
@@ -20,8 +23,19 @@ class Reserve:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """The sender has these of the pages that it was asked about, in its pool or in a tier."""
+
+    request_id: str
+    positions: tuple[tuple[int, ...], ...]  # For each cache group, these index the block hashes.
+
+
+@dataclass(frozen=True)
 class Grant:
-    """The receiver names the pages that it lacks, and where in its pools they go."""
+    """The receiver names the pages that it lacks, and where in its pools they go.
+
+    In a fetch, a page's table index is the position of its hash among those that were asked about.
+    """
 
     request_id: str
     pages: tuple[PageRef, ...]
@@ -46,6 +60,15 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Delivered:
+    """Every write of a fetch has landed, and has filled the first pages of the grant."""
+
+    request_id: str
+    num_pages: int  # This is fewer than were granted if the sender has lost a page, or has no room.
+    mixed: tuple[int, ...] = ()  # Another arithmetic has shaped these entries of the grant.
+
+
+@dataclass(frozen=True)
 class Abort:
     """The receiver does not want the pages. The sender answers Drained once that is true."""
 
@@ -66,5 +89,5 @@ class Failed:
     request_id: str
 
 
-ToReceiver: TypeAlias = Reserve | Pushed | Commit | Drained | Failed
+ToReceiver: TypeAlias = Reserve | Offer | Pushed | Commit | Delivered | Drained | Failed
 ToSender: TypeAlias = Grant | Abort

@@ -6,6 +6,9 @@ and a stalled writer would wake up and overwrite another request's context.
 
 Each link has an epoch, and a window of its own onto the pools. A fenced writer still sees its
 writes succeed, so a window is fenced only after its link has ended, when no commit can follow.
+
+A handoff brings either a prompt that is computed elsewhere, or cached pages for the fetcher. Both
+follow the one table, and differ only in who chooses the pages and who is told of the end.
 """
 
 import itertools
@@ -26,8 +29,8 @@ SHUT_OUT_TIMEOUT_S = 10.0
 
 
 class State(Enum):
-    EXPECTED = auto()  # The router has announced the request.
-    QUEUED = auto()  # The sender has asked for pages, and there is no room yet.
+    EXPECTED = auto()  # The router has announced the request, or the fetcher has asked.
+    QUEUED = auto()  # The sender has asked for pages, and it is not yet their turn.
     WRITING = auto()  # The pages are granted.
     DRAINING = auto()  # The handoff is aborted, and the sender has yet to answer.
     QUARANTINED = auto()  # No answer is expected, and the pages are held.
@@ -47,25 +50,36 @@ class Event(Enum):
 
 _EVENT_OF_MESSAGE: dict[type, Event] = {
     messages.Reserve: Event.RESERVE,
+    messages.Offer: Event.RESERVE,
     messages.Commit: Event.COMMIT,
+    messages.Delivered: Event.COMMIT,
     messages.Drained: Event.DRAINED,
     messages.Failed: Event.UNSURE,
 }
 
 
+class FetchListener(Protocol):
+    """Is told how a fetch's handoff goes, until the listener cancels it."""
+
+    def offered(self, fetch_id: str, positions: abc.Sequence[abc.Sequence[int]]) -> None: ...
+
+    def delivered(self, fetch_id: str, num_pages: int, mixed: abc.Iterable[int]) -> None: ...
+
+    def lost(self, fetch_id: str) -> None: ...
+
+
 @dataclass(eq=False)
 class Handoff:
-    sequence: Sequence
+    id: str
     writer: str  # This is the id of the sending worker.
+    # Exactly one of these two is set.
+    sequence: Sequence | None = None
+    listener: FetchListener | None = None
     state: State = State.EXPECTED
     granted: tuple[PageRef, ...] = ()
     epoch: int | None = None  # This is the epoch of the link that the grant went out on.
     aborted_at_s: float | None = None
-    commit: messages.Commit | None = None
-
-    @property
-    def request(self) -> Request:
-        return self.sequence.request
+    last_message: messages.ToReceiver | None = None
 
 
 class ReceiverIo(Protocol):
@@ -89,8 +103,9 @@ class Receiver(KvConnector):
 
     def __init__(self, scheduler: Scheduler, io: ReceiverIo, drain_timeout_s: float) -> None:
         """An abort that is not answered within `drain_timeout_s` puts its pages in quarantine."""
-        self.handoffs: dict[str, Handoff] = {}  # They are keyed by request id.
-        self.bytes_received = 0
+        self.handoffs: dict[str, Handoff] = {}  # They are keyed by their ids.
+        self.bytes_received = 0  # These are prompts' bytes.
+        self.bytes_fetched = 0
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._io = io
@@ -124,8 +139,17 @@ class Receiver(KvConnector):
             if missing_tokens <= max_local_tokens:
                 self._scheduler.enqueue(sequence)
                 return False
-        self.handoffs[request.id] = Handoff(sequence, writer)
+        self.handoffs[request.id] = Handoff(request.id, writer, sequence)
         return True
+
+    def expect_offer(self, fetch_id: str, writer: str, listener: FetchListener) -> None:
+        self.handoffs[fetch_id] = Handoff(fetch_id, writer, listener=listener)
+
+    def grant_offered(self, fetch_id: str, pages: abc.Sequence[PageRef]) -> None:
+        """Lets a fetch's writer fill pages that the caller holds."""
+        handoff = self.handoffs[fetch_id]
+        handoff.granted = tuple(pages)
+        self._fire(handoff, Event.ROOM)
 
     def cancel(self, request_id: str) -> None:
         """The request must still be open: not cancelled, finished or given back."""
@@ -137,12 +161,11 @@ class Receiver(KvConnector):
         if isinstance(message, messages.Pushed):
             # A write of an earlier epoch went to a fenced window, and not to the pools.
             if handoff and handoff.epoch == self._epoch_of_writer[writer]:
-                self.bytes_received += message.size_bytes
+                self._count_bytes(handoff, message.size_bytes)
         elif handoff and handoff.writer == writer:
-            if isinstance(message, messages.Commit):
-                handoff.commit = message
+            handoff.last_message = message
             self._fire(handoff, _EVENT_OF_MESSAGE[type(message)])
-        elif isinstance(message, messages.Reserve):
+        elif isinstance(message, messages.Reserve | messages.Offer):
             self._io.send(writer, messages.Abort(message.request_id))
 
     def link_opened(self, writer: str, *, has_same_arithmetic: bool = True) -> int:
@@ -180,8 +203,8 @@ class Receiver(KvConnector):
 
     def grant_pending(self) -> None:
         """Grants pages in order while there is room, in turn with the scheduler's own queue."""
-        while handoff := self._next_in_line():
-            sequence = handoff.sequence
+        while sequence := self._next_in_line():
+            handoff = self._queued[sequence]
             if self._cache.is_shut_out(sequence):
                 # It moves to the scheduler's queue, where it holds up nobody while it waits.
                 self._fire(handoff, Event.SHUT_OUT)
@@ -193,13 +216,19 @@ class Receiver(KvConnector):
             elif not self._scheduler.make_way_for(sequence):
                 return
 
-    def _next_in_line(self) -> Handoff | None:
-        """Returns None if no handoff is queued, or if one of the scheduler's sequences is first."""
-        oldest = next(iter(self._queued.values()), None)
-        if oldest is None or self._cache.is_shut_out(oldest.sequence):
+    def _next_in_line(self) -> Sequence | None:
+        """Returns None if no prompt is queued, or if one of the scheduler's sequences is first."""
+        oldest = next(iter(self._queued), None)
+        if oldest is None or self._cache.is_shut_out(oldest):
             return oldest
         first = self._scheduler.next_in_line()
-        return self._queued.get(first) if first else None
+        return first if first in self._queued else None
+
+    def _count_bytes(self, handoff: Handoff, size_bytes: int) -> None:
+        if handoff.listener:
+            self.bytes_fetched += size_bytes
+        else:
+            self.bytes_received += size_bytes
 
     def _quarantine_unanswered(self, now_s: float) -> None:
         for handoff in list(self.handoffs.values()):
@@ -217,9 +246,8 @@ class Receiver(KvConnector):
             if self._cache.is_shut_out(sequence)
         }
         for request_id, since_s in self._shut_out_since_s.items():
-            if now_s - since_s >= SHUT_OUT_TIMEOUT_S:
-                self._scheduler.cancel(request_id)
-                output = Output(request_id, token=None, finish=Finish.NO_ROOM, cached_tokens=0)
+            is_overdue = now_s - since_s >= SHUT_OUT_TIMEOUT_S
+            if is_overdue and (output := self._scheduler.fail(request_id, Finish.NO_ROOM)):
                 self._io.deliver(output)
 
     def _handoffs_from(self, writer: str) -> list[Handoff]:
@@ -230,45 +258,61 @@ class Receiver(KvConnector):
 
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]
-        if handoff.state is State.QUEUED:
+        if handoff.sequence and handoff.state is State.QUEUED:
             self._queued[handoff.sequence] = handoff
-        else:
+        elif handoff.sequence:
             self._queued.pop(handoff.sequence, None)
         if handoff.state is State.CLOSED:
-            del self.handoffs[handoff.request.id]
+            del self.handoffs[handoff.id]
         for action in actions:
             action(self, handoff)
 
     # These are the actions of the transition table.
 
+    def _pass_on_offer(self, handoff: Handoff) -> None:
+        if handoff.listener:
+            assert isinstance(handoff.last_message, messages.Offer)
+            handoff.listener.offered(handoff.id, handoff.last_message.positions)
+
     def _grant(self, handoff: Handoff) -> None:
         handoff.epoch = self._epoch_of_writer[handoff.writer]
         self._cache.retain(handoff.granted)  # These references are the writer's.
-        self._being_written.add(handoff.sequence)
-        self._io.send(handoff.writer, messages.Grant(handoff.request.id, handoff.granted))
+        if handoff.sequence:
+            self._being_written.add(handoff.sequence)
+        self._io.send(handoff.writer, messages.Grant(handoff.id, handoff.granted))
 
     def _adopt(self, handoff: Handoff) -> None:
-        commit = handoff.commit
-        assert commit is not None
-        self._being_written.remove(handoff.sequence)
-        if commit.is_mixed or handoff.writer in self._writers_of_other_arithmetic:
-            handoff.sequence.is_mixed = True
-        output = self._scheduler.adopt(handoff.sequence, commit.token, commit.cached_tokens)
-        self._io.deliver(output)
+        commit = handoff.last_message
+        has_other_arithmetic = handoff.writer in self._writers_of_other_arithmetic
+        if handoff.listener:
+            assert isinstance(commit, messages.Delivered)
+            mixed = range(commit.num_pages) if has_other_arithmetic else commit.mixed
+            handoff.listener.delivered(handoff.id, commit.num_pages, mixed)
+            return
+        sequence = handoff.sequence
+        assert sequence is not None and isinstance(commit, messages.Commit)
+        self._being_written.remove(sequence)
+        sequence.is_mixed |= commit.is_mixed or has_other_arithmetic
+        self._io.deliver(self._scheduler.adopt(sequence, commit.token, commit.cached_tokens))
 
     def _abort(self, handoff: Handoff) -> None:
-        self._io.send(handoff.writer, messages.Abort(handoff.request.id))
+        self._io.send(handoff.writer, messages.Abort(handoff.id))
 
     def _vacate(self, handoff: Handoff) -> None:
-        """Ends the request's references to its pages. The writer's references remain."""
-        self._being_written.remove(handoff.sequence)
-        self._cache.free(handoff.sequence)
+        """Ends a prompt's references to its pages. The writer's references remain."""
+        if handoff.sequence:
+            self._being_written.remove(handoff.sequence)
+            self._cache.free(handoff.sequence)
 
     def _compute_here(self, handoff: Handoff) -> None:
-        self._scheduler.add(handoff.request)
+        assert handoff.sequence is not None
+        self._scheduler.add(handoff.sequence.request)
 
     def _abandon(self, handoff: Handoff) -> None:
-        self._io.abandon(handoff.request.id)
+        if handoff.listener:
+            handoff.listener.lost(handoff.id)
+        else:
+            self._io.abandon(handoff.id)
 
     def _quarantine(self, handoff: Handoff) -> None:
         assert handoff.epoch is not None
@@ -288,7 +332,7 @@ Action = abc.Callable[[Receiver, Handoff], None]
 # Each entry gives the next state, and then what to do. A pair that is not listed cannot happen, and
 # raises.
 TRANSITIONS: dict[tuple[State, Event], tuple[State, *tuple[Action, ...]]] = {
-    (State.EXPECTED, Event.RESERVE): (State.QUEUED,),
+    (State.EXPECTED, Event.RESERVE): (State.QUEUED, Receiver._pass_on_offer),
     (State.EXPECTED, Event.CANCEL): (State.CLOSED,),
     (State.EXPECTED, Event.UNSURE): (State.CLOSED, Receiver._abandon),
     (State.QUEUED, Event.ROOM): (State.WRITING, Receiver._grant),

@@ -2,16 +2,21 @@
 
 A request takes no page here until the receiver has granted its own. Each write holds a reference
 to its source pages until it ends, whatever has become of the request.
+
+A handoff sends either a prompt that is computed here, or cached pages that another worker fetches.
+Both follow the one table. For a fetch nothing is computed, and nothing here waits or is preempted:
+its pages are lent a piece at a time, and it ends early when the next piece is gone or has no room.
 """
 
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections import Counter, abc
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol
 
 from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence
-from kvrelay.engine.cache.pages import PageRef
+from kvrelay.engine.cache.pages import PageKey, PageRef
 from kvrelay.engine.connector import KvConnector
 from kvrelay.engine.request import Output, Request
 from kvrelay.engine.scheduler import Scheduler
@@ -20,13 +25,15 @@ from kvrelay.kvtransfer import messages
 
 # Pages are reserved for this many steps ahead. That keeps the sender busy, and ties up few pages.
 _STEPS_RESERVED_AHEAD = 2
+# A fetcher that stalls keeps a piece's pages out of use, so a piece is at most this part of a pool.
+_PIECE_POOL_DIVISOR = 8
 
 
 class State(Enum):
     QUEUED = auto()  # It is not yet this request's turn.
     ASKED = auto()  # The receiver has been asked for pages.
-    COMPUTING = auto()  # The scheduler has the sequence, and finished pages are being pushed.
-    FLUSHING = auto()  # The first token is known, and the commit waits for the writes.
+    PUSHING = auto()  # Pages are pushed as they are computed or lent.
+    FLUSHING = auto()  # The last write has begun, and the commit waits for the writes.
     DRAINING = auto()  # The handoff is given up, and Drained waits for the writes.
     FAILED = auto()  # A write failed, so this handoff can never be called drained.
     CLOSED = auto()
@@ -35,7 +42,7 @@ class State(Enum):
 class Event(Enum):
     TURN = auto()
     GRANT = auto()
-    SAMPLED = auto()
+    ALL_PUSHED = auto()  # The first token is sampled, or a fetch has no further piece.
     QUIET = auto()  # No write is in flight.
     WRITE_FAILED = auto()
     CANCEL = auto()  # The router has cancelled the request.
@@ -43,19 +50,28 @@ class Event(Enum):
     LINK_LOST = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Handoff:
-    sequence: Sequence
+    id: str
     target: str  # This is the id of the receiving worker.
-    parent_id: str = ""
     state: State = State.QUEUED
     unsent: tuple[PageRef, ...] = ()  # These granted pages have not been pushed yet.
     writes_in_flight: int = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class PromptHandoff(Handoff):
+    sequence: Sequence
+    parent_id: str = ""
     output: Output | None = None
 
-    @property
-    def request(self) -> Request:
-        return self.sequence.request
+
+@dataclass(eq=False, kw_only=True)
+class FetchHandoff(Handoff):
+    block_hashes: abc.Sequence[bytes]
+    awaits_piece: bool = False  # A tier is bringing the next pages into the pool.
+    num_pushed: int = 0
+    mixed: list[int] = field(default_factory=list)  # These are positions in the grant.
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +94,7 @@ class SenderIo(Protocol):
         """Starts a write. Its end is reported later, to `Sender.write_ended`."""
 
     def done(self, request_id: str, committed: bool) -> None:
-        """Is called once for each request, when this worker's part in it is over."""
+        """Is called once for each handoff, when this worker's part in it is over."""
 
 
 class FailedHandoffs:
@@ -104,11 +120,12 @@ class FailedHandoffs:
 
 
 class Sender(KvConnector):
-    """Has prompts computed, and pushes their KV to the workers that will generate the replies."""
+    """Pushes KV to other workers: that of the prompts computed for them, and what they fetch."""
 
     def __init__(self, scheduler: Scheduler, io: SenderIo) -> None:
-        self.handoffs: dict[str, Handoff] = {}  # They are keyed by request id, oldest first.
-        self.bytes_sent = 0
+        self.handoffs: dict[str, Handoff] = {}  # They are keyed by their ids, oldest first.
+        self.bytes_sent = 0  # These are prompts' bytes.
+        self.bytes_lent = 0  # Other workers have fetched these.
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._io = io
@@ -116,17 +133,29 @@ class Sender(KvConnector):
         scheduler.connectors.append(self)
 
     def submit(self, request: Request, target: str) -> None:
-        others = [handoff.sequence for handoff in self.handoffs.values()]
+        prompts = self.prompts()
+        others = [handoff.sequence for handoff in prompts]
         siblings = [
             handoff.sequence
-            for handoff in self.handoffs.values()
+            for handoff in prompts
             if request.parent_id and handoff.parent_id == request.parent_id
         ]
         only_first_token = replace(request.sampling, max_tokens=len(request.resumed) + 1)
         # The turns of a request's choices are decided here, so the scheduler is not told of them.
         prefill_request = replace(request, sampling=only_first_token, parent_id="")
         sequence = self._scheduler.new_sequence(prefill_request, others, siblings, is_sent=True)
-        self.handoffs[request.id] = Handoff(sequence, target, request.parent_id)
+        self.handoffs[request.id] = PromptHandoff(
+            id=request.id, target=target, sequence=sequence, parent_id=request.parent_id
+        )
+
+    def offer(self, fetch_id: str, target: str, block_hashes: abc.Sequence[bytes]) -> None:
+        """Tells a worker which of these pages it can fetch. None is held for it until its grant."""
+        handoff = FetchHandoff(id=fetch_id, target=target, block_hashes=block_hashes)
+        self.handoffs[fetch_id] = handoff
+        self._fire(handoff, Event.TURN)
+
+    def prompts(self) -> list[PromptHandoff]:
+        return [each for each in self.handoffs.values() if isinstance(each, PromptHandoff)]
 
     def cancel(self, request_id: str) -> None:
         if handoff := self.handoffs.get(request_id):
@@ -158,7 +187,10 @@ class Sender(KvConnector):
         elif size_bytes == 0:
             self._fire(handoff, Event.ABORT)
         else:
-            self.bytes_sent += size_bytes
+            if isinstance(handoff, FetchHandoff):
+                self.bytes_lent += size_bytes
+            else:
+                self.bytes_sent += size_bytes
             self._io.send(write.target, messages.Pushed(write.request_id, size_bytes))
             self._check_quiet(handoff)
 
@@ -173,12 +205,18 @@ class Sender(KvConnector):
                 self._fire(handoff, Event.ABORT)
 
     def ask_ahead(self) -> None:
-        """Asks for pages for the handoffs that will be computed within the next steps.
+        """Starts whatever has its turn now. It must be called after every change."""
+        if self.handoffs:
+            self._reserve_ahead()
+            self._lend_pieces()
+
+    def _reserve_ahead(self) -> None:
+        """Asks for pages for the prompts that will be computed within the next steps.
 
         What is asked of one receiver counts against it alone, so a full one blocks no other.
         """
-        handoffs = self.handoffs.values()
-        begun = [each for each in handoffs if each.state in (State.ASKED, State.COMPUTING)]
+        handoffs = self.prompts()
+        begun = [each for each in handoffs if each.state in (State.ASKED, State.PUSHING)]
         queued = [each for each in handoffs if each.state is State.QUEUED]
         further_choices = self._further_choices()
         horizon_tokens = _STEPS_RESERVED_AHEAD * self._scheduler.max_step_tokens
@@ -204,11 +242,11 @@ class Sender(KvConnector):
                 blocked_targets.add(handoff.target)
                 full_for_further_choices.add(handoff.target)
 
-    def _further_choices(self) -> set[Handoff]:
+    def _further_choices(self) -> set[PromptHandoff]:
         """Returns the handoffs for which an earlier choice of the same request is still here."""
         further_choices = set()
         seen_parents = set()
-        for handoff in self.handoffs.values():
+        for handoff in self.prompts():
             if handoff.parent_id in seen_parents:
                 further_choices.add(handoff)
             elif handoff.parent_id:
@@ -220,20 +258,20 @@ class Sender(KvConnector):
     def step_computed(self, batch: ScheduledBatch) -> None:
         for scheduled in batch:
             handoff = self.handoffs.get(scheduled.request_id)
-            if handoff and handoff.state is State.COMPUTING:
+            if isinstance(handoff, PromptHandoff) and handoff.state is State.PUSHING:
                 self._push_final_pages(handoff, scheduled)
 
     def take_output(self, output: Output) -> bool:
         handoff = self.handoffs.get(output.request_id)
-        if handoff is None:
+        if not isinstance(handoff, PromptHandoff):
             return False
         handoff.output = output
-        self._fire(handoff, Event.SAMPLED if output.token else Event.ABORT)
+        self._fire(handoff, Event.ALL_PUSHED if output.token else Event.ABORT)
         return True
 
     # These are the sender's own steps.
 
-    def _push_final_pages(self, handoff: Handoff, scheduled: ScheduledSequence) -> None:
+    def _push_final_pages(self, handoff: PromptHandoff, scheduled: ScheduledSequence) -> None:
         destinations: list[PageRef] = []
         unsent: list[PageRef] = []
         for page in handoff.unsent:
@@ -246,13 +284,67 @@ class Sender(KvConnector):
         handoff.unsent = tuple(unsent)
         sources = tuple(self._cache.page_to_send(handoff.sequence, page) for page in destinations)
         self._cache.retain(sources)
+        self._write(handoff, sources, destinations)
+
+    def _write(
+        self, handoff: Handoff, sources: abc.Sequence[PageRef], destinations: abc.Sequence[PageRef]
+    ) -> None:
+        """Takes over the caller's references to the sources."""
         handoff.writes_in_flight += 1
-        self._io.write(Write(scheduled.request_id, handoff.target, sources, tuple(destinations)))
+        self._io.write(Write(handoff.id, handoff.target, tuple(sources), tuple(destinations)))
+
+    def _lend_pieces(self) -> None:
+        """Lends each worker one piece at a time, for its oldest fetch."""
+        fetches = [each for each in self.handoffs.values() if isinstance(each, FetchHandoff)]
+        busy_targets = {each.target for each in fetches if _holds_piece(each)}
+        for handoff in fetches:
+            if handoff.state is State.PUSHING and handoff.target not in busy_targets:
+                self._lend_piece(handoff)
+                if _holds_piece(handoff):
+                    busy_targets.add(handoff.target)
+
+    def _lend_piece(self, handoff: FetchHandoff) -> None:
+        keys = self._largest_piece(handoff)
+        on_ready = partial(self._push_piece, handoff)
+        handoff.awaits_piece = True
+        while not self._cache.loads.lend(keys, self._scheduler.pages_for_growth(), on_ready):
+            keys = keys[: len(keys) // 2]
+            if not keys:
+                on_ready(None)
+                return
+
+    def _largest_piece(self, handoff: FetchHandoff) -> list[PageKey]:
+        keys: list[PageKey] = []
+        pages_by_group = Counter[int]()
+        for group, position, _ in handoff.unsent:
+            pages_by_group[group] += 1
+            if pages_by_group[group] > max(
+                1, self._cache.pools[group].total // _PIECE_POOL_DIVISOR
+            ):
+                break
+            keys.append(PageKey(group, handoff.block_hashes[position]))
+        return keys
+
+    def _push_piece(self, handoff: FetchHandoff, sources: list[PageRef] | None) -> None:
+        """Without sources, the fetch ends with the pages that have been pushed so far."""
+        handoff.awaits_piece = False
+        if handoff.state is not State.PUSHING:
+            self._cache.release(sources or ())
+            return
+        if sources:
+            for position, source in enumerate(sources, start=handoff.num_pushed):
+                if source.page in self._cache.pools[source.group].mixed:
+                    handoff.mixed.append(position)
+            handoff.num_pushed += len(sources)
+            self._write(handoff, sources, handoff.unsent[: len(sources)])
+            handoff.unsent = handoff.unsent[len(sources) :]
+        if not sources or not handoff.unsent:
+            self._fire(handoff, Event.ALL_PUSHED)
 
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]
         if handoff.state is State.CLOSED:
-            del self.handoffs[handoff.request.id]
+            del self.handoffs[handoff.id]
         for action in actions:
             action(self, handoff)
         self._check_quiet(handoff)
@@ -265,33 +357,56 @@ class Sender(KvConnector):
     # These are the actions of the transition table.
 
     def _reserve(self, handoff: Handoff) -> None:
-        self._io.send(handoff.target, messages.Reserve(handoff.request.id))
+        if isinstance(handoff, FetchHandoff):
+            groups = range(len(self._cache.pools))
+            positions = tuple(self._positions_held(each, handoff.block_hashes) for each in groups)
+            self._io.send(handoff.target, messages.Offer(handoff.id, positions))
+        else:
+            self._io.send(handoff.target, messages.Reserve(handoff.id))
+
+    def _positions_held(self, group: int, block_hashes: abc.Sequence[bytes]) -> tuple[int, ...]:
+        holdings = self._cache.loads.holdings(group, None)
+        return tuple(
+            position
+            for position, block_hash in enumerate(block_hashes)
+            if any(block_hash in held for held in holdings)
+        )
 
     def _compute(self, handoff: Handoff) -> None:
-        self._scheduler.enqueue(handoff.sequence)
+        if isinstance(handoff, PromptHandoff):
+            self._scheduler.enqueue(handoff.sequence)
 
     def _commit(self, handoff: Handoff) -> None:
-        output = handoff.output
-        assert output is not None and output.token is not None
-        assert not handoff.unsent
-        is_mixed = handoff.sequence.is_mixed
-        commit = messages.Commit(output.request_id, output.token, output.cached_tokens, is_mixed)
-        self._io.send(handoff.target, commit)
-        self._io.done(handoff.request.id, committed=True)
+        self._io.send(handoff.target, _commit_of(handoff))
+        self._io.done(handoff.id, committed=True)
 
     def _give_up(self, handoff: Handoff) -> None:
-        self._scheduler.cancel(handoff.request.id)
-        self._io.done(handoff.request.id, committed=False)
+        self._scheduler.cancel(handoff.id)
+        self._io.done(handoff.id, committed=False)
 
     def _say_drained(self, handoff: Handoff) -> None:
-        self._io.send(handoff.target, messages.Drained(handoff.request.id))
+        self._io.send(handoff.target, messages.Drained(handoff.id))
 
     def _say_failed(self, handoff: Handoff) -> None:
-        self._io.send(handoff.target, messages.Failed(handoff.request.id))
-        self._failed.add(handoff.request.id)
+        self._io.send(handoff.target, messages.Failed(handoff.id))
+        self._failed.add(handoff.id)
 
 
-def _waits_for(handoff: Handoff, other: Handoff, is_further_choice: bool) -> bool:
+def _commit_of(handoff: Handoff) -> messages.Commit | messages.Delivered:
+    if isinstance(handoff, FetchHandoff):
+        return messages.Delivered(handoff.id, handoff.num_pushed, tuple(handoff.mixed))
+    assert isinstance(handoff, PromptHandoff) and not handoff.unsent
+    output = handoff.output
+    assert output is not None and output.token is not None
+    is_mixed = handoff.sequence.is_mixed
+    return messages.Commit(handoff.id, output.token, output.cached_tokens, is_mixed)
+
+
+def _holds_piece(handoff: FetchHandoff) -> bool:
+    return handoff.awaits_piece or handoff.writes_in_flight > 0
+
+
+def _waits_for(handoff: PromptHandoff, other: PromptHandoff, is_further_choice: bool) -> bool:
     """Says whether a queued handoff has to count the work of one that has begun."""
     # A prompt passes only one of twice its length, which bounds the pages that passed ones hold.
     is_more_urgent = handoff.sequence.priority < other.sequence.priority
@@ -307,7 +422,7 @@ def _waits_for(handoff: Handoff, other: Handoff, is_further_choice: bool) -> boo
     return is_further_choice or not may_be_held_back
 
 
-Action = Callable[[Sender, Handoff], None]
+Action = abc.Callable[[Sender, Handoff], None]
 
 # Each entry gives the next state, and then what to do. A pair that is not listed cannot happen, and
 # raises. Once the receiver has been asked, only it can end a handoff, so CANCEL then does nothing.
@@ -315,15 +430,15 @@ TRANSITIONS: dict[tuple[State, Event], tuple[State, *tuple[Action, ...]]] = {
     (State.QUEUED, Event.TURN): (State.ASKED, Sender._reserve),
     (State.QUEUED, Event.CANCEL): (State.CLOSED, Sender._give_up),
     (State.QUEUED, Event.LINK_LOST): (State.CLOSED, Sender._give_up),
-    (State.ASKED, Event.GRANT): (State.COMPUTING, Sender._compute),
+    (State.ASKED, Event.GRANT): (State.PUSHING, Sender._compute),
     (State.ASKED, Event.CANCEL): (State.ASKED,),
     (State.ASKED, Event.ABORT): (State.DRAINING, Sender._give_up),
     (State.ASKED, Event.LINK_LOST): (State.CLOSED, Sender._give_up),
-    (State.COMPUTING, Event.SAMPLED): (State.FLUSHING,),
-    (State.COMPUTING, Event.CANCEL): (State.COMPUTING,),
-    (State.COMPUTING, Event.ABORT): (State.DRAINING, Sender._give_up),
-    (State.COMPUTING, Event.LINK_LOST): (State.DRAINING, Sender._give_up),
-    (State.COMPUTING, Event.WRITE_FAILED): (State.FAILED, Sender._give_up, Sender._say_failed),
+    (State.PUSHING, Event.ALL_PUSHED): (State.FLUSHING,),
+    (State.PUSHING, Event.CANCEL): (State.PUSHING,),
+    (State.PUSHING, Event.ABORT): (State.DRAINING, Sender._give_up),
+    (State.PUSHING, Event.LINK_LOST): (State.DRAINING, Sender._give_up),
+    (State.PUSHING, Event.WRITE_FAILED): (State.FAILED, Sender._give_up, Sender._say_failed),
     (State.FLUSHING, Event.QUIET): (State.CLOSED, Sender._commit),
     (State.FLUSHING, Event.CANCEL): (State.FLUSHING,),
     (State.FLUSHING, Event.ABORT): (State.DRAINING, Sender._give_up),

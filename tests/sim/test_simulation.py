@@ -114,7 +114,7 @@ def test_the_simulator_catches_a_fence_that_lets_a_commit_follow(monkeypatch):
 
 
 def test_the_simulator_catches_a_commit_that_overtakes_its_writes(monkeypatch):
-    key = (sender.State.COMPUTING, sender.Event.SAMPLED)
+    key = (sender.State.PUSHING, sender.Event.ALL_PUSHED)
     monkeypatch.setitem(sender.TRANSITIONS, key, (sender.State.CLOSED, sender.Sender._commit))
     monkeypatch.setattr(
         sender.Sender, "write_ended", lambda self, write, _: self._cache.release(write.sources)

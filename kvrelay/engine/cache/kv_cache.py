@@ -120,6 +120,23 @@ class KvCache:
         """Says whether pages will come free in a moment, when their copies to a tier have ended."""
         return any(pool.is_about_to_gain_pages() for pool in self.pools)
 
+    def could_hold_twice(self, sequence: Sequence) -> bool:
+        """Says whether it could still run if as many pages as it needs went into quarantine."""
+        length = len(sequence.tokens)
+        return all(2 * each.least_pages(length) <= each.pool.usable for each in self._managers)
+
+    def hashes_beyond_hit(self, sequence: Sequence) -> list[bytes]:
+        """Returns the hashes of the pages by which its prefix hit could still be longer."""
+        if sequence.needs_prompt_logprobs or sequence.request.is_replay:
+            return []
+        first = self.hit_tokens(sequence) // self.page_tokens
+        return self.block_hashes(sequence)[first : (len(sequence.tokens) - 1) // self.page_tokens]
+
+    def describe_tables(self, sequence: Sequence) -> None:
+        """Has its next step carry its whole page tables, because it gets a new batch slot."""
+        for manager in self._kv_managers:
+            manager.begin(sequence, is_transferred=False)
+
     def block_hash_after(self, sequence: Sequence, num_tokens: int) -> bytes | None:
         """Returns the hash of the page that follows so many tokens, if that page can be shared."""
         hashes = self.block_hashes(sequence)
@@ -323,6 +340,10 @@ class KvCache:
             for block_hash in list(pool.block_hashes()):
                 pool.unpublish(block_hash)
         self.loads.drop_all()
+
+    def may_have_read_wrong_page(self, sequence: Sequence) -> bool:
+        """Says whether the cache has been emptied since the sequence took its pages."""
+        return sequence.drops_before != self._drops
 
     def retain(self, pages: abc.Iterable[PageRef]) -> None:
         for ref in pages:

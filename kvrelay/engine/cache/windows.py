@@ -9,7 +9,8 @@ All other such pages are expendable: they stay cached, but are the first to be r
 
 A handoff carries a margin of pages before the last window, so that the receiver has a hit for a
 next turn that drops the prompt's last few tokens. Both workers cache the margin and do not keep
-holding it: the sender lets go of it once it is being written, and the receiver at the commit.
+holding it: the sender lets go of it once it is being written, and the receiver at the commit. A
+reply that moves has no margin, because its sender may hold only what is within reach.
 """
 
 import math
@@ -99,7 +100,7 @@ class WindowTableManager(KvTableManager):
         first_held = self._first_held(computed)
         length = len(sequence.tokens)
         is_received = computed == length
-        if sequence.is_sent or is_received:
+        if (sequence.is_sent or is_received) and not sequence.request.resumed:
             return min(first_held, first_handed_off_page(self._group, length))
         return first_held
 

@@ -142,7 +142,7 @@ class Submit(_message.Message):
     is_audited: _builtins.bool
     """The worker keeps the evidence that an audit will compare."""
     replaces: _builtins.str
-    """This paused request is closed, and the new one goes on from its pages."""
+    """The request goes on from the pages of this paused one, which stays open until it is cancelled."""
     @_builtins.property
     def request(self) -> _generation_pb2.Request: ...
     @_builtins.property

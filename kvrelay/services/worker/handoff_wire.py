@@ -20,12 +20,19 @@ def encode_to_receiver(message: messages.ToReceiver) -> worker_pb2.ToReceiver:
     match message:
         case messages.Reserve():
             encoded.reserve.SetInParent()
+        case messages.Offer():
+            for positions in message.positions:
+                encoded.offer.groups.add(positions=positions)
         case messages.Pushed():
             encoded.pushed_bytes = message.size_bytes
         case messages.Commit():
             encoded.commit.token.CopyFrom(encode_token(message.token))
             encoded.commit.cached_tokens = message.cached_tokens
             encoded.commit.is_mixed = message.is_mixed
+        case messages.Delivered():
+            encoded.delivered.CopyFrom(
+                worker_pb2.Delivered(num_pages=message.num_pages, mixed=message.mixed)
+            )
         case messages.Drained():
             encoded.drained.SetInParent()
         case messages.Failed():
@@ -46,12 +53,18 @@ def decode_to_receiver(message: worker_pb2.ToReceiver) -> messages.ToReceiver | 
     match kind := message.WhichOneof("kind"):
         case "reserve":
             return messages.Reserve(message.request_id)
+        case "offer":
+            positions = tuple(tuple(group.positions) for group in message.offer.groups)
+            return messages.Offer(message.request_id, positions)
         case "pushed_bytes":
             return messages.Pushed(message.request_id, message.pushed_bytes)
         case "commit":
             commit = message.commit
             token = decode_token(commit.token)
             return messages.Commit(message.request_id, token, commit.cached_tokens, commit.is_mixed)
+        case "delivered":
+            delivered = message.delivered
+            return messages.Delivered(message.request_id, delivered.num_pages, (*delivered.mixed,))
         case "drained":
             return messages.Drained(message.request_id)
         case "failed":

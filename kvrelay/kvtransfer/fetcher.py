@@ -1,0 +1,159 @@
+"""Takes a prompt's prefix from the worker that holds it. There is no I/O and no clock here.
+
+A fetch is a handoff whose sender computes nothing. The fetcher asks the holder about the pages that
+it lacks, and the holder's offer makes them part of that sequence's prefix hit. Once the scheduler
+has taken pages for them, the receiver grants those, and the holder pushes and commits.
+
+Whatever goes wrong, the sequence is told at once that its pages did not come, and computes them.
+The receiver goes on holding the granted pages for as long as the holder could write to them.
+"""
+
+import itertools
+from collections import abc
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from kvrelay.engine.cache.pages import PageKey, PageRef
+from kvrelay.engine.cache.sources import Load, PageSource
+from kvrelay.engine.connector import KvConnector
+from kvrelay.engine.request import Holder
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.sequence import Sequence
+from kvrelay.kvtransfer.receiver import Receiver
+
+
+class Outcome(Enum):
+    DELIVERED = auto()  # The holder has sent all the granted pages, or as many as it still could.
+    UNNEEDED = auto()  # The request has started or ended without any page from the holder.
+    FAILED = auto()  # The holder was late or could not be reached, or a write failed.
+
+
+@dataclass(eq=False)
+class Fetch:
+    id: str  # This also names its handoff.
+    request_id: str
+    holder: Holder
+    block_hashes: abc.Sequence[bytes]  # The holder is asked about these, in the prompt's order.
+    offered: list[set[bytes]] | None = None  # These are by cache group, once the holder answers.
+    load: Load | None = None
+    granted: list[PageKey] = field(default_factory=list)
+    num_filled: int = 0  # So many of the granted pages have come, counted from the first.
+
+
+class FetcherIo(Protocol):
+    """What the fetcher needs from the world around it. No method may call back at once."""
+
+    def is_worth_asking(self, holder: Holder) -> bool:
+        """Returns False for a holder that has just failed."""
+
+    def ask(self, fetch: Fetch) -> None:
+        """Has the holder call `Sender.offer`. If no offer comes soon, calls `Fetcher.give_up`."""
+
+    def pages_granted(self, fetch: Fetch) -> None:
+        """Is told that the transfer begins. If it takes too long, calls `Fetcher.give_up`."""
+
+    def ended(self, fetch: Fetch, outcome: Outcome) -> None:
+        """Is called once for each fetch."""
+
+
+class Fetcher(PageSource, KvConnector):
+    """Is the source of the pages that a request's holder has, for that request alone."""
+
+    def __init__(
+        self, name: str, scheduler: Scheduler, receiver: Receiver, io: FetcherIo, *, can_fence: bool
+    ) -> None:
+        """`name` is this worker's, and makes the ids of its fetches unique in the cluster.
+
+        It must be made after the worker's other sources, which are faster.
+        """
+        self.fetches: dict[str, Fetch] = {}  # They are keyed by their own ids.
+        self._by_request: dict[str, Fetch] = {}
+        self._ids = (f"{name}/fetch-{number}" for number in itertools.count())
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+        self._receiver = receiver
+        self._io = io
+        self._can_fence = can_fence
+        scheduler.connectors.append(self)
+        self._cache.loads.sources.append(self)
+
+    # The fetching component calls these two.
+
+    def give_up(self, fetch_id: str) -> None:
+        """Lets a fetch's request go on without it. Does nothing if the fetch has ended."""
+        if fetch := self.fetches.get(fetch_id):
+            self._receiver.cancel(fetch.id)
+            self._end(fetch, Outcome.FAILED)
+
+    def decline_unneeded(self) -> None:
+        """Ends the fetches whose requests have gone on. One with granted pages runs to its end."""
+        scheduler = self._scheduler
+        for fetch in list(self.fetches.values()):
+            may_load = (
+                fetch.request_id in scheduler.waiting or fetch.request_id in scheduler.loading
+            )
+            if not may_load and fetch.load is None:
+                self._receiver.cancel(fetch.id)
+                self._end(fetch, Outcome.UNNEEDED)
+
+    # The scheduler and the cache call these.
+
+    def sequence_queued(self, sequence: Sequence) -> None:
+        holder = sequence.request.holder
+        if holder is None or not self._io.is_worth_asking(holder):
+            return
+        # Without a fence, a holder that stalls keeps the granted pages out of use indefinitely.
+        if not self._can_fence and not self._cache.could_hold_twice(sequence):
+            return
+        if block_hashes := self._cache.hashes_beyond_hit(sequence):
+            fetch = Fetch(next(self._ids), sequence.request_id, holder, block_hashes)
+            self.fetches[fetch.id] = fetch
+            self._by_request[fetch.request_id] = fetch
+            self._receiver.expect_offer(fetch.id, holder.id, listener=self)
+            self._io.ask(fetch)
+
+    def delays(self, sequence: Sequence) -> bool:
+        fetch = self._by_request.get(sequence.request_id)
+        return fetch is not None and fetch.offered is None
+
+    def holdings(self, group: int, sequence: Sequence | None) -> abc.Container[bytes]:
+        """Another worker is offered nothing from here, so a fetch never waits for a fetch."""
+        fetch = self._by_request.get(sequence.request_id) if sequence else None
+        if fetch is None or fetch.offered is None or fetch.load:
+            return ()
+        return fetch.offered[group]
+
+    def load(self, load: Load) -> None:
+        fetch = self._by_request[load.request_id]
+        position_of = {each: position for position, each in enumerate(fetch.block_hashes)}
+        fetch.load = load
+        # In the prompt's order, whatever a holder delivers before it has to stop is a prefix.
+        fetch.granted = sorted(load.pages, key=lambda key: position_of[key.block_hash])
+        pages = [
+            PageRef(key.group, position_of[key.block_hash], load.pages[key].page)
+            for key in fetch.granted
+        ]
+        self._receiver.grant_offered(fetch.id, pages)
+        self._io.pages_granted(fetch)
+
+    # The receiver calls these, as its FetchListener.
+
+    def offered(self, fetch_id: str, positions: abc.Sequence[abc.Sequence[int]]) -> None:
+        fetch = self.fetches[fetch_id]
+        fetch.offered = [{fetch.block_hashes[each] for each in group} for group in positions]
+
+    def delivered(self, fetch_id: str, num_pages: int, mixed: abc.Iterable[int]) -> None:
+        fetch = self.fetches[fetch_id]
+        fetch.num_filled = num_pages
+        self._end(fetch, Outcome.DELIVERED, [fetch.granted[each] for each in mixed])
+
+    def lost(self, fetch_id: str) -> None:
+        self._end(self.fetches[fetch_id], Outcome.FAILED)
+
+    def _end(self, fetch: Fetch, outcome: Outcome, mixed: abc.Collection[PageKey] = ()) -> None:
+        del self.fetches[fetch.id]
+        del self._by_request[fetch.request_id]
+        if fetch.load:
+            fetch.load.end(fetch.granted[: fetch.num_filled], mixed)
+        self._io.ended(fetch, outcome)
