@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from kvrelay.kernels.choice import use_interpreter
+from support.repeated_arithmetic import skip_repeated_arithmetic
 
 ROOT = Path(__file__).parents[2]
 _YOUNG_OBJECTS = 50_000
@@ -61,6 +62,8 @@ def use_quick_interpreter():
     _skip_unread_overflow_checks(interpreter.interpreter_builder)
     _build_each_block_type_once(core.block_type)
     _describe_each_tensor_type_once(core.tensor)
+    _skip_broadcasts_of_equal_shapes(interpreter.interpreter_semantic)
+    skip_repeated_arithmetic(core, interpreter)
     interpreter._get_np_dtype = _cached_by_name(interpreter._get_np_dtype)
 
 
@@ -116,6 +119,19 @@ def _describe_each_tensor_type_once(tensor):
         self.__dict__ = {**fields, "handle": handle}
 
     tensor.__init__ = build_or_copy
+
+
+def _skip_broadcasts_of_equal_shapes(semantic):
+    """Triton compares two shapes slowly, through tuples of its own."""
+    broadcast = semantic.broadcast_impl_value
+
+    def broadcast_if_unequal(left, right):
+        are_blocks = left.type.is_block() and right.type.is_block()
+        if are_blocks and left.type.shape.values == right.type.shape.values:
+            return left, right
+        return broadcast(left, right)
+
+    semantic.broadcast_impl_value = broadcast_if_unequal
 
 
 def _cached_by_name(function):
