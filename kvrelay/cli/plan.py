@@ -25,7 +25,7 @@ from kvrelay.models.registry import Model
 from kvrelay.preflight.environment.temp_folder import temp_folder
 from kvrelay.preflight.memory.advice import disaggregation_needs, suggestions, to_disaggregate
 from kvrelay.preflight.memory.host import gib
-from kvrelay.preflight.memory.plan import MemoryPlan, Planner
+from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 from kvrelay.preflight.memory.pools import WorkerSize
 from kvrelay.services.runtime import security
 from kvrelay.services.runtime.network import bind
@@ -192,6 +192,10 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
         if not planned.fell_back:  # Otherwise the notes have this sentence already.
             plan_notes.append(disaggregation_needs(planner, planned))
 
+    disk = inputs.hardware.disk
+    if disk and not disk.is_writable and not disk.file_in_the_way:
+        plan_notes.append(f"{engine.kv_disk_cache} cannot be written, so it will get no new pages.")
+
     return {
         "fits": planned.fits and not findings.problems,
         "dtype": engine.storage_dtype,
@@ -208,12 +212,32 @@ def _report(planner: Planner, planned: MemoryPlan, findings: _Findings) -> Repor
         "usable_bytes": planned.usable_bytes,
         "host_bytes": planned.host_bytes,
         "workers": {
-            role: {"count": planned.roles.count(role), **asdict(size)}
+            role: {
+                "count": planned.roles.count(role),
+                **asdict(size),
+                "tiers": asdict(planned.tiers[role]),
+            }
             for role, size in planned.sizes.items()
         },
+        "tier_bytes": planned.tier_bytes,
+        "disk_cache": _disk_cache_report(inputs),
         "problems": [*planned.problems, *findings.problems],
         "suggestions": suggestions(planner, planned),
         "notes": [*plan_notes, *findings.notes],
+    }
+
+
+def _disk_cache_report(inputs: PlanInputs) -> Report | None:
+    engine = inputs.engine
+    if not engine.kv_disk_cache:
+        return None
+    disk = inputs.hardware.disk
+    return {
+        "folder": engine.kv_disk_cache,
+        "limit_bytes": engine.disk_tier_bytes,
+        "held_bytes": disk.held_bytes if disk else None,
+        "free_bytes": disk.free_bytes if disk else None,
+        "in_memory": disk.in_memory if disk else None,
     }
 
 
@@ -254,7 +278,9 @@ def _worker_table(planned: MemoryPlan) -> list[str]:
     def add_row(
         label: str, figure: Callable[[WorkerSize], int], to_text: Callable[[int], str] = gib
     ) -> None:
-        values = [figure(size) for size in planned.sizes.values()]
+        add_values(label, [figure(size) for size in planned.sizes.values()], to_text)
+
+    def add_values(label: str, values: list[int], to_text: Callable[[int], str] = gib) -> None:
         if any(values):
             rows[label] = [to_text(value) for value in values]
 
@@ -273,6 +299,13 @@ def _worker_table(planned: MemoryPlan) -> list[str]:
         label = f"Requests of {planned.context_tokens:,} tokens"
         add_row(label, lambda size: size.full_requests, "{:,}".format)
 
+    tiers = planned.tiers.values()
+    host_tier = "Host tier, pinned" if on_gpus else "Host tier"
+    add_values(f"{host_tier}, a worker", [each.host_bytes for each in tiers])
+    add_values("Tiers' buffers, a worker", [each.overhead_bytes for each in tiers])
+    add_values("Tokens in the host tier", [each.host_tokens for each in tiers], "{:,}".format)
+    add_values("Tokens in the disk tier", [each.disk_tokens for each in tiers], "{:,}".format)
+
     lines = []
     for label, cells in rows.items():
         lines.append(f"  {label:<34}" + "".join(f"{cell:>12}" for cell in cells))
@@ -288,6 +321,13 @@ def _totals(planned: MemoryPlan, report: Report) -> list[str]:
             totals["Host"] += f", where {hardware.host}"
     else:
         totals = {"Host": device_use}
+
+    if disk := report["disk_cache"]:
+        totals["Disk"] = f"{gib(disk['limit_bytes'])} for all workers in {disk['folder']}"
+        if disk["free_bytes"] is not None:
+            totals["Disk"] += (
+                f", which holds {gib(disk['held_bytes'])} and has {gib(disk['free_bytes'])} free"
+            )
 
     totals["KV"] = f"{gib(report['kv_bytes_per_token'])} a token"
     if windowed_bytes := report["windowed_kv_bytes_per_token"]:

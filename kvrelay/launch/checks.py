@@ -95,6 +95,17 @@ class CheckedModel:
             facts["Tokenizer"] = self.tokenizer.name + at_commit
         facts["Kernels"] = f"{self.kernels}, {self.plan.inputs.engine.storage_dtype}"
         facts["KV cache"] = f"{pool}; {context}"
+        engine = self.plan.inputs.engine
+        tiers = self.plan.tiers["decode"]
+        if engine.host_tier_bytes:
+            facts["Host KV"] = (
+                f"about {tiers.host_tokens:,} tokens a worker ({gib(engine.host_tier_bytes)})"
+            )
+        if engine.disk_tier_bytes:
+            facts["Disk KV"] = (
+                f"about {tiers.disk_tokens:,} tokens ({gib(engine.disk_tier_bytes)}) "
+                f"in {engine.kv_disk_cache}"
+            )
         return facts
 
 

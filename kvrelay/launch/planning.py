@@ -9,6 +9,7 @@ from kvrelay.kernels.choice import why_no_cuda
 from kvrelay.kernels.cuda.gpus import visible_gpus
 from kvrelay.preflight.memory.advice import disaggregation_needs
 from kvrelay.preflight.memory.hardware import Hardware, this_machine
+from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.plan import MemoryPlan, PlanInputs, Planner
 
 _GPU_ONLY_FIELDS = ("gpu_memory_utilization", "cpu_offload_gb", "offload_backend", "enforce_eager")
@@ -39,6 +40,7 @@ def notes(planner: Planner, plan: MemoryPlan) -> list[str]:
         return lines
     lines += _colocation_notes(planner, plan)
     lines += _pool_notes(plan)
+    lines += _disk_notes(plan)
     if plan.workers_per_gpu > 1:
         lines.append(
             f"{plan.workers_per_gpu} workers share a GPU: they split its memory, and take turns."
@@ -87,12 +89,37 @@ def _pool_notes(plan: MemoryPlan) -> list[str]:
     return lines
 
 
+def _disk_notes(plan: MemoryPlan) -> list[str]:
+    """A folder that cannot be written is left to the workers, which log the exact cause."""
+    disk = plan.inputs.hardware.disk
+    if not (disk and disk.is_writable):
+        return []
+    engine = plan.inputs.engine
+    lines = []
+    if disk.room_bytes < engine.disk_tier_bytes:
+        lines.append(
+            f"{engine.kv_disk_cache} has room for {gib(disk.room_bytes)}, so the disk cache will "
+            f"stay below its limit of {gib(engine.disk_tier_bytes)}."
+        )
+    if disk.in_memory:
+        lines.append(
+            f"{engine.kv_disk_cache} is on a tmpfs, so the disk cache counts as memory, and will "
+            "not outlast a reboot."
+        )
+    return lines
+
+
 def _colocation_notes(planner: Planner, plan: MemoryPlan) -> list[str]:
     """Says why serving is colocated, if the user did not ask for that."""
     lacks_gpus = plan.inputs.lacks_gpus_for_prefill
     if not (lacks_gpus or plan.fell_back):
         return []
-    cause = "There is no GPU left for a prefill worker" if lacks_gpus else "Two replicas do not fit"
+    if lacks_gpus:
+        cause = "There is no GPU left for a prefill worker"
+    elif plan.inputs.engine.host_tier_bytes:
+        cause = "Two replicas do not fit, each with its own --kv-offloading-size"
+    else:
+        cause = "Two replicas do not fit"
     sentences = [f"{cause}, so serving is colocated."]
     if plan.fell_back:
         sentences.append(disaggregation_needs(planner, plan))

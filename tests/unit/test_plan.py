@@ -232,7 +232,7 @@ def test_offloaded_weights_must_fit_the_host(shape):
         assert [problem.partition(":")[0] for problem in plan.problems] == problems
 
 
-def test_each_gpu_rank_that_hands_off_takes_a_staging_buffer_of_the_host(shape):
+def test_each_gpu_rank_that_moves_kv_takes_two_staging_buffers_of_the_host(shape):
     model = describe_model(shape("llama-3.1-8b"))
     planner = Planner(model, open_weights(model, dummy=True), None)
 
@@ -242,7 +242,9 @@ def test_each_gpu_rank_that_hands_off_takes_a_staging_buffer_of_the_host(shape):
         machine = Hardware(4, 80 * GIB, "large", HostMemory(64 * GIB))
         return planner.plan(read_plan_inputs(parsed, machine)).host_bytes
 
-    assert host_bytes(1, 1) - host_bytes(0, 2) == 4 * (256 << 20)
+    assert host_bytes(1, 1) == host_bytes(0, 2)
+    one_more_worker = host_bytes(0, 3) - host_bytes(0, 2)
+    assert host_bytes(0, 2) - host_bytes(0, 1) - one_more_worker == 2 * 2 * (256 << 20)
 
 
 def assert_allocates_as_planned(folder, **options):

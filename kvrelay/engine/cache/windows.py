@@ -28,7 +28,7 @@ from kvrelay.graph.cache_specs import KvGroup
 _PROMPT_TAIL_TOKENS = 256
 # The sender and the receiver must agree on this, so PROTOCOL_VERSION changes with it.
 HANDOFF_MARGIN_PAGES = 2
-_WINDOWS_BETWEEN_CHECKPOINTS = 16  # A long prompt keeps at most one window in so many.
+WINDOWS_BETWEEN_CHECKPOINTS = 16  # A long prompt keeps at most one window in so many.
 _CHECKPOINTS_POOL_DIVISOR = 8  # One prompt's checkpoints take at most an eighth of a pool.
 _OPENING_POOL_DIVISOR = 4
 
@@ -220,7 +220,7 @@ def _checkpoint_interval(
     most_checkpoints = min(
         each.pool.total // _CHECKPOINTS_POOL_DIVISOR // each.reach_pages for each in managers
     )
-    least_interval = _WINDOWS_BETWEEN_CHECKPOINTS * managers[0].window_tokens
+    least_interval = WINDOWS_BETWEEN_CHECKPOINTS * managers[0].window_tokens
     # With powers of two, prompts of different lengths have checkpoints in common.
     interval = page_tokens
     while interval < least_interval or prompt_length // interval > most_checkpoints:

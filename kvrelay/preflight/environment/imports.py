@@ -54,6 +54,7 @@ CORE = (
     Library("grpcio", "grpc"),
     Library("uvloop", "uvloop"),
     Library("numpy", "numpy"),
+    Library("xxhash", "xxhash"),
 )
 TORCH = Library("torch", "torch")
 TRITON = Library("triton", "triton")

@@ -1,6 +1,7 @@
 """Finds the smallest changes that make a plan fit. Each is planned before it is suggested."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -20,6 +21,7 @@ _SMALL_STEP_TOKENS = 2048
 _TOKEN_ROUNDING = 1024
 _BYTE_ROUNDING = 1 << 20
 _MAX_OFFLOAD_OVERHEAD_GIB = 8  # Offloading itself takes room on the GPU, for its copies.
+_TIER_STEPS_PER_GIB = 10
 _SUGGESTED_GPU = "H100"  # for a model that is too large for the host
 _TENSOR_PARALLEL_FLAGS = (
     "tensor_parallel_size",
@@ -77,7 +79,7 @@ def disaggregation_needs(planner: Planner, plan: MemoryPlan) -> str:
     needs = []
     if gpus:
         needs.append("1 such GPU" if gpus == 1 else f"{gpus} such GPUs")
-    if not gpus or disaggregated.sizes["decode"].offloaded_bytes:
+    if not gpus or disaggregated.sizes["decode"].offloaded_bytes or disaggregated.tier_bytes:
         needs.append(f"{gib(disaggregated.host_bytes)} of host memory")
     return f"Disaggregation needs {' and '.join(needs)}."
 
@@ -114,7 +116,7 @@ class _Change:
         for name, value in self.flags.items():
             words.append("--" + name.replace("_", "-"))
             if value is not True:
-                words.append(str(value))
+                words.append(str(value).removesuffix(".0"))
         return " ".join(words)
 
     def _flags_among(self, names: Iterable[str]) -> dict[str, Any]:
@@ -140,6 +142,7 @@ class _Advisor:
             yield base
             return
         mildest = [
+            *self._first_that_fits(self._with_smaller_tiers()),
             *self._first_that_fits(self._resharded(self._parallel_sizes_here())),
             *self._first_that_fits(self._with_other_cache_bytes()),
             *self._first_that_fits(self._shortened(base)),
@@ -153,7 +156,8 @@ class _Advisor:
     def on_more_gpus(self) -> Iterator[_Change]:
         """Yields changes that fit on more GPUs than there are, by rising tensor-parallel size."""
         hardware = self._inputs.hardware
-        if self._fits(self._base) or not (hardware.gpus or self._should_leave_the_cpu()):
+        # More GPUs do not help if it is only the tiers that keep the plan from fitting.
+        if self._fits(self._without_tiers()) or not (hardware.gpus or self._should_leave_the_cpu()):
             return
         gpu = hardware if hardware.gpus else replace(named_gpus(_SUGGESTED_GPU), gpus=0)
         is_sharded_over_gpus = hardware.gpus and self._plan.sizes
@@ -272,6 +276,44 @@ class _Advisor:
                 cache_bytes = max(size.cache_bytes for size in needy.sizes.values())
         rounded_up = cache_bytes + -cache_bytes % _BYTE_ROUNDING
         yield self._base.with_flags(kv_cache_memory_bytes=rounded_up)
+
+    def _without_tiers(self) -> _Change:
+        """This is only for trying out, since no flag takes a folder back."""
+        return self._base.with_flags(kv_offloading_size=0, kv_disk_cache=None)
+
+    def _with_smaller_tiers(self) -> Iterator[_Change]:
+        """Lowers the tiers that take memory until they cost neither a worker nor context."""
+        engine = self._inputs.engine
+        given_gib = {}
+        if engine.host_tier_bytes:
+            given_gib["kv_offloading_size"] = engine.kv_offloading_size
+        if self._inputs.tmpfs_bytes:
+            given_gib["kv_disk_cache_size"] = engine.disk_tier_bytes / GIB
+        if not given_gib:
+            return
+        untiered = self._plan_with(self._without_tiers())
+        if not untiered.fits:
+            return
+
+        def capped(steps: int) -> _Change:
+            cap_gib = steps / _TIER_STEPS_PER_GIB
+            lowered = [flag for flag, size_gib in given_gib.items() if size_gib > cap_gib]
+            return self._base.with_flags(**dict.fromkeys(lowered, cap_gib))
+
+        def is_too_large(steps: int) -> bool:
+            plan = self._plan_with(capped(steps))
+            keeps_workers = plan.roles == untiered.roles
+            keeps_context = plan.context_tokens >= untiered.context_tokens
+            return plan.lacks_memory or not (keeps_workers and keeps_context)
+
+        most_steps = math.ceil(max(given_gib.values()) * _TIER_STEPS_PER_GIB)
+        steps = bisect_left(range(1, most_steps), True, key=is_too_large)
+        if steps > _TIER_STEPS_PER_GIB:
+            steps -= steps % _TIER_STEPS_PER_GIB  # Free memory varies, so this leaves a margin.
+        if steps:
+            yield capped(steps)
+        if engine.host_tier_bytes:
+            yield self._base.with_flags(kv_offloading_size=0)
 
     def _with_fewer_windows(self) -> Iterator[_Change]:
         """Halves --max-num-seqs again and again, if windowed pools are sized by it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kvrelay.config.engine import EngineOptions
 from kvrelay.kernels.cuda.gpus import visible_gpus
-from kvrelay.preflight.memory.host import GIB, HostMemory, gib, host_memory
+from kvrelay.preflight.memory.host import GIB, DiskRoom, HostMemory, gib, host_memory
 
 # The driver reports 79.6 GiB for a GPU that is sold as 80GB.
 _ADVERTISED_GB_BYTES = 79.6 / 80 * GIB
@@ -38,6 +38,7 @@ class Hardware:
     gpu_bytes: int = 0  # of the smallest
     gpu_name: str = ""
     host: HostMemory | None = None  # unknown on another machine
+    disk: DiskRoom | None = None  # unknown there too, and without --kv-disk-cache
 
     def __str__(self) -> str:
         if not self.gpus:
@@ -46,7 +47,9 @@ class Hardware:
 
     def with_gpus(self, count: int) -> "Hardware":
         """Changes the number of GPUs. More mean another machine, whose host is unknown."""
-        return replace(self, gpus=count, host=self.host if count <= self.gpus else None)
+        if count <= self.gpus:
+            return replace(self, gpus=count)
+        return replace(self, gpus=count, host=None, disk=None)
 
 
 def named_gpus(text: str) -> Hardware:
@@ -68,8 +71,12 @@ def named_gpus(text: str) -> Hardware:
 
 def this_machine(options: EngineOptions) -> Hardware:
     """Returns this machine's hardware, without its GPUs if the options do not use them."""
+    # That imports native libraries, and this module is read before those have been probed.
+    from kvrelay.preflight.memory.disk import disk_room
+
     gpus = visible_gpus() if options.on_gpu else None
+    disk = disk_room(options.kv_disk_cache) if options.kv_disk_cache else None
     if not gpus:
-        return Hardware(host=host_memory())
+        return Hardware(host=host_memory(), disk=disk)
     smallest = min(gpus, key=lambda gpu: gpu.total_bytes)
-    return Hardware(len(gpus), smallest.total_bytes, smallest.name, host_memory())
+    return Hardware(len(gpus), smallest.total_bytes, smallest.name, host_memory(), disk)

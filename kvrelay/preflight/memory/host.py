@@ -19,6 +19,26 @@ class HostMemory(NamedTuple):
         return f"{gib(self.usable_bytes)} are usable{limit}"
 
 
+class DiskRoom(NamedTuple):
+    """What a machine offers under --kv-disk-cache, which may be more of its memory."""
+
+    free_bytes: int = 0
+    held_bytes: int = 0  # by the pages that are there already
+    in_memory: bool = False  # The folder is on a tmpfs.
+    is_writable: bool = True
+    file_in_the_way: str = ""  # the folder's own path, or one above it, if that is not a folder
+
+    @property
+    def room_bytes(self) -> int:
+        return self.free_bytes + self.held_bytes
+
+    def memory_to_fill(self, limit_bytes: int) -> int:
+        """Returns how much more memory the folder takes once it is full."""
+        if not (self.in_memory and self.is_writable):
+            return 0
+        return max(0, min(limit_bytes, self.room_bytes) - self.held_bytes)
+
+
 class _CgroupVersion(NamedTuple):
     """The names under which one version of cgroups reports memory."""
 

@@ -19,6 +19,7 @@ from kvrelay.preflight.memory.footprint import PROCESS_BYTES, Footprints
 from kvrelay.preflight.memory.hardware import Hardware
 from kvrelay.preflight.memory.host import gib
 from kvrelay.preflight.memory.pools import WorkerSize, WorkerSizer, pages_for
+from kvrelay.preflight.memory.tiers import TierSizer, WorkerTiers
 
 # A shorter context does not count as fitting, unless a flag or the model asks for it.
 MIN_CONTEXT_TOKENS = 2048
@@ -72,6 +73,12 @@ class PlanInputs:
             return 0
         return _OTHER_SERVICES_BYTES + self.gateways * _GATEWAY_BYTES
 
+    @property
+    def tmpfs_bytes(self) -> int:
+        """The memory that the disk tier will take, if its folder is in memory."""
+        disk = self.hardware.disk
+        return disk.memory_to_fill(self.engine.disk_tier_bytes) if disk else 0
+
     def ranks(self, role: str) -> int:
         return self.parallel.of_role(role).tensor_parallel_size
 
@@ -116,11 +123,19 @@ class MemoryPlan:
     device_bytes: int = 0  # taken on the fullest device
     usable_bytes: int = 0  # on each device
     host_bytes: int = 0
+    tiers: Mapping[str, WorkerTiers] = field(default_factory=dict)  # by role
+    tier_bytes: int = 0  # the part of `host_bytes` that all workers' tiers take
     fell_back: bool = False  # to colocated serving, for lack of GPUs or of memory
 
     @property
     def fits(self) -> bool:
         return not self.problems
+
+    @property
+    def lacks_memory(self) -> bool:
+        host = self.inputs.hardware.host
+        overflows_host = host is not None and self.host_bytes > host.usable_bytes
+        return overflows_host or self.device_bytes > self.usable_bytes
 
     @property
     def colocated(self) -> bool:
@@ -200,6 +215,7 @@ class Planner:
 
         footprints = self.footprints(inputs.engine.method)
         sizers = {}
+        tier_sizers = {}
         for role in dict.fromkeys(roles):
             rank_options = inputs.parallel.of_role(role)
             try:
@@ -207,6 +223,7 @@ class Planner:
             except StartError as error:
                 return _with_problem(plan, str(error))
             sizers[role] = WorkerSizer(footprint, inputs.engine)
+            tier_sizers[role] = TierSizer(footprint, inputs.engine)
 
         gpus = inputs.hardware.gpus
         needed_gpus = inputs.min_gpus(roles)
@@ -214,7 +231,25 @@ class Planner:
             plan = _with_problem(
                 plan, f"The parallel sizes need {needed_gpus} GPUs, and there are only {gpus}."
             )
-        return _divide_memory(plan, sizers)
+        tier_bytes = sum(tier_sizers[role].memory_bytes for role in roles) + inputs.tmpfs_bytes
+        plan = _divide_memory(replace(plan, tier_bytes=tier_bytes), sizers)
+        return _with_tiers(plan, tier_sizers)
+
+
+def _with_tiers(plan: MemoryPlan, sizers: Mapping[str, TierSizer]) -> MemoryPlan:
+    """Returns the plan with its tiers, and with a problem for each that cannot work."""
+    problems = [problem for sizer in sizers.values() for problem in sizer.problems()]
+    engine = plan.inputs.engine
+    disk = plan.inputs.hardware.disk
+    # A worker that `serve` restarts must come back, whatever has become of the folder.
+    is_first_start = engine.fitted_context is None
+    if disk and disk.file_in_the_way and is_first_start:
+        problems.append(f"--kv-disk-cache needs a folder, and {disk.file_in_the_way} is a file.")
+    return replace(
+        plan,
+        tiers={role: sizer.size(plan.context_tokens) for role, sizer in sizers.items()},
+        problems=(*plan.problems, *dict.fromkeys(problems)),
+    )
 
 
 def _divide_memory(plan: MemoryPlan, sizers: Mapping[str, WorkerSizer]) -> MemoryPlan:
@@ -265,7 +300,7 @@ class _Devices:
         else:
             self._devices = [Counter(self._rank_roles)]
             self._usable_bytes = hardware.host.usable_bytes if hardware.host else 0
-            self._reserved_bytes = inputs.other_services_bytes
+            self._reserved_bytes = inputs.other_services_bytes + plan.tier_bytes
             self._pool_fraction = _HOST_POOL_FRACTION
 
     def fill(self) -> MemoryPlan:
@@ -357,18 +392,23 @@ class _Devices:
         return True
 
     def _with_host_of_gpus(self, plan: MemoryPlan) -> MemoryPlan:
-        """Adds the host memory that workers on GPUs need: processes, staging, offloaded weights."""
+        """Adds the host memory of workers on GPUs: processes, staging, weights and tiers."""
         offloaded_bytes = sum(plan.sizes[role].offloaded_bytes for role in self._rank_roles)
         staging_bytes = STAGING_BUFFERS * STAGING_BYTES if plan.transfers_kv else 0
         worker_bytes = len(self._rank_roles) * (PROCESS_BYTES["cuda"] + staging_bytes)
         process_bytes = worker_bytes + self._inputs.other_services_bytes
-        plan = replace(plan, host_bytes=offloaded_bytes + process_bytes)
+        plan = replace(plan, host_bytes=offloaded_bytes + process_bytes + plan.tier_bytes)
         host = self._inputs.hardware.host
         if host and plan.host_bytes > host.usable_bytes:
+            uses = []
+            if offloaded_bytes or not plan.tier_bytes:
+                uses.append(f"{gib(offloaded_bytes)} for offloaded weights")
+            if plan.tier_bytes:
+                uses.append(_describe_tiers(plan))
             return _with_problem(
                 plan,
                 f"Not enough host memory: {gib(plan.host_bytes)} are needed, of which "
-                f"{gib(offloaded_bytes)} for offloaded weights, and {host}.",
+                f"{' and '.join(uses)}, and {host}.",
             )
         return plan
 
@@ -401,12 +441,25 @@ class _Devices:
             needed = gib(weight_bytes)
             usable = str(hardware.host)
         weights = f"the weights of {workers} workers" if workers > 1 else "weights"
+        caches = f"{gib(cache_bytes)} of cache for {sizes['decode'].kv_cache_tokens:,} tokens"
+        if self._plan.tier_bytes and not hardware.gpus:
+            caches += f", {_describe_tiers(self._plan)}"
+            cache_bytes += self._plan.tier_bytes
         return (
             f"Not enough {memory}: {weights} need {needed}, and {usable}. "
-            f"With {gib(cache_bytes)} of cache for {sizes['decode'].kv_cache_tokens:,} tokens and "
-            f"{gib(taken_bytes - weight_bytes - cache_bytes)} to run, "
+            f"With {caches} and {gib(taken_bytes - weight_bytes - cache_bytes)} to run, "
             f"that is {gib(taken_bytes - self._usable_bytes)} too much."
         )
+
+
+def _describe_tiers(plan: MemoryPlan) -> str:
+    workers = len(plan.roles)
+    text = f"{gib(plan.tier_bytes)} for KV tiers"
+    if workers > 1:
+        text += f" of {workers} workers"
+    if tmpfs_bytes := plan.inputs.tmpfs_bytes:
+        text += f" ({gib(tmpfs_bytes)} because --kv-disk-cache is on a tmpfs, which is memory)"
+    return text
 
 
 def _fits_whole_context(plan: MemoryPlan) -> bool:

@@ -37,6 +37,10 @@ def declared_bytes(name: str) -> int | None:
     return int(match[2]) if match else None
 
 
+def file_bytes(page_bytes: int) -> int:
+    return -(-(page_bytes + _TRAILER_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
 def version_of(name: str) -> int:
     return int(name[1 : name.index("-")])
 
@@ -56,7 +60,7 @@ class PageFiles:
         self._per_thread = threading.local()
 
     def file_bytes(self, group: int) -> int:
-        return -(-(self.page_bytes[group] + _TRAILER_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES
+        return file_bytes(self.page_bytes[group])
 
     def name(self, key: PageKey) -> str:
         size = self.file_bytes(key.group)
