@@ -65,7 +65,8 @@ class StepShares:
 
         by_request: dict[str, list[Sequence]] = defaultdict(list)
         for sequence in ready:
-            by_request[sequence.parent_id or sequence.request_id].append(sequence)
+            if not sequence.request.is_replay:
+                by_request[sequence.parent_id or sequence.request_id].append(sequence)
         sizes = [len(choices) for choices in by_request.values()]
         share = max(min(sizes), len(sizes), self._least_share)
         if is_lingering and share > self._last_share:

@@ -28,8 +28,9 @@ from kvrelay.engine.spec_decode.proposer import Speculation, verify
 from kvrelay.graph.cache_specs import MAX_PROMPT_LOGPROB_ROWS
 
 _REPLAY_PRIORITY = 1 << 62
-# Beside other requests, a replay's prompt gets so few tokens that a step takes little longer.
+# Beside other requests, the replays' prompts get so few tokens that a step takes little longer.
 _REPLAY_STEP_TOKENS = 16
+_LONE_REPLAY_STEP_TOKENS = 64  # Alone they get more, but a new request has to wait for that step.
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Step:
 
     batch: ScheduledBatch
     tokens_left: int
+    replay_tokens: int = 0
 
 
 class Scheduler:
@@ -118,6 +120,7 @@ class Scheduler:
         )
         if request.is_replay:
             sequence.priority = _REPLAY_PRIORITY
+            sequence.speculation = None
             return sequence
         sequence.priority = self.queue_policy.priority(
             sequence,
@@ -155,9 +158,10 @@ class Scheduler:
 
     def cancel(self, request_id: str) -> None:
         for sequences in (self.running, self.loading, self.waiting, self.paused):
-            if sequence := sequences.pop(request_id, None):
+            if sequence := sequences.get(request_id):
                 for connector in self.connectors:
                     connector.sequence_ending(sequence)
+                del sequences[request_id]
                 self._free(sequence)
 
     def fail(self, request_id: str, finish: Finish) -> Output | None:
@@ -334,11 +338,11 @@ class Scheduler:
     def _budget(self, sequence: Sequence, step: _Step) -> int:
         """Returns how many tokens the sequence may have in this step, which may be none."""
         budget = step.tokens_left
+        if sequence.request.is_replay:
+            budget = min(budget, max(0, self._replay_step_tokens() - step.replay_tokens))
         is_in_reply = sequence.num_scheduled_tokens >= sequence.prompt_length
         if is_in_reply:
             return budget
-        if sequence.request.is_replay and self._has_other_work():
-            budget = min(budget, max(_REPLAY_STEP_TOKENS, self.cache.prompt_chunk_tokens))
         if sequence.needs_prompt_logprobs:
             budget = min(budget, MAX_PROMPT_LOGPROB_ROWS - step.batch.num_prompt_logprob_rows)
         return budget if budget >= self.cache.fewest_step_tokens(sequence) else 0
@@ -354,8 +358,11 @@ class Scheduler:
             if not self._try_to_start(first, step) and not self.make_way_for(first):
                 return
 
-    def _has_other_work(self) -> bool:
-        return any(not each.request.is_replay for each in self.running.values())
+    def _replay_step_tokens(self) -> int:
+        """Returns how many tokens of a step all replays may have, besides their plain decodes."""
+        is_alone = all(each.request.is_replay for each in self.running.values())
+        tokens = _LONE_REPLAY_STEP_TOKENS if is_alone else _REPLAY_STEP_TOKENS
+        return max(tokens, self.cache.prompt_chunk_tokens)
 
     def _try_to_start(self, sequence: Sequence, step: _Step) -> bool:
         """Returns False if there is no room. It joins a later step if it has pages to load."""
@@ -426,6 +433,8 @@ class Scheduler:
         )
         batch.add(scheduled)
         step.tokens_left -= end - start
+        if sequence.request.is_replay:
+            step.replay_tokens += end - start
 
     def _choose_draft_tokens(
         self, sequence: Sequence, speculation: Speculation, budget: int

@@ -46,6 +46,7 @@ class KvCache:
         one to the other. With a recurrent state, a prompt is cut only at multiples of
         `prompt_chunk_tokens`.
         """
+        self.groups = groups
         self.pools = [PagePool(count) for count in pages]
         self.page_tokens = groups[0].page_tokens
         self.loads = Loads(self.pools)
@@ -400,7 +401,8 @@ class KvCache:
             (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
             default=math.ceil(length / self.page_tokens),
         )
-        sequence.drops_before = self._drops
+        # During a purge, a handoff may still bring it a wrong page. So it is never to publish.
+        sequence.drops_before = -1 if self.loads.is_paused else self._drops
         sequence.num_covered_tokens = covered_pages * self.page_tokens
         sequence.num_scheduled_tokens = computed
         sequence.num_computed_tokens = computed

@@ -27,6 +27,7 @@ class Loads:
 
     def __init__(self, pools: abc.Sequence[PagePool]) -> None:
         self.sources: list[PageSource] = []
+        self.is_paused = False  # No source is read while the cluster purges wrong pages.
         self._pools = pools
         self._hashes_in_flight = Counter[bytes]()
         self._drops = 0
@@ -37,6 +38,14 @@ class Loads:
         """Returns the hashes that the pool has, and those that each source can load."""
         in_sources = [source.holdings(group, sequence) for source in self._sources_for(sequence)]
         return [self._pools[group].block_hashes(), *in_sources]
+
+    def holds_any(self, block_hashes: abc.Set[bytes]) -> bool:
+        """Says whether any of these pages is in a pool or a source, or on its way from one."""
+        places: list[abc.Container[bytes]] = [self._hashes_in_flight]
+        for group, pool in enumerate(self._pools):
+            places.append(pool.block_hashes())
+            places += [source.holdings(group, None) for source in self.sources]
+        return any(block_hash in place for place in places for block_hash in block_hashes)
 
     def delays(self, sequence: Sequence, block_hashes: abc.Sequence[bytes]) -> bool:
         """A sequence waits for pages that are on their way, so that they are loaded only once."""
@@ -142,6 +151,8 @@ class Loads:
 
     def _sources_for(self, sequence: Sequence | None) -> list[PageSource]:
         """A sequence does not try a source again that has failed it."""
+        if self.is_paused:
+            return []
         failed = sequence.failed_sources if sequence else ()
         return [source for source in self.sources if source not in failed]
 

@@ -62,3 +62,7 @@ class PageSource(ABC):
 
     def drop_all(self) -> None:  # noqa: B027
         """Forgets every page, including those that it is still storing, because some are wrong."""
+
+    def is_dropping(self) -> bool:
+        """Says whether `drop_all` has yet to take effect for the workers that share this source."""
+        return False

@@ -140,7 +140,7 @@ class Submit(_message.Message):
     load: _builtins.int
     """The request adds this much to the worker's load in the directory."""
     is_audited: _builtins.bool
-    """The worker keeps the evidence that an audit will compare."""
+    """The worker computes the tokens' logprobs, and sends Evidence unless it is the one that sends KV."""
     replaces: _builtins.str
     """The request goes on from the pages of this paused one, which stays open until it is cancelled."""
     @_builtins.property
@@ -225,6 +225,8 @@ class Command(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
+    PURGE_FIELD_NUMBER: _builtins.int
+    END_PURGE_FIELD_NUMBER: _builtins.int
     cancel: _builtins.str
     refusal: _builtins.str
     """Why the router sends this worker no new requests, or empty if it does send them. A worker of
@@ -232,12 +234,16 @@ class Command(_message.Message):
     """
     pause: _builtins.str
     """The worker stops generating this reply, and keeps its pages for a request that replaces it."""
+    end_purge: _builtins.int
+    """Every worker has answered the purge with this id."""
     @_builtins.property
     def open(self) -> Global___Open:
         """This is the first command, and comes only once."""
 
     @_builtins.property
     def submit(self) -> Global___Submit: ...
+    @_builtins.property
+    def purge(self) -> Global___Purge: ...
     def __init__(
         self,
         *,
@@ -246,12 +252,14 @@ class Command(_message.Message):
         cancel: _builtins.str = ...,
         refusal: _builtins.str = ...,
         pause: _builtins.str = ...,
+        purge: Global___Purge | None = ...,
+        end_purge: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "pause", b"pause", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "end_purge", b"end_purge", "kind", b"kind", "open", b"open", "pause", b"pause", "purge", b"purge", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "open", b"open", "pause", b"pause", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "end_purge", b"end_purge", "kind", b"kind", "open", b"open", "pause", b"pause", "purge", b"purge", "refusal", b"refusal", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "submit", "cancel", "refusal", "pause"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "submit", "cancel", "refusal", "pause", "purge", "end_purge"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -278,6 +286,8 @@ class Report(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     RATES_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    PURGED_FIELD_NUMBER: _builtins.int
     heartbeat: _builtins.bool
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
@@ -322,6 +332,10 @@ class Report(_message.Message):
     def paused(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These requests are paused now. Their last tokens are in this report or in earlier ones."""
 
+    @_builtins.property
+    def evidence(self) -> _containers.RepeatedCompositeFieldContainer[Global___Evidence]: ...
+    @_builtins.property
+    def purged(self) -> _containers.RepeatedCompositeFieldContainer[Global___Purged]: ...
     def __init__(
         self,
         *,
@@ -338,14 +352,115 @@ class Report(_message.Message):
         timings: _abc.Iterable[Global___Timing] | None = ...,
         rates: Global___Rates | None = ...,
         paused: _abc.Iterable[_builtins.str] | None = ...,
+        evidence: _abc.Iterable[Global___Evidence] | None = ...,
+        purged: _abc.Iterable[Global___Purged] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "room", b"room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "expecting", b"expecting", "grace_s", b"grace_s", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "room", b"room", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "evidence", b"evidence", "expecting", b"expecting", "grace_s", b"grace_s", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "purged", b"purged", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "room", b"room", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Evidence(_message.Message):
+    """What an audited request, or its replay, has left when it ends on this worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROB_BITS_FIELD_NUMBER: _builtins.int
+    PAGE_GROUPS_FIELD_NUMBER: _builtins.int
+    PAGE_ENDS_FIELD_NUMBER: _builtins.int
+    PAGE_CHECKSUMS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These are the tokens that it has sampled, of which the last is -1 if its logits were not finite.
+        There are none if it must not be compared, as when another arithmetic has shaped its KV.
+        """
+
+    @_builtins.property
+    def logprob_bits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def page_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Entry i of these three lists describes one full page. Its content follows from `page_ends` tokens."""
+
+    @_builtins.property
+    def page_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def page_checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        logprob_bits: _abc.Iterable[_builtins.int] | None = ...,
+        page_groups: _abc.Iterable[_builtins.int] | None = ...,
+        page_ends: _abc.Iterable[_builtins.int] | None = ...,
+        page_checksums: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob_bits", b"logprob_bits", "page_checksums", b"page_checksums", "page_ends", b"page_ends", "page_groups", b"page_groups", "request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Evidence: _TypeAlias = Evidence  # noqa: Y015
+
+@_typing.final
+class Purge(_message.Message):
+    """Purges are described in kvrelay/services/router/routing/purges.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    MUST_DROP_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    must_drop: _builtins.bool
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """A worker that holds any of these drops its pages too."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        must_drop: _builtins.bool = ...,
+        block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "id", b"id", "must_drop", b"must_drop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Purge: _TypeAlias = Purge  # noqa: Y015
+
+@_typing.final
+class Purged(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    HAS_DROPPED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    has_dropped: _builtins.bool
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        has_dropped: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_dropped", b"has_dropped", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Purged: _TypeAlias = Purged  # noqa: Y015
 
 @_typing.final
 class Room(_message.Message):

@@ -18,6 +18,7 @@ from kvrelay.services.router.grpc.api import InferenceService
 from kvrelay.services.router.grpc.monitoring import MetricsService
 from kvrelay.services.router.grpc.public import PublicServices
 from kvrelay.services.router.grpc.readers import SlowReaders
+from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.connections import WorkerConnections
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, GrpcTransport
 from kvrelay.services.runtime.allocator import return_freed_memory
@@ -50,18 +51,22 @@ async def run_router(
     router_id = f"router-{secrets.token_hex(6)}"
     redis = await schema.connect(redis_url) if redis_url else None
     directory = DirectoryView(redis) if redis else None
+    transport = GrpcTransport()
     dispatcher = ChoiceDispatcher(
-        GrpcTransport(),
+        transport,
         routing,
         directory_index=directory.blocks if directory else BlockIndex(),
         has_listed_workers=bool(workers),
     )
+    audits = Audits(dispatcher, routing.audit_fraction)
+    transport.audits = audits
     slow_readers = SlowReaders(routing.reader_timeout, dispatcher.counts)
 
     async with asyncio.TaskGroup() as tasks:
         connections = WorkerConnections(
             router_id,
             dispatcher,
+            audits,
             listed_addresses=workers,
             directory=directory,
             tasks=tasks,

@@ -17,6 +17,7 @@ from kvrelay.services.decode.receiving import ReceivingComponent
 from kvrelay.services.prefill.sending import SendingComponent
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import is_loopback, open_server
+from kvrelay.services.worker.checksums import PageChecksums
 from kvrelay.services.worker.kv_transport import Inbound, open_inbound, open_outbound
 from kvrelay.services.worker.load import load_engine
 from kvrelay.services.worker.ranks.executor import Executor
@@ -57,7 +58,7 @@ async def run_worker(
         load_engine, role, model, options, text, reporter, executor, shared_pools=fences
     )
 
-    worker = Worker(engine, hang_timeout_s)
+    worker = Worker(engine, PageChecksums(executor, engine.runner.own), hang_timeout_s)
     agent_name = f"{worker.id}/{shard.rank}"
     runner = engine.runner.own
     if sends:

@@ -64,10 +64,17 @@ class OpenRequests:
     A request may be closed at any time by a cancellation. Whatever is said of it then is dropped.
     """
 
-    def __init__(self, stopwatch: Stopwatch, on_close: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        stopwatch: Stopwatch,
+        on_close: Callable[[], None],
+        on_output: Callable[[Output], None] = lambda output: None,
+    ) -> None:
+        """`on_output` is shown each output that goes to a router, but for plain tokens."""
         self._session_of: dict[str, RouterSession] = {}
         self._stopwatch = stopwatch
         self._on_close = on_close
+        self._on_output = on_output
 
     def __len__(self) -> int:
         return len(self._session_of)
@@ -109,6 +116,7 @@ class OpenRequests:
         session = self._session_of.get(output.request_id)
         if session is None:
             return
+        self._on_output(output)
         session.add_output(output)
         if timing := self._stopwatch.take(output.request_id):
             session.report().timings.append(timing)

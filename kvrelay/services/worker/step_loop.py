@@ -79,6 +79,7 @@ class StepLoop:
             scheduled.end - scheduled.start
             for scheduled in batch
             if not scheduled.is_decode and scheduled.start < scheduled.sequence.prompt_length
+            if not scheduled.sequence.request.is_replay  # Its short steps would lower the rate.
         )
         self.prompt_rate.add(prompt_tokens, now_s - self._oldest_began_at_s)
         self._oldest_began_at_s = now_s

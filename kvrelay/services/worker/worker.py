@@ -26,9 +26,12 @@ from kvrelay.services.runtime.streams import serve_stream
 from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker import wire
+from kvrelay.services.worker.checksums import PageChecksums
 from kvrelay.services.worker.component import Component
+from kvrelay.services.worker.evidence import EvidenceKeeper, with_logprobs
 from kvrelay.services.worker.grammars import GrammarGate
 from kvrelay.services.worker.load import Engine
+from kvrelay.services.worker.purges import Purges
 from kvrelay.services.worker.sessions import OpenRequests, RouterSession
 from kvrelay.services.worker.step_loop import StepLoop
 
@@ -42,14 +45,18 @@ logger = logging.getLogger(__name__)
 class Worker(worker_pb2_grpc.WorkerServicer):
     """Every worker is one of these. Its role is only the components that are added to it."""
 
-    def __init__(self, engine: Engine, hang_timeout_s: float) -> None:
+    def __init__(self, engine: Engine, checksums: PageChecksums, hang_timeout_s: float) -> None:
         self.engine = engine
         self.hang_timeout_s = hang_timeout_s
         self.id = engine.description.id
         self.components: list[Component] = []
         self.tasks = asyncio.TaskGroup()  # A failure in any of these ends the process.
         self.stopwatch = Stopwatch(self.id)
-        self.requests = OpenRequests(self.stopwatch, on_close=self._publish_load)
+        self._evidence = EvidenceKeeper(engine.scheduler, checksums, self.tasks, self.changed)
+        self._purges = Purges(engine.scheduler)
+        self.requests = OpenRequests(
+            self.stopwatch, on_output=self._evidence.note_output, on_close=self._publish_load
+        )
         self._steps = StepLoop(engine, self.stopwatch, on_outputs=self._after_step)
         self._sessions: set[RouterSession] = set()
         self._publisher: Publisher | None = None
@@ -143,8 +150,9 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             accepted_tokens=scheduler.accepted_tokens,
             kernels=self.engine.kernels,
             blocks=inference_pb2.BlockCounts(**asdict(scheduler.cache.counts())),
-            kv_cache_usage=scheduler.cache.usage(),
+            kv_cache_usage=self._evidence.usage_without_replays(),
         )
+        self._evidence.hide_replays(status)
         for component in self.components:
             component.describe(status)
         return status
@@ -168,6 +176,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def _end_session(self, session: RouterSession) -> None:
         self._sessions.remove(session)
+        self._evidence.end_session(session)
+        self._purges.end_session(session)
         self._health_changed.set()
         if session.load:
             logger.info("Released %d requests of %s", len(session.load), session.router_id)
@@ -185,6 +195,12 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             case "cancel":
                 self._cancel(command.cancel)
                 self.changed()
+            case "purge":
+                self._purges.begin(session, command.purge)
+                self.changed()
+            case "end_purge":
+                self._purges.end(session, command.end_purge)
+                self.changed()
             case "refusal":
                 self._note_refusal(session, command.refusal)
 
@@ -193,6 +209,13 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     ) -> None:
         request = wire.decode_request(command.request)
         self.engine.masks.keep(request.sampling.constraint, grammar)
+        if request.is_replay:
+            self._evidence.start_replay(with_logprobs(request), session)
+            return
+        if command.is_audited:
+            request = with_logprobs(request)
+            if not command.peer_address:
+                self._evidence.watch(request, session)
         self.requests.open(request.id, session, command.load)
         for component in self.components:
             if component.submit(request, command, session):
@@ -201,6 +224,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def _cancel(self, request_id: str) -> None:
         if request_id not in self.requests:
+            self._evidence.cancel_replay(request_id)
             return
         for component in self.components:
             if component.cancel(request_id):
@@ -223,6 +247,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         async for now_s in ticks(min(_TICK_S, self.hang_timeout_s / 4)):
             for component in self.components:
                 component.tick(now_s)
+            self._evidence.sweep(self.requests)
+            self._purges.send_answers()
             progress = self._steps.progress()
             if progress is None or progress != last_progress:
                 last_progress = progress
@@ -249,7 +275,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         scheduler = self.engine.scheduler
         pool_tokens = scheduler.cache.pools[0].total * scheduler.cache.page_tokens
         capacity = max(pool_tokens, self.engine.description.model.max_model_len)
-        report.room.tokens = int(capacity * (1 - scheduler.cache.usage()))
+        report.room.tokens = int(capacity * (1 - self._evidence.usage_without_replays()))
         report.room.requests = max(0, scheduler.max_sequences - len(self.requests))
 
     async def _report_health_forever(self) -> None:

@@ -25,6 +25,7 @@ async def cluster_info(connections: WorkerConnections) -> inference_pb2.ClusterI
         workers=await _statuses(prefill_first),
         requests=_request_counts(dispatcher),
         mixed_arithmetic=dispatcher.registry.served_pool.has_mixed_arithmetic,
+        audits=connections.audits.counts(),
     )
 
 

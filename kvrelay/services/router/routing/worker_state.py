@@ -30,6 +30,7 @@ class WorkerState:
     max_tokens: int  # the longest prompt and reply that it can hold
     cache_pages: int  # how many pages it can keep in its prefix cache
     arithmetic: str = ""  # Workers of one model give the same bits only if this is equal.
+    is_exact: bool = False  # A token's bits do not depend on its batch or on the chunking.
     is_listed: bool = False  # The operator gave its address with --worker.
 
     # Load is open requests on a decode worker, and tokens to compute on a prefill worker.

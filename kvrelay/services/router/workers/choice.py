@@ -44,6 +44,7 @@ class Choice(InFlightRequest[WorkerClient]):
             max_tokens=message.sampling.max_tokens,
             cache_salt=message.cache_salt,
         )
+        self.client_request_id = request.id
         resumed = request.resume.choices.get(index)
         if resumed:
             self.tokens.extend(resumed.token_ids)

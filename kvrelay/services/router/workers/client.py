@@ -29,6 +29,7 @@ class WorkerClient(WorkerState):
             max_tokens=description.model.max_model_len,
             cache_pages=description.cache_pages,
             arithmetic=description.arithmetic,
+            is_exact=description.exact,
             role=description.role,
             fingerprint=dict(description.fingerprint),
             settings=ModelSettings(names, description.settings_digest),

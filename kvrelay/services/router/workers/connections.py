@@ -15,6 +15,7 @@ from kvrelay.directory import schema
 from kvrelay.directory.view import DirectoryView
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
+from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, read_report
 from kvrelay.services.runtime.network import open_channel
@@ -39,6 +40,7 @@ class WorkerConnections:
         self,
         router_id: str,
         dispatcher: ChoiceDispatcher,
+        audits: Audits,
         *,
         listed_addresses: Sequence[str],
         directory: DirectoryView | None,
@@ -47,6 +49,7 @@ class WorkerConnections:
         hang_timeout_s: float,
     ) -> None:
         self.dispatcher = dispatcher
+        self.audits = audits
         self.directory = directory
         # These are by address. A lost worker stays here for as long as its address is wanted.
         self.workers: dict[str, WorkerClient] = {}
@@ -177,6 +180,7 @@ class WorkerConnections:
             self.dispatcher.on_workers_changed()
             self._announce()
         read_report(self.dispatcher, worker, report)
+        self.audits.read_report(worker, report)
 
     def _on_joined(self, worker: WorkerClient) -> None:
         logger.info("Connected to %s at %s", worker.id, worker.address)
@@ -215,6 +219,7 @@ class WorkerConnections:
         self._own_pauses.note_running()
         was_serving = self._registry.is_serving
         self.dispatcher.tick(now_s)
+        self.audits.tick(now_s)
         fell_silent = self._check_heartbeats(now_s)
         if fell_silent:
             self.dispatcher.on_workers_changed()

@@ -7,6 +7,7 @@ from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt
+from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.telemetry import metrics
@@ -22,12 +23,16 @@ _FINISHES = {
 class GrpcTransport:
     """Carries out the dispatcher's decisions, as commands to workers and events for clients."""
 
+    audits: Audits | None = None  # They need the dispatcher, and so are set after it is made.
+
     def submit_to_decode(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
         command = worker_pb2.Command()
         request.write_attempt(attempt, command.submit.request)
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
         command.submit.max_local_tokens = attempt.max_local_prefill
         command.submit.load = 1  # A decode worker's load is counted in requests.
+        if self.audits:
+            self.audits.mark_for_decode(request, attempt, command.submit)
         attempt.decode.commands.put(command)
 
     def submit_to_prefill(self, request: Choice, attempt: Attempt[WorkerClient]) -> None:
@@ -37,6 +42,8 @@ class GrpcTransport:
         command.submit.peer_id = attempt.decode.id
         command.submit.peer_address = attempt.decode.address
         command.submit.load = attempt.prefill_tokens
+        if self.audits:
+            self.audits.mark_for_prefill(attempt, command.submit)
         attempt.prefill.commands.put(command)
 
     def cancel(self, worker: WorkerClient, attempt_id: str) -> None:

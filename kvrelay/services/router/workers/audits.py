@@ -1,0 +1,168 @@
+"""Translates between the auditor, which is pure, and workers' messages, the log and /cluster."""
+
+import logging
+import random
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from kvrelay.engine.batch import NO_TOKEN
+from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
+from kvrelay.services.router.routing.audits import Auditor, Mismatch, Picker, Side
+from kvrelay.services.router.routing.dispatcher import Dispatcher
+from kvrelay.services.router.routing.evidence import Evidence, PagePlace
+from kvrelay.services.router.routing.requests import Attempt
+from kvrelay.services.router.workers.choice import Choice
+from kvrelay.services.router.workers.client import WorkerClient
+
+_RECENT_MISMATCHES = 16
+_VERDICTS = {
+    Side.SERVED: "The reply that was served was wrong.",
+    Side.REPLAY: "The reply that was served was right, and its replay was wrong.",
+    Side.UNKNOWN: "No further run settled which side was wrong.",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class _AuditedRequest(NamedTuple):
+    client_request_id: str
+    message: generation_pb2.Request
+
+
+class Audits:
+    """A router's audits. It is also the auditor's transport."""
+
+    def __init__(self, dispatcher: Dispatcher[WorkerClient, Choice], fraction: float) -> None:
+        self._fraction = fraction
+        self._auditor = Auditor[WorkerClient, _AuditedRequest](
+            self, dispatcher.registry, dispatcher.placer.recent, Picker(fraction, random.Random())
+        )
+        self._recent_mismatches = deque[inference_pb2.AuditMismatch](maxlen=_RECENT_MISMATCHES)
+
+    # The router calls these.
+
+    def mark_for_decode(
+        self, choice: Choice, attempt: Attempt[WorkerClient], submit: worker_pb2.Submit
+    ) -> None:
+        """Decides whether an attempt is audited, and says so in its otherwise complete command."""
+        if not self._auditor.picks(choice, attempt):
+            return
+        message = submit.request
+        self._auditor.begin(
+            choice,
+            attempt,
+            _AuditedRequest(choice.client_request_id, message),
+            message_bytes=message.ByteSize(),
+            cache_salt=message.cache_salt,
+        )
+        self._mark(attempt.id, attempt.decode, submit)
+
+    def mark_for_prefill(self, attempt: Attempt[WorkerClient], submit: worker_pb2.Submit) -> None:
+        assert attempt.prefill is not None
+        self._mark(attempt.id, attempt.prefill, submit)
+
+    def _mark(self, attempt_id: str, worker: WorkerClient, submit: worker_pb2.Submit) -> None:
+        if self._auditor.is_audited(attempt_id):
+            submit.is_audited = True
+            for worker_id in filter(None, (worker.id, submit.holder.id)):
+                self._auditor.add_contributor(attempt_id, worker_id)
+
+    def read_report(self, worker: WorkerClient, report: worker_pb2.Report) -> None:
+        for message in report.evidence:
+            self._auditor.on_evidence(worker, message.request_id, _decode_evidence(message))
+        for answer in report.purged:
+            self._auditor.purges.on_answer(worker, answer.id, has_dropped=answer.has_dropped)
+
+    def tick(self, now_s: float) -> None:
+        self._auditor.tick(now_s)
+
+    def counts(self) -> inference_pb2.AuditCounts:
+        counts = self._auditor.counts
+        return inference_pb2.AuditCounts(
+            fraction=self._fraction,
+            open=self._auditor.open_count,
+            matched=counts.matched,
+            mismatched=counts.mismatched,
+            skipped=counts.skipped,
+            recent_mismatches=self._recent_mismatches,
+        )
+
+    # The auditor calls these, as its transport.
+
+    def replay(
+        self, worker: WorkerClient, run_id: str, message: _AuditedRequest, served: Evidence
+    ) -> None:
+        command = worker_pb2.Command()
+        request = command.submit.request
+        request.CopyFrom(message.message)
+        request.id = run_id
+        request.is_replay = True
+        request.ClearField("parent_id")
+        request.sampling.max_tokens = len(request.resumed) + len(served.tokens)
+        # Prompt logprobs matter only if they may be why the reply has failed.
+        if served.tokens[-1] != NO_TOKEN:
+            request.sampling.ClearField("prompt_logprobs")
+        worker.commands.put(command)
+
+    def cancel(self, worker: WorkerClient, run_id: str) -> None:
+        worker.commands.put(worker_pb2.Command(cancel=run_id))
+
+    def pause_and_drop(
+        self, worker: WorkerClient, purge_id: int, block_hashes: Sequence[bytes], *, must_drop: bool
+    ) -> None:
+        purge = worker_pb2.Purge(id=purge_id, block_hashes=block_hashes, must_drop=must_drop)
+        worker.commands.put(worker_pb2.Command(purge=purge))
+
+    def resume(self, worker: WorkerClient, purge_id: int) -> None:
+        worker.commands.put(worker_pb2.Command(end_purge=purge_id))
+
+    def suspect(self, request_id: str, message: _AuditedRequest, words: str) -> None:
+        logger.error(
+            "Audit mismatch %s, in request %r: %s. A third run is to say which side was wrong.",
+            request_id,
+            message.client_request_id,
+            words,
+        )
+
+    def report(self, mismatch: Mismatch) -> None:
+        logger.error(
+            "Audit mismatch %s: %s Cached pages were dropped from every tier of %s.%s",
+            mismatch.request_id,
+            _VERDICTS[mismatch.wrong_side],
+            ", ".join(mismatch.dropped) or "no worker",
+            _advice(mismatch),
+        )
+        self._recent_mismatches.append(
+            inference_pb2.AuditMismatch(
+                request_id=mismatch.request_id,
+                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                served_by=mismatch.served_by,
+                replayed_by=mismatch.replayed_by,
+                difference=mismatch.difference,
+                wrong_side=mismatch.wrong_side.value,
+                dropped=mismatch.dropped,
+            )
+        )
+
+
+def _advice(mismatch: Mismatch) -> str:
+    if not mismatch.faulty:
+        return ""
+    return (
+        f" {' or '.join(mismatch.faulty)} computes wrong bits with no cache, so its hardware or its"
+        " weights in memory are bad. Restart it, and take its host out if that does not help."
+    )
+
+
+def _decode_evidence(message: worker_pb2.Evidence) -> Evidence | None:
+    if not message.tokens:
+        return None
+    places = map(PagePlace, message.page_groups, message.page_ends)
+    return Evidence(
+        tokens=array("i", message.tokens),
+        logprob_bits=array("I", message.logprob_bits),
+        checksums=dict(zip(places, message.page_checksums, strict=True)),
+    )

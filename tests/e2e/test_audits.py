@@ -1,0 +1,117 @@
+"""Audit by replay, with real workers whose memory the tests damage from outside."""
+
+import re
+from contextlib import contextmanager
+
+from safetensors.numpy import load_file
+
+from support.audited_load import audits_when_idle, run_varied_load
+from support.bit_flips import first_page, flip_bit
+from support.forks import forked
+from support.front import eventually
+from support.processes import Cluster, Services
+from support.tiny import random_ids
+
+AUDIT_ALL = ["--audit-fraction", 1]
+ALWAYS_HAND_OFF = ["--disaggregate", "always"]
+SMALL_POOL = ["--kv-cache-tokens", 1024]
+NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
+PROMPT = random_ids(100, seed=1)
+
+
+@contextmanager
+def audited_cluster(model, roles, *worker_flags):
+    """Decode workers take turns, so a test knows which of them serves a request."""
+    with Services(launch=forked) as services:
+        services.start_workers(*([role, model, *SMALL_POOL, *worker_flags] for role in roles))
+        cluster = services.start_front(*AUDIT_ALL, *ALWAYS_HAND_OFF, "--placement", "round-robin")
+        eventually(lambda: len(cluster.ready(None)) == len(roles))
+        yield cluster
+
+
+def generate_and_audit(cluster, prompt=PROMPT, **options):
+    reply = cluster.generate(prompt, **options)
+    return reply, audits_when_idle(cluster)
+
+
+def test_one_flipped_bit_in_a_cached_page_is_found_and_the_next_reply_is_right(tiny):
+    with audited_cluster(tiny("llama"), ["prefill", "decode"]) as cluster:
+        right, audits = generate_and_audit(cluster)
+        assert (audits["matched"], audits["mismatched"]) == (1, 0)
+        prefill = cluster.worker("prefill")
+        decode = cluster.worker("decode")
+        # A replay is no client's work.
+        assert prefill["prompt_tokens_computed"] == len(PROMPT)
+
+        flip_bit(decode, first_page(decode))
+        _, audits = generate_and_audit(cluster, request_id="the-client's-id")
+        (mismatch,) = audits["recent_mismatches"]
+        assert mismatch["wrong_side"] == "served"
+        assert mismatch["difference"] == "the page of cache group 0 that ends at token 16"
+        assert mismatch["replayed_by"] == prefill["id"]
+        assert mismatch["dropped"] == [decode["id"], prefill["id"]]
+        log = cluster.router.output
+        assert f"""{mismatch["request_id"]}, in request "the-client's-id": """ in log
+        assert "hardware" not in log
+        assert not re.search(r"\d+, \d+, \d+", log), "tokens were logged"
+
+        next_reply, audits = generate_and_audit(cluster)
+        assert next_reply == right
+        assert next_reply.cached_tokens == 0
+        assert (audits["matched"], audits["mismatched"], audits["skipped"]) == (2, 1, 0)
+        assert cluster.generate(PROMPT).cached_tokens == 96
+        cluster.settle()
+
+
+def test_a_flipped_bit_in_the_prefill_workers_cache_is_purged_wherever_it_has_gone(tiny):
+    with audited_cluster(tiny("llama"), ["prefill", "decode", "decode"]) as cluster:
+        right, _ = generate_and_audit(cluster)
+        (first,) = (each for each in cluster.ready("decode") if each["blocks"]["cached"])
+
+        flip_bit(cluster.worker("prefill"), first_page(first))
+        _, audits = generate_and_audit(cluster)
+        (mismatch,) = audits["recent_mismatches"]
+        assert mismatch["wrong_side"] == "served"
+        assert mismatch["replayed_by"] == first["id"]
+        # The first decode worker holds the same pages, and cannot know whether they are right.
+        assert len(mismatch["dropped"]) == 3
+
+        for _ in cluster.ready("decode"):
+            next_reply, audits = generate_and_audit(cluster)
+            assert next_reply == right
+        assert (audits["matched"], audits["mismatched"]) == (3, 1)
+
+
+def test_a_worker_with_a_damaged_weight_is_named_and_the_others_keep_their_caches(tiny):
+    model = tiny("llama")
+    tensors = {}
+    for path in model.glob("*.safetensors"):
+        tensors |= load_file(path)
+    with audited_cluster(model, ["decode"] * 3, "--colocated") as cluster:
+        generate_and_audit(cluster)
+        damaged, _ = (each for each in cluster.ready("decode") if not each["blocks"]["cached"])
+        # The last norm shapes no page.
+        flip_bit(damaged, tensors["model.norm.weight"].tobytes(), offset=2, bit=4)
+
+        # The damaged worker serves one of these, and replays another.
+        for seed in range(20):
+            _, audits = generate_and_audit(cluster, random_ids(40, seed=seed + 2), logprobs=None)
+            sides = {each["wrong_side"]: each for each in audits["recent_mismatches"]}
+            if len(sides) == 2:
+                break
+        assert sides["served"]["served_by"] == [damaged["id"]]
+        assert sides["replay"]["replayed_by"] == damaged["id"]
+        for mismatch in sides.values():
+            assert "was sampled" in mismatch["difference"]
+            assert mismatch["dropped"] == [damaged["id"]]
+        assert f"{damaged['id']} computes wrong bits with no cache" in cluster.router.output
+
+
+def test_a_thousand_audits_of_varied_requests_raise_no_alarm(tiny):
+    flags = ["--kv-cache-tokens", 256, *NGRAM]
+    with Cluster(tiny("gemma3"), *flags, router_flags=AUDIT_ALL) as cluster:
+        choices = run_varied_load(cluster, 1000, longest_prompt=70, longest_reply=8)
+        audits = audits_when_idle(cluster)
+        assert (audits["matched"], audits["mismatched"], audits["skipped"]) == (choices, 0, 0)
+        assert cluster.worker("decode")["accepted_tokens"]
+        cluster.settle()
