@@ -22,8 +22,8 @@ from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.sender import Sender
 from kvrelay.proto.v1 import worker_pb2
-from kvrelay.services.decode.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.transfer.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import KvEndpoints
 from support.namespaces import in_namespaces

@@ -244,11 +244,6 @@ class HandoffStub:
                 request_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToReceiver.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToSender.FromString,
                 _registered_method=True)
-        self.Fetch = channel.unary_unary(
-                '/kvrelay.internal.v1.Handoff/Fetch',
-                request_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.FromString,
-                _registered_method=True)
 
 
 class HandoffServicer:
@@ -263,13 +258,6 @@ class HandoffServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Fetch(self, request, context):
-        """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_HandoffServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -277,11 +265,6 @@ def add_HandoffServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToReceiver.FromString,
                     response_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.ToSender.SerializeToString,
-            ),
-            'Fetch': grpc.unary_unary_rpc_method_handler(
-                    servicer.Fetch,
-                    request_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.FromString,
-                    response_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -321,6 +304,52 @@ class Handoff:
             metadata,
             _registered_method=True)
 
+
+class LendingStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Fetch = channel.unary_unary(
+                '/kvrelay.internal.v1.Lending/Fetch',
+                request_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+
+
+class LendingServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Fetch(self, request, context):
+        """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_LendingServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.internal.v1.Lending', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.internal.v1.Lending', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Lending:
+    """Missing associated documentation comment in .proto file."""
+
     @staticmethod
     def Fetch(request,
             target,
@@ -335,7 +364,7 @@ class Handoff:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/kvrelay.internal.v1.Handoff/Fetch',
+            '/kvrelay.internal.v1.Lending/Fetch',
             kvrelay_dot_proto_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
             kvrelay_dot_proto_dot_v1_dot_worker__pb2.Empty.FromString,
             options,

@@ -95,8 +95,6 @@ class HandoffStub:
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
-    Fetch: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]
-    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
 @_typing.type_check_only
 class HandoffAsyncStub(HandoffStub):
@@ -106,8 +104,6 @@ class HandoffAsyncStub(HandoffStub):
     A call is one epoch of the writer: its grants are good for its own window only, and a fence
     ends it.
     """
-    Fetch: _aio.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]  # type: ignore[assignment]
-    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
 class HandoffServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -121,6 +117,23 @@ class HandoffServicer(metaclass=_abc_1.ABCMeta):
         ends it.
         """
 
+def add_HandoffServicer_to_server(servicer: HandoffServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class LendingStub:
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> LendingAsyncStub: ...
+    Fetch: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]
+    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
+
+@_typing.type_check_only
+class LendingAsyncStub(LendingStub):
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Fetch: _aio.UnaryUnaryMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.Empty]  # type: ignore[assignment]
+    """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
+
+class LendingServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Fetch(
         self,
@@ -129,4 +142,4 @@ class HandoffServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_worker_pb2.Empty, _abc.Awaitable[_worker_pb2.Empty]]:
         """A worker that wants a prefix calls this on the holder, which answers with an Offer on its link."""
 
-def add_HandoffServicer_to_server(servicer: HandoffServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+def add_LendingServicer_to_server(servicer: LendingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,9 @@
 """Opens what a worker's ranks move KV with: NIXL's agents and, on GPUs, the staging buffers.
 
 Every rank calls the same function here, on the thread that runs its event loop.
+
+Each direction has its own agent and its own buffer. An agent serves only one thread. And if two
+workers filled shared slots with what they send each other, neither could lend one to receive into.
 """
 
 import os
@@ -45,6 +48,7 @@ class Inbound:
 def open_outbound(
     name: str, executor: Executor, runner: Runner, heads: Sequence[Heads], *, loopback: bool
 ) -> Outbound:
+    name = f"{name}-writer"
     if runner.pools[0].gpu is None:
         writer = KvWriter(name, runner.pools, heads, executor.shard, loopback=loopback)
         return Outbound(KvWriters(executor, writer))
@@ -59,7 +63,8 @@ def open_outbound(
         staging=buffer.pool,
         enter_thread=device.enter,
     )
-    return Outbound(KvWriters(executor, writer), access, StagingBuffers(executor, buffer))
+    buffers = StagingBuffers(executor, buffer, part="outbound_buffer")
+    return Outbound(KvWriters(executor, writer), access, buffers)
 
 
 def open_inbound(
@@ -88,7 +93,7 @@ def open_inbound(
 def _open_buffer(
     runner: Runner, heads: Sequence[Heads], *, shared: bool
 ) -> tuple["Device", "StagingBuffer"]:
-    """Every worker on a GPU has a buffer from its start, since any later link may need it."""
+    """Every worker on a GPU has its buffers from its start, since any later link may need them."""
     from kvrelay.kernels.cuda.backend import TritonBackend
     from kvrelay.kvtransfer.staging.buffer import StagingBuffer
 

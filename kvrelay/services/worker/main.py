@@ -1,4 +1,4 @@
-"""Starts a worker: loads its engine, and gives it the component of its role."""
+"""Starts a worker: loads its engine, and gives it its components."""
 
 import asyncio
 import logging
@@ -13,10 +13,11 @@ from kvrelay.directory import schema
 from kvrelay.kernels.choice import choose_kernels
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.endpoint import why_fence_is_unsound
-from kvrelay.services.decode.receiving import ReceivingComponent
-from kvrelay.services.prefill.sending import SendingComponent
 from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.runtime.network import is_loopback, open_server
+from kvrelay.services.transfer.fetching import FetchingComponent
+from kvrelay.services.transfer.receiving import ReceivingComponent
+from kvrelay.services.transfer.sending import SendingComponent
 from kvrelay.services.worker.checksums import PageChecksums
 from kvrelay.services.worker.kv_transport import Inbound, open_inbound, open_outbound
 from kvrelay.services.worker.load import load_engine
@@ -41,11 +42,11 @@ async def run_worker(
     grace_s: float,
     receiving: FenceOptions | None,
 ) -> None:
-    """Runs one rank of a worker. `receiving` is given if the worker takes KV from others."""
+    """Runs one rank of a worker. Without `receiving`, it exchanges no KV and starts no NIXL."""
     shard = rank_info.shard
     loopback = is_loopback(listen.host)
-    sends = role == "prefill"
-    if sends or receiving:
+    address = ""  # Only rank 0 has one.
+    if receiving:
         _configure_ucx(loopback=loopback, on_gpu=options.on_gpu)
     if shard.rank == 0:
         # A port that is taken, or a Redis that is not there, should show before the model loads.
@@ -59,16 +60,8 @@ async def run_worker(
     )
 
     worker = Worker(engine, PageChecksums(executor, engine.runner.own), hang_timeout_s)
-    agent_name = f"{worker.id}/{shard.rank}"
-    runner = engine.runner.own
-    if sends:
-        outbound = open_outbound(agent_name, executor, runner, engine.heads, loopback=loopback)
-        worker.components.append(SendingComponent(worker, outbound))
-    elif receiving:
-        inbound = open_inbound(
-            agent_name, executor, runner, engine.heads, loopback=loopback, fences=fences
-        )
-        worker.components.append(ReceivingComponent(worker, inbound, receiving.max_quarantine))
+    if receiving:
+        _add_transfers(worker, executor, address, receiving, loopback=loopback, fences=fences)
     else:
         worker.components.append(ReceivingComponent(worker, Inbound(endpoints={})))
 
@@ -78,6 +71,28 @@ async def run_worker(
         # On a signal, rank 0 drains. This rank goes on helping it, and ends when rank 0 does.
         await reporter.terminated()
         await asyncio.sleep(grace_s + hang_timeout_s)
+
+
+def _add_transfers(
+    worker: Worker,
+    executor: Executor,
+    address: str,
+    fencing: FenceOptions,
+    *,
+    loopback: bool,
+    fences: bool,
+) -> None:
+    """Lets a worker of either role send, receive and fetch. Its tiers must be added before."""
+    engine = worker.engine
+    name = f"{worker.id}/{executor.shard.rank}"
+    runner = engine.runner.own
+    outbound = open_outbound(name, executor, runner, engine.heads, loopback=loopback)
+    inbound = open_inbound(name, executor, runner, engine.heads, loopback=loopback, fences=fences)
+    receiving = ReceivingComponent(worker, inbound, fencing.max_quarantine)
+    worker.components.append(SendingComponent(worker, outbound))
+    worker.components.append(receiving)
+    worker.components.append(FetchingComponent(worker, address, receiving))
+    engine.description.transfers_kv = True
 
 
 def _configure_ucx(*, loopback: bool, on_gpu: bool) -> None:

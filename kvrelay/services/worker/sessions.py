@@ -123,6 +123,11 @@ class OpenRequests:
         if output.finish:
             self.close(output.request_id)
 
+    def report_paused(self, request_id: str) -> None:
+        """The request stays open, and so keeps a draining worker up, until it is cancelled."""
+        if session := self._session_of.get(request_id):
+            session.report().paused.append(request_id)
+
     def release(self, request_id: str) -> None:
         """Closes a request whose KV this worker has handed off."""
         if session := self.close(request_id):

@@ -1,17 +1,19 @@
 """Converts between the messages of generation.proto and the engine's requests and outputs."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from kvrelay.engine.request import (
     Constraint,
     Finish,
+    Holder,
     Output,
     Request,
     Sampling,
     Token,
     unpack_logit_bias,
 )
-from kvrelay.proto.v1 import generation_pb2, inference_pb2
+from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 
 _FINISH_REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
@@ -21,9 +23,15 @@ _FINISH_REASONS = {
 _NOT_FINITE = "The model produced NaN or infinite logits. Its weights may be damaged."
 _NO_ROOM = (
     "The decode worker has too few KV pages for this request, because it holds some in quarantine "
-    "for a prefill worker that stopped answering."
+    "for a worker that stopped answering."
 )
 _SHARED_STOP_SETS = 64
+
+
+def decode_submit(command: worker_pb2.Submit) -> Request:
+    """Returns a command's request, with where its KV may be found."""
+    holder = Holder(command.holder.id, command.holder.address) if command.holder.id else None
+    return replace(decode_request(command.request), holder=holder, replaces=command.replaces)
 
 
 def decode_request(message: generation_pb2.Request) -> Request:

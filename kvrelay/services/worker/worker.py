@@ -119,6 +119,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def _advance_handoffs(self) -> None:
         for component in self.components:
             component.advance_handoffs()
+        for request_id in self.engine.scheduler.take_paused():
+            self.requests.report_paused(request_id)
 
     async def _finish_requests(self, grace_s: float) -> None:
         logger.info("Draining %d requests, for at most %g s", len(self.requests), grace_s)
@@ -143,7 +145,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         scheduler = self.engine.scheduler
         status = inference_pb2.WorkerInfo(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(scheduler.loading),
+            waiting=len(scheduler.waiting) + len(scheduler.loading) + len(scheduler.paused),
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted_tokens,
@@ -201,13 +203,16 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             case "end_purge":
                 self._purges.end(session, command.end_purge)
                 self.changed()
+            case "pause":
+                self.engine.scheduler.pause(command.pause)
+                self.changed()
             case "refusal":
                 self._note_refusal(session, command.refusal)
 
     def _submit(
         self, session: RouterSession, command: worker_pb2.Submit, grammar: GrammarState | None
     ) -> None:
-        request = wire.decode_request(command.request)
+        request = wire.decode_submit(command)
         self.engine.masks.keep(request.sampling.constraint, grammar)
         if request.is_replay:
             self._evidence.start_replay(with_logprobs(request), session)

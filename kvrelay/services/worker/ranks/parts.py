@@ -39,18 +39,22 @@ class KvWriters:
 class StagingBuffers:
     """Copies a fragment to or from the same slot on every rank."""
 
-    def __init__(self, executor: Executor, buffer: "StagingBuffer") -> None:
-        executor.add("staging_buffer", buffer)
+    def __init__(
+        self, executor: Executor, buffer: "StagingBuffer", part: str = "staging_buffer"
+    ) -> None:
+        """Each buffer of a rank needs its own name as a `part`."""
+        executor.add(part, buffer)
+        self._part = part
         self.slots = Slots(buffer.pool.pages)
         slot_bytes = min(executor.gather(buffer.pool.page_bytes))
         self.slot_shape = SlotShape(executor.shard.size, slot_bytes)
         self._executor = executor
 
     def gather(self, slot: int, fragment: Fragment) -> asyncio.Future[list[None]]:
-        return _on_all_ranks(self._executor, "staging_buffer", "gather", slot, fragment)
+        return _on_all_ranks(self._executor, self._part, "gather", slot, fragment)
 
     def scatter(self, slot: int, fragment: Fragment) -> asyncio.Future[list[None]]:
-        return _on_all_ranks(self._executor, "staging_buffer", "scatter", slot, fragment)
+        return _on_all_ranks(self._executor, self._part, "scatter", slot, fragment)
 
 
 class KvEndpoints:

@@ -99,7 +99,7 @@ class LostWriters:
         self._fenced_windows += 1
         if self._fenced_windows > MAX_FENCED_WINDOWS:
             self._drain(
-                f"More than {MAX_FENCED_WINDOWS} prefill workers were fenced in a handoff, and "
+                f"More than {MAX_FENCED_WINDOWS} workers were fenced in a handoff, and "
                 "were not seen to exit. Only a restart frees the address space that they hold."
             )
         if not await self.check_queue(writer) or writer.process is None:

@@ -17,9 +17,9 @@ from kvrelay.kvtransfer.receiver import Receiver, State
 from kvrelay.kvtransfer.staging import messages as staging
 from kvrelay.kvtransfer.staging.lender import SlotLender
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.decode.lost_writers import EXIT_GRACE_S, LostWriters, RemoteWriter
 from kvrelay.services.runtime.fingerprint import difference
 from kvrelay.services.runtime.streams import Outbox, serve_stream
+from kvrelay.services.transfer.lost_writers import EXIT_GRACE_S, LostWriters, RemoteWriter
 from kvrelay.services.worker import handoff_wire
 from kvrelay.services.worker.component import Component
 from kvrelay.services.worker.kv_transport import Inbound
@@ -55,7 +55,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         self._endpoints = inbound.endpoints
         self._gpu_access = inbound.gpu_access
         self._max_quarantine = max_quarantine
-        self._receiver = Receiver(
+        self.receiver = Receiver(
             worker.engine.scheduler, io=self, drain_timeout_s=worker.hang_timeout_s / 2
         )
         self._lost_writers = {
@@ -67,6 +67,13 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         self._links: dict[str, _Link] = {}  # They are keyed by the writer's id.
         self._last_within_quarantine_limit_s = 0.0
 
+    @property
+    def can_fence(self) -> bool:
+        return all(endpoints.can_fence for endpoints in self._endpoints.values())
+
+    def is_linked(self, writer: str) -> bool:
+        return writer in self._links
+
     # The worker calls these.
 
     def add_services(self, server: grpc.aio.Server) -> None:
@@ -76,44 +83,44 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         names_a_sender = command.peer_id and not command.peer_address
         if not names_a_sender:
             return False
-        if self._receiver.expect(request, command.peer_id, command.max_local_tokens):
+        if self.receiver.expect(request, command.peer_id, command.max_local_tokens):
             session.report().expecting.append(request.id)
         else:
             session.report().released.append(request.id)  # The sender is not needed.
         return True
 
     def cancel(self, request_id: str) -> bool:
-        if request_id not in self._receiver.handoffs:
+        if request_id not in self.receiver.handoffs:
             return False
         self._worker.requests.close(request_id)
-        self._receiver.cancel(request_id)
+        self.receiver.cancel(request_id)
         return True
 
     def advance_handoffs(self) -> None:
-        self._receiver.grant_pending()
+        self.receiver.grant_pending()
         if self._lender:
-            self._lender.reclaim(self._receiver.handoffs)
+            self._lender.reclaim(self.receiver.handoffs)
 
     def tick(self, now_s: float) -> None:
-        self._receiver.tick(now_s)
-        if self._receiver.handoffs:  # An idle worker has nothing to publish.
+        self.receiver.tick(now_s)
+        if self.receiver.handoffs:  # An idle worker has nothing to publish.
             self._worker.changed()
         for endpoints in self._endpoints.values():
             endpoints.sweep()
         self._check_quarantine(now_s)
 
     def describe(self, status: inference_pb2.WorkerInfo) -> None:
-        for handoff in self._receiver.handoffs.values():
-            if handoff.state in (State.EXPECTED, State.QUEUED, State.WRITING):
+        for handoff in self.receiver.handoffs.values():
+            if handoff.sequence and handoff.state in (State.EXPECTED, State.QUEUED, State.WRITING):
                 status.waiting += 1
         status.transfer.backend = "nixl" if self._endpoints else "none"
-        status.transfer.bytes_received = self._receiver.bytes_received
+        status.transfer.bytes_received = self.receiver.bytes_received
         status.transfer.fences = sum(lost.fence_count for lost in self._lost_writers.values())
 
     def handoff_owners(self) -> dict[str, str]:
         return {
             request_id: handoff.writer if handoff.granted else self._worker.id
-            for request_id, handoff in self._receiver.handoffs.items()
+            for request_id, handoff in self.receiver.handoffs.items()
         }
 
     def _check_quarantine(self, now_s: float) -> None:
@@ -124,7 +131,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
             self._last_within_quarantine_limit_s = now_s
         elif now_s - self._last_within_quarantine_limit_s > patience_s:
             self._worker.drain(
-                f"{share:.0%} of the {memory} is in quarantine for prefill workers that stopped "
+                f"{share:.0%} of the {memory} is in quarantine for workers that stopped "
                 f"answering, and --max-quarantine is {self._max_quarantine:g}. "
                 "Only a restart frees it."
             )
@@ -136,7 +143,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         if self._lender:
             quarantined = {
                 request_id
-                for request_id, handoff in self._receiver.handoffs.items()
+                for request_id, handoff in self.receiver.handoffs.items()
                 if handoff.state is State.QUARANTINED
             }
             shares.append((self._lender.share_lent_to(quarantined), "staging buffer"))
@@ -208,7 +215,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         if previous := self._links.get(writer.id):
             self._end_link(previous)  # It broke, but that had not been seen at this end.
         self._links[writer.id] = link
-        link.epoch = self._receiver.link_opened(
+        link.epoch = self.receiver.link_opened(
             writer.id, has_same_arithmetic=link.has_same_arithmetic
         )
         endpoints = await self._endpoints[path].open(link.epoch)
@@ -222,10 +229,10 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
         exchanging.cancel()
         self._end_link(link)
 
-        held_pages = partial(self._receiver.pages_held_for, link.epoch)
+        held_pages = partial(self.receiver.pages_held_for, link.epoch)
         if await self._lost_writers[path].cut_off(writer, link.epoch, held_pages):
             await self._finish_copies()
-            self._receiver.cut_off(link.epoch)
+            self.receiver.cut_off(link.epoch)
             self._worker.changed()
 
     async def _finish_copies(self) -> None:
@@ -258,7 +265,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
             return
         if message.HasField("commit"):
             self._worker.stopwatch.adopt(message.request_id, message.commit.timing)
-        self._receiver.receive(link.writer.id, decoded)
+        self.receiver.receive(link.writer.id, decoded)
         self._worker.changed()
 
     def _end_link(self, link: _Link) -> None:
@@ -267,7 +274,7 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
             del self._links[link.writer.id]
             if self._lender:
                 self._lender.link_ended(link.epoch)
-            self._receiver.link_lost(link.writer.id)
+            self.receiver.link_lost(link.writer.id)
             self._worker.changed()
 
     def _is_current(self, link: _Link) -> bool:

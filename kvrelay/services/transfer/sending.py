@@ -6,13 +6,14 @@ import os
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from kvrelay.engine.request import Request
 from kvrelay.kvtransfer import messages
 from kvrelay.kvtransfer.paths import KvPath, announce
-from kvrelay.kvtransfer.sender import Sender, State, Write
+from kvrelay.kvtransfer.sender import FetchHandoff, Sender, State, Write
 from kvrelay.kvtransfer.staging import messages as staging
 from kvrelay.kvtransfer.staging.borrower import SlotBorrower
 from kvrelay.kvtransfer.staging.fragments import SlotShape
@@ -41,8 +42,8 @@ class _LinkEnd:
     reason: str = "it ended the link"
 
 
-class SendingComponent(Component):
-    """Takes the requests that name a receiver, and keeps a link to each such worker."""
+class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
+    """Takes the requests that name a receiver, answers fetches, and keeps a link for each peer."""
 
     def __init__(self, worker: Worker, outbound: Outbound) -> None:
         self._worker = worker
@@ -59,19 +60,15 @@ class SendingComponent(Component):
     # The worker calls these.
 
     def add_services(self, server: grpc.aio.Server) -> None:
-        """It adds none, because a sender is the one that opens each link."""
+        worker_pb2_grpc.add_LendingServicer_to_server(self, server)
 
     def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
         if not command.peer_address:
             return False
-        target = command.peer_id
-        if target in self._unreachable_targets:
+        if self._ensure_link(command.peer_id, command.peer_address):
+            self._sender.submit(request, command.peer_id)
+        else:
             self._worker.requests.abandon(request.id)
-            return True
-        if target not in self._outboxes:
-            self._start_outbox(target)
-            self._worker.tasks.create_task(self._keep_link(target, command.peer_address))
-        self._sender.submit(request, target)
         return True
 
     def cancel(self, request_id: str) -> bool:
@@ -91,11 +88,34 @@ class SendingComponent(Component):
                 self._worker.changed()
 
     def describe(self, status: inference_pb2.WorkerInfo) -> None:
-        for handoff in self._sender.handoffs.values():
+        for handoff in self._sender.prompts():
             if handoff.state in (State.QUEUED, State.ASKED):
                 status.waiting += 1
         status.transfer.backend = "nixl"
         status.transfer.bytes_sent = self._sender.bytes_sent
+        status.tiers["peer"].bytes_written = self._sender.bytes_lent
+
+    def has_unfinished_work(self) -> bool:
+        """An exit in the middle of a fetch could leave the fetcher's pages in quarantine."""
+        return any(
+            isinstance(handoff, FetchHandoff) and handoff.state in (State.PUSHING, State.FLUSHING)
+            for handoff in self._sender.handoffs.values()
+        )
+
+    # Other workers call this.
+
+    async def Fetch(self, request: worker_pb2.FetchRequest, context: Any) -> worker_pb2.Empty:
+        own_id = self._worker.id
+        if request.holder_id != own_id:
+            refusal = f"it is gone, and {own_id} has its address"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+        if not self._ensure_link(request.fetcher_id, request.fetcher_address):
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, f"it cannot reach {request.fetcher_address}"
+            )
+        if request.fetch_id not in self._sender.handoffs:
+            self._sender.offer(request.fetch_id, request.fetcher_id, list(request.block_hashes))
+        return worker_pb2.Empty()
 
     # The sender calls these, as its SenderIo.
 
@@ -135,6 +155,13 @@ class SendingComponent(Component):
         self._worker.changed()
 
     # Each receiver has one link at a time.
+
+    def _ensure_link(self, target: str, address: str) -> bool:
+        """Returns False if the last try to open it has just failed."""
+        if target not in self._outboxes:
+            self._start_outbox(target)
+            self._worker.tasks.create_task(self._keep_link(target, address))
+        return target not in self._unreachable_targets
 
     def _start_outbox(self, target: str) -> None:
         """Starts the messages of a new link with its greeting. Others can then queue behind it."""
