@@ -1,7 +1,7 @@
 """The fields of config.json that decide what a model computes, in old and new spellings.
 
-A worker's fingerprint includes its config's dump. So adding, renaming or reordering a field keeps
-workers from exchanging KV with those of an earlier version.
+Block hashes cover every field that differs from its default (`loader/canonical.py`). So renaming a
+field orphans pages on disk, and changing a default calls for a new `ARITHMETIC_REVISION`.
 """
 
 from functools import cache

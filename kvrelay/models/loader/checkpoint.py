@@ -3,12 +3,13 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from kvrelay.errors import CheckpointError
+from kvrelay.errors import CheckpointError, StartError
 from kvrelay.graph import ops
 from kvrelay.graph.floats import Array, Floats, widen
 from kvrelay.graph.graph import Graph
-from kvrelay.graph.packing import PackedMatrix, Packing
+from kvrelay.graph.packing import PackedMatrix, Packing, file_unreadable
 from kvrelay.graph.weights import DENSE, InputScaling
 from kvrelay.models.loader.formats import candidate_formats
 from kvrelay.models.loader.fused_experts import Part, part_of_gate_up, with_experts_unfused
@@ -68,6 +69,8 @@ class Checkpoint(WeightLoader):
         super().__init__(model)
         self._load_scheme = load_scheme
         self._saved_tensors = with_graph_names(read_tensors(model.folder), model.family)
+        paths = {tensor.path for tensor in self._saved_tensors.values()}
+        self._modification_times = {path: _modification_time(path) for path in paths}
         graph = model.on_rank(UNSHARDED).graph
         graph_tensors = graph.tensors  # Listing them walks every weight, so it is done once.
         shapes = {weight.name: weight.shape for weight in graph_tensors}
@@ -134,7 +137,12 @@ class Checkpoint(WeightLoader):
         # Fused experts count as used, although the graph names only the views of them.
         unused = self._tensors.keys() - self._used_names
         used = {name: tensor for name, tensor in self._saved_tensors.items() if name not in unused}
-        return digest_share(used, part, parts)
+        digest = digest_share(used, part, parts)
+        # Otherwise the KV of the weights that were loaded would be stored under the new ones' hash.
+        for path, time_when_opened in self._modification_times.items():
+            if _modification_time(path) != time_when_opened:
+                raise StartError(f"{path} changed while the model was loading. Start again.")
+        return digest
 
     def _match_with_graph(self, graph: Graph, graph_tensors: list[ops.Weight]) -> list[Mismatch]:
         """Finds the tensors of each of the whole model's weights, and returns what does not fit."""
@@ -208,6 +216,13 @@ class Checkpoint(WeightLoader):
                 yield Mismatch(name, f"is stored as {tensor.dtype}, not as {wanted}{hint}")
             elif expected.shape is not None and not _has_shape(tensor, expected.shape):
                 yield Mismatch(name, f"has shape {list(tensor.shape)}, not {list(expected.shape)}")
+
+
+def _modification_time(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError as error:
+        raise file_unreadable(path, error) from None
 
 
 def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:

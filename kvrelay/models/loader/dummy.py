@@ -1,5 +1,6 @@
 """Random weights, for benchmarks and for planning, quantized as the config says real ones are."""
 
+import hashlib
 import math
 import re
 import zlib
@@ -13,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from kvrelay.graph.floats import Array
 from kvrelay.graph.ops import Weight
 from kvrelay.graph.weights import Codec, Encoding
+from kvrelay.models.loader.canonical import scheme_text
 from kvrelay.models.loader.quantized import QuantizedMatrix, QuantizedRows, ReadRows
 from kvrelay.models.loader.scheme import Scheme
 from kvrelay.models.loader.source import WeightLoader
@@ -72,7 +74,13 @@ class DummyWeights(WeightLoader):
         return _INPUT_SCALE
 
     def digest_share(self, part: int = 0, parts: int = 1) -> int:
-        return zlib.crc32(repr(self._scheme).encode()) if part == 0 else 0
+        if part > 0:
+            return 0
+        # NumPy does not promise the same numbers from a seed in its later releases.
+        digest = hashlib.sha256(scheme_text(self._scheme).encode())
+        for noise in _noise():
+            digest.update(noise.data)
+        return int.from_bytes(digest.digest()[:16])
 
 
 @dataclass(frozen=True)

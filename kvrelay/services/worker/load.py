@@ -2,9 +2,11 @@
 
 import logging
 import os
+import platform
 import secrets
 import socket
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from kvrelay.config.api import TextOptions
@@ -37,6 +39,7 @@ from kvrelay.models.files import (
     fetch_weights,
     needs_download,
 )
+from kvrelay.models.loader.canonical import config_text, rope_text
 from kvrelay.models.loader.choice import open_weights
 from kvrelay.models.loader.scheme import scheme_while_loading
 from kvrelay.models.loader.source import WeightLoader
@@ -212,8 +215,8 @@ def _identity(
         "protocol": fingerprint.PROTOCOL_VERSION,
         "quantization": scheme.method if scheme else "none",
         "tokenizer": fingerprint.short_hash(tokenizer_json),
-        "config": fingerprint.short_hash(model.config.model_dump_json(exclude={"rope_parameters"})),
-        "rope": model.config.rope_parameters.model_dump_json(exclude_defaults=True),
+        "config": fingerprint.short_hash(config_text(model)),
+        "rope": rope_text(model),
         "dtype": options.storage_dtype,
         "kv_cache_dtype": options.kv_dtype,
         "page_layout": "cpu-packed" if kernels in NATIVE else "plain",
@@ -298,7 +301,11 @@ def _proposer(options: EngineOptions, model: Model) -> Proposer | None:
 
 def _arithmetic(kernels: str, executor: Executor) -> str:
     """Names everything that decides a token's bits, besides the model itself."""
-    facts = [kernels]
+    facts = [kernels, f"revision {fingerprint.ARITHMETIC_REVISION}"]
+    if kernels in ("cpu-portable", REFERENCE):
+        facts.append(platform.machine())
+    if kernels not in NATIVE:
+        facts.append(f"torch {metadata.version('torch')}")
     if kernels == TRITON:
         import triton
 
