@@ -73,6 +73,11 @@ class TierSizes:
         page_entries = (host_pages + disk_pages) * _INDEX_BYTES_PER_PAGE
         return page_entries + self.host_cells * _INDEX_BYTES_PER_CELL
 
+    @property
+    def first_group_pages(self) -> int:
+        """The larger tier could hold this many pages of the first cache group."""
+        return max(self.host_bytes, self.disk_bytes) // self.whole_page_bytes(0)
+
     def whole_page_bytes(self, group: int) -> int:
         """Returns a page's size over all ranks."""
         return self.page_bytes[group] * self.ranks

@@ -46,6 +46,10 @@ class Component(ABC):
     def join_directory(self, publisher: Publisher) -> None:  # noqa: B027
         """Adds this component's tiers to what the worker lists in Redis, if there is a Redis."""
 
+    def has_unfinished_work(self) -> bool:
+        """Says whether a draining worker should wait for it, within its grace time."""
+        return False
+
     def handoff_owners(self) -> dict[str, str]:
         """Returns, for the directory, the worker that owns each open handoff's pages now."""
         return {}

@@ -51,6 +51,7 @@ from kvrelay.services.runtime.lifecycle import Reporter
 from kvrelay.services.worker.devices import open_runner
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.runners import Runners
+from kvrelay.services.worker.ranks.tier_io import TierIo, open_tier_io
 from kvrelay.services.worker.text_files import describe_text, named, settings_digest
 from kvrelay.services.worker.tokenizer_source import find_tokenizer, tokenizer_takes_revision
 
@@ -68,6 +69,7 @@ class Engine:
     heads: list[Heads]  # These are the whole model's, for each cache group.
     description: worker_pb2.Description
     text_files: generation_pb2.TextFiles
+    tier_io: TierIo | None  # There is one if the worker has a host tier or a disk tier.
 
 
 def load_engine(
@@ -144,6 +146,10 @@ def load_engine(
         least_share=fairness.GPU_SHARE if kernels == TRITON else fairness.CPU_SHARE,
     )
 
+    arithmetic = _arithmetic(kernels, executor)
+    page_identity = {"model": fingerprint.block_hash_seed(identity).hex(), "arithmetic": arithmetic}
+    tier_io = open_tier_io(options, kernels, own_runner, executor, page_identity)
+
     model_info.max_model_len = settings.max_positions
     model_info.dtype = options.storage_dtype
     description = worker_pb2.Description(
@@ -156,7 +162,8 @@ def load_engine(
         cache_pages=cache.pools[0].total if options.enable_prefix_caching else 0,
         ranks=shard.size,
         settings_digest=settings_digest(model_info, text_files),
-        arithmetic=_arithmetic(kernels, executor),
+        tier_pages=tier_io.sizes.first_group_pages if tier_io else 0,
+        arithmetic=arithmetic,
         exact=all(executor.gather(own_runner.backend.is_exact)),
     )
     return Engine(
@@ -167,6 +174,7 @@ def load_engine(
         heads=heads_of(whole_model.layout, options.kv_dtype),
         description=description,
         text_files=text_files,
+        tier_io=tier_io,
     )
 
 
@@ -235,6 +243,8 @@ def _check_ranks_agree(
         "expert_parallel": str(executor.shard.expert_parallel),
         "enforce_eager": str(options.enforce_eager),
         "max_num_seqs": str(options.max_num_seqs),
+        "kv_offloading_size": str(options.kv_offloading_size),
+        "kv_disk_cache_size": str(options.disk_tier_bytes),
     }
     for rank, theirs in enumerate(executor.gather(own)):
         if differing := fingerprint.difference(own, theirs):

@@ -23,6 +23,7 @@ from kvrelay.services.worker.kv_transport import Inbound, open_inbound, open_out
 from kvrelay.services.worker.load import load_engine
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.rank_info import RankInfo
+from kvrelay.services.worker.tiering import TierComponent
 from kvrelay.services.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ async def run_worker(
     )
 
     worker = Worker(engine, PageChecksums(executor, engine.runner.own), hang_timeout_s)
+    worker.components.append(TierComponent(worker))  # This must be the first.
     if receiving:
         _add_transfers(worker, executor, address, receiving, loopback=loopback, fences=fences)
     else:

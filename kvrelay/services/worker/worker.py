@@ -127,7 +127,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 async for _ in ticks(_DRAIN_POLL_S):
-                    if not self.requests:
+                    is_busy = any(each.has_unfinished_work() for each in self.components)
+                    if not self.requests and not is_busy:
                         break
         await asyncio.sleep(_LAST_REPORTS_S)
 

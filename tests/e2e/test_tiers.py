@@ -1,0 +1,80 @@
+"""The host tier and the disk tier in real workers. tests/kernels/ tries them on more models."""
+
+import signal
+
+from support.forks import forked
+from support.front import eventually
+from support.processes import Cluster, Services
+from support.tiny import random_ids
+
+POOL = ["--kv-cache-tokens=512", "--max-model-len=500", "--max-num-seqs=2"]
+PROMPT = random_ids(300, seed=1)
+WHOLE_PAGES = 288  # tokens
+SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
+
+
+def evict_from_pools(front):
+    for seed in range(100, 104):
+        front.generate(random_ids(400, seed=seed), max_tokens=1)
+
+
+def tokens_computed(front):
+    return sum(worker["prompt_tokens_computed"] for worker in front.ready(None))
+
+
+def test_a_prompt_that_left_the_pools_comes_from_host_memory_and_is_handed_off(tiny):
+    flags = [*POOL, "--kv-offloading-size=0.05"]
+    routing = ["--disaggregate=always", "--audit-fraction=0"]
+    with Cluster(tiny("gemma3"), *flags, router_flags=routing) as cluster:
+        first = cluster.generate(PROMPT, **SAMPLED)
+        evict_from_pools(cluster)
+        computed_before = tokens_computed(cluster)
+
+        again = cluster.generate(PROMPT, **SAMPLED)
+
+        assert again == first
+        assert (first.cached_tokens, again.cached_tokens) == (0, WHOLE_PAGES)
+        assert tokens_computed(cluster) - computed_before == len(PROMPT) - WHOLE_PAGES
+        cluster.settle()
+        tiers = cluster.worker("prefill")["tiers"]
+        assert "disk" not in tiers
+        assert tiers["host"]["hits"] >= WHOLE_PAGES // 16
+        assert 0 < tiers["host"]["bytes_read"] < tiers["host"]["bytes"]
+        assert tiers["host"]["capacity_bytes"] == int(0.05 * 2**30)
+        assert 0 < tiers["pool"]["bytes"] <= tiers["pool"]["capacity_bytes"]
+
+
+def test_a_chat_goes_on_from_the_disk_after_a_stop_and_after_kill_9(tiny, tmp_path):
+    command = ["decode", tiny("qwen3.5"), "--colocated", *POOL, f"--kv-disk-cache={tmp_path}"]
+    with Services(launch=forked) as services:
+        front = services.start_front("--audit-fraction=0")
+
+        def replace(old_worker=None, signum=None):
+            if old_worker:
+                old_worker.popen.send_signal(signum)
+                old_worker.popen.wait(60)
+            (worker,) = services.start_workers(command)
+            eventually(lambda: [each["pid"] for each in front.ready(None)] == [worker.popen.pid])
+            return worker
+
+        worker = replace()
+        first = front.generate(PROMPT, **SAMPLED)
+        worker = replace(worker, signal.SIGTERM)
+        again = front.generate(PROMPT, **SAMPLED)
+        assert again == first
+        assert again.cached_tokens == WHOLE_PAGES
+        assert tokens_computed(front) == len(PROMPT) - WHOLE_PAGES
+
+        next_turn = PROMPT + first.ids + random_ids(60, seed=2)
+        pages_before = front.worker("decode")["tiers"]["disk"]["pages"]
+        second = front.generate(next_turn, max_tokens=1)
+        assert second.cached_tokens == 336  # The reply's whole pages count too.
+        new_pages = 4 + 1  # of KV, and a snapshot
+        eventually(
+            lambda: front.worker("decode")["tiers"]["disk"]["pages"] == pages_before + new_pages
+        )
+        replace(worker, signal.SIGKILL)
+        again = front.generate(next_turn, max_tokens=1)
+        assert again == second
+        assert again.cached_tokens == 384
+        assert front.generate(next_turn, cache_salt="another tenant").cached_tokens == 0
