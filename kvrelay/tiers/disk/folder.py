@@ -58,6 +58,10 @@ class Folder:
     def is_listed(self) -> bool:
         return self._inode is not None
 
+    @property
+    def is_watched(self) -> bool:
+        return self._watch is not None
+
     def path_of(self, name: str) -> str:
         return f"{self.path}/{name}"
 

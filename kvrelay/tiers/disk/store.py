@@ -31,6 +31,7 @@ SUBFOLDER = "kvrelay-pages"  # Nothing else in the user's folder is read, change
 RETRY_S = 1.0  # What has failed is left alone for this long.
 _QUIET_S = 600.0  # A fault that has not been seen for this long is logged again.
 _MAX_EARLY_TOUCHES = 65_536
+_EARLY_TOUCH_NS = 60 * 10**9  # A write that comes later than this belongs to another use.
 _RANK_STEP_NS = 1000  # The times of pages that are touched together lie this far apart.
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -56,8 +57,9 @@ class _Fault(Enum):
 
     FOLDER = "The disk cache %s takes no new pages until its folder can be used: %s."
     REPLACED = "The disk cache %s has lost its pages, which will be computed again: %s."
-    WRITE = "The disk cache %s cannot store every new page, but serves those it has: %s."
+    WRITE = "The disk cache %s cannot keep all new pages, and serves those that it has: %s."
     READ = "The disk cache %s has pages that cannot be read, which will be computed again: %s."
+    DROP = "The disk cache %s has wrong pages, so delete it before a worker starts on it: %s."
     VERSION = "The disk cache %s has pages that this release can only evict: %s."
 
 
@@ -192,7 +194,11 @@ class DiskStore:
             self._is_drop_pending = True
             self._drops += 1
             self._open_after = 0.0
+            if not self._folder.is_watched:
+                self._folder.close()  # Its list of names may be out of date.
             self._refresh()
+            if self._condemned:
+                self._report(_Fault.DROP, "they cannot be removed")
 
     def usage(self) -> Usage:
         sizes = zip(self._pages, self._files.page_bytes, strict=True)
@@ -239,8 +245,7 @@ class DiskStore:
                 if not self._refresh() or not self._make_room(name):
                     return self._count_failed_write()
             self._files.write(fd, key, page)
-            with self._notes_lock:
-                used = self._early_touches.pop(key, None) or time.time_ns()
+            used = self._time_of_use(key)
             os.utime(fd, ns=(used, used))
             with self._lock:
                 if drops == self._drops:
@@ -257,13 +262,20 @@ class DiskStore:
     def _make_room(self, name: str) -> bool:
         limit_bytes = self._limit_bytes
         if not self._folder.could_hold(name, limit_bytes):
-            self._report(_Fault.WRITE, "--kv-disk-cache-size is too small for one page")
-            return False
+            raise OSError(errno.EFBIG, "--kv-disk-cache-size is too small for one page")
         room = self._folder.room_on_device()
         if room is not None and room < min(limit_bytes, self._folder.bytes_to_fit):
+            if not self._folder.could_hold(name, room):
+                raise OSError(errno.ENOSPC, "its file system is full")
             self._report(_Fault.WRITE, "its file system is nearly full")
             limit_bytes = room
-        return self._folder.could_hold(name, limit_bytes) and self._folder.shrink_to(limit_bytes)
+        return self._folder.shrink_to(limit_bytes)
+
+    def _time_of_use(self, key: PageKey) -> int:
+        now = time.time_ns()
+        with self._notes_lock:
+            touched = self._early_touches.pop(key, 0)
+        return touched if now - touched < _EARLY_TOUCH_NS else now
 
     def _refresh(self) -> bool:
         """Catches up with the folder, and returns whether it is fit for writing."""
