@@ -73,7 +73,7 @@ COMMANDS = {
         "kvrelay.cli.batch_parser:BatchParser",
     ),
     "status": Command(
-        "Show a running cluster's workers and pools.",
+        "Show a running cluster's workers, KV tiers and audits.",
         "kvrelay.config.commands:StatusConfig",
         "kvrelay.cli.status:status",
     ),

@@ -1,4 +1,4 @@
-"""`kvrelay status`: a running cluster's workers and pools."""
+"""`kvrelay status`: a running cluster's workers, KV tiers and audits."""
 
 import json
 import time
@@ -25,9 +25,12 @@ _REQUEST_LABELS = {
     "open": "open",
     "queued": "queued",
     "migrations": "moved",
+    "handovers": "handed over",
     "refused": "refused",
     "timed_out": "timed out",
 }
+_TIERS = ("pool", "host", "disk", "peer")
+_VERDICTS = {"served": "The served reply was wrong.", "replay": "The replay was wrong."}
 
 
 def status(config: StatusConfig) -> None:
@@ -92,12 +95,70 @@ def _view(url: str, cluster: dict[str, Any]) -> RenderableType:
     counts = cluster.get("requests", {})
     requests = [f"{counts[key]} {label}" for key, label in _REQUEST_LABELS.items() if key in counts]
     problems = [f"{worker['id']}: {worker['problem']}" for worker in workers if worker["problem"]]
-    return Group(
+    audits = cluster.get("audits")  # A server of an earlier release has no audits, and no tiers.
+    parts: list[RenderableType] = [
         Text(f"{url}  Redis: {cluster['redis']}", style="bold"),
         Text(f"Requests: {', '.join(requests)}"),
-        _worker_table(workers) if workers else Text("No workers."),
-        *(Text(problem, style="red") for problem in problems),
+    ]
+    if audits:
+        parts.append(Text(_describe_audits(audits)))
+    parts.append(_worker_table(workers) if workers else Text("No workers."))
+    if any(worker.get("tiers") for worker in workers):
+        parts += [Text(), _tier_table(workers)]
+    parts += [Text(problem, style="red") for problem in problems]
+    if audits and audits["mismatched"]:
+        parts += [Text(), *_mismatch_lines(audits)]
+    return Group(*parts)
+
+
+def _describe_audits(audits: dict[str, Any]) -> str:
+    if not audits["fraction"]:
+        return "Audits: off"
+    counts = [f"{audits[key]:,} {key}" for key in ("matched", "mismatched", "skipped", "open")]
+    return f"Audits of {100 * audits['fraction']:g}% of replies: {', '.join(counts)}"
+
+
+def _mismatch_lines(audits: dict[str, Any]) -> list[Text]:
+    count = audits["mismatched"]
+    replies = (
+        "1 reply differed from its" if count == 1 else f"{count:,} replies differed from their"
     )
+    lines = [Text(f"AUDIT MISMATCH: {replies} replay.", style="bold white on red")]
+    for mismatch in audits["recent_mismatches"]:
+        sentences = [
+            f"{mismatch['time']} {mismatch['request_id']!r}, served by "
+            f"{' and '.join(mismatch['served_by'])} and replayed by {mismatch['replayed_by']}, "
+            f"differs in {mismatch['difference']}.",
+            _VERDICTS.get(mismatch["wrong_side"], "It is not known which was wrong."),
+        ]
+        if mismatch["dropped"]:
+            sentences.append(f"Caches dropped: {', '.join(mismatch['dropped'])}.")
+        lines.append(Text(" ".join(sentences), style="red"))
+    return lines
+
+
+def _tier_table(workers: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    table.add_column("Worker", no_wrap=True)
+    table.add_column("Tier")
+    for title in ("Holds", "Of", "Page hits", "Read", "Written", "Failed"):
+        table.add_column(title, justify="right")
+    for worker in workers:
+        names = [name for name in _TIERS if name in worker["tiers"]]
+        for name in names:
+            label = worker["id"] if name == names[0] else ""
+            table.add_row(label, name, *_tier_figures(name, worker["tiers"][name]))
+    return table
+
+
+def _tier_figures(name: str, tier: dict[str, int]) -> list[RenderableType]:
+    """Leaves out what has no meaning: a peer's size, and copies between the pool and itself."""
+    held = ["", ""] if name == "peer" else [decimal(tier["bytes"]), decimal(tier["capacity_bytes"])]
+    figures: list[RenderableType] = [*held, f"{tier['hits']:,}"]
+    if name != "pool":
+        figures += [decimal(tier["bytes_read"]), decimal(tier["bytes_written"])]
+        figures.append(Text(f"{tier['failures']:,}", style="yellow" if tier["failures"] else ""))
+    return figures
 
 
 def _worker_table(workers: list[dict[str, Any]]) -> Table:

@@ -182,9 +182,24 @@ class ServeConfig(
     decode_workers: int | None = flag(
         None, "workers that generate tokens (default 1)", ge=1, le=MAX_WORKERS
     )
+    colocated: bool = flag(
+        False, "--prefill-workers 0, with workers that exchange no KV and do not start NIXL"
+    )
     borrow_cores: bool = flag(
         True, "let a CPU worker use its neighbour's cores while those are idle (default on)"
     )
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, object], environment: Mapping[str, str]) -> Self:
+        if given.get("colocated"):
+            given = {"prefill_workers": 0, **given}
+        return super().resolve(given, environment)
+
+    @model_validator(mode="after")
+    def _check_colocated_has_no_prefill_worker(self) -> Self:
+        if self.colocated and self.prefill_workers:
+            raise ValueError("--colocated and --prefill-workers contradict each other")
+        return self
 
 
 class PlanConfig(ServeConfig):

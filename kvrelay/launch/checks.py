@@ -59,7 +59,7 @@ class CheckedModel:
     has_chat_template: bool
     plan: MemoryPlan
     kernels: str
-    transfers_kv: bool  # False for a lone worker, and for colocated ones where NIXL is missing.
+    transfers_kv: bool  # False for a lone worker, with --colocated, and where NIXL is missing.
     slow_imports: ImportProbes  # This probe goes on while the workers start.
 
     def options_for(self, role: str) -> EngineOptions:

@@ -26,6 +26,7 @@ def read_plan_inputs(config: ServeConfig, hardware: Hardware | None = None) -> P
         hardware=hardware or this_machine(engine),
         prefill_workers=config.prefill_workers,
         decode_workers=config.decode_workers,
+        may_transfer_kv=not config.colocated,
         gateways=config.api_server_count,
     )
 

@@ -63,6 +63,8 @@ def cluster(tmp_path_factory):
         services.callback(server.stop, None)
         services.collector = collector
         services.worker_args = [model, "--kv-cache-tokens=15360", "--max-num-batched-tokens=64"]
+        disk_cache = f"--kv-disk-cache={tmp_path_factory.mktemp('kv')}"
+        services.worker_args += ["--kv-offloading-size=16M", disk_cache, "--kv-disk-cache-size=16M"]
         services.workers = [
             services.start(role, *services.worker_args, JSON_LOGS) for role in ("prefill", "decode")
         ]
@@ -178,6 +180,33 @@ def test_every_gateway_reports_what_all_routers_have_counted(cluster):
         samples = after.series("worker_pages", role=worker["role"])
         pages = {sample.labels["state"]: sample.value for sample in samples}
         assert pages | {"total": 960} == worker["blocks"]
+
+
+def test_the_metrics_and_status_show_the_tiers_of_the_cluster_route(cluster):
+    front = cluster.front
+    for _ in range(2):
+        complete(front, 25)
+    front.settle()
+
+    def tiers_agree():
+        """Copies to the tiers go on for a moment after a request has ended."""
+        scrape = Scrape.of(front)
+        names = {"hits": "hits_total", "bytes": "bytes", "bytes_written": "written_bytes_total"}
+        return all(
+            scrape.total(f"worker_tier_{name}", worker=worker["id"], tier=tier) == figures[field]
+            for worker in front.workers()
+            for tier, figures in worker["tiers"].items()
+            for field, name in names.items()
+        )
+
+    eventually(lambda: front.worker("prefill")["tiers"]["disk"]["bytes"])
+    eventually(tiers_agree)
+    tiers = front.worker("prefill")["tiers"]
+    assert set(tiers) == {"pool", "host", "disk", "peer"}
+    assert tiers["pool"]["hits"] > 0 and tiers["disk"]["capacity_bytes"] == 16 << 20
+    shown = run_forked("status", "--url", front.url).stdout
+    assert re.search(rf"{front.worker('prefill')['id']} +pool .* {tiers['pool']['hits']}\b", shown)
+    assert re.search(r"\n +disk +[\d.]+ .B +16.8 MB", shown) and "MISMATCH" not in shown
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(cluster):

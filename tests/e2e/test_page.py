@@ -93,3 +93,22 @@ def test_a_refusal_a_stop_and_a_lost_gateway_are_shown(page, keyed):
     expect(page.get_by_role("alert")).to_have_text("The gateway does not answer.")
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_tiers_and_a_mismatch_are_shown_as_text(page, keyed):
+    expect(page.locator("#audits")).to_contain_text("Audits of 0.1% of replies")
+    expect(page.locator("#mismatches")).to_be_hidden()
+    cluster = keyed.cluster()
+    disk = {"bytes": 2_500_000, "capacity_bytes": 10**9, "hits": 1234, "failures": 2}
+    cluster["workers"][0]["tiers"]["disk"] = disk | {"bytes_read": 7000, "bytes_written": 90}
+    mismatch = {"time": "now", "request_id": MARKUP, "difference": "<i>token 3</i>"}
+    mismatch |= {"served_by": ["a"], "replayed_by": "b", "wrong_side": "served", "dropped": ["a"]}
+    cluster["audits"] |= {"mismatched": 1, "recent_mismatches": [mismatch]}
+    page.route("**/cluster", lambda route: route.fulfill(json=cluster))
+
+    banner = page.locator("#mismatches")
+    expect(banner).to_be_visible()
+    assert MARKUP in banner.text_content() and page.locator("img, b, i").count() == 0
+    expect(banner).to_contain_text("The served reply was wrong. Caches dropped: a.")
+    cells = ["disk", "2.5 MB of 1.0 GB", "1,234", "7.0 kB", "90 B", "disk: 2 failed or late"]
+    expect(page.locator(".tier", has_text="disk").locator("> *")).to_have_text(cells)

@@ -172,7 +172,7 @@ def test_every_command_has_help(capsys, command):
     [commands.PrefillConfig, commands.DecodeConfig, commands.RouterConfig, commands.GatewayConfig],
 )
 def test_serve_takes_every_flag_of_a_service_but_those_that_join_services(service):
-    set_by_serve = {"advertise_host", "worker", "router", "colocated"}
+    set_by_serve = {"advertise_host", "worker", "router"}
     for_several_hosts = {"nnodes", "node_rank", "master_addr", "master_port"}
     missing = service.field_names() - commands.ServeConfig.field_names()
     assert missing <= set_by_serve | for_several_hosts

@@ -41,6 +41,7 @@ def test_the_host_tier_is_given_in_gib_or_with_a_unit(text, size):
         ("--kv-disk-cache kv --kv-disk-cache-size 0", "'0' is not a number of GiB from 0.001"),
         ("--kv-offloading-size 10000000000", "is not a number of GiB from 0 to 1,048,576"),
         ("--kv-offloading-size -1", "is not a number of GiB"),
+        ("--colocated --prefill-workers 1", "contradict each other"),
         ("--audit-fraction 5%", "'5%' is not a number from 0 to 1"),
         (
             """--kv-transfer-config '{"kv_connector": "LMCacheConnectorV1"}'""",
@@ -96,12 +97,13 @@ def test_vllms_ways_to_offload_start_and_point_to_the_tiers(capsys, monkeypatch)
 
 
 def test_colocated_workers_exchange_kv_if_there_are_two_and_nixl_starts(tiny, monkeypatch, capsys):
-    def transfers_kv(decode_workers):
-        words = ["--prefill-workers=0", f"--decode-workers={decode_workers}"]
+    def transfers_kv(decode_workers, flag="--prefill-workers=0"):
+        words = [flag, f"--decode-workers={decode_workers}"]
         config = flags.parse(["serve", str(tiny("llama")), "--port=0", "--grpc-port=0", *words])
         return checks.check(config, Display()).transfers_kv
 
     assert not transfers_kv(1)
+    assert not transfers_kv(2, "--colocated")
     assert transfers_kv(2)
     assert "NIXL" not in capsys.readouterr().err
     monkeypatch.setenv("UCX_TLS", "no-such-transport")

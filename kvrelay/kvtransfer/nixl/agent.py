@@ -75,7 +75,7 @@ class Agent:
             raise StartError(
                 f"NIXL could not start: {type(error).__name__}: {error}. "
                 f"{ucx.advice_for_failed_start()} "
-                "A lone worker (--prefill-workers 0, with one decode worker) does not need it."
+                "Serving with --colocated does not need it."
             ) from error
 
     def register(self, regions: Sequence[Region]) -> None:

@@ -111,5 +111,5 @@ def _pin(memory: Tensor) -> None:
         raise StartError(
             f"CUDA could not pin {memory.nbytes >> 20} MiB of host memory for KV handoffs: "
             f"{runtime.cudaGetErrorString(status)}. "
-            "A lone worker (--prefill-workers 0, with one decode worker) does not need it."
+            "Serving with --colocated does not need it."
         )

@@ -42,6 +42,7 @@ class PlanInputs:
     # These count the workers of one data-parallel copy. None leaves the choice to the planner.
     prefill_workers: int | None = None
     decode_workers: int | None = None
+    may_transfer_kv: bool = True  # --colocated turns this off.
     gateways: int = 1  # how many gateway processes `serve` starts
     with_other_services: bool = True  # Whether the router, gateways and Redis share the host.
     may_shorten_context: bool = False  # Whether a --max-model-len that was given may be lowered.
@@ -144,7 +145,7 @@ class MemoryPlan:
     @property
     def transfers_kv(self) -> bool:
         """Whether a worker has another to exchange KV with. Colocated workers fetch prefixes."""
-        return len(self.roles) > 1
+        return self.inputs.may_transfer_kv and len(self.roles) > 1
 
     @property
     def context_tokens(self) -> int:

@@ -32,6 +32,9 @@ _ROUTER_METRICS = (
     _FieldMetric("resumes_total", "resumed", "Requests that came here from a lost router."),
     _FieldMetric("migrations_total", "migrations", "Moves from one decode worker to another."),
     _FieldMetric(
+        "handovers_total", "handovers", "Replies that a draining worker gave away with their KV."
+    ),
+    _FieldMetric(
         "prefill_retries_total", "prefill_retries", "Prompts started again after a failed handoff."
     ),
 )
@@ -46,10 +49,23 @@ _WORKER_METRICS = (
     _FieldMetric(
         "preemptions_total", "preemptions", "Requests that lost their pages to older ones."
     ),
-    _FieldMetric("sent_bytes_total", "transfer.bytes_sent", "KV written to other workers."),
-    _FieldMetric("received_bytes_total", "transfer.bytes_received", "KV written by other workers."),
+    _FieldMetric("sent_bytes_total", "transfer.bytes_sent", "KV handed off to other workers."),
+    _FieldMetric(
+        "received_bytes_total", "transfer.bytes_received", "KV handed off to this worker."
+    ),
     _FieldMetric("fences_total", "transfer.fences", "Times that a stalled writer was cut off."),
 )
+# These read fields of TierInfo.
+_TIER_METRICS = (
+    _FieldMetric("pages", "pages", "Pages that the tier holds."),
+    _FieldMetric("bytes", "bytes", "Bytes that the tier holds."),
+    _FieldMetric("capacity_bytes", "capacity_bytes", "Bytes that the tier may hold."),
+    _FieldMetric("hits_total", "hits", "Pages that were found in the tier, and not computed."),
+    _FieldMetric("read_bytes_total", "bytes_read", "KV copied from the tier into the pool."),
+    _FieldMetric("written_bytes_total", "bytes_written", "KV copied from the pool into the tier."),
+    _FieldMetric("failures_total", "failures", "Reads and writes that failed or were late."),
+)
+_AUDIT_RESULTS = ("matched", "mismatched", "skipped")
 _ROLES = ("prefill", "decode")
 _WORKER_STATES = ("ready", "draining", "refused", "lost")
 _PAGE_STATES = ("free", "cached", "used", "quarantined")
@@ -68,6 +84,7 @@ class _FixedCollector:
 def render(
     router_id: str,
     counts: inference_pb2.RequestCounts,
+    audits: inference_pb2.AuditCounts,
     redis_up: bool | None,
     workers: Sequence[inference_pb2.WorkerInfo] | None,
 ) -> str:
@@ -76,11 +93,13 @@ def render(
     `redis_up` is None for a router without Redis, and `workers` is None if they were not asked for.
     """
     families = [*_recorded_metrics(router_id), *_router_state(router_id, counts, redis_up)]
+    families += _audits(router_id, audits)
     if workers is not None:
         families.append(_worker_counts(workers))
         # A worker that did not answer has only zeros, which would look like counters being reset.
         answering = [worker for worker in workers if worker.HasField("blocks")]
         families += _worker_states(answering)
+        families += _worker_tiers(answering)
     return generate_latest(_FixedCollector(families)).decode()
 
 
@@ -108,6 +127,17 @@ def _router_state(
         yield family
 
 
+def _audits(router_id: str, audits: inference_pb2.AuditCounts) -> Iterator[Metric]:
+    family = _family("audits_total", "Audits that have ended.", labels=["router", "result"])
+    for result in _AUDIT_RESULTS:
+        family.add_metric([router_id, result], getattr(audits, result))
+    yield family
+
+    family = _family("audits_open", "Audits that wait for a replay.", labels=["router"])
+    family.add_metric([router_id], audits.open)
+    yield family
+
+
 def _worker_counts(workers: Sequence[inference_pb2.WorkerInfo]) -> Metric:
     family = _family("workers", "Workers by role and state.", labels=["role", "state"])
     counts = Counter((worker.role, worker.state) for worker in workers)
@@ -131,6 +161,16 @@ def _worker_states(workers: Sequence[inference_pb2.WorkerInfo]) -> Iterator[Metr
         for state in _PAGE_STATES:
             family.add_metric([worker.id, worker.role, state], getattr(worker.blocks, state))
     yield family
+
+
+def _worker_tiers(workers: Sequence[inference_pb2.WorkerInfo]) -> Iterator[Metric]:
+    for metric in _TIER_METRICS:
+        name = f"worker_tier_{metric.name}"
+        family = _family(name, metric.help, labels=["worker", "role", "tier"])
+        for worker in workers:
+            for tier, info in sorted(worker.tiers.items()):
+                family.add_metric([worker.id, worker.role, tier], getattr(info, metric.field))
+        yield family
 
 
 def _family(

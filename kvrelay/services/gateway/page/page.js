@@ -4,6 +4,9 @@ const POLL_INTERVAL_MS = 1000;
 const QUERY_TIMEOUT_MS = 10_000;
 const FOLLOW_DISTANCE_PX = 40; // A reader who is this near the chat's end follows new text.
 const KV_PAGE_STATES = ["used", "cached", "quarantined", "free"];
+const KV_TIERS = ["pool", "host", "disk", "peer"];
+const VERDICTS = { served: "The served reply was wrong.", replay: "The replay was wrong." };
+const MISMATCHES_SHOWN = 3;
 const SIZE_UNITS = ["B", "kB", "MB", "GB", "TB"];
 const BASE_URL = location.origin + location.pathname.replace(/\/?$/, "/");
 
@@ -92,6 +95,21 @@ function errorMessage(error) {
 
 // The workers
 
+function tierRow(name, tier) {
+  const held = name === "peer" ? "" : `${formatSize(tier.bytes)} of ${formatSize(tier.capacity_bytes)}`;
+  const copied = [tier.bytes_read, tier.bytes_written].map(name === "pool" ? () => "" : formatSize);
+  const cells = [name, held, formatCount(tier.hits), ...copied];
+  const row = div("tier", ...cells.map((cell) => div("", cell)));
+  if (tier.failures) row.append(div("error", `${name}: ${formatCount(tier.failures)} failed or late`));
+  return row;
+}
+
+function tierTable(tiers) {
+  const titles = ["tier", "holds", "page hits", "read", "written"].map((title) => div("", title));
+  const rows = KV_TIERS.filter((name) => tiers[name]).map((name) => tierRow(name, tiers[name]));
+  return div("tiers quiet", div("tier-titles", ...titles), ...rows);
+}
+
 function workerCard(worker) {
   const { blocks, transfer } = worker;
   const card = div("worker", div("title", worker.id, div(worker.state, worker.state)));
@@ -107,19 +125,55 @@ function workerCard(worker) {
     amount: blocks[state],
     label: formatCount(blocks[state]),
   }));
-  card.append(div("quiet", facts.join(" · ")), ...stackedBar(pages));
+  card.append(div("quiet", facts.join(" · ")), ...stackedBar(pages), tierTable(worker.tiers));
   return card;
 }
+
+// The audits
+
+function describeMismatch(mismatch) {
+  const sentences = [
+    `${mismatch.time} ${mismatch.request_id}, served by ${mismatch.served_by.join(" and ")} ` +
+      `and replayed by ${mismatch.replayed_by}, differs in ${mismatch.difference}.`,
+    VERDICTS[mismatch.wrong_side] ?? "It is not known which was wrong.",
+  ];
+  if (mismatch.dropped.length) sentences.push(`Caches dropped: ${mismatch.dropped.join(", ")}.`);
+  return sentences.join(" ");
+}
+
+function showAudits(audits) {
+  const counts = ["matched", "mismatched", "skipped", "open"]
+    .map((name) => `${formatCount(audits[name])} ${name}`);
+  const share = audits.fraction.toLocaleString("en", { style: "percent", maximumSignificantDigits: 3 });
+  byId("audits").textContent = audits.fraction
+    ? `Audits of ${share} of replies: ${counts.join(" · ")}`
+    : "Audits are off.";
+
+  const replies = audits.mismatched === 1
+    ? "1 reply differed from its"
+    : `${formatCount(audits.mismatched)} replies differed from their`;
+  const newest = audits.recent_mismatches.slice(-MISMATCHES_SHOWN).reverse();
+  const lines = [`Audit mismatch: ${replies} replay.`, ...newest.map(describeMismatch)];
+  const banner = byId("mismatches");
+  banner.hidden = !audits.mismatched;
+  // It is written only on a change, so that it is announced once and its text can be selected.
+  if (audits.mismatched && banner.textContent !== lines.join("")) {
+    banner.replaceChildren(...lines.map((line) => div("", line)));
+  }
+}
+
+// The whole cluster
 
 async function refreshCluster() {
   let problem = "";
   try {
-    const { redis, requests, workers } = await getJson("cluster");
+    const { redis, requests, workers, audits } = await getJson("cluster");
     byId("unlock").hidden = true;
     byId("summary").textContent = `${requests.open} open · ${requests.queued} queued · ` +
       `${requests.migrations} moved · Redis: ${redis}`;
     byId("workers").replaceChildren(...workers.map(workerCard));
     byId("workers").className = "";
+    showAudits(audits);
     const canServe = workers.some((worker) => worker.role === "decode" && worker.state === "ready");
     if (canServe) {
       const models = await getJson("v1/models");

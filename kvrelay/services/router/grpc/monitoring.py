@@ -50,9 +50,10 @@ class MetricsService(metrics_pb2_grpc.MetricsServicer):
             if member.role == "router" and member.id != self._router_id
         }
         counts = _request_counts(connections.dispatcher)
+        audits = connections.audits.counts()
         return metrics_pb2.ScrapeResponse(
             router_id=self._router_id,
-            text=render(self._router_id, counts, redis_is_up, workers),
+            text=render(self._router_id, counts, audits, redis_is_up, workers),
             other_routers=other_routers,
         )
 
