@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvrelay.directory import failures, schema
-from kvrelay.directory.index import BlockIndex
+from kvrelay.directory.index import BlockIndex, Tier, TierIndex
+from kvrelay.directory.tier_log import LogPosition
 from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
 
 _RETRY_S = 0.5
 _STREAM_START = b"0"
+_LOG_START = LogPosition(0, 0)
+_LOG_ENTRIES_PER_READ = 32
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class DirectoryView:
     def __init__(self, redis: Any) -> None:
         self.members: dict[str, schema.Member] = {}
         self.blocks = BlockIndex()
+        self.tiers = TierIndex()
         self.connected = False
         # This is called whenever a member was read afresh, as every new member is.
         self.on_join: Callable[[], None] = lambda: None
@@ -36,9 +40,13 @@ class DirectoryView:
         self._redis = redis
         self._cursor = _STREAM_START  # the id of the last entry that was read from the stream
         self._last_events: dict[str, _LastEvent] = {}  # by member
+        # These two are by member and tier. They have the last entry that was read from each log,
+        # and the last entry of each log that has more to read.
+        self._log_cursors: dict[tuple[str, Tier], LogPosition] = {}
+        self._unread_logs: dict[tuple[str, Tier], LogPosition] = {}
 
     async def load(self) -> None:
-        """Reads the whole directory."""
+        """Reads the members and their pools. `run` reads their tiers, which may take seconds."""
         # Taking the cursor first means that no event is missed. An event that the members' keys
         # already include is later skipped by its number.
         newest = await self._redis.xrevrange(schema.EVENTS, count=1)
@@ -59,6 +67,9 @@ class DirectoryView:
                     await self.load()
                 await self._follow_events()
                 await self._reload_silent_members()
+                await self._read_tier_logs()
+                for _ in self.tiers.sweep():
+                    await asyncio.sleep(0)
                 last_failure = None
             except Exception as error:
                 if type(error) is not last_failure:  # An outage is logged once, not at each try.
@@ -69,11 +80,35 @@ class DirectoryView:
                 await asyncio.sleep(_RETRY_S)
 
     async def _follow_events(self) -> None:
-        block_ms = int(schema.HEARTBEAT_S * 1000)
+        block_ms = None if self._unread_logs else int(schema.HEARTBEAT_S * 1000)
         reply = await self._redis.xread({schema.EVENTS: self._cursor}, block=block_ms)
-        for entry_id, event in _entries_in(reply):
+        for entry_id, event in _entries_in(reply, schema.EVENTS):
             self._cursor = entry_id
             await self._apply(event)
+
+    async def _read_tier_logs(self) -> None:
+        """Reads a piece of each log that has news, and lets requests go first after each entry."""
+        for log, last in list(self._unread_logs.items()):
+            key = schema.tier_key(*log)
+            cursor = str(self._log_cursors.get(log, _LOG_START))
+            reply = await self._redis.xread({key: cursor}, count=_LOG_ENTRIES_PER_READ)
+            entries = _entries_in(reply, key)
+            for entry_id, entry in entries:
+                self._apply_log_entry(*log, LogPosition.parse(entry_id.decode()), entry)
+                await asyncio.sleep(0)
+            if not entries or self._log_cursors[log] >= last:
+                del self._unread_logs[log]
+
+    def _apply_log_entry(
+        self, member_id: str, tier: Tier, position: LogPosition, entry: dict[bytes, bytes]
+    ) -> None:
+        if position.generation != self._log_cursors.get((member_id, tier), _LOG_START).generation:
+            self.tiers.begin_listing(member_id, tier)
+        self._log_cursors[member_id, tier] = position
+        self.tiers.add(member_id, tier, entry[b"added"])
+        self.tiers.remove(member_id, tier, entry[b"removed"])
+        if int(entry[b"whole"]):
+            self.tiers.end_listing(member_id, tier)
 
     async def _reload_silent_members(self) -> None:
         """Looks up the members whose keys should have expired, because expiry sends no event."""
@@ -105,8 +140,7 @@ class DirectoryView:
         self.blocks.forget(member_id)
         member = _parse_member(record)
         if member is None:
-            self.members.pop(member_id, None)
-            self._last_events.pop(member_id, None)
+            self._forget_member(member_id)
             return
         self.blocks.add(member_id, block_hashes)
         self._update_member(member, int(seq))
@@ -115,7 +149,19 @@ class DirectoryView:
     def _update_member(self, member: schema.Member, seq: int) -> None:
         self.members[member.id] = member
         self._last_events[member.id] = _LastEvent(seq, seen_at_s=time.monotonic())
+        for tier in Tier:
+            last = LogPosition.parse(member.tiers[tier]) if tier in member.tiers else _LOG_START
+            if last > self._log_cursors.get((member.id, tier), _LOG_START):
+                self._unread_logs[member.id, tier] = last
         self.on_member(member)
+
+    def _forget_member(self, member_id: str) -> None:
+        self.members.pop(member_id, None)
+        self._last_events.pop(member_id, None)
+        self.tiers.forget(member_id)
+        for tier in Tier:
+            self._log_cursors.pop((member_id, tier), None)
+            self._unread_logs.pop((member_id, tier), None)
 
 
 async def read_members(redis: Any) -> list[schema.Member]:
@@ -139,12 +185,12 @@ async def _list_members(redis: Any) -> list[schema.Member]:
     return [member for member in members if member]
 
 
-def _entries_in(reply: Any) -> Any:
+def _entries_in(reply: Any, key: str) -> Any:
     """Returns the (id, fields) pairs in XREAD's reply, which differs between RESP2 and RESP3."""
     if not reply:
         return []
     if isinstance(reply, dict):  # RESP3
-        return reply[schema.EVENTS.encode()][0]
+        return reply[key.encode()][0]
     _stream_name, entries = reply[0]
     return entries
 
@@ -155,7 +201,9 @@ def _parse_member(record: bytes | None) -> schema.Member | None:
         return None
     try:
         fields = json.loads(record)
-        return schema.Member(fields["id"], fields["role"], fields["address"], fields["load"])
+        return schema.Member(
+            fields["id"], fields["role"], fields["address"], fields["load"], fields.get("tiers", {})
+        )
     except (ValueError, KeyError, TypeError):
         logger.warning("A member's record in Redis cannot be read, and is skipped.")
         return None

@@ -5,11 +5,15 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.services.router.routing import dispatcher
+from kvrelay.directory.index import TierIndex
+from kvrelay.services.router.routing import dispatcher, placement
+from kvrelay.services.router.routing.attempts import Attempts
 from kvrelay.services.router.routing.dispatcher import Dispatcher
+from kvrelay.services.router.routing.handovers import Handovers
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from support import routing_scenarios as scenarios
-from support.routing_simulator import InvariantError, RoutingWorld
+from support.routing_simulator import RoutingWorld
+from support.routing_workers import InvariantError
 
 SEEDS = range(60)
 QUICK_SEEDS = range(60, 65)
@@ -38,6 +42,9 @@ def violations(scenario):
         scenarios.two_serves,
         scenarios.two_models_in_one_redis,
         scenarios.poisoned_request,
+        scenarios.rolling_drains,
+        scenarios.everything_drains,
+        scenarios.agents,
     ],
 )
 def test_every_invariant_holds_for_a_few_seeds(scenario):
@@ -65,6 +72,21 @@ def test_every_invariant_holds_for_a_few_seeds(scenario):
 def test_every_invariant_holds_while_workers_change(scenario, must_happen):
     counts = simulate(scenario)
     for event in ("finished", "resumed", "hung up", *must_happen):
+        assert counts[event] >= 10, event
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", [scenarios.rolling_drains, scenarios.everything_drains])
+def test_a_draining_workers_streams_move_with_their_kv_or_stay_but_are_never_lost(scenario):
+    counts = simulate(scenario, range(30))
+    for event in ("handed over", "resumed in place"):
+        assert counts[event] >= 5, event
+
+
+@pytest.mark.slow
+def test_an_agents_turn_computes_only_its_new_tokens_wherever_it_lands():
+    counts = simulate(scenarios.agents, range(30))
+    for event in ("prefill fetched from decode", "decode fetched from decode"):
         assert counts[event] >= 10, event
 
 
@@ -103,7 +125,7 @@ def move_only_to_pools_that_hold_the_whole_reply(monkeypatch):
         length = request.prompt_length + request.max_tokens
         return [worker for worker in workers if length <= worker.max_tokens]
 
-    monkeypatch.setattr(dispatcher, "_with_room", with_room_for_all)
+    monkeypatch.setattr(dispatcher, "with_room", with_room_for_all)
 
 
 def never_move_to_a_larger_pool(monkeypatch):
@@ -111,7 +133,7 @@ def never_move_to_a_larger_pool(monkeypatch):
 
 
 def ignore_arithmetic(monkeypatch):
-    monkeypatch.setattr(dispatcher, "_preferred_decoders", lambda request, decoders: decoders)
+    monkeypatch.setattr(dispatcher, "preferred_decoders", lambda request, decoders: decoders)
 
 
 def resume_on_whatever_is_served(monkeypatch):
@@ -129,6 +151,29 @@ def let_unlisted_workers_lead(monkeypatch):
 
 def let_a_bystander_take_over(monkeypatch):
     monkeypatch.setattr(WorkerRegistry, "remove", lambda self, worker: self._workers.remove(worker))
+
+
+def name_no_holder(monkeypatch):
+    monkeypatch.setattr(placement._Hits, "holder_for", lambda self, fetcher: None)
+
+
+def rely_on_the_directory_alone(monkeypatch):
+    monkeypatch.setattr(Attempts, "note_decoded_pages", lambda self, request, now_s: None)
+
+
+def ignore_the_tiers(monkeypatch):
+    monkeypatch.setattr(TierIndex, "has_listings", False)
+
+
+def never_give_up_a_handover(monkeypatch):
+    monkeypatch.setattr(Handovers, "_is_hopeless", lambda *arguments: False)
+
+
+def hand_over_to_any_arithmetic(monkeypatch):
+    def any_decoder(self, request, source, now_s):
+        return self._able_decoders(request)
+
+    monkeypatch.setattr(Handovers, "_good_enough_decoders", any_decoder)
 
 
 def isolate_no_suspect(monkeypatch):
@@ -153,6 +198,11 @@ def isolate_no_suspect(monkeypatch):
         (let_unlisted_workers_lead, scenarios.two_serves, "Another model|without a token"),
         (let_a_bystander_take_over, scenarios.other_weights_under_our_name, "Another model"),
         (let_a_bystander_take_over, scenarios.two_models_in_one_redis, "Another model|without a"),
+        (name_no_holder, scenarios.agents, "computed again"),
+        (rely_on_the_directory_alone, scenarios.agents, "computed again"),
+        (ignore_the_tiers, scenarios.agents, "computed again"),
+        (never_give_up_a_handover, scenarios.everything_drains, "lost its worker"),
+        (hand_over_to_any_arithmetic, scenarios.rolling_pool_sizes, "time to finish"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -5,7 +5,9 @@ Each scenario starts the first workers, and returns a script that yields the sec
 
 from dataclasses import replace
 
-from support.routing_simulator import POISON, WorkerConfig, require
+from kvrelay.config.faults import RoutingOptions
+from kvrelay.graph.cache_specs import PAGE_TOKENS
+from support.routing_workers import POISON, WorkerConfig, require
 
 POOL_SIZES = (20, 30, 45)
 
@@ -48,7 +50,11 @@ def rolling_settings(world):
 def rolling_pool_sizes(world):
     """Workers differ in pool size and arithmetic, and so do their replacements."""
     world.connect()
-    varied = {"pool_size": POOL_SIZES, "arithmetic": ("avx2", "avx512")}
+    varied = {
+        "pool_size": POOL_SIZES,
+        "arithmetic": ("avx2", "avx512"),
+        "transfers_kv": (True, True, False),
+    }
     _start_cluster(world, WorkerConfig(), **varied)
 
     def script():
@@ -136,3 +142,80 @@ def poisoned_request(world):
         yield 10
 
     return script()
+
+
+def _await_exits(world, workers):
+    while any(worker in world.workers for worker in workers):
+        yield 0
+
+
+def rolling_drains(world):
+    """Decode workers drain one at a time, and take as long as they need. Some have no room."""
+    world.connect()
+    world.loses_no_stream = True
+    world.start(WorkerConfig())
+    _start_cluster(world, WorkerConfig(), is_full=(False, False, True))
+
+    def script():
+        for _ in range(4):
+            yield world.rng.uniform(1, 4)
+            worker = world.rng.choice([each for each in world.workers if each.role == "decode"])
+            worker.drain()
+            yield from _await_exits(world, [worker])
+            world.start(worker.config)
+
+    return script()
+
+
+def everything_drains(world):
+    """All workers are told to drain at about the same time, and new ones come much later."""
+    world.connect()
+    world.loses_no_stream = True
+    world.handoff_success_rate = 0.6
+    workers = [world.start(WorkerConfig()) for _ in range(world.rng.randint(2, 4))]
+
+    def script():
+        yield world.rng.uniform(0, 3)
+        world.clients_arrive = False
+        # A request that reaches a worker as it exits is moved, whether or not streams are too.
+        while world.unchecked or world.dispatcher.queued or any(each.commands for each in workers):
+            yield 0
+        for worker in _in_any_order(world, workers):
+            worker.drain()
+            yield world.rng.choice([0, 0, 0.5, 1])
+        yield from _await_exits(world, workers)
+        world.start(WorkerConfig())
+
+    return script()
+
+
+def _converse(world):
+    """Plays an agent, whose every turn repeats the last one with its reply."""
+    history = []
+    for _ in range(4):
+        new_text = world.rng.choices(range(500), k=world.rng.randint(1, 40))
+        client = world.arrive(text=history + new_text)
+        client.max_tokens = world.rng.randint(1, 35)
+        # The prompt begins with one token of the template, and a reply's last token has no KV.
+        client.known_tokens = len(history) - len(history) % PAGE_TOKENS
+        while client in world.clients:
+            yield 0
+        history = client.text + client.reply
+        yield world.rng.choice([0, 0, 0, 22])
+
+
+def agents(world):
+    """Agents take turns under any routing options. Pools are too small, but tiers keep the rest."""
+    rng = world.rng
+    options = RoutingOptions(
+        disaggregate=rng.choice(["auto", "always"]), placement=rng.choice(["cost", "round-robin"])
+    )
+    world.connect(options=options)
+    world.has_directory = rng.random() < 0.5
+    world.clients_arrive = False
+    world.clients_hang_up = False
+    world.handoff_success_rate = 1
+    _start_cluster(world, WorkerConfig(pool_size=400, cache_pages=6, has_tiers=True))
+    for _ in range(2):
+        world.add_script(_converse(world))
+    return _converse(world)

@@ -8,124 +8,30 @@ the workers that it has been told about, and never with the registry's own view.
 
 import itertools
 import random
-import zlib
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 
 from kvrelay.config.faults import RoutingOptions
-from kvrelay.directory.index import BlockIndex
-from kvrelay.engine.request import Finish
+from kvrelay.directory.index import BlockIndex, TierIndex
 from kvrelay.errors import UnknownModelError
 from kvrelay.services.router.routing.dispatcher import Dispatcher, OutdatedRequestError
 from kvrelay.services.router.routing.requests import InFlightRequest, ParentRequest
-from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 from kvrelay.services.runtime.fingerprint import PROTOCOL_VERSION
+from support.routing_workers import (
+    POISON,
+    FakeWorker,
+    InvariantError,
+    WorkerConfig,
+    next_token,
+    require,
+)
 
 OPTIONS = RoutingOptions(disaggregate="always")
-POISON = 999  # A prompt with this token kills the decode worker that runs it.
 LONGEST_PROMPT = 18
 MAX_ACTIONS = 200_000
 MAX_CLIENTS = 6
 HANDOFF_SUCCESS_RATE = 0.9
-
-
-class InvariantError(AssertionError):
-    """The router has done something that it must never do."""
-
-
-def require(holds, text):
-    if not holds:
-        raise InvariantError(text)
-
-
-def next_token(weights, tokens):
-    return zlib.crc32(repr((weights, tokens)).encode()) % 500
-
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    """What an operator starts a worker with."""
-
-    role: str = "decode"
-    weights: str = "first"
-    names: tuple = ("model",)
-    template: int = 0
-    pool_size: int = 45
-    arithmetic: str = "avx2"
-    protocol: str = PROTOCOL_VERSION
-    is_listed: bool = False
-
-
-class FakeWorker(WorkerState):
-    """Queues its commands and its reports, so that the simulator decides when each arrives."""
-
-    def __init__(self, world, name, config):
-        super().__init__(
-            id=name,
-            max_tokens=config.pool_size,
-            cache_pages=2,
-            arithmetic=config.arithmetic,
-            role=config.role,
-            fingerprint={"protocol": config.protocol, "weights": config.weights},
-            settings=ModelSettings(config.names, repr((config.names, config.template))),
-            is_listed=config.is_listed,
-        )
-        self.world = world
-        self.config = config
-        self.alive = True
-        self.commands = deque()
-        self.reports = deque()
-        self.awaiting_prefill = {}
-        self.running = {}  # For each attempt, this holds its tokens and its final length.
-
-    def actions(self):
-        """Yields what could happen next, as pairs of a relative likelihood and a function."""
-        if self.alive and self.commands:
-            yield 3, lambda: self.commands.popleft()()
-        if self.alive and self.running:
-            yield 4, self._step
-        if self.reports:
-            yield 4, lambda: self.reports.popleft()()
-
-    def report(self, attempt_id, handle):
-        def arrive():
-            if request := self.world.dispatcher.request_of(attempt_id):
-                handle(request)
-
-        self.reports.append(arrive)
-
-    def decode(self, attempt_id, tokens, final_length, *, has_prefill):
-        if has_prefill:
-            self.awaiting_prefill[attempt_id] = (tokens, final_length)
-            self.report(attempt_id, self.world.dispatcher.on_decode_ready)
-        else:
-            self.running[attempt_id] = (tokens, final_length)
-
-    def prefill(self, attempt_id, target):
-        dispatcher = self.world.dispatcher
-        sequence = target.awaiting_prefill.pop(attempt_id, None)
-        if sequence and self.world.rng.random() < HANDOFF_SUCCESS_RATE:
-            target.running[attempt_id] = sequence
-            self.report(attempt_id, dispatcher.on_prefill_released)
-        else:
-            self.report(attempt_id, dispatcher.on_handoff_failed)
-
-    def cancel(self, attempt_id):
-        self.awaiting_prefill.pop(attempt_id, None)
-        self.running.pop(attempt_id, None)
-
-    def _step(self):
-        if any(POISON in tokens for tokens, _ in self.running.values()):
-            self.world.kill(self)
-            self.world.operators.append(Operator(self.world, self.world.restart(self.config)))
-            return
-        for attempt_id, (tokens, final_length) in list(self.running.items()):
-            token = next_token(self.config.weights, tokens)
-            tokens.append(token)
-            finish = Finish.LENGTH if len(tokens) == final_length else None
-            if finish:
-                del self.running[attempt_id]
-            self.report(attempt_id, self.world.token_handler(token, finish))
+DIRECTORY_LAG_S = 10
 
 
 @dataclass(eq=False)
@@ -142,6 +48,10 @@ class Client:
     has_had_a_token: bool = False
     losses: int = 0
     submit_the_rest: object = None
+    known_tokens: int = (
+        0  # The cluster holds this many of its first tokens, so none may compute them.
+    )
+    reply: list | None = None
 
 
 class Operator:
@@ -177,18 +87,29 @@ class RoutingWorld:
         self.names_in_use = ["", "model"]
         self.clients = []
         self.clients_hang_up = True
+        self.clients_arrive = True
+        self.handoff_success_rate = HANDOFF_SUCCESS_RATE
+        self.loses_no_stream = False  # If so, every reply that has begun is always on some worker.
+        self.has_directory = False
+        self.pool_index = BlockIndex()
+        self.tier_index = TierIndex()
         self.unchecked = deque()
+        self.operators = []
         self._numbers = itertools.count()
         self._scenario = scenario
 
-    def connect(self, *, has_listed_workers=False):
+    def connect(self, *, has_listed_workers=False, options=OPTIONS):
         self.dispatcher = Dispatcher(
-            self, OPTIONS, directory_index=BlockIndex(), has_listed_workers=has_listed_workers
+            self,
+            options,
+            directory_index=self.pool_index,
+            tier_index=self.tier_index,
+            has_listed_workers=has_listed_workers,
         )
         self.registry = self.dispatcher.registry
 
     def run(self):
-        self.operators = [Operator(self, self._scenario(self))]
+        self.add_script(self._scenario(self))
         for _ in range(MAX_ACTIONS):
             if not (self.operators or self.clients or self._is_busy()):
                 self._check_nothing_is_left()
@@ -197,6 +118,7 @@ class RoutingWorld:
             (action,) = self.rng.choices(actions, likelihoods)
             action()
             self._check_refusals()
+            self._check_streams()
         raise InvariantError("The requests never ended.")
 
     def _actions(self):
@@ -205,7 +127,7 @@ class RoutingWorld:
         yield 1, self._tick
         if self.unchecked:
             yield 3, lambda: self._check_and_submit(self.unchecked.popleft())
-        if self.operators and len(self.clients) < MAX_CLIENTS:
+        if self.operators and self.clients_arrive and len(self.clients) < MAX_CLIENTS:
             yield 0.5, self.arrive
         if self.clients and self.clients_hang_up:
             yield 0.03, lambda: self._end(self.rng.choice(self.clients), "hung up")
@@ -215,7 +137,13 @@ class RoutingWorld:
 
     def _tick(self):
         self.now_s += 0.25
+        for worker in self.workers:
+            worker.send_heartbeat()
         self.dispatcher.tick(self.now_s)
+        if self.has_directory and self.now_s % DIRECTORY_LAG_S == 0:
+            for worker in self.workers:
+                worker.cache.publish_all()
+            self.dispatcher.placer.expire(self.now_s - DIRECTORY_LAG_S)
 
     # What operators do.
 
@@ -236,8 +164,16 @@ class RoutingWorld:
                     request.client.losses += 1
             self.dispatcher.on_worker_lost(worker, "it was killed")
 
-        worker.alive = False
-        worker.reports.append(notice)
+        if worker.alive:
+            worker.alive = False
+            worker.reports.append(notice)
+
+    def crash_and_restart(self, worker):
+        self.kill(worker)
+        self.add_script(self.restart(worker.config))
+
+    def add_script(self, script):
+        self.operators.append(Operator(self, script))
 
     def stop(self, worker):
         """Drains the worker for a while, or not at all, and waits until it has gone."""
@@ -245,9 +181,9 @@ class RoutingWorld:
             self.arrive()
             self._check_and_submit(self.unchecked.pop())
         if self.rng.random() < 0.5:
-            worker.draining = True
-            self.dispatcher.on_workers_changed()
-            yield self.rng.uniform(0, 2)
+            grace_s = self.rng.uniform(0, 4)
+            worker.announce_drain(grace_s)
+            yield grace_s
         self.kill(worker)
         while worker in self.workers:
             yield 0
@@ -275,6 +211,7 @@ class RoutingWorld:
         )
         self.clients.append(client)
         self.unchecked.append(client)
+        return client
 
     def _check_and_submit(self, client):
         try:
@@ -331,6 +268,7 @@ class RoutingWorld:
             require(token == expected, "A reply went on with other weights, or lost its place.")
             require(client.config.weights in self.our_weights, "Another model answered.")
             request.received.append(token)
+            client.reply = request.received
             request.last_token_at_s = self.now_s
             request.first_arithmetic = request.arithmetic or request.attempt.decode.arithmetic
             is_first_token = not client.has_had_a_token
@@ -351,23 +289,35 @@ class RoutingWorld:
         tokens = [*request.prompt, *attempt.resumed]
         final_length = len(request.prompt) + attempt.max_tokens
         require(len(tokens) < final_length <= worker.max_tokens, "A request does not fit.")
-        if worker.draining:
+        if attempt.replaces and attempt.prefill:
+            require(not worker.draining, "A stream was handed to a draining worker.")
+            require(worker.transfers_kv and attempt.prefill.transfers_kv, "KV cannot move there.")
+            self.counts["handover begun"] += 1
+        elif attempt.replaces:
+            self.counts["resumed in place"] += 1
+        elif worker.draining:
             is_last_chance = request.client.has_had_a_token and worker.refusal
             require(is_last_chance, "A draining worker got a request.")
             self.counts["went to a draining worker"] += 1
         self._check_settings(request.client, worker)
-        self._check_arithmetic(request, attempt)
+        self._check_holders(attempt)
+        if not attempt.replaces:
+            self._check_arithmetic(request, attempt)
         if attempt.resumed:
             self.counts["resumed"] += 1
-        has_prefill = attempt.prefill is not None
-        worker.commands.append(
-            lambda: worker.decode(attempt.id, tokens, final_length, has_prefill=has_prefill)
-        )
+        sent = replace(attempt)
+        worker.commands.append(lambda: worker.decode(sent, request.client, tokens, final_length))
 
     def submit_to_prefill(self, request, attempt):
         worker = attempt.prefill
         require(worker.fingerprint == attempt.decode.fingerprint, "KV came from other weights.")
-        worker.commands.append(lambda: worker.prefill(attempt.id, attempt.decode))
+        sent = replace(attempt)
+        worker.commands.append(lambda: worker.prefill(sent, request.client))
+
+    def pause(self, worker, attempt_id):
+        require(worker.draining, "A stream was paused on a worker that stays.")
+        self._check_successor(self.dispatcher.request_of(attempt_id))
+        worker.commands.append(lambda: worker.pause(attempt_id))
 
     def cancel(self, worker, attempt_id):
         worker.commands.append(lambda: worker.cancel(attempt_id))
@@ -408,7 +358,7 @@ class RoutingWorld:
             is_there = any(
                 worker.identity == request.parent.identity and worker.max_tokens > length
                 for worker in self.workers
-                if worker.role == "decode"
+                if worker.role == "decode" and worker.speaks_our_protocol
             )
             require(not is_there, "Its model was still there.")
             outcome = "model changed"
@@ -416,7 +366,7 @@ class RoutingWorld:
         client.parent = None
         self.counts[outcome] += 1
         self.clients.remove(client)
-        self.operators.append(Operator(self, self._finish_siblings(request.parent)))
+        self.add_script(self._finish_siblings(request.parent))
 
     def _finish_siblings(self, parent):
         for request in list(parent.choices):
@@ -462,6 +412,29 @@ class RoutingWorld:
             require(not equal, "A reply moved to another arithmetic, though its own was there.")
             self.counts["changed arithmetic"] += 1
 
+    def _check_holders(self, attempt):
+        pairs = [(attempt.decode, attempt.decode_holder), (attempt.prefill, attempt.prefill_holder)]
+        for fetcher, holder in pairs:
+            if holder:
+                require(
+                    holder in self.workers and holder is not fetcher, "There is no such holder."
+                )
+                require(holder.fingerprint == fetcher.fingerprint, "KV came from other weights.")
+                require(holder.transfers_kv and fetcher.transfers_kv, "KV cannot move there.")
+
+    def _check_successor(self, request):
+        source = request.attempt.decode
+        if request.attempt.successor.arithmetic not in (source.arithmetic, request.arithmetic):
+            is_late = self.now_s >= source.hurries_at_s
+            require(is_late, "A reply moved to another arithmetic, though it had time to finish.")
+            self.counts["handed to another arithmetic"] += 1
+
+    def _check_streams(self):
+        if self.loses_no_stream:
+            for request in self.dispatcher.open:
+                require(request.attempt or not request.received, "A stream has lost its worker.")
+                require(not (request.received and request.blamed_losses), "A drain was blamed.")
+
     def _check_refusals(self):
         """All workers that are told that they are in use have one model, and it is ours."""
         used = {
@@ -476,7 +449,9 @@ class RoutingWorld:
 
     def _check_nothing_is_left(self):
         require(not (self.dispatcher.open or self.dispatcher.queued), "A request was left open.")
+        self.counts["handed over"] = self.dispatcher.counts.handovers
+        self.counts["migrated"] = self.dispatcher.counts.migrations
         for worker in self.workers:
             require(worker.load == 0, "A worker's load was not given back.")
             if worker.alive:
-                require(not (worker.running or worker.awaiting_prefill), "Work was left behind.")
+                require(not worker.open_requests, "Work was left behind.")

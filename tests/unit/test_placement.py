@@ -3,9 +3,10 @@
 import random
 import tracemalloc
 
-from kvrelay.directory.index import BlockIndex
+from kvrelay.directory.index import BlockIndex, TierIndex
 from kvrelay.launch.host import share_cores
-from kvrelay.services.router.routing.placement import Placer, RecentPlacements
+from kvrelay.services.router.routing.holdings import RecentPlacements
+from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 
 HASHES = [b"%d" % page for page in range(256)]
@@ -27,8 +28,8 @@ def place(tokens, decoders, prefillers, held, *, always=False):
     directory_index = BlockIndex()
     for name, count in held.items():
         directory_index.add(name, HASHES[: count // 16])
-    placer = Placer(directory_index, always_disaggregate=always, round_robin=False)
-    return placer.place(tokens, HASHES, decoders, prefillers, now_s=0)
+    placer = Placer(directory_index, TierIndex(), always_disaggregate=always, round_robin=False)
+    return placer.place(tokens, HASHES, decoders, prefillers, lenders={}, now_s=0)
 
 
 def test_the_holder_wins_until_its_queue_costs_more_than_it_saves():

@@ -57,6 +57,7 @@ async def run_router(
         routing,
         directory_index=directory.blocks if directory else BlockIndex(),
         has_listed_workers=bool(workers),
+        tier_index=directory.tiers if directory else None,
     )
     audits = Audits(dispatcher, routing.audit_fraction)
     transport.audits = audits

@@ -67,6 +67,7 @@ def _request_counts(dispatcher: ChoiceDispatcher) -> inference_pb2.RequestCounts
         open=len(dispatcher.open),
         queued=len(dispatcher.queued),
         migrations=dispatcher.counts.migrations,
+        handovers=dispatcher.counts.handovers,
         prefill_retries=dispatcher.counts.prefill_retries,
         refused=dispatcher.counts.refused,
         timed_out=dispatcher.counts.timed_out,

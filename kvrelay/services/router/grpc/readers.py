@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvrelay.errors import DeadlineError
 from kvrelay.proto.v1 import inference_pb2
-from kvrelay.services.router.routing.dispatcher import Counts
+from kvrelay.services.router.routing.attempts import Counts
 
 Response = inference_pb2.GenerateResponse
 Send = Callable[[Response], Awaitable[None]]

@@ -4,23 +4,29 @@ The decode worker gets a request first. The prefill worker gets it only once the
 ready for the handoff, so a reservation of pages can never arrive before its request.
 
 Every failure is handled in the same way: the attempt is cancelled, and a new one starts from the
-tokens that have been delivered.
+tokens that have been delivered. A draining worker's streams move by the rules of handovers.py.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic
 
 from kvrelay.config.faults import RoutingOptions
-from kvrelay.directory.index import BlockIndex
+from kvrelay.directory.index import BlockIndex, TierIndex
 from kvrelay.engine.request import Finish
 from kvrelay.errors import DeadlineError, OverloadedError, UnavailableError
+from kvrelay.services.router.routing.attempts import Attempts, Counts, Transport, attempt_of
+from kvrelay.services.router.routing.candidates import (
+    preferred_decoders,
+    usable_lenders,
+    usable_prefillers,
+    with_room,
+)
+from kvrelay.services.router.routing.handovers import Handovers
 from kvrelay.services.router.routing.placement import Placer
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import Attempt, ParentRequest, RequestT
 from kvrelay.services.router.routing.worker_state import ModelPool, WorkerState, WorkerT
 
-_MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prompt.
 # A request that has lost this many workers is a suspect. Suspects are isolated: they start again
 # one at a time, each until it has had a few tokens. If the isolated request's worker dies, only
 # that request is blamed. So a request that kills workers fails without its neighbours failing too.
@@ -34,37 +40,9 @@ _MODEL_CHANGED = (
     "Send the request again."
 )
 
-_RequestT = TypeVar("_RequestT", contravariant=True)
-
 
 class OutdatedRequestError(Exception):
     """The model or its settings changed before the first token, so check the request again."""
-
-
-class Transport(Protocol[WorkerT, _RequestT]):
-    """Carries out the dispatcher's decisions. No method may call back into the dispatcher."""
-
-    def submit_to_decode(self, request: _RequestT, attempt: Attempt[WorkerT]) -> None: ...
-
-    def submit_to_prefill(self, request: _RequestT, attempt: Attempt[WorkerT]) -> None: ...
-
-    def cancel(self, worker: WorkerT, attempt_id: str) -> None: ...
-
-    def fail(self, request: _RequestT, error: Exception) -> None: ...
-
-    def end_at_length(self, request: _RequestT) -> None:
-        """Ends the reply without a further token, because no worker has room for one."""
-
-
-@dataclass
-class Counts:
-    """What has happened to requests since the router started."""
-
-    migrations: int = 0
-    prefill_retries: int = 0
-    refused: int = 0  # The caller counts these, because it may submit a refused choice again.
-    timed_out: int = 0
-    resumed: int = 0  # The caller counts these too, once for all choices of a request.
 
 
 class Dispatcher(Generic[WorkerT, RequestT]):
@@ -77,12 +55,14 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         *,
         directory_index: BlockIndex,
         has_listed_workers: bool,
+        tier_index: TierIndex | None = None,
     ) -> None:
         self.registry = WorkerRegistry[WorkerT](
             options.recovery_timeout, has_listed_workers=has_listed_workers
         )
         self.placer = Placer(
             directory_index,
+            TierIndex() if tier_index is None else tier_index,
             always_disaggregate=options.disaggregate == "always",
             round_robin=options.placement == "round-robin",
         )
@@ -92,7 +72,8 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self.queued: set[RequestT] = set()  # the open requests that have had no token yet
         self._transport = transport
         self._options = options
-        self._by_attempt: dict[str, RequestT] = {}
+        self._attempts = Attempts(transport, self.placer.recent)
+        self._handovers = Handovers(transport, self._attempts, self.registry, self.counts)
         self._unplaced_since_s: dict[RequestT, float] = {}  # the open requests with no attempt
         self._isolated: RequestT | None = None  # the suspect whose turn it is
 
@@ -119,6 +100,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
     def finish(self, request: RequestT, *, cancel: bool = True) -> None:
         """Ends a request, and its work on the workers. It does nothing the second time."""
         self._end_attempt(request, cancel=cancel)
+        self._handovers.release(request)
         request.parent.choices.pop(request, None)
         self.open.pop(request, None)
         self.queued.discard(request)
@@ -128,29 +110,34 @@ class Dispatcher(Generic[WorkerT, RequestT]):
 
     def request_of(self, attempt_id: str) -> RequestT | None:
         """Returns None if the attempt is over, in which case reports about it are to be ignored."""
-        return self._by_attempt.get(attempt_id)
+        return self._attempts.requests.get(attempt_id)
 
     def on_decode_ready(self, request: RequestT) -> None:
         """Starts the prefill, now that the decode worker expects the handoff."""
-        attempt = _attempt_of(request)
-        if attempt.prefill:
-            attempt.was_sent_to_prefill = True
-            self._transport.submit_to_prefill(request, attempt)
+        self._attempts.start_prefill(request)
 
     def on_prefill_released(self, request: RequestT) -> None:
         """Notes that the prefill worker's part is done, or is not needed."""
-        _end_prefill(_attempt_of(request))
+        self._attempts.release_prefill(request, self.now_s)
+
+    def on_paused(self, request: RequestT) -> None:
+        self._handovers.on_paused(request, self.now_s)
 
     def on_handoff_failed(self, request: RequestT) -> None:
-        self._retry_handoff(request)
-        self._place(request)
+        if self._handovers.should_migrate(request):
+            self.counts.migrations += 1
+            self._migrate(request)
+            self._place_anew(request)
+        else:
+            self._retry_handoff(request)
+            self._place(request)
 
     def on_no_room(self, request: RequestT) -> bool:
         """Migrates a request for which quarantined pages have left no room.
 
         Returns False if this worker has had no room for it before. The request must then fail.
         """
-        worker_id = _attempt_of(request).decode.id
+        worker_id = attempt_of(request).decode.id
         if worker_id in request.failed_on:
             return False
         request.failed_on.append(worker_id)
@@ -160,17 +147,12 @@ class Dispatcher(Generic[WorkerT, RequestT]):
 
     def on_token(self, request: RequestT, token: int, finish: Finish | None) -> Finish | None:
         """Records a token, and returns the finish that the client should see with it."""
-        attempt = _attempt_of(request)
+        attempt = attempt_of(request)
         attempt.new_tokens += 1
         request.tokens.append(token)
         request.parent.last_progress_s = self.now_s
         if attempt.new_tokens == 1:
             self._note_first_token(request, attempt)
-        if attempt.new_tokens == 1 or finish:
-            # The decode worker has now cached the prompt, or the whole turn. A GPU will not
-            # reuse the reply's pages, but it is still the best worker for the next turn.
-            block_hashes = request.block_hashes(len(request.tokens) - 1)
-            self.placer.recent.add(attempt.decode, block_hashes, self.now_s)
 
         if finish is Finish.LENGTH and self._has_outgrown_its_worker(request):
             self._migrate(request)
@@ -181,6 +163,8 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         elif self._isolated is request and attempt.new_tokens >= _ISOLATION_TOKENS:
             self._isolated = None
             self._place_waiting()
+        if attempt.new_tokens == 1 and attempt.replaces:  # It is now another stream's turn to move.
+            self._review_handovers()
         return finish
 
     # What happens to workers, and the passing of time.
@@ -193,6 +177,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         """Reacts to a worker that has begun to drain, fallen silent, or sent a heartbeat again."""
         self._review_workers()
         self._place_waiting()
+        self._review_handovers()
 
     def on_worker_lost(self, worker: WorkerT, reason: str, *, may_blame: bool = True) -> int:
         """Migrates or fails the worker's requests, and returns how many there were.
@@ -200,7 +185,9 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         `may_blame` is False if the cause is known, and is none of the requests.
         """
         self.registry.remove(worker)
-        self.placer.recent.forget(worker.id)
+        for request in self.open:
+            if request.paused and request.paused.worker is worker:
+                request.paused = None
         affected = [request for request in self.open if _runs_on(request, worker)]
         if may_blame:
             for request in self._suspects(worker, affected):
@@ -216,6 +203,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
                 self._retry_handoff(request)
             else:
                 self._migrate(request)
+        self.placer.forget(worker.id)
         self.on_workers_changed()
         return len(affected)
 
@@ -229,12 +217,18 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         if not self.registry.is_serving:  # The wait for a replacement may have run out.
             self._review_workers()
         self._place_waiting()
+        self._review_handovers()
 
     def _review_workers(self) -> None:
         parents = (request.parent for request in self._unplaced_since_s)
         served = self.registry.identity
         replies_wait = any(parent.has_begun and parent.identity == served for parent in parents)
         self.registry.review(self.now_s, replies_wait=replies_wait)
+
+    def _review_handovers(self) -> None:
+        if self.registry.has_draining_workers:
+            movable = [request for request in self.open if request is not self._isolated]
+            self._handovers.review(movable, self.now_s)
 
     # Placing.
 
@@ -244,16 +238,23 @@ class Dispatcher(Generic[WorkerT, RequestT]):
                 self._place(request)
 
     def _place(self, request: RequestT) -> None:
+        if request.paused:  # It could not leave its draining worker, which still has its KV.
+            del self._unplaced_since_s[request]
+            self._handovers.resume_in_place(request, self.now_s)
+        else:
+            self._place_anew(request)
+
+    def _place_anew(self, request: RequestT) -> None:
         parent = request.parent
         if parent.is_outdated or self._should_check_again(parent):
             self._fail_as_outdated(parent)
             return
         pool = self.registry.pool(parent.identity)
-        decoders = _with_room(request, pool.decoders)
+        decoders = with_room(request, pool.decoders)
         if parent.has_begun and not pool.decoders and self._is_replaced(parent):
             # No worker will come for the earlier model, so those that drain are its last chance.
             draining = [worker for worker in pool.workers if worker.role == "decode"]
-            decoders = _with_room(request, draining)
+            decoders = with_room(request, draining)
         if not decoders:
             self._wait_or_give_up(request, pool)
             return
@@ -312,32 +313,19 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         decision = self.placer.place(
             prompt_length=length,
             block_hashes=request.block_hashes(length),
-            decoders=_preferred_decoders(request, decoders),
-            prefillers=_usable_prefillers(request, pool),
+            decoders=preferred_decoders(request, decoders),
+            prefillers=usable_prefillers(request, pool),
+            lenders=usable_lenders(request, pool),
             now_s=self.now_s,
         )
-        decode = decision.decode
-        attempt = Attempt(
-            id=f"{request.id}.{request.attempts_made}",
-            resumed=request.tokens[request.prompt_length :],
-            max_tokens=min(request.max_tokens, decode.max_tokens - request.prompt_length),
-            decode=decode,
-            prefill=decision.prefill,
-            prefill_tokens=decision.prefill_tokens,
-            max_local_prefill=decision.max_local_prefill,
-        )
-        request.attempt = attempt
-        request.attempts_made += 1
-        self._by_attempt[attempt.id] = request
-        decode.load += 1
-        if attempt.prefill:
-            attempt.prefill.load += attempt.prefill_tokens
-        self._transport.submit_to_decode(request, attempt)
+        self._attempts.start(request, decision)
 
     # Following and ending attempts.
 
     def _note_first_token(self, request: RequestT, attempt: Attempt[WorkerT]) -> None:
-        _end_prefill(attempt)
+        self._attempts.release_prefill(request, self.now_s)
+        self._attempts.note_decoded_pages(request, self.now_s)
+        self._handovers.on_first_token(request)
         self.queued.discard(request)
         request.parent.has_begun = True
         request.failed_handoffs = 0
@@ -348,7 +336,7 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         if request.reply_length == request.max_tokens:
             return False
         pool = self.registry.pool(request.parent.identity)
-        return request.parent.has_max_tokens or bool(_with_room(request, pool.decoders))
+        return request.parent.has_max_tokens or bool(with_room(request, pool.decoders))
 
     def _suspects(self, lost: WorkerT, affected: Sequence[RequestT]) -> Sequence[RequestT]:
         """Returns the requests that may have caused this loss."""
@@ -356,18 +344,22 @@ class Dispatcher(Generic[WorkerT, RequestT]):
             return []
         if self._isolated and self._isolated in affected:
             return [self._isolated]
-        return affected
+        # A stream that is still on its way from a draining worker has not run here.
+        return [request for request in affected if not request.paused]
 
     def _migrate(self, request: RequestT) -> None:
-        self.counts.migrations += 1
+        if not request.paused:
+            self.counts.migrations += 1
         self._end_attempt(request, cancel=True)
         self._unplaced_since_s[request] = self.now_s
 
     def _retry_handoff(self, request: RequestT) -> None:
-        if prefill := _attempt_of(request).prefill:
-            request.failed_on.append(prefill.id)
-        request.failed_handoffs += 1
-        self.counts.prefill_retries += 1
+        attempt = attempt_of(request)
+        if not attempt.replaces:
+            if attempt.prefill:
+                request.failed_on.append(attempt.prefill.id)
+            request.failed_handoffs += 1
+            self.counts.prefill_retries += 1
         self._end_attempt(request, cancel=True)
         self._unplaced_since_s[request] = self.now_s
 
@@ -386,78 +378,11 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._transport.fail(request, error)
 
     def _end_attempt(self, request: RequestT, *, cancel: bool) -> None:
-        attempt = request.attempt
-        if attempt is None:
-            return
-        request.attempt = None
-        del self._by_attempt[attempt.id]
         if self._isolated is request:
             self._isolated = None
-        attempt.decode.load -= 1
-        if cancel:
-            self._transport.cancel(attempt.decode, attempt.id)
-            if attempt.prefill and attempt.was_sent_to_prefill:
-                self._transport.cancel(attempt.prefill, attempt.id)
-        _end_prefill(attempt)
-
-
-def _attempt_of(request: RequestT) -> Attempt[Any]:
-    assert request.attempt is not None
-    return request.attempt
+        self._attempts.end(request, self.now_s, cancel=cancel)
 
 
 def _runs_on(request: RequestT, worker: WorkerState) -> bool:
     attempt = request.attempt
     return attempt is not None and worker in (attempt.decode, attempt.prefill)
-
-
-def _end_prefill(attempt: Attempt[WorkerT]) -> None:
-    if attempt.prefill:
-        attempt.prefill.load -= attempt.prefill_tokens
-        attempt.prefill = None
-
-
-def _with_room(request: RequestT, workers: Sequence[WorkerT]) -> list[WorkerT]:
-    """Returns the workers that can hold the request's tokens and at least one more."""
-    length = len(request.tokens)
-    return [worker for worker in workers if length < worker.max_tokens]
-
-
-def _preferred_decoders(request: RequestT, decoders: Sequence[WorkerT]) -> Sequence[WorkerT]:
-    """Applies each preference in turn, and skips any that would leave no worker."""
-    decoders = _not_silent(decoders)
-    if request.failed_on:
-        untried = [worker for worker in decoders if worker.id not in request.failed_on]
-        decoders = untried or decoders
-    if request.arithmetic:
-        alike = [worker for worker in decoders if worker.arithmetic == request.arithmetic]
-        decoders = alike or decoders
-
-    # A worker that the reply might outgrow could cost a migration. So it is kept only if it is
-    # less busy than every worker that can hold the whole reply.
-    full_length = request.prompt_length + request.max_tokens
-    large_enough = [worker for worker in decoders if full_length <= worker.max_tokens]
-    if len(large_enough) in (0, len(decoders)):
-        return decoders
-    least_load = min(worker.total_load for worker in large_enough)
-    return [
-        worker
-        for worker in decoders
-        if full_length <= worker.max_tokens or worker.total_load < least_load
-    ]
-
-
-def _not_silent(workers: Sequence[WorkerT]) -> Sequence[WorkerT]:
-    """Leaves out the silent workers, unless there are no others."""
-    return [worker for worker in workers if not worker.silent] or workers
-
-
-def _usable_prefillers(request: RequestT, pool: ModelPool[WorkerT]) -> list[WorkerT]:
-    if request.failed_handoffs >= _MAX_FAILED_HANDOFFS:
-        return []
-    length = len(request.tokens)
-    return [
-        worker
-        for worker in _not_silent(pool.prefillers)
-        if length <= worker.max_tokens and worker.id not in request.failed_on
-    ]

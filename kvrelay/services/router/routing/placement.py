@@ -1,17 +1,20 @@
 """Chooses a request's workers by predicted cost, which is counted in prompt tokens.
 
-A worker's cost is its load, less the part of the prompt that it already has in its prefix cache.
+A worker's cost is its load, less the part of the prompt that it need not compute. Pages that it
+would load from a tier or fetch from another worker save less than those in its pool.
 """
 
 import itertools
 import math
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic
 
-from kvrelay.directory.index import BlockIndex
+from kvrelay.directory.index import BlockIndex, Tier, TierIndex
 from kvrelay.graph.cache_specs import PAGE_TOKENS
+from kvrelay.services.router.routing.costs import is_worth_fetching
+from kvrelay.services.router.routing.holdings import Holdings, RecentPlacements, listed_holdings
 from kvrelay.services.router.routing.worker_state import WorkerState, WorkerT
 
 # A cache hit on less than an eighth of a prompt is ignored. Otherwise a short opening that all
@@ -44,21 +47,41 @@ class RoutingDecision(Generic[WorkerT]):
 
     decode: WorkerT
     prefill: WorkerT | None = None
-    prefill_tokens: int = 0  # how many the prefill worker is expected to compute
+    prefill_tokens: int = 0  # the prefill worker's expected work, with its loads and fetches
     max_local_prefill: int = 0
+    # If it computes the prompt, each worker first fetches what it lacks from its holder.
+    decode_holder: WorkerT | None = None
+    prefill_holder: WorkerT | None = None
 
 
 class Placer:
     """Picks the cheapest worker of each role, among those that the dispatcher offers."""
 
     def __init__(
-        self, directory_index: BlockIndex, *, always_disaggregate: bool, round_robin: bool
+        self,
+        directory_index: BlockIndex,
+        tier_index: TierIndex,
+        *,
+        always_disaggregate: bool,
+        round_robin: bool,
     ) -> None:
-        self.recent = RecentPlacements()
+        self.recent = RecentPlacements()  # the pages that workers are known to have got
+        # These are the pages that prefill workers are going to compute. They draw the prompts that
+        # share them to the same worker, but cannot be fetched yet.
+        self.expected = RecentPlacements()
         self._directory_index = directory_index
+        self._tier_index = tier_index
         self._always_disaggregate = always_disaggregate
         self._round_robin = round_robin
         self._turns = itertools.count(1)
+
+    def forget(self, worker_id: str) -> None:
+        self.recent.forget(worker_id)
+        self.expected.forget(worker_id)
+
+    def expire(self, before_s: float) -> None:
+        self.recent.expire(before_s)
+        self.expected.expire(before_s)
 
     def place(
         self,
@@ -66,45 +89,43 @@ class Placer:
         block_hashes: Sequence[bytes],
         decoders: Sequence[WorkerT],
         prefillers: Sequence[WorkerT],
+        lenders: Mapping[str, WorkerT],
         now_s: float,
     ) -> RoutingDecision[WorkerT]:
+        """`lenders` are the workers that pages may be fetched from, by id."""
         prompt_pages = (prompt_length - 1) // PAGE_TOKENS  # The last token is always computed.
         block_hashes = block_hashes[:prompt_pages]
-        cached_pages = self._cached_pages(block_hashes)
+        held = listed_holdings(self._directory_index, self._tier_index, block_hashes)
+        held = held.including(self.recent.prefix_pages(block_hashes))
+        soon_held = held.including(self.expected.prefix_pages(block_hashes))
+        hits = _Hits(held, soon_held, lenders)
 
-        def uncached_tokens(worker: WorkerT) -> int:
-            return prompt_length - PAGE_TOKENS * cached_pages.get(worker.id, 0)
-
-        decode = self._cheapest(decoders, _DECODE_COSTS, cached_pages, prompt_pages)
+        decode = self._cheapest(decoders, _DECODE_COSTS, hits, prompt_pages)
         decode.last_chosen = next(self._turns)
         if not prefillers:
-            return RoutingDecision(decode)
+            return RoutingDecision(decode, decode_holder=hits.holder_for(decode))
 
         alike = [worker for worker in prefillers if worker.arithmetic == decode.arithmetic]
-        prefill = self._cheapest(alike or prefillers, _PREFILL_COSTS, cached_pages, prompt_pages)
-        prefill_tokens = uncached_tokens(prefill)
+        prefill = self._cheapest(alike or prefillers, _PREFILL_COSTS, hits, prompt_pages)
+        prefill_tokens = prompt_length - int(PAGE_TOKENS * hits.saved_pages(prefill))
         max_local_prefill = 0
         if not self._always_disaggregate:
             max_local_prefill = _max_local_prefill(prompt_length, decode, prefill, prefill_tokens)
-        expects_handoff = uncached_tokens(decode) > max_local_prefill
-        if expects_handoff:
+        lacking_tokens = prompt_length - PAGE_TOKENS * held.pages.get(decode.id, 0)
+        if lacking_tokens > max_local_prefill:  # A handoff is to be expected.
             prefill.last_chosen = next(self._turns)
-            self.recent.add(prefill, block_hashes, now_s)
-        return RoutingDecision(decode, prefill, prefill_tokens, max_local_prefill)
-
-    def _cached_pages(self, block_hashes: Sequence[bytes]) -> dict[str, int]:
-        """Returns how many of the prompt's first pages each worker is believed to have."""
-        pages = self._directory_index.prefix_pages(block_hashes)
-        for worker_id, count in self.recent.prefix_pages(block_hashes).items():
-            pages[worker_id] = max(count, pages.get(worker_id, 0))
-        return pages
+            self.expected.add(prefill, block_hashes, now_s)
+        return RoutingDecision(
+            decode,
+            prefill,
+            prefill_tokens,
+            max_local_prefill,
+            decode_holder=hits.holder_for(decode) if max_local_prefill else None,
+            prefill_holder=hits.holder_for(prefill),
+        )
 
     def _cheapest(
-        self,
-        workers: Sequence[WorkerT],
-        costs: _Costs,
-        cached_pages: Mapping[str, int],
-        prompt_pages: int,
+        self, workers: Sequence[WorkerT], costs: _Costs, hits: "_Hits[WorkerT]", prompt_pages: int
     ) -> WorkerT:
         if self._round_robin:
             return min(workers, key=lambda worker: worker.last_chosen)
@@ -115,7 +136,7 @@ class Placer:
         best = workers[0]
         best_cost = math.inf
         for worker in workers:
-            hit_pages = cached_pages.get(worker.id, 0)
+            hit_pages = hits.saved_pages(worker)
             if hit_pages < small_hit_pages:
                 hit_pages = small_hit_pages
             cost = worker.total_load * cost_per_load - hit_pages * saving_per_page
@@ -123,6 +144,63 @@ class Placer:
                 best = worker
                 best_cost = cost
         return best
+
+
+class _Hits(Generic[WorkerT]):
+    """What each worker could have of one prompt without computing it."""
+
+    def __init__(self, held: Holdings, soon_held: Holdings, lenders: Mapping[str, WorkerT]) -> None:
+        self._held = held
+        self._soon_held = soon_held
+        self._lenders = lenders
+        lent_pages = (count for worker_id, count in held.pages.items() if worker_id in lenders)
+        self._fetchable_pages = max(lent_pages, default=0)
+
+    def saved_pages(self, worker: WorkerT) -> float:
+        """Returns the pages that it need not compute, less the cost of loading or fetching them."""
+        own_pages = self._soon_held.pages.get(worker.id, 0)
+        saved: float = own_pages
+        if in_tiers := self._held.in_tiers.get(worker.id):
+            saved -= in_tiers[Tier.HOST] * worker.rates.host_cost
+            saved -= in_tiers[Tier.DISK] * worker.rates.disk_cost
+        if own_pages < self._fetchable_pages and worker.can_fetch:
+            saved += (self._fetchable_pages - own_pages) * (1 - worker.rates.peer_cost)
+        return saved
+
+    def holder_for(self, fetcher: WorkerT) -> WorkerT | None:
+        """Returns the worker that it should fetch from, if any."""
+        lacking_pages = self._fetchable_pages - self._held.pages.get(fetcher.id, 0)
+        if lacking_pages <= 0 or not fetcher.can_fetch:
+            return None
+        holders = [
+            self._lenders[worker_id]
+            for worker_id, count in self._held.pages.items()
+            if count == self._fetchable_pages and worker_id in self._lenders
+        ]
+        for holder in sorted(holders, key=partial(self._rank, fetcher)):
+            tokens_on_disk = PAGE_TOKENS * min(lacking_pages, self._pages_on_disk(holder))
+            tokens = PAGE_TOKENS * lacking_pages
+            if is_worth_fetching(tokens, tokens_on_disk, fetcher.rates, holder.rates):
+                return holder
+        return None
+
+    def _rank(self, fetcher: WorkerT, holder: WorkerT) -> tuple[bool, bool, bool, int, int]:
+        """Orders holders of the same pages, with the best first.
+
+        A prefill worker has computed its pages, so it also has the windows and the recurrent
+        snapshots from within the prompt. A handoff gives a decode worker only those at the end.
+        """
+        return (
+            holder.arithmetic != fetcher.arithmetic,
+            holder.role != "prefill",
+            holder.draining,
+            self._pages_on_disk(holder),
+            holder.total_load,
+        )
+
+    def _pages_on_disk(self, worker: WorkerT) -> int:
+        in_tiers = self._held.in_tiers.get(worker.id)
+        return in_tiers[Tier.DISK] if in_tiers else 0
 
 
 def _max_local_prefill(
@@ -141,49 +219,3 @@ def _max_local_prefill(
     prefill_backlog = prefill.total_load + prefill_tokens
     finishes_sooner = min(prompt_length, prefill_backlog - 1)
     return max(limit_when_busy, finishes_sooner)
-
-
-class RecentPlacements:
-    """The pages that this router has lately sent to each worker, up to the size of its cache.
-
-    They stand in for the directory, which lags behind, and which a cluster may not have.
-    """
-
-    def __init__(self) -> None:
-        self._index = BlockIndex()
-        # For each worker, this holds when each block hash was placed, with the oldest first.
-        self._placed_at_s: dict[str, OrderedDict[bytes, float]] = {}
-
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def prefix_pages(self, block_hashes: Sequence[bytes]) -> dict[str, int]:
-        return self._index.prefix_pages(block_hashes)
-
-    def add(self, worker: WorkerState, block_hashes: Sequence[bytes], now_s: float) -> None:
-        block_hashes = block_hashes[: worker.cache_pages]
-        placed_at_s = self._placed_at_s.setdefault(worker.id, OrderedDict())
-        # In this order a prefix outlasts its continuations, as it does in the worker's cache.
-        for block_hash in reversed(block_hashes):
-            placed_at_s[block_hash] = now_s
-            placed_at_s.move_to_end(block_hash)
-        self._index.add(worker.id, block_hashes)
-        excess = len(placed_at_s) - worker.cache_pages
-        if excess > 0:
-            self._drop_oldest(worker.id, excess)
-
-    def expire(self, before_s: float) -> None:
-        for worker_id, placed_at_s in list(self._placed_at_s.items()):
-            expired = itertools.takewhile(lambda at_s: at_s < before_s, placed_at_s.values())
-            self._drop_oldest(worker_id, len(list(expired)))
-            if not placed_at_s:
-                self.forget(worker_id)
-
-    def forget(self, worker_id: str) -> None:
-        self._placed_at_s.pop(worker_id, None)
-        self._index.forget(worker_id)
-
-    def _drop_oldest(self, worker_id: str, count: int) -> None:
-        placed_at_s = self._placed_at_s[worker_id]
-        oldest = [placed_at_s.popitem(last=False)[0] for _ in range(count)]
-        self._index.remove(worker_id, oldest)

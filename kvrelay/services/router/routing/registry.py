@@ -47,6 +47,10 @@ class WorkerRegistry(Generic[WorkerT]):
         return bool(self.served_pool.decoders)
 
     @property
+    def has_draining_workers(self) -> bool:
+        return any(worker.draining for worker in self._workers)
+
+    @property
     def names(self) -> list[str]:
         """Every name that a request may use. During a rolling rename, both old and new are here."""
         names = (name for leader in self._leaders for name in leader.settings.names)

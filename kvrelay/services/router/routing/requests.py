@@ -38,11 +38,31 @@ class Attempt(Generic[WorkerT]):
     resumed: Sequence[int]  # the reply so far
     max_tokens: int  # This counts the whole reply, and is cut to what the decode worker can hold.
     decode: WorkerT
-    prefill: WorkerT | None  # None if there is no handoff, or once the prefill worker is done
-    prefill_tokens: int
-    max_local_prefill: int
+    # The sender of the handoff. None if there is no handoff, or once the sender is done. In a
+    # handover, this is the draining decode worker.
+    prefill: WorkerT | None = None
+    prefill_tokens: int = 0
+    max_local_prefill: int = 0
+    # If it computes the prompt, each worker first fetches what it lacks from its holder.
+    decode_holder: WorkerT | None = None
+    prefill_holder: WorkerT | None = None
+    # The attempt goes on from the KV of this paused one, which its sender holds, or else its only
+    # worker.
+    replaces: str = ""
     was_sent_to_prefill: bool = False
     new_tokens: int = 0
+    successor: WorkerT | None = (
+        None  # It has been asked to pause, to be handed over to this worker.
+    )
+
+
+@dataclass(eq=False)
+class PausedAttempt(Generic[WorkerT]):
+    """An attempt that a draining worker has stopped. The worker stays until it is cancelled."""
+
+    id: str
+    worker: WorkerT
+    handover_deadline_s: float | None = None  # This is set while the handover goes on.
 
 
 class InFlightRequest(Generic[WorkerT]):
@@ -63,6 +83,10 @@ class InFlightRequest(Generic[WorkerT]):
         self.max_tokens = max_tokens
         self.attempt: Attempt[WorkerT] | None = None
         self.attempts_made = 0
+        self.paused: PausedAttempt[WorkerT] | None = None  # until a later attempt has a token
+        self.offered_to: tuple[
+            str, ...
+        ] = ()  # the ids of the workers that it was to be handed over to
         self.arithmetic = ""  # that of the worker that gave its first token
         self.blamed_losses = 0  # how many lost workers it may have killed
         self.failed_on: list[str] = []  # the ids of the workers that could not serve it

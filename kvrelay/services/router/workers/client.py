@@ -6,6 +6,7 @@ import grpc
 
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
+from kvrelay.services.router.routing.costs import Rates
 from kvrelay.services.router.routing.worker_state import ModelSettings, WorkerState
 from kvrelay.services.runtime.streams import Outbox
 
@@ -28,6 +29,8 @@ class WorkerClient(WorkerState):
             id=description.id,
             max_tokens=description.model.max_model_len,
             cache_pages=description.cache_pages,
+            tier_pages=description.tier_pages,
+            transfers_kv=description.transfers_kv,
             arithmetic=description.arithmetic,
             is_exact=description.exact,
             role=description.role,
@@ -44,6 +47,12 @@ class WorkerClient(WorkerState):
         self.last_heartbeat_s = 0.0
         self.lost_reason = ""  # Once the session has ended, this says why.
         self.sent_refusal: str | None = None  # the last value of `refusal` that the worker was sent
+
+    def read_heartbeat(self, report: worker_pb2.Report) -> None:
+        rates = report.rates
+        self.rates = Rates(rates.computed, rates.from_host, rates.from_disk, rates.from_peers)
+        self.room_tokens = report.room.tokens
+        self.room_requests = report.room.requests
 
     async def status(self) -> inference_pb2.WorkerInfo:
         """Returns the worker's own figures if it answers, and what this router knows about it."""

@@ -15,6 +15,7 @@ from kvrelay.directory import schema
 from kvrelay.directory.view import DirectoryView
 from kvrelay.proto.v1 import worker_pb2, worker_pb2_grpc
 from kvrelay.services.router.frontend.model import ServedModel
+from kvrelay.services.router.routing.handovers import begin_drain
 from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, read_report
@@ -165,8 +166,10 @@ class WorkerConnections:
     def _on_report(self, worker: WorkerClient, report: worker_pb2.Report) -> None:
         state_changed = False
         if report.draining and not worker.draining:
-            worker.draining = True
+            begin_drain(worker, self.dispatcher.now_s, report.grace_s)
             state_changed = True
+        if report.heartbeat:
+            worker.read_heartbeat(report)
         shows_progress = report.heartbeat or report.token_ids or report.outputs
         if shows_progress:
             worker.last_heartbeat_s = self.dispatcher.now_s
@@ -245,7 +248,7 @@ class WorkerConnections:
             return
         if self.directory.connected:
             # The directory has caught up with these placements, and also knows about evictions.
-            self.dispatcher.placer.recent.expire(now_s - _DIRECTORY_LAG_S)
+            self.dispatcher.placer.expire(now_s - _DIRECTORY_LAG_S)
         else:
             for worker in self.workers.values():
                 worker.other_load = 0  # Without Redis, the other routers' load is unknown.

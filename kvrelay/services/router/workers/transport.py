@@ -31,6 +31,9 @@ class GrpcTransport:
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
         command.submit.max_local_tokens = attempt.max_local_prefill
         command.submit.load = 1  # A decode worker's load is counted in requests.
+        if not attempt.prefill:
+            command.submit.replaces = attempt.replaces
+        _name_holder(command.submit, attempt.decode_holder)
         if self.audits:
             self.audits.mark_for_decode(request, attempt, command.submit)
         attempt.decode.commands.put(command)
@@ -42,6 +45,8 @@ class GrpcTransport:
         command.submit.peer_id = attempt.decode.id
         command.submit.peer_address = attempt.decode.address
         command.submit.load = attempt.prefill_tokens
+        command.submit.replaces = attempt.replaces
+        _name_holder(command.submit, attempt.prefill_holder)
         if self.audits:
             self.audits.mark_for_prefill(attempt, command.submit)
         attempt.prefill.commands.put(command)
@@ -49,11 +54,20 @@ class GrpcTransport:
     def cancel(self, worker: WorkerClient, attempt_id: str) -> None:
         worker.commands.put(worker_pb2.Command(cancel=attempt_id))
 
+    def pause(self, worker: WorkerClient, attempt_id: str) -> None:
+        worker.commands.put(worker_pb2.Command(pause=attempt_id))
+
     def fail(self, request: Choice, error: Exception) -> None:
         request.events.put_nowait(error)
 
     def end_at_length(self, request: Choice) -> None:
         request.events.put_nowait(inference_pb2.FINISH_REASON_LENGTH)
+
+
+def _name_holder(submit: worker_pb2.Submit, holder: WorkerClient | None) -> None:
+    if holder:
+        submit.holder.id = holder.id
+        submit.holder.address = holder.address
 
 
 def read_report(
@@ -77,6 +91,9 @@ def read_report(
     for attempt_id in report.abandoned:
         if choice := dispatcher.request_of(attempt_id):
             dispatcher.on_handoff_failed(choice)
+    for attempt_id in report.paused:
+        if choice := dispatcher.request_of(attempt_id):
+            dispatcher.on_paused(choice)
 
 
 def _read_plain_tokens(dispatcher: ChoiceDispatcher, report: worker_pb2.Report) -> None:
