@@ -53,11 +53,11 @@ def _hold_replies(folder):
             most_tokens = float("inf")
         sequences = ready(self)
         for sequence in sequences:
-            if sequence.num_output_tokens >= most_tokens and sequence not in held:
-                held.add(sequence)
+            if sequence.num_output_tokens >= most_tokens and sequence.request_id not in held:
+                held.add(sequence.request_id)
                 with (folder / _COUNT_FILE).open("ab") as count:
                     count.write(b".")
-        return [sequence for sequence in sequences if sequence not in held]
+        return [sequence for sequence in sequences if sequence.request_id not in held]
 
     Scheduler._ready = ready_unless_held
 

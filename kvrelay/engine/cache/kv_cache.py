@@ -135,6 +135,7 @@ class KvCache:
 
     def describe_tables(self, sequence: Sequence) -> None:
         """Has its next step carry its whole page tables, because it gets a new batch slot."""
+        sequence.table_writes = {}  # A new slot's entries must come in their order.
         for manager in self._kv_managers:
             manager.begin(sequence, is_transferred=False)
 
