@@ -63,6 +63,7 @@ class Folder:
         return self._watch is not None
 
     def path_of(self, name: str) -> str:
+        """Returns a string, because making a Path costs as much as the system call on it."""
         return f"{self.path}/{name}"
 
     def was_replaced(self) -> bool:
@@ -144,7 +145,7 @@ class Folder:
                 stack.callback(os.close, fd)
                 if not _try_lock(fd):
                     return False
-            Path(path).unlink()
+            os.unlink(path)  # noqa: PTH108
         self._forget(name)
         return True
 
@@ -170,10 +171,11 @@ class Folder:
                 if name is None:
                     return False
                 kept.append(name)
-                if self.remove(name):
-                    kept.pop()
-                    # A part that was not found may have become a page, which must be counted.
-                    self.refresh()
+                if not self.remove(name):
+                    continue
+                kept.pop()
+                if name.endswith(PART_SUFFIX):
+                    self.refresh()  # It may have become a page meanwhile, which must be counted.
             return True
         finally:
             for name in kept:

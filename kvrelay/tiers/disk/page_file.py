@@ -68,7 +68,7 @@ class PageFiles:
 
     def key(self, name: str) -> PageKey | None:
         """Returns the key of a whole page of this identity, and None for any other file."""
-        if not name.startswith(self.prefix):
+        if not (name.startswith(self.prefix) and name.endswith(PAGE_SUFFIX)):
             return None
         try:
             group, block_hash, _ = name.removeprefix(self.prefix).split("-")

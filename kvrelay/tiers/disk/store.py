@@ -238,7 +238,7 @@ class DiskStore:
     def _fill(self, fd: int, key: PageKey, page: memoryview, drops: int) -> bool:
         """Makes room for a claimed file, writes it and gives it its page's name."""
         name = self._files.name(key)
-        part_path = Path(self._folder.path_of(part_name(name)))
+        part_path = self._folder.path_of(part_name(name))
         is_stored = False
         try:
             with self._lock:
@@ -249,14 +249,14 @@ class DiskStore:
             os.utime(fd, ns=(used, used))
             with self._lock:
                 if drops == self._drops:
-                    part_path.rename(self._folder.path_of(name))
+                    os.rename(part_path, self._folder.path_of(name))  # noqa: PTH104
                     self._condemned.discard(name)
                     is_stored = True
             return is_stored
         finally:
             if not is_stored:
                 with contextlib.suppress(OSError):
-                    part_path.unlink()
+                    os.unlink(part_path)  # noqa: PTH108
             os.close(fd)
 
     def _make_room(self, name: str) -> bool:
