@@ -130,6 +130,7 @@ class Sender(KvConnector):
         self._cache = scheduler.cache
         self._io = io
         self._failed = FailedHandoffs()
+        self._stalled_pieces: set[Write] = set()
         scheduler.connectors.append(self)
 
     def submit(self, request: Request, target: str) -> None:
@@ -179,6 +180,8 @@ class Sender(KvConnector):
 
     def write_ended(self, write: Write, size_bytes: int | None) -> None:
         """`size_bytes` is 0 if the write never began, and None if it failed on the way."""
+        if write in self._stalled_pieces:
+            self._end_quarantine(write)
         self._cache.release(write.sources)
         handoff = self.handoffs[write.request_id]
         handoff.writes_in_flight -= 1
@@ -197,6 +200,8 @@ class Sender(KvConnector):
     def write_stalled(self, write: Write) -> None:
         """Gives up the write's handoff, and those that wait for pages that it may never free."""
         stalled = self.handoffs[write.request_id]
+        if isinstance(stalled, FetchHandoff):
+            self._quarantine(write)
         scheduler = self._scheduler
         starved = [*scheduler.running, *scheduler.waiting] if scheduler.is_starved() else []
         self._fire(stalled, Event.ABORT)
@@ -340,6 +345,19 @@ class Sender(KvConnector):
             handoff.unsent = handoff.unsent[len(sources) :]
         if not sources or not handoff.unsent:
             self._fire(handoff, Event.ALL_PUSHED)
+
+    def _quarantine(self, piece: Write) -> None:
+        """A request that cannot do without these pages then moves, and does not wait for ever."""
+        self._stalled_pieces.add(piece)
+        for ref in piece.sources:
+            self._cache.pools[ref.group].quarantined.add(ref.page)
+
+    def _end_quarantine(self, piece: Write) -> None:
+        self._stalled_pieces.remove(piece)
+        for ref in piece.sources:
+            self._cache.pools[ref.group].quarantined.discard(ref.page)
+        for other in list(self._stalled_pieces):  # It may have some of the same pages.
+            self._quarantine(other)
 
     def _fire(self, handoff: Handoff, event: Event) -> None:
         handoff.state, *actions = TRANSITIONS[handoff.state, event]

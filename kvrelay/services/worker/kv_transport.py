@@ -72,17 +72,19 @@ def open_inbound(
     executor: Executor,
     runner: Runner,
     heads: Sequence[Heads],
+    access: GpuAccess | None,
     *,
     loopback: bool,
     fences: bool,
 ) -> Inbound:
+    """`access` is what `open_outbound` has found out."""
+
     def open_direct() -> KvEndpoints:
         return KvEndpoints(executor, KvEndpoint(name, runner.pools, loopback=loopback))
 
-    if runner.pools[0].gpu is None:
+    if access is None:
         return Inbound({KvPath.DIRECT: open_direct()})
-    device, buffer = _open_buffer(runner, heads, shared=fences)
-    access = _find_gpu_access(name, executor, runner, device, loopback=loopback)
+    _, buffer = _open_buffer(runner, heads, shared=fences)
     staged = KvEndpoint(f"{name}-staging", [buffer.pool], loopback=loopback)
     endpoints = {KvPath.STAGED: KvEndpoints(executor, staged, part="staging_endpoint")}
     if not access.why_unregistrable:

@@ -89,7 +89,9 @@ def _add_transfers(
     name = f"{worker.id}/{executor.shard.rank}"
     runner = engine.runner.own
     outbound = open_outbound(name, executor, runner, engine.heads, loopback=loopback)
-    inbound = open_inbound(name, executor, runner, engine.heads, loopback=loopback, fences=fences)
+    inbound = open_inbound(
+        name, executor, runner, engine.heads, outbound.gpu_access, loopback=loopback, fences=fences
+    )
     receiving = ReceivingComponent(worker, inbound, fencing.max_quarantine)
     worker.components.append(SendingComponent(worker, outbound))
     worker.components.append(receiving)
