@@ -132,7 +132,7 @@ class Scheduler:
         return sequence
 
     def enqueue(self, sequence: Sequence) -> None:
-        if self.paused.pop(sequence.request_id, None):
+        if self.paused.pop(sequence.request_id, None) and sequence.page_tables:
             # As the oldest of the running sequences, it is the last to be preempted.
             self.running = {sequence.request_id: sequence} | self.running
             return
@@ -225,6 +225,20 @@ class Scheduler:
         self.cache.describe_tables(sequence)
         return sequence
 
+    def _evict_paused(self) -> bool:
+        """Frees the pages of the sequence that was paused last. Returns whether there was one.
+
+        This is only for a sequence that another worker has granted pages. That worker may have no
+        room for the paused ones until this one has arrived, so each would wait for the other.
+        """
+        for sequence in reversed(self.paused.values()):
+            if sequence.page_tables and not sequence.is_in_flight:
+                self.cache.keep_reply(sequence)
+                self._free(sequence)
+                self.preemptions += 1
+                return True
+        return False
+
     # Waiting sequences and connectors take turns for batch slots and pages.
 
     def next_in_line(self) -> Sequence | None:
@@ -246,6 +260,9 @@ class Scheduler:
         """Preempts a replay or another request's further choice. Returns whether that is done."""
         if newcomer.request.is_replay:
             return False
+        holds_up_a_handoff = self.paused and any(each.is_sent for each in self.waiting.values())
+        if holds_up_a_handoff and self._evict_paused():
+            return True
         has_replay = fairness.youngest_replay(self.running.values()) is not None
         if newcomer.parent_id in self._served_parents() and not has_replay:
             return False
@@ -276,7 +293,8 @@ class Scheduler:
         return fairness.count_choices([*self.running.values(), *self._receiving()])
 
     def _has_free_batch_slot(self) -> bool:
-        taken = len(self.running) + len(self.paused) + len(self._receiving())
+        num_paused = sum(bool(each.page_tables) for each in self.paused.values())
+        taken = len(self.running) + num_paused + len(self._receiving())
         return taken < self.max_sequences
 
     def pages_for_growth(self) -> int:
@@ -306,7 +324,8 @@ class Scheduler:
             if can_be_overtaken:
                 self._start_waiting(step, more_urgent_than=sequence.priority)
             # A sequence that was preempted for this step may even have started again in it.
-            was_preempted = not sequence.page_tables or sequence.last_step == batch.number
+            is_running = sequence.request_id in self.running
+            was_preempted = not is_running or sequence.last_step == batch.number
             budget = self._budget(sequence, step)
             if budget and not was_preempted and self._make_room(sequence):
                 self._schedule_tokens(sequence, step, budget)
@@ -484,6 +503,8 @@ class Scheduler:
                 return False
             if self.cache.is_about_to_gain_pages():
                 return False
+            if sequence.is_sent and self._evict_paused():
+                continue
             further_choice = fairness.choice_to_preempt(self.running.values())
             if further_choice:
                 if further_choice is sequence or not self._preempt_further_choice():

@@ -287,3 +287,13 @@ def test_a_prompt_for_another_worker_is_given_up_if_quarantine_shuts_it_out():
         prefill.receiver.tick(now_s)
     assert prefill.commits == {"r": False} and not prefill.outputs
     assert decode.inbox == [messages.Drained("r")]
+
+
+def test_a_granted_reply_takes_its_room_from_paused_ones_that_wait_behind_it():
+    giver, taker = linked(Worker("giver", pages=16), Worker("taker", pages=16))
+    giver.compute("holds its pages", range(50, 71), max_tokens=9)
+    giver.scheduler.add(Request("old", PROMPT, Sampling(9), resumed=(9,)))
+    for request_id in ("holds its pages", "old"):
+        giver.scheduler.pause(request_id)
+    assert len(giver.scheduler.take_paused()) == 2
+    assert give_away(giver, taker, Request("new", PROMPT, Sampling(9), resumed=(9,))) == 22
