@@ -85,7 +85,7 @@ def test_an_acl_needs_exactly_the_rules_that_the_refusal_lists(server, caplog):
     for missing in commands:
         allow(keys, *(command for command in commands if command != missing))
         assert "Its ACL needs" in refusal(url), missing
-    patterns = {"members", "events", "member:*", "blocks:*", "handoffs:*"}
+    patterns = {"members", "events", "member:*", "blocks:*", "host:*", "disk:*", "handoffs:*"}
     for missing in sorted(patterns):
         allow(*(f"~kvrelay:{pattern}" for pattern in patterns - {missing}), *commands)
         assert "Its ACL needs" in refusal(url), missing
