@@ -61,6 +61,7 @@ class PagePool:
         # These are like them, but no hit is expected on them, and so they are evicted first.
         self._cached_expendable: OrderedDict[int, None] = OrderedDict()
         self._expendable: set[int] = set()  # It also has such pages while they are held.
+        self._provisional: set[int] = set()  # Each is yet to be kept or made expendable.
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
@@ -96,9 +97,9 @@ class PagePool:
         return self._references[page] == 1
 
     def has_lasting(self, block_hash: bytes) -> bool:
-        """Says whether it has this content, in a page that is not expendable."""
+        """Says whether it has this content, in a page on which a later hit is likely."""
         page = self._page_by_hash.get(block_hash)
-        return page is not None and page not in self._expendable
+        return page is not None and page not in self._expendable and page not in self._provisional
 
     def is_about_to_gain_pages(self) -> bool:
         """Says whether some page is held only by copies."""
@@ -149,13 +150,13 @@ class PagePool:
         page: int,
         block_hash: bytes,
         *,
-        is_expendable: bool = False,
-        is_short_lived: bool = False,
+        is_provisional: bool = False,
         is_mixed: bool = False,
     ) -> None:
         """Offers a full page for reuse. Of two pages with the same content, the first is kept.
 
-        A page that is expendable, or that will soon be unpublished, is not announced as lasting.
+        A provisional page is announced as lasting only if `keep` follows. Otherwise `expend` or
+        `unpublish` does.
         """
         if page == NULL_PAGE or page in self._hash_by_page:
             return
@@ -166,9 +167,9 @@ class PagePool:
         self._page_by_hash[block_hash] = page
         self._hash_by_page[page] = block_hash
         self.on_block_change(block_hash, True)
-        if is_expendable:
-            self._expendable.add(page)
-        elif not is_short_lived:
+        if is_provisional:
+            self._provisional.add(page)
+        else:
             self.on_lasting_page(block_hash)
 
     def keep(self, block_hash: bytes) -> None:
@@ -180,7 +181,19 @@ class PagePool:
             del self._queue_of(page)[page]
             self._cached[page] = None
         self._expendable.discard(page)
+        self._provisional.discard(page)
         self.on_lasting_page(block_hash)
+
+    def expend(self, block_hash: bytes) -> None:
+        """Puts the page with this content among the first to be evicted, if it is provisional."""
+        page = self._page_by_hash.get(block_hash, NULL_PAGE)
+        if page not in self._provisional:
+            return
+        self._provisional.remove(page)
+        self._expendable.add(page)
+        if not self.is_held(page):
+            del self._cached[page]
+            self._cached_expendable[page] = None
 
     def unpublish(self, block_hash: bytes) -> None:
         page = self._page_by_hash.pop(block_hash, None)
@@ -192,6 +205,7 @@ class PagePool:
             del self._queue_of(page)[page]
             self._free.append(page)
         self._expendable.discard(page)
+        self._provisional.discard(page)
 
     def _queue_of(self, page: int) -> OrderedDict[int, None]:
         """Returns where a published page waits for a hit or its eviction, if nobody holds it."""
@@ -200,6 +214,7 @@ class PagePool:
     def _evict(self) -> int:
         page, _ = (self._cached_expendable or self._cached).popitem(last=False)
         self._expendable.discard(page)
+        self._provisional.discard(page)
         block_hash = self._hash_by_page.pop(page)
         del self._page_by_hash[block_hash]
         self.on_block_change(block_hash, False)

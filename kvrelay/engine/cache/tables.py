@@ -282,7 +282,7 @@ class StateTableManager(TableManager):
             self.pool.publish(
                 written,
                 self._hash_at(computed, hashes),
-                is_short_lived=self._is_passing_snapshot(sequence, computed),
+                is_provisional=self._is_passing_snapshot(sequence, computed),
                 is_mixed=sequence.is_mixed,
             )
             self._drop_previous_snapshot(sequence, computed, hashes)

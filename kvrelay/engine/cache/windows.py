@@ -5,7 +5,8 @@ pages step by step, so a prompt may be much longer than the pool.
 
 A prefix hit needs the whole window that ends where the hit ends. So a page that has gone out of
 reach is worth its place in the cache only near a point where another sequence is likely to start.
-All other such pages are expendable: they stay cached, but are the first to be reused.
+All other such pages are expendable once they are beyond a handoff's margin too: they stay cached,
+but are the first to be reused.
 
 A handoff carries a margin of pages before the last window, so that the receiver has a hit for a
 next turn that drops the prompt's last few tokens. Both workers cache the margin and do not keep
@@ -147,10 +148,13 @@ class WindowTableManager(KvTableManager):
             table[table_index] = NULL_PAGE
 
     def end(self, sequence: Sequence, hashes: BlockHashes) -> None:
-        """Keeps a sequence's last window cached, for its next turn or for when it resumes."""
+        """Keeps a sequence's last window cached, for its next turn or for when it resumes.
+
+        That includes the margin, which a sender needs if the next turn adds only a few tokens.
+        """
         self._unfinished_tables.discard(sequence)
-        first_held = self._first_held(sequence.num_computed_tokens)
-        for block_hash in reversed(hashes[first_held : sequence.num_published_pages]):
+        first_kept = first_handed_off_page(self._group, sequence.num_computed_tokens)
+        for block_hash in reversed(hashes[first_kept : sequence.num_published_pages]):
             self.pool.keep(block_hash)
 
     def publish(self, sequence: Sequence, computed: int, hashes: BlockHashes) -> None:
@@ -161,13 +165,16 @@ class WindowTableManager(KvTableManager):
             self.pool.publish(
                 table[table_index],
                 hashes[table_index],
-                is_expendable=True,
+                is_provisional=True,
                 is_mixed=sequence.is_mixed,
             )
         for earliest, latest in sequence.likely_starts:
             first_kept = max(first_new, self._first_held(earliest))
             for block_hash in hashes[first_kept : min(full_pages, latest // self._page_tokens)]:
                 self.pool.keep(block_hash)
+        margin_before = first_handed_off_page(self._group, first_new * self._page_tokens)
+        for block_hash in hashes[margin_before : first_handed_off_page(self._group, computed)]:
+            self.pool.expend(block_hash)
 
     def _first_held(self, computed: int) -> int:
         return first_held_page(self._group, computed)
