@@ -8,7 +8,6 @@ copy. A disk that hangs therefore holds no page of the pool or of the host tier,
 late goes nowhere. A buffer is reused only when its read or write has ended, however late.
 """
 
-import itertools
 import logging
 import math
 from collections import OrderedDict, abc, deque
@@ -19,13 +18,15 @@ from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.cache.pages import PageKey
 from kvrelay.engine.cache.sources import Load
 from kvrelay.engine.sequence import Sequence
+from kvrelay.tiers.bounce import BounceBuffers
 from kvrelay.tiers.host import HostPage, HostTier
 from kvrelay.tiers.io import BufferedPage, CopyIo, DiskIo, DiskNews, PageCopy
 from kvrelay.tiers.sizes import BATCH_BYTES, READ_BUFFERS, WRITE_BUFFERS, TierSizes
 from kvrelay.tiers.tier import Tier
 
-# A call of the disk is late after this long. A page larger than a batch gets more time.
+# A poll or a read is late after this long. A page larger than a batch gets more time.
 TIMEOUT_S = 3.0
+WRITE_TIMEOUT_S = 10.0  # A draining worker does not wait for a write that is older than this.
 POLL_WAIT_S = 0.4  # Requests stop waiting for a poll after this long, unless it is the first.
 _MOST_QUEUED_WRITES = 1 << 16
 _MOST_OPEN_TOUCHES = 256
@@ -60,17 +61,18 @@ class DiskTier(Tier):
         self, cache: KvCache, sizes: TierSizes, copier: CopyIo, io: DiskIo, host: HostTier | None
     ) -> None:
         super().__init__(cache, sizes, copier)
-        # Each buffer is named by its first cell.
-        first_cells = itertools.count(sizes.host_cells, sizes.batch_cells)
-        self.free_read_buffers = list(itertools.islice(first_cells, READ_BUFFERS))
-        self.free_write_buffers = list(itertools.islice(first_cells, WRITE_BUFFERS))
+        self.read_buffers = BounceBuffers(sizes.host_cells, READ_BUFFERS, sizes.batch_cells)
+        after_read_buffers = sizes.host_cells + READ_BUFFERS * sizes.batch_cells
+        self.write_buffers = BounceBuffers(after_read_buffers, WRITE_BUFFERS, sizes.batch_cells)
+        self.free_read_buffers = self.read_buffers.free
+        self.free_write_buffers = self.write_buffers.free
         self._io = io
         self._host = host
         self._all_ranks = set(range(sizes.ranks))
         # Only some ranks have each of these pages, as while it is being written or evicted.
         self._ranks_of_partial: dict[PageKey, set[int]] = {}
         self._calls: set[_Call] = set()
-        self._late_calls = 0
+        self._store_failures = 0  # The stores have counted this many of `failures`.
         self._is_stalled = False  # An awaited call has been late, and some have yet to end.
         self._has_logged_stall = False
 
@@ -116,9 +118,12 @@ class DiskTier(Tier):
         self._start_reads()
 
     def page_cached(self, key: PageKey) -> None:
-        is_wanted = not self.holds(key) and key not in self._being_written
-        if is_wanted and len(self._queued_writes) < _MOST_QUEUED_WRITES:
+        if self.holds(key) or key in self._being_written or key in self._queued_writes:
+            return
+        if self._is_writable and len(self._queued_writes) < _MOST_QUEUED_WRITES:
             self._queued_writes[key] = None
+        else:
+            self.failures += 1
 
     def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:
         for key in keys:
@@ -144,8 +149,8 @@ class DiskTier(Tier):
     # The worker calls these.
 
     def advance(self) -> None:
-        while self._queued_writes and self.free_write_buffers and self._is_writable:
-            self._start_write()
+        while self._is_writable and (pages := self._take_write_batch()):
+            self._start_write(pages)
 
     def tick(self, now_s: float) -> None:
         self._start_poll()
@@ -157,7 +162,6 @@ class DiskTier(Tier):
                 self._is_poll_slow = True
             if waited_s >= call.timeout_s and not call.is_late:
                 call.is_late = True
-                self._late_calls += 1
                 self.failures += 1
                 if call.is_awaited:
                     self._stall(call)
@@ -176,7 +180,9 @@ class DiskTier(Tier):
         self._has_listed = True
         self._polled_arrival = arrival
         self._is_writable = all(news.is_writable for news in news_by_rank)
-        self.failures = self._late_calls + sum(news.failures for news in news_by_rank)
+        store_failures = sum(news.failures for news in news_by_rank)
+        self.failures += store_failures - self._store_failures
+        self._store_failures = store_failures
         for rank, news in enumerate(news_by_rank):
             for key in news.removed:
                 self._note_ranks(key, self._ranks_with(key) - {rank})
@@ -202,26 +208,27 @@ class DiskTier(Tier):
 
     def _start_reads(self) -> None:
         for open_load in self._loads:
-            while open_load.unread and self.free_read_buffers:
-                buffer = self.free_read_buffers.pop()
-                pages: list[BufferedPage] = []
-                while open_load.unread and self._pack(open_load.unread[0], buffer, pages):
-                    open_load.unread.popleft()
+            while pages := self._take_read_batch(open_load.unread):
                 open_load.reads += 1
                 call = self._begin_call(pages, is_awaited=True)
-                self._io.read(pages, partial(self._read_ended, call, open_load, buffer, pages))
+                self._io.read(pages, partial(self._read_ended, call, open_load, pages))
+
+    def _take_read_batch(self, unread: deque[PageKey]) -> list[BufferedPage]:
+        pages: list[BufferedPage] = []
+        while unread and self._add_to_batch(unread[0], pages, self.read_buffers):
+            unread.popleft()
+        return pages
 
     def _read_ended(
         self,
         call: _Call,
         open_load: _OpenLoad,
-        buffer: int,
         pages: abc.Sequence[BufferedPage],
         intact: abc.Collection[PageKey],
     ) -> None:
         self._end_call(call)
         if open_load.is_given_up:
-            self._free_read_buffer(buffer)
+            self._free_read_cells(pages)
             return
         open_load.reads -= 1
         open_load.copies += 1
@@ -233,15 +240,16 @@ class DiskTier(Tier):
                 open_load.filled.append(key)
             else:
                 self._discard(key)
-        self._copier.copy(copies, partial(self._copied_in, open_load, buffer), is_urgent=True)
+        self._copier.copy(copies, partial(self._copied_in, open_load, pages), is_urgent=True)
 
-    def _copied_in(self, open_load: _OpenLoad, buffer: int) -> None:
+    def _copied_in(self, open_load: _OpenLoad, pages: abc.Sequence[BufferedPage]) -> None:
         open_load.copies -= 1
         self._end_if_done(open_load)
-        self._free_read_buffer(buffer)
+        self._free_read_cells(pages)
 
-    def _free_read_buffer(self, buffer: int) -> None:
-        self.free_read_buffers.append(buffer)
+    def _free_read_cells(self, pages: abc.Sequence[BufferedPage]) -> None:
+        for page in pages:
+            self.read_buffers.give_back(page.cells)
         self._start_reads()
 
     def _end_if_done(self, open_load: _OpenLoad) -> None:
@@ -267,26 +275,24 @@ class DiskTier(Tier):
 
     # Pages are written.
 
-    def _start_write(self) -> None:
-        buffer = self.free_write_buffers[-1]
+    def _take_write_batch(self) -> list[BufferedPage]:
         pages: list[BufferedPage] = []
-        copies = []
-        sources = []
         while self._queued_writes:
             key = next(iter(self._queued_writes))
-            if self._can_write(key):
-                if not self._pack(key, buffer, pages):
-                    break
-                source = self._hold_source(key)
-                place = source.cells if isinstance(source, HostPage) else source
-                sources.append(source)
-                copies.append(PageCopy(key.group, place, pages[-1].cells))
-                self._being_written.add(key)
+            if self._can_write(key) and not self._add_to_batch(key, pages, self.write_buffers):
+                break
             del self._queued_writes[key]
-        if pages:
-            self.free_write_buffers.pop()
-            on_end = partial(self._copied_out, self._drops, buffer, pages, sources)
-            self._copier.copy(copies, on_end, is_urgent=False)
+        return pages
+
+    def _start_write(self, pages: abc.Sequence[BufferedPage]) -> None:
+        self._being_written.update(page.key for page in pages)
+        sources = [self._hold_source(page.key) for page in pages]
+        copies = [
+            PageCopy(key.group, source.cells if isinstance(source, HostPage) else source, cells)
+            for (key, cells), source in zip(pages, sources, strict=True)
+        ]
+        on_end = partial(self._copied_out, self._drops, pages, sources)
+        self._copier.copy(copies, on_end, is_urgent=False)
 
     def _can_write(self, key: PageKey) -> bool:
         """A mixed page is not what this worker's arithmetic gives, so it stays off the disk."""
@@ -308,7 +314,6 @@ class DiskTier(Tier):
     def _copied_out(
         self,
         drops_before: int,
-        buffer: int,
         pages: abc.Sequence[BufferedPage],
         sources: abc.Sequence[int | HostPage],
     ) -> None:
@@ -320,25 +325,28 @@ class DiskTier(Tier):
                 self._pools[page.key.group].release_after_copy(source)
         if drops_before == self._drops:
             call = self._begin_call(pages, is_awaited=False)
-            self._io.write(pages, partial(self._written, call, drops_before, buffer, pages))
+            self._io.write(pages, partial(self._written, call, drops_before, pages))
         else:
-            self.free_write_buffers.append(buffer)
+            self._free_write_cells(pages)
 
     def _written(
         self,
         call: _Call,
         drops_before: int,
-        buffer: int,
         pages: abc.Sequence[BufferedPage],
         stored: abc.Collection[PageKey],
     ) -> None:
         self._end_call(call)
-        self.free_write_buffers.append(buffer)
+        self._free_write_cells(pages)
         self.bytes_written += self._bytes_of(stored)
         if drops_before == self._drops:
             self._being_written.difference_update(page.key for page in pages)
             for key in stored:
                 self._note_ranks(key, self._all_ranks)
+
+    def _free_write_cells(self, pages: abc.Sequence[BufferedPage]) -> None:
+        for page in pages:
+            self.write_buffers.give_back(page.cells)
 
     def _touched(self) -> None:
         self._open_touches -= 1
@@ -349,18 +357,22 @@ class DiskTier(Tier):
 
     # These keep the books.
 
-    def _pack(self, key: PageKey, buffer: int, pages: list[BufferedPage]) -> bool:
-        """Adds a page to those of a buffer. Returns False if there is no room for it."""
-        start = pages[-1].cells[-1] + 1 if pages else buffer
-        end = start + self._sizes.page_cells[key.group]
-        if end > buffer + self._sizes.batch_cells:
+    def _add_to_batch(
+        self, key: PageKey, batch: list[BufferedPage], buffers: BounceBuffers
+    ) -> bool:
+        """Returns False if there is no room. A batch lies in one buffer, while the other fills."""
+        num_cells = self._sizes.page_cells[key.group]
+        if batch and not buffers.fits_in_current(num_cells):
             return False
-        pages.append(BufferedPage(key, tuple(range(start, end))))
-        return True
+        cells = buffers.take(num_cells)
+        if cells:
+            batch.append(BufferedPage(key, cells))
+        return cells is not None
 
     def _begin_call(self, pages: abc.Sequence[BufferedPage] = (), *, is_awaited: bool) -> _Call:
         size_bytes = sum(self._sizes.page_bytes[page.key.group] for page in pages)
-        call = _Call(TIMEOUT_S * max(1, math.ceil(size_bytes / BATCH_BYTES)), is_awaited)
+        timeout_s = TIMEOUT_S if is_awaited else WRITE_TIMEOUT_S
+        call = _Call(timeout_s * max(1, math.ceil(size_bytes / BATCH_BYTES)), is_awaited)
         self._calls.add(call)
         return call
 

@@ -12,7 +12,7 @@ from functools import cached_property
 BATCH_BYTES = 32 << 20  # One copy, read or write takes at most this much, or else one page.
 READ_BUFFERS = 2
 WRITE_BUFFERS = 2
-_BATCH_PAGES = 64  # A bounce buffer is no larger than this many of the largest pages.
+_BATCH_PAGES = 512  # A bounce buffer is no larger than this many of the largest pages.
 _CELL_ALIGNMENT = 4096  # Direct I/O needs this.
 _MOST_CELLS_PER_SMALLEST_PAGE = 16
 _TOLERATED_PADDING = 1 / 16

@@ -1,21 +1,23 @@
 """The host tier and the disk tier in real workers. tests/kernels/ tries them on more models."""
 
+import itertools
 import signal
 
-from support.forks import forked
+from support.forks import forked, forked_with_torch
 from support.front import eventually
-from support.processes import Cluster, Services
+from support.processes import Cluster, Services, free_port
 from support.tiny import random_ids
 
 POOL = ["--kv-cache-tokens=512", "--max-model-len=500", "--max-num-seqs=2"]
 PROMPT = random_ids(300, seed=1)
 WHOLE_PAGES = 288  # tokens
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
+SEEDS = itertools.count(100)
 
 
-def evict_from_pools(front):
-    for seed in range(100, 104):
-        front.generate(random_ids(400, seed=seed), max_tokens=1)
+def serve_new_prompts(front, count):
+    for _ in range(count):
+        front.generate(random_ids(400, seed=next(SEEDS)), max_tokens=1)
 
 
 def tokens_computed(front):
@@ -27,7 +29,7 @@ def test_a_prompt_that_left_the_pools_comes_from_host_memory_and_is_handed_off(t
     routing = ["--disaggregate=always", "--audit-fraction=0"]
     with Cluster(tiny("gemma3"), *flags, router_flags=routing) as cluster:
         first = cluster.generate(PROMPT, **SAMPLED)
-        evict_from_pools(cluster)
+        serve_new_prompts(cluster, 4)
         computed_before = tokens_computed(cluster)
 
         again = cluster.generate(PROMPT, **SAMPLED)
@@ -78,3 +80,32 @@ def test_a_chat_goes_on_from_the_disk_after_a_stop_and_after_kill_9(tiny, tmp_pa
         assert again == second
         assert again.cached_tokens == 384
         assert front.generate(next_turn, cache_salt="another tenant").cached_tokens == 0
+
+
+def test_two_ranks_each_keep_their_own_heads_and_need_each_others(tiny, tmp_path):
+    """Each rank has a folder of its own, as it would on a host of its own."""
+    command = ["decode", tiny("qwen3.5"), "--colocated", *POOL, "--kv-offloading-size=0.0015"]
+    command += ["-tp=2", "--nnodes=2", f"--master-port={free_port()}"]
+    with Services(launch=forked) as services:
+        for rank in range(2):
+            own_flags = [f"--node-rank={rank}", f"--kv-disk-cache={tmp_path / str(rank)}"]
+            services.start(*command, *own_flags, launch=forked_with_torch)
+        front = services.start_front("--audit-fraction=0")
+        eventually(lambda: front.ready("decode"))
+
+        first = front.generate(PROMPT, **SAMPLED)
+
+        def again_after(new_prompts):
+            """Returns the cached tokens, and all hits so far in the host tier and on the disk."""
+            serve_new_prompts(front, new_prompts)
+            again = front.generate(PROMPT, **SAMPLED)
+            assert again == first
+            tiers = front.worker("decode")["tiers"]
+            return again.cached_tokens, tiers["host"]["hits"], tiers["disk"]["hits"]
+
+        pages = WHOLE_PAGES // 16 + 1  # of KV, and a snapshot
+        assert again_after(4) == (WHOLE_PAGES, pages, 0)
+        assert again_after(10) == (WHOLE_PAGES, pages, pages)
+        for path in list((tmp_path / "1").rglob("*.page")):
+            path.unlink()
+        assert again_after(10) == (0, pages, pages)
