@@ -3,6 +3,9 @@
 import re
 from contextlib import contextmanager
 
+import grpc
+import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from support.audited_load import audits_when_idle, run_varied_load
@@ -63,23 +66,43 @@ def test_one_flipped_bit_in_a_cached_page_is_found_and_the_next_reply_is_right(t
         cluster.settle()
 
 
-def test_a_flipped_bit_in_the_prefill_workers_cache_is_purged_wherever_it_has_gone(tiny):
-    with audited_cluster(tiny("llama"), ["prefill", "decode", "decode"]) as cluster:
-        right, _ = generate_and_audit(cluster)
-        (first,) = (each for each in cluster.ready("decode") if each["blocks"]["cached"])
-
-        flip_bit(cluster.worker("prefill"), first_page(first))
-        _, audits = generate_and_audit(cluster)
+def test_a_flipped_bit_in_the_prefill_workers_cache_is_purged_from_every_tier(tiny, tmp_path):
+    tiers = ["--kv-offloading-size", 0.01, "--kv-disk-cache", tmp_path]
+    next_turn = PROMPT + random_ids(60, seed=2)
+    with audited_cluster(tiny("llama"), ["prefill", "decode", "decode"], *tiers) as cluster:
+        generate_and_audit(cluster)
+        prefill = cluster.worker("prefill")
+        # The next turn's new pages are computed from this one, handed off and stored.
+        flip_bit(prefill, first_page(prefill), offset=1, bit=0)
+        wrong, audits = generate_and_audit(cluster, next_turn)
         (mismatch,) = audits["recent_mismatches"]
         assert mismatch["wrong_side"] == "served"
-        assert mismatch["replayed_by"] == first["id"]
-        # The first decode worker holds the same pages, and cannot know whether they are right.
+        assert prefill["id"] in mismatch["served_by"]
+        # The other decode worker holds pages of the request too, and cannot know if they are right.
         assert len(mismatch["dropped"]) == 3
 
-        for _ in cluster.ready("decode"):
-            next_reply, audits = generate_and_audit(cluster)
-            assert next_reply == right
-        assert (audits["matched"], audits["mismatched"]) == (3, 1)
+        replies = [generate_and_audit(cluster, next_turn)[0] for _ in cluster.ready("decode")]
+        right, audits = generate_and_audit(cluster, next_turn, cache_salt="cold")
+        assert replies == [right, right]
+        assert wrong != right
+        assert replies[0].cached_tokens == 0
+        assert (audits["matched"], audits["mismatched"]) == (4, 1)
+
+
+def test_a_lone_worker_finds_the_page_that_has_made_a_reply_fail(tiny):
+    with audited_cluster(tiny("llama"), ["decode"], "--dtype", "float32") as cluster:
+        right, _ = generate_and_audit(cluster)
+        decode = cluster.worker("decode")
+        page = first_page(decode)
+        # With the top bit of its exponent set, a number from 1 to 2 becomes a NaN.
+        keys = np.abs(np.frombuffer(page, np.float32))
+        index = int(np.flatnonzero((keys > 1) & (keys < 2))[0])
+        flip_bit(decode, page, offset=4 * index + 3, bit=6)
+        with pytest.raises(grpc.RpcError, match="NaN"):
+            cluster.generate(PROMPT)
+        (mismatch,) = audits_when_idle(cluster)["recent_mismatches"]
+        assert (mismatch["wrong_side"], mismatch["dropped"]) == ("served", [decode["id"]])
+        assert cluster.generate(PROMPT) == right
 
 
 def test_a_worker_with_a_damaged_weight_is_named_and_the_others_keep_their_caches(tiny):

@@ -137,9 +137,7 @@ class EvidenceKeeper(KvConnector):
         if run is None or run.has_ended:
             return
         run.has_ended = True
-        is_unfilled = sequence.request_id in self._scheduler.loading
-        has_pages_to_compare = sequence.has_output and not (sequence.is_mixed or is_unfilled)
-        pages = self._cache.full_pages(sequence) if has_pages_to_compare else []
+        pages = self._pages_to_compare(sequence)
         for ref in pages:
             self._cache.pools[ref.group].retain_for_copy(ref.page)
         evidence = worker_pb2.Evidence(
@@ -150,9 +148,22 @@ class EvidenceKeeper(KvConnector):
         # The task starts after the sequence's last output has been noted.
         self._tasks.create_task(self._send(run, evidence, pages, is_mixed=sequence.is_mixed))
 
+    def _pages_to_compare(self, sequence: Sequence) -> list[PageRef]:
+        is_unfilled = sequence.request_id in self._scheduler.loading
+        if is_unfilled or sequence.is_mixed or not sequence.has_output:
+            return []
+        pages = self._cache.full_pages(sequence)
+        if sequence.request_id in self._scheduler.paused:
+            # Another request may go on from it, and change its state before that has been read.
+            return [ref for ref in pages if not self._is_state(ref)]
+        return pages
+
+    def _is_state(self, page: PageRef) -> bool:
+        return isinstance(self._cache.groups[page.group], StateGroup)
+
     def _end_of(self, page: PageRef, sequence: Sequence) -> int:
         """Returns the number of tokens from which a page's content follows."""
-        if isinstance(self._cache.groups[page.group], StateGroup):
+        if self._is_state(page):
             return sequence.num_computed_tokens
         return (page.table_index + 1) * self._cache.page_tokens
 

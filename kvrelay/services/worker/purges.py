@@ -32,11 +32,11 @@ class Purges:
             )
             self._cache.drop_all()
         self._unsent_answers.append((session, worker_pb2.Purged(id=purge.id, has_dropped=drops)))
-        self.send_answers()
 
     def send_answers(self) -> None:
         """Answers only when every source is empty, since other workers may share one."""
-        if any(source.is_dropping() for source in self._cache.loads.sources):
+        sources = self._cache.loads.sources
+        if not self._unsent_answers or any(source.is_dropping() for source in sources):
             return
         for session, answer in self._unsent_answers:
             session.report().purged.append(answer)

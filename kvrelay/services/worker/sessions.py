@@ -79,7 +79,7 @@ class OpenRequests:
     def __len__(self) -> int:
         return len(self._session_of)
 
-    def __contains__(self, request_id: str) -> bool:
+    def __contains__(self, request_id: object) -> bool:
         return request_id in self._session_of
 
     def open(self, request_id: str, session: RouterSession, load: int) -> None:

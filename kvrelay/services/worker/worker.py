@@ -109,6 +109,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def changed(self) -> None:
         """Must be called after anything but a step has changed the engine's state."""
         self._advance_handoffs()
+        self._purges.send_answers()
         self._steps.wake()
         self._publish_load()
 

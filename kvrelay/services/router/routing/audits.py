@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
 from kvrelay.services.router.routing.evidence import Evidence, first_difference
-from kvrelay.services.router.routing.placement import RecentPlacements
+from kvrelay.services.router.routing.holdings import RecentPlacements
 from kvrelay.services.router.routing.purges import Purges, PurgeTransport, Suspects
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest
@@ -139,11 +139,11 @@ class Auditor(Generic[WorkerT, MessageT]):
         self,
         transport: AuditTransport[WorkerT, MessageT],
         registry: WorkerRegistry[WorkerT],
-        recent: RecentPlacements,
+        placements: Sequence[RecentPlacements],
         picker: Picker,
     ) -> None:
         self.counts = AuditCounts()
-        self.purges = Purges(transport, registry, recent)
+        self.purges = Purges(transport, registry, placements)
         self.open_bytes = 0
         self._transport = transport
         self._registry = registry

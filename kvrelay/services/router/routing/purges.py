@@ -17,10 +17,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from kvrelay.services.router.routing.placement import RecentPlacements
+from kvrelay.services.router.routing.holdings import RecentPlacements
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.worker_state import WorkerState, WorkerT
 
+# Nothing new is cached during a purge, so a worker whose disk hangs is not waited for for ever.
+_ANSWER_TIMEOUT_S = 30.0
 # A worker that has missed a purge may come back with its cache, or restart with its disk tier. So
 # for this long, that purge also runs on each worker that joins.
 _MISSED_PURGE_S = 3600.0
@@ -52,6 +54,7 @@ class _Purge(Generic[WorkerT]):
     id: int
     suspects: Suspects
     on_end: Callable[[list[str]], None] | None  # None if it only makes up for a missed purge
+    deadline_s: float
     paused: list[WorkerT] = field(default_factory=list)
     unanswered: set[WorkerT] = field(default_factory=set)
     dropped: list[str] = field(default_factory=list)
@@ -71,11 +74,12 @@ class Purges(Generic[WorkerT]):
         self,
         transport: PurgeTransport[WorkerT],
         registry: WorkerRegistry[WorkerT],
-        recent: RecentPlacements,
+        placements: Sequence[RecentPlacements],
     ) -> None:
+        """`placements` forget each worker that drops its pages."""
         self._transport = transport
         self._registry = registry
-        self._recent = recent
+        self._placements = placements
         self._open: dict[int, _Purge[WorkerT]] = {}
         self._missed: deque[_MissedPurge[WorkerT]] = deque(maxlen=_MAX_MISSED_PURGES)
         self._ids = itertools.count(1)
@@ -88,7 +92,8 @@ class Purges(Generic[WorkerT]):
 
     def on_answer(self, worker: WorkerT, purge_id: int, *, has_dropped: bool) -> None:
         if has_dropped:
-            self._recent.forget(worker.id)
+            for placements in self._placements:
+                placements.forget(worker.id)
         if purge := self._open.get(purge_id):
             purge.unanswered.discard(worker)
             if has_dropped:
@@ -96,7 +101,7 @@ class Purges(Generic[WorkerT]):
             self._review(purge)
 
     def tick(self, now_s: float) -> None:
-        """Notices the workers that have joined or gone. A hung one goes when its session ends."""
+        """Sets the clock, and notices the workers that have joined or gone."""
         self._now_s = now_s
         for purge in list(self._open.values()):
             self._review(purge)
@@ -108,7 +113,7 @@ class Purges(Generic[WorkerT]):
     def _open_purge(
         self, suspects: Suspects, on_end: Callable[[list[str]], None] | None
     ) -> _Purge[WorkerT]:
-        purge = _Purge[WorkerT](next(self._ids), suspects, on_end)
+        purge = _Purge[WorkerT](next(self._ids), suspects, on_end, self._now_s + _ANSWER_TIMEOUT_S)
         self._open[purge.id] = purge
         return purge
 
@@ -126,7 +131,7 @@ class Purges(Generic[WorkerT]):
             for worker in workers:
                 if worker not in purge.paused:
                     self._pause(purge, worker)
-        if not purge.unanswered.isdisjoint(workers):
+        if not purge.unanswered.isdisjoint(workers) and self._now_s < purge.deadline_s:
             return
 
         del self._open[purge.id]

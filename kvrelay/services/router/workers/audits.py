@@ -37,8 +37,9 @@ class Audits:
 
     def __init__(self, dispatcher: Dispatcher[WorkerClient, Choice], fraction: float) -> None:
         self._fraction = fraction
+        placements = (dispatcher.placer.recent, dispatcher.placer.expected)
         self._auditor = Auditor[WorkerClient, _AuditedRequest](
-            self, dispatcher.registry, dispatcher.placer.recent, Picker(fraction, random.Random())
+            self, dispatcher.registry, placements, Picker(fraction, random.Random())
         )
         self._recent_mismatches = deque[inference_pb2.AuditMismatch](maxlen=_RECENT_MISMATCHES)
 
