@@ -1,6 +1,7 @@
 """How a worker loads and runs its model."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -40,7 +41,10 @@ def _absolute_folder(text: str) -> str:
     if "://" in text or "\0" in text:
         raise ValueError(f"{text!r} is not the path of a folder")
     try:
+        os.fsencode(text)
         return str(Path(text).expanduser().absolute())
+    except UnicodeEncodeError:
+        raise ValueError(f"{text!a} cannot be a file's name in this locale. Use UTF-8") from None
     except RuntimeError:
         raise ValueError(f"{text!r} begins with a home folder that is not known") from None
 

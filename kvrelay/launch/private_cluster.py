@@ -62,6 +62,9 @@ def private_cluster(options: ServeConfig) -> Iterator[PrivateCluster]:
 def _private_config(options: ServeConfig, key: str) -> ServeConfig:
     settings = {name: ServeConfig.model_fields[name].default for name in FIXED_FIELDS}
     settings |= {"port": 0, "grpc_port": 0, "api_key": (key,)}
+    if "share_cache_across_keys" not in options.model_fields_set:
+        # The key is new at each run. As part of the pages' hashes, it would hide the disk cache's.
+        settings["share_cache_across_keys"] = True
     if "queue_timeout" not in options.model_fields_set:
         settings["queue_timeout"] = MAX_FLOAT  # Requests wait only for others of the same client.
     return options.extract(ServeConfig, **settings)

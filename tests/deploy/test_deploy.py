@@ -127,6 +127,15 @@ def test_hosts_that_share_only_tcp_give_the_replies_of_one_host(up, keyed):
     assert sum(map(up.received_bytes, ("decode", "decode-2"))) - before > kv_bytes > 200_000
 
 
+def test_workers_in_separate_containers_share_the_disk_cache(up):
+    def pages_on_disk():
+        return [worker["tiers"]["disk"]["pages"] for worker in up.front.workers()]
+
+    up.front.generate(**sampled(20, 100, max_tokens=2))
+    # One of the decode workers has had no part in this request.
+    eventually(lambda: len(set(pages := pages_on_disk())) == 1 and pages[0])
+
+
 def test_every_service_passes_its_health_check_and_the_key_is_needed(up):
     assert [name for name in ("redis", *KVRELAY_SERVICES) if not healthy(up, name)] == []
     assert not up.check("prometheus", up.services["decode"]["healthcheck"]["test"][1:])

@@ -50,13 +50,18 @@ def check_that_missing_gpus_are_named(scratch):
     assert len(refused.stderr.splitlines()) <= 15, refused.stderr
 
 
-def check_that_a_stream_outlives_its_worker(model):
+def check_that_a_stream_outlives_its_worker(model, scratch):
     flags = ["--distributed-executor-backend=ray", "--decode-tensor-parallel-size=2"]
+    # The folder is relative to where `serve` starts, which is not where Ray runs the ranks.
+    flags += ["--kv-offloading-size=8M", "--kv-disk-cache=kv", "--kv-disk-cache-size=8M"]
+    os.chdir(scratch)
     with Served(model, *flags, "--kv-cache-tokens=1024", "--disaggregate=always") as cluster:
         request = {"prompt": list(range(50)), "max_tokens": 80}
         expected = cluster.generate(**request)
         decode = cluster.worker("decode")
         assert decode["transfer"]["bytes_received"] and not decode["prompt_tokens_computed"]
+        assert {"host", "disk"} <= set(decode["tiers"])
+        eventually(lambda: list(Path(scratch).glob("kv/*/*.page")))
         stream = cluster.stream(**request)
         first = next(stream)
         os.kill(decode["pid"], signal.SIGKILL)
@@ -69,7 +74,7 @@ def main(model, scratch):
     bring_up_loopback()
     nodes = start_nodes(scratch)
     check_that_missing_gpus_are_named(scratch)
-    check_that_a_stream_outlives_its_worker(model)
+    check_that_a_stream_outlives_its_worker(model, scratch)
     nodes.shutdown()
 
 

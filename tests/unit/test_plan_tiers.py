@@ -61,6 +61,15 @@ def test_each_worker_has_one_host_tier_however_many_ranks_it_has(qwen, ranks):
     assert f"{worker['host_tokens']:,}" in plan_output(*words, *tiers)[1]
 
 
+def test_a_large_disk_is_bounded_by_its_number_of_files(planner):
+    def tiers(size_gib):
+        line = f"--kv-disk-cache /kv --kv-disk-cache-size {size_gib}"
+        return plan_on(planner, host(64), line).tiers["decode"]
+
+    assert tiers(10_000) == tiers(100_000)
+    assert tiers(10_000).disk_tokens == 1_000_000 * 16
+
+
 def test_default_pools_on_the_cpu_leave_room_for_the_host_tier(planner):
     without = plan_on(planner, host(12), "--prefill-workers 1")
     tiered = plan_on(planner, host(12), "--prefill-workers 1 --kv-offloading-size 3")

@@ -8,6 +8,7 @@ from kvrelay.cli import flags
 from kvrelay.config.commands import DecodeConfig, PrefillConfig, RouterConfig
 from kvrelay.launch import checks
 from kvrelay.launch.display import Display
+from kvrelay.launch.private_cluster import _private_config
 from kvrelay.launch.spawn import service_command
 
 GIB = 1 << 30
@@ -75,6 +76,11 @@ def test_a_config_file_reaches_the_workers_and_the_router(tmp_path, command):
         worker = config.extract(kind)
         assert (worker.host_tier_bytes, worker.disk_tier_bytes) == (2 * GIB, 3 * GIB)
     assert config.extract(RouterConfig, worker=["a:1"]).audit_fraction == 0.01
+
+
+def test_a_batchs_new_key_does_not_hide_the_disk_cache_of_an_earlier_run():
+    config = _private_config(parsed("-i in -o out --kv-disk-cache /kv", "run-batch"), key="new")
+    assert config.kv_disk_cache == "/kv" and config.share_cache_across_keys
 
 
 def test_tiers_without_prefix_caching_are_turned_off_with_a_notice(capsys):

@@ -1,7 +1,7 @@
 """How much host memory a worker's KV tiers take, and about how many tokens they hold."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.config.engine import EngineOptions
 from kvrelay.engine.cache.windows import WINDOWS_BETWEEN_CHECKPOINTS, first_handed_off_page
@@ -9,6 +9,7 @@ from kvrelay.graph.cache_specs import CacheGroup, StateGroup, page_bytes
 from kvrelay.preflight.memory.footprint import Footprint
 from kvrelay.preflight.memory.host import GIB, gib
 from kvrelay.preflight.memory.pools import pages_for
+from kvrelay.tiers.disk.folder import MAX_FILES
 from kvrelay.tiers.disk.page_file import file_bytes
 from kvrelay.tiers.sizes import TierSizes
 
@@ -41,17 +42,23 @@ class TierSizer:
     def memory_bytes(self) -> int:
         """All the host memory that the tiers take."""
         sizes = self._sizes
-        return sizes.host_bytes + sizes.bounce_bytes * sizes.ranks + sizes.index_bytes
+        # The folder has a limit on its files too, which small pages reach first.
+        indexed = replace(
+            sizes, disk_bytes=min(sizes.disk_bytes, MAX_FILES * min(sizes.page_bytes))
+        )
+        return sizes.host_bytes + sizes.bounce_bytes * sizes.ranks + indexed.index_bytes
 
     def size(self, context_tokens: int) -> WorkerTiers:
         """Counts tokens in prompts of this length. Shorter ones need more windows and states."""
         pages = [_stored_pages(group, context_tokens) for group in self._groups]
         sizes = self._sizes
+        by_bytes = context_tokens * sizes.disk_bytes // self._bytes_on_disk(pages)
+        by_files = context_tokens * MAX_FILES // (sum(pages) * sizes.ranks)
         return WorkerTiers(
             host_bytes=sizes.host_bytes,
             overhead_bytes=self.memory_bytes - sizes.host_bytes,
             host_tokens=context_tokens * sizes.host_bytes // self._bytes_on_host(pages),
-            disk_tokens=context_tokens * sizes.disk_bytes // self._bytes_on_disk(pages),
+            disk_tokens=min(by_bytes, by_files),
         )
 
     def problems(self) -> list[str]:
