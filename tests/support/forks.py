@@ -12,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import runpy
 import select
 import signal
@@ -22,6 +23,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from kvrelay.models import families
 from kvrelay.preflight.environment.fatal_log import REPORT_FD_VARIABLE
 
 _SERVICES = (
@@ -31,6 +33,13 @@ _SERVICES = (
     "kvrelay.services.gateway.main",
     "kvrelay.services.router.main",
     "kvrelay.services.worker.main",
+    # A service imports these only when it needs them, which would be half of a forked start.
+    "encodings.idna",
+    "kvrelay.cli.parser",
+    "kvrelay.kernels.cpu.native",
+    "pydantic.v1",
+    "redis.asyncio",
+    *(f"{families.__name__}.{file.name}" for file in pkgutil.iter_modules(families.__path__)),
 )
 # It is taken before any test changes it. kvrelay sets these two before it imports their readers.
 _SERVER_ENVIRONMENT = os.environ | {"GRPC_VERBOSITY": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
