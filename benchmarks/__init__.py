@@ -22,6 +22,11 @@ The GPU's kernels, with no GPU:
     sampler              The tiles that the sampler reads, and its time on the host.
     loading              The host's time to load a rank, against a plain read of its bytes.
 
+KV tiers:
+    tier_trace     The tokens computed for a trace that outgrows the pools, and first-token times.
+    tier_latency   A long prompt's first token when it is computed, and from each tier.
+    tier_overhead  What tiers and audits cost when nothing hits.
+
 Routing and faults:
     placement   The time of a routing decision among 1,000 simulated workers.
     hit_rate    The prefix cache's hit rate on a trace, under each routing policy.

@@ -130,13 +130,18 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
         yield source
         return
     config = _changed_config(source / "config.json", args.shape)
-    tokenizer = source / "tokenizer.json"
-    if not tokenizer.exists():  # Prompts are token ids, so any tokenizer will do.
-        tokenizer = fetch_settings(DEFAULT_MODEL) / "tokenizer.json"
     with tempfile.TemporaryDirectory(prefix="kvrelay-shape-") as folder:
-        shutil.copyfile(tokenizer, Path(folder, "tokenizer.json"))
+        if (source / "tokenizer.json").exists():
+            shutil.copyfile(source / "tokenizer.json", Path(folder, "tokenizer.json"))
+        else:
+            copy_any_tokenizer(Path(folder))
         Path(folder, "config.json").write_text(json.dumps(config))
         yield Path(folder)
+
+
+def copy_any_tokenizer(folder: Path) -> None:
+    """Gives a model the default model's tokenizer. Prompts are token ids, so any will do."""
+    shutil.copyfile(fetch_settings(DEFAULT_MODEL) / "tokenizer.json", folder / "tokenizer.json")
 
 
 def _changed_config(path: Path, changes: list[tuple[str, str]]) -> dict[str, Any]:

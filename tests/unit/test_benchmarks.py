@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from benchmarks import arithmetic, goodput, handoff, report
+from benchmarks import arithmetic, goodput, handoff, report, tier_trace
 from benchmarks.ceilings import Ceilings
 from benchmarks.results import Results, ServerResults, load
 from benchmarks.servers import Server, running
@@ -126,6 +126,20 @@ def test_a_replay_skips_idle_time_and_ends_once_it_has_failed(gap_s, late_and_se
 
     arrivals = [Arrival(at_s, 40, 8) for at_s in range(20)]
     assert asyncio.run(goodput.replay(complete, arrivals, rate=0.001)) == late_and_sent
+
+
+def test_an_unbounded_cache_reuses_whole_pages_after_an_equal_prefix():
+    a, b, c = ([token] * 16 for token in range(3))
+    prompts = [
+        [*a, *b, 7],
+        [*a, *b, *c, 7],  # It reuses two pages.
+        [*c, *b, 7],  # Its pages are known, but after other prefixes.
+        [*a, *b],  # Its last page is computed for the logits.
+    ]
+    unbounded = tier_trace.unbounded_cache(prompts)
+    assert unbounded.prompt_tokens == 147
+    assert unbounded.reusable_tokens == 3 * 16
+    assert unbounded.working_set_tokens == 5 * 16
 
 
 @pytest.mark.slow
