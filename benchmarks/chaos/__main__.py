@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import re
+import shutil
 import sys
 import tempfile
 import threading
@@ -17,14 +18,15 @@ import psutil
 
 from benchmarks.chaos.clients import FAILED, RIGHT, WRONG, Clients
 from benchmarks.chaos.cluster import Cluster
-from benchmarks.chaos.faults import RedisFaults, RouterFaults, WorkerFaults
+from benchmarks.chaos.faults import DiskFaults, RedisFaults, RouterFaults, WorkerFaults
 from benchmarks.chaos.questions import save_reasoning_model
+from benchmarks.chaos.watch import TierWatch
 from benchmarks.command import say
 from kvrelay.services.runtime import open_files
 from support import namespaces
 from support.front import eventually
 
-FAULTS = (WorkerFaults, RouterFaults, RedisFaults)
+FAULTS = (WorkerFaults, RouterFaults, RedisFaults, DiskFaults)
 CLIENTS = 6
 MEMORY_SAMPLES = 5  # One more is taken after the first burst, before any fault.
 BASELINE_SAMPLES = 3
@@ -43,6 +45,7 @@ class Chaos:
         self.ended = threading.Event()
         self.memory_samples: list[dict[str, float]] = []
         self.clients = Clients(cluster, self.rng, self.events, self.ended)
+        self.watch = TierWatch(cluster, self.ended)
 
     def run(self, duration_s: float, burst_size: int) -> None:
         # The memory that a burst takes is not a leak, so it is taken first.
@@ -50,9 +53,10 @@ class Chaos:
         self.memory_samples.append(self.cluster.memory_mb())
         self.cluster.start_other_routers()
         faults = [kind(self.cluster, self._new_rng(), self.events, self.ended) for kind in FAULTS]
-        with ThreadPoolExecutor(len(faults) + 1 + CLIENTS) as pool:
+        with ThreadPoolExecutor(len(faults) + 2 + CLIENTS) as pool:
             jobs = [
                 *(pool.submit(each.keep_breaking) for each in faults),
+                pool.submit(self.watch.keep_watching),
                 pool.submit(self.clients.keep_bursting, self._new_rng(), burst_size),
                 *(pool.submit(self.clients.keep_sending, self._new_rng()) for _ in range(CLIENTS)),
             ]
@@ -94,6 +98,8 @@ class Chaos:
             if last_mb > max(sample[name] for sample in early_samples) * MAX_MEMORY_GROWTH:
                 problems.append(f"the {name}'s memory grew")
 
+        problems += self.watch.find_problems(self.cluster.counts())
+
         logs = self.cluster.logs()
         if "Traceback" in logs or UNEXPECTED_EXIT.search(logs):
             problems.append("a process failed by itself")
@@ -111,7 +117,8 @@ class Chaos:
     def counts(self) -> dict[str, int]:
         return {
             **dict(sorted(self.events.items())),
-            **self.cluster.counts(),
+            **dict(sorted(self.cluster.counts().items())),
+            "most bytes on disk": self.watch.most_disk_bytes,
             "fences": self.cluster.logs().count("Fenced "),
             "releases served": len(self.clients.releases_seen),
         }
@@ -134,13 +141,14 @@ def main() -> None:
         (folder / "log").open("w") as log,
         redirect_stdout(log),  # Each service's output is printed when it is stopped.
         namespaces.FarSide() if is_isolated else nullcontext() as far_side,
-        Cluster(model, far_side) as cluster,
+        Cluster(model, folder / "kv", far_side) as cluster,
     ):
         cluster.start_with_one_router()
         chaos = Chaos(cluster, args.seed)
         chaos.run(duration_s=60 * args.minutes, burst_size=args.burst_size)
         problems = chaos.find_problems()
         say(json.dumps({**chaos.counts(), "problems": problems}, indent=2))
+    shutil.rmtree(cluster.disk_folder, ignore_errors=True)
     if problems:
         sys.exit(f"Failed: {'; '.join(problems)}")
 

@@ -18,13 +18,17 @@ from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.questions import MODEL_NAME, make_questions, without_varying_fields
 from benchmarks.command import say
 from support.faults import sampled
+from support.front import Reply
 from support.questions import ClientCall, HttpCall
+from support.tiny import random_ids
 
 RIGHT = "right replies"
 WRONG = "WRONG replies"
 FAILED = "FAILED requests"
 
 _ASKED_TOGETHER = 20
+_CONVERSATIONS = 12
+_TURNS = 4
 
 Request = dict[str, Any]
 
@@ -38,7 +42,7 @@ class Asking(NamedTuple):
 
 
 class Clients:
-    """Sends prompts of tokens, questions in every protocol, and bursts."""
+    """Sends prompts of tokens, conversations, questions in every protocol, and bursts."""
 
     def __init__(
         self, cluster: Cluster, rng: random.Random, events: Counter[str], ended: threading.Event
@@ -59,6 +63,8 @@ class Clients:
         self.small_requests = [sampled(seed, length=3, max_tokens=2) for seed in range(20)]
         self.small_expected = self.front.generate_together(self.small_requests)
 
+        self.conversations = self._make_conversations(rng)
+
         self.questions = make_questions(cluster.model, rng)
         askings = [
             Asking(index, protocol, stream)
@@ -68,11 +74,31 @@ class Clients:
         with ThreadPoolExecutor(_ASKED_TOGETHER) as pool:
             self.answers = dict(zip(askings, pool.map(self._answer, askings), strict=True))
 
+    def _make_conversations(self, rng: random.Random) -> list[list[tuple[Request, Reply]]]:
+        """Each turn's prompt begins with the last turn's prompt and reply."""
+        conversations: list[list[tuple[Request, Reply]]] = [[] for _ in range(_CONVERSATIONS)]
+        histories: list[list[int]] = [[] for _ in conversations]
+        for turn in range(_TURNS):
+            requests = []
+            for history in histories:
+                seed = rng.randrange(1_000_000)
+                prompt = history + random_ids(rng.randint(20, 130), seed)
+                requests.append(sampled(seed, prompt=prompt, max_tokens=rng.randint(20, 100)))
+            # With a salt of its own for each turn, no expected reply comes from a cache.
+            salt = {"cache_salt": f"turn {turn}"}
+            replies = self.front.generate_together([request | salt for request in requests])
+            turns = list(zip(requests, replies, strict=True))
+            histories = [request["prompt"] + reply.ids for request, reply in turns]
+            for conversation, latest in zip(conversations, turns, strict=True):
+                conversation.append(latest)
+        return conversations
+
     def keep_sending(self, rng: random.Random) -> None:
         """Acts as one client until the run ends."""
         while not self.ended.wait(rng.random() / 4):
             try:
-                rng.choice([self._send_tokens, self._ask])(rng)
+                (send,) = rng.choices([self._send_tokens, self._ask, self._converse], [3, 3, 1])
+                send(rng)
             except (grpc.RpcError, httpx.HTTPError) as error:
                 self.events[FAILED] += 1
                 body = error.response.text if isinstance(error, httpx.HTTPStatusError) else ""
@@ -116,6 +142,18 @@ class Clients:
                 is_right = self.front.generate(**request) == expected
             self._count_reply(f"Request {index} over {kind}", is_right=is_right)
             self.events["tokens"] += len(expected.ids)
+
+    def _converse(self, rng: random.Random) -> None:
+        """A new salt makes a new conversation, and an old one brings back an evicted history."""
+        index = rng.randrange(len(self.conversations))
+        salt = rng.choice(["returning", str(rng.random())])
+        for turn, (request, expected) in enumerate(self.conversations[index]):
+            reply = self.front.generate(**request, cache_salt=salt)
+            self._count_reply(f"Turn {turn} of conversation {index}", is_right=reply == expected)
+            self.events["turns"] += 1
+            self.events["tokens"] += len(expected.ids)
+            if self.ended.wait(rng.random()):
+                return
 
     def _disconnect(self, request: Request, rng: random.Random) -> None:
         """Drops a stream after a random time or a random number of tokens, whichever is first."""

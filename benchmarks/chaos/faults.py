@@ -1,5 +1,6 @@
-"""What is done to the workers, the routers and Redis. Each has a thread, so faults overlap."""
+"""What is done to the workers, the routers, Redis and the disk. Each has a thread of its own."""
 
+import os
 import random
 import signal
 import threading
@@ -8,17 +9,27 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar
 
 import psutil
 
-from benchmarks.chaos.cluster import POOL_SIZES, ROLES, Cluster, Service
+from benchmarks.chaos.cluster import (
+    LONG_DRAIN_S,
+    POOL_SIZES,
+    ROLES,
+    SHORT_DRAIN_S,
+    Cluster,
+    Service,
+)
+from kvrelay.tiers.disk.page_file import PAGE_SUFFIX
 from support import saboteur
 from support.front import eventually
 from support.processes import is_gone
 
 LINK_TIMEOUT_S = 45  # UCX gives up on a link that has been cut for this long.
 ROUTER_IS_LEFT_S = 12  # A gateway gives up on a router that has been silent for 10 s.
+DAMAGED_SHARE = 0.02  # A prompt has tens of pages, so this spares about half of the prompts.
 
 
 class Faults(ABC):
@@ -50,8 +61,8 @@ class WorkerFaults(Faults):
     pause_range_s = (0.5, 3)
 
     def choices(self) -> list[Callable[[], None]]:
-        twice = [self.kill, self.roll]
-        once = [self.stop, self.hang, self.terminate, self.stop_mid_push]
+        twice = [self.kill, self.roll, self.drain_decode]
+        once = [self.stop, self.hang, self.terminate, self.stop_mid_push, self.stall_holder]
         if self.cluster.far_side:
             once.append(self.cut_link)
         return 2 * twice + once
@@ -61,6 +72,13 @@ class WorkerFaults(Faults):
 
     def terminate(self) -> None:
         self._victim(may_end=True).terminate()
+
+    def drain_decode(self) -> None:
+        """Drains the decode worker with the most streams, which it then gives away."""
+        mortal = self.cluster.by_role["decode"][1:]
+        running = self.cluster.running_by_pid()
+        processes = [worker.process() for worker in mortal]
+        max(processes, key=lambda process: running.get(process.pid, 0)).terminate()
 
     def hang(self) -> None:
         self._victim(may_end=True).send_signal(saboteur.HANG)
@@ -81,6 +99,13 @@ class WorkerFaults(Faults):
         time.sleep(self.rng.uniform(3, 7))
         victim.resume()
 
+    def stall_holder(self) -> None:
+        """Holds back a worker's writes, so that the pages that others fetch from it come late."""
+        victim = self._victim(may_end=False)
+        victim.send_signal(saboteur.STALL)
+        self.ended.wait(self.rng.uniform(1, 7))
+        victim.send_signal(saboteur.STALL)
+
     def roll(self) -> None:
         """Replaces a worker by one with another template, served name and pool size."""
         role = self.rng.choice(["prefill", "decode", "decode"])
@@ -97,6 +122,7 @@ class WorkerFaults(Faults):
 
         worker.release = len(self.cluster.restarters)
         worker.pool_tokens = self.rng.choice(POOL_SIZES)
+        worker.drain_s = self.rng.choice([SHORT_DRAIN_S, LONG_DRAIN_S, LONG_DRAIN_S])
         self.cluster.start_worker(worker)
         assert worker.restarter.address  # This waits until it is ready.
 
@@ -177,3 +203,36 @@ class RedisFaults(Faults):
 
     def flush_redis(self) -> None:
         self.cluster.redis.client.flushall()
+
+
+class DiskFaults(Faults):
+    """Each of these strikes many pages of the run's disk cache, so that some are read soon."""
+
+    pause_range_s = (4, 12)
+
+    def choices(self) -> list[Callable[[], None]]:
+        return [self.flip_bits_on_disk, self.cut_off_files, self.delete_files]
+
+    def flip_bits_on_disk(self) -> None:
+        self._damage_pages(self._flip_bit)
+
+    def cut_off_files(self) -> None:
+        self._damage_pages(lambda path: os.truncate(path, self._offset_in(path)))
+
+    def delete_files(self) -> None:
+        self._damage_pages(Path.unlink)
+
+    def _damage_pages(self, damage: Callable[[Path], None]) -> None:
+        for path in list(self.cluster.disk_folder.rglob(f"*{PAGE_SUFFIX}")):
+            if self.rng.random() < DAMAGED_SHARE:
+                with suppress(FileNotFoundError):  # It has just been evicted.
+                    damage(path)
+
+    def _flip_bit(self, path: Path) -> None:
+        offset = self._offset_in(path)
+        with path.open("r+b") as file:
+            if byte := os.pread(file.fileno(), 1, offset):
+                os.pwrite(file.fileno(), bytes([byte[0] ^ 1 << self.rng.randrange(8)]), offset)
+
+    def _offset_in(self, path: Path) -> int:
+        return self.rng.randrange(max(1, path.stat().st_size))
