@@ -220,6 +220,9 @@ class Scheduler:
             connector.sequence_ending(sequence)
         self.paused[request.id] = self.paused.pop(request.replaces)
         sequence.serve(request)
+        if sequence.speculation:
+            # Accepted draft tokens are plain outputs, which would overtake the request's first.
+            sequence.speculation.replace_proposal(())
         # The runner knows the old request's sampling parameters, so it is told of it afresh.
         self._vacate_slot(sequence)
         self.cache.describe_tables(sequence)
