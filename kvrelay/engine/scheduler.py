@@ -496,6 +496,8 @@ class Scheduler:
 
         Returns False if the sequence has to wait, as it does if it would be the next victim itself.
         """
+        if self.cache.awaits_snapshot_page(sequence):
+            return False
         while not self.cache.grow(sequence, self.cache.shortest_step_end(sequence)):
             if sequence.is_in_flight:
                 # Do not preempt for a placeholder token: the request may stop before it is needed.

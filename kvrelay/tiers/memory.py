@@ -48,8 +48,8 @@ class CellMemory:
         return self._as_array(span)
 
     def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
-        targets = []
-        sources = []
+        targets: list[Span] = []
+        sources: list[Span] = []
         for group, source, target in copies:
             source_spans = self._spans(group, source)
             target_spans = self._spans(group, target)

@@ -33,8 +33,9 @@ def prompt(name, pages):
 class Rig:
     """A scheduler with tiers. It is their I/O too, and holds back the kinds of work in `hung`."""
 
-    def __init__(self, *, pool=8, host=0, disk=False, ranks=1, groups=(FULL,)):
-        self.cache = KvCache(groups, [pool] * len(groups), b"")
+    def __init__(self, *, pool=8, state_pool=8, host=0, disk=False, ranks=1, groups=(FULL,)):
+        pages = [state_pool if group is STATE else pool for group in groups]
+        self.cache = KvCache(groups, pages, b"")
         self.scheduler = Scheduler(self.cache, max_sequences=4, max_step_tokens=1024)
         page_bytes = tuple(5 * CELL if group is STATE else CELL for group in groups)
         sizes = TierSizes(page_bytes, ranks, host * CELL * ranks, disk_bytes=int(disk))
@@ -256,6 +257,23 @@ def test_nobody_is_preempted_for_pages_that_only_a_store_holds():
     rig.release()
     assert rig.cached_tokens.keys() >= set(replies)
     assert rig.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("starts_early", [False, True])
+def test_a_prompt_waits_for_a_snapshots_page_that_only_a_store_holds(starts_early):
+    rig = Rig(pool=64, state_pool=3, host=100, groups=(FULL, STATE))
+    rig.scheduler.max_step_tokens = 16
+    rig.hung = {"store"}
+    if starts_early:
+        rig.submit(prompt("a", 1), max_tokens=10)
+    else:
+        rig.serve(prompt("a", 1))
+        rig.submit(prompt("b", 1))
+    rig.submit(prompt("c", 4))
+    rig.run()
+    rig.release()
+    rig.empty_pools()
+    assert rig.serve(prompt("c", 4)) == 4
 
 
 def test_a_mixed_page_stays_mixed_in_the_host_tier_and_never_reaches_the_disk():

@@ -20,6 +20,8 @@ from kvrelay.engine.request import Request
 from kvrelay.engine.sequence import Sequence
 from kvrelay.graph.cache_specs import PROMPT_CHUNK_TOKENS, CacheGroup, KvGroup
 
+_STATE_PAGES_AT_START = 2  # A sequence takes its own page, and the snapshot that it starts from.
+
 
 class _PrefixHit(NamedTuple):
     usable_tokens: int  # Every cache group can go on after this many tokens.
@@ -105,8 +107,19 @@ class KvCache:
         return sequence.block_hasher.extend(sequence.tokens) if self._prefix_caching else []
 
     def is_delayed(self, sequence: Sequence) -> bool:
-        """Says whether it will soon have a longer prefix hit than it would have now."""
-        return bool(self.loads.sources) and self.loads.delays(sequence, self.block_hashes(sequence))
+        """Says whether it should start a little later, for a longer hit or for its snapshots."""
+        if not self.loads.sources:
+            return False
+        hashes = self.block_hashes(sequence)
+        return self.loads.delays(sequence, hashes) or self.awaits_snapshot_page(sequence)
+
+    def awaits_snapshot_page(self, sequence: Sequence) -> bool:
+        """Says whether a prompt's next step might leave no snapshot, only because of a copy."""
+        needed = 1 if sequence.page_tables else 1 + _STATE_PAGES_AT_START
+        return sequence.is_prefilling and any(
+            each.pool.available < needed and each.pool.is_about_to_gain_pages()
+            for each in self._state_managers
+        )
 
     def is_shut_out(self, sequence: Sequence) -> bool:
         """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
