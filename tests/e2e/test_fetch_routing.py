@@ -3,13 +3,15 @@
 The model has a recurrent state, which can be neither wound back nor pieced together.
 """
 
+import signal
+import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.forks import forked
-from support.front import eventually
+from support.front import Reply, eventually
 from support.holding import Hold
 from support.processes import Services
 from support.tiny import random_ids
@@ -86,3 +88,20 @@ def test_a_draining_worker_gives_its_streams_away_and_exits_early(services, tiny
     counts = front.counts()
     assert (counts["handovers"], counts["migrations"], counts["prefill_retries"]) == (2, 0, 0)
     reference.settle()
+
+
+def test_a_drained_worker_waits_until_its_router_has_read_the_last_tokens(services, tiny):
+    (leaving,) = services.start_workers(["decode", tiny(MODEL), *FLAGS])
+    front = start_front(services, [leaving], "--recovery-timeout=0")
+    stream = front.stream(random_ids(20, 0), max_tokens=300, logprobs=20)
+    first = next(stream)
+    front.router.popen.send_signal(signal.SIGSTOP)
+    try:
+        leaving.popen.terminate()
+        leaving.expect("Draining")
+        with pytest.raises(subprocess.TimeoutExpired):
+            leaving.popen.wait(2)
+    finally:
+        front.router.popen.send_signal(signal.SIGCONT)
+    assert len(Reply.of([first, *stream]).ids) == 300
+    assert leaving.popen.wait(30) == 0

@@ -282,6 +282,7 @@ class Report(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
     GRACE_S_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     RATES_FIELD_NUMBER: _builtins.int
@@ -292,6 +293,8 @@ class Report(_message.Message):
     """The engine is idle, or has made progress since the last heartbeat."""
     draining: _builtins.bool
     """The worker will exit, and wants no more requests."""
+    is_last: _builtins.bool
+    """The worker exits as soon as the router has read this and ended the session."""
     grace_s: _builtins.float
     """This comes with `draining`: it exits after so long at the latest."""
     @_builtins.property
@@ -348,6 +351,7 @@ class Report(_message.Message):
         heartbeat: _builtins.bool = ...,
         room: Global___Room | None = ...,
         draining: _builtins.bool = ...,
+        is_last: _builtins.bool = ...,
         grace_s: _builtins.float = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
         rates: Global___Rates | None = ...,
@@ -357,7 +361,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "room", b"room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "evidence", b"evidence", "expecting", b"expecting", "grace_s", b"grace_s", "heartbeat", b"heartbeat", "outputs", b"outputs", "paused", b"paused", "purged", b"purged", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "room", b"room", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "draining", b"draining", "evidence", b"evidence", "expecting", b"expecting", "grace_s", b"grace_s", "heartbeat", b"heartbeat", "is_last", b"is_last", "outputs", b"outputs", "paused", b"paused", "purged", b"purged", "rates", b"rates", "released", b"released", "request_ids", b"request_ids", "room", b"room", "timings", b"timings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

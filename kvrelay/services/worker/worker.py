@@ -125,13 +125,26 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     async def _finish_requests(self, grace_s: float) -> None:
         logger.info("Draining %d requests, for at most %g s", len(self.requests), grace_s)
+        deadline_s = asyncio.get_running_loop().time() + grace_s
         with suppress(TimeoutError):
-            async with asyncio.timeout(grace_s):
+            async with asyncio.timeout_at(deadline_s):
                 async for _ in ticks(_DRAIN_POLL_S):
                     is_busy = any(each.has_unfinished_work() for each in self.components)
                     if not self.requests and not is_busy:
                         break
         await asyncio.sleep(_LAST_REPORTS_S)
+        await self._wait_for_routers_to_read(deadline_s)
+
+    async def _wait_for_routers_to_read(self, deadline_s: float) -> None:
+        """A busy router may be seconds behind, and an exit would lose the tokens that it lacks."""
+        sessions = set(self._sessions)
+        for session in sessions:
+            session.report().is_last = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline_s), asyncio.timeout(self.hang_timeout_s):
+                async for _ in ticks(_DRAIN_POLL_S):
+                    if sessions.isdisjoint(self._sessions):
+                        break
 
     # Routers call the worker.
 

@@ -159,6 +159,8 @@ class WorkerConnections:
                 self._session_timeouts[worker] = timeout
                 async for report in worker.stub.Session(aiter(worker.commands)):
                     self._on_report(worker, report)
+                    if report.is_last:
+                        break
         finally:
             self._session_timeouts.pop(worker, None)
             worker.commands.close()
