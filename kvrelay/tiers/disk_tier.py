@@ -64,8 +64,6 @@ class DiskTier(Tier):
         self.read_buffers = BounceBuffers(sizes.host_cells, READ_BUFFERS, sizes.batch_cells)
         after_read_buffers = sizes.host_cells + READ_BUFFERS * sizes.batch_cells
         self.write_buffers = BounceBuffers(after_read_buffers, WRITE_BUFFERS, sizes.batch_cells)
-        self.free_read_buffers = self.read_buffers.free
-        self.free_write_buffers = self.write_buffers.free
         self._io = io
         self._host = host
         self._all_ranks = set(range(sizes.ranks))
@@ -122,10 +120,12 @@ class DiskTier(Tier):
             return
         if self._is_writable and len(self._queued_writes) < _MOST_QUEUED_WRITES:
             self._queued_writes[key] = None
+            self._note_queued(key)
         else:
             self.failures += 1
 
     def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:
+        self._are_stores_due = True
         for key in keys:
             self.page_cached(key)
         if keys and self._open_touches < _MOST_OPEN_TOUCHES:
@@ -149,10 +149,15 @@ class DiskTier(Tier):
     # The worker calls these.
 
     def advance(self) -> None:
+        if not self._are_stores_due:
+            return
         while self._is_writable and (pages := self._take_write_batch()):
             self._start_write(pages)
+        if not self._queued_writes:
+            self._note_queue_empty()
 
     def tick(self, now_s: float) -> None:
+        super().tick(now_s)
         self._start_poll()
         for call in list(self._calls):
             if call.first_tick_s is None:

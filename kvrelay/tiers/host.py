@@ -1,6 +1,6 @@
 """The host-memory tier: decides which pages it keeps, and what is copied next.
 
-A page is copied as soon as the pool announces it, so that evicting it from the pool costs nothing.
+A page is copied soon after the pool announces it, so that evicting it from the pool costs nothing.
 All cache groups share one budget and one order of eviction, the least recently used first.
 
 A copy holds a reference to its page of the pool, and pins its cells. Only its end releases them.
@@ -60,9 +60,11 @@ class HostTier(Tier):
             self._pages.move_to_end(key)
         elif self._sizes.page_cells[key.group] <= self._sizes.host_cells:
             self._pages[key] = self._backlog[key] = HostPage(key)
+            self._note_queued(key)
 
     def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:
         """Stores the pages that it lacks, and makes a prefix outlast its continuations."""
+        self._are_stores_due = True
         for key in keys:
             self.page_cached(key)
         for key in reversed(keys):
@@ -92,13 +94,14 @@ class HostTier(Tier):
     # Pages are stored.
 
     def advance(self) -> None:
-        while self._backlog and self._stores_in_flight < _MOST_STORES_IN_FLIGHT:
-            batch = self._take_batch()
-            if not batch:
-                return
+        if not self._are_stores_due:
+            return
+        while self._stores_in_flight < _MOST_STORES_IN_FLIGHT and (batch := self._take_batch()):
             self._stores_in_flight += 1
             copies = [PageCopy(page.key.group, source, page.cells) for source, page in batch]
             self._copier.copy(copies, partial(self._stored, batch), is_urgent=False)
+        if not self._backlog:
+            self._note_queue_empty()
 
     def _take_batch(self) -> list[tuple[int, HostPage]]:
         """Returns the next pages to store, each after its number in the pool, and holds both."""

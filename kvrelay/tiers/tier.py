@@ -1,5 +1,10 @@
-"""What the host tier and the disk tier have in common: an index of hashes, and their counts."""
+"""What the host tier and the disk tier have in common: an index, counts, and when to store.
 
+Waking the threads costs more than copying a page does, so pages are stored in batches. A page can
+wait while a sequence holds it, which in a group of full history is until the sequence ends.
+"""
+
+import math
 from collections import abc
 
 from kvrelay.engine.cache.kv_cache import KvCache
@@ -27,6 +32,8 @@ class Tier(PageSource):
         self._sizes = sizes
         self._copier = copier
         self._held: list[set[bytes]] = [set() for _ in cache.pools]
+        self._are_stores_due = False  # This lasts until all queued stores have begun.
+        self._gathered_cells = 0
         self._open_loads = 0
         self._timed_until_s = 0.0
 
@@ -40,6 +47,20 @@ class Tier(PageSource):
 
     def holds(self, key: PageKey) -> bool:
         return key.block_hash in self._held[key.group]
+
+    def tick(self, now_s: float) -> None:
+        self._are_stores_due = True
+
+    def _note_queued(self, key: PageKey) -> None:
+        self._gathered_cells += self._sizes.page_cells[key.group]
+        has_half_a_batch = 2 * self._gathered_cells >= self._sizes.batch_cells
+        stays_held = self._cache.groups[key.group].history_tokens == math.inf
+        if has_half_a_batch or not stays_held:
+            self._are_stores_due = True
+
+    def _note_queue_empty(self) -> None:
+        self._are_stores_due = False
+        self._gathered_cells = 0
 
     def _add(self, key: PageKey) -> None:
         if not self.holds(key):

@@ -28,6 +28,10 @@ class Tiers:
             tier.advance()
 
     def tick(self, now_s: float) -> None:
-        """Gives up on what the disk is late with. That may let waiting sequences go on."""
-        if self.disk:
-            self.disk.tick(now_s)
+        """Starts the stores that have gathered, and gives up on what the disk is late with.
+
+        That may let waiting sequences go on.
+        """
+        for tier in self._tiers:
+            tier.tick(now_s)
+        self.advance()

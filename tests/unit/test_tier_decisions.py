@@ -54,9 +54,11 @@ class Rig:
         self.scheduler.add(Request(request_id, tokens, Sampling(max_tokens)))
         return request_id
 
-    def run(self):
-        """Goes on until only hung work is left."""
-        while self._step() or self._end_one():
+    def run(self, most_turns=10_000):
+        """Goes on until only hung work is left. A turn is a step, or the end of some work."""
+        for _ in range(most_turns):
+            if not self._step() and not self._end_one():
+                return
             self.tiers.advance()
 
     def serve(self, tokens):
@@ -225,6 +227,17 @@ def test_a_hit_in_the_pool_keeps_a_prefix_in_the_tier():
         rig.serve(prompt(name, 2))
     rig.empty_pools()
     assert [rig.serve(prompt(name, 2)) for name in "ab"] == [2, 0]
+
+
+def test_a_replys_pages_are_stored_together_at_a_tick_and_at_its_end():
+    rig = Rig(pool=16, host=16, disk=True)
+    rig.submit(prompt("a", 1), max_tokens=100)
+    rig.run(most_turns=70)
+    assert not rig.copies
+    rig.tiers.tick(0)
+    assert len(rig.copies) == 2 * 5  # Each tier takes the five pages so far.
+    rig.run()
+    assert rig.tiers.host.held_pages == len(rig.files[0]) == 7
 
 
 def test_snapshots_and_kv_share_the_budget():

@@ -56,8 +56,10 @@ class TierComponent(Component):
             self.tiers.advance()
 
     def tick(self, now_s: float) -> None:
-        if self.tiers and self.tiers.disk:
-            self.tiers.tick(now_s)
+        if self.tiers is None:
+            return
+        self.tiers.tick(now_s)
+        if self.tiers.disk:
             self._worker.changed()
 
     def has_unfinished_work(self) -> bool:
