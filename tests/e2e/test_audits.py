@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from support.audited_load import audits_when_idle, run_varied_load
 from support.bit_flips import first_page, flip_bit
 from support.forks import forked
+from support.forward import NATIVE_HERE
 from support.front import eventually
 from support.processes import Cluster, Services
 from support.tiny import random_ids
@@ -128,6 +129,24 @@ def test_a_worker_with_a_damaged_weight_is_named_and_the_others_keep_their_cache
             assert "was sampled" in mismatch["difference"]
             assert mismatch["dropped"] == [damaged["id"]]
         assert f"{damaged['id']} computes wrong bits with no cache" in cluster.router.output
+
+
+@pytest.mark.skipif(len(NATIVE_HERE) < 2, reason="this CPU runs only one build of the kernels")
+def test_a_reply_that_another_arithmetic_has_shaped_is_not_compared(tiny):
+    with Services(launch=forked) as services:
+        prefill, _ = services.start_workers(
+            ["prefill", tiny("llama"), *SMALL_POOL, "--kernels", NATIVE_HERE[0]],
+            ["decode", tiny("llama"), *SMALL_POOL, "--kernels", NATIVE_HERE[-1]],
+        )
+        cluster = services.start_front(*AUDIT_ALL, *ALWAYS_HAND_OFF)
+        eventually(lambda: len(cluster.ready(None)) == 2)
+        generate_and_audit(cluster)
+        prefill.popen.terminate()
+        eventually(lambda: not cluster.ready("prefill"))
+        # The decode worker now computes both prompts, but one of them from the other's pages.
+        assert cluster.generate(PROMPT).cached_tokens
+        _, audits = generate_and_audit(cluster, cache_salt="cold")
+        assert (audits["matched"], audits["mismatched"], audits["skipped"]) == (1, 0, 2)
 
 
 def test_a_thousand_audits_of_varied_requests_raise_no_alarm(tiny):

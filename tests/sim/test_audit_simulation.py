@@ -166,6 +166,18 @@ def test_a_worker_that_never_answers_a_purge_does_not_keep_the_others_paused():
     assert world.settle() == AuditCounts(mismatched=1)
 
 
+def test_evidence_is_awaited_while_a_reply_goes_on_and_not_long_after_it():
+    world = AuditWorld(0)
+    decode = world.start()
+    request = world.new_request()
+    world.serve(decode, request)
+    decode.reports.clear()
+    world.run_until(lambda: world.now_s > 3600)
+    assert world.auditor.open_count == 1
+    request.attempt = None
+    assert world.settle() == AuditCounts(skipped=1)
+
+
 def test_a_replay_that_kills_its_worker_is_not_tried_again():
     for world, (decode, *_) in worlds(4):
         world.serve(decode, message="kills")

@@ -128,6 +128,7 @@ class AuditWorld:
             decode.pages[block_hash] = is_wrong
         self.counts["served"] += 1
         attempt = Attempt(f"{request.id}.0", (), 9, decode, prefill, 0, 0)
+        request.attempt = attempt
         if self.auditor.picks(request, attempt):
             self.auditor.begin(
                 request, attempt, message, message_bytes=message_bytes, cache_salt=""

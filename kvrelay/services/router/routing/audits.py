@@ -36,6 +36,8 @@ MAX_REPLAYS_PER_WORKER = 4
 # always full never gets to it.
 _PATIENCE_S = 600.0
 _PATIENCE_PER_STEP_S = 0.5
+# The wait for evidence is limited. An attempt that is cancelled as its grammar compiles has none.
+_EVIDENCE_WAIT_S = 30.0
 
 _WorkerT = TypeVar("_WorkerT", bound=WorkerState, contravariant=True)
 _MessageT = TypeVar("_MessageT", contravariant=True)
@@ -96,6 +98,7 @@ class _Audit(Generic[WorkerT, MessageT]):
     cache_salt: str
     decode: WorkerT
     served_by: list[str]
+    request: InFlightRequest[Any] | None  # This is None once the attempt has ended.
     served: Evidence | None = None
     cold_runs: list[tuple[WorkerT, Evidence]] = field(default_factory=list)
     # These two are of the run that is under way, if one is. The first run is the attempt itself.
@@ -193,6 +196,7 @@ class Auditor(Generic[WorkerT, MessageT]):
             cache_salt=cache_salt,
             decode=attempt.decode,
             served_by=[attempt.decode.id],
+            request=request,
             run_id=attempt.id,
             runner=attempt.decode,
         )
@@ -249,6 +253,9 @@ class Auditor(Generic[WorkerT, MessageT]):
     def _review_run(self, audit: _Audit[WorkerT, MessageT]) -> None:
         runner = audit.runner
         assert runner is not None
+        if audit.request and not _is_current(audit.request, audit.run_id):
+            audit.request = None
+            audit.deadline_s = self._now_s + _EVIDENCE_WAIT_S
         is_lost = runner not in self._registry.pool(runner.identity).workers
         is_replay = audit.served is not None
         should_move = is_replay and runner.draining
@@ -263,6 +270,7 @@ class Auditor(Generic[WorkerT, MessageT]):
             self._give_up(audit)  # If the replay has killed its worker, it must not kill another.
 
     def _take_served(self, audit: _Audit[WorkerT, MessageT], served: Evidence) -> None:
+        audit.request = None
         audit.served = served
         reply_bytes = _BYTES_PER_TOKEN * len(served.tokens)
         audit.size_bytes += reply_bytes
@@ -416,6 +424,10 @@ class Auditor(Generic[WorkerT, MessageT]):
     def _close(self, audit: _Audit[WorkerT, MessageT]) -> None:
         self._open.remove(audit)
         self.open_bytes -= audit.size_bytes
+
+
+def _is_current(request: InFlightRequest[Any], attempt_id: str) -> bool:
+    return request.attempt is not None and request.attempt.id == attempt_id
 
 
 def _faulty_workers(audit: _Audit[WorkerT, MessageT], side: Side) -> list[str]:
