@@ -69,12 +69,13 @@ def pair(tiny, hold, request):
         yield start(services, ["prefill", *flags], ["decode", *flags], program=hold.program)
 
 
-def test_prefill_takes_the_last_turn_from_decode(pair):
+@pytest.mark.parametrize("new_tokens", [3, 60])  # A handoff's margin reaches back beyond three.
+def test_prefill_takes_the_last_turn_from_decode(pair, new_tokens):
     prefill, decode = pair
-    first_turn = new_request(random_ids(100, 1), max_tokens=70)
+    first_turn = new_request(random_ids(100, 100 + new_tokens), max_tokens=70)
     prefill.hand_off(first_turn, decode)
     history = [*first_turn.prompt, *ids(decode.reply(first_turn))]
-    prompt = history + random_ids(60, 2)
+    prompt = history + random_ids(new_tokens, 2)
     expected = cold_reply(decode, prompt)
 
     second_turn = new_request(prompt)

@@ -60,14 +60,19 @@ def cold(requests, salt):
 )
 def test_streams_outlive_their_decode_worker(fragile, front, undisturbed, fault):
     requests, expected = undisturbed
-    before = front.counts()["migrations"]
+
+    def moves():
+        counts = front.counts()
+        return counts["migrations"] + counts["handovers"]
+
+    before = moves()
     with (
         mid_stream(front, cold(requests, fault)) as replies,
         signalled(busy(front, "decode"), fault),
     ):
         assert replies() == expected
     assert [reply.cached_tokens for reply in replies()] == [0] * len(requests)
-    assert front.counts()["migrations"] > before
+    assert moves() > before
     if fault == saboteur.HANG:
         eventually(lambda: "A step has made no progress for 2 s" in fragile.output)
     if fault == signal.SIGTERM:

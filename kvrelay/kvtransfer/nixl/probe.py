@@ -82,7 +82,7 @@ def transfer() -> dict[str, Any]:
 
 def _send(connection: "Connection[Any, Any]") -> float:
     """Writes the pattern several times, and returns the seconds that the quickest write took."""
-    from kvrelay.engine.cache.kv_cache import PageRef
+    from kvrelay.engine.cache.pages import PageRef
     from kvrelay.kernels.memory import host_pool
     from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
     from kvrelay.kvtransfer.reshard import Heads

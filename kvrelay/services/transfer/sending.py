@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,15 @@ class _LinkEnd:
     was_open: bool = False
     was_refused: bool = False
     reason: str = "it ended the link"
+
+
+async def _greeting_first(
+    outbox: Outbox[worker_pb2.ToReceiver], welcomed: asyncio.Event
+) -> AsyncIterator[worker_pb2.ToReceiver]:
+    """If a further message met a refusal, gRPC would report its own error in place of the cause."""
+    async for message in outbox:
+        yield message
+        await welcomed.wait()
 
 
 class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
@@ -207,13 +216,16 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         """Opens a link, and handles the receiver's messages until the link ends."""
         end = _LinkEnd()
         timeout_s = self._worker.hang_timeout_s
+        welcomed = asyncio.Event()
+        outgoing = _greeting_first(self._outboxes[target], welcomed)
         async with open_channel(address, keepalive_timeout_s=timeout_s) as channel:
             stub = worker_pb2_grpc.HandoffStub(channel)
             try:
                 async with asyncio.timeout(timeout_s) as welcome_timeout:
-                    async for message in stub.Link(aiter(self._outboxes[target])):
+                    async for message in stub.Link(outgoing):
                         if message.HasField("welcome"):
                             end.was_open = True
+                            welcomed.set()
                             welcome_timeout.reschedule(None)
                         self._handle_message(target, message)
             except TimeoutError:
@@ -221,6 +233,8 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
             except grpc.aio.AioRpcError as error:
                 end.reason = error.details() or error.code().name
                 end.was_refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+            finally:
+                welcomed.set()  # This lets `outgoing` end.
         return end
 
     def _handle_message(self, target: str, message: worker_pb2.ToSender) -> None:
