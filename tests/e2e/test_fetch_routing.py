@@ -86,7 +86,7 @@ def test_a_draining_worker_gives_its_streams_away_and_exits_early(services, tiny
     assert leaving.popen.wait(60) == 0
     assert computed(reference) == before
     counts = front.counts()
-    assert (counts["handovers"], counts["migrations"], counts["prefill_retries"]) == (2, 0, 0)
+    assert (counts["handovers"], counts["migrations"], counts["prefill_retries"]) == (2, 2, 0)
     reference.settle()
 
 

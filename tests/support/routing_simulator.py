@@ -450,7 +450,6 @@ class RoutingWorld:
     def _check_nothing_is_left(self):
         require(not (self.dispatcher.open or self.dispatcher.queued), "A request was left open.")
         self.counts["handed over"] = self.dispatcher.counts.handovers
-        self.counts["migrated"] = self.dispatcher.counts.migrations
         for worker in self.workers:
             require(worker.load == 0, "A worker's load was not given back.")
             if worker.alive:

@@ -1408,7 +1408,7 @@ class RequestCounts(_message.Message):
     resumed: _builtins.int
     """requests that went on here after they had lost a router"""
     handovers: _builtins.int
-    """streams that a draining worker gave to another, with their KV"""
+    """the migrations in which a draining worker sent the KV along"""
     def __init__(
         self,
         *,

@@ -34,7 +34,7 @@ class Counts:
     """What has happened to requests since the router started."""
 
     migrations: int = 0
-    handovers: int = 0
+    handovers: int = 0  # These are the migrations that took their KV along.
     prefill_retries: int = 0
     refused: int = 0  # The caller counts these, because it may submit a refused choice again.
     timed_out: int = 0

@@ -124,7 +124,9 @@ class Dispatcher(Generic[WorkerT, RequestT]):
         self._handovers.on_paused(request, self.now_s)
 
     def on_handoff_failed(self, request: RequestT) -> None:
-        if self._handovers.should_migrate(request):
+        # A suspect would have to wait for its turn, so it stays on its draining worker instead.
+        is_suspect = request.blamed_losses >= _SUSPECT_LOSSES
+        if not is_suspect and self._handovers.should_migrate(request):
             self.counts.migrations += 1
             self._migrate(request)
             self._place_anew(request)

@@ -86,6 +86,7 @@ class Handovers(Generic[WorkerT, RequestT]):
     def on_first_token(self, request: RequestT) -> None:
         if request.paused and request.paused.handover_deadline_s is not None:
             self._counts.handovers += 1
+            self._counts.migrations += 1
         self.release(request)
 
     def should_migrate(self, request: RequestT) -> bool:
