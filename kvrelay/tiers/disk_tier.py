@@ -71,7 +71,7 @@ class DiskTier(Tier):
         self._ranks_of_partial: dict[PageKey, set[int]] = {}
         self._calls: set[_Call] = set()
         self._store_failures = 0  # The stores have counted this many of `failures`.
-        self._is_stalled = False  # An awaited call has been late, and some have yet to end.
+        self.is_stalled = False  # An awaited call has been late, and some have yet to end.
         self._has_logged_stall = False
 
         self._poll: _Call | None = None
@@ -101,10 +101,10 @@ class DiskTier(Tier):
     # The cache calls these.
 
     def holdings(self, group: int, sequence: Sequence | None) -> abc.Container[bytes]:
-        return () if self._is_stalled or self._open_drops else self._held[group]
+        return () if self.is_stalled or self._open_drops else self._held[group]
 
     def delays(self, sequence: Sequence) -> bool:
-        if sequence.arrival <= self._polled_arrival or self._is_stalled or self._is_poll_slow:
+        if sequence.arrival <= self._polled_arrival or self.is_stalled or self._is_poll_slow:
             return False
         self._newest_arrival = max(self._newest_arrival, sequence.arrival)
         self._start_poll()
@@ -271,7 +271,7 @@ class DiskTier(Tier):
                 "whenever it is this slow.",
                 call.timeout_s,
             )
-        self._is_stalled = True
+        self.is_stalled = True
         for open_load in list(self._loads):
             open_load.is_given_up = True
             open_load.unread.clear()
@@ -383,5 +383,5 @@ class DiskTier(Tier):
 
     def _end_call(self, call: _Call) -> None:
         self._calls.remove(call)
-        if self._is_stalled:
-            self._is_stalled = any(each.is_awaited for each in self._calls)
+        if self.is_stalled:
+            self.is_stalled = any(each.is_awaited for each in self._calls)

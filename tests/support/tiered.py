@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 
 from kvrelay.config.api import TextOptions
 from kvrelay.config.engine import EngineOptions
@@ -13,6 +14,7 @@ from kvrelay.services.worker.tiering import TierComponent
 
 SMALL_POOLS = {"kv_cache_tokens": 512, "max_model_len": 500, "max_num_seqs": 3}
 _TIMEOUT_S = 60
+_POLL_S = 0.005
 
 
 class TieredEngine:
@@ -66,7 +68,8 @@ class TieredEngine:
                     yield output
             else:
                 self._changed.clear()
-                await self._changed.wait()
+                with suppress(TimeoutError):  # The end of a write is no change to the engine.
+                    await asyncio.wait_for(self._changed.wait(), _POLL_S)
 
     def _is_busy(self):
         scheduler = self.scheduler
