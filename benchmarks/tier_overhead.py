@@ -29,6 +29,7 @@ from kvrelay.errors import StartError
 from kvrelay.models.registry import describe_model
 
 _TARGET_COST = 0.03
+_LEAST_TELLING_PAIRS = 10  # With fewer, the estimate of the noise is itself too noisy.
 _WARM_UP_RUNS = 2  # They fill the pools and the tiers.
 _POOL_RUNS = 1.25  # A pool holds the KV of this many runs.
 _TIER_RUNS = 2
@@ -188,7 +189,9 @@ def _print_runs(plain: list[Run], tiered: list[Run]) -> None:
         )
 
     cost, error = mean_and_error([1 - after / before for before, after in zip(*rates, strict=True)])
-    if cost + error < _TARGET_COST:
+    if len(plain) < _LEAST_TELLING_PAIRS:
+        verdict = "is from too few pairs to compare with"
+    elif cost + error < _TARGET_COST:
         verdict = "meets"
     elif cost - error > _TARGET_COST:
         verdict = "MISSES"
@@ -205,7 +208,7 @@ def main() -> None:
     command.add_model_flags(parser)
     parser.add_argument("--mode", choices=list(command.MODES), default="disaggregated")
     parser.add_argument(
-        "--pairs", type=command.validated(Annotated[int, Field(ge=2)]), default=24, help="of runs"
+        "--pairs", type=command.validated(Annotated[int, Field(ge=2)]), default=20, help="of runs"
     )
     parser.add_argument("--quick", action="store_true", help="only check that it works")
     args = parser.parse_args()
