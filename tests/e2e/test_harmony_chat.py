@@ -5,6 +5,8 @@ import json
 import openai
 import pytest
 
+from support.forked_children import WITH_FORKED_CHILDREN
+from support.forks import forked
 from support.processes import Served
 from support.scripted import ARGUMENTS, THOUGHT, save_harmony_model
 
@@ -20,7 +22,7 @@ def cluster(tmp_path_factory):
     flags = ["--served-model-name", "m", "--kv-cache-tokens", 4096]
     flags += ["--default-chat-template-kwargs", '{"reasoning_effort": "low"}']
     with (
-        Served(folder, *flags) as served,
+        Served(folder, *flags, command=WITH_FORKED_CHILDREN, launch=forked) as served,
         openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0) as served.sdk,
     ):
         yield served

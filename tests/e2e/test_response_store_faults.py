@@ -307,7 +307,7 @@ def test_serve_does_not_start_without_a_redis_server(monkeypatch):
 
 def test_the_gateways_of_serve_share_its_private_redis(agent_folder):
     flags = ["--response-store-ttl=600", "--api-server-count=2", "--prefill-workers=0"]
-    with Served(agent_folder, *flags, "--kv-cache-tokens=4096") as served:
+    with Served(agent_folder, *flags, "--kv-cache-tokens=4096", launch=forked) as served:
         response = served.http.post("/v1/responses", json={"input": "Hi"}).json()
         for _ in range(16):  # The kernel gives each new connection to either gateway.
             again = served.http.get(
