@@ -84,6 +84,8 @@ class Experiment:
             for turn in range(self._sample_count):
                 if is_cold:
                     drop_from_page_cache(self._disk_folder)
+                else:
+                    read_into_page_cache(self._disk_folder)
                 case = _COLD_FILES if is_cold else _CACHED_FILES
                 self._sample(front, case, tier="disk", turn=turn)
 
@@ -165,6 +167,11 @@ class Experiment:
         self.samples[case].append(Sample(first_token_s, hit_pages, storage_bytes))
 
 
+def read_into_page_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.read_bytes()
+
+
 def drop_from_page_cache(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
@@ -188,13 +195,14 @@ def _print_samples(samples: dict[str, list[Sample]], targets: dict[str, int]) ->
     def print_row(label: str, cells: list[str], remark: str) -> None:
         print(f"{label:<28}" + "".join(f"{cell:>10}" for cell in cells) + f"  {remark}")
 
-    computed_s = statistics.median(sample.first_token_s for sample in samples[_COMPUTED])
+    # The quicker of the two is the harder to beat.
+    computed_s = min(sample.first_token_s for sample in samples[_COMPUTED])
     headings = ["median, s", "first, s", "most, s", "sooner", "read, MB"]
     print_row("the KV is from", headings, "pages found by the last request")
     verdicts = []
     for case, taken in samples.items():
         times_s = [sample.first_token_s for sample in taken]
-        median_s = statistics.median(times_s)
+        median_s = statistics.median_low(times_s)
         read_mb = statistics.median(sample.storage_bytes for sample in taken) / 1e6
         cells = [f"{time_s:.3f}" for time_s in (median_s, times_s[0], max(times_s))]
         cells += [f"{computed_s / median_s:.1f}x", f"{read_mb:.0f}"]
@@ -203,6 +211,8 @@ def _print_samples(samples: dict[str, list[Sample]], targets: dict[str, int]) ->
             verb = "meets" if computed_s / median_s >= target else "MISSES"
             verdicts.append(f"{case}: {verb} the target of {target} times sooner.")
     print(*verdicts, "Every reply was equal to the computed one.", sep="\n")
+    if all(sample.storage_bytes for sample in samples[_CACHED_FILES]):
+        print("The disk tier reads pages of this size by direct I/O, past the page cache.")
     if not any(sample.storage_bytes for sample in samples[_COLD_FILES]):
         print("No bytes came from a device. If the temporary folder is in memory, set TMPDIR.")
 

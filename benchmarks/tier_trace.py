@@ -32,8 +32,8 @@ _TIER_SHARE = 1.25  # This leaves room for the replies' pages, and for a tier's 
 _TARGET_EXCESS = 0.1
 _QUICK_REQUESTS = 600
 _CASES = ("none", "host", "disk")
-# One core computes the trace's prompts in about half the time in which they arrive. The model has
-# about as much KV for each FLOP as Qwen3-0.6B.
+# The model is so small that one core keeps up with the trace's prompts. It has about as much KV for
+# each FLOP as Qwen3-0.6B.
 _SHAPE = {
     "num_hidden_layers": 4,
     "hidden_size": 256,
