@@ -156,7 +156,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--time-scale",
         type=command.validated(PositiveFloat),
-        default=0.1,
+        default=0.15,
         help="multiplies the trace's times (default %(default)s)",
     )
     parser.add_argument(
