@@ -83,8 +83,11 @@ class Cluster:
         self._supervisor.wait_until_ready(self._gateways)
 
     def drain(self) -> None:
-        """Lets open requests finish. Workers need no drain once the router has no request left."""
-        self._supervisor.drain([self._gateways, [self._router]], self._config.shutdown_timeout)
+        """Lets open requests finish. Workers then have nothing left to do but to write pages."""
+        stages = [self._gateways, [self._router]]
+        if self._config.kv_disk_cache is not None:
+            stages.append(self._workers)
+        self._supervisor.drain(stages, self._config.shutdown_timeout)
 
     def summary(self, log_folder: Path) -> str:
         """Returns what to print once the cluster is ready."""

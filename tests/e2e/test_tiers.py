@@ -2,7 +2,9 @@
 
 import itertools
 import signal
+import sys
 
+from support import slow_disk
 from support.forks import forked, forked_with_torch
 from support.front import eventually
 from support.processes import Cluster, Services, free_port
@@ -12,6 +14,7 @@ POOL = ["--kv-cache-tokens=512", "--max-model-len=500", "--max-num-seqs=2"]
 PROMPT = random_ids(300, seed=1)
 WHOLE_PAGES = 288  # tokens
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
+WITH_SLOW_DISK = [sys.executable, "-P", slow_disk.__file__]
 SEEDS = itertools.count(100)
 
 
@@ -46,7 +49,7 @@ def test_a_prompt_that_left_the_pools_comes_from_host_memory_and_is_handed_off(t
         assert 0 < tiers["pool"]["bytes"] <= tiers["pool"]["capacity_bytes"]
 
 
-def test_a_chat_goes_on_from_the_disk_after_a_stop_and_after_kill_9(tiny, tmp_path):
+def test_a_chat_goes_on_from_the_disk_however_its_worker_ends(tiny, tmp_path):
     command = ["decode", tiny("qwen3.5"), "--colocated", *POOL, f"--kv-disk-cache={tmp_path}"]
     with Services(launch=forked) as services:
         front = services.start_front("--audit-fraction=0")
@@ -55,30 +58,33 @@ def test_a_chat_goes_on_from_the_disk_after_a_stop_and_after_kill_9(tiny, tmp_pa
             if old_worker:
                 old_worker.popen.send_signal(signum)
                 old_worker.popen.wait(60)
-            (worker,) = services.start_workers(command)
+            (worker,) = services.start_workers(command, program=WITH_SLOW_DISK)
             eventually(lambda: [each["pid"] for each in front.ready(None)] == [worker.popen.pid])
             return worker
 
         worker = replace()
         first = front.generate(PROMPT, **SAMPLED)
-        worker = replace(worker, signal.SIGTERM)
+        worker = replace(worker, signal.SIGINT)
         again = front.generate(PROMPT, **SAMPLED)
         assert again == first
         assert again.cached_tokens == WHOLE_PAGES
         assert tokens_computed(front) == len(PROMPT) - WHOLE_PAGES
 
         next_turn = PROMPT + first.ids + random_ids(60, seed=2)
-        pages_before = front.worker("decode")["tiers"]["disk"]["pages"]
         second = front.generate(next_turn, max_tokens=1)
         assert second.cached_tokens == 336  # The reply's whole pages count too.
-        new_pages = 4 + 1  # of KV, and a snapshot
-        eventually(
-            lambda: front.worker("decode")["tiers"]["disk"]["pages"] == pages_before + new_pages
-        )
+        worker = replace(worker, signal.SIGTERM)
+
+        last_turn = next_turn + random_ids(64, seed=3)
+        third = front.generate(last_turn, max_tokens=1)
+        assert third.cached_tokens == 384
+        pages = len(last_turn) // 16
+        snapshots = 4  # Each of the three prompts and the first reply has left one.
+        eventually(lambda: front.worker("decode")["tiers"]["disk"]["pages"] == pages + snapshots)
         replace(worker, signal.SIGKILL)
-        again = front.generate(next_turn, max_tokens=1)
-        assert again == second
-        assert again.cached_tokens == 384
+        again = front.generate(last_turn, max_tokens=1)
+        assert again == third
+        assert again.cached_tokens == 448
         assert front.generate(next_turn, cache_salt="another tenant").cached_tokens == 0
 
 

@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import uvloop
@@ -24,6 +25,7 @@ from kvrelay.preflight.environment.fatal_log import (
 from kvrelay.services.runtime import open_files
 from kvrelay.services.telemetry import logs
 
+_SAVE_TIMEOUT_S = 2.0
 _STOP_TIMEOUT_S = 1.0
 _HEARTBEAT_S = 2.0
 _LOG_EVERY_PERCENT = 25
@@ -53,6 +55,8 @@ class Reporter(logging.Handler):
         self._percent_done: Counter[str] = Counter()  # by the kind of event
         self._terminated: asyncio.Event | None = None
         self.on_failure: Callable[[str], None] = lambda cause: None  # runs just before the exit
+        # A service that is stopped without a drain gets a moment for this.
+        self.save_before_stop: Callable[[], Awaitable[object]] | None = None
 
     def loading_progress(self, fraction: float) -> None:
         """Reports what fraction of the weights has been loaded."""
@@ -167,10 +171,23 @@ def run_service(main: Callable[[Reporter], Coroutine[Any, Any, None]]) -> NoRetu
 def _stop_on_signals(service: asyncio.Task[None], reporter: Reporter) -> None:
     """Makes the first SIGTERM drain the service, and SIGINT or a second SIGTERM cancel it."""
     loop = asyncio.get_running_loop()
+    saving: asyncio.Task[None] | None = None
 
-    def stop() -> None:
+    def cancel() -> None:
         service.cancel()
         loop.call_later(_STOP_TIMEOUT_S, _exit, 0)  # A library may swallow the cancellation.
+
+    async def save_and_cancel(save: Callable[[], Awaitable[object]]) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(save(), _SAVE_TIMEOUT_S)
+        cancel()
+
+    def stop() -> None:
+        nonlocal saving
+        if reporter.save_before_stop and not saving:
+            saving = loop.create_task(save_and_cancel(reporter.save_before_stop))
+        else:
+            cancel()
 
     def drain_or_stop() -> None:
         will_drain = reporter.terminate()

@@ -61,11 +61,16 @@ async def run_worker(
     )
 
     worker = Worker(engine, PageChecksums(executor, engine.runner.own), hang_timeout_s)
-    worker.components.append(TierComponent(worker))  # This must be the first.
+    tiering = TierComponent(worker)
+    worker.components.append(tiering)  # This must be the first.
     if receiving:
         _add_transfers(worker, executor, address, receiving, loopback=loopback, fences=fences)
     else:
         worker.components.append(ReceivingComponent(worker, Inbound(endpoints={})))
+
+    if options.kv_disk_cache is not None:
+        # Only rank 0 knows when all is written. The other ranks help it until it ends.
+        reporter.save_before_stop = tiering.save_pages if shard.rank == 0 else asyncio.Event().wait
 
     if shard.rank == 0:
         await worker.serve(server, address, redis, reporter, grace_s)

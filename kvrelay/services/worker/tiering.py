@@ -1,5 +1,7 @@
 """The component that keeps a worker's host and disk tiers going, and reports on them."""
 
+import asyncio
+
 import grpc
 
 from kvrelay.directory.index import Tier as ListedTier
@@ -12,6 +14,8 @@ from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 from kvrelay.tiers.tier import Tier
 from kvrelay.tiers.tiers import Tiers
+
+_SAVE_POLL_S = 0.01
 
 
 class TierComponent(Component):
@@ -71,6 +75,11 @@ class TierComponent(Component):
 
     def has_unfinished_work(self) -> bool:
         return bool(self.tiers and self.tiers.disk and self.tiers.disk.has_unsaved_pages)
+
+    async def save_pages(self) -> None:
+        """Waits until the disk has the pages that are queued for it."""
+        while self.has_unfinished_work():
+            await asyncio.sleep(_SAVE_POLL_S)
 
     # It reports on them.
 
