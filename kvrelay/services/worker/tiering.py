@@ -1,13 +1,12 @@
 """The component that keeps a worker's host and disk tiers going, and reports on them."""
 
-import asyncio
-
 import grpc
 
 from kvrelay.directory.index import Tier as ListedTier
 from kvrelay.directory.publisher import Publisher
 from kvrelay.engine.request import Request
 from kvrelay.proto.v1 import inference_pb2, worker_pb2
+from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.rates import TransferRate
 from kvrelay.services.worker.component import Component
 from kvrelay.services.worker.sessions import RouterSession
@@ -78,8 +77,9 @@ class TierComponent(Component):
 
     async def save_pages(self) -> None:
         """Waits until the disk has the pages that are queued for it."""
-        while self.has_unfinished_work():
-            await asyncio.sleep(_SAVE_POLL_S)
+        async for _ in ticks(_SAVE_POLL_S):
+            if not self.has_unfinished_work():
+                return
 
     # It reports on them.
 
