@@ -29,8 +29,8 @@ from kvrelay.kernels.memory import Pool, host_pool
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads
-from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.registry import describe_model
 
 _PROMPT_TOKENS = 2048

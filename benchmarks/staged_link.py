@@ -20,8 +20,8 @@ from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.agent import load_bindings
 from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.nixl.writer import KvWriter
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads
-from kvrelay.kvtransfer.sender import Write
 from kvrelay.kvtransfer.staging.borrower import SlotBorrower
 from kvrelay.kvtransfer.staging.buffer import StagingBuffer
 from kvrelay.kvtransfer.staging.fragments import SlotShape

@@ -483,7 +483,14 @@ class Scheduler:
 
     # When pages run out, sequences are preempted, and computed again later.
 
-    def is_starved(self) -> bool:
+    def starved_requests(self) -> list[str]:
+        """Returns the requests that wait for pages, if none can go on until some are freed."""
+        if not self._is_starved():
+            return []
+        waiting = [each for each in self.waiting.values() if not self.cache.is_delayed(each)]
+        return [*self.running, *(each.request_id for each in waiting)]
+
+    def _is_starved(self) -> bool:
         """Says whether no request here can go on until some pages are freed."""
         for sequence in self.running.values():
             end = self.cache.shortest_step_end(sequence)
@@ -515,7 +522,7 @@ class Scheduler:
                 if further_choice is sequence or not self._preempt_further_choice():
                     return False
                 continue
-            if sequence.is_prefilling and not self.is_starved():
+            if sequence.is_prefilling and not self._is_starved():
                 return False  # No newcomer gets the pages that it lacks, so they will come free.
             youngest = next(reversed(self.running.values()))
             # Preempting frees no page that a step holds, so wait for the step in flight first.

@@ -49,6 +49,11 @@ def cover(address: int, size_bytes: int) -> None:
     _map(address, size_bytes, _READ_WRITE, _ANONYMOUS | _MAP_FIXED)
 
 
+def uncover(address: int, size_bytes: int, fd: int) -> None:
+    """Undoes `cover` on a mapping that `map_file` has made of this file."""
+    _map(address, size_bytes, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
+
 def collapse(address: int, size_bytes: int) -> None:
     """Moves a mapped memfd onto huge pages, which most systems do not give to shared memory.
 

@@ -103,8 +103,7 @@ class Fetcher(PageSource, KvConnector):
         holder = sequence.request.holder
         if holder is None or not self._io.is_worth_asking(holder):
             return
-        # Without a fence, a holder that stalls keeps the granted pages out of use indefinitely.
-        if not self._can_fence and not self._cache.could_hold_twice(sequence):
+        if self._would_risk_too_much(sequence):
             return
         if block_hashes := self._cache.hashes_beyond_hit(sequence):
             fetch = Fetch(next(self._ids), sequence.request_id, holder, block_hashes)
@@ -119,10 +118,12 @@ class Fetcher(PageSource, KvConnector):
 
     def holdings(self, group: int, sequence: Sequence | None) -> abc.Container[bytes]:
         """Another worker is offered nothing from here, so a fetch never waits for a fetch."""
-        fetch = self._by_request.get(sequence.request_id) if sequence else None
+        if sequence is None:
+            return ()
+        fetch = self._by_request.get(sequence.request_id)
         if fetch is None or fetch.offered is None or fetch.load:
             return ()
-        return fetch.offered[group]
+        return () if self._would_risk_too_much(sequence) else fetch.offered[group]
 
     def load(self, load: Load) -> None:
         fetch = self._by_request[load.request_id]
@@ -150,6 +151,21 @@ class Fetcher(PageSource, KvConnector):
 
     def lost(self, fetch_id: str) -> None:
         self._end(self.fetches[fetch_id], Outcome.FAILED)
+
+    def _would_risk_too_much(self, sequence: Sequence) -> bool:
+        """Without a fence, a holder that stalls keeps the granted pages out of use indefinitely.
+
+        So all fetches together get half of a pool at most. Each of their prompts can then still be
+        computed, and the worker stays within the default of --max-quarantine.
+        """
+        if self._can_fence:
+            return False
+        at_risk = self._receiver.pages_at_risk()
+        needed = self._cache.least_pages(sequence)
+        return any(
+            2 * (at_risk[group] + needed[group]) > pool.total
+            for group, pool in enumerate(self._cache.pools)
+        )
 
     def _end(self, fetch: Fetch, outcome: Outcome, mixed: abc.Collection[PageKey] = ()) -> None:
         del self.fetches[fetch.id]

@@ -12,7 +12,7 @@ follow the one table, and differ only in who chooses the pages and who is told o
 """
 
 import itertools
-from collections import abc
+from collections import Counter, abc
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -197,6 +197,19 @@ class Receiver(KvConnector):
         """Counts the pages that were granted on a link, and that its writer may still touch."""
         return sum(len(handoff.granted) for handoff in self._handoffs_of_epoch(epoch))
 
+    def quarantined_pages(self) -> Counter[int]:
+        """Counts, by cache group, the pages that a writer which does not answer may still touch."""
+        handoffs = self.handoffs.values()
+        return _pages_by_group(each for each in handoffs if each.state is State.QUARANTINED)
+
+    def pages_at_risk(self) -> Counter[int]:
+        """Counts, by cache group, the pages that would be in quarantine if every holder stalled."""
+        return _pages_by_group(
+            each
+            for each in self.handoffs.values()
+            if each.listener or each.state is State.QUARANTINED
+        )
+
     def tick(self, now_s: float) -> None:
         self._quarantine_unanswered(now_s)
         self._fail_shut_out(now_s)
@@ -325,6 +338,10 @@ class Receiver(KvConnector):
         for ref in handoff.granted:
             self._cache.pools[ref.group].quarantined.discard(ref.page)
         self._cache.release(handoff.granted)
+
+
+def _pages_by_group(handoffs: abc.Iterable[Handoff]) -> Counter[int]:
+    return Counter(ref.group for handoff in handoffs for ref in handoff.granted)
 
 
 Action = abc.Callable[[Receiver, Handoff], None]

@@ -227,6 +227,43 @@ def test_a_holder_that_is_lost_in_a_fetch_costs_only_a_recompute(tiny, fault):
             assert fetcher.generate(new_request(prompt)) == expected
 
 
+@pytest.mark.parametrize("environment", [{}, {"UCX_TLS": "tcp"}], ids=["cma", "tcp"])
+def test_a_fetcher_that_freezes_costs_its_holder_no_request(tiny, environment):
+    decode = ["decode", tiny("llama"), *SMALL]
+    commands = [[*decode, "--hang-timeout=3", "--max-quarantine=0"], *[[*decode, PATIENT]] * 2]
+    with Services(environment, launch=forked) as services:
+        holder, fetcher, bystander = start(services, *commands, program=saboteur.SLOWED)
+        prompt = random_ids(200, 1)
+        expected = holder.generate(new_request(prompt))
+        holder.process.popen.send_signal(saboteur.STALL)
+        holder.settle()
+        request = new_request(prompt)
+        fetcher.submit(request, holder=holder.as_holder)
+        eventually(lambda: holder.status().blocks.used)
+        fetcher.process.popen.send_signal(signal.SIGSTOP)
+        try:
+            holder.process.popen.send_signal(saboteur.STALL)
+            handed_off = new_request(prompt)
+            holder.hand_off(handed_off, bystander)
+            assert bystander.reply(handed_off) == expected
+            fills_the_pool = new_request(random_ids(1010, 2))
+            assert len(holder.generate(fills_the_pool)) == 12
+            assert f"Fenced {fetcher.id} in a fetch" in holder.process.output
+            holder.settle()
+        finally:
+            fetcher.process.popen.send_signal(signal.SIGCONT)
+        assert fetcher.reply(request) == expected
+
+        # The window through which the fenced piece was read shows the pool again.
+        eventually(lambda: holder.status().tiers["peer"].bytes_written)
+        prompt = random_ids(200, 3)
+        expected = holder.generate(new_request(prompt))
+        with computing(bystander, 200 % PAGE):
+            assert bystander.generate(new_request(prompt), holder=holder.as_holder) == expected
+        assert not holder.reported.draining
+        fetcher.settle()
+
+
 @pytest.mark.parametrize("pair", ["dense"], indirect=True)
 def test_a_holder_that_is_gone_is_asked_only_once(pair):
     prefill, decode = pair

@@ -8,6 +8,7 @@ import pytest
 from kvrelay.engine import fairness, scheduler
 from kvrelay.engine.cache.pages import PagePool
 from kvrelay.kvtransfer import fetcher, receiver, sender
+from kvrelay.kvtransfer.pieces import PieceLender
 from kvrelay.tiers.disk_tier import DiskTier
 from kvrelay.tiers.host import HostTier
 from support.simulator.model import (
@@ -35,6 +36,7 @@ DIRECTIONS = (
 )
 TRAITS = ("full", "windowed", "recurrent", "overlap", "no overlap", "replies apart", "as one")
 MISHAPS = (
+    "pages read behind a fence",
     "cancelled while loading",
     "damaged pages read",
     "drops under a load",
@@ -151,11 +153,11 @@ def count_a_short_fetch_as_whole(patch):
 
 
 def keep_a_piece_that_came_after_its_fetch_ended(patch):
-    def push_piece(self, handoff, sources):
-        original(self, handoff, sources if handoff.state is sender.State.PUSHING else None)
+    def piece_ready(self, fetch, pages):
+        original(self, fetch, pages if fetch.state is sender.State.PUSHING else None)
 
-    original = sender.Sender._push_piece
-    patch.setattr(sender.Sender, "_push_piece", push_piece)
+    original = PieceLender._piece_ready
+    patch.setattr(PieceLender, "_piece_ready", piece_ready)
 
 
 def keep_the_host_tier_through_a_drop(patch):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.engine.cache.kv_cache import KvCache
+from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.request import Finish, Holder, Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup
@@ -46,6 +47,9 @@ class Worker:
 
     def done(self, request_id, committed):
         self.commits[request_id] = committed
+
+    def quarantined(self, writer, epoch):
+        pass
 
     def deliver(self, output):
         self.outputs.append(output)
@@ -151,7 +155,7 @@ def test_a_holder_that_loses_pages_in_a_fetch_delivers_the_prefix_before_them():
     holder, fetcher = holder_and_fetcher()
     grant(fetcher)
     holder.read()
-    assert holder.cache.counts().used == 32 // 8
+    assert holder.cache.counts().used == 32 // 16
     holder.pool.unpublish(fetcher.asked[0].block_hashes[5])
     land_all(holder)
     assert fetcher.step() == {"r": 21 - 4 * PAGE}
@@ -203,12 +207,74 @@ def test_fetched_pages_are_mixed_if_the_holders_are_or_its_arithmetic_differs(
     assert fetcher.scheduler.running["r"].is_mixed
 
 
-def test_a_request_does_not_wait_for_ever_for_pages_that_a_frozen_fetcher_holds():
+def holder_with_a_frozen_fetcher():
+    """The holder has a request that needs the pages of the stalled piece."""
     holder, fetcher = holder_and_fetcher()
     grant(fetcher)
     holder.read()
-    assert holder.compute("large", range(100, 160)) == {}
+    assert holder.compute("large", range(100, 162)) == {}
     holder.sender.write_stalled(holder.writes[0])
+    assert holder.step() == {}
+    return holder, fetcher
+
+
+def test_a_fence_gives_a_holder_its_pages_back_and_the_piece_is_never_delivered():
+    holder, fetcher = holder_with_a_frozen_fetcher()
+    holder.sender.piece_fenced(holder.writes[0])
+    assert holder.step() == {"large": 62}
+    assert not fetcher.inbox
+    land_all(holder)
+    assert fetcher.outcomes == [Outcome.FAILED]
+    assert fetcher.step() == {"r": 21}
+    assert holder.cache.counts().used == holder.cache.counts().quarantined == 0
+
+
+def test_stalled_fetchers_hold_a_quarter_of_a_pool_at_most_and_keep_no_other_waiting():
+    holder, _ = linked(Worker("holder"), Worker("fetcher"))
+    for number in range(6):
+        prompt = (100 + number, *range(8))
+        holder.compute("earlier", prompt)
+        block_hashes = holder.cache.block_hasher(Request("", prompt, Sampling(1))).extend(prompt)
+        holder.sender.offer(f"fetch-{number}", f"peer-{number}", block_hashes)
+    for number in range(6):
+        pages = tuple(PageRef(0, position, 1 + position) for position in range(4))
+        holder.sender.receive(f"peer-{number}", messages.Grant(f"fetch-{number}", pages))
+    holder.sender.ask_ahead()
+    for write in holder.writes:
+        holder.sender.write_stalled(write)
+    holder.sender.ask_ahead()
+    assert holder.cache.counts().quarantined == 32 // 4
+    assert not holder.receiver.quarantined_pages()  # Only these count towards --max-quarantine.
+    assert holder.peer.inbox[-2:] == [messages.Delivered(f"fetch-{each}", 0) for each in (4, 5)]
+
+
+def test_a_stalled_piece_costs_no_prompt_its_handoff():
+    holder, fetcher = holder_and_fetcher()
+    grant(fetcher)
+    request = Request("sent", (50, 51, 52), Sampling(5))
+    fetcher.receiver.expect(request, "holder", max_local_tokens=0)
+    holder.sender.submit(request, "fetcher")
+    for worker in (holder, fetcher, holder):
+        worker.read()
+    holder.sender.write_stalled(holder.writes[0])
+    assert holder.step() == {"sent": 3}
+
+
+def test_without_a_fence_all_fetches_together_are_granted_half_a_pool_at_most():
+    holder, fetcher = holder_and_fetcher(Worker("fetcher", 40, can_fence=False))
+    other_prompt = tuple(range(50, 71))
+    holder.compute("other", other_prompt)
+    fetcher.scheduler.add(request_with_holder())
+    fetcher.scheduler.add(replace(request_with_holder(other_prompt), id="second"))
+    fetcher.read()
+    assert fetcher.step() == {"second": 21}
+    fetcher.receiver.link_lost("holder")
+    assert fetcher.receiver.quarantined_pages() == {0: 10}
+    assert fetcher.step() == {"r": 21}
+
+
+def test_without_a_fence_a_request_does_not_wait_for_ever_for_a_stalled_piece():
+    holder, _ = holder_with_a_frozen_fetcher()
     for now_s in (0, SHUT_OUT_TIMEOUT_S):
         holder.receiver.tick(now_s)
     assert holder.outputs[-1].finish is Finish.NO_ROOM  # Its router moves it.

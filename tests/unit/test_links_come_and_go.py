@@ -36,7 +36,7 @@ from kvrelay.engine.cache.pages import PageRef
 from kvrelay.kernels.memory import host_pool
 from kvrelay.kvtransfer.nixl.writer import KvWriter
 from kvrelay.kvtransfer.reshard import Heads
-from kvrelay.kvtransfer.sender import Write
+from kvrelay.kvtransfer.outgoing import Write
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 pool = host_pool({PAGE_BYTES}, 1, shared=False)

@@ -9,8 +9,8 @@ import pytest
 
 from kvrelay.engine.cache.pages import PageRef
 from kvrelay.kernels.cuda import staging_sizes
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads
-from kvrelay.kvtransfer.sender import Write
 
 pytestmark = pytest.mark.slow
 

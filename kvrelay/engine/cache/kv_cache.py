@@ -134,10 +134,9 @@ class KvCache:
         """Says whether pages will come free in a moment, when their copies to a tier have ended."""
         return any(pool.is_about_to_gain_pages() for pool in self.pools)
 
-    def could_hold_twice(self, sequence: Sequence) -> bool:
-        """Says whether it could still run if as many pages as it needs went into quarantine."""
-        length = len(sequence.tokens)
-        return all(2 * each.least_pages(length) <= each.pool.usable for each in self._managers)
+    def least_pages(self, sequence: Sequence) -> list[int]:
+        """Returns how many pages it needs in each pool."""
+        return [manager.least_pages(len(sequence.tokens)) for manager in self._managers]
 
     def hashes_beyond_hit(self, sequence: Sequence) -> list[bytes]:
         """Returns the hashes of the pages by which its prefix hit could still be longer."""

@@ -85,8 +85,8 @@ def _send(connection: "Connection[Any, Any]") -> float:
     from kvrelay.engine.cache.pages import PageRef
     from kvrelay.kernels.memory import host_pool
     from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
+    from kvrelay.kvtransfer.outgoing import Write
     from kvrelay.kvtransfer.reshard import Heads
-    from kvrelay.kvtransfer.sender import Write
 
     pool = host_pool(_PAGE_BYTES, _PAGES, shared=False)
     pool.memory[:] = _pattern()

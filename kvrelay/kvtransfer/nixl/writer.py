@@ -15,8 +15,9 @@ import numpy as np
 from kvrelay.kernels.memory import Pool
 from kvrelay.kvtransfer.nixl import ucx
 from kvrelay.kvtransfer.nixl.agent import Agent, Region, RemoteEndpoint
+from kvrelay.kvtransfer.nixl.piece_windows import PieceWindows
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads, Route, routes
-from kvrelay.kvtransfer.sender import Write
 from kvrelay.kvtransfer.staging.fragments import SlotWrite, slot_routes
 from kvrelay.models.shard import UNSHARDED, Shard
 
@@ -83,6 +84,7 @@ class _Transfer:
     """A write in progress. It takes one NIXL request for each receiving rank."""
 
     ended: Future[WriteOutcome]
+    fetch_id: str = ""  # This is set if it reads through a window.
     outcome: WriteOutcome = field(default_factory=WriteOutcome)
     handles: dict[str, int] = field(default_factory=dict)  # requests in flight, by remote agent
 
@@ -120,6 +122,7 @@ class KvWriter:
         self._agent = Agent(name, self._pool_regions, loopback=loopback)
         if staging:
             self._agent.register(self._staging_regions)
+        self.can_fence = staging is None and all(pool.fd is not None for pool in pools)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
         # Only the writing thread touches the fields below.
@@ -127,6 +130,7 @@ class KvWriter:
         # The endpoint whose metadata NIXL holds, by remote agent. After a failure NIXL may have
         # dropped it, so the entry becomes None, and the next write loads the metadata again.
         self._loaded_endpoints: dict[str, RemoteEndpoint | None] = {}
+        self._windows = PieceWindows(self._agent, pools)
         self._last_job_at_s = 0.0
         self._in_flight: list[_Transfer] = []
         if enter_thread:
@@ -150,6 +154,13 @@ class KvWriter:
         transfer = _Transfer(ended=Future())
         self._jobs.put(partial(self._begin, write, transfer))
         return transfer.ended
+
+    def fence(self, fetch_id: str) -> Future[None]:
+        """Cuts a fetch's piece off from the pools, if `can_fence`. The write stays pending."""
+        fenced = Future[None]()
+        self._jobs.put(partial(self._windows.fence, fetch_id))
+        self._jobs.put(partial(fenced.set_result, None))
+        return fenced
 
     def size_bytes(self, write: Write) -> int:
         """Returns the size of a write over all ranks, counting each head once."""
@@ -177,6 +188,7 @@ class KvWriter:
                 self._advance(transfer, agent_name, self._agent.native.getXferStatus)
             if not transfer.handles:
                 self._in_flight.remove(transfer)
+                self._windows.give_back(transfer.fetch_id)
                 transfer.ended.set_result(transfer.outcome)
                 self._unload_unused_endpoints()
 
@@ -191,11 +203,15 @@ class KvWriter:
         """Posts a request to each rank of the target that takes a part of these pages."""
         self._in_flight.append(transfer)
         try:
+            pools = self._pool_regions
+            if isinstance(write, Write) and write.is_piece and self.can_fence:
+                transfer.fetch_id = write.request_id
+                pools = self._windows.take(transfer.fetch_id)
             for receiver in self._receivers[write.target]:
                 if isinstance(write, SlotWrite):
                     sources, targets = self._slot_ranges(write, receiver)
                 else:
-                    sources, targets = self._page_ranges(write, receiver)
+                    sources, targets = self._page_ranges(write, pools, receiver)
                 if not sources.rows:
                     continue
                 agent_name = receiver.endpoint.name
@@ -228,8 +244,10 @@ class KvWriter:
         except Exception as error:
             logger.debug("Releasing a failed write: %s", error)
 
-    def _page_ranges(self, write: Write, receiver: _Receiver) -> tuple[_Ranges, _Ranges]:
-        sources = _Ranges(self._pool_regions)
+    def _page_ranges(
+        self, write: Write, pools: Sequence[Region], receiver: _Receiver
+    ) -> tuple[_Ranges, _Ranges]:
+        sources = _Ranges(pools)
         targets = _Ranges(receiver.endpoint.regions)
         for source, target in zip(write.sources, write.destinations, strict=True):
             if route := receiver.routes.get(source.group):

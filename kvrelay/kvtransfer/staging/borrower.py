@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads
-from kvrelay.kvtransfer.sender import Write
 from kvrelay.kvtransfer.staging import messages
 from kvrelay.kvtransfer.staging.fragments import Fragment, SlotShape, SlotWrite, cut
 from kvrelay.kvtransfer.staging.slots import Slots

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.reshard import Heads, Route, routes
-from kvrelay.kvtransfer.sender import Write
 from kvrelay.models.shard import Shard
 
 WORD_BYTES = 8  # A head is cut only between words of this size, which is how a GPU copies it.

@@ -139,7 +139,9 @@ class ReceivingComponent(Component, worker_pb2_grpc.HandoffServicer):
     def _largest_quarantine(self) -> tuple[float, str]:
         """Returns the largest share of any memory that is in quarantine, and that memory's name."""
         pools = self._worker.engine.scheduler.cache.pools
-        shares = [(len(pool.quarantined) / pool.total, "KV pool") for pool in pools]
+        # The pieces that are lent to stalled fetchers are few, and are no reason to restart.
+        pages = self.receiver.quarantined_pages()
+        shares = [(pages[group] / pool.total, "KV pool") for group, pool in enumerate(pools)]
         if self._lender:
             quarantined = {
                 request_id

@@ -12,8 +12,9 @@ import grpc
 
 from kvrelay.engine.request import Request
 from kvrelay.kvtransfer import messages
+from kvrelay.kvtransfer.outgoing import State, Write
 from kvrelay.kvtransfer.paths import KvPath, announce
-from kvrelay.kvtransfer.sender import FetchHandoff, Sender, State, Write
+from kvrelay.kvtransfer.sender import Sender
 from kvrelay.kvtransfer.staging import messages as staging
 from kvrelay.kvtransfer.staging.borrower import SlotBorrower
 from kvrelay.kvtransfer.staging.fragments import SlotShape
@@ -93,8 +94,7 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         self._now_s = now_s
         for write, deadline_s in list(self._write_deadlines_s.items()):
             if deadline_s < now_s:
-                self._sender.write_stalled(write)
-                self._worker.changed()
+                self._give_up(write)
 
     def describe(self, status: inference_pb2.WorkerInfo) -> None:
         for handoff in self._sender.prompts():
@@ -105,11 +105,9 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         status.tiers["peer"].bytes_written = self._sender.bytes_lent
 
     def has_unfinished_work(self) -> bool:
-        """An exit in the middle of a fetch could leave the fetcher's pages in quarantine."""
-        return any(
-            isinstance(handoff, FetchHandoff) and handoff.state in (State.PUSHING, State.FLUSHING)
-            for handoff in self._sender.handoffs.values()
-        )
+        """An exit after an offer could leave the pages that are granted for it in quarantine."""
+        open_states = (State.ASKED, State.PUSHING, State.FLUSHING)
+        return any(fetch.state in open_states for fetch in self._sender.fetches())
 
     # Other workers call this.
 
@@ -118,6 +116,8 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         if request.holder_id != own_id:
             refusal = f"it is gone, and {own_id} has its address"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+        if self._worker.is_leaving:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it has drained, and is about to exit")
         if not self._ensure_link(request.fetcher_id, request.fetcher_address):
             await context.abort(
                 grpc.StatusCode.UNAVAILABLE, f"it cannot reach {request.fetcher_address}"
@@ -158,9 +158,26 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
 
     async def _report_end(self, write: Write, writing: Awaitable[int | None]) -> None:
         size_bytes = await writing
-        del self._write_deadlines_s[write]
+        self._write_deadlines_s.pop(write, None)
         self._worker.stopwatch.write_ended(write.request_id, size_bytes or 0)
         self._sender.write_ended(write, size_bytes)
+        self._worker.changed()
+
+    def _give_up(self, stalled: Write) -> None:
+        """For a prompt's write this recurs at every tick, as further prompts may be starved."""
+        self._sender.write_stalled(stalled)
+        self._worker.changed()
+        if stalled.is_piece:
+            del self._write_deadlines_s[stalled]
+            if self._kv_writers.can_fence:
+                self._worker.tasks.create_task(self._fence(stalled))
+
+    async def _fence(self, piece: Write) -> None:
+        await self._kv_writers.fence(piece.request_id)
+        logger.warning(
+            "Fenced %s in a fetch, and took back %d pages.", piece.target, len(piece.sources)
+        )
+        self._sender.piece_fenced(piece)
         self._worker.changed()
 
     # Each receiver has one link at a time.

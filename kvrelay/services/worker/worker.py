@@ -106,6 +106,11 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             session.report().draining = True
             session.report().grace_s = self._grace_s
 
+    @property
+    def is_leaving(self) -> bool:
+        """Says whether it drains, and has no request left that would keep it from exiting."""
+        return self._draining.is_set() and not self.requests
+
     def changed(self) -> None:
         """Must be called after anything but a step has changed the engine's state."""
         self._advance_handoffs()

@@ -57,7 +57,7 @@ class Faults:
         transfer = self.rng.choice(pending)
         link = transfer.link
         yield 0.05, partial(transfer.report, None)
-        yield 0.03, partial(link.source.handle, link.source.sender.write_stalled, transfer.write)
+        yield 0.03, transfer.stall
         if transfer.is_fetch or link.source.draining:
             yield 0.02, link.cut
             for worker in (link.source, link.target):

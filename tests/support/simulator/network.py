@@ -116,6 +116,8 @@ class Transfer:
         self.is_fetch = is_fetch
         self.pages = list(zip(write.sources, write.destinations, strict=True))
         self.reported = False
+        self.is_stalled = False
+        self.reads_the_pool = True  # A fence at the holder ends this.
         self.pace = link.world.rng.choice([3, 3, 0.05])
 
     @property
@@ -125,7 +127,7 @@ class Transfer:
 
     def pages_in_reach(self, worker):
         """After a failure the sources may be reused, because no commit can follow."""
-        if worker is self.link.source and not self.reported:
+        if worker is self.link.source and not self.reported and self.reads_the_pool:
             return self.write.sources
         if worker is self.link.target and not self.link.fenced:
             return [destination for _, destination in self.pages]
@@ -134,10 +136,21 @@ class Transfer:
     def moves(self):
         if self.link.source.frozen:
             return
+        can_be_fenced = self.is_fetch and self.link.source.fences and self.reads_the_pool
+        if self.is_stalled and self.is_pending and can_be_fenced:
+            yield 3, self._fence_piece
         if self.pages:
             yield self.pace, self._land
         elif self.is_pending:
             yield 3, lambda: self.report(len(self.write.sources))
+
+    def stall(self):
+        self.is_stalled = True
+        self.link.source.handle(self.link.source.sender.write_stalled, self.write)
+
+    def _fence_piece(self):
+        self.reads_the_pool = False
+        self.link.source.handle(self.link.source.sender.piece_fenced, self.write)
 
     def report(self, size):
         source = self.link.source
@@ -160,6 +173,9 @@ class Transfer:
             world.counts[f"late {pages} fenced"] += 1
         elif lost:
             world.counts[f"{pages} lost"] += 1
+        elif not self.reads_the_pool:
+            world.counts["pages read behind a fence"] += 1
+            link.target.memory[destination.group, destination.page] = {}
         else:
             world.counts[f"late {pages} in quarantine"] += destination.page in quarantined
             content = without_drops(link.source.memory[source.group, source.page])

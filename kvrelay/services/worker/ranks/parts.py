@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kvrelay.kvtransfer.nixl.agent import RemoteEndpoint
 from kvrelay.kvtransfer.nixl.endpoint import FENCE_GRACE_S, KvEndpoint
 from kvrelay.kvtransfer.nixl.writer import KvWriter, WriteOutcome
-from kvrelay.kvtransfer.sender import Write
+from kvrelay.kvtransfer.outgoing import Write
 from kvrelay.kvtransfer.staging.fragments import Fragment, SlotShape, SlotWrite
 from kvrelay.kvtransfer.staging.slots import Slots
 from kvrelay.services.worker.ranks.executor import Executor, all_of
@@ -22,6 +22,7 @@ class KvWriters:
     def __init__(self, executor: Executor, kv_writer: KvWriter) -> None:
         executor.add("kv_writer", kv_writer)
         self.size_bytes = kv_writer.size_bytes
+        self.can_fence = all(executor.gather(kv_writer.can_fence))
         self._executor = executor
 
     def connect(self, target: str, endpoints: Sequence[RemoteEndpoint]) -> None:
@@ -34,6 +35,10 @@ class KvWriters:
         """Returns a future of the size that `Sender.write_ended` takes."""
         outcomes = self._executor.call("kv_writer", "write", write)
         return asyncio.wrap_future(all_of(outcomes, WriteOutcome.together))
+
+    async def fence(self, fetch_id: str) -> None:
+        """Returns once the fetch's piece in flight can no longer read the pools."""
+        await _on_all_ranks(self._executor, "kv_writer", "fence", fetch_id)
 
 
 class StagingBuffers:
