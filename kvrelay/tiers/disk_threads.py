@@ -40,9 +40,7 @@ class DiskThreads:
 
     def _poll(self) -> DiskNews:
         added, removed = self._store.changes()
-        usage = self._store.usage()
-        failures = usage.failed_reads + usage.failed_writes
-        return DiskNews(added, removed, self._store.is_writable, failures)
+        return DiskNews(added, removed, self._store.is_writable, self._store.failures)
 
     def _read_batch(self, pages: Sequence[BufferedPage]) -> set[PageKey]:
         shares = [pages[start::_READS_AT_ONCE] for start in range(_READS_AT_ONCE)]
@@ -52,7 +50,7 @@ class DiskThreads:
         return {page.key for page in pages if self._store.read_into(page.key, self._view(page))}
 
     def _write(self, pages: Sequence[BufferedPage]) -> set[PageKey]:
-        return {page.key for page in pages if self._store.write(page.key, self._view(page))}
+        return self._store.write({page.key: self._view(page) for page in pages})
 
     def _view(self, page: BufferedPage) -> memoryview:
         return self._memory.buffer(page).data

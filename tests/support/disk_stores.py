@@ -31,14 +31,19 @@ def content(key):
     return hashlib.shake_128(key.block_hash).digest(PAGE_BYTES[key.group])
 
 
-def write(store, key):
+def aligned(key):
     buffer = mmap.mmap(-1, PAGE_BYTES[key.group])
     buffer[:] = content(key)
-    return store.write(key, buffer)
+    return buffer
+
+
+def write(store, *keys):
+    """Returns those of the pages that are on disk now."""
+    return store.write({key: aligned(key) for key in keys})
 
 
 def fill(store, keys):
-    assert all(write(store, key) for key in keys)
+    assert write(store, *keys) == set(keys)
 
 
 def served(store, keys):
@@ -59,8 +64,9 @@ def files(folder):
 
 def bytes_on_device(folder):
     """Counts as du does."""
-    total = 0
+    blocks_by_inode = {}
     for path in (Path(folder, SUBFOLDER), *files(folder)):
         with contextlib.suppress(FileNotFoundError):
-            total += os.lstat(path).st_blocks * 512
-    return total
+            status = os.lstat(path)
+            blocks_by_inode[status.st_ino] = status.st_blocks
+    return sum(blocks_by_inode.values()) * 512

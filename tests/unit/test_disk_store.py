@@ -65,14 +65,13 @@ def test_pages_outlast_their_store(new_store, caplog):
     assert sorted(store.changes().added) == pages
     assert store.changes() == ([], [])
     assert served(store, [*pages, key(99)]) == pages
-    assert store.usage()[:2] == (6, 3 * sum(PAGE_BYTES))
     assert not caplog.messages
 
 
 def test_a_buffer_need_not_be_aligned(new_store):
     page = key(1, group=1)
     store = new_store()
-    assert store.write(page, memoryview(b"x" + content(page))[1:])
+    assert store.write({page: memoryview(b"x" + content(page))[1:]})
     buffer = memoryview(bytearray(1 + PAGE_BYTES[1]))[1:]
     assert store.read_into(page, buffer)
     assert buffer == content(page)
@@ -87,7 +86,7 @@ def test_version_1_is_read_and_written_as_it_was_released(new_store, tmp_path):
         buffer = bytearray(len(data))
         assert old.read_into(page, buffer)
         assert buffer == data
-        assert new.write(page, data)
+        assert new.write({page: data})
     written = {path.name: path.read_bytes() for path in files(tmp_path / "b")}
     assert written == {path.name: path.read_bytes() for path in files(FIXTURE)}
 
@@ -129,7 +128,6 @@ def test_a_store_learns_what_the_others_add_and_remove(new_store):
     assert watcher.changes() == (keys(10), [])
     fill(writer, keys(10, 12))
     assert watcher.changes() == (keys(10, 12), keys(2))
-    assert watcher.usage().pages == 10
 
 
 def test_a_store_that_has_missed_events_lists_the_folder_again(new_store, tmp_path):
@@ -192,15 +190,76 @@ def test_a_lowered_limit_holds_from_the_start(new_store, tmp_path):
 def test_the_limit_counts_the_blocks_of_tiny_pages_and_of_the_folder(new_store, tmp_path):
     limit = 2 << 20
     store = new_store(limit, page_bytes=[10])
-    assert all(store.write(page, bytes(10)) for page in keys(700))
+    assert len(store.write(dict.fromkeys(keys(700), bytes(10)))) == 700
     assert 0.9 * limit < bytes_on_device(tmp_path) <= limit
 
 
 def test_the_number_of_files_is_limited_too(new_store, monkeypatch):
-    monkeypatch.setattr(folder_module, "MAX_FILES", 3)
+    monkeypatch.setattr(folder_module, "MAX_FILES", 20)
     store = new_store()
-    fill(store, keys(5))
-    assert served(store, keys(5)) == keys(2, 5)
+    fill(store, keys(25))
+    assert served(store, keys(25)) == keys(5, 25)
+
+
+def test_a_new_page_takes_over_the_file_of_the_one_that_it_evicts(new_store, tmp_path):
+    store = new_store(ROOM_FOR_TEN)
+    fill(store, keys(10))
+    with files(tmp_path)[0].open("rb") as oldest:
+        fill(store, [key(10)])
+        assert oldest.read(PAGE_BYTES[0]) == content(key(10))
+    assert served(store, keys(11)) == keys(1, 11)
+
+
+def test_a_page_that_is_evicted_during_its_read_is_a_plain_miss(new_store, monkeypatch, caplog):
+    def evict_and_read(*arguments, read=os.preadv):
+        fill(writer, [key(10)])
+        return read(*arguments)
+
+    writer = new_store(ROOM_FOR_TEN)
+    reader = new_store()
+    fill(writer, keys(10))
+    monkeypatch.setattr(os, "preadv", evict_and_read)
+    assert not served(reader, [key(0)])
+    assert not reader.failures
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("oddity", ["backed up", "readable", "grown", "no hard links"])
+def test_an_odd_file_is_evicted_and_not_taken_over(new_store, tmp_path, monkeypatch, oddity):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    store = new_store(ROOM_FOR_TEN)
+    fill(store, keys(10))
+    path = files(tmp_path)[0]
+    if oddity == "backed up":
+        (tmp_path / "backup").hardlink_to(path)
+    elif oddity == "readable":
+        path.chmod(0o644)
+    elif oddity == "grown":
+        os.truncate(path, 2 * SMALL_FILE_BYTES)
+        os.utime(path, (0, 0))
+    else:
+        monkeypatch.setattr(os, "link", refuse)
+    with path.open("rb") as oldest:
+        fill(store, [key(10)])
+        assert oldest.read(PAGE_BYTES[0]) == content(key(0))
+    assert served(store, keys(11)) == keys(1, 11)
+    assert len(files(tmp_path)) == 10
+
+
+def test_a_file_that_another_writer_takes_over_does_not_count_as_freed(
+    new_store, tmp_path, monkeypatch
+):
+    def let_the_other_take_it_first(path, unlink=os.unlink):
+        monkeypatch.setattr(os, "unlink", unlink)
+        os.link(path, path.replace("-0-0", "-0-f"))
+        unlink(path)
+
+    fill(new_store(), keys(11))
+    monkeypatch.setattr(os, "unlink", let_the_other_take_it_first)
+    new_store(ROOM_FOR_TEN).changes()
+    assert len(files(tmp_path)) == 10
 
 
 def test_a_page_larger_than_the_limit_evicts_nothing(new_store, caplog):
@@ -220,8 +279,8 @@ def test_threads_and_stores_that_race_get_right_pages_and_true_changes(new_store
     def work(seed):
         generator = random.Random(seed)
         store = stores[seed % 2]
-        for _ in range(150):
-            write(store, generator.choice(pages))
+        for _ in range(80):
+            write(store, *generator.sample(pages, 2))
             served(store, generator.sample(pages, 2))
             store.touch(generator.sample(pages, 2))
 
@@ -291,7 +350,7 @@ def test_damage_costs_one_log_line_and_is_mended(new_store, tmp_path, caplog, da
     damage(files(tmp_path))
     assert not served(store, pages[:3])
     assert set(store.changes().removed) == set(pages[:3])
-    assert store.usage().failed_reads == 3
+    assert store.failures == 3
     fill(store, pages)  # Nobody has read the last one, which is damaged too.
     assert served(store, pages) == pages
     (line,) = caplog.messages
@@ -322,6 +381,7 @@ def test_a_folder_that_is_taken_away_is_made_again(new_store, tmp_path, caplog, 
     assert store.changes() == (keys(2), [])
     (line,) = caplog.messages
     assert "deleted or replaced" in line
+    assert store.failures == 1
 
 
 def test_a_folder_that_cannot_be_made_is_used_once_it_can(new_store, tmp_path, caplog):
@@ -330,7 +390,7 @@ def test_a_folder_that_cannot_be_made_is_used_once_it_can(new_store, tmp_path, c
     assert store.changes() == ([], [])
     assert not any(write(store, page) for page in keys(3))
     assert not served(store, keys(3))
-    assert store.usage().failed_writes == 3
+    assert store.failures == 3
     (tmp_path / "file").unlink()
     fill(store, keys(3))
     assert len(caplog.messages) == 1

@@ -104,7 +104,7 @@ pages = keys(100) + keys(20, group=1)
 write(store, key(0))
 print("writing", flush=True)
 while True:
-    write(store, generator.choice(pages))
+    write(store, *generator.sample(pages, 3))
     served(store, generator.sample(pages, 1))
 """
 

@@ -122,7 +122,7 @@ def test_only_the_caches_own_files_count_as_held_and_looking_creates_nothing(tmp
     folder = tmp_path / "new" / "kv"
     assert disk_room(str(folder)).is_writable and not folder.parent.exists()
     store = DiskStore(folder, GIB, identity={}, page_bytes=[10_000])
-    assert store.write(PageKey(0, b"hash"), bytes(10_000))
+    assert store.write({PageKey(0, b"hash"): bytes(10_000)})
     store.close()
     (page,) = folder.glob("*/*")
     (folder / "other").write_bytes(bytes(50_000))

@@ -57,13 +57,14 @@ class PageFiles:
         described = json.dumps([dict(identity), self.page_bytes], sort_keys=True)
         self._identity_hash = hashlib.sha256(described.encode()).digest()
         self.prefix = f"v{FORMAT_VERSION}-{self._identity_hash[:8].hex()}-"
+        self._file_bytes = [file_bytes(each) for each in page_bytes]
         self._per_thread = threading.local()
 
     def file_bytes(self, group: int) -> int:
-        return file_bytes(self.page_bytes[group])
+        return self._file_bytes[group]
 
     def name(self, key: PageKey) -> str:
-        size = self.file_bytes(key.group)
+        size = self._file_bytes[key.group]
         return f"{self.prefix}{key.group}-{key.block_hash.hex()}-{size}{PAGE_SUFFIX}"
 
     def key(self, name: str) -> PageKey | None:
@@ -83,8 +84,22 @@ class PageFiles:
         if _transfer(os.pwritev, fd, body, last_blocks) != self.file_bytes(key.group):
             raise OSError(errno.ENOSPC, "Only part of a page could be written")
 
-    def read(self, fd: int, key: PageKey, page: memoryview) -> None:
-        status = os.fstat(fd)
+    def read(self, path: str, key: PageKey, page: memoryview) -> None:
+        """Raises FileNotFoundError also if the page is evicted during the read."""
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            opened = os.fstat(fd)
+            self._read(fd, opened, key, page)
+        except DamagedPageError:
+            # A writer may have taken the file over for another page.
+            named = os.lstat(path)
+            if (named.st_ino, named.st_ctime_ns) != (opened.st_ino, opened.st_ctime_ns):
+                raise FileNotFoundError(path) from None
+            raise
+        finally:
+            os.close(fd)
+
+    def _read(self, fd: int, status: os.stat_result, key: PageKey, page: memoryview) -> None:
         if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid():
             raise DamagedPageError("it is not a file of this user")
         size = self.file_bytes(key.group)
