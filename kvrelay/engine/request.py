@@ -89,6 +89,7 @@ class Holder:
 
     id: str
     address: str = ""
+    tokens: int = 0  # It is believed to hold so many, but may lack a window or a snapshot for them.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Request:
     # An audit's replay neither reads nor fills any cache, and gives way to all other requests.
     is_replay: bool = False
     holder: Holder | None = None  # If the prompt is computed here, pages are first fetched from it.
+    fallback_holder: Holder | None = None  # It is asked too, if it may give a longer hit.
     replaces: str = ""  # It goes on from the pages of this paused request.
 
     @cached_property

@@ -4,6 +4,9 @@ A fetch is a handoff whose sender computes nothing. The fetcher asks the holder 
 it lacks, and the holder's offer makes them part of that sequence's prefix hit. Once the scheduler
 has taken pages for them, the receiver grants those, and the holder pushes and commits.
 
+A holder may have the pages without the window or the snapshot that a hit needs. If its offer falls
+short in this way, the request's fallback holder is asked too, and the worse offer is declined.
+
 Whatever goes wrong, the sequence is told at once that its pages did not come, and computes them.
 The receiver goes on holding the granted pages for as long as the holder could write to them.
 """
@@ -36,6 +39,8 @@ class Fetch:
     holder: Holder
     block_hashes: abc.Sequence[bytes]  # The holder is asked about these, in the prompt's order.
     offered: list[set[bytes]] | None = None  # These are by cache group, once the holder answers.
+    hit_tokens: int = 0  # The sequence's hit would be this long with the offer.
+    rival: "Fetch | None" = None  # This earlier offer stays open until the fallback has answered.
     load: Load | None = None
     granted: list[PageKey] = field(default_factory=list)
     num_filled: int = 0  # So many of the granted pages have come, counted from the first.
@@ -94,23 +99,19 @@ class Fetcher(PageSource, KvConnector):
                 fetch.request_id in scheduler.waiting or fetch.request_id in scheduler.loading
             )
             if not may_load and fetch.load is None:
-                self._receiver.cancel(fetch.id)
-                self._end(fetch, Outcome.UNNEEDED)
+                self._decline(fetch)
 
     # The scheduler and the cache call these.
 
     def sequence_queued(self, sequence: Sequence) -> None:
         holder = sequence.request.holder
-        if holder is None or not self._io.is_worth_asking(holder):
+        has_holder = holder or sequence.request.fallback_holder
+        if not has_holder or self._would_risk_too_much(sequence):
             return
-        if self._would_risk_too_much(sequence):
-            return
-        if block_hashes := self._cache.hashes_beyond_hit(sequence):
-            fetch = Fetch(next(self._ids), sequence.request_id, holder, block_hashes)
-            self.fetches[fetch.id] = fetch
-            self._by_request[fetch.request_id] = fetch
-            self._receiver.expect_offer(fetch.id, holder.id, listener=self)
-            self._io.ask(fetch)
+        if holder and self._io.is_worth_asking(holder):
+            self._ask(holder, sequence.request_id, self._cache.hashes_beyond_hit(sequence))
+        elif fallback := self._useful_fallback(sequence):
+            self._ask(fallback, sequence.request_id, self._cache.hashes_beyond_hit(sequence))
 
     def delays(self, sequence: Sequence) -> bool:
         fetch = self._by_request.get(sequence.request_id)
@@ -143,6 +144,9 @@ class Fetcher(PageSource, KvConnector):
     def offered(self, fetch_id: str, positions: abc.Sequence[abc.Sequence[int]]) -> None:
         fetch = self.fetches[fetch_id]
         fetch.offered = [{fetch.block_hashes[each] for each in group} for group in positions]
+        sequence = self._scheduler.waiting.get(fetch.request_id)
+        if sequence and sequence.request.fallback_holder:
+            self._weigh_offer(fetch, sequence)
 
     def delivered(self, fetch_id: str, num_pages: int, mixed: abc.Iterable[int]) -> None:
         fetch = self.fetches[fetch_id]
@@ -151,6 +155,8 @@ class Fetcher(PageSource, KvConnector):
 
     def lost(self, fetch_id: str) -> None:
         self._end(self.fetches[fetch_id], Outcome.FAILED)
+
+    # These are the fetcher's own steps.
 
     def _would_risk_too_much(self, sequence: Sequence) -> bool:
         """Without a fence, a holder that stalls keeps the granted pages out of use indefinitely.
@@ -167,9 +173,46 @@ class Fetcher(PageSource, KvConnector):
             for group, pool in enumerate(self._cache.pools)
         )
 
+    def _ask(
+        self,
+        holder: Holder,
+        request_id: str,
+        block_hashes: abc.Sequence[bytes],
+        rival: Fetch | None = None,
+    ) -> None:
+        if block_hashes:
+            fetch = Fetch(next(self._ids), request_id, holder, block_hashes, rival=rival)
+            self.fetches[fetch.id] = fetch
+            self._by_request[request_id] = fetch
+            self._receiver.expect_offer(fetch.id, holder.id, listener=self)
+            self._io.ask(fetch)
+
+    def _useful_fallback(self, sequence: Sequence) -> Holder | None:
+        """Returns the fallback holder if it may lengthen the hit that the sequence has now."""
+        fallback = sequence.request.fallback_holder
+        if fallback is None or not self._io.is_worth_asking(fallback):
+            return None
+        gained_tokens = fallback.tokens - self._cache.hit_tokens(sequence)
+        return fallback if gained_tokens >= self._cache.prompt_chunk_tokens else None
+
+    def _weigh_offer(self, fetch: Fetch, sequence: Sequence) -> None:
+        fetch.hit_tokens = self._cache.hit_tokens(sequence)
+        if fetch.holder is sequence.request.holder:
+            if fallback := self._useful_fallback(sequence):
+                self._ask(fallback, fetch.request_id, fetch.block_hashes, rival=fetch)
+        elif fetch.rival and fetch.rival.id in self.fetches:
+            self._decline(fetch.rival if fetch.rival.hit_tokens < fetch.hit_tokens else fetch)
+
+    def _decline(self, fetch: Fetch) -> None:
+        self._receiver.cancel(fetch.id)
+        self._end(fetch, Outcome.UNNEEDED)
+
     def _end(self, fetch: Fetch, outcome: Outcome, mixed: abc.Collection[PageKey] = ()) -> None:
         del self.fetches[fetch.id]
-        del self._by_request[fetch.request_id]
+        if fetch.rival and fetch.rival.id in self.fetches:
+            self._by_request[fetch.request_id] = fetch.rival
+        elif self._by_request[fetch.request_id] is fetch:
+            del self._by_request[fetch.request_id]
         if fetch.load:
             fetch.load.end(fetch.granted[: fetch.num_filled], mixed)
         self._io.ended(fetch, outcome)

@@ -62,6 +62,21 @@ def test_each_turn_computes_only_its_new_tokens_though_workers_take_turns(
     front.settle()
 
 
+def test_a_turn_that_parts_within_the_last_reply_gets_the_snapshot_of_the_last_prompt(
+    services, tiny
+):
+    """The decode worker holds the most pages, but only the prefill worker has a snapshot."""
+    workers = [*services.workers, *services.start_workers(["prefill", tiny(MODEL), *FLAGS])]
+    front = start_front(services, workers, "--placement=round-robin", "--disaggregate=always")
+    prompt = random_ids(100, 7)
+    reply = front.generate(prompt, max_tokens=60)
+    next_prompt = prompt + reply.ids[:30] + random_ids(20, 8)
+    next_reply = front.generate(next_prompt)
+    assert next_reply.cached_tokens == 96
+    assert next_reply == front.generate(next_prompt, cache_salt="cold")
+    front.settle()
+
+
 def test_a_draining_worker_gives_its_streams_away_and_exits_early(services, tiny, tmp_path):
     hold = Hold(tmp_path)
     (leaving,) = services.start_workers(["decode", tiny(MODEL), *FLAGS], program=hold.program)

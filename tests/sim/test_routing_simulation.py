@@ -154,7 +154,7 @@ def let_a_bystander_take_over(monkeypatch):
 
 
 def name_no_holder(monkeypatch):
-    monkeypatch.setattr(placement._Hits, "holder_for", lambda self, fetcher: None)
+    monkeypatch.setattr(placement.Hits, "holders_for", lambda self, fetcher: placement.Holders())
 
 
 def rely_on_the_directory_alone(monkeypatch):

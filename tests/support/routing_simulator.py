@@ -413,9 +413,9 @@ class RoutingWorld:
             self.counts["changed arithmetic"] += 1
 
     def _check_holders(self, attempt):
-        pairs = [(attempt.decode, attempt.decode_holder), (attempt.prefill, attempt.prefill_holder)]
-        for fetcher, holder in pairs:
-            if holder:
+        named = {attempt.decode: attempt.decode_holders, attempt.prefill: attempt.prefill_holders}
+        for fetcher, holders in named.items():
+            for holder in (each.worker for each in (holders.best, holders.fallback) if each):
                 require(
                     holder in self.workers and holder is not fetcher, "There is no such holder."
                 )

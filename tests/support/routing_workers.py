@@ -179,7 +179,7 @@ class FakeWorker(WorkerState):
             return
         if attempt.prefill:
             self.report(attempt.id, dispatcher.on_prefill_released)
-        self._compute(attempt, client, tokens, attempt.decode_holder)
+        self._compute(attempt, client, tokens, attempt.decode_holders)
         self.running[attempt.id] = (tokens, final_length)
 
     def prefill(self, attempt, client):
@@ -190,7 +190,7 @@ class FakeWorker(WorkerState):
         sequence = target.awaiting_prefill.get(attempt.id)
         if sequence and self.world.rng.random() < self.world.handoff_success_rate:
             tokens, _ = sequence
-            self._compute(attempt, client, tokens, attempt.prefill_holder)
+            self._compute(attempt, client, tokens, attempt.prefill_holders)
             target.running[attempt.id] = target.awaiting_prefill.pop(attempt.id)
             target.cache.add(tokens)
             self.report(attempt.id, dispatcher.on_prefill_released)
@@ -207,12 +207,13 @@ class FakeWorker(WorkerState):
         self.running.pop(attempt_id, None)
         self.paused.pop(attempt_id, None)
 
-    def _compute(self, attempt, client, tokens, holder):
+    def _compute(self, attempt, client, tokens, holders):
         if attempt.replaces:
             paused_tokens, _ = self.paused.get(attempt.replaces, (None, 0))
             require(paused_tokens == tokens, "A stream went on from the KV of other tokens.")
             return
         held_tokens = self.cache.held_tokens(tokens)
+        holder = holders.best and holders.best.worker
         if holder and holder.alive and holder.cache.held_tokens(tokens) > held_tokens:
             held_tokens = holder.cache.held_tokens(tokens)
             self.world.counts[f"{self.role} fetched from {holder.role}"] += 1

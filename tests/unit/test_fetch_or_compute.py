@@ -10,6 +10,7 @@ from kvrelay.directory.index import SHORT_HASH_BYTES, BlockIndex, Tier, TierInde
 from kvrelay.services.router.routing.costs import Rates
 from kvrelay.services.router.routing.holdings import listed_holdings
 from kvrelay.services.router.routing.placement import Placer
+from kvrelay.services.router.routing.requests import Holder, Holders
 from kvrelay.services.router.routing.worker_state import ModelPool, ModelSettings, WorkerState
 from kvrelay.services.telemetry import rates
 
@@ -148,7 +149,7 @@ def test_a_slow_disk_loses_to_a_shorter_hit_in_a_pool():
 def test_a_busy_holder_is_fetched_from_and_not_waited_for():
     holder = worker("d1", load=6)
     decision = place(placer_of(pool={"d1": 200}), holder, worker("d2"))
-    assert (decision.decode.id, decision.decode_holder) == ("d2", holder)
+    assert (decision.decode.id, decision.decode_holders.best.worker) == ("d2", holder)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_a_prefix_is_fetched_unless_that_is_measured_to_be_much_slower(
     holder = worker("d1", draining=True, rates=Rates(from_disk=holders_disk_rate))
     fetcher = worker("d2", rates=fetchers_rates)
     decision = place(placer_of(disk={"d1": pages}), holder, fetcher)
-    assert (decision.decode_holder is holder) == is_fetched
+    assert (decision.decode_holders.best is not None) == is_fetched
 
 
 @pytest.mark.parametrize(
@@ -186,18 +187,34 @@ def test_no_holder_is_named_where_no_kv_can_move(holders_fields, fetchers_fields
     holder = worker("d1", last_chosen=9, **holders_fields)
     fetcher = worker("d2", **fetchers_fields)
     decision = place(placer_of(pool={"d1": 200}, round_robin=True), holder, fetcher)
-    assert (decision.decode, decision.decode_holder) == (fetcher, None)
+    assert (decision.decode, decision.decode_holders) == (fetcher, Holders())
 
 
 def test_the_longest_holder_is_named_and_among_equals_one_of_the_same_arithmetic():
     def holder_among(pages):
         workers = [worker("d"), worker("p-odd", arithmetic="other"), worker("p-new")]
         workers.append(worker("p-old", draining=True))
-        return place(placer_of(pool=pages), *workers).prefill_holder.id
+        return place(placer_of(pool=pages), *workers).prefill_holders.best.worker.id
 
     assert holder_among({"d": 100, "p-old": 90}) == "d"
     assert holder_among({"d": 100, "p-odd": 100}) == "d"
     assert holder_among({"d": 100, "p-old": 100}) == "p-old"
+
+
+def test_the_next_longest_holder_is_the_fallback_even_if_the_fetcher_seems_to_have_more():
+    placer = placer_of(pool={"d1": 100, "d2": 20, "p2": 90}, round_robin=True)
+    decode, _, _, earlier_prefill = workers = list(map(worker, ("d1", "d2", "p1", "p2")))
+    decision = place(placer, *workers)
+    assert decision.prefill_holders == Holders(Holder(decode, 1600), Holder(earlier_prefill, 1440))
+    assert decision.decode_holders == Holders(fallback=Holder(earlier_prefill, 1440))
+
+
+def test_a_shorter_holder_is_named_if_the_longest_has_too_slow_a_disk():
+    placer = placer_of(pool={"d2": 150}, disk={"d1": 200})
+    slow = worker("d1", draining=True, rates=Rates(from_disk=100))
+    quick = worker("d2", draining=True)
+    decision = place(placer, slow, quick, worker("d3", rates=Rates(computed=2000)))
+    assert decision.decode_holders == Holders(Holder(quick, 2400))
 
 
 def test_pages_that_are_yet_to_be_computed_hide_no_real_holder():
@@ -205,7 +222,7 @@ def test_pages_that_are_yet_to_be_computed_hide_no_real_holder():
     workers = [worker("d", load=1), worker("p1"), worker("p2")]
     decisions = [place(placer, *workers) for _ in range(3)]
     assert [each.prefill.id for each in decisions] == ["p1", "p2", "p1"]
-    assert {each.prefill_holder.id for each in decisions} == {"d"}
+    assert {each.prefill_holders.best.worker.id for each in decisions} == {"d"}
 
 
 def test_a_transfer_rate_ignores_small_transfers_and_recovers_from_a_bad_spell(monkeypatch):

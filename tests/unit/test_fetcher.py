@@ -363,3 +363,35 @@ def test_a_granted_reply_takes_its_room_from_paused_ones_that_wait_behind_it():
         giver.scheduler.pause(request_id)
     assert len(giver.scheduler.take_paused()) == 2
     assert give_away(giver, taker, Request("new", PROMPT, Sampling(9), resumed=(9,))) == 22
+
+
+def offer_from(fetcher, pages):
+    """Answers the latest question with the prompt's first pages, and returns whom it went to."""
+    fetch = fetcher.asked[-1]
+    fetcher.receiver.receive(fetch.holder.id, messages.Offer(fetch.id, (tuple(range(pages)),)))
+    return fetch.holder.id
+
+
+@pytest.mark.parametrize(
+    ("holders_pages", "fallbacks_pages", "source"),
+    [(8, None, "holder"), (3, 8, "fallback"), (3, 2, "holder"), (3, "late", "holder")],
+)
+def test_the_fallback_is_asked_if_an_offer_falls_short_and_the_better_offer_is_taken(
+    holders_pages, fallbacks_pages, source
+):
+    _, fetcher = holder_and_fetcher()
+    fetcher.receiver.link_opened("fallback")
+    fetcher.ask = fetcher.asked.append
+    request = replace(request_with_holder(), fallback_holder=Holder("fallback", tokens=8 * PAGE))
+    fetcher.scheduler.add(request)
+    assert offer_from(fetcher, holders_pages) == "holder"
+    if fallbacks_pages == "late":
+        assert fetcher.step() == {}
+        fetcher.fetcher.give_up(fetcher.asked[-1].id)
+    elif fallbacks_pages:
+        assert offer_from(fetcher, fallbacks_pages) == "fallback"
+    fetcher.step()
+    (fetch,) = fetcher.fetcher.fetches.values()
+    assert fetch.holder.id == source
+    assert len(fetch.granted) == (holders_pages if source == "holder" else fallbacks_pages)
+    assert list(fetcher.receiver.handoffs) == [fetch.id]

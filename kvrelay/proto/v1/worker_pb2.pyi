@@ -129,6 +129,7 @@ class Submit(_message.Message):
     MAX_LOCAL_TOKENS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
+    FALLBACK_HOLDER_FIELD_NUMBER: _builtins.int
     IS_AUDITED_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
     peer_id: _builtins.str
@@ -149,6 +150,10 @@ class Submit(_message.Message):
     def holder(self) -> Global___Holder:
         """If this worker computes the prompt, it first fetches what it lacks from this one."""
 
+    @_builtins.property
+    def fallback_holder(self) -> Global___Holder:
+        """It asks this one too if its own pages and the holder's give a shorter hit than this one's tokens."""
+
     def __init__(
         self,
         *,
@@ -158,12 +163,13 @@ class Submit(_message.Message):
         max_local_tokens: _builtins.int = ...,
         load: _builtins.int = ...,
         holder: Global___Holder | None = ...,
+        fallback_holder: Global___Holder | None = ...,
         is_audited: _builtins.bool = ...,
         replaces: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fallback_holder", b"fallback_holder", "holder", b"holder", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "is_audited", b"is_audited", "load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "replaces", b"replaces", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallback_holder", b"fallback_holder", "holder", b"holder", "is_audited", b"is_audited", "load", b"load", "max_local_tokens", b"max_local_tokens", "peer_address", b"peer_address", "peer_id", b"peer_id", "replaces", b"replaces", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -177,17 +183,21 @@ class Holder(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
+    tokens: _builtins.int
+    """It is believed to hold so many, but may lack a window or a snapshot for them."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         address: _builtins.str = ...,
+        tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

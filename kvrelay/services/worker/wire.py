@@ -30,8 +30,16 @@ _SHARED_STOP_SETS = 64
 
 def decode_submit(command: worker_pb2.Submit) -> Request:
     """Returns a command's request, with where its KV may be found."""
-    holder = Holder(command.holder.id, command.holder.address) if command.holder.id else None
-    return replace(decode_request(command.request), holder=holder, replaces=command.replaces)
+    return replace(
+        decode_request(command.request),
+        holder=_decode_holder(command.holder),
+        fallback_holder=_decode_holder(command.fallback_holder),
+        replaces=command.replaces,
+    )
+
+
+def _decode_holder(message: worker_pb2.Holder) -> Holder | None:
+    return Holder(message.id, message.address, message.tokens) if message.id else None
 
 
 def decode_request(message: generation_pb2.Request) -> Request:

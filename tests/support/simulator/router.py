@@ -168,7 +168,8 @@ class Router:
         resumed = tuple(self.received[_name(request_id)])
         self.world.counts["resumed"] += bool(resumed)
         request = self.requests[request_id]
-        return replace(request, id=f"{request_id}'", resumed=resumed, replaces="", holder=None)
+        unplaced = replace(request, replaces="", holder=None, fallback_holder=None)
+        return replace(unplaced, id=f"{request_id}'", resumed=resumed)
 
     # Attempts begin and end.
 
@@ -218,7 +219,12 @@ class Router:
         else:
             others = [each for each in world.workers if each is not worker]
             holder = max(others, key=lambda each: each.pages_held_of(request))
-        return replace(request, holder=Holder(holder.name))
+        fallback = self.rng.choice([each for each in world.workers if each is not worker])
+        return replace(
+            request,
+            holder=Holder(holder.name),
+            fallback_holder=Holder(fallback.name, tokens=self.rng.randrange(len(request.prompt))),
+        )
 
     def _end_attempt(self, request_id):
         attempt = self.open.pop(request_id)

@@ -61,8 +61,8 @@ class Attempts(Generic[WorkerT, RequestT]):
             prefill=decision.prefill,
             prefill_tokens=decision.prefill_tokens,
             max_local_prefill=decision.max_local_prefill,
-            decode_holder=decision.decode_holder,
-            prefill_holder=decision.prefill_holder,
+            decode_holders=decision.decode_holders,
+            prefill_holders=decision.prefill_holders,
             replaces=replaces,
         )
         request.attempt = attempt

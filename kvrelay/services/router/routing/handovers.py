@@ -139,7 +139,7 @@ class Handovers(Generic[WorkerT, RequestT]):
         successor = min(successors, key=lambda worker: (worker.total_load, -worker.room_requests))
         successor.room_requests -= 1
         successor.room_tokens -= needed_tokens
-        request.offered_to += (successor.id,)
+        request.offered_to.append(successor.id)
         attempt = attempt_of(request)
         attempt.successor = successor
         self._transport.pause(source, attempt.id)

@@ -7,14 +7,14 @@ would load from a tier or fetch from another worker save less than those in its 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Generic
 
-from kvrelay.directory.index import BlockIndex, Tier, TierIndex
+from kvrelay.directory.index import BlockIndex, TierIndex
 from kvrelay.graph.cache_specs import PAGE_TOKENS
-from kvrelay.services.router.routing.costs import is_worth_fetching
-from kvrelay.services.router.routing.holdings import Holdings, RecentPlacements, listed_holdings
+from kvrelay.services.router.routing.hits import Hits
+from kvrelay.services.router.routing.holdings import RecentPlacements, listed_holdings
+from kvrelay.services.router.routing.requests import Holders
 from kvrelay.services.router.routing.worker_state import WorkerState, WorkerT
 
 # A cache hit on less than an eighth of a prompt is ignored. Otherwise a short opening that all
@@ -49,9 +49,8 @@ class RoutingDecision(Generic[WorkerT]):
     prefill: WorkerT | None = None
     prefill_tokens: int = 0  # the prefill worker's expected work, with its loads and fetches
     max_local_prefill: int = 0
-    # If it computes the prompt, each worker first fetches what it lacks from its holder.
-    decode_holder: WorkerT | None = None
-    prefill_holder: WorkerT | None = None
+    decode_holders: Holders[WorkerT] = field(default_factory=Holders)
+    prefill_holders: Holders[WorkerT] = field(default_factory=Holders)
 
 
 class Placer:
@@ -98,12 +97,12 @@ class Placer:
         held = listed_holdings(self._directory_index, self._tier_index, block_hashes)
         held = held.including(self.recent.prefix_pages(block_hashes))
         soon_held = held.including(self.expected.prefix_pages(block_hashes))
-        hits = _Hits(held, soon_held, lenders)
+        hits = Hits(held, soon_held, lenders)
 
         decode = self._cheapest(decoders, _DECODE_COSTS, hits, prompt_pages)
         decode.last_chosen = next(self._turns)
         if not prefillers:
-            return RoutingDecision(decode, decode_holder=hits.holder_for(decode))
+            return RoutingDecision(decode, decode_holders=hits.holders_for(decode))
 
         alike = [worker for worker in prefillers if worker.arithmetic == decode.arithmetic]
         prefill = self._cheapest(alike or prefillers, _PREFILL_COSTS, hits, prompt_pages)
@@ -120,12 +119,12 @@ class Placer:
             prefill,
             prefill_tokens,
             max_local_prefill,
-            decode_holder=hits.holder_for(decode) if max_local_prefill else None,
-            prefill_holder=hits.holder_for(prefill),
+            decode_holders=hits.holders_for(decode) if max_local_prefill else Holders(),
+            prefill_holders=hits.holders_for(prefill),
         )
 
     def _cheapest(
-        self, workers: Sequence[WorkerT], costs: _Costs, hits: "_Hits[WorkerT]", prompt_pages: int
+        self, workers: Sequence[WorkerT], costs: _Costs, hits: Hits[WorkerT], prompt_pages: int
     ) -> WorkerT:
         if self._round_robin:
             return min(workers, key=lambda worker: worker.last_chosen)
@@ -144,63 +143,6 @@ class Placer:
                 best = worker
                 best_cost = cost
         return best
-
-
-class _Hits(Generic[WorkerT]):
-    """What each worker could have of one prompt without computing it."""
-
-    def __init__(self, held: Holdings, soon_held: Holdings, lenders: Mapping[str, WorkerT]) -> None:
-        self._held = held
-        self._soon_held = soon_held
-        self._lenders = lenders
-        lent_pages = (count for worker_id, count in held.pages.items() if worker_id in lenders)
-        self._fetchable_pages = max(lent_pages, default=0)
-
-    def saved_pages(self, worker: WorkerT) -> float:
-        """Returns the pages that it need not compute, less the cost of loading or fetching them."""
-        own_pages = self._soon_held.pages.get(worker.id, 0)
-        saved: float = own_pages
-        if in_tiers := self._held.in_tiers.get(worker.id):
-            saved -= in_tiers[Tier.HOST] * worker.rates.host_cost
-            saved -= in_tiers[Tier.DISK] * worker.rates.disk_cost
-        if own_pages < self._fetchable_pages and worker.can_fetch:
-            saved += (self._fetchable_pages - own_pages) * (1 - worker.rates.peer_cost)
-        return saved
-
-    def holder_for(self, fetcher: WorkerT) -> WorkerT | None:
-        """Returns the worker that it should fetch from, if any."""
-        lacking_pages = self._fetchable_pages - self._held.pages.get(fetcher.id, 0)
-        if lacking_pages <= 0 or not fetcher.can_fetch:
-            return None
-        holders = [
-            self._lenders[worker_id]
-            for worker_id, count in self._held.pages.items()
-            if count == self._fetchable_pages and worker_id in self._lenders
-        ]
-        for holder in sorted(holders, key=partial(self._rank, fetcher)):
-            tokens_on_disk = PAGE_TOKENS * min(lacking_pages, self._pages_on_disk(holder))
-            tokens = PAGE_TOKENS * lacking_pages
-            if is_worth_fetching(tokens, tokens_on_disk, fetcher.rates, holder.rates):
-                return holder
-        return None
-
-    def _rank(self, fetcher: WorkerT, holder: WorkerT) -> tuple[bool, bool, bool, int, int]:
-        """Orders holders of the same pages, with the best first.
-
-        A prefill worker has computed its pages, so it also has the windows and the recurrent
-        snapshots from within the prompt. A handoff gives a decode worker only those at the end.
-        """
-        return (
-            holder.arithmetic != fetcher.arithmetic,
-            holder.role != "prefill",
-            holder.draining,
-            self._pages_on_disk(holder),
-            holder.total_load,
-        )
-
-    def _pages_on_disk(self, worker: WorkerT) -> int:
-        in_tiers = self._held.in_tiers.get(worker.id)
-        return in_tiers[Tier.DISK] if in_tiers else 0
 
 
 def _max_local_prefill(

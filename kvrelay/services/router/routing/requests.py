@@ -30,6 +30,26 @@ class ParentRequest:
     choices: dict[Any, None] = field(default_factory=dict)  # an ordered set of those in flight
 
 
+@dataclass(frozen=True)
+class Holder(Generic[WorkerT]):
+    """A worker that is believed to hold the pages of so many of a prompt's first tokens."""
+
+    worker: WorkerT
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Holders(Generic[WorkerT]):
+    """The workers from which another is to fetch what it lacks, before it computes a prompt.
+
+    The router knows only the first cache group, so it cannot tell who has the window or the
+    snapshot that a hit also needs. The fetcher finds that out, and then turns to the fallback.
+    """
+
+    best: Holder[WorkerT] | None = None
+    fallback: Holder[WorkerT] | None = None
+
+
 @dataclass(eq=False)
 class Attempt(Generic[WorkerT]):
     """The rest of a request, on one pair of workers. Reports about earlier attempts are ignored."""
@@ -43,17 +63,15 @@ class Attempt(Generic[WorkerT]):
     prefill: WorkerT | None = None
     prefill_tokens: int = 0
     max_local_prefill: int = 0
-    # If it computes the prompt, each worker first fetches what it lacks from its holder.
-    decode_holder: WorkerT | None = None
-    prefill_holder: WorkerT | None = None
+    decode_holders: Holders[WorkerT] = field(default_factory=Holders)
+    prefill_holders: Holders[WorkerT] = field(default_factory=Holders)
     # The attempt goes on from the KV of this paused one, which its sender holds, or else its only
     # worker.
     replaces: str = ""
     was_sent_to_prefill: bool = False
     new_tokens: int = 0
-    successor: WorkerT | None = (
-        None  # It has been asked to pause, to be handed over to this worker.
-    )
+    # It has been asked to pause, to be handed over to this worker.
+    successor: WorkerT | None = None
 
 
 @dataclass(eq=False)
@@ -84,9 +102,7 @@ class InFlightRequest(Generic[WorkerT]):
         self.attempt: Attempt[WorkerT] | None = None
         self.attempts_made = 0
         self.paused: PausedAttempt[WorkerT] | None = None  # until a later attempt has a token
-        self.offered_to: tuple[
-            str, ...
-        ] = ()  # the ids of the workers that it was to be handed over to
+        self.offered_to: list[str] = []  # the ids of the workers that were to take it over
         self.arithmetic = ""  # that of the worker that gave its first token
         self.blamed_losses = 0  # how many lost workers it may have killed
         self.failed_on: list[str] = []  # the ids of the workers that could not serve it

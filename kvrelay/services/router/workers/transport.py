@@ -6,7 +6,7 @@ from time import monotonic
 from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
 from kvrelay.services.router.routing.dispatcher import Dispatcher
-from kvrelay.services.router.routing.requests import Attempt
+from kvrelay.services.router.routing.requests import Attempt, Holder, Holders
 from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
@@ -33,7 +33,7 @@ class GrpcTransport:
         command.submit.load = 1  # A decode worker's load is counted in requests.
         if not attempt.prefill:
             command.submit.replaces = attempt.replaces
-        _name_holder(command.submit, attempt.decode_holder)
+        _name_holders(command.submit, attempt.decode_holders)
         if self.audits:
             self.audits.mark_for_decode(request, attempt, command.submit)
         attempt.decode.commands.put(command)
@@ -46,7 +46,7 @@ class GrpcTransport:
         command.submit.peer_address = attempt.decode.address
         command.submit.load = attempt.prefill_tokens
         command.submit.replaces = attempt.replaces
-        _name_holder(command.submit, attempt.prefill_holder)
+        _name_holders(command.submit, attempt.prefill_holders)
         if self.audits:
             self.audits.mark_for_prefill(attempt, command.submit)
         attempt.prefill.commands.put(command)
@@ -64,10 +64,17 @@ class GrpcTransport:
         request.events.put_nowait(inference_pb2.FINISH_REASON_LENGTH)
 
 
-def _name_holder(submit: worker_pb2.Submit, holder: WorkerClient | None) -> None:
-    if holder:
-        submit.holder.id = holder.id
-        submit.holder.address = holder.address
+def _name_holders(submit: worker_pb2.Submit, holders: Holders[WorkerClient]) -> None:
+    if holders.best:
+        _write_holder(holders.best, submit.holder)
+    if holders.fallback:
+        _write_holder(holders.fallback, submit.fallback_holder)
+
+
+def _write_holder(holder: Holder[WorkerClient], message: worker_pb2.Holder) -> None:
+    message.id = holder.worker.id
+    message.address = holder.worker.address
+    message.tokens = holder.tokens
 
 
 def read_report(
