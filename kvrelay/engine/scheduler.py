@@ -13,18 +13,20 @@ then supposes that the first accepts all of its draft tokens, and the device cor
 import itertools
 import math
 from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from kvrelay.engine import fairness
-from kvrelay.engine.batch import NO_TOKEN, ScheduledBatch, ScheduledSequence, StepResults
+from kvrelay.engine.batch import ScheduledBatch, ScheduledSequence, StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.connector import KvConnector
+from kvrelay.engine.pauses import PausedReplies
+from kvrelay.engine.progress import Progress
 from kvrelay.engine.queue_policy import QueuePolicy
 from kvrelay.engine.request import Finish, Output, Request, StepOutputs, Token
 from kvrelay.engine.sequence import NO_SLOT, Sequence
-from kvrelay.engine.spec_decode.proposer import Speculation, verify
+from kvrelay.engine.spec_decode.proposer import Speculation
 from kvrelay.graph.cache_specs import MAX_PROMPT_LOGPROB_ROWS
 
 _REPLAY_PRIORITY = 1 << 62
@@ -72,21 +74,30 @@ class Scheduler:
         self.running: dict[str, Sequence] = {}
         self.loading: dict[str, Sequence] = {}  # Sources are filling the pages of their hits.
         self.waiting: dict[str, Sequence] = {}
-        self.paused: dict[str, Sequence] = {}  # These keep their pages, and get no step.
+        self.paused = PausedReplies(cache)
 
-        self.prompt_tokens_computed = 0
         self.preemptions = 0
-        self.drafted_tokens = 0
-        self.accepted_tokens = 0
 
+        self._progress = Progress(cache, finish=self.cancel)
         self._shares = fairness.StepShares(least_share)
         self._pending_preemption: Sequence | None = None  # Its step in flight must end first.
-        self._pausing: list[Sequence] = []  # Their pauses are yet to be reported.
         self._free_slots = list(reversed(range(self.max_sequences)))
         self._vacated_slots: list[int] = []  # The runner has yet to be told of these.
         self._arrivals = itertools.count()
         self._step_number = 0
         self._steps_in_flight = 0
+
+    @property
+    def prompt_tokens_computed(self) -> int:
+        return self._progress.prompt_tokens_computed
+
+    @property
+    def drafted_tokens(self) -> int:
+        return self._progress.drafted_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        return self._progress.accepted_tokens
 
     # Requests come and go.
 
@@ -154,7 +165,7 @@ class Scheduler:
         sequence.num_cached_tokens = cached_tokens
         self.running[sequence.request_id] = sequence
         self.cache.advance(sequence, len(sequence.tokens))
-        return self._append(sequence, token)
+        return self._progress.append(sequence, token)
 
     def cancel(self, request_id: str) -> None:
         for sequences in (self.running, self.loading, self.waiting, self.paused):
@@ -193,39 +204,21 @@ class Scheduler:
             del sequences[request_id]
             if sequences is self.loading:
                 self._free(sequence)  # Its pages are not filled yet.
-            self.paused[request_id] = sequence
-            self._pausing.append(sequence)
-
-    def take_paused(self) -> list[str]:
-        """Returns each paused request once, as soon as its last step has given its tokens."""
-        if not self._pausing:
-            return []
-        still_open = [each for each in self._pausing if each.request_id in self.paused]
-        self._pausing = [each for each in still_open if each.is_in_flight]
-        return [each.request_id for each in still_open if not each.is_in_flight]
+            self.paused.add(sequence)
 
     def _take_over(self, request: Request, tokens: list[int]) -> Sequence | None:
-        """Gives a request the paused sequence that it replaces, if that has its KV.
-
-        The sequence stays paused, under the new id, until it is queued.
-        """
+        """Gives a request the paused sequence that it replaces, if that has its KV."""
         sequence = self.paused.get(request.replaces)
         if sequence is None:
             return None
-        has_kv = bool(sequence.page_tables) and not self.cache.may_have_read_wrong_page(sequence)
-        if not has_kv or sequence in self._pausing or sequence.tokens != tokens:
+        if not self.paused.can_serve(sequence, tokens):
             self.cancel(request.replaces)
             return None
         for connector in self.connectors:
             connector.sequence_ending(sequence)
-        self.paused[request.id] = self.paused.pop(request.replaces)
-        sequence.serve(request)
-        if sequence.speculation:
-            # Accepted draft tokens are plain outputs, which would overtake the request's first.
-            sequence.speculation.replace_proposal(())
         # The runner knows the old request's sampling parameters, so it is told of it afresh.
         self._vacate_slot(sequence)
-        self.cache.describe_tables(sequence)
+        self.paused.hand_to(sequence, request)
         return sequence
 
     def _evict_paused(self) -> bool:
@@ -234,13 +227,13 @@ class Scheduler:
         This is only for a sequence that another worker has granted pages. That worker may have no
         room for the paused ones until this one has arrived, so each would wait for the other.
         """
-        for sequence in reversed(self.paused.values()):
-            if sequence.page_tables and not sequence.is_in_flight:
-                self.cache.keep_reply(sequence)
-                self._free(sequence)
-                self.preemptions += 1
-                return True
-        return False
+        sequence = self.paused.next_to_evict()
+        if sequence is None:
+            return False
+        self.cache.keep_reply(sequence)
+        self._free(sequence)
+        self.preemptions += 1
+        return True
 
     # Waiting sequences and connectors take turns for batch slots and pages.
 
@@ -296,8 +289,7 @@ class Scheduler:
         return fairness.count_choices([*self.running.values(), *self._receiving()])
 
     def _has_free_batch_slot(self) -> bool:
-        num_paused = sum(bool(each.page_tables) for each in self.paused.values())
-        taken = len(self.running) + num_paused + len(self._receiving())
+        taken = len(self.running) + self.paused.count_with_pages() + len(self._receiving())
         return taken < self.max_sequences
 
     def pages_for_growth(self) -> int:
@@ -567,110 +559,9 @@ class Scheduler:
             connector.step_computed(batch)
         self.cache.step_ended(batch.number)
 
-        outputs = StepOutputs()
-        for scheduled in batch:
-            sequence = scheduled.sequence
-            if sequence.slot == NO_SLOT:
-                continue  # It has been cancelled or has finished in the meantime.
-            if scheduled.is_decode:
-                computed = sequence.num_computed_tokens + 1
-                self.cache.advance(sequence, computed, scheduled.written_states)
-                self._take_row(sequence, results, scheduled.first_row, outputs)
-            elif scheduled.draft_tokens:
-                self._complete_drafts(scheduled, results, outputs)
-            else:
-                self._complete_tokens(scheduled, results, outputs)
-            if sequence.speculation and scheduled.samples:
-                sequence.speculation.replace_proposal(results.proposals.get(sequence.slot, ()))
-
+        outputs = self._progress.take_results(batch, results)
         for connector in self.connectors:
             outputs.detailed = [
                 each for each in outputs.detailed if not connector.take_output(each)
             ]
         return outputs
-
-    def _complete_tokens(
-        self, scheduled: ScheduledSequence, results: StepResults, outputs: StepOutputs
-    ) -> None:
-        sequence = scheduled.sequence
-        start = sequence.num_computed_tokens
-        end = start + scheduled.end - scheduled.start
-        prompt_length = sequence.prompt_length
-        if start < prompt_length and not sequence.request.is_replay:
-            self.prompt_tokens_computed += min(end, prompt_length) - start
-        self.cache.advance(sequence, end, scheduled.written_states)
-
-        sampled_row = scheduled.first_row + len(scheduled.logprob_targets)
-        if scheduled.logprob_targets:
-            prompt_rows = range(scheduled.first_row, sampled_row)
-            sequence.prompt_logprobs += filter(None, map(results.token, prompt_rows))
-        if scheduled.samples:
-            self._take_row(sequence, results, sampled_row, outputs)
-
-    def _complete_drafts(
-        self, scheduled: ScheduledSequence, results: StepResults, outputs: StepOutputs
-    ) -> None:
-        """Appends the accepted draft tokens, and the token that was sampled after them.
-
-        The KV of a rejected draft token stays beyond the computed count, and is overwritten.
-        """
-        sequence = scheduled.sequence
-        num_drafts = len(scheduled.draft_tokens)
-        first_row = scheduled.first_row
-        sampled = results.token_ids[first_row : first_row + 1 + num_drafts]
-        num_accepted = len(verify(scheduled.draft_tokens, sampled, sequence.stop_token_ids)) - 1
-        self.drafted_tokens += num_drafts
-        self.accepted_tokens += num_accepted
-        sequence.num_scheduled_tokens -= num_drafts - num_accepted
-        for row in range(first_row, first_row + 1 + num_accepted):
-            self.cache.advance(sequence, sequence.num_computed_tokens + 1)
-            self._take_row(sequence, results, row, outputs)
-
-    def _take_row(
-        self, sequence: Sequence, results: StepResults, row: int, outputs: StepOutputs
-    ) -> None:
-        """Appends a sampled row's token to its sequence, and to the outputs."""
-        token_id = results.token_ids[row]
-        is_plain = (
-            sequence.has_output
-            and not sequence.wants_logprobs
-            and _finish_reason(sequence, token_id, len(sequence.tokens) + 1) is None
-        )
-        if is_plain:
-            sequence.tokens.append(token_id)
-            outputs.request_ids.append(sequence.request_id)
-            outputs.token_ids.append(token_id)
-            return
-        token = results.token(row)
-        if token and sequence.needs_prompt_logprobs:
-            token = _with_prompt_logprobs(sequence, token)
-        outputs.detailed.append(self._append(sequence, token))
-
-    def _append(self, sequence: Sequence, token: Token | None) -> Output:
-        sequence.has_output = True
-        if token:
-            sequence.tokens.append(token.id)
-        finish = _finish_reason(sequence, token.id if token else NO_TOKEN, len(sequence.tokens))
-        if finish:
-            self.cancel(sequence.request_id)
-        return Output(sequence.request_id, token, finish, sequence.num_cached_tokens or 0)
-
-
-def _finish_reason(sequence: Sequence, token_id: int, length: int) -> Finish | None:
-    """Says why a request ends with this token, which brings its sequence to `length`."""
-    if token_id == NO_TOKEN:
-        return Finish.NOT_FINITE
-    if token_id in sequence.stop_token_ids:
-        return Finish.STOP
-    if length >= sequence.max_length:
-        return Finish.LENGTH
-    return None
-
-
-def _with_prompt_logprobs(sequence: Sequence, first_token: Token) -> Token | None:
-    """Attaches the prompt's logprobs. Returns None if any row's logits were not finite."""
-    prompt_logprobs = tuple(sequence.prompt_logprobs)
-    sequence.prompt_logprobs = []
-    if len(prompt_logprobs) != len(sequence.tokens) - 1:
-        return None
-    return replace(first_token, prompt=prompt_logprobs)

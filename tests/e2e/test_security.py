@@ -109,12 +109,15 @@ def test_a_worker_answers_only_to_the_cluster_token(locked):
     with grpc.insecure_channel(address) as channel:
         worker = worker_pb2_grpc.WorkerStub(channel)
         handoff = worker_pb2_grpc.HandoffStub(channel)
+        lending = worker_pb2_grpc.LendingStub(channel)
         proof = list(bearer(token_of(locked)).items())
         assert worker.Describe(worker_pb2.Empty(), metadata=proof).role == "decode"
         for metadata in ([], list(bearer(KEY).items())):
             for call in (handoff.Link, worker.Session):
                 with pytest.raises(grpc.RpcError, match="--cluster-token"):
                     next(call(iter([]), metadata=metadata))
+            with pytest.raises(grpc.RpcError, match="--cluster-token"):
+                lending.Fetch(worker_pb2.FetchRequest(), metadata=metadata)
 
 
 def test_secrets_and_prompts_are_in_no_log_and_no_childs_arguments(locked):

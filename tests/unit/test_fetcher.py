@@ -306,7 +306,7 @@ def giver_and_taker(**link):
     for _ in range(4):
         giver.step()
     giver.scheduler.pause("old")
-    assert giver.scheduler.take_paused() == ["old"]
+    assert giver.scheduler.paused.take_settled() == ["old"]
     return giver, taker, Request("new", PROMPT, Sampling(20), resumed=(9,) * 5)
 
 
@@ -332,11 +332,11 @@ def test_a_pause_is_reported_only_after_the_token_of_its_step_in_flight():
     batch = scheduler.schedule()
     for request_id in ("goes on", "ends", "unknown"):
         scheduler.pause(request_id)
-    assert scheduler.take_paused() == []
+    assert scheduler.paused.take_settled() == []
     outputs = each_output(scheduler.complete(batch, all_rows_give(batch, 9)))
     assert [output.request_id for output in outputs] == ["goes on", "ends"]
-    assert scheduler.take_paused() == ["goes on"]
-    assert scheduler.take_paused() == [] and worker.step() == {}
+    assert scheduler.paused.take_settled() == ["goes on"]
+    assert scheduler.paused.take_settled() == [] and worker.step() == {}
     scheduler.cancel("goes on")
     assert worker.cache.counts().used == 0
 
@@ -361,7 +361,7 @@ def test_a_granted_reply_takes_its_room_from_paused_ones_that_wait_behind_it():
     giver.scheduler.add(Request("old", PROMPT, Sampling(9), resumed=(9,)))
     for request_id in ("holds its pages", "old"):
         giver.scheduler.pause(request_id)
-    assert len(giver.scheduler.take_paused()) == 2
+    assert len(giver.scheduler.paused.take_settled()) == 2
     assert give_away(giver, taker, Request("new", PROMPT, Sampling(9), resumed=(9,))) == 22
 
 

@@ -125,7 +125,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def _advance_handoffs(self) -> None:
         for component in self.components:
             component.advance_handoffs()
-        for request_id in self.engine.scheduler.take_paused():
+        for request_id in self.engine.scheduler.paused.take_settled():
             self.requests.report_paused(request_id)
 
     async def _finish_requests(self, grace_s: float) -> None:

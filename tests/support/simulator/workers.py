@@ -67,7 +67,7 @@ class Worker(Engine):
         self.fetcher.decline_unneeded()
         self.receiver.grant_pending()
         self.sender.ask_ahead()
-        for request_id in self.scheduler.take_paused():
+        for request_id in self.scheduler.paused.take_settled():
             self.world.router.on_paused(request_id)
 
     def tick(self, now_s):
