@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # Ops import this module, in order to state their own cache specs.
@@ -65,6 +65,12 @@ class KvGroup:
     def page_shape(self) -> tuple[int, ...]:
         return (self.heads, self.layers, self.planes, self.page_tokens, padded(self.head_dim))
 
+    @property
+    def padding(self) -> tuple[range, ...]:
+        """The numbers of a row that are padding, if a tile's order is [token][dim]."""
+        padding = range(self.head_dim, padded(self.head_dim))
+        return (padding,) if padding else ()
+
     def dtype(self, kv_dtype: str) -> str:
         return kv_dtype
 
@@ -81,6 +87,8 @@ class StateGroup:
     state_floats: int
     page_tokens: int = PAGE_TOKENS
     snapshot_tokens: int = 2048  # a long prompt leaves a snapshot of its state this often
+    # These floats of a state are padding, which some kernels never write.
+    padding: tuple[range, ...] = field(default=(), repr=False)
 
     @property
     def history_tokens(self) -> float:

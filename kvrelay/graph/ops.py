@@ -724,7 +724,16 @@ class DeltaNet(Cached):
     def cache_spec(self) -> StateGroup:
         """A key head's state is its recurrent state, followed by its convolution state."""
         floats = self.recurrent_state_floats + self.conv_state_floats
-        return StateGroup(layers=1, heads=self.key_heads, state_floats=padded(floats))
+        row_floats = padded(self.value_dim)
+        row_starts = range(0, self.recurrent_state_floats, row_floats)
+        padding = [range(start + self.value_dim, start + row_floats) for start in row_starts]
+        padding.append(range(floats, padded(floats)))
+        return StateGroup(
+            layers=1,
+            heads=self.key_heads,
+            state_floats=padded(floats),
+            padding=tuple(filter(None, padding)),
+        )
 
 
 # Collectives.

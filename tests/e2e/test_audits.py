@@ -27,9 +27,12 @@ PROMPT = random_ids(100, seed=1)
 def audited_cluster(model, roles, *worker_flags):
     """Decode workers take turns, so a test knows which of them serves a request."""
     with Services(launch=forked) as services:
-        services.start_workers(*([role, model, *SMALL_POOL, *worker_flags] for role in roles))
+        commands = ([role, model, *SMALL_POOL, *worker_flags] for role in roles)
+        workers = services.start_workers(*commands)
         cluster = services.start_front(*AUDIT_ALL, *ALWAYS_HAND_OFF, "--placement", "round-robin")
         eventually(lambda: len(cluster.ready(None)) == len(roles))
+        cluster.services = services
+        cluster.processes = {worker.popen.pid: worker for worker in workers}
         yield cluster
 
 
@@ -90,6 +93,27 @@ def test_a_flipped_bit_in_the_prefill_workers_cache_is_purged_from_every_tier(ti
         assert (audits["matched"], audits["mismatched"]) == (4, 1)
 
 
+def test_a_bit_that_flips_in_the_host_tier_is_found_and_no_restart_brings_it_back(tiny, tmp_path):
+    flags = ["--kv-offloading-size", 0.01, "--kv-disk-cache", tmp_path]
+    with audited_cluster(tiny("llama"), ["decode"], *flags) as cluster:
+        right, _ = generate_and_audit(cluster)
+        decode = cluster.worker("decode")
+        page = first_page(decode)
+        eventually(lambda: cluster.worker("decode")["tiers"]["disk"]["pages"] >= 6)
+        generate_and_audit(cluster, random_ids(1010, seed=2), max_tokens=1)  # This fills the pool.
+        assert first_page(decode) != page
+        flip_bit(decode, page, offset=1, bit=0)
+
+        _, audits = generate_and_audit(cluster)
+        assert cluster.worker("decode")["tiers"]["host"]["hits"] == 6
+        assert [each["wrong_side"] for each in audits["recent_mismatches"]] == ["served"]
+        cluster.processes[decode["pid"]].popen.kill()
+        cluster.services.start_workers(["decode", tiny("llama"), *SMALL_POOL, *flags])
+        eventually(lambda: {each["id"] for each in cluster.ready("decode")} - {decode["id"]})
+        next_reply, audits = generate_and_audit(cluster)
+        assert (next_reply, next_reply.cached_tokens, audits["mismatched"]) == (right, 0, 1)
+
+
 def test_a_lone_worker_finds_the_page_that_has_made_a_reply_fail(tiny):
     with audited_cluster(tiny("llama"), ["decode"], "--dtype", "float32") as cluster:
         right, _ = generate_and_audit(cluster)
@@ -106,7 +130,7 @@ def test_a_lone_worker_finds_the_page_that_has_made_a_reply_fail(tiny):
         assert cluster.generate(PROMPT) == right
 
 
-def test_a_worker_with_a_damaged_weight_is_named_and_the_others_keep_their_caches(tiny):
+def test_a_worker_with_a_damaged_weight_exits_and_the_others_keep_their_caches(tiny):
     model = tiny("llama")
     tensors = {}
     for path in model.glob("*.safetensors"):
@@ -117,18 +141,21 @@ def test_a_worker_with_a_damaged_weight_is_named_and_the_others_keep_their_cache
         # The last norm shapes no page.
         flip_bit(damaged, tensors["model.norm.weight"].tobytes(), offset=2, bit=4)
 
-        # The damaged worker serves one of these, and replays another.
+        # It serves one of these, or replays one.
         for seed in range(20):
             _, audits = generate_and_audit(cluster, random_ids(40, seed=seed + 2), logprobs=None)
-            sides = {each["wrong_side"]: each for each in audits["recent_mismatches"]}
-            if len(sides) == 2:
+            if audits["mismatched"]:
                 break
-        assert sides["served"]["served_by"] == [damaged["id"]]
-        assert sides["replay"]["replayed_by"] == damaged["id"]
-        for mismatch in sides.values():
-            assert "was sampled" in mismatch["difference"]
-            assert mismatch["dropped"] == [damaged["id"]]
+        (mismatch,) = audits["recent_mismatches"]
+        assert "was sampled" in mismatch["difference"]
+        assert mismatch["faulty"] == mismatch["dropped"] == [damaged["id"]]
         assert f"{damaged['id']} computes wrong bits with no cache" in cluster.router.output
+        process = cluster.processes[damaged["pid"]]
+        assert process.popen.wait(60) == 1
+        assert "has found that this worker computes wrong bits" in process.output
+        for _ in range(2):
+            _, audits = generate_and_audit(cluster)
+        assert audits["mismatched"] == 1
 
 
 @pytest.mark.skipif(len(NATIVE_HERE) < 2, reason="this CPU runs only one build of the kernels")

@@ -15,7 +15,11 @@ from kvrelay.services.worker.devices import open_runner
 from support.forward import NATIVE_HERE, program_for
 from support.interpreter import interpreted
 
-_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 24,
+}
 # Between them these have every kind of cache group, and rows that are padded.
 MODELS = {
     "gemma3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
@@ -47,10 +51,9 @@ def checksums_by_way(kernels, folder, prompt_tokens, step_sizes):
     ways = []
     for earlier_byte, step_tokens in enumerate(step_sizes):
         for pool in pools:
-            # Padding that no kernel writes is zero for good, so only the other bytes change.
-            pool[1:, pool.any(axis=0)] = earlier_byte
+            pool[1:] = earlier_byte
         scheduler = new_scheduler(runner, program, max_sequences=1, max_step_tokens=step_tokens)
-        recorder = _Recorder(scheduler.cache, RankChecksums(runner, rank=0))
+        recorder = _Recorder(scheduler.cache, RankChecksums(runner, scheduler.cache.groups, rank=0))
         scheduler.connectors.append(recorder)
         generate(runner, scheduler, [Request("r", tuple(range(prompt_tokens)), Sampling(4))])
         ways.append(recorder.by_place)

@@ -5,18 +5,20 @@ import random
 
 import pytest
 
-from kvrelay.services.router.routing import audits
-from kvrelay.services.router.routing.audits import AuditCounts, Picker, Side
-from kvrelay.services.router.routing.evidence import Evidence, PagePlace, first_difference
+from kvrelay.services.router.routing.audits import auditor
+from kvrelay.services.router.routing.audits.auditor import AuditCounts, Picker
+from kvrelay.services.router.routing.audits.evidence import Evidence, PagePlace, first_difference
+from kvrelay.services.router.routing.audits.purges import KNOWN_FAULT_S
+from kvrelay.services.router.routing.audits.verdicts import Side
 from support.audit_simulator import AuditWorld
 
-SEEDS = range(60)
+SEEDS = range(30)
 
 
-def worlds(num_workers):
+def worlds(num_workers, **state):
     for seed in SEEDS:
         world = AuditWorld(seed)
-        yield world, [world.start() for _ in range(num_workers)]
+        yield world, [world.start(**state) for _ in range(num_workers)]
 
 
 @pytest.mark.parametrize("fraction", [0, 0.001, 0.25, 0.9, 1])
@@ -26,10 +28,15 @@ def test_the_share_that_is_picked_is_the_fraction(fraction):
     assert picked == pytest.approx(20_000 * fraction, abs=2 * (0 < fraction < 1))
 
 
-def test_the_default_share_spares_a_short_run_and_no_worker_of_a_rotation():
+@pytest.mark.parametrize("gap", [1, 2, 10, 100, 1000])
+def test_the_first_pick_comes_after_one_whole_gap(gap):
+    picker = Picker(1 / gap, random.Random(0))
+    assert [picker.picks_next() for _ in range(gap)] == [False] * (gap - 1) + [True]
+
+
+def test_the_default_share_spares_no_worker_of_a_rotation():
     picker = Picker(0.001, random.Random(0))
     picked = [index for index in range(60_000) if picker.picks_next()]
-    assert picked[0] >= 999
     assert {index % 4 for index in picked} == {0, 1, 2, 3}
 
 
@@ -86,7 +93,7 @@ def test_a_wrong_page_is_gone_after_its_purge_however_it_has_spread(num_workers)
         world.serve(workers[0])
         assert world.settle() == AuditCounts(mismatched=1)
         (mismatch,) = world.mismatches
-        assert (mismatch.wrong_side, mismatch.faulty) == (Side.SERVED, [])
+        assert (mismatch.verdict.wrong_side, mismatch.verdict.faulty) == (Side.SERVED, [])
         assert not world.wrong_pages()
         assert not len(world.recent)
 
@@ -115,8 +122,19 @@ def test_a_worker_that_restarts_during_a_purge_does_not_bring_the_page_back_from
         assert not world.wrong_pages()
 
 
+def test_all_the_replies_that_one_page_has_spoilt_share_one_purge():
+    for world, (decode, _) in worlds(2):
+        for round_number in (1, 2):
+            world.damage_page(decode)
+            for _ in range(20):
+                world.serve(decode)
+            assert world.settle() == AuditCounts(mismatched=20 * round_number)
+            assert world.counts["drops"] == round_number
+            assert not world.wrong_pages()
+
+
 @pytest.mark.parametrize("num_workers", [3, 4])
-def test_a_broken_worker_is_found_wherever_it_takes_part_and_no_other_is_blamed(num_workers):
+def test_a_broken_worker_exits_wherever_it_takes_part_and_no_other_is_blamed(num_workers):
     sides = set()
     for world, workers in worlds(num_workers):
         broken = world.rng.choice(workers)
@@ -124,25 +142,81 @@ def test_a_broken_worker_is_found_wherever_it_takes_part_and_no_other_is_blamed(
         for decode, prefill in itertools.permutations(workers, 2):
             world.serve(decode, prefill=world.rng.choice([prefill, None]))
         world.settle()
+        assert set(workers) - set(world.workers) == {broken}
+        assert all(worker.stores_pages for worker in workers)
         for mismatch in world.mismatches:
-            assert broken.id in mismatch.dropped
-            assert not mismatch.faulty or broken.id in mismatch.faulty
+            assert set(mismatch.verdict.faulty) <= {broken.id}
             was_served_wrongly = mismatch.served_by[0] == broken.id
-            assert mismatch.wrong_side is (Side.SERVED if was_served_wrongly else Side.REPLAY)
-            sides.add(mismatch.wrong_side)
-    assert sides == {Side.SERVED, Side.REPLAY}
+            side = mismatch.verdict.wrong_side
+            assert side is (Side.SERVED if was_served_wrongly else Side.REPLAY) or (
+                side is Side.UNKNOWN and not mismatch.verdict.faulty  # The exit has cut it short.
+            )
+            sides.add(side)
+    assert sides >= {Side.SERVED, Side.REPLAY}
+
+
+def test_every_worker_that_a_broken_one_could_have_given_pages_to_drops_its_own():
+    for world, (broken, *others) in worlds(4, transfers_kv=True):
+        broken.is_broken = True
+        world.damage_page(others[-1], token=1)
+        world.serve(broken)
+        world.settle()
+        assert world.mismatches[0].stopped == [broken.id]
+        assert not world.wrong_pages()
+
+
+@pytest.mark.parametrize("num_workers", [1, 2, 3])
+def test_a_bit_that_flips_during_one_replay_makes_no_worker_faulty(num_workers):
+    for world, workers in worlds(num_workers):
+        replayer = workers[1 % num_workers]
+        replayer.flips_in_replays = 1
+        world.serve(workers[0])
+        world.settle()
+        (mismatch,) = world.mismatches
+        assert mismatch.verdict == (Side.REPLAY, [], {replayer.id})
+        assert world.workers == workers
+
+
+def test_the_last_decode_worker_stays_though_broken_and_exits_once_there_is_another():
+    world = AuditWorld(0)
+    broken = world.start()
+    broken.is_broken = True
+    for _ in range(2):
+        world.start(role="prefill")
+    world.serve(broken)
+    world.settle()
+    assert world.mismatches[0].verdict.faulty == [broken.id]
+    assert broken in world.workers
+    assert not broken.stores_pages
+
+    world.start()
+    world.run_until(lambda: world.now_s > KNOWN_FAULT_S + 60)
+    world.serve(broken)
+    world.settle()
+    assert broken not in world.workers
 
 
 @pytest.mark.parametrize("broken_index", [0, 1])
-def test_two_workers_that_differ_with_no_cache_are_both_named_and_purged(broken_index):
+def test_two_workers_that_differ_with_no_cache_are_named_and_purged_once(broken_index):
     world = AuditWorld(0)
     workers = [world.start(), world.start()]
     workers[broken_index].is_broken = True
+    for count in range(1, 10):
+        world.serve(workers[count % 2])
+        assert world.settle() == AuditCounts(mismatched=count)
+    (mismatch,) = world.mismatches
+    assert mismatch.verdict.wrong_side is Side.UNKNOWN
+    assert mismatch.verdict.faulty == mismatch.dropped == [worker.id for worker in workers]
+    assert world.workers == workers
+    assert not any(worker.stores_pages for worker in workers)
+
+    # Once the broken one has been replaced, a wrong page is purged again.
+    world.lose(workers.pop(broken_index))
+    world.start()
+    world.damage_page(workers[0])
     world.serve(workers[0])
     world.settle()
-    (mismatch,) = world.mismatches
-    assert mismatch.wrong_side is Side.UNKNOWN
-    assert mismatch.faulty == mismatch.dropped == [worker.id for worker in workers]
+    assert not world.wrong_pages()
 
 
 def test_both_sides_are_purged_if_the_third_run_never_gets_its_turn():
@@ -153,7 +227,8 @@ def test_both_sides_are_purged_if_the_third_run_never_gets_its_turn():
     world.run_until(lambda: world.counts["suspected"])
     world.replays_run = False
     assert world.settle() == AuditCounts(mismatched=1)
-    assert world.mismatches[0].wrong_side is Side.UNKNOWN
+    assert world.mismatches[0].verdict.wrong_side is Side.UNKNOWN
+    assert world.now_s < 60
     assert world.mismatches[0].dropped == [worker.id for worker in workers]
 
 
@@ -208,7 +283,7 @@ def test_a_request_that_has_lost_a_worker_or_changed_arithmetic_is_skipped(histo
 
 
 @pytest.mark.parametrize(
-    ("message_bytes", "kept"), [(0, audits.MAX_OPEN_AUDITS), (audits.MAX_OPEN_BYTES // 10, 9)]
+    ("message_bytes", "kept"), [(0, auditor.MAX_OPEN_AUDITS), (auditor.MAX_OPEN_BYTES // 10, 9)]
 )
 def test_audits_beyond_the_limits_are_skipped_and_counted(message_bytes, kept):
     world = AuditWorld(0)

@@ -9,8 +9,9 @@ import random
 from collections import Counter, deque
 
 from kvrelay.graph.cache_specs import PAGE_TOKENS
-from kvrelay.services.router.routing.audits import MAX_REPLAYS_PER_WORKER, Auditor, Picker
-from kvrelay.services.router.routing.evidence import Evidence, PagePlace
+from kvrelay.services.router.routing.audits.auditor import MAX_REPLAYS_PER_WORKER, Auditor, Picker
+from kvrelay.services.router.routing.audits.evidence import Evidence, PagePlace
+from kvrelay.services.router.routing.audits.purges import Order
 from kvrelay.services.router.routing.holdings import RecentPlacements
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest, ParentRequest
@@ -38,6 +39,8 @@ class FakeWorker(WorkerState):
         self.folder = folder
         self.pages = {}  # This and the folder map a block hash to whether its page is wrong.
         self.is_broken = False  # It computes wrong bits, always the same ones.
+        self.flips_in_replays = 0  # So many of its next replays go wrong.
+        self.stores_pages = True
         self.pauses = set()
         self.commands = deque()
         self.reports = deque()
@@ -57,16 +60,23 @@ class FakeWorker(WorkerState):
             self.world.counts["killed by a replay"] += 1
             self.world.lose(self)
         else:
-            self.send_evidence(run_id, self.evidence())
+            self.send_evidence(run_id, self.evidence(has_wrong_page=self.flips_in_replays > 0))
+            self.flips_in_replays -= 1
 
-    def purge(self, purge_id, block_hashes, must_drop):
+    def purge(self, purge_id, order, block_hashes):
         self.pauses.add(purge_id)
-        drops = must_drop or any(each in self.pages or each in self.folder for each in block_hashes)
+        holds_any = any(each in self.pages or each in self.folder for each in block_hashes)
+        drops = holds_any or order is not Order.DROP_IF_HELD
         if drops:
             self.pages.clear()
             self.folder.clear()
+            self.world.counts["drops"] += 1
+        if order is Order.DROP_AND_STOP_STORING:
+            self.stores_pages = False
         purges = self.world.auditor.purges
         self.reports.append(lambda: purges.on_answer(self, purge_id, has_dropped=drops))
+        if order is Order.DROP_AND_EXIT:
+            self.reports.append(lambda: self.world.lose(self))
 
     def spread_pages(self):
         self.folder |= self.pages
@@ -197,8 +207,8 @@ class AuditWorld:
         self.counts["cancelled"] += 1
         worker.commands.append(lambda: worker.replays.pop(run_id, None))
 
-    def pause_and_drop(self, worker, purge_id, block_hashes, *, must_drop):
-        worker.commands.append(lambda: worker.purge(purge_id, block_hashes, must_drop))
+    def pause_and_drop(self, worker, purge_id, order, block_hashes):
+        worker.commands.append(lambda: worker.purge(purge_id, order, block_hashes))
 
     def resume(self, worker, purge_id):
         worker.commands.append(lambda: worker.pauses.remove(purge_id))

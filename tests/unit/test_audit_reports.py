@@ -1,4 +1,6 @@
-"""How `kvrelay status` and the metrics show an audit's mismatch."""
+"""How `kvrelay status`, the metrics and the log show an audit's mismatch."""
+
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -8,6 +10,7 @@ from kvrelay.cli.status import status
 from kvrelay.errors import StartError
 from kvrelay.proto.v1 import inference_pb2
 from kvrelay.services.gateway.app import _to_plain_json
+from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.telemetry.exposition import render
 from support.metrics import Scrape
 
@@ -49,3 +52,14 @@ def test_the_metrics_count_audits_by_result():
     counts = {each.labels["result"]: each.value for each in scrape.series("audits_total")}
     assert counts == {"matched": 1500, "mismatched": 1, "skipped": 2}
     assert scrape.total("audits_open", router="router-1") == 4
+
+
+def test_a_flood_of_mismatches_gives_few_lines_and_a_count_of_the_rest(caplog):
+    audits = Audits(dispatcher=Mock(), fraction=1)
+    audits.tick(0)
+    for index in range(500):
+        audits.suspect(f"request-{index}", Mock(), "they differ")
+    audits.tick(61)
+    audits.suspect("later", Mock(), "they differ")
+    assert len(caplog.messages) == 22
+    assert caplog.messages[20].startswith("480 more lines")

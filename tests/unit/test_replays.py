@@ -155,3 +155,46 @@ def test_a_sequence_that_is_about_to_cache_a_suspect_page_makes_its_worker_drop(
     assert [answer.has_dropped for answer in session.report().purged] == [False, True]
     scheduler.complete(batch, all_rows_give(batch, 9))
     assert not scheduler.cache.pools[0].block_hashes()
+
+
+def test_a_worker_is_paused_until_every_routers_purge_has_ended_or_is_overdue():
+    scheduler = make()
+    purges = Purges(scheduler)
+    quick, frozen = RouterSession("quick"), RouterSession("frozen")
+    for session in (quick, frozen):
+        purges.begin(session, worker_pb2.Purge(id=1))
+    purges.end(quick, 1)
+    assert purges.tick(59) is None
+    assert scheduler.cache.loads.is_paused
+    assert purges.tick(61) is None
+    assert not scheduler.cache.loads.is_paused
+
+
+def test_a_faulty_worker_exits_only_after_it_has_emptied_its_folder_and_answered():
+    scheduler = make()
+    folder = SharedFolder(())
+    scheduler.cache.loads.sources.append(folder)
+    purges = Purges(scheduler)
+    session = RouterSession("router")
+    purges.begin(session, worker_pb2.Purge(id=1, must_drop=True, must_exit=True))
+    assert purges.tick(1) is None
+    folder.dropping = False
+    assert purges.tick(2) is None
+    assert session.report().purged
+    assert "computes wrong bits" in str(purges.tick(3))
+
+
+def test_a_worker_that_may_be_faulty_offers_no_page_to_its_tiers():
+    scheduler = make()
+    folder = SharedFolder(())
+    offers = []
+    folder.page_cached = folder.prefix_used = offers.append
+    scheduler.cache.loads.sources.append(folder)
+    purges = Purges(scheduler)
+    session = RouterSession("router")
+    purges.begin(session, worker_pb2.Purge(id=1, must_drop=True, must_stop_storing=True))
+    purges.end(session, 1)
+    scheduler.add(request("after", 40, max_tokens=1))
+    step(scheduler)
+    assert scheduler.cache.counts().cached == 2
+    assert not offers

@@ -28,6 +28,7 @@ class Loads:
     def __init__(self, pools: abc.Sequence[PagePool]) -> None:
         self.sources: list[PageSource] = []
         self.is_paused = False  # No source is read while the cluster purges wrong pages.
+        self.stores_pages = True  # A worker that may compute wrong bits keeps them off its tiers.
         self._pools = pools
         self._hashes_in_flight = Counter[bytes]()
         self._drops = 0
@@ -122,7 +123,7 @@ class Loads:
 
         The windows and snapshots of a chat's early turns have left the pool, and so grow old.
         """
-        if not self.sources:
+        if not self.sources or not self.stores_pages:
             return
         keys = [
             PageKey(group, block_hash)
@@ -157,6 +158,8 @@ class Loads:
         return [source for source in self.sources if source not in failed]
 
     def _page_cached(self, group: int, block_hash: bytes) -> None:
+        if not self.stores_pages:
+            return
         for source in self.sources:
             source.page_cached(PageKey(group, block_hash))
 

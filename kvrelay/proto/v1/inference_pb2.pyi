@@ -1348,6 +1348,7 @@ class AuditMismatch(_message.Message):
     DIFFERENCE_FIELD_NUMBER: _builtins.int
     WRONG_SIDE_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
+    FAULTY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     time: _builtins.str
     """in ISO 8601"""
@@ -1362,6 +1363,10 @@ class AuditMismatch(_message.Message):
     def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the workers whose cached pages were dropped"""
 
+    @_builtins.property
+    def faulty(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These compute wrong bits with no cache. If the wrong side is unknown, at least one of them does."""
+
     def __init__(
         self,
         *,
@@ -1372,10 +1377,11 @@ class AuditMismatch(_message.Message):
         difference: _builtins.str = ...,
         wrong_side: _builtins.str = ...,
         dropped: _abc.Iterable[_builtins.str] | None = ...,
+        faulty: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "dropped", b"dropped", "replayed_by", b"replayed_by", "request_id", b"request_id", "served_by", b"served_by", "time", b"time", "wrong_side", b"wrong_side"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "dropped", b"dropped", "faulty", b"faulty", "replayed_by", b"replayed_by", "request_id", b"request_id", "served_by", b"served_by", "time", b"time", "wrong_side", b"wrong_side"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -426,15 +426,23 @@ Global___Evidence: _TypeAlias = Evidence  # noqa: Y015
 
 @_typing.final
 class Purge(_message.Message):
-    """Purges are described in kvrelay/services/router/routing/purges.py."""
+    """Purges are described in kvrelay/services/router/routing/audits/purges.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     MUST_DROP_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    MUST_STOP_STORING_FIELD_NUMBER: _builtins.int
+    MUST_EXIT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     must_drop: _builtins.bool
+    must_stop_storing: _builtins.bool
+    """These two are for a worker that computes wrong bits with no cache, or may do so.
+    It puts no more pages in its tiers.
+    """
+    must_exit: _builtins.bool
+    """It exits once it has answered."""
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """A worker that holds any of these drops its pages too."""
@@ -445,10 +453,12 @@ class Purge(_message.Message):
         id: _builtins.int = ...,
         must_drop: _builtins.bool = ...,
         block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        must_stop_storing: _builtins.bool = ...,
+        must_exit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "id", b"id", "must_drop", b"must_drop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "id", b"id", "must_drop", b"must_drop", "must_exit", b"must_exit", "must_stop_storing", b"must_stop_storing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from xxhash import xxh3_64
 
 from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.runner.runner import Runner
+from kvrelay.graph.cache_specs import CacheGroup, KvGroup
 from kvrelay.kernels.memory import Bytes
 from kvrelay.services.worker.ranks.executor import Executor, all_of
 
@@ -19,8 +20,8 @@ _DOWNLOAD_PAGES = 8  # So many pages come from a GPU at a time.
 class PageChecksums:
     """A page's checksum covers its bytes on all ranks. Every rank makes one of these."""
 
-    def __init__(self, executor: Executor, runner: Runner) -> None:
-        executor.add("page_checksums", RankChecksums(runner, executor.shard.rank))
+    def __init__(self, executor: Executor, runner: Runner, groups: Sequence[CacheGroup]) -> None:
+        executor.add("page_checksums", RankChecksums(runner, groups, executor.shard.rank))
         self._executor = executor
 
     def of(self, pages: Sequence[PageRef]) -> asyncio.Future[list[int]]:
@@ -36,8 +37,10 @@ def _combine(by_rank: list[list[int]]) -> list[int]:
 class RankChecksums:
     """Takes the checksums of one rank's share of each page."""
 
-    def __init__(self, runner: Runner, rank: int) -> None:
+    def __init__(self, runner: Runner, groups: Sequence[CacheGroup], rank: int) -> None:
         self._runner = runner
+        self._groups = groups
+        self._is_on_cpu = runner.pools[0].gpu is None
         # Ranks may hold copies of one head, whose checksums must not cancel each other out.
         self._seed = rank
         self._thread = ThreadPoolExecutor(1, "checksums", initializer=runner.driver.enter_thread)
@@ -46,11 +49,27 @@ class RankChecksums:
         return self._thread.submit(self._checksums, pages)
 
     def _checksums(self, pages: Sequence[PageRef]) -> list[int]:
-        return [xxh3_64(content.data, self._seed).intdigest() for content in self._read(pages)]
+        checksums = []
+        for ref, page in zip(pages, self._read(pages), strict=True):
+            content = self._without_padding(page, self._groups[ref.group])
+            checksums.append(xxh3_64(content.data, self._seed).intdigest())
+        return checksums
+
+    def _without_padding(self, page: Bytes, group: CacheGroup) -> Bytes:
+        """Padding that is never written keeps a flipped bit, or another back end's bytes, for good.
+
+        The CPU's kernels have their own order in a KV tile, and write all of its padding.
+        """
+        if not group.padding or (self._is_on_cpu and isinstance(group, KvGroup)):
+            return page
+        numbers = page.reshape(*group.page_shape, -1).copy()
+        for padding in group.padding:
+            numbers[..., padding.start : padding.stop, :] = 0
+        return numbers.reshape(-1)
 
     def _read(self, pages: Sequence[PageRef]) -> Iterator[Bytes]:
         pools = self._runner.pools
-        if pools[0].gpu is None:
+        if self._is_on_cpu:
             return (pools[ref.group].memory[ref.page] for ref in pages)
         return self._download(pages)
 

@@ -60,7 +60,8 @@ async def run_worker(
         load_engine, role, model, options, text, reporter, executor, shared_pools=fences
     )
 
-    worker = Worker(engine, PageChecksums(executor, engine.runner.own), hang_timeout_s)
+    checksums = PageChecksums(executor, engine.runner.own, engine.scheduler.cache.groups)
+    worker = Worker(engine, checksums, hang_timeout_s)
     tiering = TierComponent(worker)
     worker.components.append(tiering)  # This must be the first.
     if receiving:

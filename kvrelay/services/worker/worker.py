@@ -273,7 +273,8 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             for component in self.components:
                 component.tick(now_s)
             self._evidence.sweep(self.requests)
-            self._purges.send_answers()
+            if fault := self._purges.tick(now_s):
+                reporter.fail(fault)
             progress = self._steps.progress()
             if progress is None or progress != last_progress:
                 last_progress = progress

@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 from kvrelay.engine.batch import NO_TOKEN
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
-from kvrelay.services.router.routing.audits import Auditor, Mismatch, Picker, Side
+from kvrelay.services.router.routing.audits.auditor import Auditor, Mismatch, Picker
+from kvrelay.services.router.routing.audits.evidence import Evidence, PagePlace
+from kvrelay.services.router.routing.audits.purges import Order
+from kvrelay.services.router.routing.audits.verdicts import Side
 from kvrelay.services.router.routing.dispatcher import Dispatcher
-from kvrelay.services.router.routing.evidence import Evidence, PagePlace
 from kvrelay.services.router.routing.requests import Attempt
 from kvrelay.services.router.workers.choice import Choice
 from kvrelay.services.router.workers.client import WorkerClient
 
 _RECENT_MISMATCHES = 16
+_MOST_LINES_A_MINUTE = 20
 _VERDICTS = {
     Side.SERVED: "The reply that was served was wrong.",
     Side.REPLAY: "The reply that was served was right, and its replay was wrong.",
@@ -32,6 +35,29 @@ class _AuditedRequest(NamedTuple):
     message: generation_pb2.Request
 
 
+class _MismatchLog:
+    """One wrong page can spoil every reply. So this logs only the first lines of each minute."""
+
+    def __init__(self) -> None:
+        self._lines = 0
+        self._minute_ends_at_s = 0.0
+
+    def write(self, line: str, *, is_vital: bool = False) -> None:
+        if not is_vital:
+            self._lines += 1
+        if is_vital or self._lines <= _MOST_LINES_A_MINUTE:
+            logger.error("%s", line)
+
+    def tick(self, now_s: float) -> None:
+        if now_s < self._minute_ends_at_s:
+            return
+        left_out = self._lines - _MOST_LINES_A_MINUTE
+        if left_out > 0:
+            logger.error("%d more lines about audit mismatches were left out.", left_out)
+        self._lines = 0
+        self._minute_ends_at_s = now_s + 60
+
+
 class Audits:
     """A router's audits. It is also the auditor's transport."""
 
@@ -42,6 +68,8 @@ class Audits:
             self, dispatcher.registry, placements, Picker(fraction, random.Random())
         )
         self._recent_mismatches = deque[inference_pb2.AuditMismatch](maxlen=_RECENT_MISMATCHES)
+        self._log = _MismatchLog()
+        self._last_advice = ""
 
     # The router calls these.
 
@@ -79,6 +107,7 @@ class Audits:
 
     def tick(self, now_s: float) -> None:
         self._auditor.tick(now_s)
+        self._log.tick(now_s)
 
     def counts(self) -> inference_pb2.AuditCounts:
         counts = self._auditor.counts
@@ -112,30 +141,35 @@ class Audits:
         worker.commands.put(worker_pb2.Command(cancel=run_id))
 
     def pause_and_drop(
-        self, worker: WorkerClient, purge_id: int, block_hashes: Sequence[bytes], *, must_drop: bool
+        self, worker: WorkerClient, purge_id: int, order: Order, block_hashes: Sequence[bytes]
     ) -> None:
-        purge = worker_pb2.Purge(id=purge_id, block_hashes=block_hashes, must_drop=must_drop)
+        purge = worker_pb2.Purge(
+            id=purge_id,
+            block_hashes=block_hashes,
+            must_drop=order is not Order.DROP_IF_HELD,
+            must_stop_storing=order is Order.DROP_AND_STOP_STORING,
+            must_exit=order is Order.DROP_AND_EXIT,
+        )
         worker.commands.put(worker_pb2.Command(purge=purge))
 
     def resume(self, worker: WorkerClient, purge_id: int) -> None:
         worker.commands.put(worker_pb2.Command(end_purge=purge_id))
 
     def suspect(self, request_id: str, message: _AuditedRequest, words: str) -> None:
-        logger.error(
-            "Audit mismatch %s, in request %r: %s. A third run is to say which side was wrong.",
-            request_id,
-            message.client_request_id,
-            words,
+        self._log.write(
+            f"Audit mismatch {request_id}, in request {message.client_request_id!r}: {words}. "
+            "A third run is to say which side was wrong."
         )
 
     def report(self, mismatch: Mismatch) -> None:
-        logger.error(
-            "Audit mismatch %s: %s Cached pages were dropped from every tier of %s.%s",
-            mismatch.request_id,
-            _VERDICTS[mismatch.wrong_side],
-            ", ".join(mismatch.dropped) or "no worker",
-            _advice(mismatch),
+        advice = _advice(mismatch)
+        self._log.write(
+            f"Audit mismatch {mismatch.request_id}: {_VERDICTS[mismatch.verdict.wrong_side]} "
+            "Cached pages were dropped from every tier of "
+            f"{', '.join(mismatch.dropped) or 'no worker'}.{advice}",
+            is_vital=advice not in ("", self._last_advice),
         )
+        self._last_advice = advice or self._last_advice
         self._recent_mismatches.append(
             inference_pb2.AuditMismatch(
                 request_id=mismatch.request_id,
@@ -143,18 +177,24 @@ class Audits:
                 served_by=mismatch.served_by,
                 replayed_by=mismatch.replayed_by,
                 difference=mismatch.difference,
-                wrong_side=mismatch.wrong_side.value,
+                wrong_side=mismatch.verdict.wrong_side.value,
                 dropped=mismatch.dropped,
+                faulty=mismatch.verdict.faulty,
             )
         )
 
 
 def _advice(mismatch: Mismatch) -> str:
-    if not mismatch.faulty:
+    faulty = mismatch.verdict.faulty
+    if not faulty:
         return ""
+    if set(faulty) <= set(mismatch.stopped):
+        remedy = "It was told to exit, so that it is restarted. If this recurs, take its host out."
+    else:
+        remedy = f"Restart {' and '.join(faulty)}. If this recurs, take the bad host out."
     return (
-        f" {' or '.join(mismatch.faulty)} computes wrong bits with no cache, so its hardware or its"
-        " weights in memory are bad. Restart it, and take its host out if that does not help."
+        f" {' or '.join(faulty)} computes wrong bits with no cache, so its hardware or its weights"
+        f" in memory are bad. {remedy}"
     )
 
 

@@ -1,8 +1,8 @@
-"""Audit by replay: has a share of the replies computed again with no cache, and compares the bits.
+"""Picks the attempts to audit, has workers replay them, and ends each audit.
 
 An audit is of one attempt. Its decode worker sends evidence when the attempt ends there, for
 whatever reason. Another worker of the same arithmetic then replays the attempt up to that point.
-If the two differ, a further run says which was wrong, and that side is purged (`purges.py`).
+If the two differ, further runs say which was wrong, and that side is purged.
 
 Replays are unknown to the dispatcher. They add to no load, queue or count of requests.
 """
@@ -12,17 +12,17 @@ import random
 from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from kvrelay.engine.cache.block_hash import BlockHasher
 from kvrelay.graph.cache_specs import PAGE_TOKENS
-from kvrelay.services.router.routing.evidence import Evidence, first_difference
+from kvrelay.services.router.routing.audits.evidence import Evidence
+from kvrelay.services.router.routing.audits.purges import Purges, PurgeTransport, Suspects
+from kvrelay.services.router.routing.audits.verdicts import ColdRun, Runs, Side, Verdict
 from kvrelay.services.router.routing.holdings import RecentPlacements
-from kvrelay.services.router.routing.purges import Purges, PurgeTransport, Suspects
 from kvrelay.services.router.routing.registry import WorkerRegistry
 from kvrelay.services.router.routing.requests import Attempt, InFlightRequest
 from kvrelay.services.router.routing.worker_state import WorkerState, WorkerT
@@ -35,6 +35,7 @@ MAX_REPLAYS_PER_WORKER = 4
 # A run is given up after this long, and so much more for each of its steps. A worker that is
 # always full never gets to it.
 _PATIENCE_S = 600.0
+_PATIENCE_AFTER_MISMATCH_S = 30.0  # A wrong page may be serving clients meanwhile.
 _PATIENCE_PER_STEP_S = 0.5
 # The wait for evidence is limited. An attempt that is cancelled as its grammar compiles has none.
 _EVIDENCE_WAIT_S = 30.0
@@ -42,14 +43,6 @@ _EVIDENCE_WAIT_S = 30.0
 _WorkerT = TypeVar("_WorkerT", bound=WorkerState, contravariant=True)
 _MessageT = TypeVar("_MessageT", contravariant=True)
 MessageT = TypeVar("MessageT")
-
-
-class Side(Enum):
-    """The side of a mismatch that was wrong."""
-
-    SERVED = "served"
-    REPLAY = "replay"
-    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -60,10 +53,9 @@ class Mismatch:
     served_by: Sequence[str]
     replayed_by: str
     difference: str
-    wrong_side: Side
-    # These workers gave different bits with no cache, and the fault is in one of them.
-    faulty: Sequence[str]
+    verdict: Verdict
     dropped: Sequence[str]
+    stopped: Sequence[str]  # These faulty workers have been told to exit.
 
 
 @dataclass
@@ -99,19 +91,12 @@ class _Audit(Generic[WorkerT, MessageT]):
     decode: WorkerT
     served_by: list[str]
     request: InFlightRequest[Any] | None  # This is None once the attempt has ended.
-    served: Evidence | None = None
-    cold_runs: list[tuple[WorkerT, Evidence]] = field(default_factory=list)
+    purges_before: int  # This many purges had begun when the attempt did.
+    runs: Runs | None = None  # This is None until the attempt's evidence has come.
     # These two are of the run that is under way, if one is. The first run is the attempt itself.
     run_id: str = ""
     runner: WorkerT | None = None
     deadline_s: float = float("inf")
-
-    @property
-    def length(self) -> int:
-        return len(self.known_tokens) + (len(self.served.tokens) if self.served else 0)
-
-    def difference(self, one: Evidence, other: Evidence) -> str:
-        return first_difference(one, other, start=len(self.known_tokens))
 
 
 class Picker:
@@ -123,15 +108,16 @@ class Picker:
     def __init__(self, fraction: float, rng: random.Random) -> None:
         self._fraction = fraction
         self._rng = rng
-        self._credit = 0.0
-        self._needed = 1.0
+        self._seen = 0
+        self._picked = 0
+        self._delay = 0.0  # The next pick is late by this much of the usual gap.
 
     def picks_next(self) -> bool:
-        self._credit += self._fraction
-        if self._credit < self._needed:
+        self._seen += 1
+        if self._seen * self._fraction < self._picked + 1 + self._delay:
             return False
-        self._credit -= 1
-        self._needed = 1 + self._rng.random() * (1 - self._fraction)
+        self._picked += 1
+        self._delay = self._rng.random() * (1 - self._fraction)
         return True
 
 
@@ -197,6 +183,7 @@ class Auditor(Generic[WorkerT, MessageT]):
             decode=attempt.decode,
             served_by=[attempt.decode.id],
             request=request,
+            purges_before=self.purges.count,
             run_id=attempt.id,
             runner=attempt.decode,
         )
@@ -232,12 +219,12 @@ class Auditor(Generic[WorkerT, MessageT]):
             return
         self._end_run(audit)
         if evidence is None:
-            self._give_up(audit)
-        elif audit.served is None:
+            self._conclude(audit)
+        elif audit.runs is None:
             self._take_served(audit, evidence)
         else:
-            audit.cold_runs.append((worker, evidence))
-            self._judge(audit, audit.served)
+            audit.runs.cold.append(ColdRun(worker.id, evidence))
+            self._judge(audit, audit.runs)
         self._start_queued()
 
     def tick(self, now_s: float) -> None:
@@ -247,7 +234,7 @@ class Auditor(Generic[WorkerT, MessageT]):
         for audit in list(self._by_run.values()):
             self._review_run(audit)
         while self._queued and self._queued[0].deadline_s < now_s:
-            self._give_up(self._queued.popleft())
+            self._conclude(self._queued.popleft())
         self._start_queued()
 
     def _review_run(self, audit: _Audit[WorkerT, MessageT]) -> None:
@@ -257,7 +244,7 @@ class Auditor(Generic[WorkerT, MessageT]):
             audit.request = None
             audit.deadline_s = self._now_s + _EVIDENCE_WAIT_S
         is_lost = runner not in self._registry.pool(runner.identity).workers
-        is_replay = audit.served is not None
+        is_replay = audit.runs is not None
         should_move = is_replay and runner.draining
         if not (is_lost or should_move or audit.deadline_s < self._now_s):
             return
@@ -267,43 +254,45 @@ class Auditor(Generic[WorkerT, MessageT]):
         if should_move:
             self._queued.appendleft(audit)
         else:
-            self._give_up(audit)  # If the replay has killed its worker, it must not kill another.
+            self._conclude(audit)  # If the replay has killed its worker, it must not kill another.
 
     def _take_served(self, audit: _Audit[WorkerT, MessageT], served: Evidence) -> None:
         audit.request = None
-        audit.served = served
+        audit.runs = Runs(len(audit.known_tokens), audit.served_by, served)
         reply_bytes = _BYTES_PER_TOKEN * len(served.tokens)
         audit.size_bytes += reply_bytes
         self.open_bytes += reply_bytes
         if self.open_bytes > MAX_OPEN_BYTES:
-            self._give_up(audit)
+            self._conclude(audit)
         else:
-            self._set_deadline(audit, served)
+            self._set_deadline(audit, audit.runs)
             self._queued.append(audit)
 
     def _end_run(self, audit: _Audit[WorkerT, MessageT]) -> None:
         del self._by_run[audit.run_id]
-        if audit.served and audit.runner:
+        if audit.runs and audit.runner:
             self._replays -= Counter([audit.runner])
         audit.runner = None
 
     # Cold runs start.
 
-    def _set_deadline(self, audit: _Audit[WorkerT, MessageT], served: Evidence) -> None:
-        steps = len(audit.known_tokens) / PAGE_TOKENS + len(served.tokens)
-        audit.deadline_s = self._now_s + _PATIENCE_S + steps * _PATIENCE_PER_STEP_S
+    def _set_deadline(self, audit: _Audit[WorkerT, MessageT], runs: Runs) -> None:
+        steps = runs.start / PAGE_TOKENS + len(runs.served.tokens)
+        patience_s = _PATIENCE_AFTER_MISMATCH_S if runs.cold else _PATIENCE_S
+        audit.deadline_s = self._now_s + patience_s + steps * _PATIENCE_PER_STEP_S
 
     def _start_queued(self) -> None:
         """Starts audits in their order. One whose best workers are all full holds up the rest."""
         while self._queued:
             audit = self._queued[0]
-            workers = self._best_runners(audit)
+            assert audit.runs is not None
+            workers = self._best_runners(audit.decode, audit.runs)
             if not workers:
-                self._give_up(self._queued.popleft())
+                self._conclude(self._queued.popleft())
                 continue
             worker = min(workers, key=self._busyness)
             # After a mismatch, a damaged cache serves clients until the next run has ended.
-            is_urgent = bool(audit.cold_runs)
+            is_urgent = bool(audit.runs.cold)
             if self._replays[worker] >= MAX_REPLAYS_PER_WORKER and not is_urgent:
                 return
             self._start_run(self._queued.popleft(), worker)
@@ -312,27 +301,21 @@ class Auditor(Generic[WorkerT, MessageT]):
         """Equally busy workers take turns, so that each one's hardware is tried."""
         return self._replays[worker], worker.total_load > 0, self._last_turns.get(worker, 0)
 
-    def _best_runners(self, audit: _Audit[WorkerT, MessageT]) -> list[WorkerT]:
-        """Returns those of the able workers that have had the least to do with this audit."""
-        have_run = [worker.id for worker, _ in audit.cold_runs]
-
-        def involvement(worker: WorkerT) -> tuple[bool, ...]:
-            is_original = worker.id == audit.decode.id
-            return worker.silent, worker.id in have_run, is_original, worker.id in audit.served_by
-
+    def _best_runners(self, decode: WorkerT, runs: Runs) -> list[WorkerT]:
         able = [
             worker
-            for worker in self._registry.pool(audit.decode.identity).workers
-            if worker.arithmetic == audit.decode.arithmetic
+            for worker in self._registry.pool(decode.identity).workers
+            if worker.arithmetic == decode.arithmetic
             and worker.is_exact
             and not worker.draining
-            and audit.length <= worker.max_tokens
+            and runs.start + len(runs.served.tokens) <= worker.max_tokens
         ]
-        least = min(map(involvement, able), default=None)
-        return [worker for worker in able if involvement(worker) == least]
+        speaking = [worker for worker in able if not worker.silent]
+        by_id = {worker.id: worker for worker in speaking or able}
+        return [by_id[worker_id] for worker_id in runs.next_runners(by_id)]
 
     def _start_run(self, audit: _Audit[WorkerT, MessageT], worker: WorkerT) -> None:
-        assert audit.served is not None
+        assert audit.runs is not None
         turn = next(self._turns)
         self._last_turns[worker] = turn
         attempt_id, _, _ = audit.run_id.partition("/")
@@ -340,84 +323,57 @@ class Auditor(Generic[WorkerT, MessageT]):
         audit.runner = worker
         self._by_run[audit.run_id] = audit
         self._replays[worker] += 1
-        self._transport.replay(worker, audit.run_id, audit.message, audit.served)
+        self._transport.replay(worker, audit.run_id, audit.message, audit.runs.served)
 
     # Audits end.
 
-    def _judge(self, audit: _Audit[WorkerT, MessageT], served: Evidence) -> None:
+    def _judge(self, audit: _Audit[WorkerT, MessageT], runs: Runs) -> None:
         """Ends an audit after one of its cold runs, or queues it for a further one."""
-        if len(audit.cold_runs) == 1:
-            replayer, replayed = audit.cold_runs[0]
-            difference = audit.difference(served, replayed)
-            if not difference:
-                self.counts.matched += 1
-                self._close(audit)
-                return
-            words = f"{' and '.join(audit.served_by)} and {replayer.id} differ in {difference}"
-            self._transport.suspect(audit.request_id, audit.message, words)
-        elif side := self._wrong_side(audit, served):
-            self._purge(audit, served, side)
+        difference = runs.difference()
+        if not difference:
+            self.counts.matched += 1
+            self._close(audit)
             return
-        self._set_deadline(audit, served)
+        if self.purges.is_known_fault(audit.decode.identity, [*runs.served_by, runs.replayed_by]):
+            self.counts.mismatched += 1
+            self._close(audit)
+            return
+        if len(runs.cold) == 1:
+            words = f"{' and '.join(runs.served_by)} and {runs.replayed_by} differ in {difference}"
+            self._transport.suspect(audit.request_id, audit.message, words)
+        self._set_deadline(audit, runs)
         self._queued.appendleft(audit)
 
-    def _wrong_side(self, audit: _Audit[WorkerT, MessageT], served: Evidence) -> Side | None:
-        """Returns None if one more worker could settle it.
-
-        A worker with bad hardware repeats its own mistake, so it cannot vouch for itself.
-        """
-        (replayer, replayed), *later_runs = audit.cold_runs
-        judge, judged = later_runs[-1]
-        backs_served = not audit.difference(served, judged)
-        backs_replay = not audit.difference(replayed, judged)
-        if backs_served == backs_replay:
-            return Side.UNKNOWN
-        if backs_replay:
-            has_disagreed_with_itself = replayer.id == audit.decode.id
-            is_settled = judge.id != replayer.id or has_disagreed_with_itself
-            return Side.SERVED if is_settled and len(later_runs) == 1 else Side.UNKNOWN
-
-        if judge.id not in audit.served_by or judge.id == replayer.id or len(later_runs) > 1:
-            return Side.REPLAY
-        have_run = {replayer.id, judge.id}
-        has_another = any(worker.id not in have_run for worker in self._best_runners(audit))
-        return None if has_another else Side.UNKNOWN
-
-    def _give_up(self, audit: _Audit[WorkerT, MessageT]) -> None:
-        if audit.served and audit.cold_runs:
-            self._purge(audit, audit.served, Side.UNKNOWN)
-        else:
+    def _conclude(self, audit: _Audit[WorkerT, MessageT]) -> None:
+        """Ends an audit that has not matched, and that gets no further run."""
+        runs = audit.runs
+        if runs is None or not runs.cold:
             self.counts.skipped += 1
             self._close(audit)
-
-    def _purge(self, audit: _Audit[WorkerT, MessageT], served: Evidence, side: Side) -> None:
-        identity = audit.decode.identity
-        worker_ids: list[str] = []
-        block_hashes: list[bytes] = []
-        if side is not Side.REPLAY:
-            worker_ids += audit.served_by
-            hasher = BlockHasher(identity, audit.cache_salt, PAGE_TOKENS)
-            block_hashes = hasher.extend([*audit.known_tokens, *served.tokens])
-        worker_ids += _faulty_workers(audit, side)
-        if side is Side.UNKNOWN:
-            worker_ids.append(audit.cold_runs[0][0].id)
-        suspects = Suspects(identity, frozenset(worker_ids), block_hashes)
-        self.purges.begin(suspects, partial(self._report, audit, served, side))
+            return
+        verdict = runs.verdict()
+        suspects = _suspects(audit, runs, verdict)
+        on_end = partial(self._report, audit, runs, verdict)
+        self.purges.begin(suspects, on_end, purges_before=audit.purges_before)
 
     def _report(
-        self, audit: _Audit[WorkerT, MessageT], served: Evidence, side: Side, dropped: list[str]
+        self,
+        audit: _Audit[WorkerT, MessageT],
+        runs: Runs,
+        verdict: Verdict,
+        dropped: Sequence[str],
+        stopped: Sequence[str],
     ) -> None:
-        replayer, replayed = audit.cold_runs[0]
         self.counts.mismatched += 1
         self._close(audit)
         mismatch = Mismatch(
             request_id=audit.request_id,
-            served_by=audit.served_by,
-            replayed_by=replayer.id,
-            difference=audit.difference(served, replayed),
-            wrong_side=side,
-            faulty=_faulty_workers(audit, side),
-            dropped=sorted(set(dropped)),
+            served_by=runs.served_by,
+            replayed_by=runs.replayed_by,
+            difference=runs.difference(),
+            verdict=verdict,
+            dropped=dropped,
+            stopped=stopped,
         )
         self._transport.report(mismatch)
 
@@ -430,11 +386,10 @@ def _is_current(request: InFlightRequest[Any], attempt_id: str) -> bool:
     return request.attempt is not None and request.attempt.id == attempt_id
 
 
-def _faulty_workers(audit: _Audit[WorkerT, MessageT], side: Side) -> list[str]:
-    """Returns the workers among which one is known to have computed wrongly with no cache."""
-    (replayer, replayed), *later_runs = audit.cold_runs
-    if side is Side.REPLAY:
-        return [replayer.id]
-    if any(audit.difference(replayed, evidence) for _, evidence in later_runs):
-        return sorted({worker.id for worker, _ in audit.cold_runs})
-    return []
+def _suspects(audit: _Audit[WorkerT, MessageT], runs: Runs, verdict: Verdict) -> Suspects:
+    identity = audit.decode.identity
+    block_hashes: list[bytes] = []
+    if verdict.wrong_side is not Side.REPLAY:
+        hasher = BlockHasher(identity, audit.cache_salt, PAGE_TOKENS)
+        block_hashes = hasher.extend([*audit.known_tokens, *runs.served.tokens])
+    return Suspects(identity, verdict.suspects, block_hashes, verdict)
