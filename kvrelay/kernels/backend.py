@@ -149,8 +149,15 @@ def check_inputs(graph: Graph, inputs: NamedRows, num_tokens: int) -> None:
 
 
 def rope_table(rope: Rope, positions: int) -> Floats:
-    """Returns [position, cos | sin, frequency]. Angles are rounded to float32, as in training."""
+    """Returns [position, cos | sin, frequency]. Angles are rounded to float32, as in training.
+
+    The functions are computed in float64 and then rounded, so that every host gets the same table.
+    The last bit of NumPy's float32 functions depends on its release and on the processor.
+    """
     frequencies = np.array(rope.frequencies, np.float32)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
-    table: Floats = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    return table * np.float32(rope.magnitude)
+    table = np.empty((positions, 2, len(frequencies)), np.float32)
+    np.cos(angles, dtype=np.float64, out=table[:, 0])
+    np.sin(angles, dtype=np.float64, out=table[:, 1])
+    table *= np.float32(rope.magnitude)
+    return table

@@ -54,7 +54,8 @@ def with_logprobs(logits: Floats, token: int, num_top_logprobs: int) -> Token | 
     if not np.isfinite(logits.max()):
         return None
     shifted = logits - logits.max()
-    log_sum = np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    # Audits compare these bits between hosts, on which a float32 exponential may round differently.
+    log_sum = np.float32(np.log(np.exp(shifted, dtype=np.float64).sum()))
     logprobs = shifted - log_sum
     top_ids = _top_indices(logprobs, num_top_logprobs)
     top = tuple((int(top_id), float(logprobs[top_id])) for top_id in top_ids)

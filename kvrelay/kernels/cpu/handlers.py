@@ -214,11 +214,13 @@ def _delta_net(node: ops.DeltaNet, recorder: Recorder) -> Buffer:
     source = recorder.program.source
     convolution = source.floats(node.convolution)
     convolution = convolution.reshape(node.key_heads, node.channels, node.conv_kernel_size)
+    # In float32, the last bit would depend on NumPy's release and on the processor.
+    decay_rate = np.exp(source.floats(node.log_rate), dtype=np.float64).astype(np.float32)
     params = abi.DeltaNetParams(
         cache=recorder.cache(node),
         norm=weights.norm(node.norm, node.value_dim),
         convolution=weights.keep(convolution.mT),
-        decay_rate=weights.keep(np.exp(source.floats(node.log_rate))),
+        decay_rate=weights.keep(decay_rate),
         decay_bias=weights.vector(node.decay_bias),
         key_heads=node.key_heads,
         value_heads_per_key=node.value_heads_per_key,

@@ -147,7 +147,12 @@ def load_engine(
     )
 
     arithmetic = _arithmetic(kernels, executor)
-    page_identity = {"model": fingerprint.block_hash_seed(identity).hex(), "arithmetic": arithmetic}
+    is_exact = all(executor.gather(own_runner.backend.is_exact))
+    page_identity = {
+        "model": fingerprint.block_hash_seed(identity).hex(),
+        "arithmetic": arithmetic,
+        "exact": str(is_exact),  # An exact worker must not serve what an inexact one has left.
+    }
     tier_io = open_tier_io(options, kernels, own_runner, executor, page_identity)
 
     model_info.max_model_len = settings.max_positions
@@ -164,7 +169,7 @@ def load_engine(
         settings_digest=settings_digest(model_info, text_files),
         tier_pages=tier_io.sizes.first_group_pages if tier_io else 0,
         arithmetic=arithmetic,
-        exact=all(executor.gather(own_runner.backend.is_exact)),
+        exact=is_exact,
     )
     return Engine(
         scheduler=scheduler,

@@ -134,9 +134,10 @@ class DeltaNet {
     for (int64_t token = 0; token < span.num_tokens; ++token) {
       const int64_t row = span.first_row + token;
       const float x = decay_inputs(row)[value_head] + params_.decay_bias[value_head];
-      const float softplus = x > kSoftplusThreshold ? x : std::log1p(std::exp(x));
+      // The C library's float functions round differently in its releases, so these take doubles.
+      const float softplus = x > kSoftplusThreshold ? x : std::log1p(std::exp(double{x}));
       gates[token].beta = sigmoid(splat(beta_inputs(row)[value_head]))[0];
-      gates[token].decay = std::exp(-params_.decay_rate[value_head] * softplus);
+      gates[token].decay = std::exp(double{-params_.decay_rate[value_head] * softplus});
     }
   }
 
