@@ -148,6 +148,7 @@ class Scheduler:
             self.running = {sequence.request_id: sequence} | self.running
             return
         self.queue_policy.insert(self.waiting, sequence)
+        self.cache.loads.look_up(sequence)
         for connector in self.connectors:
             connector.sequence_queued(sequence)
 
@@ -260,7 +261,8 @@ class Scheduler:
         if holds_up_a_handoff and self._evict_paused():
             return True
         has_replay = fairness.youngest_replay(self.running.values()) is not None
-        if newcomer.parent_id in self._served_parents() and not has_replay:
+        is_served = newcomer.parent_id in self._served_parents()
+        if not has_replay and (is_served or self.cache.is_about_to_gain_pages()):
             return False
         return self._preempt_further_choice()
 

@@ -64,12 +64,13 @@ class HostTier(Tier):
 
     def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:
         """Stores the pages that it lacks, and makes a prefix outlast its continuations."""
-        self._are_stores_due = True
         for key in keys:
-            self.page_cached(key)
+            if key not in self._pages:
+                self.page_cached(key)
         for key in reversed(keys):
             if key in self._pages:
                 self._pages.move_to_end(key)
+        self._store_now()
 
     def drop_all(self) -> None:
         for page in list(self._pages.values()):

@@ -5,6 +5,7 @@ wait while a sequence holds it, which in a group of full history is until the se
 """
 
 import math
+from abc import abstractmethod
 from collections import abc
 
 from kvrelay.engine.cache.kv_cache import KvCache
@@ -48,8 +49,17 @@ class Tier(PageSource):
     def holds(self, key: PageKey) -> bool:
         return key.block_hash in self._held[key.group]
 
+    @abstractmethod
+    def advance(self) -> None:
+        """Starts the stores that are due, as far as there is room for them."""
+
     def tick(self, now_s: float) -> None:
         self._are_stores_due = True
+
+    def _store_now(self) -> None:
+        """A preempted sequence's pages are allocated again at once, so their copies cannot wait."""
+        self._are_stores_due = True
+        self.advance()
 
     def _note_queued(self, key: PageKey) -> None:
         self._gathered_cells += self._sizes.page_cells[key.group]

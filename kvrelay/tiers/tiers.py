@@ -21,8 +21,8 @@ class Tiers:
     def advance(self) -> None:
         """Starts the stores that are due.
 
-        It must be called after each step, before anything allocates: a sequence that has ended no
-        longer holds the pages that its last step has filled.
+        It must be called after each step, before anything allocates: a sequence may no longer hold
+        the windowed pages and the snapshot that its step has filled.
         """
         for tier in self._tiers:
             tier.advance()

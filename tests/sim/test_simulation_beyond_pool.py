@@ -9,7 +9,7 @@ from kvrelay.engine import fairness, scheduler
 from kvrelay.engine.cache.pages import PagePool
 from kvrelay.kvtransfer import fetcher, receiver, sender
 from kvrelay.kvtransfer.pieces import PieceLender
-from kvrelay.tiers.disk_tier import DiskTier
+from kvrelay.tiers.disk_reads import DiskReads
 from kvrelay.tiers.host import HostTier
 from support.simulator.model import (
     DelayedByReplayError,
@@ -129,8 +129,8 @@ def trust_a_damaged_read(patch):
     def read_ended(self, call, open_load, pages, _):
         original(self, call, open_load, pages, [page.key for page in pages])
 
-    original = DiskTier._read_ended
-    patch.setattr(DiskTier, "_read_ended", read_ended)
+    original = DiskReads._read_ended
+    patch.setattr(DiskReads, "_read_ended", read_ended)
 
 
 def free_fetched_pages_at_the_deadline(patch):

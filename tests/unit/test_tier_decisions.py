@@ -13,7 +13,7 @@ from kvrelay.engine.cache.pages import PageKey
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup, StateGroup
-from kvrelay.tiers import disk_tier
+from kvrelay.tiers import disk_calls, disk_tier
 from kvrelay.tiers.io import DiskNews, PageCopy
 from kvrelay.tiers.memory import CellMemory
 from kvrelay.tiers.sizes import TierSizes
@@ -43,6 +43,7 @@ class Rig:
         self.files = [set() for _ in range(ranks)]
         self.hung = set()
         self.copies = []
+        self.touches = []
         self.cached_tokens = {}  # of each request that has finished
         self._listed = [set() for _ in range(ranks)]
         self._pending = []
@@ -70,6 +71,11 @@ class Rig:
     def release(self):
         self.hung.clear()
         self.run()
+
+    def end_work(self):
+        """Ends all work that is not hung, as if during one step."""
+        while self._end_one():
+            self.tiers.advance()
 
     def let_time_pass(self, seconds):
         for now_s in (0, seconds):
@@ -128,6 +134,7 @@ class Rig:
         self._pending.append(("write", partial(self._change_files, set.update, on_end, keys)))
 
     def touch(self, keys, on_end):
+        self.touches.append(keys)
         self._pending.append(("write", on_end))
 
     def drop_all(self, on_end):
@@ -272,6 +279,18 @@ def test_nobody_is_preempted_for_pages_that_only_a_store_holds():
     assert rig.scheduler.preemptions == 0
 
 
+@pytest.mark.parametrize("tier", [{"host": 100}, {"disk": True}])
+def test_a_preempted_sequence_resumes_from_a_tier(tier):
+    rig = Rig(pool=8, groups=(FULL, STATE), **tier)
+    replies = [rig.submit(prompt(name, 2), max_tokens=90) for name in "ab"]
+    for _ in range(200):
+        rig.run(most_turns=1)
+        rig.end_work()
+    assert rig.cached_tokens.keys() == set(replies)
+    assert rig.scheduler.preemptions == 1
+    assert rig.scheduler.prompt_tokens_computed == 2 * len(prompt("a", 2))
+
+
 @pytest.mark.parametrize("starts_early", [False, True])
 def test_a_prompt_waits_for_a_snapshots_page_that_only_a_store_holds(starts_early):
     rig = Rig(pool=64, state_pool=3, host=100, groups=(FULL, STATE))
@@ -335,7 +354,7 @@ def test_a_late_read_costs_a_recompute_and_one_log_line_and_never_reaches_the_po
         rig.copies.clear()
         request_id = rig.submit(prompt("a", 3))
         rig.run()
-        rig.let_time_pass(disk_tier.TIMEOUT_S)
+        rig.let_time_pass(disk_calls.TIMEOUT_S)
         assert rig.cached_tokens[request_id] == 0
         assert rig.cache.counts().used == 0
         rig.empty_pools()
@@ -355,11 +374,31 @@ def test_a_hung_disk_holds_no_page_and_stops_neither_the_host_tier_nor_a_drain()
     assert rig.cache.counts().used == 0
     assert rig.serve(prompts[0]) == 7
     assert rig.tiers.disk.has_unsaved_pages
-    rig.let_time_pass(disk_tier.WRITE_TIMEOUT_S)
+    rig.let_time_pass(disk_calls.WRITE_TIMEOUT_S)
     assert not rig.tiers.disk.has_unsaved_pages
 
     rig.release()  # What the pool has lost in the meantime is written from the host tier.
     assert rig.files[0].issuperset(key for each in prompts for key in rig.keys(each))
+
+
+def test_requests_that_arrive_during_a_step_all_join_the_next():
+    rig = Rig(disk=True)
+    rig.submit(prompt("a", 1), max_tokens=100)
+    rig.run(most_turns=5)
+    for name in "bc":
+        rig.submit(prompt(name, 1))
+    rig.end_work()
+    assert len(rig.scheduler.schedule()) == 3
+
+
+def test_a_prefix_that_many_requests_share_is_touched_once_a_tick_and_outlasts_them_all():
+    rig = Rig(pool=16, disk=True)
+    turns = [prompt("a", 2)[:-1] + prompt(name, 1) for name in "xyz"]
+    for turn in turns:
+        rig.serve(turn)
+    rig.let_time_pass(1)
+    first, second, third = map(rig.keys, turns)
+    assert rig.touches == [first, [*third, second[-1]]]
 
 
 def test_a_page_counts_only_while_every_rank_has_it():

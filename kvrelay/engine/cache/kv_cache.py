@@ -165,6 +165,8 @@ class KvCache:
         Returns the pages of the hit that the pool lacks, which sources must fill before any step.
         A windowed group gives only the first pages now, and more for each step of `step_tokens`.
         """
+        if self._lacks_room_for_any_hit(sequence, watermark):
+            return None
         hit = self._find_prefix(sequence)
         sequence.num_shared_tokens = hit.shared_tokens
         hashes = self.block_hashes(sequence)[: hit.usable_tokens // self.page_tokens]
@@ -366,6 +368,14 @@ class KvCache:
     def release(self, pages: abc.Sequence[PageRef]) -> None:
         for ref in reversed(pages):
             self.pools[ref.group].release([ref.page])
+
+    def _lacks_room_for_any_hit(self, sequence: Sequence, watermark: int) -> bool:
+        """The head of the queue is tried at every step, and this is much quicker than a search."""
+        manager = self._managers[0]
+        if manager in self._window_managers or manager in self._state_managers:
+            return False
+        lacking = manager.least_pages(len(sequence.tokens)) + watermark - manager.pool.available
+        return lacking > 0 and lacking > manager.pool.count_held(self.block_hashes(sequence))
 
     def _find_prefix(self, sequence: Sequence) -> _PrefixHit:
         if sequence.needs_prompt_logprobs:

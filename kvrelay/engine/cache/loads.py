@@ -48,6 +48,10 @@ class Loads:
             places += [source.holdings(group, None) for source in self.sources]
         return any(block_hash in place for place in places for block_hash in block_hashes)
 
+    def look_up(self, sequence: Sequence) -> None:
+        for source in self.sources:
+            source.look_up(sequence)
+
     def delays(self, sequence: Sequence, block_hashes: abc.Sequence[bytes]) -> bool:
         """A sequence waits for pages that are on their way, so that they are loaded only once."""
         if self._hashes_in_flight and not self._hashes_in_flight.keys().isdisjoint(block_hashes):

@@ -93,6 +93,11 @@ class PagePool:
     def is_held(self, page: int) -> bool:
         return self._references[page] > 0
 
+    def count_held(self, block_hashes: Iterable[bytes]) -> int:
+        """Returns how many of these hashes name a page that somebody holds."""
+        pages = filter(None, map(self._page_by_hash.get, block_hashes))
+        return sum(map(bool, map(self._references.__getitem__, pages)))
+
     def has_one_holder(self, page: int) -> bool:
         return self._references[page] == 1
 

@@ -47,6 +47,9 @@ class PageSource(ABC):
 
     # A source overrides those of the rest that it needs.
 
+    def look_up(self, sequence: Sequence) -> None:  # noqa: B027
+        """Is told that a sequence has been queued, so that it can bring its holdings up to date."""
+
     def delays(self, sequence: Sequence) -> bool:
         """Says whether a waiting sequence should let others pass until its holdings are known."""
         return False
@@ -58,7 +61,7 @@ class PageSource(ABC):
         """
 
     def prefix_used(self, keys: abc.Sequence[PageKey]) -> None:  # noqa: B027
-        """Is told the lasting pages of a sequence that has given them up, from its first on."""
+        """Is told the lasting pages of a sequence that is giving them up, from its first on."""
 
     def drop_all(self) -> None:  # noqa: B027
         """Forgets every page, including those that it is still storing, because some are wrong."""
