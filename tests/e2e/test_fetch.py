@@ -227,6 +227,27 @@ def test_a_holder_that_is_lost_in_a_fetch_costs_only_a_recompute(tiny, fault):
             assert fetcher.generate(new_request(prompt)) == expected
 
 
+def test_a_drained_holder_finishes_its_fetches_and_begins_no_other(tiny):
+    decode = ["decode", tiny("llama"), *SMALL, PATIENT, "--shutdown-timeout=200"]
+    with Services(launch=forked) as services:
+        holder, fetcher = start(services, decode, decode, program=saboteur.SLOWED)
+        prompts = [random_ids(100, seed) for seed in (1, 2)]
+        expected = [holder.generate(new_request(prompt)) for prompt in prompts]
+        holder.process.popen.send_signal(saboteur.STALL)
+        holder.settle()
+        early, late = map(new_request, prompts)
+        with computing(fetcher, 100 % PAGE + 100):
+            fetcher.submit(early, holder=holder.as_holder)
+            eventually(lambda: holder.status().blocks.used)
+            holder.process.popen.terminate()
+            eventually(lambda: holder.reported.draining)
+            assert fetcher.generate(late, holder=holder.as_holder) == expected[1]
+            holder.process.popen.send_signal(saboteur.STALL)
+            assert fetcher.reply(early) == expected[0]
+        assert "it has drained" in fetcher.process.output
+        eventually(lambda: holder.reported.is_last)
+
+
 @pytest.mark.parametrize("environment", [{}, {"UCX_TLS": "tcp"}], ids=["cma", "tcp"])
 def test_a_fetcher_that_freezes_costs_its_holder_no_request(tiny, environment):
     decode = ["decode", tiny("llama"), *SMALL]

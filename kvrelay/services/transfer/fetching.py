@@ -33,6 +33,7 @@ class _Wait:
 
     began_at_s: float
     deadline: asyncio.TimerHandle
+    transfer_s: float  # Its granted pages alone should take this long.
     reason: str = "its link ended, or a write failed"  # This is logged if the fetch fails.
 
 
@@ -97,15 +98,16 @@ class FetchingComponent(Component):
         self._worker.tasks.create_task(self._call_holder(fetch, patience_s))
 
     def pages_granted(self, fetch: Fetch) -> None:
-        if tokens_per_s := self._rate.per_second():
-            expected_s = self._tokens_of(fetch) / tokens_per_s
-        else:
-            heads_by_page = (self._worker.engine.heads[key.group] for key in fetch.granted)
-            size_bytes = sum(heads.total * heads.size_bytes for heads in heads_by_page)
-            expected_s = size_bytes / _UNMEASURED_BYTES_PER_S
+        # A holder serves this worker's fetches one after another.
+        ahead_s = sum(
+            wait.transfer_s
+            for other, wait in self._waits.items()
+            if other.holder.id == fetch.holder.id
+        )
+        transfer_s = self._expected_s(fetch)
         answer_s = _ANSWER_SHARE * self._worker.hang_timeout_s
         self._waits[fetch].deadline.cancel()
-        self._wait(fetch, answer_s + _SLOWDOWN_ALLOWED * expected_s)
+        self._wait(fetch, answer_s + _SLOWDOWN_ALLOWED * (ahead_s + transfer_s), transfer_s)
 
     def ended(self, fetch: Fetch, outcome: Outcome) -> None:
         wait = self._waits.pop(fetch)
@@ -135,11 +137,11 @@ class FetchingComponent(Component):
             if fetch.offered is None:
                 self._give_up(fetch, error.details() or error.code().name)
 
-    def _wait(self, fetch: Fetch, patience_s: float) -> None:
+    def _wait(self, fetch: Fetch, patience_s: float, transfer_s: float = 0.0) -> None:
         deadline = asyncio.get_running_loop().call_later(
             patience_s, self._check_late, fetch, patience_s
         )
-        self._waits[fetch] = _Wait(time.monotonic(), deadline)
+        self._waits[fetch] = _Wait(time.monotonic(), deadline, transfer_s)
 
     def _check_late(self, fetch: Fetch, patience_s: float) -> None:
         waits_for_its_turn = fetch.offered is not None and not fetch.granted
@@ -156,6 +158,13 @@ class FetchingComponent(Component):
         if holder.id not in self._skipped_until_s:
             logger.warning("A fetch from %s failed, so its KV is computed: %s", holder.id, reason)
         self._skipped_until_s[holder.id] = time.monotonic() + self._worker.hang_timeout_s
+
+    def _expected_s(self, fetch: Fetch) -> float:
+        if tokens_per_s := self._rate.per_second():
+            return self._tokens_of(fetch) / tokens_per_s
+        heads_by_page = (self._worker.engine.heads[key.group] for key in fetch.granted)
+        size_bytes = sum(heads.total * heads.size_bytes for heads in heads_by_page)
+        return size_bytes / _UNMEASURED_BYTES_PER_S
 
     def _tokens_of(self, fetch: Fetch) -> int:
         """Returns by how many tokens the granted pages lengthen the prefix hit."""
