@@ -16,7 +16,10 @@ _NULL_PAGE = 0
 
 
 class PinnedCellMemory(CellMemory):
-    """Copies on the side stream. A page is one run of bytes, so it needs no kernel to pack it."""
+    """Loads and stores have a side stream each, so neither queues behind the other or a handoff.
+
+    A page is one run of bytes, so it needs no kernel to pack it.
+    """
 
     def __init__(self, sizes: TierSizes, device: Device, kv_pools: Sequence[Tensor]) -> None:
         device.enter()
@@ -26,9 +29,9 @@ class PinnedCellMemory(CellMemory):
         self._device = device
         self._warm_up()
 
-    def _copy_spans(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+    def _copy_spans(self, targets: list[Tensor], sources: list[Tensor], is_urgent: bool) -> None:
         # With a call for each span, this thread would wait for the GIL again after every one.
-        with self._device.side_stream():
+        with self._device.side_stream("tier loads" if is_urgent else "tier stores"):
             torch._foreach_copy_(targets, sources, non_blocking=True)
 
     def _as_array(self, span: Tensor) -> Bytes:

@@ -40,14 +40,14 @@ class CellMemory:
 
     def copy(self, copies: Sequence[PageCopy], is_urgent: bool) -> Future[None]:
         thread = self._loads if is_urgent else self._stores
-        return thread.submit(self._copy_pages, copies)
+        return thread.submit(self._copy_pages, copies, is_urgent)
 
     def buffer(self, page: BufferedPage) -> Bytes:
         """Returns the bytes of a page in a bounce buffer."""
         (span,) = self._spans(page.key.group, page.cells)
         return self._as_array(span)
 
-    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
+    def _copy_pages(self, copies: Sequence[PageCopy], is_urgent: bool) -> None:
         targets: list[Span] = []
         sources: list[Span] = []
         for group, source, target in copies:
@@ -61,7 +61,7 @@ class CellMemory:
                 sources += source_spans
                 targets += _cut_like(target_spans[0], source_spans)
         if targets:
-            self._copy_spans(targets, sources)
+            self._copy_spans(targets, sources, is_urgent)
 
     def _spans(self, group: int, place: Place) -> list[Span]:
         if isinstance(place, int):
@@ -78,7 +78,7 @@ class CellMemory:
 
     # A GPU overrides these two.
 
-    def _copy_spans(self, targets: list[Span], sources: list[Span]) -> None:
+    def _copy_spans(self, targets: list[Span], sources: list[Span], is_urgent: bool) -> None:
         for target, source in zip(targets, sources, strict=True):
             target[:] = source  # This releases the GIL.
 

@@ -89,12 +89,37 @@ class KvCache:
             prompt_chunk_tokens=self.prompt_chunk_tokens,
         )
 
+    # It says how much room there is.
+
     def counts(self) -> PageCounts:
         return sum((pool.counts() for pool in self.pools), PageCounts())
 
     def usage(self) -> float:
         """Returns how full the fullest pool is. Any one that is full keeps requests waiting."""
         return max(1 - pool.available / pool.total for pool in self.pools)
+
+    def least_pages(self, sequence: Sequence) -> list[int]:
+        """Returns how many pages it needs in each pool."""
+        return [manager.least_pages(len(sequence.tokens)) for manager in self._managers]
+
+    def is_shut_out(self, sequence: Sequence) -> bool:
+        """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
+        length = len(sequence.tokens)
+        return any(each.least_pages(length) > each.pool.usable for each in self._managers)
+
+    def is_about_to_gain_pages(self) -> bool:
+        """Says whether pages will come free in a moment, when their copies to a tier have ended."""
+        return any(pool.is_about_to_gain_pages() for pool in self.pools)
+
+    def awaits_snapshot_page(self, sequence: Sequence) -> bool:
+        """Says whether a prompt's next step might leave no snapshot, only because of a copy."""
+        needed = 1 if sequence.page_tables else 1 + _STATE_PAGES_AT_START
+        return sequence.is_prefilling and any(
+            each.pool.available < needed and each.pool.is_about_to_gain_pages()
+            for each in self._state_managers
+        )
+
+    # A waiting sequence looks for its prefix.
 
     def block_hasher(self, request: Request) -> BlockHasher:
         reply_start = len(request.prompt) if self._separates_replies else None
@@ -106,6 +131,12 @@ class KvCache:
         """Returns the hashes of its full pages, or none without prefix caching."""
         return sequence.block_hasher.extend(sequence.tokens) if self._prefix_caching else []
 
+    def block_hash_after(self, sequence: Sequence, num_tokens: int) -> bytes | None:
+        """Returns the hash of the page that follows so many tokens, if that page can be shared."""
+        hashes = self.block_hashes(sequence)
+        index = num_tokens // self.page_tokens
+        return hashes[index] if index < len(hashes) else None
+
     def is_delayed(self, sequence: Sequence) -> bool:
         """Says whether it should start a little later, for a longer hit or for its snapshots."""
         if not self.loads.sources:
@@ -113,30 +144,9 @@ class KvCache:
         hashes = self.block_hashes(sequence)
         return self.loads.delays(sequence, hashes) or self.awaits_snapshot_page(sequence)
 
-    def awaits_snapshot_page(self, sequence: Sequence) -> bool:
-        """Says whether a prompt's next step might leave no snapshot, only because of a copy."""
-        needed = 1 if sequence.page_tables else 1 + _STATE_PAGES_AT_START
-        return sequence.is_prefilling and any(
-            each.pool.available < needed and each.pool.is_about_to_gain_pages()
-            for each in self._state_managers
-        )
-
-    def is_shut_out(self, sequence: Sequence) -> bool:
-        """Says whether quarantine leaves too few pages for it, even if nothing else ran."""
-        length = len(sequence.tokens)
-        return any(each.least_pages(length) > each.pool.usable for each in self._managers)
-
     def hit_tokens(self, sequence: Sequence) -> int:
         """Returns how many of its tokens would not have to be computed, if it started now."""
         return self._find_prefix(sequence).usable_tokens
-
-    def is_about_to_gain_pages(self) -> bool:
-        """Says whether pages will come free in a moment, when their copies to a tier have ended."""
-        return any(pool.is_about_to_gain_pages() for pool in self.pools)
-
-    def least_pages(self, sequence: Sequence) -> list[int]:
-        """Returns how many pages it needs in each pool."""
-        return [manager.least_pages(len(sequence.tokens)) for manager in self._managers]
 
     def hashes_beyond_hit(self, sequence: Sequence) -> list[bytes]:
         """Returns the hashes of the pages by which its prefix hit could still be longer."""
@@ -145,17 +155,22 @@ class KvCache:
         first = self.hit_tokens(sequence) // self.page_tokens
         return self.block_hashes(sequence)[first : (len(sequence.tokens) - 1) // self.page_tokens]
 
-    def describe_tables(self, sequence: Sequence) -> None:
-        """Has its next step carry its whole page tables, because it gets a new batch slot."""
-        sequence.table_writes = {}  # A new slot's entries must come in their order.
-        for manager in self._kv_managers:
-            manager.begin(sequence, is_transferred=False)
+    def _find_prefix(self, sequence: Sequence) -> _PrefixHit:
+        if sequence.needs_prompt_logprobs:
+            return _PrefixHit(usable_tokens=0, shared_tokens=0)
+        # The last token is always computed, because its logits are needed.
+        reusable_pages = (len(sequence.tokens) - 1) // self.page_tokens
+        hashes = self.block_hashes(sequence)[:reusable_pages]
+        ends_by_group = [
+            manager.hit_ends(sequence, hashes, self.loads.holdings(manager.index, sequence)) | {0}
+            for manager in self._managers
+        ]
+        return _PrefixHit(
+            usable_tokens=max(set.intersection(*ends_by_group)) * self.page_tokens,
+            shared_tokens=max(ends_by_group[0]) * self.page_tokens,
+        )
 
-    def block_hash_after(self, sequence: Sequence, num_tokens: int) -> bytes | None:
-        """Returns the hash of the page that follows so many tokens, if that page can be shared."""
-        hashes = self.block_hashes(sequence)
-        index = num_tokens // self.page_tokens
-        return hashes[index] if index < len(hashes) else None
+    # A sequence takes its pages.
 
     def allocate(
         self, sequence: Sequence, watermark: int, step_tokens: int
@@ -187,6 +202,63 @@ class KvCache:
         hashes = self.block_hashes(sequence)
         return self._take_pages(sequence, len(sequence.tokens), hashes, watermark, step_tokens=0)
 
+    def _lacks_room_for_any_hit(self, sequence: Sequence, watermark: int) -> bool:
+        """The head of the queue is tried at every step, and this is much quicker than a search."""
+        manager = self._managers[0]
+        if manager in self._window_managers or manager in self._state_managers:
+            return False
+        lacking = manager.least_pages(len(sequence.tokens)) + watermark - manager.pool.available
+        return lacking > 0 and lacking > manager.pool.count_held(self.block_hashes(sequence))
+
+    def _take_pages(
+        self,
+        sequence: Sequence,
+        computed: int,
+        hashes: BlockHashes,
+        watermark: int,
+        step_tokens: int,
+    ) -> list[PageRef] | None:
+        """Gives a sequence its page tables, in all groups or in none. Returns the new pages."""
+        length = len(sequence.tokens)
+        claims = [
+            manager.claim(sequence, computed, hashes, watermark, step_tokens)
+            for manager in self._managers
+        ]
+        if not all(claim.fits(pool) for claim, pool in zip(claims, self.pools, strict=True)):
+            return None
+
+        new_pages = []
+        for group, (claim, manager) in enumerate(zip(claims, self._managers, strict=True)):
+            # The cached pages are retained first, because allocating could evict them.
+            manager.pool.retain(claim.table)
+            self.hit_pages += len(claim.table) - claim.table.count(NULL_PAGE)
+            sequence.is_mixed |= not manager.pool.mixed.isdisjoint(claim.table)
+            for index in claim.missing:
+                claim.table[index] = manager.pool.allocate()
+                new_pages.append(PageRef(group, index, claim.table[index]))
+            sequence.page_tables.append(claim.table)
+            manager.begin(sequence, is_transferred=computed == length)
+        covered_pages = min(
+            (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
+            default=math.ceil(length / self.page_tokens),
+        )
+        # During a purge, a handoff may still bring it a wrong page. So it is never to publish.
+        sequence.drops_before = -1 if self.loads.is_paused else self._drops
+        sequence.num_covered_tokens = covered_pages * self.page_tokens
+        sequence.num_scheduled_tokens = computed
+        sequence.num_computed_tokens = computed
+        if self._window_managers:
+            sequence.likely_starts = likely_starts(
+                sequence, self._window_managers, self.page_tokens
+            )
+        return new_pages
+
+    def describe_tables(self, sequence: Sequence) -> None:
+        """Has its next step carry its whole page tables, because it gets a new batch slot."""
+        sequence.table_writes = {}  # A new slot's entries must come in their order.
+        for manager in self._kv_managers:
+            manager.begin(sequence, is_transferred=False)
+
     def can_grow(self, sequence: Sequence, length: int) -> bool:
         return all(
             manager.missing_pages(sequence, length) <= manager.pool.available
@@ -206,6 +278,8 @@ class KvCache:
         for manager in self._kv_managers:
             manager.extend(sequence, length)
         sequence.num_covered_tokens = length + -length % self.page_tokens
+
+    # A sequence takes a step.
 
     def fewest_step_tokens(self, sequence: Sequence) -> int:
         """Returns the budget that a step must have, for this sequence to get anywhere in it."""
@@ -269,17 +343,7 @@ class KvCache:
         """Releases the pages that only this step could still touch."""
         self._pins.step_ended(step_number)
 
-    def is_final(self, page: PageRef, scheduled: ScheduledSequence) -> bool:
-        """Says whether the rest of the prompt leaves this table entry as this step left it."""
-        if scheduled.samples:
-            return True
-        return self._managers[page.group].is_final(page.table_index, scheduled.end)
-
-    def page_to_send(self, sequence: Sequence, destination: PageRef) -> PageRef:
-        """Returns this worker's page for an entry that is final in another worker's table."""
-        group, table_index, _ = destination
-        page = self._managers[group].page_to_send(sequence, table_index)
-        return PageRef(group, table_index, page)
+    # A sequence publishes its pages, and gives them up.
 
     def advance(
         self, sequence: Sequence, computed: int, written_states: abc.Sequence[int] = ()
@@ -337,6 +401,28 @@ class KvCache:
         sequence.num_published_pages = 0
         sequence.num_hidden_tokens = 0
 
+    # Handoffs and audits reach its pages.
+
+    def is_final(self, page: PageRef, scheduled: ScheduledSequence) -> bool:
+        """Says whether the rest of the prompt leaves this table entry as this step left it."""
+        if scheduled.samples:
+            return True
+        return self._managers[page.group].is_final(page.table_index, scheduled.end)
+
+    def page_to_send(self, sequence: Sequence, destination: PageRef) -> PageRef:
+        """Returns this worker's page for an entry that is final in another worker's table."""
+        group, table_index, _ = destination
+        page = self._managers[group].page_to_send(sequence, table_index)
+        return PageRef(group, table_index, page)
+
+    def retain(self, pages: abc.Iterable[PageRef]) -> None:
+        for ref in pages:
+            self.pools[ref.group].retain([ref.page])
+
+    def release(self, pages: abc.Sequence[PageRef]) -> None:
+        for ref in reversed(pages):
+            self.pools[ref.group].release([ref.page])
+
     def full_pages(self, sequence: Sequence) -> list[PageRef]:
         """Returns the pages that it holds, and whose every byte follows from its tokens."""
         return [
@@ -360,77 +446,3 @@ class KvCache:
     def may_have_read_wrong_page(self, sequence: Sequence) -> bool:
         """Says whether the cache has been emptied since the sequence took its pages."""
         return sequence.drops_before != self._drops
-
-    def retain(self, pages: abc.Iterable[PageRef]) -> None:
-        for ref in pages:
-            self.pools[ref.group].retain([ref.page])
-
-    def release(self, pages: abc.Sequence[PageRef]) -> None:
-        for ref in reversed(pages):
-            self.pools[ref.group].release([ref.page])
-
-    def _lacks_room_for_any_hit(self, sequence: Sequence, watermark: int) -> bool:
-        """The head of the queue is tried at every step, and this is much quicker than a search."""
-        manager = self._managers[0]
-        if manager in self._window_managers or manager in self._state_managers:
-            return False
-        lacking = manager.least_pages(len(sequence.tokens)) + watermark - manager.pool.available
-        return lacking > 0 and lacking > manager.pool.count_held(self.block_hashes(sequence))
-
-    def _find_prefix(self, sequence: Sequence) -> _PrefixHit:
-        if sequence.needs_prompt_logprobs:
-            return _PrefixHit(usable_tokens=0, shared_tokens=0)
-        # The last token is always computed, because its logits are needed.
-        reusable_pages = (len(sequence.tokens) - 1) // self.page_tokens
-        hashes = self.block_hashes(sequence)[:reusable_pages]
-        ends_by_group = [
-            manager.hit_ends(sequence, hashes, self.loads.holdings(manager.index, sequence)) | {0}
-            for manager in self._managers
-        ]
-        return _PrefixHit(
-            usable_tokens=max(set.intersection(*ends_by_group)) * self.page_tokens,
-            shared_tokens=max(ends_by_group[0]) * self.page_tokens,
-        )
-
-    def _take_pages(
-        self,
-        sequence: Sequence,
-        computed: int,
-        hashes: BlockHashes,
-        watermark: int,
-        step_tokens: int,
-    ) -> list[PageRef] | None:
-        """Gives a sequence its page tables, in all groups or in none. Returns the new pages."""
-        length = len(sequence.tokens)
-        claims = [
-            manager.claim(sequence, computed, hashes, watermark, step_tokens)
-            for manager in self._managers
-        ]
-        if not all(claim.fits(pool) for claim, pool in zip(claims, self.pools, strict=True)):
-            return None
-
-        new_pages = []
-        for group, (claim, manager) in enumerate(zip(claims, self._managers, strict=True)):
-            # The cached pages are retained first, because allocating could evict them.
-            manager.pool.retain(claim.table)
-            self.hit_pages += len(claim.table) - claim.table.count(NULL_PAGE)
-            sequence.is_mixed |= not manager.pool.mixed.isdisjoint(claim.table)
-            for index in claim.missing:
-                claim.table[index] = manager.pool.allocate()
-                new_pages.append(PageRef(group, index, claim.table[index]))
-            sequence.page_tables.append(claim.table)
-            manager.begin(sequence, is_transferred=computed == length)
-        covered_pages = min(
-            (len(sequence.page_tables[manager.index]) for manager in self._kv_managers),
-            default=math.ceil(length / self.page_tokens),
-        )
-        # During a purge, a handoff may still bring it a wrong page. So it is never to publish.
-        sequence.drops_before = -1 if self.loads.is_paused else self._drops
-        sequence.num_covered_tokens = covered_pages * self.page_tokens
-        sequence.num_scheduled_tokens = computed
-        sequence.num_computed_tokens = computed
-        if self._window_managers:
-            sequence.likely_starts = likely_starts(
-                sequence, self._window_managers, self.page_tokens
-            )
-        return new_pages

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -140,8 +141,8 @@ class Device:
         wait()
 
     @contextmanager
-    def side_stream(self) -> Iterator[None]:
-        """Launches on a side stream, which does not queue behind the steps, and then waits."""
+    def side_stream(self, name: str = "") -> Iterator[None]:
+        """Launches on a side stream, and then waits. It queues behind no step and no other name."""
         yield
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -186,7 +187,7 @@ class CudaDevice(Device):
         )
         self.name = properties.name
         self.enter()
-        self._side_stream: Any = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._side_streams: dict[str, Any] = defaultdict(torch.cuda.Stream)
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     def enter(self) -> None:
@@ -234,9 +235,9 @@ class CudaDevice(Device):
         return event.synchronize  # type: ignore[no-any-return]
 
     @contextmanager
-    def side_stream(self) -> Iterator[None]:
+    def side_stream(self, name: str = "") -> Iterator[None]:
         self.enter()
-        with torch.cuda.stream(self._side_stream):
+        with torch.cuda.stream(self._side_streams[name]):
             yield
             self.synchronize()
 
