@@ -31,7 +31,8 @@ class DiskCalls:
     """The calls that have begun and have not ended. A late call stays here until it ends."""
 
     def __init__(self, sizes: TierSizes) -> None:
-        self.is_stalled = False  # An awaited call has been late, and some have yet to end.
+        # An awaited call has been late, and some have yet to end. Requests do without the disk.
+        self.is_stalled = False
         self._sizes = sizes
         self._open: set[DiskCall] = set()
         self._has_logged_stall = False

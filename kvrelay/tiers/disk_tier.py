@@ -70,11 +70,6 @@ class DiskTier(Tier):
         self._polled_arrival = -1
 
     @property
-    def is_stalled(self) -> bool:
-        """Every request goes on without the disk for now, because it has been late."""
-        return self._calls.is_stalled
-
-    @property
     def has_unsaved_pages(self) -> bool:
         """Says whether waiting would get more onto the disk."""
         return (self._writes.is_busy or self.is_dropping()) and not self._calls.has_late_call
@@ -82,7 +77,7 @@ class DiskTier(Tier):
     # The cache calls these.
 
     def holdings(self, group: int, sequence: Sequence | None) -> abc.Container[bytes]:
-        return () if self.is_stalled or self.is_dropping() else self._held[group]
+        return () if self._calls.is_stalled or self.is_dropping() else self._held[group]
 
     def look_up(self, sequence: Sequence) -> None:
         if sequence.arrival > self._newest_arrival:
@@ -91,7 +86,7 @@ class DiskTier(Tier):
 
     def delays(self, sequence: Sequence) -> bool:
         is_awaited = sequence.arrival > self._polled_arrival
-        if not is_awaited or self._poll is None or self.is_stalled:
+        if not is_awaited or self._poll is None or self._calls.is_stalled:
             return False
         return self._poll.waited_s < POLL_WAIT_S or not self._has_listed
 
@@ -140,7 +135,7 @@ class DiskTier(Tier):
         self._start_poll()
         self._touches.tick()
         self.failures += self._calls.tick(now_s)
-        if self.is_stalled:
+        if self._calls.is_stalled:
             self._reads.give_up()
 
     # It follows what the folder holds.

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
 
 from kvrelay.config.api import TextOptions
 from kvrelay.config.engine import EngineOptions
@@ -14,7 +13,6 @@ from kvrelay.services.worker.tiering import TierComponent
 
 SMALL_POOLS = {"kv_cache_tokens": 512, "max_model_len": 500, "max_num_seqs": 3}
 _TIMEOUT_S = 60
-_POLL_S = 0.005
 
 
 class TieredEngine:
@@ -27,14 +25,14 @@ class TieredEngine:
             "decode", str(folder), options, TextOptions(), reporter, Executor(reporter)
         )
         self.scheduler = self.engine.scheduler
-        self._changed = asyncio.Event()
+        self._woken = asyncio.Event()
         self._component = TierComponent(self)
         self.tiers = self._component.tiers
         self._num_requests = 0
 
-    def changed(self):
+    def wake(self):
         self._component.advance_handoffs()
-        self._changed.set()
+        self._woken.set()
 
     async def generate(self, *prompts, max_tokens=1, is_sent=False, cache_salt=""):
         """Returns each reply, as its tokens with their logprobs, and all their cached tokens."""
@@ -67,9 +65,8 @@ class TieredEngine:
                 for output in outputs.detailed:
                     yield output
             else:
-                self._changed.clear()
-                with suppress(TimeoutError):  # The end of a write is no change to the engine.
-                    await asyncio.wait_for(self._changed.wait(), _POLL_S)
+                self._woken.clear()
+                await self._woken.wait()
 
     def _is_busy(self):
         scheduler = self.scheduler

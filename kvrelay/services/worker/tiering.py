@@ -35,8 +35,7 @@ class TierComponent(Component):
             return
         self._sizes = io.sizes
         self.tiers = Tiers(self._cache, io.sizes, io, disk_io=io if io.sizes.disk_bytes else None)
-        io.after_copy_or_drop = worker.changed
-        io.after_other_work = self._go_on
+        io.after_each_end = worker.wake
         if self.tiers.host:
             self.tiers.host.on_loaded = self._host_rate.add
         if self.tiers.disk:
@@ -62,15 +61,7 @@ class TierComponent(Component):
     def tick(self, now_s: float) -> None:
         if self.tiers:
             self.tiers.tick(now_s)
-            self._go_on()
-
-    def _go_on(self) -> None:
-        """Telling the worker of a change also writes to Redis, so most polls should not."""
-        has_given_up_loads = self.tiers and self.tiers.disk and self.tiers.disk.is_stalled
-        if has_given_up_loads or self._worker.engine.scheduler.waiting:
-            self._worker.changed()
-        else:
-            self.advance_handoffs()
+            self._worker.wake()
 
     def has_unfinished_work(self) -> bool:
         return bool(self.tiers and self.tiers.disk and self.tiers.disk.has_unsaved_pages)

@@ -113,10 +113,14 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def changed(self) -> None:
         """Must be called after anything but a step has changed the engine's state."""
+        self.wake()
+        self._publish_load()
+
+    def wake(self) -> None:
+        """Lets all that waits go on. Unlike `changed`, it costs no write to Redis."""
         self._advance_handoffs()
         self._purges.send_answers()
         self._steps.wake()
-        self._publish_load()
 
     def _after_step(self, outputs: StepOutputs) -> None:
         self.requests.deliver_step(outputs)

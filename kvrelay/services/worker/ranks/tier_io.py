@@ -22,9 +22,7 @@ class TierIo:
 
     def __init__(self, executor: Executor, sizes: TierSizes) -> None:
         self.sizes = sizes
-        # One of these follows each `on_end`. Only the first kind of work frees or fills pages.
-        self.after_copy_or_drop: Callable[[], None] = lambda: None
-        self.after_other_work: Callable[[], None] = lambda: None
+        self.after_each_end: Callable[[], None] = lambda: None
         self._executor = executor
 
     def now_s(self) -> float:
@@ -55,10 +53,7 @@ class TierIo:
     ) -> None:
         def on_done(done: asyncio.Future[list[Any]]) -> None:
             on_results(done.result())
-            if method in ("copy", "drop_all"):
-                self.after_copy_or_drop()
-            else:
-                self.after_other_work()
+            self.after_each_end()
 
         results = all_of(self._executor.call(part, method, *arguments), list)
         asyncio.wrap_future(results).add_done_callback(on_done)
