@@ -190,6 +190,8 @@ store = open_store(folder)
 fill(store, keys(200))
 assert served(store, keys(150, 200)) == keys(150, 200)
 assert os.statvfs(folder).f_bavail > 0
+subprocess.run(f"cat /dev/zero > {folder}/other 2> /dev/null", shell=True)
+fill(store, keys(200, 250))
 """
     (line,) = log_on_a_small_mount(script, tmp_path)
     assert "nearly full" in line

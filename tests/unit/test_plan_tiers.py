@@ -61,6 +61,14 @@ def test_each_worker_has_one_host_tier_however_many_ranks_it_has(qwen, ranks):
     assert f"{worker['host_tokens']:,}" in plan_output(*words, *tiers)[1]
 
 
+def test_every_rank_needs_memory_for_the_names_of_all_files(qwen):
+    def overhead_bytes(ranks):
+        words = ["--gpus=4xH100", "-tp", ranks, "--kv-disk-cache=/kv", "--kv-disk-cache-size=9000"]
+        return planned(qwen, *words)["workers"]["decode"]["tiers"]["overhead_bytes"]
+
+    assert overhead_bytes(2) - overhead_bytes(1) > 200e6  # The folder has a million files.
+
+
 def test_a_large_disk_is_bounded_by_its_number_of_files(planner):
     def tiers(size_gib):
         line = f"--kv-disk-cache /kv --kv-disk-cache-size {size_gib}"

@@ -9,7 +9,7 @@ from kvrelay.graph.cache_specs import CacheGroup, StateGroup, page_bytes
 from kvrelay.preflight.memory.footprint import Footprint
 from kvrelay.preflight.memory.host import GIB, gib
 from kvrelay.preflight.memory.pools import pages_for
-from kvrelay.tiers.disk.folder import MAX_FILES
+from kvrelay.tiers.disk.folder import MAX_FILES, MEMORY_BYTES_PER_FILE
 from kvrelay.tiers.disk.page_file import file_bytes
 from kvrelay.tiers.sizes import TierSizes
 
@@ -46,7 +46,9 @@ class TierSizer:
         indexed = replace(
             sizes, disk_bytes=min(sizes.disk_bytes, MAX_FILES * min(sizes.page_bytes))
         )
-        return sizes.host_bytes + sizes.bounce_bytes * sizes.ranks + indexed.index_bytes
+        files = min(sizes.disk_bytes // file_bytes(min(sizes.page_bytes)), MAX_FILES)
+        rank_bytes = sizes.bounce_bytes + files * MEMORY_BYTES_PER_FILE
+        return sizes.host_bytes + rank_bytes * sizes.ranks + indexed.index_bytes
 
     def size(self, context_tokens: int) -> WorkerTiers:
         """Counts tokens in prompts of this length. Shorter ones need more windows and states."""

@@ -22,7 +22,8 @@ from pathlib import Path
 from kvrelay.tiers.disk.page_file import PAGE_SUFFIX, PART_SUFFIX, declared_bytes, part_name
 from kvrelay.tiers.disk.watch import Event, EventsLostError, Watch
 
-MAX_FILES = 1_000_000  # Each process keeps every name in memory.
+MAX_FILES = 1_000_000
+MEMORY_BYTES_PER_FILE = 450  # Each process keeps every name in memory.
 _SLACK_BYTES = 32 << 10  # The folder's own list of names can grow between two looks at it.
 _SMALL_FILE_BLOCKS = 16  # A larger file may need a further block to list its blocks.
 _MAX_FREE_BYTES_LEFT = 1 << 30

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +40,16 @@ class Changes(NamedTuple):
 
     added: list[PageKey]
     removed: list[PageKey]
+
+
+@dataclass
+class _Write:
+    """The progress of one call of `DiskStore.write`."""
+
+    pages: Mapping[PageKey, memoryview]
+    waiting: deque[PageKey]
+    drops_before: int
+    stored: set[PageKey] = field(default_factory=set)
 
 
 class _Claim(NamedTuple):
@@ -103,20 +114,19 @@ class DiskStore:
     def write(self, buffers: Mapping[PageKey, "ReadableBuffer"]) -> set[PageKey]:
         """Returns the pages that are on disk now. One that another store is writing is not yet."""
         pages = {key: self._as_page(key, buffer) for key, buffer in buffers.items()}
-        drops = self._drops
-        waiting = deque(pages)
-        stored: set[PageKey] = set()
+        write = _Write(pages, waiting=deque(pages), drops_before=self._drops)
         try:
-            while waiting:
-                self._write_batch(pages, waiting, stored, drops)
+            while write.waiting:
+                self._write_batch(write)
         except (_NoRoomError, FileNotFoundError):
-            # A folder that is being deleted is reported by the next refresh.
-            self._faults.count(len(pages) - len(stored))
+            pass  # A folder that is being deleted is reported by the next refresh.
         except OSError as error:
             self._write_after = time.monotonic() + RETRY_S
             self._faults.report(Fault.WRITE, cause_of(error))
-            self._faults.count(len(pages) - len(stored))
-        return stored
+        else:
+            return write.stored
+        self._faults.count(len(pages) - len(write.stored))
+        return write.stored
 
     def read_into(self, key: PageKey, buffer: "WriteableBuffer") -> bool:
         """Returns whether the buffer now holds the page. If not, it may hold anything."""
@@ -208,49 +218,41 @@ class DiskStore:
         except OSError:
             return False
 
-    def _write_batch(
-        self,
-        pages: Mapping[PageKey, memoryview],
-        waiting: deque[PageKey],
-        stored: set[PageKey],
-        drops: int,
-    ) -> None:
-        """Writes the next few waiting pages, and adds them to `stored`.
+    def _write_batch(self, write: _Write) -> None:
+        """Writes the next few waiting pages.
 
         Each step is taken for all of them in turn, because a wait for the device leaves the
         processor's caches cold.
         """
         claims: list[_Claim] = []
         try:
-            self._claim_batch(waiting, claims, stored)
+            self._claim_batch(write, claims)
             for claim in claims:
-                self._files.write(claim.fd, claim.key, pages[claim.key])
+                self._files.write(claim.fd, claim.key, write.pages[claim.key])
             for claim in claims:
-                if self._publish(claim, drops):
-                    stored.add(claim.key)
+                if self._publish(claim, write.drops_before):
+                    write.stored.add(claim.key)
         finally:
             for claim in claims:
-                if claim.key not in stored:
+                if claim.key not in write.stored:
                     with contextlib.suppress(OSError):
                         os.unlink(self._folder.path_of(claim.part))  # noqa: PTH108
                 with contextlib.suppress(OSError):
                     os.close(claim.fd)
 
-    def _claim_batch(
-        self, waiting: deque[PageKey], claims: list[_Claim], stored: set[PageKey]
-    ) -> None:
-        """Adds to `claims`, and makes room for them. A page that needs none goes to `stored`."""
+    def _claim_batch(self, write: _Write, claims: list[_Claim]) -> None:
+        """Adds to `claims`, which the caller must close even if this raises, and makes room."""
         with self._lock:
             if not self.is_writable or not self._refresh():
                 raise _NoRoomError
             room = self._folder.room_on_device()
         limit_bytes = self._limit_bytes if room is None else min(room, self._limit_bytes)
         spare_bytes = limit_bytes * _BATCH_SHARE
-        while waiting and spare_bytes > 0 and len(claims) < _BATCH_FILES:
-            key = waiting.popleft()
+        while write.waiting and spare_bytes > 0 and len(claims) < _BATCH_FILES:
+            key = write.waiting.popleft()
             name = self._files.name(key)
             if self._has_sound_file(key, name):
-                stored.add(key)
+                write.stored.add(key)
                 continue
             part = part_name(name)
             with self._lock:
@@ -259,9 +261,14 @@ class DiskStore:
             if fd is not None:
                 claims.append(_Claim(key, name, part, fd))
                 spare_bytes -= self._files.file_bytes(key.group)
+        if not claims:
+            return
         with self._lock:
-            if claims and not (self._refresh() and self._folder.shrink_to(limit_bytes)):
+            if not (self._refresh() and self._folder.shrink_to(limit_bytes)):
                 raise _NoRoomError
+            bytes_with_one_more = self._folder.bytes_to_fit + self._folder.charge(claims[-1].part)
+        if limit_bytes < min(self._limit_bytes, bytes_with_one_more):
+            self._faults.report(Fault.WRITE, "its file system is nearly full")
 
     def _check_room(self, part: str, limit_bytes: int) -> None:
         """`limit_bytes` is below the store's own limit if the file system has less room."""
@@ -272,15 +279,13 @@ class DiskStore:
             raise OSError(errno.EFBIG, "--kv-disk-cache-size is too small for one page")
         if self._folder.empty_bytes + charge > limit_bytes:
             raise OSError(errno.ENOSPC, "its file system is full")
-        if limit_bytes < min(self._limit_bytes, self._folder.bytes_to_fit + charge):
-            self._faults.report(Fault.WRITE, "its file system is nearly full")
 
-    def _publish(self, claim: _Claim, drops: int) -> bool:
+    def _publish(self, claim: _Claim, drops_before: int) -> bool:
         """Returns False if the store's pages have been dropped since the write began."""
         used = self._time_of_use(claim.key)
         os.utime(claim.fd, ns=(used, used))
         with self._lock:
-            if drops != self._drops:
+            if drops_before != self._drops:
                 return False
             self._folder.publish(claim.part, claim.name, used)
             self._condemned.discard(claim.name)
