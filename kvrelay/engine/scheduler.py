@@ -33,6 +33,8 @@ _REPLAY_PRIORITY = 1 << 62
 # Beside other requests, the replays' prompts get so few tokens that a step takes little longer.
 _REPLAY_STEP_TOKENS = 16
 _LONE_REPLAY_STEP_TOKENS = 64  # Alone they get more, but a new request has to wait for that step.
+# A preempted replay starts from nothing. After so many starts, it waits for the worker to be idle.
+_REPLAY_STARTS_UNDER_LOAD = 3
 
 
 @dataclass
@@ -250,8 +252,7 @@ class Scheduler:
         served = self._served_parents()
         first_unserved = self._first_in_line(awaiting_pages, skipped_parents=served)
         first = first_unserved or self._first_in_line(awaiting_pages, skipped_parents=())
-        replays = (each for each in self.waiting.values() if each.request.is_replay)
-        return first or next(replays, None)
+        return first or next(filter(self._may_start_replay, self.waiting.values()), None)
 
     def make_way_for(self, newcomer: Sequence) -> bool:
         """Preempts a replay or another request's further choice. Returns whether that is done."""
@@ -281,6 +282,14 @@ class Scheduler:
         if sequence.request.is_replay:
             return False
         return not self.cache.is_shut_out(sequence) and not self.cache.is_delayed(sequence)
+
+    def _may_start_replay(self, sequence: Sequence) -> bool:
+        if not sequence.request.is_replay:
+            return False
+        return sequence.preemptions < _REPLAY_STARTS_UNDER_LOAD or self._runs_only_replays()
+
+    def _runs_only_replays(self) -> bool:
+        return all(each.request.is_replay for each in self.running.values())
 
     def _receiving(self) -> list[Sequence]:
         """Returns the sequences whose KV is on its way, from a source or through a connector."""
@@ -376,8 +385,7 @@ class Scheduler:
 
     def _replay_step_tokens(self) -> int:
         """Returns how many tokens of a step all replays may have, besides their plain decodes."""
-        is_alone = all(each.request.is_replay for each in self.running.values())
-        tokens = _LONE_REPLAY_STEP_TOKENS if is_alone else _REPLAY_STEP_TOKENS
+        tokens = _LONE_REPLAY_STEP_TOKENS if self._runs_only_replays() else _REPLAY_STEP_TOKENS
         return max(tokens, self.cache.prompt_chunk_tokens)
 
     def _try_to_start(self, sequence: Sequence, step: _Step) -> bool:
@@ -549,6 +557,7 @@ class Scheduler:
             self._pending_preemption = None
         self.cache.keep_reply(sequence)
         self._start_over(sequence)
+        sequence.preemptions += 1
         if not sequence.request.is_replay:
             self.preemptions += 1
 

@@ -37,6 +37,7 @@ class Sequence:
     likely_starts: list[tuple[int, int]] = field(default_factory=list)
     last_step: int = 0  # This is the number of the last step in which it had a row.
     drops_before: int = 0  # The cache had been emptied this often when it took its pages.
+    preemptions: int = 0
     failed_sources: tuple[object, ...] = ()  # These sources have failed to fill a page for it.
     is_mixed: bool = False  # A worker of another arithmetic has shaped some of its KV.
 

@@ -49,6 +49,20 @@ def test_a_replay_gives_up_its_pages_or_its_slot_at_once():
         assert scheduler.preemptions == 0
 
 
+def test_a_replay_that_keeps_being_preempted_waits_until_the_worker_is_idle():
+    scheduler = make(pages=40)
+    scheduler.add(request("stream", 5, max_tokens=100))
+    scheduler.add(request("replay", 400, max_tokens=1, is_replay=True))
+    replayed = 0
+    for index in range(30):
+        replayed += step(scheduler).get("replay", 0)
+        scheduler.add(request(f"client-{index}", 300, max_tokens=1, cache_salt=str(index)))
+        assert step(scheduler) == {"stream": 1, f"client-{index}": 300}
+    assert replayed == 3 * 16
+    scheduler.cancel("stream")
+    assert sum(step(scheduler)["replay"] for _ in range(7)) == 400
+
+
 def test_a_replay_does_not_slow_a_request_with_many_choices():
     scheduler = make()
     scheduler.add(request("replay", 5, is_replay=True))
