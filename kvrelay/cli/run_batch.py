@@ -4,6 +4,7 @@ import signal
 import sqlite3
 import sys
 
+from kvrelay.batch.audits import finish_audits
 from kvrelay.batch.flags import BatchConfig
 from kvrelay.batch.identity import model_identity
 from kvrelay.batch.interrupts import Interrupts
@@ -23,7 +24,7 @@ def run_batch(config: BatchConfig) -> None:
     try:
         with open_batch(config, progress) as batch:
             try:
-                _answer(config, batch, interrupts)
+                _answer(config, batch, interrupts, progress)
             except (StartError, KeyboardInterrupt, sqlite3.OperationalError):
                 if batch.has_begun:
                     progress.say(f"Stopped. {batch.how_to_go_on()}")
@@ -38,7 +39,7 @@ def run_batch(config: BatchConfig) -> None:
         ) from None
 
 
-def _answer(config: BatchConfig, batch: Batch, interrupts: Interrupts) -> None:
+def _answer(config: BatchConfig, batch: Batch, interrupts: Interrupts, progress: Progress) -> None:
     if not config.model:
         key = config.api_key[0].strip() if config.api_key else None
         server = Endpoint(base_url(config.url), key)
@@ -51,4 +52,7 @@ def _answer(config: BatchConfig, batch: Batch, interrupts: Interrupts) -> None:
         interrupts.run(batch.answer(None))
         return
     with private_cluster(config) as cluster:
-        interrupts.run(batch.answer(Endpoint(cluster.url, cluster.key, cluster.has_ended)))
+        server = Endpoint(cluster.url, cluster.key, cluster.has_ended)
+        interrupts.run(batch.answer(server))
+        if config.audit_fraction and "audit_fraction" in config.model_fields_set:
+            interrupts.run(finish_audits(server, progress.say))

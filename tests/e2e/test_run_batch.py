@@ -458,7 +458,8 @@ def test_a_private_cluster_is_started_only_while_there_are_lines_to_send(agent_f
     flags = [*private_flags(agent_folder), "--port", echo.server_port]
     # Neither a proxy nor the Redis of another cluster has a part in it.
     env = {"http_proxy": echo.url, "no_proxy": "", "KVRELAY_REDIS_URL": "unix:///absent"}
-    said = files.run(*flags, env=env)
+    said = files.run(*flags, "--audit-fraction=1", env=env)
+    assert "Audits: 1 matched, 0 mismatched, 0 skipped." in said
     assert "--port has no effect" in said and "Loading the model" in said
     assert files.rows[0]["response"]["body"]["usage"]["completion_tokens"] == 3
     assert not echo.paths

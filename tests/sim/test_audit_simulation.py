@@ -25,7 +25,7 @@ def worlds(num_workers, **state):
 def test_the_share_that_is_picked_is_the_fraction(fraction):
     picker = Picker(fraction, random.Random(0))
     picked = sum(picker.picks_next() for _ in range(20_000))
-    assert picked == pytest.approx(20_000 * fraction, abs=2 * (0 < fraction < 1))
+    assert picked == 20_000 * fraction
 
 
 @pytest.mark.parametrize("gap", [1, 2, 10, 100, 1000])

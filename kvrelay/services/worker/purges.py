@@ -41,7 +41,9 @@ class Purges:
             )
             self._cache.drop_all()
         if purge.must_stop_storing and self._cache.loads.stores_pages:
-            logger.error("This worker may compute wrong bits. Restart it to use its tiers again.")
+            logger.error(
+                "This worker may be faulty. It stores no page in a tier until it restarts."
+            )
             self._cache.loads.stores_pages = False
         if purge.must_exit:
             self._exit_deadline_s = min(deadline_s, self._exit_deadline_s)

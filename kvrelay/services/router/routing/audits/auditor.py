@@ -100,9 +100,9 @@ class _Audit(Generic[WorkerT, MessageT]):
 
 
 class Picker:
-    """Picks an exact share of a series, at uneven gaps so that no periodic load can escape it.
+    """Picks one of each 1 / fraction replies, at random so that no periodic load can escape it.
 
-    It picks none of the first 1 / fraction - 1, so a short trial or benchmark meets no audit.
+    Of the first so many it picks the last, so a short trial or benchmark meets no audit.
     """
 
     def __init__(self, fraction: float, rng: random.Random) -> None:
@@ -110,14 +110,14 @@ class Picker:
         self._rng = rng
         self._seen = 0
         self._picked = 0
-        self._delay = 0.0  # The next pick is late by this much of the usual gap.
+        self._place = 1.0  # The next pick lies this far into its 1 / fraction replies.
 
     def picks_next(self) -> bool:
         self._seen += 1
-        if self._seen * self._fraction < self._picked + 1 + self._delay:
+        if self._seen * self._fraction < self._picked + self._place:
             return False
         self._picked += 1
-        self._delay = self._rng.random() * (1 - self._fraction)
+        self._place = 1 - self._rng.random()
         return True
 
 
@@ -339,7 +339,10 @@ class Auditor(Generic[WorkerT, MessageT]):
             self._close(audit)
             return
         if len(runs.cold) == 1:
-            words = f"{' and '.join(runs.served_by)} and {runs.replayed_by} differ in {difference}"
+            words = (
+                f"the reply of {' and '.join(runs.served_by)} differs from its replay on "
+                f"{runs.replayed_by} in {difference}"
+            )
             self._transport.suspect(audit.request_id, audit.message, words)
         self._set_deadline(audit, runs)
         self._queued.appendleft(audit)
