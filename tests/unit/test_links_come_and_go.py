@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import tracemalloc
@@ -23,6 +24,7 @@ from kvrelay.kvtransfer.nixl.endpoint import KvEndpoint
 from kvrelay.kvtransfer.sender import Sender
 from kvrelay.proto.v1 import worker_pb2
 from kvrelay.services.runtime.lifecycle import Reporter
+from kvrelay.services.transfer import outgoing_link
 from kvrelay.services.transfer.lost_writers import MAX_FENCED_WINDOWS, LostWriters, RemoteWriter
 from kvrelay.services.worker.ranks.executor import Executor
 from kvrelay.services.worker.ranks.parts import KvEndpoints
@@ -93,6 +95,42 @@ def test_failed_handoffs_take_bounded_memory_and_none_is_ever_called_drained():
     assert {answer(f"{number:032}") for number in range(4000)} == {messages.Failed}
     others = [answer(f"other-{number}") for number in range(1000)]
     assert others.count(messages.Drained) > 980
+
+
+def test_a_departed_worker_is_tried_ever_less_often_and_at_once_when_it_is_needed(monkeypatch):
+    """The clock is the test's own, and moves only by the pauses that the link takes."""
+    clock = SimpleNamespace(now_s=0.0)
+    tried_at_s = []
+    needed_at_s = []
+
+    async def sleep(seconds):
+        clock.now_s += seconds
+
+    async def wait_for(waiting, seconds):
+        if clock.now_s > 300 and not needed_at_s:
+            assert link.need()
+            needed_at_s.append(clock.now_s)
+            return await waiting
+        waiting.close()
+        clock.now_s += seconds
+        raise TimeoutError
+
+    pauses = SimpleNamespace(**vars(asyncio) | {"sleep": sleep, "wait_for": wait_for})
+    monkeypatch.setattr(outgoing_link, "asyncio", pauses)
+    monkeypatch.setattr(outgoing_link, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        link = outgoing_link.OutgoingLink(
+            f"127.0.0.1:{closed.getsockname()[1]}",
+            worker_pb2.Hello(),
+            timeout_s=60,
+            on_message=pytest.fail,
+            on_lost=lambda reason: tried_at_s.append(clock.now_s),
+        )
+        asyncio.run(link.keep_open())
+    assert tried_at_s[:2] == [0, 1] and tried_at_s[-1] > 600
+    assert len(tried_at_s) < 30
+    assert needed_at_s[0] in tried_at_s
 
 
 @pytest.mark.slow

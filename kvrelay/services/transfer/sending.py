@@ -1,11 +1,9 @@
 """Connects the handoff's sender to routers, to the receiving workers and to NIXL."""
 
-import asyncio
 import logging
 import os
-import time
-from collections.abc import AsyncIterator, Awaitable
-from dataclasses import dataclass
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,37 +17,16 @@ from kvrelay.kvtransfer.staging import messages as staging
 from kvrelay.kvtransfer.staging.borrower import SlotBorrower
 from kvrelay.kvtransfer.staging.fragments import SlotShape
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
-from kvrelay.services.runtime.network import open_channel
-from kvrelay.services.runtime.streams import Outbox
+from kvrelay.services.transfer.outgoing_link import OutgoingLink
 from kvrelay.services.worker import handoff_wire
 from kvrelay.services.worker.component import Component
 from kvrelay.services.worker.kv_transport import Outbound
 from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 
-_RELINK_PAUSE_S = 1.0
-_RELINK_FOR_S = 600.0
 _SLOWEST_BYTES_PER_S = 10e6  # A write that is any slower counts as stalled.
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _LinkEnd:
-    """How a link ended."""
-
-    was_open: bool = False
-    was_refused: bool = False
-    reason: str = "it ended the link"
-
-
-async def _greeting_first(
-    outbox: Outbox[worker_pb2.ToReceiver], welcomed: asyncio.Event
-) -> AsyncIterator[worker_pb2.ToReceiver]:
-    """If a further message met a refusal, gRPC would report its own error in place of the cause."""
-    async for message in outbox:
-        yield message
-        await welcomed.wait()
 
 
 class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
@@ -61,9 +38,8 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         self._kv_writers = outbound.writers
         self._sender = Sender(worker.engine.scheduler, io=self)
         # A target is a receiving worker's id.
-        self._outboxes: dict[str, Outbox[worker_pb2.ToReceiver]] = {}
+        self._links: dict[str, OutgoingLink] = {}
         self._borrowers: dict[str, SlotBorrower] = {}  # Only the staged links have one.
-        self._unreachable_targets: set[str] = set()
         self._write_deadlines_s: dict[Write, float] = {}
         self._now_s = 0.0
 
@@ -129,15 +105,15 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
     # The sender calls these, as its SenderIo.
 
     def send(self, target: str, message: messages.ToReceiver) -> None:
-        outbox = self._outboxes.get(target)
-        if outbox is None:
+        link = self._links.get(target)
+        if link is None:
             return
         encoded = handoff_wire.encode_to_receiver(message)
         if isinstance(message, messages.Commit):
             timing = self._worker.stopwatch.take(message.request_id)
             if timing:
                 encoded.commit.timing.CopyFrom(timing)
-        outbox.put(encoded)
+        link.outbox.put(encoded)
 
     def write(self, write: Write) -> None:
         self._worker.stopwatch.write_began(write.request_id)
@@ -184,15 +160,20 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
 
     def _ensure_link(self, target: str, address: str) -> bool:
         """Returns False if the last try to open it has just failed."""
-        if target not in self._outboxes:
-            self._start_outbox(target)
-            self._worker.tasks.create_task(self._keep_link(target, address))
-        return target not in self._unreachable_targets
+        if target not in self._links:
+            self._links[target] = OutgoingLink(
+                address,
+                self._hello(target),
+                self._worker.hang_timeout_s,
+                on_message=partial(self._handle_message, target),
+                on_lost=partial(self._link_lost, target),
+            )
+            self._worker.tasks.create_task(self._keep_link(target))
+        return self._links[target].need()
 
-    def _start_outbox(self, target: str) -> None:
-        """Starts the messages of a new link with its greeting. Others can then queue behind it."""
+    def _hello(self, target: str) -> worker_pb2.Hello:
         description = self._worker.engine.description
-        hello = worker_pb2.Hello(
+        return worker_pb2.Hello(
             sender_id=self._worker.id,
             receiver_id=target,
             fingerprint=description.fingerprint,
@@ -202,57 +183,20 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
             exit_scope=handoff_wire.exit_scope() if description.ranks == 1 else "",
             gpu_access=handoff_wire.encode_gpu_access(self._outbound.gpu_access),
         )
-        self._outboxes[target] = Outbox()
-        self._outboxes[target].put(worker_pb2.ToReceiver(hello=hello))
 
-    async def _keep_link(self, target: str, address: str) -> None:
-        """Opens a broken link again, since the receiver may have quarantined pages to ask about."""
-        give_up_at_s = time.monotonic() + _RELINK_FOR_S
-        while True:
-            end = await self._follow_link(target, address)
-            if any(handoff.target == target for handoff in self._sender.handoffs.values()):
-                logger.warning("No handoff to %s at %s: %s", target, address, end.reason)
-            self._outboxes.pop(target).close()
-            if borrower := self._borrowers.pop(target, None):
-                borrower.close()
-            self._kv_writers.disconnect(target)
-            self._sender.link_lost(target)
-            self._worker.changed()
+    async def _keep_link(self, target: str) -> None:
+        await self._links[target].keep_open()
+        del self._links[target]
 
-            if end.was_open:
-                give_up_at_s = time.monotonic() + _RELINK_FOR_S
-            if end.was_refused or time.monotonic() > give_up_at_s:
-                self._unreachable_targets.discard(target)
-                return
-            self._start_outbox(target)
-            if not end.was_open:
-                self._unreachable_targets.add(target)
-                await asyncio.sleep(_RELINK_PAUSE_S)
-
-    async def _follow_link(self, target: str, address: str) -> _LinkEnd:
-        """Opens a link, and handles the receiver's messages until the link ends."""
-        end = _LinkEnd()
-        timeout_s = self._worker.hang_timeout_s
-        welcomed = asyncio.Event()
-        outgoing = _greeting_first(self._outboxes[target], welcomed)
-        async with open_channel(address, keepalive_timeout_s=timeout_s) as channel:
-            stub = worker_pb2_grpc.HandoffStub(channel)
-            try:
-                async with asyncio.timeout(timeout_s) as welcome_timeout:
-                    async for message in stub.Link(outgoing):
-                        if message.HasField("welcome"):
-                            end.was_open = True
-                            welcomed.set()
-                            welcome_timeout.reschedule(None)
-                        self._handle_message(target, message)
-            except TimeoutError:
-                end.reason = "it does not answer"
-            except grpc.aio.AioRpcError as error:
-                end.reason = error.details() or error.code().name
-                end.was_refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
-            finally:
-                welcomed.set()  # This lets `outgoing` end.
-        return end
+    def _link_lost(self, target: str, reason: str) -> None:
+        if any(handoff.target == target for handoff in self._sender.handoffs.values()):
+            address = self._links[target].address
+            logger.warning("No handoff to %s at %s: %s", target, address, reason)
+        if borrower := self._borrowers.pop(target, None):
+            borrower.close()
+        self._kv_writers.disconnect(target)
+        self._sender.link_lost(target)
+        self._worker.changed()
 
     def _handle_message(self, target: str, message: worker_pb2.ToSender) -> None:
         if message.HasField("welcome"):
@@ -269,11 +213,10 @@ class SendingComponent(Component, worker_pb2_grpc.LendingServicer):
         """Directs writes to the receiver, on the path that it has chosen."""
         choice, endpoints = handoff_wire.decode_welcome(welcome)
         announce(self._worker.id, target, choice)
-        self._unreachable_targets.discard(target)
         self._kv_writers.connect(target, endpoints)
         if choice.path is KvPath.STAGED:
             assert self._outbound.buffers is not None
-            outbox = self._outboxes[target]
+            outbox = self._links[target].outbox
             slot_bytes = min(endpoint.regions[0].page_bytes for endpoint in endpoints)
             self._borrowers[target] = SlotBorrower(
                 target,
