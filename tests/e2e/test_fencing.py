@@ -129,9 +129,9 @@ def test_a_window_is_unmapped_once_its_writer_cannot_write_and_not_before(over_c
 
     over_cma.recovered().generate(**sampled(41, max_tokens=1))
     before = pool_mappings()
-    assert len(before) == 2  # the pool, and the new writer's window
+    assert len(before) >= 2  # the pool, the new writer's window, and any that pieces were read from
     os.kill(front.worker("prefill")["pid"], signal.SIGKILL)
-    eventually(lambda: len(pool_mappings()) == 1 and not covered(before))
+    eventually(lambda: len(pool_mappings()) == len(before) - 1 and not covered(before))
 
 
 def test_without_a_fence_pages_wait_in_quarantine_until_the_writer_drains(unfenced):
