@@ -118,7 +118,7 @@ class Chaos:
         return {
             **dict(sorted(self.events.items())),
             **dict(sorted(self.cluster.counts().items())),
-            "most bytes on disk": self.watch.most_disk_bytes,
+            "most bytes in a disk cache": self.watch.most_disk_bytes,
             "fences": self.cluster.logs().count("Fenced "),
             "releases served": len(self.clients.releases_seen),
         }

@@ -29,7 +29,7 @@ SHORT_DRAIN_S = 0.3
 LONG_DRAIN_S = 3.0  # This is time enough for a decode worker to give its streams away.
 # Each tier holds a few times what the one above it does, and less than the clients send.
 HOST_TIER_BYTES = 3 << 20
-DISK_LIMIT_BYTES = 24 << 20
+DISK_LIMIT_BYTES = 16 << 20
 AUDIT_FRACTION = 0.2
 _GIB = 1 << 30
 ROUTER_COUNTERS = ("resumes", "migrations", "prefill_retries")
@@ -59,6 +59,7 @@ class Service:
 class Worker(Service):
     role: str
     command_prefix: list[str]  # It enters the worker's network namespace, if it has one.
+    disk_cache: Path
     release: int = 1  # This shows in the served name, and in the length of an empty chat's prompt.
     pool_tokens: int = max(POOL_SIZES)
     drain_s: float = LONG_DRAIN_S
@@ -69,7 +70,7 @@ class Cluster(Services):
 
     The first router, and the first worker of a role, are only ever paused, so that a leak in them
     would show. The last worker of a role is on the far side of a link that can be cut, if there is
-    one. Every worker has a host tier, and all share one disk cache.
+    one. Every worker has a host tier, and shares its disk cache with one of the other role.
     """
 
     def __init__(self, model: Path, disk_folder: Path, far_side: namespaces.FarSide | None) -> None:
@@ -93,10 +94,11 @@ class Cluster(Services):
         self.restarters: list[Process] = []  # including those that have been replaced
 
     def _new_worker(self, role: str, index: int) -> Worker:
+        disk_cache = self.disk_folder / str(index)
         if self.far_side and index == WORKERS_PER_ROLE - 1:
             prefix = [*self.far_side.enter, "env", "UCX_TLS=tcp"]
-            return Worker(namespaces.FAR, free_port(), role, command_prefix=prefix)
-        return Worker(self.near_host, free_port(), role, command_prefix=[])
+            return Worker(namespaces.FAR, free_port(), role, prefix, disk_cache)
+        return Worker(self.near_host, free_port(), role, command_prefix=[], disk_cache=disk_cache)
 
     def start_with_one_router(self) -> None:
         """The first router is alone at first, so that it has met every kind of load once."""
@@ -137,7 +139,7 @@ class Cluster(Services):
             f"--shutdown-timeout={worker.drain_s}",
             f"--kv-cache-tokens={worker.pool_tokens}",
             f"--kv-offloading-size={HOST_TIER_BYTES / _GIB}",
-            f"--kv-disk-cache={self.disk_folder}",
+            f"--kv-disk-cache={worker.disk_cache}",
             f"--kv-disk-cache-size={DISK_LIMIT_BYTES / _GIB}",
             "--max-num-batched-tokens=32",
             *questions.text_flags(worker.release),

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from benchmarks.chaos.cluster import DISK_LIMIT_BYTES, Cluster
 
@@ -20,14 +21,15 @@ class TierWatch:
 
     def keep_watching(self) -> None:
         while not self.ended.wait(_PAUSE_S):
-            self.most_disk_bytes = max(self.most_disk_bytes, self._disk_bytes())
+            for folder in {worker.disk_cache for worker in self.cluster.workers}:
+                self.most_disk_bytes = max(self.most_disk_bytes, self._bytes_in(folder))
             for router in self.cluster.routers:
                 self.cluster.save_tier_counts(router, timeout_s=_PAUSE_S)
 
-    def _disk_bytes(self) -> int:
+    def _bytes_in(self, folder: Path) -> int:
         """The files are listed before any is measured, so none counts beside its successor."""
         size_bytes = 0
-        for path in list(self.cluster.disk_folder.rglob("*")):
+        for path in list(folder.rglob("*")):
             with suppress(FileNotFoundError):
                 size_bytes += path.lstat().st_blocks * 512
         return size_bytes
@@ -37,6 +39,6 @@ class TierWatch:
         if counts["audits mismatched"]:
             problems.append("an audit found a mismatch")
         if self.most_disk_bytes > DISK_LIMIT_BYTES:
-            problems.append(f"the disk cache grew to {self.most_disk_bytes} bytes, over its limit")
+            problems.append(f"a disk cache grew to {self.most_disk_bytes} bytes, over its limit")
         must_happen = ["audits matched", *(f"{source} hits" for source in _SOURCES)]
         return problems + [f"there were no {name}" for name in must_happen if not counts[name]]

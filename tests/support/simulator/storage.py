@@ -83,6 +83,11 @@ class Storage:
         self.disk = Disk(self, folder) if folder else None
         self.tiers = Tiers(worker.scheduler.cache, self.sizes, self, self.disk)
 
+    @property
+    def is_busy(self):
+        disk = self.tiers.disk
+        return bool(self.jobs) or (disk is not None and disk.has_unsaved_pages)
+
     def moves(self):
         for job in self.jobs:
             if job.result is not None:
@@ -121,7 +126,6 @@ class Storage:
                 (disk.write_buffers, WRITE_BUFFERS),
             ):
                 assert len(set(buffers.free)) == len(buffers.free) == count
-            assert not disk.has_unsaved_pages
 
     def read_cells(self, cells):
         found = [self.cells.get(cell, (None, None)) for cell in cells]

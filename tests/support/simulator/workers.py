@@ -76,9 +76,11 @@ class Worker(Engine):
         self.receiver.tick(now_s)
         if self.receiver.handoffs or len(self.scheduler.waiting) < num_waiting:
             self.changed()
-        # Without faults no call of the disk is late, so nothing can rely on being given up.
-        if self.storage and self.storage.disk and self.world.faults.were_on:
-            self.handle(self.storage.tiers.tick, now_s)
+        if self.storage:
+            # Without faults no call of the disk is late, so nothing can rely on being given up.
+            self.storage.tiers.tick(now_s if self.world.faults.were_on else 0.0)
+            if self.storage.disk:
+                self.changed()
 
     def complete(self, batch, results):
         only_sends = self.role == "prefill" and all(each.sequence.is_sent for each in batch)
@@ -142,7 +144,7 @@ class Worker(Engine):
 
     @property
     def is_quiet(self):
-        has_jobs = self.storage and self.storage.jobs
+        has_jobs = self.storage and self.storage.is_busy
         has_handoffs = self.sender.handoffs or self.receiver.handoffs
         return not (self.steps or self.commands or has_handoffs or has_jobs)
 
