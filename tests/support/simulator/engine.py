@@ -166,6 +166,7 @@ class Engine:
         self.complete(batch, StepResults(token_ids, proposals=proposals))
         if self._reach:
             self._reach.step_ended()
+        self.world.step_ended()
         self.changed()
 
     def _compute(self, request, segment, start, tokens):

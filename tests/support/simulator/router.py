@@ -65,6 +65,7 @@ class Router:
         attempt = self.open.get(output.request_id)
         if attempt is None:
             return
+        self.world.output_arrived()
         name = _name(output.request_id)
         self._close_paused(attempt)
         if output.token:

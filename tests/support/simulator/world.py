@@ -11,7 +11,7 @@ from support.simulator.router import Router
 from support.simulator.storage import Folder
 from support.simulator.workers import Worker
 
-_MOST_MOVES = 15_000
+_MOST_MOVES_WITHOUT_OUTPUT = 5000
 
 
 class World:
@@ -51,7 +51,8 @@ class World:
         self.counts = Counter()
         self.eventful_moves = []
         self.moves_made = 0
-        self._ticks_in_a_row = 0
+        self._ticks_since_step = 0
+        self._moves_at_last_output = 0
         self.now_s = 0.0
 
         self.workers = []  # These are alive.
@@ -77,7 +78,7 @@ class World:
     def run(self):
         router = self.router
         while router.unsent or router.open or not all(each.is_quiet for each in self.workers):
-            if self.moves_made == _MOST_MOVES:
+            if self.moves_made - self._moves_at_last_output > _MOST_MOVES_WITHOUT_OUTPUT:
                 raise StuckError(f"{list(router.open)} are open")
             if self.moves_made == self.cancel_at:
                 for request_id in list(router.open):
@@ -86,15 +87,18 @@ class World:
             (move,) = self.rng.choices(moves, weights)
             move()
             self.moves_made += 1
-            if move == self._tick:
-                self._ticks_in_a_row += 1
-            else:
-                self._ticks_in_a_row = 0
+            if move != self._tick:
                 self.eventful_moves.append(self.moves_made)
         router.check_outcomes()
         for worker in self.workers:
             worker.check_at_rest()
         return self
+
+    def step_ended(self):
+        self._ticks_since_step = 0
+
+    def output_arrived(self):
+        self._moves_at_last_output = self.moves_made
 
     def count_direction(self, direction, worker, groups):
         """Counts the pages that have gone some way, under each trait of theirs and the worker's."""
@@ -149,9 +153,10 @@ class World:
         for link in self.ended_links:
             yield from link.moves_after_end()
         # While everything waits for a slow move, a few ticks are as good as many.
-        yield 0.5 if self._ticks_in_a_row < 3 else 0.02, self._tick
+        yield 0.5 if self._ticks_since_step < 5 else 0.02, self._tick
 
     def _tick(self):
+        self._ticks_since_step += 1
         self.now_s += self.rng.choice([0.1, 10])
         for worker in self._awake():
             worker.tick(self.now_s)
