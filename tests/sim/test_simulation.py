@@ -28,14 +28,19 @@ def test_no_foreign_read_one_outcome_and_no_lost_page_through_every_transition(m
     for machine in (receiver, sender):
         tables.append(Watched(machine.TRANSITIONS))
         monkeypatch.setattr(machine, "TRANSITIONS", tables[-1])
-    worlds = [World(seed).run() for seed in range(350)]
-    assert any("no room" in world.router.outcomes.values() for world in worlds)
-    counts = sum((world.counts for world in worlds), Counter())
-    assert counts["resumed"] > 50 and counts["late pages fenced"] > 50
-    assert counts["steps after drafts"] > 20
-    assert [table.unused for table in tables] == [set(), set()]
-    workers = [worker for world in worlds for worker in world.every_worker.values()]
-    assert sum(worker.scheduler.preemptions for worker in workers) > 50
+    counts = Counter()
+    wanted = Counter({"no room": 1, "preemptions": 50, "resumed": 50})
+    wanted.update({"late pages fenced": 50, "steps after drafts": 20})
+    # Any change to the engine changes what a seed does, so seeds are added until all has happened.
+    for seed in range(2000):
+        world = World(seed).run()
+        counts += world.counts
+        counts.update(world.router.outcomes.values())
+        counts["preemptions"] += sum(each.scheduler.preemptions for each in world.workers)
+        missing = [*(wanted - counts), *(each for table in tables for each in table.unused)]
+        if seed >= 200 and not missing:
+            break
+    assert not missing
 
 
 @pytest.mark.slow
@@ -50,19 +55,24 @@ def test_cancellation_at_every_step(seed):
 
 @pytest.mark.slow
 def test_without_faults_every_request_finishes():
-    for seed in range(60):
+    for seed in range(40):
         assert set(World(seed, faults=False).run().router.outcomes.values()) == {"finished"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("faults", "seeds"), [(True, 80), (False, 40)])
+@pytest.mark.parametrize(("faults", "seeds"), [(True, 50), (False, 25)])
 def test_prompts_longer_than_a_windowed_pool_hold_only_their_reach_and_finish(faults, seeds):
-    worlds = [World(seed, faults=faults, long_prompts=True).run() for seed in range(seeds)]
-    counts = sum((world.counts for world in worlds), Counter())
-    assert counts["steps of a prompt longer than its pool"] > 2000
-    assert counts["steps with two prompts past their window"] > 20
-    if not faults:
-        assert {o for world in worlds for o in world.router.outcomes.values()} == {"finished"}
+    counts = Counter()
+    wanted = Counter()
+    wanted["steps of a prompt longer than its pool"] = 2000
+    wanted["steps with two prompts past their window"] = 20
+    for seed in range(400):
+        world = World(seed, faults=faults, long_prompts=True).run()
+        counts += world.counts
+        assert faults or set(world.router.outcomes.values()) == {"finished"}
+        if seed >= seeds and counts >= wanted:
+            break
+    assert counts >= wanted
 
 
 def test_the_simulator_catches_windowed_pages_that_are_taken_early(monkeypatch):

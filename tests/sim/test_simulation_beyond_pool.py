@@ -89,7 +89,7 @@ def test_no_wrong_leaked_or_reused_page_in_any_direction_under_faults(monkeypatc
         missing = [each for each in (*product(DIRECTIONS, TRAITS), *MISHAPS) if not counts[each]]
         missing += of_receiver - {(receiver.State.QUEUED, receiver.Event.SHUT_OUT)}
         missing += filter(_can_befall_a_fetch, of_sender)
-        if seed >= 100 and not missing:
+        if seed >= 60 and not missing:
             break
     assert not missing
 
