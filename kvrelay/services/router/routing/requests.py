@@ -73,6 +73,11 @@ class Attempt(Generic[WorkerT]):
     # It has been asked to pause, to be handed over to this worker.
     successor: WorkerT | None = None
 
+    @property
+    def resumes_in_place(self) -> bool:
+        """Whether it goes on where the paused attempt was, so that the reply has not moved."""
+        return bool(self.replaces) and not (self.prefill or self.was_sent_to_prefill)
+
 
 @dataclass(eq=False)
 class PausedAttempt(Generic[WorkerT]):

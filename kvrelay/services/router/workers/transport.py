@@ -5,6 +5,7 @@ from time import monotonic
 
 from kvrelay.engine.request import Finish
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2
+from kvrelay.services.router.routing.attempts import attempt_of
 from kvrelay.services.router.routing.dispatcher import Dispatcher
 from kvrelay.services.router.routing.requests import Attempt, Holder, Holders
 from kvrelay.services.router.workers.audits import Audits
@@ -31,7 +32,7 @@ class GrpcTransport:
         command.submit.peer_id = attempt.prefill.id if attempt.prefill else ""
         command.submit.max_local_tokens = attempt.max_local_prefill
         command.submit.load = 1  # A decode worker's load is counted in requests.
-        if not attempt.prefill:
+        if attempt.resumes_in_place:
             command.submit.replaces = attempt.replaces
         _name_holders(command.submit, attempt.decode_holders)
         if self.audits:
@@ -88,7 +89,8 @@ def read_report(
         if choice := dispatcher.request_of(attempt_id):
             dispatcher.on_prefill_released(choice)
     for timing in report.timings:
-        if choice := dispatcher.request_of(timing.request_id):
+        choice = dispatcher.request_of(timing.request_id)
+        if choice and not attempt_of(choice).resumes_in_place:  # A timing would count as a move.
             choice.timeline.timing = timing
     if report.token_ids:
         _read_plain_tokens(dispatcher, report)
