@@ -1,4 +1,4 @@
-"""Measures a router's time to place a request among 1,000 simulated workers, and its memory."""
+"""Measures a router's CPU time to place a request among 1,000 simulated workers, and its memory."""
 
 import argparse
 import random
@@ -56,6 +56,7 @@ def add_worker(dispatcher: ChoiceDispatcher, number: int) -> WorkerClient:
         model=inference_pb2.ModelInfo(max_model_len=MAX_MODEL_LEN),
         cache_pages=BLOCKS_PER_WORKER,
         fingerprint=FINGERPRINT,
+        transfers_kv=True,
     )
     no_stub: Any = None  # A simulated worker is never called.
     worker = WorkerClient(description.id, description, stub=no_stub, is_listed=False)
@@ -85,9 +86,9 @@ def record_durations(placer: Placer) -> list[float]:
     place = placer.place
 
     def timed_place(**arguments: Any) -> Any:
-        began_s = time.perf_counter()
+        began_s = time.thread_time()
         decision = place(**arguments)
-        durations_s.append(time.perf_counter() - began_s)
+        durations_s.append(time.thread_time() - began_s)
         return decision
 
     placer.place = timed_place  # type: ignore[method-assign, assignment]
@@ -100,10 +101,10 @@ def time_submission(dispatcher: ChoiceDispatcher, request: CheckedRequest) -> fl
     parent = ParentRequest(
         model_name="", identity=leader.identity, settings=leader.settings, arrived_at_s=0
     )
-    began_s = time.perf_counter()
+    began_s = time.thread_time()
     choice = Choice(request, 0, parent)
     dispatcher.submit(choice)
-    duration_s = time.perf_counter() - began_s
+    duration_s = time.thread_time() - began_s
     dispatcher.finish(choice)
     return duration_s
 

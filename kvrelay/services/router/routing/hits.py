@@ -1,6 +1,6 @@
 """Works out what each worker could have of one prompt without computing it, and from whom."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Generic
 
@@ -27,16 +27,24 @@ class Hits(Generic[WorkerT]):
         self._holders = [lenders[each] for each in longest_first[:_MOST_HOLDERS_COMPARED]]
         self._fetchable_pages = self._pages_of(self._holders[0]) if self._holders else 0
 
-    def saved_pages(self, worker: WorkerT) -> float:
-        """Returns the pages that it need not compute, less the cost of loading or fetching them."""
-        own_pages = self._soon_held.pages.get(worker.id, 0)
-        saved: float = own_pages
-        if in_tiers := self._held.in_tiers.get(worker.id):
-            saved -= in_tiers[Tier.HOST] * worker.rates.host_cost
-            saved -= in_tiers[Tier.DISK] * worker.rates.disk_cost
-        if own_pages < self._fetchable_pages and worker.can_fetch:
-            saved += (self._fetchable_pages - own_pages) * (1 - worker.rates.peer_cost)
-        return saved
+    def saved_pages(self, workers: Sequence[WorkerT]) -> list[float]:
+        """Returns the pages that each need not compute, less the cost of loading or fetching them.
+
+        This runs over every worker for every request, so its loop calls no method of ours.
+        """
+        pages_of = self._soon_held.pages
+        in_tiers = self._held.in_tiers
+        fetchable_pages = self._fetchable_pages
+        savings = []
+        for worker in workers:
+            saved: float = pages_of.get(worker.id, 0)
+            if saved < fetchable_pages and worker.can_fetch:
+                saved += (fetchable_pages - saved) * (1 - worker.rates.peer_cost)
+            if worker.id in in_tiers:
+                saved -= in_tiers[worker.id][Tier.HOST] * worker.rates.host_cost
+                saved -= in_tiers[worker.id][Tier.DISK] * worker.rates.disk_cost
+            savings.append(saved)
+        return savings
 
     def holders_for(self, fetcher: WorkerT) -> Holders[WorkerT]:
         """Returns the workers that it should fetch from."""

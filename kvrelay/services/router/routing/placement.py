@@ -106,7 +106,8 @@ class Placer:
 
         alike = [worker for worker in prefillers if worker.arithmetic == decode.arithmetic]
         prefill = self._cheapest(alike or prefillers, _PREFILL_COSTS, hits, prompt_pages)
-        prefill_tokens = prompt_length - int(PAGE_TOKENS * hits.saved_pages(prefill))
+        (saved_pages,) = hits.saved_pages([prefill])
+        prefill_tokens = prompt_length - int(PAGE_TOKENS * saved_pages)
         max_local_prefill = 0
         if not self._always_disaggregate:
             max_local_prefill = _max_local_prefill(prompt_length, decode, prefill, prefill_tokens)
@@ -134,8 +135,7 @@ class Placer:
         # This loop runs over every worker for every request, so it avoids calls to min and max.
         best = workers[0]
         best_cost = math.inf
-        for worker in workers:
-            hit_pages = hits.saved_pages(worker)
+        for worker, hit_pages in zip(workers, hits.saved_pages(workers), strict=True):
             if hit_pages < small_hit_pages:
                 hit_pages = small_hit_pages
             cost = worker.total_load * cost_per_load - hit_pages * saving_per_page

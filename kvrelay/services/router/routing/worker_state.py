@@ -56,7 +56,7 @@ class WorkerState:
     def total_load(self) -> int:
         return self.load + self.other_load
 
-    @property
+    @cached_property
     def can_fetch(self) -> bool:
         """Fetched pages reach a request through the prefix cache, so it must have one."""
         return self.transfers_kv and self.cache_pages > 0
