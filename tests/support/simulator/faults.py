@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from kvrelay.kvtransfer.messages import Delivered
 from kvrelay.kvtransfer.sender import FetchHandoff
 from support.simulator.storage import DAMAGED
 
@@ -35,6 +36,7 @@ class Faults:
         yield from self._faults_of_writes()
         if world.beyond_pool and world.router.open:
             yield from self._faults_of_caches()
+            yield from self._faults_of_brief_moments()
 
     def _faults_of_requests(self):
         world = self.world
@@ -78,6 +80,23 @@ class Faults:
             pace = 0.01 if disk.is_writable else 0.2
             yield pace, partial(setattr, disk, "is_writable", not disk.is_writable)
             yield 0.03, partial(self._damage, disk.folder)
+
+    def _faults_of_brief_moments(self):
+        """Chance alone would seldom hit these."""
+        for worker in self.world.workers:
+            if worker.scheduler.paused:
+                yield 0.03, partial(self.world.kill, worker)
+        for link in self.world.links:
+            message = link.to_receiver[0] if link.to_receiver else None
+            if isinstance(message, Delivered) and link.open_at_target and not link.target.frozen:
+                yield 0.3, partial(self._outlast_deadlines, link.target, message.request_id)
+
+    def _outlast_deadlines(self, fetcher, fetch_id):
+        """A fetch's last message is so late that its pages go into quarantine first."""
+        fetcher.handle(fetcher.fetcher.give_up, fetch_id)
+        for _ in range(2):
+            self.world.now_s += 10
+            fetcher.tick(self.world.now_s)
 
     def _stop(self):
         self.are_on = False
