@@ -11,6 +11,7 @@ from kvrelay.tiers.sizes import BATCH_BYTES, TierSizes
 # A poll or a read is late after this long. A page larger than a batch gets more time.
 TIMEOUT_S = 3.0
 WRITE_TIMEOUT_S = 10.0  # A draining worker does not wait for a write that is older than this.
+SLOW_S = 0.4  # A call that is this old no longer keeps requests from starting.
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,10 @@ class DiskCall:
     is_awaited: bool  # Requests may have to wait for it.
     first_tick_s: float | None = None
     waited_s: float = 0.0
+
+    @property
+    def is_slow(self) -> bool:
+        return self.waited_s >= SLOW_S
 
     @property
     def is_late(self) -> bool:
@@ -36,6 +41,10 @@ class DiskCalls:
         self._sizes = sizes
         self._open: set[DiskCall] = set()
         self._has_logged_stall = False
+
+    @property
+    def has_slow_call(self) -> bool:
+        return any(call.is_slow for call in self._open)
 
     @property
     def has_late_call(self) -> bool:

@@ -24,8 +24,6 @@ from kvrelay.tiers.io import CopyIo, DiskIo, DiskNews
 from kvrelay.tiers.sizes import READ_BUFFERS, WRITE_BUFFERS, TierSizes
 from kvrelay.tiers.tier import Tier
 
-POLL_WAIT_S = 0.4  # Requests stop waiting for a poll after this long, unless it is the first.
-
 
 class DiskTier(Tier):
     """Writes the pool's pages to a folder, and reads them back."""
@@ -85,10 +83,9 @@ class DiskTier(Tier):
             self._start_poll()
 
     def delays(self, sequence: Sequence) -> bool:
-        is_awaited = sequence.arrival > self._polled_arrival
-        if not is_awaited or self._poll is None or self._calls.is_stalled:
+        if self._calls.is_stalled:
             return False
-        return self._poll.waited_s < POLL_WAIT_S or not self._has_listed
+        return self._awaits_poll(sequence) or self._awaits_write(sequence)
 
     def load(self, load: Load) -> None:
         self._begin_load()
@@ -139,6 +136,18 @@ class DiskTier(Tier):
             self._reads.give_up()
 
     # It follows what the folder holds.
+
+    def _awaits_poll(self, sequence: Sequence) -> bool:
+        """The first poll lists the whole folder, so it may be slow."""
+        if self._poll is None or sequence.arrival <= self._polled_arrival:
+            return False
+        return not self._poll.is_slow or not self._has_listed
+
+    def _awaits_write(self, sequence: Sequence) -> bool:
+        block_hashes = self._writes.hashes_only_in_buffers()
+        if not block_hashes or self._calls.has_slow_call:
+            return False
+        return not block_hashes.isdisjoint(self._cache.block_hashes(sequence))
 
     def _start_poll(self) -> None:
         if self._poll is None:

@@ -57,6 +57,15 @@ class DiskWrites:
     def is_on_its_way(self, key: PageKey) -> bool:
         return key in self.queued or key in self._being_written
 
+    def hashes_only_in_buffers(self) -> set[bytes]:
+        """These pages have been evicted while being written, so no hit can have them just now."""
+        return {
+            key.block_hash
+            for key in self._being_written
+            if not self._pools[key.group].find(key.block_hash)
+            and not (self._host and self._host.holds(key))
+        }
+
     def add(self, key: PageKey) -> None:
         self.queued[key] = None
 

@@ -13,7 +13,7 @@ from kvrelay.engine.cache.pages import PageKey
 from kvrelay.engine.request import Request, Sampling
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.graph.cache_specs import KvGroup, StateGroup
-from kvrelay.tiers import disk_calls, disk_tier
+from kvrelay.tiers import disk_calls
 from kvrelay.tiers.io import DiskNews, PageCopy
 from kvrelay.tiers.memory import CellMemory
 from kvrelay.tiers.sizes import TierSizes
@@ -283,9 +283,8 @@ def test_nobody_is_preempted_for_pages_that_only_a_store_holds():
 def test_a_preempted_sequence_resumes_from_a_tier(tier):
     rig = Rig(pool=8, groups=(FULL, STATE), **tier)
     replies = [rig.submit(prompt(name, 2), max_tokens=90) for name in "ab"]
-    for _ in range(200):
-        rig.run(most_turns=1)
-        rig.end_work()
+    rig.end_work()  # Both have had their poll, and start together.
+    rig.run()
     assert rig.cached_tokens.keys() == set(replies)
     assert rig.scheduler.preemptions == 1
     assert rig.scheduler.prompt_tokens_computed == 2 * len(prompt("a", 2))
@@ -368,7 +367,7 @@ def test_a_hung_disk_holds_no_page_and_stops_neither_the_host_tier_nor_a_drain()
     rig = Rig(host=4000, disk=True)
     rig.serve(prompt("a", 1))
     rig.hung = {"poll", "write", "read"}
-    rig.let_time_pass(disk_tier.POLL_WAIT_S)
+    rig.let_time_pass(disk_calls.SLOW_S)
     prompts = [(token,) * 113 for token in range(200, 400)]  # These overfill the bounce buffers.
     assert {rig.serve(each) for each in prompts} == {0}
     assert rig.cache.counts().used == 0
@@ -379,6 +378,19 @@ def test_a_hung_disk_holds_no_page_and_stops_neither_the_host_tier_nor_a_drain()
 
     rig.release()  # What the pool has lost in the meantime is written from the host tier.
     assert rig.files[0].issuperset(key for each in prompts for key in rig.keys(each))
+
+
+@pytest.mark.parametrize(("write_s", "cached_tokens"), [(0, 48), (disk_calls.SLOW_S, 0)])
+def test_a_request_waits_a_moment_for_evicted_pages_that_are_being_written(write_s, cached_tokens):
+    rig = Rig(disk=True)
+    rig.hung = {"write"}
+    rig.serve(prompt("a", 3))
+    rig.empty_pools()
+    request_id = rig.submit(prompt("a", 3))
+    assert rig.serve(prompt("b", 1)) == 0
+    rig.let_time_pass(write_s)
+    rig.release()
+    assert rig.cached_tokens[request_id] == cached_tokens
 
 
 def test_requests_that_arrive_during_a_step_all_join_the_next():
