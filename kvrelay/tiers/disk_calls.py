@@ -78,7 +78,7 @@ class DiskCalls:
         if not self._has_logged_stall:
             self._has_logged_stall = True
             logger.warning(
-                "The disk cache has not answered within %g s. Prompts are computed again "
-                "whenever it is this slow.",
+                "The disk cache, or a rank that reads it, has not answered within %g s. "
+                "Prompts are computed again whenever it is this slow.",
                 call.timeout_s,
             )
