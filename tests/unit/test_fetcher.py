@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvrelay.engine.batch import StepResults
 from kvrelay.engine.cache.kv_cache import KvCache
 from kvrelay.engine.cache.pages import PageRef
 from kvrelay.engine.request import Finish, Holder, Request, Sampling
@@ -395,3 +396,20 @@ def test_the_fallback_is_asked_if_an_offer_falls_short_and_the_better_offer_is_t
     assert fetch.holder.id == source
     assert len(fetch.granted) == (holders_pages if source == "holder" else fallbacks_pages)
     assert list(fetcher.receiver.handoffs) == [fetch.id]
+
+
+def test_a_paused_reply_with_draft_tokens_goes_on_in_order():
+    cache = KvCache([KvGroup(1, 1, 1, page_tokens=PAGE)], [32], b"")
+    scheduler = Scheduler(cache, max_sequences=8, max_step_tokens=64, max_draft_tokens=2)
+    scheduler.add(Request("old", PROMPT, Sampling(20)))
+    batch = scheduler.schedule()
+    (scheduled,) = batch
+    scheduler.complete(batch, StepResults([1], proposals={scheduled.slot: [2, 3]}))
+    scheduler.pause("old")
+    assert scheduler.paused.take_settled() == ["old"]
+
+    scheduler.add(Request("new", PROMPT, Sampling(20), resumed=(1,), replaces="old"))
+    batch = scheduler.schedule()
+    sampled = [2, 3, 4][: batch.num_rows]
+    outputs = each_output(scheduler.complete(batch, StepResults(sampled)))
+    assert [output.token.id for output in outputs] == sampled
