@@ -187,6 +187,7 @@ ELEMENTWISE_CASES: dict[str, Probe] = {
     "add": Probe(ops.Add(_X, random_input("y", _HIDDEN))),
     "add, to a float32 matmul": Probe(ops.Add(_FLOAT32_LINEAR, random_input("y", 21))),
     "multiply": Probe(ops.Multiply(_X, random_input("y", _HIDDEN))),
+    "gate": Probe(ops.Gate(_X, random_input("gate", 1))),
     "scale": Probe(ops.Scale(_X, factor=-0.37)),
     "scale by a weight": Probe(ops.Scale(_X, factor=2.0, weight=ops.Weight("factor", (1,)))),
     "soft cap": Probe(ops.SoftCap(_X, cap=1.5)),
@@ -204,7 +205,6 @@ CASES = {
         )
     ),
     "concat": Probe(ops.Concat(((_X, range(5, 30)), (_FLOAT32_LINEAR, range(21)), (_X, range(3))))),
-    "gate": Probe(ops.Gate(_X, random_input("gate", 1))),
     "swiglu": Probe(ops.SwiGlu(_X, gate=_FOUR_PROJECTIONS[0], up=_FOUR_PROJECTIONS[1])),
     "geglu": Probe(replace(_SWIGLU, glu=ops.GEGLU)),
     "dense matmul": Probe(_WIDE_LINEAR),

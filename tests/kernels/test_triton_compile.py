@@ -92,7 +92,7 @@ def test_the_elementwise_kernels_compile():
         compile_probe(probe, device)
     cubins = device.cubins()
     assert_fit(cubins, arch=90)
-    assert {"_binary", "_scale"} <= {cubin.name for cubin in cubins}
+    assert {"_binary", "_gate", "_scale"} <= {cubin.name for cubin in cubins}
     kinds = {cubin.constants["KIND"] for cubin in cubins if cubin.name == "_activation"}
     assert kinds == set(ops.ACTIVATION_KINDS)
 

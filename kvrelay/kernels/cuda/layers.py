@@ -99,7 +99,7 @@ def _activation(node: ops.Activation, context: LayerContext) -> Layer:
 
 
 def _gate(node: ops.Gate, context: LayerContext) -> Layer:
-    return lambda _, results: results[node.x] * results[node.gate].sigmoid()
+    return lambda _, results: rowwise.gate(context.device, results[node.x], results[node.gate])
 
 
 def _rms_norm(node: ops.RmsNorm, context: LayerContext) -> Layer:

@@ -261,6 +261,38 @@ def _launch_binary(device: Device, x: Tensor, y: Tensor, *, is_multiply: bool) -
 
 
 @triton.jit(do_not_specialize=["rows"])
+def _gate(out, x, gates, rows, GATE_WIDTH: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes x * sigmoid(gates).
+
+    Grid: (blocks of `out`,)
+    out, x: [rows, WIDTH]
+    gates: [rows, GATE_WIDTH], which is WIDTH or 1
+    """
+    row, column, mask = program_elements(rows, WIDTH, BLOCK)
+    index = row * WIDTH + column
+    values = tl.load(x + index, mask, 0.0).to(tl.float32)
+    logits = tl.load(gates + row * GATE_WIDTH + column % GATE_WIDTH, mask, 0.0).to(tl.float32)
+    tl.store(out + index, (values * sigmoid(logits)).to(out.dtype.element_ty), mask)
+
+
+def gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
+    rows, width = x.shape
+    out = device.empty(rows, width, dtype=x.dtype)
+    device.launch(
+        _gate,
+        elementwise_grid(out),
+        out=out,
+        x=x,
+        gates=gates,
+        rows=rows,
+        GATE_WIDTH=gates.shape[1],
+        WIDTH=width,
+        BLOCK=PROGRAM_ELEMENTS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _scale(out, x, rows, factor, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Computes x * factor.
 

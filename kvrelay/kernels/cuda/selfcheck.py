@@ -163,6 +163,10 @@ def _binary(node: ops.Binary, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.shrunk_input("x", node.x), y=parts.shrunk_input("y", node.y))
 
 
+def _gate(node: ops.Gate, parts: _RandomParts) -> ops.Node:
+    return ops.Gate(parts.shrunk_input("x", node.x), parts.shrunk_input("gate", node.gate))
+
+
 def _unary(node: ops.SoftCap | ops.Activation, parts: _RandomParts) -> ops.Node:
     return replace(node, x=parts.shrunk_input("x", node.x))
 
@@ -298,6 +302,7 @@ def _delta_net(node: ops.DeltaNet, parts: _RandomParts) -> ops.Node:
 MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node] | None] = {
     ops.Add: _binary,
     ops.Multiply: _binary,
+    ops.Gate: _gate,
     ops.Scale: _scale,
     ops.SoftCap: _unary,
     ops.Activation: _unary,
@@ -316,7 +321,6 @@ MINIATURE_BUILDERS: Mapping[type[ops.Op], Callable[[Any, _RandomParts], ops.Node
     # These launch none of our kernels.
     ops.SampledRows: None,
     ops.Concat: None,
-    ops.Gate: None,
     ops.AllGather: None,
     # A probe has no other ranks. `kvrelay doctor --gpu` checks the kernel that sums their parts.
     ops.AllReduce: None,

@@ -215,8 +215,6 @@ def _temporary_bytes_per_row(graph: Graph, node: ops.Node, item_bytes: int) -> i
             return (graph.widths[node.x] + width) * _FLOAT32_BYTES
         case ops.SwiGlu() | ops.AllGather():  # gate and up, or the ranks' parts and their copy
             return 2 * width * item_bytes
-        case ops.Gate():  # the sigmoid
-            return width * item_bytes
         case ops.Experts():  # each pick's gate, up, SwiGLU and result, and each expert's picks
             intermediate = node.experts[0].gate.shape[0]
             pick_bytes = (3 * intermediate + width) * item_bytes
