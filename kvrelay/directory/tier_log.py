@@ -40,6 +40,7 @@ class TierLog:
         self._on_change = on_change
         self._starts_over = True
         self._needs_snapshot = False
+        self._has_sent_changes = False
         self._room_for_changes = 0  # in this generation, counted in hashes
         self._changes: dict[bytes, bool] = {}  # by block hash: whether it is present now
         # These are sent before any later change. No hash is in both.
@@ -52,8 +53,13 @@ class TierLog:
         return self._needs_snapshot or bool(self._unsent_added or self._unsent_removed)
 
     def block_changed(self, block_hash: bytes, present: bool) -> None:
+        """Only a tier's first blocks call for an update. Later changes go with the next one.
+
+        That is soon enough, because a block that leaves the pool causes an update itself.
+        """
         self._changes[block_hash] = present
-        self._on_change()
+        if not self._has_sent_changes:
+            self._on_change()
 
     def relist(self) -> None:
         """Has all blocks listed anew, as is needed after they have changed wholesale."""
@@ -96,6 +102,7 @@ class TierLog:
         self._room_for_changes = max(len(self._unsent_added), _FEWEST_CHANGES_PER_GENERATION)
 
     def _take_changes(self) -> None:
+        self._has_sent_changes = True
         changes = self._changes
         self._changes = {}
         self._unsent_added = [block_hash for block_hash, present in changes.items() if present]

@@ -14,6 +14,8 @@ from kvrelay.engine.cache.sources import Load, PageSource
 from kvrelay.tiers.io import CopyIo
 from kvrelay.tiers.sizes import TierSizes
 
+_LONGEST_GATHERING_S = 4.0
+
 
 class Tier(PageSource):
     """A source in which this worker keeps its own pages."""
@@ -35,6 +37,7 @@ class Tier(PageSource):
         self._held: list[set[bytes]] = [set() for _ in cache.pools]
         self._are_stores_due = False  # This lasts until all queued stores have begun.
         self._gathered_cells = 0
+        self._store_at_s = 0.0
         self._open_loads = 0
         self._timed_until_s = 0.0
 
@@ -54,7 +57,9 @@ class Tier(PageSource):
         """Starts the stores that are due, as far as there is room for them."""
 
     def tick(self, now_s: float) -> None:
-        self._are_stores_due = True
+        if now_s >= self._store_at_s:
+            self._store_at_s = now_s + _LONGEST_GATHERING_S
+            self._are_stores_due = True
 
     def _store_now(self) -> None:
         """A preempted sequence's pages are allocated again at once, so their copies cannot wait."""
