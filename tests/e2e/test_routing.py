@@ -1,6 +1,8 @@
 """Services started one by one and joined through a real Redis server."""
 
 import itertools
+import signal
+import threading
 from collections import Counter
 
 import pytest
@@ -135,6 +137,21 @@ def test_serving_goes_on_without_redis_and_the_directory_comes_back(services, fr
     eventually(lambda: front.cluster()["redis"] == "connected")
     await_directory(services, front)
     services.redis.client.flushall()
+    await_directory(services, front)
+
+
+def test_a_router_that_starts_on_an_emptied_redis_serves_its_first_request(services, front):
+    prompt = random_ids(20, 41)
+    expected = front.generate(prompt)
+
+    def signal_workers(signum):
+        for worker in services.workers:
+            worker.popen.send_signal(signum)
+
+    signal_workers(signal.SIGSTOP)  # They register again only after the router has looked.
+    threading.Timer(1.5, signal_workers, [signal.SIGCONT]).start()
+    services.redis.client.flushall()
+    assert services.start_front().generate(prompt) == expected
     await_directory(services, front)
 
 

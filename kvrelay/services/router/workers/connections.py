@@ -7,6 +7,7 @@ Redis loses no worker.
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import grpc
@@ -20,7 +21,7 @@ from kvrelay.services.router.workers.audits import Audits
 from kvrelay.services.router.workers.client import WorkerClient
 from kvrelay.services.router.workers.transport import ChoiceDispatcher, read_report
 from kvrelay.services.runtime.network import open_channel
-from kvrelay.services.runtime.ticks import PauseWatch
+from kvrelay.services.runtime.ticks import PauseWatch, ticks
 
 _RECONNECT_S = 0.5
 _DESCRIBE_TIMEOUT_S = 5.0
@@ -30,6 +31,8 @@ _TICKS_PER_CRASH_TIMEOUT = 4
 _MAX_TICK_INTERVAL_S = 0.25
 # The directory lists a prompt only once it has been computed, and it may wait in a queue first.
 _DIRECTORY_LAG_S = 10.0
+_REGISTRATION_S = schema.HEARTBEAT_S + 1  # Every worker that is alive writes to Redis this soon.
+_REGISTRATION_POLL_S = 0.02
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +82,19 @@ class WorkerConnections:
         self._connect_to_new_addresses()
         for first_try in list(self._first_tries.values()):
             await first_try.wait()
+        if self.directory and not self._listed_addresses:
+            await self._wait_for_workers_to_register()
+
+    async def _wait_for_workers_to_register(self) -> None:
+        """A Redis that has just restarted is empty, though the workers are well.
+
+        A router that took requests now would refuse them, while the other routers could serve them.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REGISTRATION_S):
+                async for _ in ticks(_REGISTRATION_POLL_S):
+                    if self._registry.is_serving:
+                        return
 
     # Finding workers.
 
