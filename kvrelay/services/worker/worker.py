@@ -23,6 +23,7 @@ from kvrelay.errors import StartError
 from kvrelay.proto.v1 import generation_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.lifecycle import ALIVE, LOADED, Reporter
 from kvrelay.services.runtime.streams import serve_stream
+from kvrelay.services.runtime.tasks import ServiceTasks
 from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.stopwatch import Stopwatch
 from kvrelay.services.worker import wire
@@ -50,7 +51,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self.hang_timeout_s = hang_timeout_s
         self.id = engine.description.id
         self.components: list[Component] = []
-        self.tasks = asyncio.TaskGroup()  # A failure in any of these ends the process.
+        self.tasks = ServiceTasks()  # A failure in any of these ends the process.
         self.stopwatch = Stopwatch(self.id)
         self._evidence = EvidenceKeeper(engine.scheduler, checksums, self.tasks, self.changed)
         self._purges = Purges(engine.scheduler)
