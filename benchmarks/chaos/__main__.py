@@ -75,14 +75,19 @@ class Chaos:
         """Each thread has a generator of its own, so that its choices do not depend on timing."""
         return random.Random(self.rng.random())
 
-    def find_problems(self) -> list[str]:
+    def find_problems(self, burst_size: int) -> list[str]:
         """Waits until every worker is back, and returns all that went wrong."""
         front = self.cluster.front
-        problems = [event for event in (WRONG, FAILED) if self.events[event]]
+        problems = []
 
         salts = (str(self.rng.random()) for _ in range(5))
         if not any(map(self._all_return_and_hand_off, salts)):
             problems.append("some workers no longer hand off")
+
+        # A burst that met faults leaves garbage until the next collection. So the last sample
+        # follows a calm burst, as the first did. What has leaked is still there after it.
+        self.clients.burst(burst_size)
+        problems += [event for event in (WRONG, FAILED) if self.events[event]]
 
         try:
             front.settle()
@@ -146,7 +151,7 @@ def main() -> None:
         cluster.start_with_one_router()
         chaos = Chaos(cluster, args.seed)
         chaos.run(duration_s=60 * args.minutes, burst_size=args.burst_size)
-        problems = chaos.find_problems()
+        problems = chaos.find_problems(args.burst_size)
         say(json.dumps({**chaos.counts(), "problems": problems}, indent=2))
     shutil.rmtree(cluster.disk_folder, ignore_errors=True)
     if problems:
