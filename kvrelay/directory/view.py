@@ -11,6 +11,7 @@ from kvrelay.directory import failures, schema
 from kvrelay.directory.index import BlockIndex, Tier, TierIndex
 from kvrelay.directory.tier_log import LogPosition
 from kvrelay.engine.cache.block_hash import BLOCK_HASH_BYTES
+from kvrelay.errors import StartError
 
 _RETRY_S = 0.5
 _STREAM_START = b"0"
@@ -44,6 +45,14 @@ class DirectoryView:
         # and the last entry of each log that has more to read.
         self._log_cursors: dict[tuple[str, Tier], LogPosition] = {}
         self._unread_logs: dict[tuple[str, Tier], LogPosition] = {}
+
+    async def load_at_start(self) -> None:
+        """Redis may fail just after the connection to it was checked."""
+        try:
+            await self.load()
+        except failures.expected() as error:
+            cause = failures.explain(error)
+            raise StartError(f"Cannot read the workers from Redis: {cause}") from None
 
     async def load(self) -> None:
         """Reads the members and their pools. `run` reads their tiers, which may take seconds."""

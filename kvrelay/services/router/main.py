@@ -82,7 +82,7 @@ async def run_router(
 
         # Connect to the workers before taking calls, so that the first request finds them.
         if directory:
-            await directory.load()
+            await directory.load_at_start()
             tasks.create_task(directory.run())
         tasks.create_task(_keep_time(connections, slow_readers))
         await connections.start()
