@@ -18,6 +18,7 @@ def test_a_router_that_loses_redis_as_it_starts_names_the_cause():
             await DirectoryView(client).load_at_start()
         finally:
             await client.aclose()
+            server.start()  # Leaving the `with` block stops it.
 
     with RedisServer() as server, pytest.raises(StartError, match="Cannot read the workers from"):
         asyncio.run(start(server))
