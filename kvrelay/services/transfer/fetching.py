@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import grpc
 
-from kvrelay.engine.request import Holder, Request
+from kvrelay.engine.request import Holder
 from kvrelay.kvtransfer.fetcher import Fetch, Fetcher, Outcome
 from kvrelay.proto.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from kvrelay.services.runtime.network import open_channel
 from kvrelay.services.telemetry.rates import TransferRate
 from kvrelay.services.transfer.receiving import ReceivingComponent
 from kvrelay.services.worker.component import Component
-from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 
 # A holder has these shares of the hang timeout to answer, with and without a link that is open.
@@ -58,15 +57,6 @@ class FetchingComponent(Component):
         self._failures = 0
 
     # The worker calls these.
-
-    def add_services(self, server: grpc.aio.Server) -> None:
-        """It adds none, because the pages come over the receiving component's links."""
-
-    def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
-        return False  # The fetcher sees a request when the scheduler queues it.
-
-    def cancel(self, request_id: str) -> bool:
-        return False
 
     def advance_handoffs(self) -> None:
         self._fetcher.decline_unneeded()

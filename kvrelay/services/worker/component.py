@@ -1,4 +1,4 @@
-"""The interface of the parts that give a worker its role."""
+"""The interface of the parts that move a worker's KV: to and from its tiers, and other workers."""
 
 from abc import ABC, abstractmethod
 
@@ -11,22 +11,21 @@ from kvrelay.services.worker.sessions import RouterSession
 
 
 class Component(ABC):
-    """Connects one side of the handoff to routers, to other workers and to NIXL.
+    """Connects the tiers, a side of the handoff or the fetcher to the rest of a worker.
 
     A worker without components computes every request that it is given from its prompt on.
     """
 
-    @abstractmethod
-    def add_services(self, server: grpc.aio.Server) -> None:
+    def add_services(self, server: grpc.aio.Server) -> None:  # noqa: B027
         """Adds the gRPC services that other workers call."""
 
-    @abstractmethod
     def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
         """Takes charge of a new request if it is this component's. Returns whether it is."""
+        return False
 
-    @abstractmethod
     def cancel(self, request_id: str) -> bool:
         """Cancels an open request if this component has it now. Returns whether it has."""
+        return False
 
     @abstractmethod
     def advance_handoffs(self) -> None:

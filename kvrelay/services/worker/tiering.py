@@ -1,15 +1,11 @@
 """The component that keeps a worker's host and disk tiers going, and reports on them."""
 
-import grpc
-
 from kvrelay.directory.index import Tier as ListedTier
 from kvrelay.directory.publisher import Publisher
-from kvrelay.engine.request import Request
 from kvrelay.proto.v1 import inference_pb2, worker_pb2
 from kvrelay.services.runtime.ticks import ticks
 from kvrelay.services.telemetry.rates import TransferRate
 from kvrelay.services.worker.component import Component
-from kvrelay.services.worker.sessions import RouterSession
 from kvrelay.services.worker.worker import Worker
 from kvrelay.tiers.tier import Tier
 from kvrelay.tiers.tiers import Tiers
@@ -40,17 +36,6 @@ class TierComponent(Component):
             self.tiers.host.on_loaded = self._host_rate.add
         if self.tiers.disk:
             self.tiers.disk.on_loaded = self._disk_rate.add
-
-    # It serves no other worker, and takes charge of no request.
-
-    def add_services(self, server: grpc.aio.Server) -> None:
-        pass
-
-    def submit(self, request: Request, command: worker_pb2.Submit, session: RouterSession) -> bool:
-        return False
-
-    def cancel(self, request_id: str) -> bool:
-        return False
 
     # It drives the tiers.
 
